@@ -1,0 +1,87 @@
+//! Choose, build, launch.
+
+use super::{Frame, OpDef, Problem, Slot};
+use crate::{Layout, Refusal, Result};
+
+/// A kernel built for one [`Problem`]. It keeps no state between launches.
+#[allow(unsafe_code)]
+pub trait Kernel: Send + Sync + 'static {
+    /// The scratch memory that a launch needs.
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
+
+    /// Queues the work, with no device allocation, wait or compilation.
+    ///
+    /// # Safety
+    /// `frame` must hold live memory with the layouts and alignments of the kernel's problem, and enough
+    /// scratch. Until the work has finished, nothing else may touch what it writes or write what it reads.
+    unsafe fn launch(&self, frame: &Frame<'_>) -> Result<()>;
+}
+
+type Build = Box<dyn FnOnce() -> Result<Box<dyn Kernel>>>;
+
+/// A kernel's yes to a problem: the build step, not yet taken.
+pub struct Choice {
+    pub(crate) build: Build,
+    pub(crate) packed_layout: Option<Layout>,
+}
+
+impl Choice {
+    /// Accepts. `build` runs on the first launch of the problem, and may compile.
+    pub fn new<K: Kernel>(build: impl FnOnce() -> Result<K> + 'static) -> Self {
+        Self { build: Box::new(|| Ok(Box::new(build()?))), packed_layout: None }
+    }
+
+    /// For a packing op: the layout that the kernel writes.
+    pub fn with_packed_layout(self, layout: Layout) -> Self {
+        Self { packed_layout: Some(layout), ..self }
+    }
+}
+
+type Choose = Box<dyn Fn(&Problem) -> Result<Choice, Refusal> + Send + Sync>;
+
+/// One entry in a backend's list of kernels.
+pub struct KernelDef {
+    name: &'static str,
+    op: &'static OpDef,
+    slots: &'static [Slot],
+    choose: Choose,
+}
+
+impl KernelDef {
+    /// A kernel named `op/variant` that implements `slots`.
+    ///
+    /// A call that sets any other slot is refused before `choose` sees it, so an option added to the op
+    /// later is never ignored. `choose` must depend on the problem alone and must not touch the device.
+    pub fn new(
+        name: &'static str,
+        op: &'static OpDef,
+        slots: &'static [Slot],
+        choose: impl Fn(&Problem) -> Result<Choice, Refusal> + Send + Sync + 'static,
+    ) -> Self {
+        Self { name, op, slots, choose: Box::new(choose) }
+    }
+
+    /// The kernel's name.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// The op that it implements.
+    pub fn op(&self) -> &'static OpDef {
+        self.op
+    }
+
+    pub(crate) fn choose(&self, problem: &Problem) -> Result<Choice, Refusal> {
+        let unknown = self.op.slots().iter().find(|slot| problem.has(**slot) && !self.slots.contains(slot));
+        let verdict = match unknown {
+            Some(slot) => Err(Refusal::new(format!("does not implement {slot}"))),
+            None => (self.choose)(problem),
+        };
+        verdict.map_err(|mut refusal| {
+            refusal.kernel = self.name;
+            refusal
+        })
+    }
+}

@@ -1,0 +1,114 @@
+//! What a backend implements, and what it is given.
+//!
+//! Core validates every call, so a backend reports only what a caller cannot foresee. The interface names
+//! no op: a backend lists a [`KernelDef`] for each that it has, and answers any other with `Unsupported`.
+
+mod disk_cache;
+mod frame;
+mod kernel;
+
+use std::time::{Duration, Instant};
+
+pub use disk_cache::DiskCache;
+pub(crate) use frame::Value;
+pub use frame::{Frame, MAX_ALIGNMENT, Mem, Stream};
+pub use kernel::{Choice, Kernel, KernelDef};
+
+pub use crate::problem::{Operand, Problem};
+pub use crate::slot::{Access, Domain, OpDef, Slot, SlotKind};
+use crate::{Fault, Result, Target};
+
+/// A device: memory, one in-order queue and a list of kernels.
+///
+/// Every method may be called from any thread.
+///
+/// # Safety
+/// Safe code relies on the implementation for memory safety. Work must take effect in the order in which it
+/// was queued, and a kernel must touch only its scratch and the elements that its problem's layouts
+/// describe, whatever values those hold, and write only to slots that the op writes.
+#[allow(unsafe_code)]
+pub unsafe trait Accelerator: Send + Sync + 'static {
+    /// What the device is.
+    fn info(&self) -> &DeviceInfo;
+
+    /// The kernels, under the same name as [`DeviceInfo::name`].
+    fn target(&self) -> &Target;
+
+    /// Zeroed memory whose handle is a multiple of [`MAX_ALIGNMENT`]. `bytes` may be 0.
+    fn alloc(&self, bytes: usize) -> Result<Box<dyn Allocation>>;
+
+    /// Queues a copy from the host. `src` is free again on return.
+    ///
+    /// # Safety
+    /// `dst` must be live memory of this device for `src.len()` bytes, which the caller borrows exclusively.
+    unsafe fn write(&self, dst: Mem, src: &[u8]) -> Result<()>;
+
+    /// Waits for the queue and copies to the host.
+    ///
+    /// # Safety
+    /// `src` must be live memory of this device for `dst.len()` bytes.
+    unsafe fn read(&self, src: Mem, dst: &mut [u8]) -> Result<()>;
+
+    /// Waits for the queue.
+    fn synchronize(&self) -> Result<()>;
+
+    /// The first fault since the last one taken. Never waits.
+    fn take_fault(&self) -> Option<Fault>;
+
+    /// Records what `launches` puts on the given stream, without running it. `None` if there are no graphs.
+    fn capture(&self, launches: &mut dyn FnMut(Stream) -> Result<()>) -> Result<Option<Box<dyn Recording>>> {
+        let _ = launches;
+        Ok(None)
+    }
+
+    /// How long the device takes over what `work` queues.
+    fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
+        self.synchronize()?;
+        let start = Instant::now();
+        work()?;
+        self.synchronize()?;
+        Ok(start.elapsed())
+    }
+}
+
+/// Device memory. Dropping it frees the memory after the work already queued.
+pub trait Allocation: Send + Sync {
+    /// The address, or whatever else the backend finds the memory by.
+    fn handle(&self) -> u64;
+}
+
+/// Launches recorded by [`Accelerator::capture`].
+#[allow(unsafe_code)]
+pub trait Recording: Send + Sync {
+    /// Queues them again on the device's own queue.
+    ///
+    /// # Safety
+    /// As for each [`Kernel::launch`] recorded.
+    unsafe fn replay(&self) -> Result<()>;
+}
+
+/// What a device is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The name that opens it: a backend's name, then a colon and an index if it can have several.
+    pub name: String,
+    /// The product's name.
+    pub model: String,
+    /// The architecture that kernels are chosen and compiled for.
+    pub architecture: String,
+    /// Total memory, if known.
+    pub memory_bytes: Option<u64>,
+    /// Facts for a bug report, such as the versions and paths of vendor libraries.
+    pub details: Vec<(String, String)>,
+    /// Why the device should not be picked automatically although it opens, such as a missing compiler.
+    pub handicap: Option<String>,
+}
+
+impl DeviceInfo {
+    /// The required facts. Set the other fields afterwards.
+    pub fn new(name: impl Into<String>, model: impl Into<String>, architecture: impl Into<String>) -> Self {
+        let (name, model, architecture) = (name.into(), model.into(), architecture.into());
+        Self { name, model, architecture, memory_bytes: None, details: Vec::new(), handicap: None }
+    }
+}

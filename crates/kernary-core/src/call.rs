@@ -1,0 +1,238 @@
+//! One use of an op, with its arguments.
+
+use crate::backend::{Access, Frame, Mem, OpDef, Operand, Problem, Slot, SlotKind, Value};
+use crate::problem::Spec;
+use crate::{Device, Error, Layout, Result, Tensor, View, ViewMut, aliasing};
+
+/// A tensor that an op reads: a `&Tensor`, a [`View`], or a bare [`Layout`] in a query.
+#[derive(Clone, Copy, Debug)]
+pub struct Input<'a>(Argument<'a>);
+
+/// A tensor that an op writes: a `&mut Tensor`, a [`ViewMut`], or a bare [`Layout`] in a query.
+#[derive(Debug)]
+pub struct Output<'a>(Argument<'a>);
+
+#[derive(Clone, Copy, Debug)]
+enum Argument<'a> {
+    Memory(View<'a>),
+    Described(Operand),
+}
+
+impl<'a> From<View<'a>> for Input<'a> {
+    fn from(view: View<'a>) -> Self {
+        Self(Argument::Memory(view))
+    }
+}
+
+impl<'a> From<&'a Tensor> for Input<'a> {
+    fn from(tensor: &'a Tensor) -> Self {
+        tensor.view().into()
+    }
+}
+
+impl From<Layout> for Input<'_> {
+    fn from(layout: Layout) -> Self {
+        Self(Argument::Described(layout.into()))
+    }
+}
+
+impl<'a> From<ViewMut<'a>> for Output<'a> {
+    fn from(view: ViewMut<'a>) -> Self {
+        Self(Argument::Memory(view.0))
+    }
+}
+
+impl<'a> From<&'a mut Tensor> for Output<'a> {
+    fn from(tensor: &'a mut Tensor) -> Self {
+        tensor.view_mut().into()
+    }
+}
+
+impl From<Layout> for Output<'_> {
+    fn from(layout: Layout) -> Self {
+        Self(Argument::Described(layout.into()))
+    }
+}
+
+/// An op with its arguments, ready for [`Device::run`] or a query.
+///
+/// The builders in [`ops`](crate::ops) make one. Code that handles every op alike can fill the slots
+/// itself; a mistake is kept and returned when the call is used.
+#[must_use = "a call does nothing until a device runs it"]
+pub struct Call<'a> {
+    problem: Problem,
+    values: Vec<Value>,
+    mistake: Option<Error>,
+    /// The first device seen and the first that differs from it, each with its slot.
+    devices: [Option<(&'a Device, Slot)>; 2],
+    described: Option<Slot>,
+    foreign: bool,
+}
+
+impl<'a> Call<'a> {
+    /// A call with no slot set.
+    pub fn new(op: &'static OpDef) -> Self {
+        let values = vec![Value::Unset; op.slots().len()];
+        Self {
+            problem: Problem::new(op),
+            values,
+            mistake: None,
+            devices: [None; 2],
+            described: None,
+            foreign: false,
+        }
+    }
+
+    /// Sets a tensor that the op reads.
+    pub fn input(self, slot: Slot, tensor: impl Into<Input<'a>>) -> Self {
+        self.tensor(slot, tensor.into().0, false)
+    }
+
+    /// Sets a tensor that the op writes or updates.
+    pub fn output(self, slot: Slot, tensor: impl Into<Output<'a>>) -> Self {
+        self.tensor(slot, tensor.into().0, true)
+    }
+
+    /// Sets a list that the op reads.
+    pub fn inputs(self, slot: Slot, tensors: impl IntoIterator<Item: Into<Input<'a>>>) -> Self {
+        self.list(slot, tensors.into_iter().map(|tensor| tensor.into().0), false)
+    }
+
+    /// Sets a list that the op writes or updates.
+    pub fn outputs(self, slot: Slot, tensors: impl IntoIterator<Item: Into<Output<'a>>>) -> Self {
+        self.list(slot, tensors.into_iter().map(|tensor| tensor.into().0), true)
+    }
+
+    /// Sets a scalar.
+    pub fn scalar(self, slot: Slot, value: f64) -> Self {
+        let SlotKind::Scalar(default, domain) = slot.kind() else {
+            return self.fail(format!("{slot} does not take a scalar"));
+        };
+        match domain.violated_by(value) {
+            Some(needed) => self.fail(format!("{slot} is {value:?}, but must be {needed}")),
+            None if value == default => self.set(slot, Spec::Unset, Value::Unset),
+            None => self.set(slot, Spec::Scalar, Value::Scalar(value)),
+        }
+    }
+
+    /// Sets an integer, or a choice by its position.
+    pub fn integer(self, slot: Slot, value: i64) -> Self {
+        match slot.kind() {
+            SlotKind::Choice(names) if !(0..names.len() as i64).contains(&value) => {
+                self.fail(format!("{slot} is {value}, but must be a position in {names:?}"))
+            }
+            SlotKind::Choice(_) | SlotKind::Integer(_) => {
+                let spec = if value == slot.default_integer() { Spec::Unset } else { Spec::Integer(value) };
+                self.set(slot, spec, Value::Unset)
+            }
+            _ => self.fail(format!("{slot} does not take an integer")),
+        }
+    }
+
+    /// Sets a choice by its name. Those of a flag are `false` and `true`.
+    pub fn choice(self, slot: Slot, name: &str) -> Self {
+        let SlotKind::Choice(names) = slot.kind() else {
+            return self.fail(format!("{slot} does not take a name"));
+        };
+        match names.iter().position(|known| *known == name) {
+            Some(position) => self.integer(slot, position as i64),
+            None => self.fail(format!("{slot} is {name:?}, but must be one of {names:?}")),
+        }
+    }
+
+    /// Considers only the kernel with this name, instead of the best that accepts.
+    pub fn using(mut self, kernel: &str) -> Self {
+        self.problem.forced_kernel = Some(kernel.into());
+        self
+    }
+
+    /// What a kernel's choose step would see.
+    pub fn problem(&self) -> &Problem {
+        &self.problem
+    }
+
+    fn tensor(mut self, slot: Slot, argument: Argument<'a>, written: bool) -> Self {
+        if !matches!(slot.kind(), SlotKind::Tensor(access) if (access != Access::Read) == written) {
+            return self.fail(format!("{slot} is a {:?} slot", slot.kind()));
+        }
+        let (operand, mem) = self.admit(slot, argument);
+        self.set(slot, Spec::Tensor(operand), Value::Tensor(mem))
+    }
+
+    fn list(mut self, slot: Slot, arguments: impl Iterator<Item = Argument<'a>>, written: bool) -> Self {
+        if !matches!(slot.kind(), SlotKind::List(access) if (access != Access::Read) == written) {
+            return self.fail(format!("{slot} is a {:?} slot", slot.kind()));
+        }
+        let (operands, mems) = arguments.map(|argument| self.admit(slot, argument)).unzip();
+        self.set(slot, Spec::List(operands), Value::List(mems))
+    }
+
+    fn admit(&mut self, slot: Slot, argument: Argument<'a>) -> (Operand, Mem) {
+        match argument {
+            Argument::Described(operand) => {
+                self.described.get_or_insert(slot);
+                (operand, Mem::NULL)
+            }
+            Argument::Memory(view) => {
+                self.foreign |= view.foreign;
+                if self.devices[0].get_or_insert((view.device, slot)).0 != view.device {
+                    self.devices[1].get_or_insert((view.device, slot));
+                }
+                (Operand { layout: view.layout, alignment: view.mem.alignment() }, view.mem)
+            }
+        }
+    }
+
+    fn set(mut self, slot: Slot, spec: Spec, value: Value) -> Self {
+        if self.problem.op.slots().get(slot.index) != Some(&slot) {
+            return self.fail(format!("{slot} is a slot of another op"));
+        }
+        self.problem.specs[slot.index] = spec;
+        self.values[slot.index] = value;
+        self
+    }
+
+    fn fail(mut self, message: String) -> Self {
+        self.mistake.get_or_insert(self.problem.invalid(message));
+        self
+    }
+
+    /// The problem, once everything that is not part of it has been checked.
+    pub(crate) fn checked_problem(&self) -> Result<&Problem> {
+        if let Some(mistake) = &self.mistake {
+            return Err(mistake.clone());
+        }
+        (self.problem.op.check_scalars)(&Frame::of_scalars(&self.values))?;
+        if self.foreign && self.described.is_none() {
+            aliasing::check(&self.problem, &self.values)?;
+        }
+        Ok(&self.problem)
+    }
+
+    pub(crate) fn require_on(&self, device: &Device) -> Result<()> {
+        let Some((owner, slot)) = self.devices.iter().flatten().find(|(owner, _)| *owner != device) else {
+            return Ok(());
+        };
+        let other = if owner.name() == device.name() { "another instance of " } else { "" };
+        let (owner, device) = (owner.name(), device.name());
+        Err(self.problem.invalid(format!("{slot} is on {other}{owner}, but the call runs on {device}")))
+    }
+
+    /// Splits a call that is about to run on `device`.
+    pub(crate) fn bind(self, device: &Device) -> Result<(Problem, Vec<Value>)> {
+        self.require_on(device)?;
+        self.checked_problem()?;
+        match self.described {
+            Some(slot) => {
+                Err(self.problem.invalid(format!("{slot} is a bare layout, but a run needs a tensor")))
+            }
+            None => Ok((self.problem, self.values)),
+        }
+    }
+}
+
+impl std::fmt::Debug for Call<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.problem.fmt(f)
+    }
+}

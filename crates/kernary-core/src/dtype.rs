@@ -1,0 +1,86 @@
+//! Element types.
+
+use std::fmt;
+
+use half::{bf16, f16};
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// IEEE 754 binary32.
+    F32,
+    /// IEEE 754 binary16.
+    F16,
+    /// bfloat16.
+    Bf16,
+    /// Signed 32-bit integers.
+    I32,
+    /// Signed 64-bit integers.
+    I64,
+    /// Bytes.
+    U8,
+    /// FP6 with 3 exponent and 2 mantissa bits, up to ±28. One code in the low bits of each byte.
+    E3m2,
+    /// FP6 with 2 exponent and 3 mantissa bits, up to ±7.5. One code in the low bits of each byte.
+    E2m3,
+}
+
+impl DType {
+    /// The types that ops compute in.
+    pub const FLOATS: &[Self] = &[Self::F32, Self::F16, Self::Bf16];
+    /// The types of labels and indices.
+    pub const INDICES: &[Self] = &[Self::I32, Self::I64];
+    /// The FP6 formats.
+    pub const FP6: &[Self] = &[Self::E3m2, Self::E2m3];
+
+    /// Bytes per element.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::I64 => 8,
+            Self::F32 | Self::I32 => 4,
+            Self::F16 | Self::Bf16 => 2,
+            Self::U8 | Self::E3m2 | Self::E2m3 => 1,
+        }
+    }
+
+    /// The lower-case name, such as `bf16`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+            Self::I32 => "i32",
+            Self::I64 => "i64",
+            Self::U8 => "u8",
+            Self::E3m2 => "e3m2",
+            Self::E2m3 => "e2m3",
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// A host type that stands for a [`DType`] in uploads and downloads.
+pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
+    /// The matching tensor type.
+    const DTYPE: DType;
+}
+
+macro_rules! elements {
+    ($($host:ty => $dtype:ident),*) => {$(
+        impl sealed::Sealed for $host {}
+        impl Element for $host {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )*};
+}
+elements!(f32 => F32, f16 => F16, bf16 => Bf16, i32 => I32, i64 => I64, u8 => U8);

@@ -1,0 +1,23 @@
+//! Every environment variable of kernary's own is read here. An empty one counts as unset.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+fn variable(name: &str) -> Option<OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+/// `KERNARY_DEVICE`: the device that `best` opens instead of choosing.
+pub fn device() -> Option<String> {
+    variable("KERNARY_DEVICE").map(|name| name.to_string_lossy().into_owned())
+}
+
+/// `KERNARY_CACHE_DIR`, else `kernary` in the user's cache folder: where compiled kernels are kept.
+pub fn cache_dir() -> Option<PathBuf> {
+    variable("KERNARY_CACHE_DIR").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("kernary")))
+}
+
+/// `KERNARY_LIBRARY_PATH`: folders searched for vendor libraries before any other, separated as in `PATH`.
+pub fn library_path() -> Vec<PathBuf> {
+    variable("KERNARY_LIBRARY_PATH").map_or_else(Vec::new, |paths| std::env::split_paths(&paths).collect())
+}

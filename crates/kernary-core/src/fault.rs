@@ -1,0 +1,87 @@
+//! Errors in data, which only a running kernel can see.
+
+use std::fmt;
+
+/// What a kernel found wrong. The number is how device code reports it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FaultKind {
+    /// A label outside `0..limit` that is not the ignore index.
+    Label = 1,
+    /// An embedding index outside `0..limit`.
+    Index = 2,
+    /// An infinity or NaN in the row of a weight to be quantized.
+    NonFiniteWeight = 3,
+    /// A caller's quantization scale that is not finite and positive.
+    Scale = 4,
+    /// A byte above 63 among FP6 codes.
+    Code = 5,
+}
+
+impl FaultKind {
+    /// The kind with this number.
+    pub fn from_code(code: u32) -> Option<Self> {
+        [Self::Label, Self::Index, Self::NonFiniteWeight, Self::Scale, Self::Code]
+            .into_iter()
+            .find(|kind| *kind as u32 == code)
+    }
+}
+
+/// Bad data met by a kernel.
+///
+/// A kernel never traps or indexes with such a value. It records the fault and carries on, and the next
+/// [`download`](crate::Device::download) or [`synchronize`](crate::Device::synchronize) returns it once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault {
+    kind: FaultKind,
+    row: u64,
+    found: i64,
+    limit: i64,
+}
+
+impl Fault {
+    /// A fault in `row`. Kinds that are not about a range ignore `found` and `limit`.
+    pub fn new(kind: FaultKind, row: u64, found: i64, limit: i64) -> Self {
+        Self { kind, row, found, limit }
+    }
+
+    /// What was wrong.
+    pub fn kind(&self) -> FaultKind {
+        self.kind
+    }
+
+    /// A row that holds a bad value.
+    pub fn row(&self) -> u64 {
+        self.row
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { kind, row, found, limit } = self;
+        match kind {
+            FaultKind::Label => write!(
+                f,
+                "cross_entropy: `labels` holds {found} at position {row}, but a label must be in \
+                 0..{limit} or equal `ignore_index`"
+            ),
+            FaultKind::Index => write!(
+                f,
+                "embedding: `indices` holds {found} at position {row}, but an index must be in 0..{limit}"
+            ),
+            FaultKind::NonFiniteWeight => {
+                write!(f, "fp6_quantize: row {row} of `weight` holds an infinity or NaN, but must be finite")
+            }
+            FaultKind::Scale => write!(
+                f,
+                "fp6_quantize: `given_scales` is zero, negative or not finite at position {row}, but must \
+                 be finite and positive"
+            ),
+            FaultKind::Code => {
+                write!(f, "fp6_pack: row {row} of `codes` holds {found}, but an FP6 code must be in 0..64")
+            }
+        }
+    }
+}
+
+impl std::error::Error for Fault {}

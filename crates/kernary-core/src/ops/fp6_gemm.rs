@@ -1,0 +1,54 @@
+//! The slots of [`Fp6Gemm`].
+
+use super::rules;
+use crate::backend::{OpDef, Problem, Slot};
+use crate::{Call, DType, Input, Output, Result};
+
+/// The activations, `[.., K]` of T.
+pub const X: Slot = Slot::input(0, "x");
+/// The result of [`Fp6Pack`](super::Fp6Pack) on this device, `[N, K]`.
+pub const WEIGHT: Slot = Slot::input(1, "weight");
+/// A scale for each output channel, `[N]` of f32.
+pub const SCALES: Slot = Slot::input(2, "scales");
+/// The result, `[.., N]` of T.
+pub const Y: Slot = Slot::output(3, "y");
+/// A bias for each output channel, `[N]` of T or f32.
+pub const BIAS: Slot = Slot::input(4, "bias").optional();
+
+/// The op's definition.
+pub static OP: OpDef = OpDef::new("fp6_gemm", &[X, WEIGHT, SCALES, Y, BIAS], check);
+
+builder! {
+    /// A linear layer with FP6 weights: `y = (x · weightᵀ) · scales + bias`, for any `N` and `K`.
+    ///
+    /// Codes are decoded exactly, products are summed in f32, and the result is rounded once.
+    Fp6Gemm
+}
+
+impl<'a> Fp6Gemm<'a> {
+    /// Writes the product to `y`.
+    pub fn new(
+        x: impl Into<Input<'a>>,
+        weight: impl Into<Input<'a>>,
+        scales: impl Into<Input<'a>>,
+        y: impl Into<Output<'a>>,
+    ) -> Self {
+        Self(Call::new(&OP).input(X, x).input(WEIGHT, weight).input(SCALES, scales).output(Y, y))
+    }
+
+    /// A bias for each output channel, `[N]` of T or f32.
+    pub fn bias(self, bias: impl Into<Input<'a>>) -> Self {
+        Self(self.0.input(BIAS, bias))
+    }
+}
+
+fn check(p: &Problem) -> Result<()> {
+    let x = rules::float_rows(p, X)?;
+    let [n, k] = rules::packed_fp6(p, WEIGHT)?;
+    rules::shape(p, X, &[x.leading(), &[k]].concat(), "with rows as long as those of `weight`")?;
+    rules::dtype(p, Y, &[x.dtype()])?;
+    rules::shape(p, Y, &[x.leading(), &[n]].concat(), "a value for each row of `x` and each of `weight`")?;
+    rules::dtype(p, SCALES, &[DType::F32])?;
+    rules::shape(p, SCALES, &[n], "one value for each row of `weight`")?;
+    rules::float_rows(p, Y)?.per_column(p, &[BIAS])
+}

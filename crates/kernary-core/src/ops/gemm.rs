@@ -1,0 +1,54 @@
+//! The slots of [`Gemm`].
+
+use super::rules;
+use crate::backend::{Domain, OpDef, Problem, Slot};
+use crate::{Call, DType, Input, Output, Result};
+
+/// The left matrix, `[M, K]` of T.
+pub const A: Slot = Slot::input(0, "a");
+/// The right matrix, `[K, N]` of T.
+pub const B: Slot = Slot::input(1, "b");
+/// The result, `[M, N]` of T or f32.
+pub const C: Slot = Slot::updated(2, "c");
+/// Multiplies the product; 1 by default.
+pub const ALPHA: Slot = Slot::scalar(3, "alpha", 1.0, Domain::Finite);
+/// Multiplies what `c` held: 0 by default, 1 to accumulate.
+pub const BETA: Slot = Slot::scalar(4, "beta", 0.0, Domain::Finite);
+
+/// The op's definition.
+pub static OP: OpDef = OpDef::new("gemm", &[A, B, C, ALPHA, BETA], check);
+
+builder! {
+    /// A dense matrix product: `c = alpha · a·b + beta · c`.
+    ///
+    /// For a transposed operand, pass a [transposed view](crate::View::transpose); nothing is copied. With `beta`
+    /// 0, `c` is not read. f32 inputs keep their full precision: no backend substitutes TF32.
+    Gemm
+}
+
+impl<'a> Gemm<'a> {
+    /// Writes the product to `c`.
+    pub fn new(a: impl Into<Input<'a>>, b: impl Into<Input<'a>>, c: impl Into<Output<'a>>) -> Self {
+        Self(Call::new(&OP).input(A, a).input(B, b).output(C, c))
+    }
+
+    /// Multiplies the product; 1 by default.
+    pub fn alpha(self, alpha: f64) -> Self {
+        Self(self.0.scalar(ALPHA, alpha))
+    }
+
+    /// Multiplies what `c` held: 0 by default, 1 to accumulate.
+    pub fn beta(self, beta: f64) -> Self {
+        Self(self.0.scalar(BETA, beta))
+    }
+}
+
+fn check(p: &Problem) -> Result<()> {
+    rules::dtype(p, A, DType::FLOATS)?;
+    let dtype = p.layout(A).dtype();
+    rules::dtype(p, B, &[dtype])?;
+    rules::dtype(p, C, &[dtype, DType::F32])?;
+    let ([m, k], [_, n]) = (rules::dims(p, A)?, rules::dims(p, B)?);
+    rules::shape(p, B, &[k, n], "a row for each column of `a`")?;
+    rules::shape(p, C, &[m, n], "the rows of `a` by the columns of `b`")
+}

@@ -1,0 +1,203 @@
+//! The slots of [`Lamb`].
+
+pub use super::lamb_config::{BiasCorrection, LambConfig};
+use super::rules;
+use crate::backend::{Access, Domain, Frame, OpDef, Problem, Slot};
+use crate::{Call, DType, Error, Input, Layout, Output, Result};
+
+/// The parameters, in f32.
+pub const PARAMS: Slot = Slot::list(0, "params", Access::Update);
+/// Their gradients, each in any float dtype.
+pub const GRADS: Slot = Slot::list(1, "grads", Access::Read);
+/// The first moments, in f32.
+pub const M: Slot = Slot::list(2, "m", Access::Update);
+/// The second moments, in f32.
+pub const V: Slot = Slot::list(3, "v", Access::Update);
+/// The steps taken so far: one i64, which the op increments. Below 0 counts as 0.
+pub const STEP: Slot = Slot::updated(4, "step");
+/// Receive the new parameters in f16 or bf16. An empty tensor stands for no copy.
+pub const COPIES: Slot = Slot::list(5, "copies", Access::Write).optional();
+/// Receives `r` for each tensor, in f32.
+pub const TRUST_RATIOS: Slot = Slot::updated(6, "trust_ratios").optional();
+/// The [`GradNorm`](super::GradNorm) of all groups before unscaling: one f32. Clipping and skipping need it.
+pub const GRAD_NORM: Slot = Slot::input(7, "grad_norm").optional();
+/// Multiplies `lr`: one f32 on the device, so that a graph replay can follow a schedule.
+pub const LR_FACTOR: Slot = Slot::input(8, "lr_factor").optional();
+/// Multiplies `loss_scale`: one f32 on the device, for dynamic loss scaling.
+pub const LOSS_SCALE_FACTOR: Slot = Slot::input(9, "loss_scale_factor").optional();
+/// The learning rate.
+pub const LR: Slot = Slot::scalar(10, "lr", 1e-3, Domain::NonNegative);
+/// The decay of the first moment.
+pub const BETA1: Slot = Slot::scalar(11, "beta1", 0.9, Domain::Decay);
+/// The decay of the second moment.
+pub const BETA2: Slot = Slot::scalar(12, "beta2", 0.999, Domain::Decay);
+/// Added to the denominator.
+pub const EPS: Slot = Slot::scalar(13, "eps", 1e-6, Domain::NonNegative);
+/// The share of the parameter added to the update.
+pub const WEIGHT_DECAY: Slot = Slot::scalar(14, "weight_decay", 0.0, Domain::NonNegative);
+/// What the gradients are divided by; 1 by default.
+pub const LOSS_SCALE: Slot = Slot::scalar(15, "loss_scale", 1.0, Domain::Positive);
+/// The norm that the unscaled gradients are clipped to.
+pub const MAX_GRAD_NORM: Slot = Slot::scalar(16, "max_grad_norm", f64::INFINITY, Domain::Limit);
+/// Added to the norm when clipping.
+pub const CLIP_EPS: Slot = Slot::scalar(17, "clip_eps", 0.0, Domain::NonNegative);
+/// The least trust ratio.
+pub const MIN_TRUST: Slot = Slot::scalar(18, "min_trust", 0.0, Domain::NonNegative);
+/// The greatest trust ratio.
+pub const MAX_TRUST: Slot = Slot::scalar(19, "max_trust", f64::INFINITY, Domain::Limit);
+/// Where `c1` and `c2` apply: a [`BiasCorrection`].
+pub const BIAS_CORRECTION: Slot = Slot::choice(20, "bias_correction", &["moments", "step_size", "none"]);
+/// Makes the denominator `√(v / c2 + eps)`.
+pub const EPS_INSIDE_SQRT: Slot = Slot::flag(21, "eps_inside_sqrt");
+/// Makes `r` 1 when `weight_decay` is 0.
+pub const ADAPT_ONLY_WITH_DECAY: Slot = Slot::flag(22, "adapt_only_with_decay");
+/// Makes the first moment `beta1 · m + g`.
+pub const NO_GRAD_AVERAGING: Slot = Slot::flag(23, "no_grad_averaging");
+/// Leaves every tensor, `step` included, untouched when `grad_norm` is infinite or NaN.
+pub const SKIP_NON_FINITE: Slot = Slot::flag(24, "skip_non_finite");
+
+/// The op's definition.
+pub static OP: OpDef = OpDef::new(
+    "lamb",
+    &[
+        PARAMS,
+        GRADS,
+        M,
+        V,
+        STEP,
+        COPIES,
+        TRUST_RATIOS,
+        GRAD_NORM,
+        LR_FACTOR,
+        LOSS_SCALE_FACTOR,
+        LR,
+        BETA1,
+        BETA2,
+        EPS,
+        WEIGHT_DECAY,
+        LOSS_SCALE,
+        MAX_GRAD_NORM,
+        CLIP_EPS,
+        MIN_TRUST,
+        MAX_TRUST,
+        BIAS_CORRECTION,
+        EPS_INSIDE_SQRT,
+        ADAPT_ONLY_WITH_DECAY,
+        NO_GRAD_AVERAGING,
+        SKIP_NON_FINITE,
+    ],
+    check,
+)
+.with_scalar_rule(check_trust_bounds);
+
+builder! {
+    /// One LAMB step over a list of tensors that share their hyperparameters.
+    ///
+    /// `kernary::optim::Lamb` owns the state and handles parameter groups; this is the op beneath it.
+    /// With `t = step + 1`, `c1 = 1 − beta1ᵗ` and `c2 = 1 − beta2ᵗ`, for each tensor:
+    ///
+    /// ```text
+    /// s = loss_scale · loss_scale_factor
+    /// g = grad / s / max(1, (grad_norm / s + clip_eps) / max_grad_norm)
+    /// m = beta1 · m + (1 − beta1) · g
+    /// v = beta2 · v + (1 − beta2) · g²
+    /// u = (m / c1) / (√(v / c2) + eps) + weight_decay · p
+    /// r = clamp(‖p‖ / ‖u‖, min_trust, max_trust), or 1 if either norm is 0
+    /// p = p − lr · lr_factor · r · u
+    /// ```
+    ///
+    /// The first quotient in `u` is 0 where its denominator is. Implementations of LAMB differ, and
+    /// [`LambConfig`] has a preset for each.
+    Lamb
+}
+
+impl<'a> Lamb<'a> {
+    /// A step with optax's defaults, until [`config`](Self::config) is set.
+    pub fn new(
+        params: impl IntoIterator<Item: Into<Output<'a>>>,
+        grads: impl IntoIterator<Item: Into<Input<'a>>>,
+        m: impl IntoIterator<Item: Into<Output<'a>>>,
+        v: impl IntoIterator<Item: Into<Output<'a>>>,
+        step: impl Into<Output<'a>>,
+    ) -> Self {
+        Self(
+            Call::new(&OP)
+                .outputs(PARAMS, params)
+                .inputs(GRADS, grads)
+                .outputs(M, m)
+                .outputs(V, v)
+                .output(STEP, step),
+        )
+    }
+
+    /// Sets the variant and its hyperparameters.
+    pub fn config(self, config: &LambConfig) -> Self {
+        Self(config.apply(self.0))
+    }
+
+    /// Receive the new parameters in f16 or bf16. An empty tensor stands for no copy.
+    pub fn copies(self, copies: impl IntoIterator<Item: Into<Output<'a>>>) -> Self {
+        Self(self.0.outputs(COPIES, copies))
+    }
+
+    /// Receives `r` for each tensor, in f32.
+    pub fn trust_ratios(self, trust_ratios: impl Into<Output<'a>>) -> Self {
+        Self(self.0.output(TRUST_RATIOS, trust_ratios))
+    }
+
+    /// The [`GradNorm`](super::GradNorm) of all groups before unscaling: one f32. Clipping and skipping need it.
+    pub fn grad_norm(self, grad_norm: impl Into<Input<'a>>) -> Self {
+        Self(self.0.input(GRAD_NORM, grad_norm))
+    }
+
+    /// Multiplies `lr`: one f32 on the device, so that a graph replay can follow a schedule.
+    pub fn lr_factor(self, lr_factor: impl Into<Input<'a>>) -> Self {
+        Self(self.0.input(LR_FACTOR, lr_factor))
+    }
+
+    /// Multiplies `loss_scale`: one f32 on the device, for dynamic loss scaling.
+    pub fn loss_scale_factor(self, loss_scale_factor: impl Into<Input<'a>>) -> Self {
+        Self(self.0.input(LOSS_SCALE_FACTOR, loss_scale_factor))
+    }
+
+    /// What the gradients are divided by; 1 by default.
+    pub fn loss_scale(self, loss_scale: f64) -> Self {
+        Self(self.0.scalar(LOSS_SCALE, loss_scale))
+    }
+
+    /// Leaves every tensor, `step` included, untouched when `grad_norm` is infinite or NaN.
+    pub fn skip_non_finite(self, skip_non_finite: bool) -> Self {
+        Self(self.0.integer(SKIP_NON_FINITE, skip_non_finite.into()))
+    }
+}
+
+fn check_trust_bounds(frame: &Frame<'_>) -> Result<()> {
+    let (min, max) = (frame.scalar(MIN_TRUST), frame.scalar(MAX_TRUST));
+    if min > max {
+        return Err(Error::invalid(
+            "lamb",
+            format!("{MIN_TRUST} is {min}, but must not exceed {MAX_TRUST}, {max}"),
+        ));
+    }
+    Ok(())
+}
+
+fn check(p: &Problem) -> Result<()> {
+    for slot in [PARAMS, M, V, TRUST_RATIOS] {
+        rules::dtype(p, slot, &[DType::F32])?;
+    }
+    rules::dtype(p, GRADS, DType::FLOATS)?;
+    rules::dtype(p, COPIES, &[DType::F16, DType::Bf16])?;
+    for slot in [GRADS, M, V] {
+        rules::parallel_list(p, slot, PARAMS, |_| false)?;
+    }
+    rules::parallel_list(p, COPIES, PARAMS, Layout::is_empty)?;
+    rules::shape(p, TRUST_RATIOS, &[p.operands(PARAMS).len()], "one value for each tensor")?;
+    rules::single(p, STEP, DType::I64)?;
+    for slot in [GRAD_NORM, LR_FACTOR, LOSS_SCALE_FACTOR] {
+        rules::single(p, slot, DType::F32)?;
+    }
+    rules::needs(p, MAX_GRAD_NORM, &[GRAD_NORM])?;
+    rules::needs(p, SKIP_NON_FINITE, &[GRAD_NORM])?;
+    rules::needs(p, GRAD_NORM, &[MAX_GRAD_NORM, SKIP_NON_FINITE])
+}

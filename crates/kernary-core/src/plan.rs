@@ -1,0 +1,115 @@
+//! Calls prepared ahead of their launch, for frameworks with their own streams and for graphs.
+#![allow(unsafe_code, reason = "a plan outlives the borrows that made it")]
+
+use std::sync::Arc;
+
+use crate::backend::{Frame, MAX_ALIGNMENT, Mem, Recording, Stream, Value};
+use crate::target::Built;
+use crate::{Call, DType, Device, Error, Layout, Result, Tensor, ViewMut};
+
+/// A call that is checked and built. It keeps its tensors' addresses but does not borrow them.
+#[derive(Clone)]
+pub struct Plan {
+    built: Arc<Built>,
+    values: Vec<Value>,
+    device: Device,
+}
+
+/// A sequence of plans that is queued as one: a device graph where the backend has them.
+pub struct Graph {
+    recording: Option<Box<dyn Recording>>,
+    plans: Vec<Plan>,
+    scratch: Tensor,
+}
+
+impl Device {
+    /// Checks and builds `call`, so that launching it only enqueues.
+    pub fn plan<'a>(&self, call: impl Into<Call<'a>>) -> Result<Plan> {
+        let (problem, values) = call.into().bind(self)?;
+        Ok(Plan { built: self.target().built(&problem)?, values, device: self.clone() })
+    }
+
+    /// Records `plans` in order, without running them. The graph owns its scratch.
+    pub fn capture(&self, plans: Vec<Plan>) -> Result<Graph> {
+        if let Some(plan) = plans.iter().find(|plan| plan.device != *self) {
+            let message = format!("a plan is for {}, but must be for {}", plan.device.name(), self.name());
+            return Err(Error::invalid("capture", message));
+        }
+        let bytes = plans.iter().map(Plan::scratch_bytes).max().unwrap_or(0);
+        let scratch = self.zeros(Layout::new(DType::U8, &[bytes])?)?;
+        let mut graph = Graph { recording: None, plans, scratch };
+        // SAFETY: launches on a capturing stream are recorded and touch no memory.
+        graph.recording = self.accelerator().capture(&mut |stream| unsafe { graph.launch_each(stream) })?;
+        Ok(graph)
+    }
+}
+
+impl Plan {
+    /// The kernel that was chosen.
+    pub fn kernel(&self) -> &'static str {
+        self.built.name
+    }
+
+    /// The scratch memory that [`launch`](Self::launch) needs.
+    pub fn scratch_bytes(&self) -> usize {
+        self.built.kernel.scratch_bytes()
+    }
+
+    /// Queues the call on `stream`, with no allocation, wait or compilation.
+    ///
+    /// # Safety
+    /// `stream` must belong to the plan's device. Until the work has finished, the call's tensors and
+    /// `scratch` must stay alive, and nothing else may touch what it writes or write what it reads.
+    pub unsafe fn launch(&self, stream: Stream, scratch: Option<ViewMut<'_>>) -> Result<()> {
+        let needed = self.scratch_bytes();
+        let fits = |scratch: &ViewMut<'_>| {
+            let view = scratch.view();
+            let usable = view.layout.is_contiguous() && view.mem.alignment() == MAX_ALIGNMENT;
+            usable && *view.device == self.device && view.layout.span_bytes() >= needed
+        };
+        let mem = match scratch {
+            _ if needed == 0 => Mem::NULL,
+            Some(scratch) if fits(&scratch) => scratch.0.mem,
+            _ => {
+                let found = scratch.map_or("missing".into(), |scratch| format!("{:?}", scratch.view()));
+                let message = format!(
+                    "`scratch` is {found}, but must be {needed} contiguous bytes on {}, aligned to {MAX_ALIGNMENT}",
+                    self.device.name()
+                );
+                return Err(Error::invalid(self.kernel(), message));
+            }
+        };
+        // SAFETY: the values came with the kernel's problem, scratch was checked, and the caller vouches
+        // for lifetimes and ordering.
+        unsafe { self.built.kernel.launch(&Frame::new(&self.values, mem, stream)) }
+    }
+}
+
+impl Graph {
+    /// Whether the backend recorded a graph of its own, as opposed to launching the plans one by one.
+    pub fn is_recorded(&self) -> bool {
+        self.recording.is_some()
+    }
+
+    /// Queues every plan on the device's own queue.
+    ///
+    /// # Safety
+    /// The tensors of every plan must still be alive, and no other thread may be using them.
+    pub unsafe fn replay(&mut self) -> Result<()> {
+        // SAFETY: the caller vouches for the tensors, and `&mut self` for the scratch.
+        unsafe {
+            match &self.recording {
+                Some(recording) => recording.replay(),
+                None => self.launch_each(Stream::Own),
+            }
+        }
+    }
+
+    unsafe fn launch_each(&self, stream: Stream) -> Result<()> {
+        let scratch = self.scratch.view().mem;
+        // SAFETY: the scratch fits the largest plan, and one stream runs them in turn.
+        let launch =
+            |plan: &Plan| unsafe { plan.built.kernel.launch(&Frame::new(&plan.values, scratch, stream)) };
+        self.plans.iter().try_for_each(launch)
+    }
+}

@@ -1,0 +1,161 @@
+//! The half of a call that decides which kernel runs.
+
+use std::fmt;
+
+use crate::backend::{MAX_ALIGNMENT, OpDef, Slot, SlotKind};
+use crate::{DType, Error, Layout, Refusal, Result, Rows};
+
+/// A tensor as a kernel sees it before launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Operand {
+    /// The dtype, shape and strides.
+    pub layout: Layout,
+    /// The largest power of two, up to [`MAX_ALIGNMENT`], that divides the first element's address.
+    pub alignment: usize,
+}
+
+impl From<Layout> for Operand {
+    /// As a fresh tensor would be.
+    fn from(layout: Layout) -> Self {
+        Self { layout, alignment: MAX_ALIGNMENT }
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Spec {
+    Unset,
+    Tensor(Operand),
+    List(Vec<Operand>),
+    Scalar,
+    Integer(i64),
+}
+
+/// An op with its layouts, alignments and integer options, and which scalars differ from their defaults.
+///
+/// It is all that a kernel's choose step sees, and the key under which the built kernel is cached. A
+/// problem that reaches a backend has passed its op's checks.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Problem {
+    pub(crate) op: &'static OpDef,
+    pub(crate) specs: Vec<Spec>,
+    pub(crate) forced_kernel: Option<Box<str>>,
+}
+
+impl Problem {
+    pub(crate) fn new(op: &'static OpDef) -> Self {
+        Self { op, specs: vec![Spec::Unset; op.slots().len()], forced_kernel: None }
+    }
+
+    /// The op.
+    pub fn op(&self) -> &'static OpDef {
+        self.op
+    }
+
+    /// Whether the call sets `slot`. An option at its default counts as unset.
+    pub fn has(&self, slot: Slot) -> bool {
+        self.specs[slot.index] != Spec::Unset
+    }
+
+    /// The tensors in `slot`: none if it is unset, one, or a list.
+    pub fn operands(&self, slot: Slot) -> &[Operand] {
+        match &self.specs[slot.index] {
+            Spec::Tensor(operand) => std::slice::from_ref(operand),
+            Spec::List(operands) => operands,
+            _ => &[],
+        }
+    }
+
+    /// The layout in a slot that may be unset.
+    pub fn optional(&self, slot: Slot) -> Option<Layout> {
+        self.operands(slot).first().map(|operand| operand.layout)
+    }
+
+    /// The layout in `slot`.
+    ///
+    /// # Panics
+    /// If the slot is unset, which a required slot never is.
+    pub fn layout(&self, slot: Slot) -> Layout {
+        self.optional(slot).unwrap_or_else(|| panic!("{:?}: {slot} holds no tensor", self.op))
+    }
+
+    /// The dtype in a slot that may be unset.
+    pub fn dtype(&self, slot: Slot) -> Option<DType> {
+        self.optional(slot).map(|layout| layout.dtype())
+    }
+
+    /// The value of an integer slot, or the position of a choice.
+    pub fn integer(&self, slot: Slot) -> i64 {
+        if let Spec::Integer(value) = self.specs[slot.index] { value } else { slot.default_integer() }
+    }
+
+    /// The tensor in `slot` as rows, or the refusal that a row kernel gives.
+    pub fn rows(&self, slot: Slot) -> Result<Rows, Refusal> {
+        let layout = self.layout(slot);
+        layout.rows().ok_or_else(|| {
+            Refusal::new(format!(
+                "needs {slot} to be dense rows one stride apart, got {layout}; copy it first"
+            ))
+        })
+    }
+
+    /// Refuses unless every tensor in `slots` is contiguous.
+    pub fn require_contiguous(&self, slots: &[Slot]) -> Result<(), Refusal> {
+        for &slot in slots {
+            if let Some(Operand { layout, .. }) =
+                self.operands(slot).iter().find(|o| !o.layout.is_contiguous())
+            {
+                return Err(Refusal::new(format!(
+                    "needs {slot} to be contiguous, got {layout}; copy it first"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn invalid(&self, message: impl Into<String>) -> Error {
+        Error::invalid(self.op.name(), message)
+    }
+
+    /// The rules that hold on every backend.
+    pub(crate) fn validate(&self) -> Result<()> {
+        for &slot in self.op.slots() {
+            if slot.is_required() && !self.has(slot) {
+                return Err(self.invalid(format!("{slot} is missing")));
+            }
+            let overlaps = |operand: &&Operand| slot.is_written() && operand.layout.may_overlap_itself();
+            if let Some(Operand { layout, .. }) = self.operands(slot).iter().find(overlaps) {
+                return Err(
+                    self.invalid(format!("{slot} is {layout}, but an output must not overlap itself"))
+                );
+            }
+        }
+        (self.op.check)(self)
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.op.name())?;
+        for (slot, spec) in self.op.slots().iter().zip(&self.specs) {
+            let name = slot.name();
+            match (spec, slot.kind()) {
+                (Spec::Unset, _) => {}
+                (Spec::Tensor(operand), _) => write!(f, " {name}={}", operand.layout)?,
+                (Spec::List(operands), _) => write!(f, " {name}=({} tensors)", operands.len())?,
+                (Spec::Scalar, _) => write!(f, " {name}")?,
+                (Spec::Integer(value), SlotKind::Choice(names)) => {
+                    write!(f, " {name}={}", names[*value as usize])?
+                }
+                (Spec::Integer(value), _) => write!(f, " {name}={value}")?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,225 @@
+//! Ops as data: each is a table of named arguments.
+
+use std::fmt;
+
+use crate::Result;
+use crate::backend::{Frame, Problem};
+
+/// How an op uses a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Access {
+    /// Read only.
+    Read,
+    /// Overwritten, whatever it held.
+    Write,
+    /// Read and then written.
+    Update,
+}
+
+/// The values that a scalar may take. NaN is in none, and each must hold after rounding to f32 too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Domain {
+    /// Any finite number.
+    Finite,
+    /// Finite and at least 0.
+    NonNegative,
+    /// Finite and above 0.
+    Positive,
+    /// Above 0, where infinity means no limit.
+    Limit,
+    /// From 0 to 1.
+    Fraction,
+    /// From 0 to below 1.
+    Decay,
+}
+
+impl Domain {
+    /// What `value` should have been, if it is outside the domain.
+    pub(crate) fn violated_by(self, value: f64) -> Option<&'static str> {
+        let holds = |value: f64| match self {
+            Self::Finite => value.is_finite(),
+            Self::NonNegative => value.is_finite() && value >= 0.0,
+            Self::Positive => (f64::from(f32::MIN_POSITIVE)..f64::INFINITY).contains(&value),
+            Self::Limit => value >= f64::from(f32::MIN_POSITIVE),
+            Self::Fraction => (0.0..=1.0).contains(&value),
+            Self::Decay => (0.0..1.0).contains(&value),
+        };
+        (!holds(value) || !holds(f64::from(value as f32))).then_some(match self {
+            Self::Finite => "finite in f32",
+            Self::NonNegative => "at least 0 and finite in f32",
+            Self::Positive => "above 0 and finite in f32",
+            Self::Limit => "above 0 in f32, or infinity for no limit",
+            Self::Fraction => "from 0 to 1",
+            Self::Decay => "at least 0 and below 1 in f32",
+        })
+    }
+}
+
+/// What a slot holds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum SlotKind {
+    /// One tensor.
+    Tensor(Access),
+    /// A list of tensors.
+    List(Access),
+    /// A number with a default. Kernels see its value at launch, so changing it compiles nothing.
+    Scalar(f64, Domain),
+    /// An integer with a default. It is part of the [`Problem`].
+    Integer(i64),
+    /// One of several names, the first by default, held as an integer.
+    Choice(&'static [&'static str]),
+}
+
+/// One named argument of an op. A slot's index and default never change between releases.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Slot {
+    pub(crate) index: usize,
+    name: &'static str,
+    kind: SlotKind,
+    required: bool,
+}
+
+impl Slot {
+    const fn new(index: usize, name: &'static str, kind: SlotKind) -> Self {
+        Self { index, name, kind, required: matches!(kind, SlotKind::Tensor(_) | SlotKind::List(_)) }
+    }
+
+    pub(crate) const fn input(index: usize, name: &'static str) -> Self {
+        Self::new(index, name, SlotKind::Tensor(Access::Read))
+    }
+
+    pub(crate) const fn output(index: usize, name: &'static str) -> Self {
+        Self::new(index, name, SlotKind::Tensor(Access::Write))
+    }
+
+    pub(crate) const fn updated(index: usize, name: &'static str) -> Self {
+        Self::new(index, name, SlotKind::Tensor(Access::Update))
+    }
+
+    pub(crate) const fn list(index: usize, name: &'static str, access: Access) -> Self {
+        Self::new(index, name, SlotKind::List(access))
+    }
+
+    pub(crate) const fn scalar(index: usize, name: &'static str, default: f64, domain: Domain) -> Self {
+        Self::new(index, name, SlotKind::Scalar(default, domain))
+    }
+
+    pub(crate) const fn integer(index: usize, name: &'static str, default: i64) -> Self {
+        Self::new(index, name, SlotKind::Integer(default))
+    }
+
+    pub(crate) const fn choice(index: usize, name: &'static str, names: &'static [&'static str]) -> Self {
+        Self::new(index, name, SlotKind::Choice(names))
+    }
+
+    pub(crate) const fn flag(index: usize, name: &'static str) -> Self {
+        Self::choice(index, name, &["false", "true"])
+    }
+
+    pub(crate) const fn optional(self) -> Self {
+        Self { required: false, ..self }
+    }
+
+    /// The argument's name.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// What the slot holds.
+    pub fn kind(&self) -> SlotKind {
+        self.kind
+    }
+
+    /// Whether every call must set it.
+    pub fn is_required(&self) -> bool {
+        self.required
+    }
+
+    /// How the op uses the slot's tensors, if it holds any.
+    pub fn access(&self) -> Option<Access> {
+        match self.kind {
+            SlotKind::Tensor(access) | SlotKind::List(access) => Some(access),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_written(&self) -> bool {
+        matches!(self.access(), Some(Access::Write | Access::Update))
+    }
+
+    pub(crate) fn default_integer(&self) -> i64 {
+        if let SlotKind::Integer(default) = self.kind { default } else { 0 }
+    }
+}
+
+impl fmt::Display for Slot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{}`", self.name)
+    }
+}
+
+/// An op: its name, its slots and the rules that hold on every backend.
+pub struct OpDef {
+    name: &'static str,
+    slots: &'static [Slot],
+    pub(crate) check: fn(&Problem) -> Result<()>,
+    pub(crate) check_scalars: fn(&Frame<'_>) -> Result<()>,
+}
+
+impl OpDef {
+    pub(crate) const fn new(
+        name: &'static str,
+        slots: &'static [Slot],
+        check: fn(&Problem) -> Result<()>,
+    ) -> Self {
+        let mut position = 0;
+        while position < slots.len() {
+            assert!(slots[position].index == position, "slots must be listed in the order of their indices");
+            position += 1;
+        }
+        Self { name, slots, check, check_scalars: |_| Ok(()) }
+    }
+
+    /// Adds a rule that relates one scalar to another.
+    pub(crate) const fn with_scalar_rule(self, check_scalars: fn(&Frame<'_>) -> Result<()>) -> Self {
+        Self { check_scalars, ..self }
+    }
+
+    /// The op's name.
+    pub fn name(&self) -> &'static str {
+        self.name
+    }
+
+    /// Every argument.
+    pub fn slots(&self) -> &'static [Slot] {
+        self.slots
+    }
+
+    /// The argument with this name.
+    pub fn slot(&self, name: &str) -> Option<Slot> {
+        self.slots.iter().copied().find(|slot| slot.name == name)
+    }
+}
+
+impl PartialEq for OpDef {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl Eq for OpDef {}
+
+impl std::hash::Hash for OpDef {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        std::ptr::hash(self, state);
+    }
+}
+
+impl fmt::Debug for OpDef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
+    }
+}

@@ -1,0 +1,152 @@
+//! A list of kernels, which answers queries with no device present.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use lru::LruCache;
+
+use crate::backend::{Choice, Kernel, KernelDef, Problem};
+use crate::{Call, Error, Layout, Refusal, Result};
+
+/// Built kernels kept per target. Compiled modules outlive them, so an eviction costs no compile.
+const CACHED_PROBLEMS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+
+type Cache = LruCache<Problem, Arc<Built>, foldhash::fast::RandomState>;
+
+/// The kernels of a device, or of an architecture that need not be present.
+pub struct Target {
+    name: String,
+    kernels: Vec<KernelDef>,
+    cache: Mutex<Cache>,
+}
+
+pub(crate) struct Built {
+    pub(crate) name: &'static str,
+    pub(crate) kernel: Box<dyn Kernel>,
+}
+
+/// The answer to a capability query.
+#[derive(Clone, Debug)]
+pub struct Support {
+    accepted: Vec<&'static str>,
+    refusals: Vec<Refusal>,
+}
+
+impl Support {
+    /// The kernel that would run.
+    pub fn kernel(&self) -> Option<&'static str> {
+        self.accepted.first().copied()
+    }
+
+    /// Every kernel that accepts, best first.
+    pub fn accepted(&self) -> &[&'static str] {
+        &self.accepted
+    }
+
+    /// Why each of the op's other kernels refuses.
+    pub fn refusals(&self) -> &[Refusal] {
+        &self.refusals
+    }
+}
+
+impl fmt::Display for Support {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.kernel() {
+            Some(kernel) => f.write_str(kernel),
+            None => write!(f, "unsupported: {}", crate::error::explain(&self.refusals)),
+        }
+    }
+}
+
+impl Target {
+    /// For backends: `kernels` lists those of each op best first.
+    pub fn new(name: impl Into<String>, kernels: Vec<KernelDef>) -> Self {
+        let cache = Mutex::new(Cache::with_hasher(CACHED_PROBLEMS, Default::default()));
+        Self { name: name.into(), kernels, cache }
+    }
+
+    /// The name of the device or architecture.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Every kernel, whether or not it can run here.
+    pub fn kernels(&self) -> &[KernelDef] {
+        &self.kernels
+    }
+
+    /// Which kernel would run `call`, and why the others would not. Nothing is compiled or allocated on a
+    /// device, and layouts may stand in for tensors. A call that is wrong everywhere is an error.
+    pub fn query<'a>(&self, call: impl Into<Call<'a>>) -> Result<Support> {
+        let mut support = Support { accepted: Vec::new(), refusals: Vec::new() };
+        for (name, verdict) in self.verdicts(call.into().checked_problem()?)? {
+            match verdict {
+                Ok(_) => support.accepted.push(name),
+                Err(refusal) => support.refusals.push(refusal),
+            }
+        }
+        Ok(support)
+    }
+
+    /// Builds the kernel for `call` without running it, which fills the disk cache.
+    pub fn compile<'a>(&self, call: impl Into<Call<'a>>) -> Result<()> {
+        self.built(call.into().checked_problem()?).map(drop)
+    }
+
+    fn verdicts(
+        &self,
+        problem: &Problem,
+    ) -> Result<impl Iterator<Item = (&'static str, Result<Choice, Refusal>)>> {
+        problem.validate()?;
+        let of_op = self.kernels.iter().filter(|kernel| kernel.op() == problem.op());
+        let forced = problem.forced_kernel.as_deref();
+        if let Some(forced) = forced.filter(|forced| of_op.clone().all(|kernel| kernel.name() != *forced)) {
+            let known: Vec<_> = of_op.map(KernelDef::name).collect();
+            return Err(problem.invalid(format!("{} has no kernel {forced:?}, only {known:?}", self.name)));
+        }
+        let considered = of_op.filter(move |kernel| forced.is_none_or(|forced| forced == kernel.name()));
+        Ok(considered.map(|kernel| (kernel.name(), kernel.choose(problem))))
+    }
+
+    fn choose(&self, problem: &Problem) -> Result<(&'static str, Choice)> {
+        let mut refusals = Vec::new();
+        for (name, verdict) in self.verdicts(problem)? {
+            match verdict {
+                Ok(choice) => return Ok((name, choice)),
+                Err(refusal) => {
+                    log::debug!("{}: {refusal}", self.name);
+                    refusals.push(refusal);
+                }
+            }
+        }
+        Err(Error::Unsupported { op: problem.op().name(), device: self.name.clone(), refusals })
+    }
+
+    pub(crate) fn packed_layout(&self, call: &Call<'_>) -> Result<Layout> {
+        let (name, choice) = self.choose(call.checked_problem()?)?;
+        choice.packed_layout.ok_or_else(|| call.problem().invalid(format!("{name} reports no packed layout")))
+    }
+
+    pub(crate) fn built(&self, problem: &Problem) -> Result<Arc<Built>> {
+        if let Some(built) = self.cache().get(problem) {
+            return Ok(Arc::clone(built));
+        }
+        // The lock is not held here, so one thread's compile does not stall another's launches.
+        let (name, choice) = self.choose(problem)?;
+        log::debug!("{}: {name} takes {problem}", self.name);
+        let built = Arc::new(Built { name, kernel: (choice.build)()? });
+        self.cache().put(problem.clone(), Arc::clone(&built));
+        Ok(built)
+    }
+
+    fn cache(&self) -> MutexGuard<'_, Cache> {
+        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl fmt::Debug for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}

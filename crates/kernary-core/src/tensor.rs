@@ -1,0 +1,56 @@
+//! Owned device memory.
+
+use std::fmt;
+
+use crate::backend::{Allocation, Mem};
+use crate::{DType, Device, Layout, View, ViewMut};
+
+/// Memory on one [`Device`], with a [`Layout`]. Dropping it frees the memory after the queued work.
+pub struct Tensor {
+    // Declared before `device`, so that it is freed while its backend is still alive.
+    allocation: Box<dyn Allocation>,
+    layout: Layout,
+    device: Device,
+}
+
+impl Tensor {
+    pub(crate) fn new(device: Device, allocation: Box<dyn Allocation>, layout: Layout) -> Self {
+        Self { allocation, layout, device }
+    }
+
+    /// The dtype, shape and strides.
+    pub fn layout(&self) -> Layout {
+        self.layout
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.layout.dtype()
+    }
+
+    /// The size of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        self.layout.shape()
+    }
+
+    /// The device that holds the memory.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Borrows the whole tensor for reading.
+    pub fn view(&self) -> View<'_> {
+        View::of_owned(&self.device, Mem::new(self.allocation.handle()), self.layout)
+    }
+
+    /// Borrows the whole tensor for writing.
+    pub fn view_mut(&mut self) -> ViewMut<'_> {
+        ViewMut(self.view())
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.view().fmt(f)
+    }
+}
