@@ -1,0 +1,72 @@
+//! Finding devices and targets by name, and picking one.
+
+mod registry;
+#[cfg(test)]
+mod tests;
+
+use std::io::Write;
+use std::sync::Once;
+
+use once_cell::sync::Lazy;
+
+use crate::{Device, Error, Result, Target, backends};
+use registry::Registry;
+
+static REGISTRY: Lazy<Registry> = Lazy::new(|| Registry::new(backends::BUILT_IN));
+
+/// The best device that works: a GPU if there is one, else the CPU.
+///
+/// If `KERNARY_DEVICE` is set, this is the device it names or an error, never another device. Passing over a
+/// GPU, for want of a driver or a compiler, logs a warning; with no logger it goes to stderr, once.
+pub fn best() -> Result<Device> {
+    REGISTRY.best(kernary_core::env::device().as_deref(), &mut warn)
+}
+
+/// The device with this name, such as `cpu`, `cuda` or `cuda:1`. A backend's name alone means its device 0.
+///
+/// Case and surrounding spaces do not matter. Each device is opened once in a process, so tensors made
+/// through different calls mix freely.
+pub fn open(name: &str) -> Result<Device> {
+    REGISTRY.open(name)
+}
+
+/// Every backend of this build in order of preference, with its devices or the reason it has none.
+///
+/// It opens each device, which on a GPU takes time and some memory.
+pub fn probe() -> Vec<Probe> {
+    REGISTRY.probe()
+}
+
+/// The kernels of an architecture, which answer queries with no such device present.
+///
+/// `name` is one of [`target_names`].
+pub fn target(name: &str) -> Result<Target> {
+    REGISTRY.target(name)
+}
+
+/// The names that [`target`] takes, such as `sm_90` and `cpu`.
+pub fn target_names() -> Vec<&'static str> {
+    REGISTRY.target_names()
+}
+
+/// What [`probe`] found out about one backend.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Probe {
+    /// The backend's name.
+    pub backend: &'static str,
+    /// The devices that opened.
+    pub devices: Vec<Device>,
+    /// Why the backend has no devices, or why some did not open. Never empty if `devices` is.
+    pub errors: Vec<Error>,
+}
+
+fn warn(message: &str) {
+    static ON_STDERR: Once = Once::new();
+    if log::log_enabled!(log::Level::Warn) {
+        log::warn!("{message}");
+    } else {
+        // Not `eprintln!`, which panics if stderr is closed.
+        ON_STDERR.call_once(|| drop(writeln!(std::io::stderr(), "warning: {message}")));
+    }
+}

@@ -1,0 +1,138 @@
+//! A table of backends, and the devices opened from it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use once_cell::sync::OnceCell;
+
+use super::Probe;
+use crate::backends::{Backend, FEATURES};
+use crate::{Device, Error, Result, Target};
+
+/// A backend's name and a device's index.
+type Key = (&'static str, usize);
+
+pub(super) struct Registry {
+    backends: &'static [Backend],
+    /// A cell for each device, so that opening one never waits for another.
+    opened: Mutex<HashMap<Key, Arc<OnceCell<Device>>>>,
+}
+
+impl Registry {
+    pub fn new(backends: &'static [Backend]) -> Self {
+        Self { backends, opened: Mutex::default() }
+    }
+
+    pub fn open(&self, name: &str) -> Result<Device> {
+        self.open_as(name, "`name`")
+    }
+
+    /// `source` says where the name came from.
+    fn open_as(&self, name: &str, source: &str) -> Result<Device> {
+        let typed = name.to_ascii_lowercase();
+        let (prefix, index) = typed.split_once(':').unwrap_or((&typed, "0"));
+        let prefix = prefix.trim();
+        let backend = self.backends.iter().find(|backend| backend.name == prefix);
+        if backend.is_none() && FEATURES.contains(&prefix) {
+            return Err(Error::unavailable(
+                prefix,
+                format!("kernary was built without its `{prefix}` feature"),
+            ));
+        }
+        let (Some(backend), Ok(index)) = (backend, index.trim().parse::<usize>()) else {
+            let names: Vec<_> = self.backends.iter().map(|backend| backend.name).collect();
+            let message = format!(
+                "{source} is {name:?}, but must be one of {names:?}, alone or with a colon and a device's index"
+            );
+            return Err(Error::invalid("open", message));
+        };
+        let count = (backend.device_count)()?;
+        if index >= count {
+            let names: Vec<_> = (0..count).map(|index| format!("{prefix}:{index}")).collect();
+            let reason = format!("this machine has only {}", names.join(", "));
+            return Err(Error::unavailable(format!("{prefix}:{index}"), reason));
+        }
+        self.device(backend, index)
+    }
+
+    /// A failure is not remembered, since it may pass: another process may be holding all the memory.
+    fn device(&self, backend: &Backend, index: usize) -> Result<Device> {
+        let mut opened = self.opened.lock().unwrap_or_else(PoisonError::into_inner);
+        let cell = Arc::clone(opened.entry((backend.name, index)).or_default());
+        drop(opened);
+        cell.get_or_try_init(|| (backend.open)(index)).cloned()
+    }
+
+    /// Each device of `backend`, opened on demand, or the one reason that it has none.
+    fn devices(&self, backend: &Backend) -> impl Iterator<Item = Result<Device>> {
+        let count = (backend.device_count)();
+        let devices = (0..*count.as_ref().unwrap_or(&0)).map(move |index| self.device(backend, index));
+        count.err().map(Err).into_iter().chain(devices)
+    }
+
+    pub fn best(&self, forced: Option<&str>, warn: &mut dyn FnMut(&str)) -> Result<Device> {
+        if let Some(name) = forced {
+            return self.open_as(name, "KERNARY_DEVICE").map_err(|error| match error {
+                Error::Invalid { .. } => error,
+                _ => Error::unavailable(format!("KERNARY_DEVICE={}", name.trim()), error.to_string()),
+            });
+        }
+        let (mut reasons, mut passed_over) = (Vec::new(), Vec::new());
+        for backend in self.backends {
+            for found in self.devices(backend) {
+                let (reason, is_hardware) = match found {
+                    Err(error) => (error.to_string(), (backend.hardware_present)()),
+                    Ok(device) => match &device.info().handicap {
+                        Some(handicap) => (format!("{device}: {handicap}"), true),
+                        None => {
+                            if !passed_over.is_empty() {
+                                let (name, why) = (device.name(), passed_over.join("; "));
+                                warn(&format!(
+                                    "kernary is using {name} and passing over an accelerator: {why} \
+                                     (KERNARY_DEVICE={name} silences this)"
+                                ));
+                            }
+                            return Ok(device);
+                        }
+                    },
+                };
+                log::debug!("{reason}");
+                passed_over.extend(is_hardware.then(|| reason.clone()));
+                reasons.push(reason);
+            }
+        }
+        if reasons.is_empty() {
+            reasons.push(format!("kernary was built with none of the features {FEATURES:?}"));
+        }
+        Err(Error::unavailable("every device", reasons.join("; ")))
+    }
+
+    pub fn probe(&self) -> Vec<Probe> {
+        let probe = |backend: &Backend| {
+            let mut probe = Probe { backend: backend.name, devices: Vec::new(), errors: Vec::new() };
+            for found in self.devices(backend) {
+                match found {
+                    Ok(device) => probe.devices.push(device),
+                    Err(error) => probe.errors.push(error),
+                }
+            }
+            probe
+        };
+        self.backends.iter().map(probe).collect()
+    }
+
+    pub fn target(&self, name: &str) -> Result<Target> {
+        let plain = |name: &str| name.trim().to_ascii_lowercase().replace(['_', '-', ' '], "");
+        for backend in self.backends {
+            if let Some(known) = backend.targets.iter().find(|known| plain(known) == plain(name)) {
+                return (backend.target)(known);
+            }
+        }
+        let names = self.target_names();
+        Err(Error::invalid("target", format!("`name` is {name:?}, but must be one of {names:?}")))
+    }
+
+    pub fn target_names(&self) -> Vec<&'static str> {
+        self.backends.iter().flat_map(|backend| backend.targets).copied().collect()
+    }
+}

@@ -1,0 +1,1 @@
+//! The public API, on `kernary::best()`, so that the same binary checks a GPU.
