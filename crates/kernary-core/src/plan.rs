@@ -3,13 +3,14 @@
 
 use std::sync::Arc;
 
-use crate::backend::{Frame, MAX_ALIGNMENT, Mem, Recording, Stream, Value};
+use crate::backend::{Frame, MAX_ALIGNMENT, Mem, OpDef, Recording, Slot, SlotKind, Stream, Value};
 use crate::target::Built;
 use crate::{Call, DType, Device, Error, Layout, Result, Tensor, ViewMut};
 
 /// A call that is checked and built. It keeps its tensors' addresses but does not borrow them.
 #[derive(Clone)]
 pub struct Plan {
+    op: &'static OpDef,
     built: Arc<Built>,
     values: Vec<Value>,
     device: Device,
@@ -26,7 +27,7 @@ impl Device {
     /// Checks and builds `call`, so that launching it only enqueues.
     pub fn plan<'a>(&self, call: impl Into<Call<'a>>) -> Result<Plan> {
         let (problem, values) = call.into().bind(self)?;
-        Ok(Plan { built: self.target().built(&problem)?, values, device: self.clone() })
+        Ok(Plan { op: problem.op(), built: self.target().built(&problem)?, values, device: self.clone() })
     }
 
     /// Records `plans` in order, without running them. The graph owns its scratch.
@@ -53,6 +54,28 @@ impl Plan {
     /// The scratch memory that [`launch`](Self::launch) needs.
     pub fn scratch_bytes(&self) -> usize {
         self.built.kernel.scratch_bytes()
+    }
+
+    /// Changes a scalar for later launches. On an error the plan is unchanged.
+    ///
+    /// A kernel may be specialized to a scalar's default, so a move to or from that needs a new plan.
+    pub fn set_scalar(&mut self, slot: Slot, value: f64) -> Result<()> {
+        let invalid = |message| Err(Error::invalid(self.op.name(), message));
+        let (SlotKind::Scalar(default, domain), true) = (slot.kind(), self.op.slots().contains(&slot)) else {
+            return invalid(format!("{slot} is not a scalar of this op"));
+        };
+        if let Some(needed) = domain.violated_by(value) {
+            return invalid(format!("{slot} is {value:?}, but must be {needed}"));
+        }
+        match self.values[slot.index] {
+            Value::Unset if value == default => Ok(()),
+            Value::Scalar(old) if value != default => {
+                self.values[slot.index] = Value::Scalar(value);
+                (self.op.check_scalars)(&Frame::of_scalars(&self.values))
+                    .inspect_err(|_| self.values[slot.index] = Value::Scalar(old))
+            }
+            _ => invalid(format!("{slot} moves to or from its default, {default}, which needs a new plan")),
+        }
     }
 
     /// Queues the call on `stream`, with no allocation, wait or compilation.

@@ -51,6 +51,11 @@ impl<'a> View<'a> {
         self.device
     }
 
+    /// Where the first element is. Unlike an address, this tells places apart on every backend.
+    pub fn mem(&self) -> Mem {
+        self.mem
+    }
+
     /// The address of the first element, on backends whose memory has addresses.
     pub fn address(&self) -> u64 {
         self.mem.address()
