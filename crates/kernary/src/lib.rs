@@ -1,9 +1,38 @@
 //! Fused training and inference kernels, on a device picked at run time.
+//!
+//! ```
+//! use kernary::ops::RmsNorm;
+//!
+//! let dev = kernary::best()?;
+//! let x = dev.upload(&[2.0f32, -2.0, 2.0, -2.0], &[1, 4])?;
+//! let mut y = dev.zeros(x.layout())?;
+//! dev.run(RmsNorm::new(&x, &mut y))?;
+//! assert!((dev.download::<f32>(&y)?[1] + 1.0).abs() < 1e-6);
+//! # Ok::<(), kernary::Error>(())
+//! ```
+//!
+//! - [`best`], [`open`] and [`probe`] find a [`Device`], which holds [`Tensor`]s and runs calls in order.
+//! - [`ops`] has a builder for each call, and an example of each.
+//! - [`optim`] has optimizers that own their state, and [`Fp6Weight`] is a weight in six bits.
+//! - [`Device::query`] and [`target`] say which kernel would run a call, or why none would.
+//!
+//! # Features
+//!
+//! All are on by default, and none needs a vendor's toolkit to build.
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `cpu` | The CPU backend. |
+//! | `cuda` | The CUDA backend. NVIDIA's libraries are found at run time. |
+//! | `pin-cudarc` | A choice of CUDA version for `cudarc`. Turn it off if another of your dependencies makes one. |
 
 mod backends;
 mod devices;
+mod fp6_weight;
+pub mod optim;
 
 pub use devices::{Probe, best, open, probe, target, target_names};
+pub use fp6_weight::Fp6Weight;
 pub use kernary_core::{
     Call, DType, Device, Element, Error, Fault, FaultKind, Graph, Input, Layout, Output, Plan, Refusal,
     Result, Rows, Support, Target, Tensor, View, ViewMut, backend, bf16, f16, ops,

@@ -1,0 +1,259 @@
+//! LAMB with its state.
+
+mod saved;
+mod settings;
+
+use std::fmt;
+
+use super::arena::Arena;
+use super::params::{Groups, Params};
+use super::prepared::{Arguments, PreparedStep};
+use crate::ops::{self, GradNorm, LambConfig};
+use crate::{DType, Device, Layout, Plan, Result, Tensor, View, ViewMut};
+use settings::Settings;
+
+const OP: &str = "lamb";
+
+/// The LAMB optimizer: the state and parameter groups around [`ops::Lamb`], which gives the formula.
+///
+/// Parameters and gradients are contiguous, and each is f32, f16 or bf16. For a 16-bit parameter the optimizer
+/// keeps an f32 master weight, updates that, and overwrites the parameter with its rounded value.
+///
+/// ```
+/// use kernary::optim::{Lamb, LambConfig};
+///
+/// let dev = kernary::best()?;
+/// let mut params = [dev.upload(&[3.0f32, 4.0], &[2])?];
+/// let grads = [dev.upload(&[0.6f32, 0.8], &[2])?];
+///
+/// let mut lamb = Lamb::new(&dev, &params, LambConfig::optax().lr(0.1))?;
+/// lamb.step(&mut params, &grads)?;
+/// assert!((dev.download::<f32>(&params[0])?[0] - 2.646447).abs() < 1e-5);
+/// # Ok::<(), kernary::Error>(())
+/// ```
+pub struct Lamb {
+    params: Params,
+    settings: Settings,
+    m: Arena,
+    v: Arena,
+    /// A count for each group, since the op increments its own. They move together.
+    steps: Arena,
+    /// A vector for each group.
+    trust_ratios: Arena,
+    /// The norm of the gradients before unscaling.
+    grad_norm: Tensor,
+    /// How to read `grad_norm`, if the latest step computed it.
+    measured: Option<Measured>,
+    prepared: Option<(PreparedStep, Settings)>,
+}
+
+#[derive(Clone, Copy)]
+struct Measured {
+    loss_scale: f64,
+    skips: bool,
+}
+
+/// What the latest step of an optimizer found.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct StepReport {
+    /// The norm of all gradients, unscaled but not clipped. Only clipping and skipping compute it.
+    pub grad_norm: Option<f32>,
+    /// Whether the step changed nothing because that norm was infinite or NaN.
+    pub skipped: bool,
+}
+
+impl Lamb {
+    /// An optimizer with all of `params` in one group.
+    pub fn new<'a>(
+        device: &Device,
+        params: impl IntoIterator<Item: Into<View<'a>>>,
+        config: LambConfig,
+    ) -> Result<Self> {
+        Self::with_groups(device, params.into_iter().map(|param| (param, 0)), &[config])
+    }
+
+    /// An optimizer with a group for each of `configs`. Each parameter comes with the index of its group.
+    pub fn with_groups<'a, P: Into<View<'a>>>(
+        device: &Device,
+        params: impl IntoIterator<Item = (P, usize)>,
+        configs: &[LambConfig],
+    ) -> Result<Self> {
+        let settings = Settings { configs: configs.to_vec(), loss_scale: 1.0, skip_non_finite: false };
+        settings.check(device)?;
+        let (views, of_param): (Vec<_>, _) = params.into_iter().map(|(p, group)| (p.into(), group)).unzip();
+        let params = Params::new(OP, device, &views, Groups { of_param, count: configs.len() })?;
+        Ok(Self {
+            m: params.new_state(DType::F32)?,
+            v: params.new_state(DType::F32)?,
+            steps: Arena::zeros(device, DType::I64, configs.iter().map(|_| [1]))?,
+            trust_ratios: Arena::zeros(device, DType::F32, params.groups().sizes().map(|size| [size]))?,
+            grad_norm: device.zeros(Layout::new(DType::F32, &[])?)?,
+            measured: None,
+            prepared: None,
+            params,
+            settings,
+        })
+    }
+
+    /// Each group's hyperparameters.
+    pub fn configs(&self) -> &[LambConfig] {
+        &self.settings.configs
+    }
+
+    /// Each group's hyperparameters, to change between steps. The next step checks them.
+    pub fn configs_mut(&mut self) -> &mut [LambConfig] {
+        &mut self.settings.configs
+    }
+
+    /// What the gradients are divided by; 1 at first.
+    pub fn loss_scale(&self) -> f64 {
+        self.settings.loss_scale
+    }
+
+    /// Sets what the gradients are divided by. The next step checks it.
+    pub fn set_loss_scale(&mut self, loss_scale: f64) {
+        self.settings.loss_scale = loss_scale;
+    }
+
+    /// Whether a step is skipped, in every group, when any gradient is infinite or NaN; off at first.
+    pub fn skip_non_finite(&self) -> bool {
+        self.settings.skip_non_finite
+    }
+
+    /// See [`skip_non_finite`](Self::skip_non_finite).
+    pub fn set_skip_non_finite(&mut self, skip: bool) {
+        self.settings.skip_non_finite = skip;
+    }
+
+    /// Queues one step and returns without waiting. The lists are in the order given at construction.
+    ///
+    /// Everything is checked, built and allocated before anything is queued, so a bad argument or a lack of
+    /// memory changes nothing. A step is cheapest on the same tensors as the last, with at most `lr` changed.
+    pub fn step<'p, 'g>(
+        &mut self,
+        params: impl IntoIterator<Item: Into<ViewMut<'p>>>,
+        grads: impl IntoIterator<Item: Into<View<'g>>>,
+    ) -> Result<()> {
+        let mut arguments = Arguments::new(params, grads);
+        let mut step = match self.reuse(&arguments) {
+            Some(step) => step,
+            None => {
+                let plans = self.plan(&mut arguments, None)?;
+                PreparedStep::new(self.params.device(), plans, &arguments)?
+            }
+        };
+        // SAFETY: the plans point only at `arguments` and at tensors of `self`, and both are borrowed here.
+        #[allow(unsafe_code)]
+        let launched = unsafe { step.launch() };
+        self.measured = self.settings.measured();
+        self.prepared = Some((step, self.settings.clone()));
+        launched
+    }
+
+    /// The last step with the present learning rates, if nothing else has changed.
+    fn reuse(&mut self, arguments: &Arguments<'_>) -> Option<PreparedStep> {
+        let (mut step, mut settings) = self.prepared.take()?;
+        let of_groups = step.plans.iter_mut().skip(settings.measured().is_some().into());
+        for ((plan, old), new) in of_groups.zip(&mut settings.configs).zip(&self.settings.configs) {
+            plan.set_scalar(ops::lamb::LR, new.lr).ok()?;
+            old.lr = new.lr;
+        }
+        (settings == self.settings && step.is_bound_to(arguments)).then_some(step)
+    }
+
+    /// One step as plans for [`Device::capture`], with nothing queued.
+    ///
+    /// They keep the present hyperparameters. To follow a schedule, pass `lr_factor`, one f32 on the device
+    /// that multiplies every group's `lr`, and write to it between replays. The optimizer must outlive the
+    /// plans' use, like every tensor they touch.
+    pub fn plans<'p, 'g>(
+        &mut self,
+        params: impl IntoIterator<Item: Into<ViewMut<'p>>>,
+        grads: impl IntoIterator<Item: Into<View<'g>>>,
+        lr_factor: Option<View<'_>>,
+    ) -> Result<Vec<Plan>> {
+        let plans = self.plan(&mut Arguments::new(params, grads), lr_factor)?;
+        self.measured = self.settings.measured();
+        Ok(plans)
+    }
+
+    /// The gradient norm if any group needs it, then a plan for each group.
+    fn plan(&mut self, arguments: &mut Arguments<'_>, lr_factor: Option<View<'_>>) -> Result<Vec<Plan>> {
+        let (device, grads) = (self.params.device().clone(), &arguments.grads);
+        self.settings.check(&device)?;
+        self.params.check_params(arguments.params.iter().map(ViewMut::view))?;
+        self.params.check_grads(grads)?;
+
+        let mut plans = Vec::new();
+        if self.settings.measured().is_some() {
+            plans.push(device.plan(GradNorm::new(grads.iter().copied(), &mut self.grad_norm))?);
+        }
+        let groups = self.params.groups();
+        let moments = groups.split(self.m.views_mut()?).zip(groups.split(self.v.views_mut()?));
+        let counters = self.steps.views_mut()?.into_iter().zip(self.trust_ratios.views_mut()?);
+        let state = groups.split(grads.iter().copied()).zip(moments).zip(counters);
+        let weights = self.params.weights(arguments.params.iter_mut().map(ViewMut::view_mut).collect())?;
+        for (group, (weights, ((grads, (m, v)), (step, ratios)))) in
+            weights.into_iter().zip(state).enumerate()
+        {
+            let mut call = ops::Lamb::new(weights.values, grads, m, v, step).trust_ratios(ratios);
+            if let Some(copies) = weights.copies {
+                call = call.copies(copies);
+            }
+            if let Some(lr_factor) = lr_factor {
+                call = call.lr_factor(lr_factor);
+            }
+            plans.push(device.plan(self.settings.apply(group, call, self.grad_norm.view().into()))?);
+        }
+        Ok(plans)
+    }
+
+    /// The steps taken, not counting skipped ones. Waits for the device.
+    pub fn step_count(&self) -> Result<u64> {
+        let count: Vec<i64> = self.params.device().download(self.steps.view(0)?)?;
+        Ok(count[0].try_into().unwrap_or(0))
+    }
+
+    /// The gradient norm of the latest step, and whether it was skipped. Waits for the device.
+    pub fn last_step(&self) -> Result<StepReport> {
+        let Some(Measured { loss_scale, skips }) = self.measured else {
+            return Ok(StepReport { grad_norm: None, skipped: false });
+        };
+        let norm = self.params.device().download::<f32>(&self.grad_norm)?[0];
+        let grad_norm = Some((f64::from(norm) / loss_scale) as f32);
+        Ok(StepReport { grad_norm, skipped: skips && !norm.is_finite() })
+    }
+
+    /// Each parameter's trust ratio in the latest step that was not skipped, or 0 before the first. Waits for
+    /// the device.
+    pub fn trust_ratios(&self) -> Result<Vec<f32>> {
+        let (device, groups) = (self.params.device(), self.params.groups());
+        let ratios = (0..groups.count).map(|group| device.download(self.trust_ratios.view(group)?));
+        Ok(groups.merge(ratios.collect::<Result<_>>()?))
+    }
+
+    /// The f32 value of parameter `index`, if that is a 16-bit parameter.
+    pub fn master_weight(&self, index: usize) -> Option<View<'_>> {
+        self.params.master(index)
+    }
+
+    /// Takes the master weights from `params` again. Call it after writing to 16-bit parameters yourself, or
+    /// the next step overwrites what you wrote. It is not needed after [`load`](Self::load).
+    pub fn reset_master_weights<'a>(
+        &mut self,
+        params: impl IntoIterator<Item: Into<View<'a>>>,
+    ) -> Result<()> {
+        self.params.reset_masters(&params.into_iter().map(Into::into).collect::<Vec<_>>())
+    }
+}
+
+impl fmt::Debug for Lamb {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lamb")
+            .field("device", self.params.device())
+            .field("params", &self.params.groups().of_param.len())
+            .field("settings", &self.settings)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,208 @@
+//! An optimizer's tensors and settings as a safetensors file. The format is described in docs/optimizers.md.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Read, Write};
+use std::path::Path;
+
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{DType, Device, Error, Layout, Result, View, ViewMut};
+
+const VERSION: u64 = 1;
+
+/// The limit of the safetensors crate, which leaves room for 300,000 parameter tensors.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+fn file_dtype(dtype: DType) -> Dtype {
+    match dtype {
+        DType::F32 => Dtype::F32,
+        DType::F16 => Dtype::F16,
+        DType::Bf16 => Dtype::BF16,
+        DType::I32 => Dtype::I32,
+        DType::I64 => Dtype::I64,
+        _ => Dtype::U8,
+    }
+}
+
+fn as_bytes(layout: Layout) -> Result<Layout> {
+    Layout::new(DType::U8, &[layout.span_bytes()])
+}
+
+/// Files are little-endian.
+fn swap_if_big_endian(bytes: &mut [u8], dtype: DType) {
+    if cfg!(target_endian = "big") {
+        bytes.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
+    }
+}
+
+/// Replaces the file at `path`, or leaves it as it was. The host holds one tensor at a time.
+pub(super) fn save(
+    path: &Path,
+    format: &str,
+    settings: &impl Serialize,
+    tensors: &[(String, View<'_>)],
+) -> Result<()> {
+    let failed = |error: &dyn Display| Error::file(path, format_args!("cannot be written: {error}"));
+    let header = header(format, settings, tensors).map_err(|error| failed(&error))?;
+    // A rename replaces a link itself, so follow it first.
+    let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
+    if target.exists() && !target.is_file() {
+        return Err(failed(&"it is not a regular file"));
+    }
+    let folder = target.parent().ok_or_else(|| failed(&"it names no file"))?;
+    // Made by `File::create_new` for the usual permissions, where a temporary file's would be private.
+    let temporary = tempfile::Builder::new().make_in(folder, |path| File::create_new(path));
+    let temporary = temporary.map_err(|error| failed(&error))?;
+
+    let mut writer = BufWriter::new(temporary.as_file());
+    let mut write = |bytes: &[u8]| writer.write_all(bytes).map_err(|error| failed(&error));
+    write(&(header.len() as u64).to_le_bytes())?;
+    write(&header)?;
+    for (_, view) in tensors {
+        let mut bytes = view.device().download(view.reinterpret(0, as_bytes(view.layout())?)?)?;
+        swap_if_big_endian(&mut bytes, view.layout().dtype());
+        write(&bytes)?;
+    }
+    let file = writer.into_inner().map_err(|error| failed(&error))?;
+    file.sync_all().map_err(|error| failed(&error))?;
+    temporary.persist(&target).map(drop).map_err(|error| failed(&error.error))
+}
+
+fn header(format: &str, settings: &impl Serialize, tensors: &[(String, View<'_>)]) -> io::Result<Vec<u8>> {
+    let notes = HashMap::from([
+        ("format".into(), format.into()),
+        ("version".into(), VERSION.to_string()),
+        ("settings".into(), serde_json::to_string(settings)?),
+    ]);
+    let mut end = 0;
+    let infos = tensors.iter().map(|(name, view)| {
+        let (layout, start) = (view.layout(), end);
+        end += layout.span_bytes();
+        let (dtype, shape) = (file_dtype(layout.dtype()), layout.shape().to_vec());
+        (name.clone(), TensorInfo { dtype, shape, data_offsets: (start, end) })
+    });
+    let metadata = Metadata::new(Some(notes), infos.collect()).map_err(io::Error::other)?;
+    // Going through a `Value` orders the keys, so that equal states give equal files.
+    let mut sorted = serde_json::to_value(&metadata)?;
+    sorted.sort_all_objects();
+    let mut header = serde_json::to_vec(&sorted)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    if header.len() as u64 > MAX_HEADER_BYTES {
+        return Err(io::Error::other(format!("its header would exceed {MAX_HEADER_BYTES} bytes")));
+    }
+    Ok(header)
+}
+
+/// A file whose header has been read and found sound.
+pub(super) struct StateFile<'p> {
+    path: &'p Path,
+    /// At the start of the data.
+    file: File,
+    metadata: Metadata,
+}
+
+impl<'p> StateFile<'p> {
+    pub fn open(path: &'p Path, format: &str) -> Result<Self> {
+        let (file, metadata) = read_header(path).map_err(|error| Error::file(path, error))?;
+        let this = Self { path, file, metadata };
+        if this.note("format") != Some(format) {
+            let found = this.note("format").map_or("missing".into(), |found| format!("{found:?}"));
+            return Err(this.error(format_args!(
+                "is not this optimizer's state: its `format` is {found}, but must be {format:?}"
+            )));
+        }
+        match this.note("version").and_then(|version| version.parse::<u64>().ok()) {
+            Some(1..=VERSION) => Ok(this),
+            Some(newer) if newer > VERSION => Err(this.error(format_args!(
+                "has format version {newer}, but this kernary reads up to {VERSION}; upgrade kernary"
+            ))),
+            _ => Err(this.error("is damaged: it has no valid `version`")),
+        }
+    }
+
+    pub fn error(&self, message: impl Display) -> Error {
+        Error::file(self.path, message)
+    }
+
+    fn note(&self, key: &str) -> Option<&str> {
+        self.metadata.metadata().as_ref()?.get(key).map(String::as_str)
+    }
+
+    pub fn settings<T: DeserializeOwned>(&self) -> Result<T> {
+        let json = self.note("settings").ok_or_else(|| self.error("is damaged: it has no `settings`"))?;
+        serde_json::from_str(json).map_err(|error| self.error(format_args!("has bad `settings`: {error}")))
+    }
+
+    /// Fills `tensors`, which must be exactly those of the file. None is touched until all is read.
+    pub fn read_into(self, device: &Device, tensors: Vec<(String, ViewMut<'_>)>) -> Result<()> {
+        let ranges = tensors.iter().map(|(name, view)| self.range(name, view.layout()));
+        let ranges = ranges.collect::<Result<Vec<_>>>()?;
+        let known: HashSet<_> = tensors.iter().map(|(name, _)| name).collect();
+        if let Some(extra) = self.metadata.offset_keys().iter().find(|name| !known.contains(name)) {
+            return Err(self.error(format_args!("holds `{extra}`, which this optimizer has no use for")));
+        }
+
+        let bytes = self.metadata.data_len();
+        let mut data =
+            bytemuck::try_zeroed_vec(bytes).map_err(|()| Error::out_of_memory("the host", bytes))?;
+        (&self.file).read_exact(&mut data).map_err(|error| self.error(error))?;
+        for ((_, view), range) in tensors.into_iter().zip(ranges) {
+            let layout = view.layout();
+            swap_if_big_endian(&mut data[range.clone()], layout.dtype());
+            device.write(view.reinterpret(0, as_bytes(layout)?)?, &data[range])?;
+        }
+        Ok(())
+    }
+
+    /// Where the tensor lies in the data, if it has this layout.
+    fn range(&self, name: &str, needed: Layout) -> Result<std::ops::Range<usize>> {
+        let found = match self.metadata.info(name) {
+            Some(info) if info.dtype == file_dtype(needed.dtype()) && info.shape == needed.shape() => {
+                return Ok(info.data_offsets.0..info.data_offsets.1);
+            }
+            Some(info) => format!("{}{:?}", info.dtype.to_string().to_lowercase(), info.shape),
+            None => "missing".into(),
+        };
+        Err(self.error(format_args!("`{name}` is {found}, but this optimizer needs {needed}")))
+    }
+}
+
+/// Reads no more than the header, so that a large file of the wrong kind is refused at once.
+fn read_header(path: &Path) -> io::Result<(File, Metadata)> {
+    let refuse = |message: String| Err(io::Error::other(message));
+    let facts = fs::metadata(path)?;
+    if !facts.is_file() {
+        return refuse("is not a regular file".into());
+    }
+    let len = facts.len();
+    let truncated =
+        |needed: u64| refuse(format!("is truncated: it has {len} bytes, but needs {needed} or more"));
+    if len < 8 {
+        return truncated(8);
+    }
+    let (mut file, mut prefix) = (File::open(path)?, [0; 8]);
+    file.read_exact(&mut prefix)?;
+    let header_bytes = u64::from_le_bytes(prefix);
+    if header_bytes > MAX_HEADER_BYTES {
+        return refuse("is not a safetensors file".into());
+    }
+    if len < 8 + header_bytes {
+        return truncated(8 + header_bytes);
+    }
+    let mut header = vec![0; header_bytes as usize];
+    file.read_exact(&mut header)?;
+    let metadata: Metadata = match serde_json::from_slice(&header) {
+        Ok(metadata) => metadata,
+        Err(error) => return refuse(format!("is damaged or not a safetensors file: {error}")),
+    };
+    match (8 + header_bytes).saturating_add(metadata.data_len() as u64) {
+        needed if len < needed => truncated(needed),
+        needed if len > needed => refuse(format!("is damaged: it has {len} bytes, but should have {needed}")),
+        _ => Ok((file, metadata)),
+    }
+}
