@@ -1,0 +1,267 @@
+//! `kernary bench`.
+
+mod noise;
+mod shape;
+mod table;
+mod workload;
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use kernary::{Device, Error};
+use regex_lite::Regex;
+use serde::Serialize;
+
+use self::noise::Noise;
+use self::table::Benchmark;
+use self::workload::Timing;
+use crate::output::{JSON_VERSION, OutputFile, Progress};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The device to time, such as `cpu` or `cuda:0`
+    #[arg(long, value_name = "D")]
+    device: String,
+    /// A regular expression, searched for in "OP SHAPE", such as 'norm.fwd ' or '^fp6_gemm m(1|16)n'
+    filter: Option<Regex>,
+    /// Time these shapes instead of the default ones, for each op that spells its shapes that way
+    #[arg(long, value_name = "SHAPE,..", value_delimiter = ',')]
+    shape: Vec<String>,
+    /// Also write the timings to this file, in the form that benches/targets.py reads
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Print the problems without timing them
+    #[arg(long, conflicts_with = "json")]
+    list: bool,
+}
+
+struct Problem {
+    benchmark: &'static Benchmark,
+    shape: String,
+    dims: Vec<usize>,
+}
+
+impl Problem {
+    fn new(benchmark: &'static Benchmark, shape: String) -> Option<Self> {
+        Some(Self { benchmark, dims: benchmark.shapes.parse(&shape)?, shape })
+    }
+
+    fn ceiling(benchmark: &'static Benchmark, on_cpu: bool) -> Result<Self> {
+        let shape = benchmark.shapes.defaults(on_cpu).pop();
+        shape.and_then(|shape| Self::new(benchmark, shape)).context("a ceiling has no default shape")
+    }
+
+    fn name(&self) -> String {
+        format!("{} {}", self.benchmark.op, self.shape)
+    }
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    version: u32,
+    device: &'a str,
+    kernary: &'static str,
+    rows: Vec<Row>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    op: &'static str,
+    shape: String,
+    peer: &'static str,
+    us: f64,
+    timing: &'static str,
+    replays: usize,
+    dtype: &'static str,
+    kernels: Vec<&'static str>,
+    scratch_mib: f64,
+    bytes: u64,
+    flops: u64,
+    limit: Option<&'static str>,
+    share: Option<f64>,
+}
+
+/// Bytes and operations per microsecond, where they have been measured.
+#[derive(Default)]
+struct Ceilings {
+    copy: Option<f64>,
+    gemm: Option<f64>,
+}
+
+impl Ceilings {
+    /// The ceiling that bounds a problem, and the share of it that was reached.
+    fn share(&self, timing: &Timing) -> Option<(&'static str, f64)> {
+        let moving = timing.cost.bytes / self.copy?;
+        let multiplying = if timing.cost.flops > 0.0 { timing.cost.flops / self.gemm? } else { 0.0 };
+        Some(if multiplying > moving {
+            ("gemm", multiplying / timing.us)
+        } else {
+            ("copy", moving / timing.us)
+        })
+    }
+}
+
+pub fn run(args: &Args) -> Result<bool> {
+    let file = args.json.as_deref().map(OutputFile::new).transpose()?;
+    let device = kernary::open(&args.device)?;
+    let on_cpu = device.name() == "cpu";
+    let selected = select(args, on_cpu)?;
+    if args.list {
+        let names: Vec<_> = selected.iter().map(Problem::name).collect();
+        crate::output::print(names.join("\n"))?;
+        return Ok(true);
+    }
+
+    let copy = Problem::ceiling(&table::COPY, on_cpu)?;
+    let needs_gemm = selected.iter().any(|problem| problem.benchmark.multiplies);
+    let gemm = needs_gemm.then(|| Problem::ceiling(&table::GEMM, on_cpu)).transpose()?;
+    let ceilings: Vec<_> = gemm.iter().chain([&copy]).map(Problem::name).collect();
+    let others: Vec<_> = selected.iter().filter(|problem| !ceilings.contains(&problem.name())).collect();
+
+    let mut session = Session::start(&device, on_cpu, ceilings.len() + others.len())?;
+    session.time(&copy, |ceilings, timing| ceilings.copy = Some(timing.cost.bytes / timing.us))?;
+    if let Some(gemm) = &gemm {
+        session.time(gemm, |ceilings, timing| ceilings.gemm = Some(timing.cost.flops / timing.us))?;
+    }
+    for problem in others {
+        session.time(problem, |_, _| ())?;
+    }
+
+    let Session { rows, failed, skipped, progress, .. } = session;
+    progress.finish(format!("{} timed, {failed} failed, {skipped} skipped", rows.len()))?;
+    let any_timed =
+        selected.iter().any(|p| rows.iter().any(|row| row.op == p.benchmark.op && row.shape == p.shape));
+    if let Some(file) = file {
+        let report = Report {
+            version: JSON_VERSION,
+            device: &device.info().model,
+            kernary: env!("CARGO_PKG_VERSION"),
+            rows,
+        };
+        file.write_json(&report)?;
+    }
+    Ok(failed == 0 && any_timed)
+}
+
+fn select(args: &Args, on_cpu: bool) -> Result<Vec<Problem>> {
+    let wanted =
+        |op: &str, shape: &str| args.filter.as_ref().is_none_or(|f| f.is_match(&format!("{op} {shape}")));
+    let given: Vec<_> = args.shape.iter().map(|shape| shape.trim().to_owned()).collect();
+    let (mut problems, mut seen) = (Vec::new(), BTreeSet::new());
+    for benchmark in table::ALL {
+        let shapes = if given.is_empty() { benchmark.shapes.defaults(on_cpu) } else { given.clone() };
+        let shapes = shapes.into_iter().filter(|shape| wanted(benchmark.op, shape));
+        let fitting = shapes.filter_map(|shape| Problem::new(benchmark, shape));
+        problems.extend(fitting.filter(|problem| seen.insert(problem.name())));
+    }
+    let known = || -> String {
+        table::ALL.iter().map(|b| format!("\n  {} {}", b.op, b.shapes.forms.join(" or "))).collect()
+    };
+    if let Some(shape) = given.iter().find(|shape| problems.iter().all(|problem| problem.shape != **shape)) {
+        let max = shape::MAX_DIM;
+        bail!(
+            "the shape {shape:?} fits no selected benchmark; with numbers from 1 to {max}, they are:{}",
+            known()
+        );
+    }
+    ensure!(
+        !problems.is_empty(),
+        "the filter matches no benchmark (it is a regular expression, so write `\\+` for `+`); they are:{}",
+        known()
+    );
+    Ok(problems)
+}
+
+struct Session<'a> {
+    device: &'a Device,
+    on_cpu: bool,
+    noise: Noise,
+    progress: Progress,
+    problems: usize,
+    ceilings: Ceilings,
+    rows: Vec<Row>,
+    failed: usize,
+    skipped: usize,
+}
+
+impl<'a> Session<'a> {
+    fn start(device: &'a Device, on_cpu: bool, problems: usize) -> Result<Self> {
+        let (noise, progress) = (Noise::new(device)?, Progress::new());
+        progress.print(device)?;
+        progress.print(format_args!(
+            "{:<24} {:<18} {:>10} {:>13} {:>12} {:>11}  kernel",
+            "op", "shape", "µs", "rate", "share", "scratch MiB"
+        ))?;
+        let ceilings = Ceilings::default();
+        Ok(Self {
+            device,
+            on_cpu,
+            noise,
+            progress,
+            problems,
+            ceilings,
+            rows: Vec::new(),
+            failed: 0,
+            skipped: 0,
+        })
+    }
+
+    /// Times and prints a problem. `calibrate` sees the timing before its share is worked out.
+    fn time(&mut self, problem: &Problem, calibrate: impl FnOnce(&mut Ceilings, &Timing)) -> Result<()> {
+        let Problem { benchmark, shape, dims } = problem;
+        self.progress.show(self.rows.len() + self.failed + self.skipped, self.problems, &problem.name());
+        let dtype = benchmark.dtype(self.on_cpu);
+        let result = match workload::time(self.device, &mut self.noise, benchmark.build, dtype, dims) {
+            Ok(timing) => {
+                calibrate(&mut self.ceilings, &timing);
+                let share = self.ceilings.share(&timing);
+                let line = describe(&timing, share);
+                self.rows.push(Row {
+                    op: benchmark.op,
+                    shape: shape.clone(),
+                    peer: "kernary",
+                    us: rounded(timing.us),
+                    timing: if timing.in_graph { "graph" } else { "loop" },
+                    replays: timing.replays,
+                    dtype: dtype.name(),
+                    scratch_mib: rounded(mib(timing.scratch_bytes)),
+                    bytes: timing.cost.bytes as u64,
+                    flops: timing.cost.flops as u64,
+                    limit: share.map(|(limit, _)| limit),
+                    share: share.map(|(_, share)| rounded(share)),
+                    kernels: timing.kernels,
+                });
+                line
+            }
+            Err(error @ (Error::OutOfMemory { .. } | Error::Unsupported { .. })) => {
+                self.skipped += 1;
+                format!("skipped: {error}")
+            }
+            Err(error) => {
+                self.failed += 1;
+                format!("FAILED: {error}")
+            }
+        };
+        self.progress.print(format_args!("{:<24} {shape:<18} {result}", benchmark.op))
+    }
+}
+
+fn describe(timing: &Timing, share: Option<(&str, f64)>) -> String {
+    let Timing { us, cost, .. } = timing;
+    let rate = match share {
+        Some(("gemm", _)) => format!("{:.2} TF/s", cost.flops / us / 1e6),
+        _ => format!("{:.1} GB/s", cost.bytes / us / 1e3),
+    };
+    let share = share.map_or("-".into(), |(limit, share)| format!("{:.0}% of {limit}", share * 100.0));
+    let (scratch, kernels) = (mib(timing.scratch_bytes), timing.kernels.join(" + "));
+    format!("{us:>10.2} {rate:>13} {share:>12} {scratch:>11.2}  {kernels}")
+}
+
+fn mib(bytes: usize) -> f64 {
+    bytes as f64 / f64::from(1 << 20)
+}
+
+fn rounded(value: f64) -> f64 {
+    (value * 1e3).round() / 1e3
+}

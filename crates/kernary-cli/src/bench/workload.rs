@@ -1,0 +1,199 @@
+//! The tensors and calls of one problem, and their timing.
+
+use std::time::{Duration, Instant};
+
+use kernary::ops::{Fp6Pack, Fp6Quantize};
+use kernary::{Call, DType, Device, Error, Layout, Plan, Result, Tensor, View, ViewMut};
+use typed_arena::Arena;
+
+use super::noise::Noise;
+
+/// Inputs rotate over this many bytes, several times any L2 cache.
+const ROTATE_BYTES: f64 = 400e6;
+const WARM_UPS: usize = 3;
+const REPLAYS: usize = 9;
+/// A problem that has taken this long gets no more warm-ups, and no more replays than `MIN_REPLAYS`.
+const PATIENCE: Duration = Duration::from_secs(1);
+const MIN_REPLAYS: usize = 3;
+
+/// Builds a problem. It owns every tensor that it hands out, so they outlive the plans that point at them.
+pub struct Workload<'a> {
+    /// The dtype of the data.
+    pub dtype: DType,
+    dims: &'a [usize],
+    device: &'a Device,
+    noise: &'a mut Noise,
+    tensors: &'a Arena<Tensor>,
+    allocated: u64,
+    plans: Vec<Plan>,
+    repeats: usize,
+}
+
+/// The least that one repeat must move and compute.
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub bytes: f64,
+    /// Operations of matrix products alone.
+    pub flops: f64,
+}
+
+pub struct Timing {
+    pub us: f64,
+    pub replays: usize,
+    pub kernels: Vec<&'static str>,
+    pub scratch_bytes: usize,
+    pub in_graph: bool,
+    pub cost: Cost,
+}
+
+/// Adds a benchmark's calls to a workload.
+pub type Build = fn(&mut Workload<'_>) -> Result<Cost>;
+
+/// Builds one problem, and returns the median time of a repeat.
+pub fn time(
+    device: &Device,
+    noise: &mut Noise,
+    build: Build,
+    dtype: DType,
+    dims: &[usize],
+) -> Result<Timing> {
+    let tensors = &Arena::new();
+    let mut workload =
+        Workload { dtype, dims, device, noise, tensors, allocated: 0, plans: Vec::new(), repeats: 1 };
+    let cost = build(&mut workload)?;
+    let Workload { plans, repeats, .. } = workload;
+    let kernels = plans[..plans.len() / repeats].iter().map(Plan::kernel).collect();
+    let scratch_bytes = plans.iter().map(Plan::scratch_bytes).max().unwrap_or(0);
+
+    let mut graph = device.capture(plans)?;
+    #[allow(unsafe_code)]
+    // SAFETY: the plans point only into `tensors`, which outlives the graph and is this thread's alone.
+    let mut replay = || device.time(|| unsafe { graph.replay() });
+    sample(&mut replay, 1, WARM_UPS)?;
+    let mut times = sample(&mut replay, MIN_REPLAYS, REPLAYS)?;
+    device.synchronize()?;
+    times.sort();
+    let us = times[times.len() / 2].as_secs_f64() * 1e6 / repeats as f64;
+    Ok(Timing { us, replays: times.len(), kernels, scratch_bytes, in_graph: graph.is_recorded(), cost })
+}
+
+fn sample(mut replay: impl FnMut() -> Result<Duration>, least: usize, most: usize) -> Result<Vec<Duration>> {
+    let start = Instant::now();
+    let mut times = (0..least).map(|_| replay()).collect::<Result<Vec<_>>>()?;
+    if start.elapsed() < PATIENCE {
+        for _ in least..most {
+            times.push(replay()?);
+        }
+    }
+    Ok(times)
+}
+
+/// How many sets of inputs of this size it takes to defeat the cache.
+pub fn sets_beyond_cache(bytes_per_set: f64) -> usize {
+    ((ROTATE_BYTES / bytes_per_set) as usize).min(63) + 1
+}
+
+/// How many repeats go in a graph. The same rule as `rotation` in `benches/peers.py`.
+pub fn rotation(bytes_per_set: f64) -> usize {
+    sets_beyond_cache(bytes_per_set).max(4)
+}
+
+impl<'a> Workload<'a> {
+    /// The numbers in the shape, if it has `N`.
+    pub fn try_dims<const N: usize>(&self) -> Option<[usize; N]> {
+        self.dims.try_into().ok()
+    }
+
+    /// The numbers in the shape, of which the benchmark's form has `N`.
+    pub fn dims<const N: usize>(&self) -> [usize; N] {
+        self.try_dims().expect("a benchmark reads as many numbers as its form has")
+    }
+
+    /// The size of a tensor of the workload's dtype.
+    pub fn bytes(&self, shape: &[usize]) -> f64 {
+        shape.iter().map(|&dim| dim as f64).product::<f64>() * self.dtype.size() as f64
+    }
+
+    /// Appends a call to the graph. Its tensors must come from this workload.
+    pub fn call<'c>(&mut self, call: impl Into<Call<'c>>) -> Result<()> {
+        self.plans.push(self.device.plan(call)?);
+        Ok(())
+    }
+
+    /// Makes the graph hold `repeats` of what `once` appends. Times are reported for one.
+    pub fn repeat(
+        &mut self,
+        repeats: usize,
+        mut once: impl FnMut(&mut Self, usize) -> Result<()>,
+    ) -> Result<()> {
+        self.repeats = repeats;
+        (0..repeats).try_for_each(|index| once(self, index))
+    }
+
+    /// A zeroed tensor of the workload's dtype.
+    pub fn output(&mut self, shape: &[usize]) -> Result<ViewMut<'a>> {
+        self.zeros(self.dtype, shape)
+    }
+
+    pub fn zeros(&mut self, dtype: DType, shape: &[usize]) -> Result<ViewMut<'a>> {
+        Ok(self.keep(Layout::new(dtype, shape)?)?.view_mut())
+    }
+
+    /// Standard normal values of the workload's dtype.
+    pub fn input(&mut self, shape: &[usize]) -> Result<View<'a>> {
+        Ok(Tensor::view(self.random(self.dtype, shape)?))
+    }
+
+    pub fn random(&mut self, dtype: DType, shape: &[usize]) -> Result<&'a mut Tensor> {
+        let tensor = self.keep(Layout::new(dtype, shape)?)?;
+        self.noise.fill(tensor)?;
+        Ok(tensor)
+    }
+
+    /// `count` uniform i64 values below `end`.
+    pub fn indices(&mut self, count: usize, end: usize) -> Result<View<'a>> {
+        let tensor = self.keep(Layout::new(DType::I64, &[count])?)?;
+        self.device.write(&mut *tensor, &self.noise.indices(count, end))?;
+        Ok(Tensor::view(tensor))
+    }
+
+    /// `copies` separate packings of one random FP6 matrix, and its scales.
+    pub fn fp6_weights(
+        &mut self,
+        format: DType,
+        [n, k]: [usize; 2],
+        copies: usize,
+    ) -> Result<(Vec<View<'a>>, View<'a>)> {
+        let dense = self.input(&[n, k])?;
+        let mut codes = self.zeros(format, &[n, k])?;
+        let scales = self.keep(Layout::new(DType::F32, &[n])?)?;
+        self.device.run(Fp6Quantize::new(dense, codes.view_mut(), &mut *scales))?;
+        let layout = Fp6Pack::layout(self.device.target(), codes.layout())?;
+        let pack = |_| {
+            let packed = self.keep(layout)?;
+            self.device.run(Fp6Pack::new(codes.view(), &mut *packed))?;
+            Ok(Tensor::view(packed))
+        };
+        Ok(((0..copies).map(pack).collect::<Result<_>>()?, Tensor::view(scales)))
+    }
+
+    fn keep(&mut self, layout: Layout) -> Result<&'a mut Tensor> {
+        // A host that overcommits would grant the memory and kill the process once it was touched.
+        self.allocated = self.allocated.saturating_add(layout.span_bytes() as u64);
+        if self.device.info().memory_bytes.is_some_and(|total| self.allocated > total / 4 * 3) {
+            return Err(Error::out_of_memory(self.device.name(), layout.span_bytes()));
+        }
+        Ok(self.tensors.alloc(self.device.zeros(layout)?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::rotation;
+
+    #[test]
+    fn rotation_counts_are_those_of_the_peers() {
+        let bytes = [8.0 * 4096.0 * 4.0, 4096.0 * 4096.0 * 0.75, 32768.0 * 768.0 * 4.0, 4e9];
+        assert_eq!(bytes.map(rotation), [64, 32, 4, 4]);
+    }
+}

@@ -1,0 +1,100 @@
+//! `kernary devices`.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use kernary::{Device, Probe};
+use serde::Serialize;
+
+use crate::output::{JSON_VERSION, print, print_json};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Listing<'a> {
+    version: u32,
+    backends: Vec<Backend<'a>>,
+    targets: Vec<&'static str>,
+}
+
+#[derive(Serialize)]
+struct Backend<'a> {
+    name: &'static str,
+    devices: Vec<Description<'a>>,
+    errors: Vec<String>,
+    compiler: Option<Compiler>,
+}
+
+/// A compiler that is loaded at run time, and works with no device.
+#[derive(Serialize)]
+struct Compiler {
+    available: bool,
+    description: String,
+}
+
+#[derive(Serialize)]
+struct Description<'a> {
+    name: &'a str,
+    model: &'a str,
+    architecture: &'a str,
+    memory_bytes: Option<u64>,
+    details: BTreeMap<&'a str, &'a str>,
+    handicap: Option<&'a str>,
+}
+
+impl<'a> From<&'a Probe> for Backend<'a> {
+    fn from(probe: &'a Probe) -> Self {
+        let compiler = (probe.backend == "cuda").then(kernary_cuda::compiler).map(|found| Compiler {
+            available: found.is_ok(),
+            description: found.unwrap_or_else(|error| error.to_string()),
+        });
+        Self {
+            name: probe.backend,
+            devices: probe.devices.iter().map(Description::from).collect(),
+            errors: probe.errors.iter().map(ToString::to_string).collect(),
+            compiler,
+        }
+    }
+}
+
+impl<'a> From<&'a Device> for Description<'a> {
+    fn from(device: &'a Device) -> Self {
+        let info = device.info();
+        Self {
+            name: &info.name,
+            model: &info.model,
+            architecture: &info.architecture,
+            memory_bytes: info.memory_bytes,
+            details: info.details.iter().map(|(key, value)| (&**key, &**value)).collect(),
+            handicap: info.handicap.as_deref(),
+        }
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let probes = kernary::probe();
+    let backends = probes.iter().map(Backend::from).collect();
+    let listing = Listing { version: JSON_VERSION, backends, targets: kernary::target_names() };
+    if args.json {
+        return print_json(&listing);
+    }
+    let mut lines = Vec::new();
+    for backend in &listing.backends {
+        lines.push(format!("{} backend", backend.name));
+        for Description { name, model, architecture, memory_bytes, details, handicap } in &backend.devices {
+            let memory = memory_bytes.map(|bytes| format!(", {:.1} GiB", bytes as f64 / f64::from(1 << 30)));
+            lines.push(format!("  {name}: {model}, {architecture}{}", memory.unwrap_or_default()));
+            lines.extend(details.iter().map(|(key, value)| format!("    {key}: {value}")));
+            lines.extend(handicap.map(|handicap| format!("    not picked automatically: {handicap}")));
+        }
+        lines.extend(backend.errors.iter().map(|error| format!("  {error}")));
+        lines.extend(backend.compiler.iter().map(|compiler| format!("  compiler: {}", compiler.description)));
+    }
+    lines.push(format!("targets: {}", listing.targets.join(", ")));
+    print(lines.join("\n"))
+}

@@ -1,0 +1,68 @@
+//! The `kernary` program.
+
+mod bench;
+mod devices;
+mod ops;
+mod output;
+mod suite;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Lists devices, tests and times kernary's kernels on them, and replays case files.
+#[derive(Parser)]
+#[command(name = "kernary", version, after_help = AFTER_HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const AFTER_HELP: &str = "\
+Examples:
+  kernary devices
+  kernary ops --target sm_90
+  kernary test --device cuda rms_norm bf16
+  kernary bench --device cuda 'rms_norm' --shape 4096x5120
+  kernary replay failures.safetensors --device cpu
+
+Environment:
+  KERNARY_LIBRARY_PATH  Folders searched first for vendor libraries
+  KERNARY_CACHE_DIR     Where compiled kernels are kept
+  RUST_LOG=debug        Log each problem, the kernel chosen and the refusals
+
+Exit status: 0 on success, 1 on a failure, 2 for a command line that cannot be parsed.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// List every backend, with its devices or the reason it has none
+    Devices(devices::Args),
+    /// Show the kernels for each op and dtype, on a device or a named target
+    Ops(ops::Args),
+    /// Check a device's kernels against f64 oracles
+    Test(suite::TestArgs),
+    /// Time ops, against the copy bandwidth and matrix rate measured in the same run
+    Bench(bench::Args),
+    /// Run a case file and compare with its recorded outputs
+    Replay(suite::ReplayArgs),
+    /// Compile the kernels that the tests use for a named target, with no device
+    Compile(suite::CompileArgs),
+}
+
+fn main() -> ExitCode {
+    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn")).init();
+    // `Ok(false)` is a failure that the command's own output has explained.
+    let succeeded = match Cli::parse().command {
+        Command::Devices(args) => devices::run(&args).map(|()| true),
+        Command::Ops(args) => ops::run(&args).map(|()| true),
+        Command::Test(args) => suite::test(&args),
+        Command::Bench(args) => bench::run(&args),
+        Command::Replay(args) => suite::replay(&args),
+        Command::Compile(args) => suite::compile(&args),
+    };
+    let succeeded = succeeded.unwrap_or_else(|error| {
+        output::note(format_args!("error: {error:#}"));
+        false
+    });
+    if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

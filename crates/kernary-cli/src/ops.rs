@@ -1,0 +1,78 @@
+//! `kernary ops`.
+
+use anyhow::Result;
+use kernary::Target;
+use kernary_conformance::OpSupport;
+use serde::Serialize;
+
+use crate::output::{JSON_VERSION, print, print_json};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("subject").required(true))]
+pub struct Args {
+    /// A device of this machine, such as `cpu` or `cuda:0`
+    #[arg(long, value_name = "D", group = "subject")]
+    device: Option<String>,
+    /// An architecture that need not be present, such as `sm_90`; `kernary devices` lists them
+    #[arg(long, value_name = "T", group = "subject")]
+    target: Option<String>,
+    /// Print JSON, with the reason for each kernel's first refusal
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Table<'a> {
+    version: u32,
+    target: &'a str,
+    rows: Vec<Row<'a>>,
+}
+
+#[derive(Serialize)]
+struct Row<'a> {
+    op: &'static str,
+    dtype: &'static str,
+    kernels: &'a [&'static str],
+    cases: usize,
+    accepted: usize,
+    refusals: Vec<Refusal<'a>>,
+}
+
+#[derive(Serialize)]
+struct Refusal<'a> {
+    kernel: &'static str,
+    reason: &'a str,
+}
+
+impl<'a> From<&'a OpSupport> for Row<'a> {
+    fn from(support: &'a OpSupport) -> Self {
+        let OpSupport { op, dtype, kernels, refusals, cases, accepted, .. } = support;
+        let refusals = refusals.iter().map(|r| Refusal { kernel: r.kernel(), reason: r.reason() }).collect();
+        Self { op, dtype: dtype.name(), kernels, cases: *cases, accepted: *accepted, refusals }
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    match &args.device {
+        Some(device) => show(kernary::open(device)?.target(), args.json),
+        None => show(&kernary::target(args.target.as_deref().unwrap_or_default())?, args.json),
+    }
+}
+
+fn show(target: &Target, json: bool) -> Result<()> {
+    let support = kernary_conformance::support(target)?;
+    if json {
+        let rows = support.iter().map(Row::from).collect();
+        return print_json(&Table { version: JSON_VERSION, target: target.name(), rows });
+    }
+    let width = support.iter().map(|row| row.op.len()).max().unwrap_or(0);
+    print(format_args!("{:width$}  dtype  {:>9}  kernels on {}, best first", "op", "cases", target.name()))?;
+    for OpSupport { op, dtype, kernels, refusals, cases, accepted, .. } in &support {
+        let kernels = if kernels.is_empty() { "none".into() } else { kernels.join(", ") };
+        print(format_args!("{op:width$}  {dtype:5}  {:>9}  {kernels}", format!("{accepted}/{cases}")))?;
+        if accepted < cases {
+            refusals.iter().try_for_each(|refusal| print(format_args!("    {refusal}")))?;
+        }
+    }
+    Ok(())
+}
