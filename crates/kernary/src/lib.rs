@@ -35,5 +35,11 @@ pub use devices::{Probe, best, open, probe, target, target_names};
 pub use fp6_weight::Fp6Weight;
 pub use kernary_core::{
     Call, DType, Device, Element, Error, Fault, FaultKind, Graph, Input, Layout, Output, Plan, Refusal,
-    Result, Rows, Support, Target, Tensor, View, ViewMut, backend, bf16, f16, ops,
+    Result, Rows, Support, Target, Tensor, View, ViewMut, backend, bf16, f16,
 };
+
+// `ops.md` is a link to the checkout's docs/ops.md, which `cargo package` replaces by the file.
+#[doc = include_str!("../ops.md")]
+pub mod ops {
+    pub use kernary_core::ops::*;
+}

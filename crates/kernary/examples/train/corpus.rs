@@ -1,0 +1,116 @@
+//! Text, and batches cut from it.
+
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::{env, fmt, fs};
+
+use anyhow::{Context, Result, ensure};
+use kernary::{Device, Tensor};
+
+use crate::model::CONTEXT;
+
+const MIN_BYTES: usize = 20;
+/// Far more than a run has time to see. The rest of a longer file is left unread.
+const MAX_BYTES: usize = 64 << 20;
+/// The most positions that a reported loss averages over.
+const SAMPLE: usize = 4096;
+
+/// Bytes of any kind. The last tenth is held out of training.
+pub struct Corpus {
+    name: String,
+    bytes: Vec<u8>,
+}
+
+pub struct Batch {
+    /// The bytes before each position, `[rows, CONTEXT]`.
+    pub contexts: Tensor,
+    /// The byte at each position, `[rows]`.
+    pub targets: Tensor,
+}
+
+impl Corpus {
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut bytes = read_start(path)?;
+        let cut = if bytes.len() > MAX_BYTES { "the start of " } else { "" };
+        bytes.truncate(MAX_BYTES);
+        Self::new(format!("{cut}{}", path.display()), bytes)
+    }
+
+    /// README.md and docs/*.md of the checkout that this example is in.
+    pub fn project_docs() -> Result<Self> {
+        let starts = [
+            env::var_os("CARGO_MANIFEST_DIR").map(PathBuf::from),
+            env::current_exe().ok(),
+            env::current_dir().ok(),
+        ];
+        let root = (starts.iter().flatten().flat_map(|start| start.ancestors()))
+            .find(|folder| folder.join("crates/kernary").is_dir() && folder.join("docs").is_dir())
+            .context("kernary's docs are not here, so name a text file to learn")?;
+        let mut paths = vec![root.join("README.md")];
+        for entry in fs::read_dir(root.join("docs"))? {
+            paths.push(entry?.path());
+        }
+        paths.retain(|path| path.extension().is_some_and(|extension| extension == "md") && path.is_file());
+        paths.sort();
+        let texts = paths.iter().map(|path| read_start(path)).collect::<Result<Vec<_>>>()?;
+        Self::new("kernary's README and docs".into(), texts.concat())
+    }
+
+    fn new(name: String, bytes: Vec<u8>) -> Result<Self> {
+        let len = bytes.len();
+        ensure!(len >= MIN_BYTES, "{name} has {len} bytes, but training needs at least {MIN_BYTES}");
+        Ok(Self { name, bytes })
+    }
+
+    fn training(&self) -> Range<usize> {
+        0..self.bytes.len() - self.bytes.len() / 10
+    }
+
+    /// The loss, in bits per byte, of the best model that ignores context.
+    pub fn entropy(&self) -> f64 {
+        let mut counts = [0u32; 256];
+        self.bytes.iter().for_each(|&byte| counts[usize::from(byte)] += 1);
+        let shares = counts.iter().filter(|&&n| n > 0).map(|&n| f64::from(n) / self.bytes.len() as f64);
+        shares.map(|share| share * share.recip().log2()).sum()
+    }
+
+    pub fn random_batch(&self, dev: &Device, rows: usize, rng: &mut fastrand::Rng) -> Result<Batch> {
+        self.batch(dev, (0..rows).map(|_| rng.u32(..self.training().end as u32) as usize))
+    }
+
+    /// Evenly spaced positions of the training text, and of the held-out text.
+    pub fn samples(&self, dev: &Device) -> Result<[Batch; 2]> {
+        let sample = |part: Range<usize>| self.batch(dev, part.clone().step_by(part.len().div_ceil(SAMPLE)));
+        Ok([sample(self.training())?, sample(self.training().end..self.bytes.len())?])
+    }
+
+    fn batch(&self, dev: &Device, positions: impl Iterator<Item = usize>) -> Result<Batch> {
+        let (mut contexts, mut targets) = (Vec::new(), Vec::new());
+        for position in positions {
+            // Zeros stand in for what comes before the text.
+            let before = |distance| position.checked_sub(distance).map_or(0, |at| i32::from(self.bytes[at]));
+            contexts.extend((1..=CONTEXT).map(before));
+            targets.push(i32::from(self.bytes[position]));
+        }
+        Ok(Batch {
+            contexts: dev.upload(&contexts, &[targets.len(), CONTEXT])?,
+            targets: dev.upload(&targets, &[targets.len()])?,
+        })
+    }
+}
+
+/// Reads one byte past the limit, which tells a file that was cut short.
+fn read_start(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    (File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(bytes)
+}
+
+impl fmt::Display for Corpus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, {} bytes with the last tenth held out", self.name, self.bytes.len())
+    }
+}

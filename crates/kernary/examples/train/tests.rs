@@ -1,0 +1,69 @@
+use std::path::Path;
+
+use super::{Corpus, Model, Options, train};
+
+fn output(text_file: Option<&Path>, steps: u32) -> anyhow::Result<String> {
+    let mut out = Vec::new();
+    train(&Options { text_file: text_file.map(Into::into), device: None, steps }, &mut out)?;
+    Ok(String::from_utf8(out)?)
+}
+
+/// The first number on the line that starts with `label`.
+fn figure(output: &str, label: &str) -> f64 {
+    let rest = output.lines().find_map(|line| line.strip_prefix(label)).expect(label);
+    rest.split_whitespace().next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn a_short_run_beats_the_entropy_and_survives_fp6() {
+    let output = output(None, 100).unwrap();
+    let trained = figure(&output, "100 ");
+    assert!(trained < figure(&output, "entropy") - 0.5, "{output}");
+    for format in ["FP6 e3m2", "FP6 e2m3"] {
+        assert!((figure(&output, format) - trained).abs() < 0.05, "{output}");
+    }
+}
+
+#[test]
+fn gradients_match_finite_differences() -> anyhow::Result<()> {
+    let (dev, mut rng) = (kernary::best()?, fastrand::Rng::with_seed(1));
+    let mut model = Model::new(&dev, &mut rng)?;
+    let batch = Corpus::project_docs()?.random_batch(&dev, 8, &mut rng)?;
+    model.compute_gradients(&batch)?;
+    for index in 0..model.params().len() {
+        let value: Vec<f32> = dev.download(&model.params()[index].value)?;
+        let grad: Vec<f32> = dev.download(&model.params()[index].grad)?;
+        // Along its own direction, the slope is the gradient's norm.
+        let norm = grad.iter().map(|g| g * g).sum::<f32>().sqrt();
+        let mut loss_at = |distance: f32| {
+            let moved: Vec<_> = value.iter().zip(&grad).map(|(v, g)| v + distance * g / norm).collect();
+            dev.write(&mut model.params()[index].value, &moved)?;
+            model.bits_per_byte(&batch).map(|bits| bits * std::f32::consts::LN_2)
+        };
+        let slope = (loss_at(0.02)? - loss_at(-0.02)?) / 0.04;
+        loss_at(0.0)?;
+        assert!((slope / norm - 1.0).abs() < 0.01, "parameter {index}: {slope} against {norm}");
+    }
+    Ok(())
+}
+
+#[test]
+fn any_file_gets_a_result_or_a_reason() -> anyhow::Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("text");
+    let error = |path| output(Some(path), 1).unwrap_err().to_string();
+    assert!(error(&path).starts_with("cannot read"));
+    assert!(error(folder.path()).starts_with("cannot read"));
+    for text in ["", "tiny"] {
+        std::fs::write(&path, text)?;
+        assert!(error(&path).contains("needs at least 20"));
+    }
+
+    std::fs::write(&path, (236..=255).collect::<Vec<u8>>())?;
+    assert!(figure(&output(Some(&path), 1)?, "FP6 e2m3").is_finite());
+
+    std::fs::File::create(&path)?.set_len(65 << 20)?;
+    let output = output(Some(&path), 1)?;
+    assert!(output.contains("the start of") && output.contains("entropy  0.000"), "{output}");
+    Ok(())
+}
