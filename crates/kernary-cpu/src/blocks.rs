@@ -1,0 +1,243 @@
+//! Float tensors as blocks of f32. Kernels meet dtypes only here, so their loops are compiled once.
+//!
+//! A block is part of a row, short enough that several stay in the first-level cache. Dense f32 is used in
+//! place; anything else goes through a buffer.
+
+use std::ops::Range;
+
+use half::{bf16, f16};
+use kernary_core::DType;
+
+use crate::operands::{Matrix, Tile};
+use crate::simd::{Isa, LANES, Vector, Words, vectorized};
+
+/// The most elements in a block.
+pub(crate) const BLOCK: usize = 1024;
+
+pub(crate) static ONES: Block = Block([1.0; BLOCK]);
+/// Negative, because adding −0 changes nothing, not even the sign of a zero.
+pub(crate) static ZEROS: Block = Block([-0.0; BLOCK]);
+
+#[repr(align(64))]
+pub(crate) struct Block([f32; BLOCK]);
+
+/// A block that costs nothing until it is used.
+#[derive(Default)]
+pub(crate) struct Buffer(Option<Block>);
+
+impl Buffer {
+    #[inline]
+    pub(crate) fn first(&mut self, len: usize) -> &mut [f32] {
+        &mut self.0.get_or_insert_with(|| Block([0.0; BLOCK])).0[..len]
+    }
+}
+
+/// Cuts `range` into pieces of up to `size`.
+#[inline]
+pub(crate) fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    let Range { start, end } = range;
+    (0..range.len().div_ceil(size))
+        .map(move |index| start + index * size..end.min(start + (index + 1) * size))
+}
+
+#[inline]
+pub(crate) fn blocks(cols: Range<usize>) -> impl Iterator<Item = Range<usize>> + Clone {
+    pieces(cols, BLOCK)
+}
+
+/// Adds up sums over each block in f64, so that a long reduction is as accurate as a short one.
+#[inline]
+pub(crate) fn sum_blocks<const N: usize>(
+    cols: Range<usize>,
+    mut sums: impl FnMut(Range<usize>) -> [f32; N],
+) -> [f64; N] {
+    let mut totals = [0.0; N];
+    for block in blocks(cols) {
+        totals.iter_mut().zip(sums(block)).for_each(|(total, sum)| *total += f64::from(sum));
+    }
+    totals
+}
+
+vectorized! {
+    fn widen(dtype: DType, words: &[u16], values: &mut [f32]) {
+        let convert = |words: [u16; LANES]| {
+            let words = Words::from_array(words);
+            if dtype == DType::F16 { V::from_f16(words) } else { V::from_bf16(words) }
+        };
+        let ((words, last_words), (values, last_values)) = (words.as_chunks(), values.as_chunks_mut());
+        for (words, values) in words.iter().zip(values) {
+            *values = convert(*words).to_array();
+        }
+        if !last_words.is_empty() {
+            let mut padded = [0; LANES];
+            padded[..last_words.len()].copy_from_slice(last_words);
+            convert(padded).store(last_values);
+        }
+    }
+
+    fn narrow(dtype: DType, values: &[f32], words: &mut [u16]) {
+        let convert = |values: V| if dtype == DType::F16 { values.to_f16() } else { values.to_bf16() }.to_array();
+        let ((values, last_values), (words, last_words)) = (values.as_chunks(), words.as_chunks_mut());
+        for (values, words) in values.iter().zip(words) {
+            *words = convert(V::from_array(*values));
+        }
+        if !last_values.is_empty() {
+            last_words.copy_from_slice(&convert(V::load(last_values))[..last_values.len()]);
+        }
+    }
+}
+
+/// Converts part of a row, of any length and stride, to f32.
+pub(crate) fn load(isa: Isa, matrix: Matrix<'_>, row: usize, cols: Range<usize>, values: &mut [f32]) {
+    fn fill(values: &mut [f32], source: impl Iterator<Item = f32>) {
+        values.iter_mut().zip(source).for_each(|(value, found)| *value = found);
+    }
+    match (matrix.dtype(), matrix.has_dense_rows()) {
+        (DType::F32, true) => values.copy_from_slice(matrix.row(row, cols)),
+        (dtype, true) => widen(isa, dtype, matrix.row(row, cols), values),
+        (DType::F32, false) => fill(values, matrix.elements(row, cols)),
+        (DType::F16, false) => fill(values, matrix.elements(row, cols).map(f16::to_f32)),
+        (_, false) => fill(values, matrix.elements(row, cols).map(bf16::to_f32)),
+    }
+}
+
+/// Rounds `values` into part of a row, of any length and stride.
+pub(crate) fn store(isa: Isa, tile: &mut Tile<'_>, row: usize, cols: Range<usize>, values: &[f32]) {
+    match (tile.dtype(), tile.has_dense_rows()) {
+        (DType::F32, true) => tile.row_mut(row, cols).copy_from_slice(values),
+        (dtype, true) => narrow(isa, dtype, values, tile.row_mut(row, cols)),
+        (DType::F32, false) => tile.set(row, cols, values.iter().copied()),
+        (DType::F16, false) => tile.set(row, cols, values.iter().copied().map(f16::from_f32)),
+        (_, false) => tile.set(row, cols, values.iter().copied().map(bf16::from_f32)),
+    }
+}
+
+/// Reads blocks of an input. Each task has its own.
+pub(crate) struct Reader<'a> {
+    isa: Isa,
+    source: Source<'a>,
+    buffer: Buffer,
+    /// What the buffer holds, so that several passes over a short row convert it once.
+    held: (usize, Range<usize>),
+}
+
+enum Source<'a> {
+    Matrix(Matrix<'a>),
+    Constant(&'static Block),
+}
+
+impl<'a> Reader<'a> {
+    #[inline]
+    pub(crate) fn new(isa: Isa, matrix: Matrix<'a>) -> Self {
+        Self::or(isa, Some(matrix), &ZEROS)
+    }
+
+    /// Reads an optional input, or `absent` in its place.
+    #[inline]
+    pub(crate) fn or(isa: Isa, matrix: Option<Matrix<'a>>, absent: &'static Block) -> Self {
+        let source = matrix.map_or(Source::Constant(absent), Source::Matrix);
+        Self { isa, source, buffer: Buffer::default(), held: (0, 0..0) }
+    }
+
+    #[inline]
+    pub(crate) fn get(&mut self, row: usize, cols: Range<usize>) -> &[f32] {
+        match &self.source {
+            Source::Constant(block) => &block.0[..cols.len()],
+            Source::Matrix(matrix) if matrix.dtype() == DType::F32 && matrix.has_dense_rows() => {
+                matrix.row(row, cols)
+            }
+            Source::Matrix(matrix) => {
+                let values = self.buffer.first(cols.len());
+                if self.held != (row, cols.clone()) {
+                    load(self.isa, *matrix, row, cols.clone(), values);
+                    self.held = (row, cols);
+                }
+                values
+            }
+        }
+    }
+
+    /// One element.
+    pub(crate) fn at(&mut self, row: usize, col: usize) -> f32 {
+        self.get(row, col..col + 1)[0]
+    }
+}
+
+/// Writes blocks of an output. Each task has its own.
+pub(crate) struct Writer<'a> {
+    isa: Isa,
+    tile: Tile<'a>,
+    buffer: Buffer,
+}
+
+impl<'a> Writer<'a> {
+    #[inline]
+    pub(crate) fn new(isa: Isa, tile: Tile<'a>) -> Self {
+        Self { isa, tile, buffer: Buffer::default() }
+    }
+
+    fn is_direct(&self) -> bool {
+        self.tile.dtype() == DType::F32 && self.tile.has_dense_rows()
+    }
+
+    /// What the output holds now.
+    #[inline]
+    pub(crate) fn get(&mut self, row: usize, cols: Range<usize>) -> &[f32] {
+        if self.is_direct() {
+            return self.tile.row_mut(row, cols);
+        }
+        let values = self.buffer.first(cols.len());
+        load(self.isa, self.tile.segment(row, cols), 0, 0..values.len(), values);
+        values
+    }
+
+    /// Has `fill` set every value of a block, and rounds them to the output's dtype.
+    #[inline]
+    pub(crate) fn put<R>(&mut self, row: usize, cols: Range<usize>, fill: impl FnOnce(&mut [f32]) -> R) -> R {
+        if self.is_direct() {
+            return fill(self.tile.row_mut(row, cols));
+        }
+        let values = self.buffer.first(cols.len());
+        let result = fill(values);
+        store(self.isa, &mut self.tile, row, cols, values);
+        result
+    }
+
+    /// As [`put`](Self::put), with the block holding the output's values to begin with.
+    #[inline]
+    pub(crate) fn update(&mut self, row: usize, cols: Range<usize>, change: impl FnOnce(&mut [f32])) {
+        self.get(row, cols.clone());
+        self.put(row, cols, change);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn conversions_agree_with_the_half_crate() {
+        let every_word: Vec<_> = (0..=u16::MAX).chain(0..5).collect();
+        // The low halves are ties of both formats, and their neighbours.
+        let around = |word: &u16| {
+            [0, 0xfff, 0x1000, 0x3000, 0x7fff, 0x8000, 0x8001].map(|low| u32::from(*word) << 16 | low)
+        };
+        let floats: Vec<_> = every_word.iter().flat_map(around).map(f32::from_bits).collect();
+        let same = |a: f32, b: f32| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan());
+        for (isa, dtype) in
+            [Isa::best(), Isa::PORTABLE].into_iter().flat_map(|isa| [(isa, DType::F16), (isa, DType::Bf16)])
+        {
+            let is_f16 = dtype == DType::F16;
+            let decode = |word| {
+                if is_f16 { f16::from_bits(word).to_f32_const() } else { bf16::from_bits(word).to_f32() }
+            };
+            let round = |x| if is_f16 { f16::from_f32_const(x).to_f32() } else { bf16::from_f32(x).to_f32() };
+
+            let (mut wide, mut words) = (vec![0.0; every_word.len()], vec![0; floats.len()]);
+            widen(isa, dtype, &every_word, &mut wide);
+            narrow(isa, dtype, &floats, &mut words);
+            assert!(every_word.iter().zip(wide).all(|(&word, found)| same(found, decode(word))));
+            assert!(floats.iter().zip(words).all(|(&x, found)| same(decode(found), round(x))));
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! Cross-entropy and its gradient.
+//!
+//! A task takes whole rows and makes three passes over each: for the greatest logit, for the sum of the
+//! exponentials, and for the gradient. Only the first reads memory. The label's class is left out of the sum,
+//! so that the loss and `P[y] − 1` keep their accuracy as `P[y]` nears 1.
+
+use std::ops::Range;
+
+use kernary_core::ops::Reduction;
+use kernary_core::ops::cross_entropy::*;
+use kernary_core::{Fault, FaultKind, Result};
+
+use super::{CpuKernel, dense, index_below};
+use crate::blocks::{Buffer, ONES, Reader, Writer, blocks, pieces, sum_blocks};
+use crate::operands::{Indices, Matrix, Operands};
+use crate::parallel::{self, or_none};
+use crate::simd::math::{exp, tanh};
+use crate::simd::{self, Isa, Vector, vectorized};
+
+pub(super) static KERNEL: CpuKernel = CpuKernel {
+    name: "cross_entropy/rows",
+    op: &OP,
+    slots: &[
+        LOGITS,
+        LOGITS_IN_PLACE,
+        LABELS,
+        LOSS,
+        DLOGITS,
+        CLASS_WEIGHT,
+        DLOSS,
+        REDUCTION,
+        IGNORE_INDEX,
+        LABEL_SMOOTHING,
+        Z_LOSS,
+        SOFTCAP,
+        LOGIT_SCALE,
+        GRAD_SCALE,
+    ],
+    accept: |p| dense(p, &[LOGITS, LOGITS_IN_PLACE, DLOGITS], &[LABELS, LOSS, CLASS_WEIGHT, DLOSS]),
+    run,
+};
+
+fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
+    let (objective, fault) = Objective::new(isa, operands);
+    let (rows, classes) = (objective.rows, objective.classes);
+    let height = parallel::part_len(rows, parallel::rows_per_task(classes));
+    let (logits, loss) = (operands.optional(LOGITS), operands.slice_mut::<f32>(LOSS));
+    let gradient = operands.optional_mut(DLOGITS).or_else(|| operands.optional_mut(LOGITS_IN_PLACE));
+    let per_row = objective.reduction == Reduction::None;
+
+    let tasks = pieces(0..rows, height)
+        .zip(or_none(gradient.map(|gradient| gradient.bands(height))))
+        .zip(or_none(per_row.then(|| loss.chunks_mut(height))));
+    let [total] =
+        parallel::sum((rows * classes.max(8)).saturating_mul(4), tasks, |((rows, gradient), mut losses)| {
+            let mut task = Task {
+                logits: logits.map(|logits| Reader::new(isa, logits)),
+                gradient: gradient.map(|gradient| Writer::new(isa, gradient)),
+                weights: Reader::or(isa, objective.class_weight, &ONES),
+                overwritten: Buffer::default(),
+            };
+            let mut total = 0.0;
+            for (position, row) in rows.enumerate() {
+                let loss = objective.row(&mut task, row);
+                total += loss;
+                if let Some(losses) = &mut losses {
+                    losses[position] = loss as f32;
+                }
+            }
+            [total]
+        });
+    if !per_row {
+        loss[0] = total as f32;
+    }
+    fault.map_or(Ok(()), |fault| Err(fault.into()))
+}
+
+/// Everything that the rows share.
+struct Objective<'a> {
+    isa: Isa,
+    rows: usize,
+    classes: usize,
+    labels: Indices<'a>,
+    ignore_index: i64,
+    class_weight: Option<Matrix<'a>>,
+    dloss: &'a [f32],
+    reduction: Reduction,
+    squash: Squash,
+    logit_scale: f64,
+    grad_scale: f64,
+    /// `1 − α`, over the mean's divisor.
+    label_share: f64,
+    /// `α / V`, over the mean's divisor.
+    smoothing_share: f64,
+    /// The sum of the class weights, if there is smoothing.
+    all_weights: f64,
+    /// `z_loss`, over the mean's divisor.
+    z_share: f64,
+}
+
+/// How a logit `x` becomes `z = unit · t`, where `t` is `x` itself or `tanh(cap_slope · x)`.
+///
+/// Differences are taken between values of `t`, before `unit` can round them.
+#[derive(Clone, Copy)]
+struct Squash {
+    unit: f32,
+    cap_slope: Option<f32>,
+}
+
+impl Squash {
+    /// `t`, and the slope of the cap there.
+    #[inline(always)]
+    fn apply<V: Vector>(self, x: V) -> (V, V) {
+        let Some(cap_slope) = self.cap_slope else { return (x, V::splat(1.0)) };
+        let (t, slope) = tanh(x * V::splat(cap_slope));
+        (x.if_below(V::splat(f32::MIN), x, t), slope)
+    }
+}
+
+/// One task's views of the tensors. With no `logits`, they are in `gradient`.
+struct Task<'a> {
+    logits: Option<Reader<'a>>,
+    gradient: Option<Writer<'a>>,
+    weights: Reader<'a>,
+    overwritten: Buffer,
+}
+
+impl Task<'_> {
+    /// A block of logits, and the weights of their classes.
+    fn get(&mut self, row: usize, cols: Range<usize>) -> [&[f32]; 2] {
+        let logits = match (&mut self.logits, &mut self.gradient) {
+            (Some(logits), _) => logits.get(row, cols.clone()),
+            (None, in_place) => {
+                in_place.as_mut().expect("logits in one slot or the other").get(row, cols.clone())
+            }
+        };
+        [logits, self.weights.get(0, cols)]
+    }
+
+    /// Has `fill` turn what [`get`](Self::get) gives into a block of the gradient, if one is wanted.
+    fn put(&mut self, row: usize, cols: Range<usize>, fill: impl FnOnce([&[f32]; 2], &mut [f32])) {
+        let Some(gradient) = &mut self.gradient else { return };
+        let logits = match &mut self.logits {
+            Some(logits) => logits.get(row, cols.clone()),
+            None => {
+                let copy = self.overwritten.first(cols.len());
+                copy.copy_from_slice(gradient.get(row, cols.clone()));
+                copy
+            }
+        };
+        let weights = self.weights.get(0, cols.clone());
+        gradient.put(row, cols, |gradient| fill([logits, weights], gradient));
+    }
+}
+
+impl<'a> Objective<'a> {
+    /// Reads the options, and the labels for the mean's divisors and the first that is out of range.
+    fn new(isa: Isa, operands: &Operands<'a>) -> (Self, Option<Fault>) {
+        let p = operands.problem;
+        let logits = p.layout(if p.has(LOGITS) { LOGITS } else { LOGITS_IN_PLACE });
+        let (rows, classes) = (p.layout(LABELS).len(), logits.shape().last().copied().unwrap_or(0));
+        let (labels, ignore_index) = (operands.indices(LABELS), p.integer(IGNORE_INDEX));
+        let class_weight = operands.optional(CLASS_WEIGHT);
+        let mut weights = Reader::or(isa, class_weight, &ONES);
+
+        let (mut kept, mut kept_weight, mut fault) = (0.0, 0.0, None);
+        for (row, label) in (0..rows).map(|row| (row, labels.get(row))).filter(|row| row.1 != ignore_index) {
+            match index_below(classes, label) {
+                Some(class) => {
+                    (kept, kept_weight) = (kept + 1.0, kept_weight + f64::from(weights.at(0, class)))
+                }
+                None => {
+                    _ = fault.get_or_insert(Fault::new(FaultKind::Label, row as u64, label, classes as i64))
+                }
+            }
+        }
+
+        let reduction = Reduction::of(p, REDUCTION);
+        let reduce = |factor: f64, divisor: f64| match reduction {
+            Reduction::Mean if divisor == 0.0 => 0.0,
+            Reduction::Mean => factor / divisor,
+            _ => factor,
+        };
+        let [smoothing, softcap, logit_scale] =
+            [LABEL_SMOOTHING, SOFTCAP, LOGIT_SCALE].map(|slot| operands.scalar(slot));
+        let smoothed = if smoothing > 0.0 && kept > 0.0 { 0..classes } else { 0..0 };
+        let squash = match (softcap as f32).is_finite() {
+            true => Squash { unit: softcap as f32, cap_slope: Some((logit_scale / softcap) as f32) },
+            false => Squash { unit: logit_scale as f32, cap_slope: None },
+        };
+        let objective = Self {
+            isa,
+            rows,
+            classes,
+            labels,
+            ignore_index,
+            class_weight,
+            dloss: operands.slice(DLOSS),
+            reduction,
+            squash,
+            logit_scale,
+            grad_scale: operands.scalar(GRAD_SCALE),
+            label_share: reduce(1.0 - smoothing, kept_weight),
+            smoothing_share: reduce(smoothing / classes as f64, kept_weight),
+            all_weights: sum_blocks(smoothed, |cols| simd::sum(isa, weights.get(0, cols)))[0],
+            z_share: reduce(operands.scalar(Z_LOSS), kept),
+        };
+        (objective, fault)
+    }
+
+    /// Writes a row's gradient and returns its share of the loss.
+    fn row(&self, task: &mut Task<'_>, row: usize) -> f64 {
+        let label = self.labels.get(row);
+        let ignored = label == self.ignore_index;
+        if let Some(class) = index_below(self.classes, label).filter(|_| !ignored) {
+            return self.kept_row(task, row, class);
+        }
+        if let Some(gradient) = &mut task.gradient {
+            blocks(0..self.classes).for_each(|cols| gradient.put(row, cols, |values| values.fill(0.0)));
+        }
+        if ignored { 0.0 } else { f64::NAN }
+    }
+
+    fn kept_row(&self, task: &mut Task<'_>, row: usize, label: usize) -> f64 {
+        let Self { isa, classes, squash, smoothing_share, all_weights, z_share, .. } = *self;
+        let [logit, weight] = task.get(row, label..label + 1).map(|values| values[0]);
+        let greatest =
+            blocks(0..classes).map(|cols| simd::max(isa, task.get(row, cols)[0])).fold(logit, f32::max);
+        let [(peak, _), (at_label, label_slope)] = [greatest, logit].map(|x| squash_one(isa, squash, x));
+        let [others, others_depth] = sum_blocks(0..classes, |cols| {
+            let (start, given) = (cols.start, task.get(row, cols.clone()));
+            if !cols.contains(&label) {
+                return exponentials(isa, squash, peak, given);
+            }
+            let before = exponentials(isa, squash, peak, given.map(|values| &values[..label - start]));
+            let after = exponentials(isa, squash, peak, given.map(|values| &values[label - start + 1..]));
+            [before[0] + after[0], before[1] + after[1]]
+        });
+
+        let (unit, weight) = (f64::from(squash.unit), f64::from(weight));
+        let label_depth = unit * (f64::from(peak) - f64::from(at_label));
+        let own = (-label_depth).exp();
+        let (sum, label_share) = (own + others, self.label_share * weight);
+        let log_sum = if label_depth == 0.0 { others.ln_1p() } else { sum.ln() };
+        let log_sum_exp = unit * f64::from(peak) + log_sum;
+        // A term that is switched off stays 0 even where masking makes its factor infinite.
+        let term = |share: f64, value: f64| if share == 0.0 { 0.0 } else { share * value };
+        let loss = term(label_share, log_sum + label_depth)
+            + term(smoothing_share, all_weights * log_sum + unit * others_depth + term(weight, label_depth))
+            + term(z_share, log_sum_exp * log_sum_exp);
+
+        if task.gradient.is_some() {
+            let dloss = self.dloss.get(if self.reduction == Reduction::None { row } else { 0 });
+            let scale = self.grad_scale * self.logit_scale * dloss.map_or(1.0, |&dloss| dloss.into());
+            let soft_share = smoothing_share * all_weights + term(z_share, 2.0 * log_sum_exp);
+            let factors =
+                [(label_share + soft_share) / sum, -smoothing_share].map(|factor| (scale * factor) as f32);
+            let label_gradient = (soft_share * own - label_share * others) / sum - smoothing_share * weight;
+            for cols in blocks(0..classes) {
+                task.put(row, cols.clone(), |given, gradient| {
+                    differentiate(isa, squash, peak, factors, given, gradient);
+                    if cols.contains(&label) {
+                        gradient[label - cols.start] =
+                            (scale * label_gradient * f64::from(label_slope)) as f32;
+                    }
+                });
+            }
+        }
+        loss
+    }
+}
+
+vectorized! {
+    /// [`Squash::apply`] for one logit, with the same rounding as in a block.
+    fn squash_one(squash: Squash, x: f32) -> (f32, f32) {
+        let (t, slope) = squash.apply(V::splat(x));
+        (t.to_array()[0], slope.to_array()[0])
+    }
+
+    /// The sums of `exp(z − greatest z)` and of `weight · (peak − t)`.
+    fn exponentials(squash: Squash, peak: f32, given: [&[f32]; 2]) -> [f32; 2] {
+        V::each(given, [], |[x, weight], []| {
+            let depth = V::splat(peak) - squash.apply(x).0;
+            [exp(depth * V::splat(-squash.unit)), weight * depth]
+        })
+    }
+
+    /// The gradient away from the label: `factors` multiply each class's exponential and weight.
+    fn differentiate(squash: Squash, peak: f32, factors: [f32; 2], given: [&[f32]; 2], gradient: &mut [f32]) {
+        V::each(given, [gradient], |[x, weight], [gradient]| {
+            let (t, slope) = squash.apply(x);
+            let exponential = exp((t - V::splat(peak)) * V::splat(squash.unit));
+            *gradient = slope * exponential.mul_add(V::splat(factors[0]), weight * V::splat(factors[1]));
+        });
+    }
+}

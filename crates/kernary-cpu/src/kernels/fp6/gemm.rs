@@ -1,0 +1,178 @@
+//! The product with FP6 weights.
+//!
+//! With few rows, speed is set by how fast weights arrive, so they are decoded in registers and multiplied at
+//! once. With many, blocks of them are decoded to f32 for the dense product.
+
+use kernary_core::backend::{Problem, Slot};
+use kernary_core::ops::fp6_gemm::{BIAS, OP, SCALES, WEIGHT, X, Y};
+use kernary_core::{Refusal, Result};
+
+use super::Format;
+use super::packing::{self, CELL_DEPTH, Cell, Panels};
+use crate::blocks::{Reader, Writer, ZEROS, blocks, pieces};
+use crate::kernels::{CpuKernel, Needs, dense, gemm};
+use crate::operands::{Matrix, Operands, Tile};
+use crate::parallel;
+use crate::simd::{Isa, LANES, Vector, vectorized};
+
+const SLOTS: &[Slot] = &[X, WEIGHT, SCALES, Y, BIAS];
+
+/// The most rows for which decoding in registers wins.
+const FEW: usize = 32;
+/// The rows that share each decoded weight: their sums fill half of AVX2's registers.
+const GROUP: usize = 4;
+/// The output channels in a task.
+const CHANNELS: usize = 8 * LANES;
+
+pub(crate) static FEW_ROWS: CpuKernel = CpuKernel {
+    name: "fp6_gemm/few_rows",
+    op: &OP,
+    slots: SLOTS,
+    accept: |p| match p.rows(X)?.count {
+        ..=FEW => accept(p),
+        rows => Err(Refusal::new(format!("needs at most {FEW} rows, got {rows}"))),
+    },
+    run: few_rows,
+};
+
+pub(crate) static BLOCKED: CpuKernel =
+    CpuKernel { name: "fp6_gemm/blocked", op: &OP, slots: SLOTS, accept, run: blocked };
+
+fn accept(p: &Problem) -> Result<Needs, Refusal> {
+    packing::require(p, WEIGHT)?;
+    dense(p, &[X, Y], &[SCALES, BIAS])
+}
+
+struct Layer<'a> {
+    isa: Isa,
+    x: Matrix<'a>,
+    format: Format,
+    weight: Panels<'a>,
+    scales: &'a [f32],
+    bias: Option<Matrix<'a>>,
+}
+
+impl<'a> Layer<'a> {
+    fn new(isa: Isa, operands: &Operands<'a>) -> Self {
+        let (x, format) = (operands.rows(X), Format::of(operands.problem.layout(WEIGHT).dtype()));
+        let weight = Panels::new(operands.slice(WEIGHT), x.width());
+        Self { isa, x, format, weight, scales: operands.slice(SCALES), bias: operands.optional(BIAS) }
+    }
+
+    /// Scales the sums for each row of `y`, adds the bias and rounds.
+    fn finish<'s>(&self, sums: impl Iterator<Item = &'s [f32]>, y: Tile<'_>) {
+        let (rows, cols) = (y.rows(), y.cols());
+        let (mut bias, mut y) = (Reader::or(self.isa, self.bias, &ZEROS), Writer::new(self.isa, y));
+        for (row, sums) in rows.zip(sums) {
+            let given = [&sums[..cols.len()], &self.scales[cols.clone()], bias.get(0, cols.clone())];
+            y.put(row, cols.clone(), |y| scale_and_shift(self.isa, given, y));
+        }
+    }
+}
+
+fn few_rows(isa: Isa, operands: &Operands<'_>) -> Result<()> {
+    let (layer, y) = (Layer::new(isa, operands), operands.rows_mut(Y));
+    let Layer { x, format, weight, .. } = layer;
+    let work = y.len().saturating_mul(x.width()) / 8;
+    parallel::for_each(work, y.split([FEW, CHANNELS]), |y| {
+        let mut readers = [(); GROUP].map(|()| Reader::new(isa, x));
+        for y in y.bands(GROUP) {
+            let (rows, mut sums) = (y.rows(), [[0.0; CHANNELS]; GROUP]);
+            for depth in blocks(0..x.width()) {
+                let mut given = [&[][..]; GROUP];
+                for (given, (reader, row)) in given.iter_mut().zip(readers.iter_mut().zip(rows.clone())) {
+                    *given = reader.get(row, depth.clone());
+                }
+                let first = given[0];
+                given[rows.len()..].fill(first);
+                for (panel, channels) in pieces(y.cols(), LANES).enumerate() {
+                    let cells = weight.cells(channels.start, depth.clone());
+                    let sums = sums.each_mut().map(|sums| &mut sums.as_chunks_mut().0[panel]);
+                    match rows.len() {
+                        1 => add_one_row(isa, format, cells, first, sums[0]),
+                        _ => add_group(isa, format, cells, given, sums),
+                    }
+                }
+            }
+            layer.finish(sums.iter().map(|sums| &sums[..]), y);
+        }
+    });
+    Ok(())
+}
+
+fn blocked(isa: Isa, operands: &Operands<'_>) -> Result<()> {
+    let layer = Layer::new(isa, operands);
+    let Layer { x, format, weight, .. } = layer;
+    gemm::for_each_tile(operands.rows_mut(Y), x.width(), &|y| {
+        let (width, padded) = (y.cols().len(), y.cols().len().next_multiple_of(LANES));
+        let sums = gemm::product(isa, x.part(y.rows(), 0..x.width()), width, &|depth, buffer| {
+            for (panel, channels) in pieces(y.cols(), LANES).enumerate() {
+                let cells = weight.cells(channels.start, depth.clone());
+                decode_panel(isa, format, cells, &mut buffer[panel * LANES..], padded);
+            }
+            Matrix::of(buffer, [depth.len(), padded]).part(0..depth.len(), 0..width)
+        })?;
+        layer.finish(sums.chunks_exact(width), y);
+        Ok(())
+    })
+}
+
+/// Adds the products of `ROWS` rows with a panel. Each sum has `CHAINS` independent parts, to hide latency.
+#[inline(always)]
+fn add_products<V: Vector, const ROWS: usize, const CHAINS: usize>(
+    format: Format,
+    cells: &[Cell],
+    x: [&[f32]; ROWS],
+    totals: [&mut [f32; LANES]; ROWS],
+) {
+    let mut sums = [[V::zero(); CHAINS]; ROWS];
+    let whole = x[0].len() / CELL_DEPTH;
+    let chunks = x.map(|x| &x.as_chunks::<CELL_DEPTH>().0[..whole]);
+    for (at, cell) in cells[..whole].iter().enumerate() {
+        let columns = packing::columns(cell);
+        // Written out, because the columns stay in registers only if this is unrolled.
+        macro_rules! add_columns {
+            ($($col:literal)*) => {$(
+                let weights = packing::decode::<V>(format, columns[$col]);
+                for (sums, x) in sums.iter_mut().zip(&chunks) {
+                    sums[$col % CHAINS] = weights.mul_add(V::splat(x[at][$col]), sums[$col % CHAINS]);
+                }
+            )*};
+        }
+        add_columns!(0 1 2 3 4 5 6 7);
+    }
+    for col in whole * CELL_DEPTH..x[0].len() {
+        let weights = packing::decode::<V>(format, packing::columns(&cells[whole])[col % CELL_DEPTH]);
+        for (sums, x) in sums.iter_mut().zip(&x) {
+            sums[0] = weights.mul_add(V::splat(x[col]), sums[0]);
+        }
+    }
+    for row in 0..ROWS {
+        for sum in sums[row] {
+            *totals[row] = (V::from_array(*totals[row]) + sum).to_array();
+        }
+    }
+}
+
+vectorized! {
+    fn add_one_row(format: Format, cells: &[Cell], x: &[f32], sums: &mut [f32; LANES]) {
+        add_products::<V, 1, 2>(format, cells, [x], [sums]);
+    }
+
+    fn add_group(format: Format, cells: &[Cell], x: [&[f32]; GROUP], sums: [&mut [f32; LANES]; GROUP]) {
+        add_products::<V, GROUP, 1>(format, cells, x, sums);
+    }
+
+    /// Writes each column of `cells` as a vector, `stride` apart.
+    fn decode_panel(format: Format, cells: &[Cell], values: &mut [f32], stride: usize) {
+        for (at, cell) in cells.iter().enumerate() {
+            for (col, column) in packing::columns(cell).into_iter().enumerate() {
+                packing::decode::<V>(format, column).store(&mut values[(at * CELL_DEPTH + col) * stride..][..LANES]);
+            }
+        }
+    }
+
+    fn scale_and_shift(given: [&[f32]; 3], y: &mut [f32]) {
+        V::each(given, [y], |[sum, scale, bias], [y]| *y = sum.mul_add(scale, bias));
+    }
+}

@@ -1,0 +1,31 @@
+//! FP6 weights.
+
+pub(super) mod gemm;
+pub(super) mod pack;
+mod packing;
+pub(super) mod quantize;
+
+use kernary_core::DType;
+
+/// An FP6 format. A code is a sign bit, then an exponent, then a mantissa.
+#[derive(Clone, Copy)]
+struct Format {
+    mantissa_bits: u32,
+    bias: u32,
+    largest: f32,
+}
+
+impl Format {
+    fn of(dtype: DType) -> Self {
+        match dtype {
+            DType::E3m2 => Self { mantissa_bits: 2, bias: 3, largest: 28.0 },
+            _ => Self { mantissa_bits: 3, bias: 1, largest: 7.5 },
+        }
+    }
+}
+
+/// 2ⁿ, for `n` in the normal range.
+#[inline(always)]
+fn power_of_two(n: i32) -> f32 {
+    f32::from_bits((n + 127).cast_unsigned() << 23)
+}

@@ -1,0 +1,77 @@
+//! The kernels.
+
+mod copy;
+mod cross_entropy;
+mod elementwise;
+mod embedding;
+mod fp6;
+mod gemm;
+mod grad_norm;
+mod lamb;
+mod norm;
+mod norm_backward;
+mod swiglu;
+
+use kernary_core::backend::{OpDef, Problem, Slot};
+use kernary_core::{Layout, Refusal, Result};
+
+use crate::operands::Operands;
+use crate::simd::Isa;
+
+/// Every kernel, those of one op best first.
+pub(crate) static ALL: &[&CpuKernel] = &[
+    &norm::RMS_NORM,
+    &norm_backward::RMS_NORM,
+    &norm::LAYER_NORM,
+    &norm_backward::LAYER_NORM,
+    &swiglu::FORWARD,
+    &swiglu::BACKWARD,
+    &cross_entropy::KERNEL,
+    &lamb::KERNEL,
+    &grad_norm::KERNEL,
+    &fp6::quantize::KERNEL,
+    &fp6::pack::PACK,
+    &fp6::pack::UNPACK,
+    &fp6::gemm::FEW_ROWS,
+    &fp6::gemm::BLOCKED,
+    &gemm::KERNEL,
+    &embedding::FORWARD,
+    &embedding::BACKWARD,
+    &copy::KERNEL,
+];
+
+pub(crate) struct CpuKernel {
+    pub(crate) name: &'static str,
+    pub(crate) op: &'static OpDef,
+    /// The slots that `run` implements, listed by name so that one added to the op is refused.
+    pub(crate) slots: &'static [Slot],
+    pub(crate) accept: fn(&Problem) -> Result<Needs, Refusal>,
+    /// Does all the work. Bad data does not stop it: it returns the fault of the lowest row at the end.
+    pub(crate) run: fn(Isa, &Operands<'_>) -> Result<()>,
+}
+
+/// What a kernel tells core when it accepts a problem.
+#[derive(Default)]
+pub(crate) struct Needs {
+    pub(crate) scratch_bytes: usize,
+    pub(crate) packed_layout: Option<Layout>,
+}
+
+impl Needs {
+    /// Scratch for `len` values. A size that overflows is one that cannot be allocated.
+    fn scratch<T>(len: usize) -> Self {
+        Self { scratch_bytes: len.saturating_mul(size_of::<T>()), ..Self::default() }
+    }
+}
+
+/// Accepts if each of `rows` that is set has dense rows, and each of `contiguous` is contiguous.
+fn dense(p: &Problem, rows: &[Slot], contiguous: &[Slot]) -> Result<Needs, Refusal> {
+    rows.iter().filter(|slot| p.has(**slot)).try_for_each(|&slot| p.rows(slot).map(drop))?;
+    p.require_contiguous(contiguous)?;
+    Ok(Needs::default())
+}
+
+/// `value` as an index below `limit`, if it is one.
+fn index_below(limit: usize, value: i64) -> Option<usize> {
+    usize::try_from(value).ok().filter(|index| *index < limit)
+}
