@@ -54,6 +54,28 @@ impl From<Layout> for Output<'_> {
     }
 }
 
+/// For queries about a tensor that is less aligned than a fresh one.
+impl From<Operand> for Input<'_> {
+    fn from(operand: Operand) -> Self {
+        Self(Argument::described(operand))
+    }
+}
+
+/// For queries about a tensor that is less aligned than a fresh one.
+impl From<Operand> for Output<'_> {
+    fn from(operand: Operand) -> Self {
+        Self(Argument::described(operand))
+    }
+}
+
+impl Argument<'_> {
+    /// Kernels are only ever shown an alignment that a real tensor could have.
+    fn described(Operand { layout, alignment }: Operand) -> Self {
+        let alignment = Mem::new(alignment as u64).alignment().max(layout.dtype().size());
+        Self::Described(Operand { layout, alignment })
+    }
+}
+
 /// An op with its arguments, ready for [`Device::run`] or a query.
 ///
 /// The builders in [`ops`](crate::ops) make one. Code that handles every op alike can fill the slots
