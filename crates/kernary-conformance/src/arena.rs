@@ -1,0 +1,248 @@
+//! The tensors of a case in one device buffer, with guard bytes in every gap.
+
+use std::ops::Range;
+
+use kernary_core::backend::Slot;
+use kernary_core::ops::{CopyInto, Fp6Pack, Fp6Unpack};
+use kernary_core::{Call, DType, Device, Layout, Result, Tensor, ViewMut};
+
+use crate::array::{Array, byte_layout};
+use crate::case::{Case, is_written, tensor_name};
+use crate::oracle::Args;
+use crate::spec::Spec;
+
+/// Bytes on each side of a tensor, and the alignment from which its offset counts.
+pub(crate) const GUARD: usize = 256;
+
+/// The host keeps an *image* of the buffer: all of it, but for the blocks of a tiled tensor that are not sampled.
+pub(crate) struct Arena<'a> {
+    case: &'a Case,
+    buffer: Tensor,
+    regions: Vec<Region>,
+    /// The image before the call.
+    initial: Vec<u8>,
+    /// The parts of the buffer that the image joins.
+    windows: Vec<Range<usize>>,
+}
+
+/// One tensor with its guards.
+struct Region {
+    slot: Slot,
+    index: usize,
+    bytes: usize,
+    /// Bytes before the first element.
+    lead: usize,
+    layout: Layout,
+    image: Range<usize>,
+    /// Where the elements lie in the image, after the lead.
+    image_layout: Layout,
+    /// The blocks in the image, if the tensor is tiled.
+    samples: Vec<usize>,
+    block: Option<Tensor>,
+}
+
+/// What a tensor holds after the call.
+pub(crate) struct Written {
+    pub(crate) slot: Slot,
+    pub(crate) index: usize,
+    /// Each sampled block with its number. A tensor that is not tiled is block 0.
+    pub(crate) blocks: Vec<(usize, Array)>,
+}
+
+impl<'a> Arena<'a> {
+    pub(crate) fn new(device: &Device, args: &Args<'a>) -> Result<Self> {
+        let (mut regions, mut initial, mut windows) = (Vec::new(), Vec::new(), Vec::<Range<usize>>::new());
+        let mut start = 0;
+        for ((slot, index, spec), data) in args.case.specs().zip(args.data.iter().flatten()) {
+            let layout = spec.operand(device.target())?.layout;
+            let lead = GUARD + spec.offset * layout.dtype().size();
+            let end = lead + layout.span_bytes();
+            let bytes = end.next_multiple_of(GUARD) + GUARD;
+            let samples = sample_blocks(spec);
+            let (held, image_layout) = held(device, slot, spec, data, layout, samples.len())?;
+
+            let image = initial.len()..initial.len() + lead + image_layout.span_bytes() + (bytes - end);
+            let guard = guard_element(slot, layout.dtype());
+            initial.extend(guard.repeat(image.len() / guard.len()));
+            held.scatter(&mut initial[image.start + lead..], image_layout);
+
+            let block_bytes = layout.span_bytes() / spec.repeats;
+            let sampled =
+                samples.iter().map(|block| lead + block * block_bytes..lead + (block + 1) * block_bytes);
+            for part in [0..lead].into_iter().chain(sampled).chain([end..bytes]) {
+                match windows.last_mut() {
+                    Some(last) if last.end == start + part.start => last.end = start + part.end,
+                    _ => windows.push(start + part.start..start + part.end),
+                }
+            }
+            let block = (spec.repeats > 1).then(|| data.upload(device)).transpose()?;
+            regions.push(Region { slot, index, bytes, lead, layout, image, image_layout, samples, block });
+            start += bytes;
+        }
+        Ok(Self { case: args.case, buffer: device.zeros(byte_layout(start)?)?, regions, initial, windows })
+    }
+
+    /// Puts back what everything held before the call.
+    pub(crate) fn reset(&mut self) -> Result<()> {
+        let device = self.buffer.device().clone();
+        let mut rest = self.initial.as_slice();
+        for window in &self.windows {
+            let bytes;
+            (bytes, rest) = rest.split_at(window.len());
+            device.write(self.buffer.view_mut().narrow(0, window.start, window.len())?, bytes)?;
+        }
+        for (region, view) in self.regions.iter().zip(views(&mut self.buffer, &self.regions)?) {
+            if let Some(block) = &region.block {
+                let shape = [region.layout.len() / block.layout().len(), block.layout().len()];
+                let broadcast =
+                    block.view().reinterpret(0, Layout::strided(block.dtype(), &shape, &[0, 1])?)?;
+                device.run(CopyInto::new(broadcast, view.reshape(&shape)?))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Changes what packed outputs start as. They have no NaN, so only this shows a byte left unwritten.
+    pub(crate) fn invert_packed_outputs(&mut self) {
+        for region in self.regions.iter().filter(|r| r.layout.packing().is_some() && is_written(r.slot)) {
+            let bytes = &mut self.initial[region.image.start + region.lead..][..region.layout.span_bytes()];
+            bytes.iter_mut().for_each(|byte| *byte = !*byte);
+        }
+    }
+
+    pub(crate) fn with_call<T>(&mut self, work: impl FnOnce(Call<'_>) -> Result<T>) -> Result<T> {
+        let mut views = views(&mut self.buffer, &self.regions)?;
+        let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
+        for (region, view) in self.regions.iter().zip(&mut views) {
+            match is_written(region.slot) {
+                true => outputs.push(view.view_mut().into()),
+                false => inputs.push(view.view().into()),
+            }
+        }
+        work(self.case.call(inputs, outputs))
+    }
+
+    pub(crate) fn image(&self) -> Result<Vec<u8>> {
+        let read = |window: &Range<usize>| {
+            self.buffer.device().download::<u8>(self.buffer.view().narrow(0, window.start, window.len())?)
+        };
+        Ok(self.windows.iter().map(read).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    /// The tensors that the op writes. Packed ones are unpacked.
+    pub(crate) fn written(&self, image: &[u8]) -> Result<Vec<Written>> {
+        let read = |region: &Region| {
+            let mut held = region.gather(image);
+            if region.layout.packing().is_some() {
+                held = unpack(self.buffer.device(), &held, region.layout)?;
+            }
+            let block_bytes = held.bytes.len() / region.samples.len();
+            let shape = region.block.as_ref().map_or(held.shape.as_slice(), Tensor::shape);
+            let block = |(position, &number): (usize, &usize)| {
+                let bytes = held.bytes[position * block_bytes..][..block_bytes].to_vec();
+                (number, Array { dtype: held.dtype, shape: shape.into(), bytes })
+            };
+            let blocks = region.samples.iter().enumerate().map(block).collect();
+            Ok(Written { slot: region.slot, index: region.index, blocks })
+        };
+        self.regions.iter().filter(|region| is_written(region.slot)).map(read).collect()
+    }
+
+    /// Where `image` has changed although no output lies there.
+    pub(crate) fn stray_write(&self, image: &[u8]) -> Option<String> {
+        let mut allowed = self.initial.clone();
+        for region in self.regions.iter().filter(|region| is_written(region.slot)) {
+            region
+                .gather(image)
+                .scatter(&mut allowed[region.image.start + region.lead..], region.image_layout);
+        }
+        self.difference(&allowed, image)
+    }
+
+    /// Where two images first differ.
+    pub(crate) fn difference(&self, a: &[u8], b: &[u8]) -> Option<String> {
+        let region = self.regions.iter().find(|region| a[region.image.clone()] != b[region.image.clone()])?;
+        let byte = region.image.clone().position(|at| a[at] != b[at])?;
+        let (name, span) = (tensor_name(region.slot, region.index), region.image_layout.span_bytes());
+        Some(match byte.checked_sub(region.lead) {
+            None => format!("{} bytes before the start of `{name}`", region.lead - byte),
+            Some(byte) if byte >= span => format!("{} bytes past the end of `{name}`", byte - span),
+            Some(_) if region.block.is_some() => format!("in `{name}`"),
+            Some(byte) => {
+                format!("{} elements into the memory of `{name}`", byte / region.layout.dtype().size())
+            }
+        })
+    }
+}
+
+impl Region {
+    fn gather(&self, image: &[u8]) -> Array {
+        Array::gather(&image[self.image.start + self.lead..], self.image_layout)
+    }
+}
+
+fn views<'b>(buffer: &'b mut Tensor, regions: &[Region]) -> Result<Vec<ViewMut<'b>>> {
+    let (mut rest, mut views) = (buffer.view_mut(), Vec::new());
+    for region in regions {
+        let own;
+        (own, rest) = rest.split_at(0, region.bytes)?;
+        views.push(own.reinterpret(region.lead, region.layout)?);
+    }
+    Ok(views)
+}
+
+/// What the image holds of a tensor before the call, and how.
+fn held(
+    device: &Device,
+    slot: Slot,
+    spec: &Spec,
+    data: &Array,
+    layout: Layout,
+    samples: usize,
+) -> Result<(Array, Layout)> {
+    let held = match (spec.packed, spec.repeats) {
+        (true, _) if is_written(slot) => Array::filled(DType::U8, &[layout.span_bytes()], 0xff),
+        (true, _) => {
+            let mut bytes = device.zeros(byte_layout(layout.span_bytes())?)?;
+            device.run(Fp6Pack::new(&data.upload(device)?, bytes.view_mut().reinterpret(0, layout)?))?;
+            Array::download(&bytes)?
+        }
+        (false, 1) => return Ok((data.clone(), layout)),
+        (false, _) => {
+            Array { dtype: data.dtype, shape: vec![samples * data.len()], bytes: data.bytes.repeat(samples) }
+        }
+    };
+    let layout = held.layout()?;
+    Ok((held, layout))
+}
+
+fn unpack(device: &Device, bytes: &Array, packed: Layout) -> Result<Array> {
+    let mut codes = device.zeros(Layout::new(packed.dtype(), packed.shape())?)?;
+    device.run(Fp6Unpack::new(bytes.upload(device)?.view().reinterpret(0, packed)?, &mut codes))?;
+    Array::download(&codes)
+}
+
+/// The first and last block, some between, and those where a 32-bit count of bytes or elements wraps.
+fn sample_blocks(spec: &Spec) -> Vec<usize> {
+    let elements = (spec.layout.len() / spec.repeats).max(1) as u64;
+    let bytes = elements * spec.layout.dtype().size() as u64;
+    let wraps = [1u64 << 31, 1 << 32].into_iter().flat_map(|wrap| [wrap / bytes, wrap / elements]);
+    let mut blocks: Vec<_> = wraps.flat_map(|block| [block as usize, block as usize + 1]).collect();
+    blocks.extend((0..=7).map(|seventh| (spec.repeats - 1) * seventh / 7));
+    blocks.retain(|block| *block < spec.repeats);
+    blocks.sort_unstable();
+    blocks.dedup();
+    blocks
+}
+
+/// Guards are NaN, so that reading one spoils the result. Those of an output are signalling, which
+/// no arithmetic gives back, so that even writing what was computed from a guard shows.
+fn guard_element(slot: Slot, dtype: DType) -> Vec<u8> {
+    match dtype {
+        _ if !is_written(slot) => vec![0xff],
+        DType::F32 => 0x7fa5_a5a5_u32.to_ne_bytes().into(),
+        DType::F16 => 0x7da5_u16.to_ne_bytes().into(),
+        DType::Bf16 => 0x7fa5_u16.to_ne_bytes().into(),
+        _ => vec![0xa5],
+    }
+}

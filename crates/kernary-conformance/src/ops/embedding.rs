@@ -1,0 +1,117 @@
+use kernary_core::DType::{self, Bf16, F16, F32, I32, I64};
+use kernary_core::ops::{embedding as forward, embedding_backward as backward};
+use kernary_core::{Fault, FaultKind};
+
+use super::OpSuite;
+use super::shapes::{PAST_2_POW_31, for_floats, pick};
+use crate::Tier::{Full, Huge, Quick};
+use crate::approx::{exact, sum};
+use crate::array::Array;
+use crate::case::Case;
+use crate::oracle::{Args, Expected, Want, by_row};
+use crate::spec::Place::{Dense, Padded, Ragged, Shifted};
+use crate::spec::{Fill, Spec, tensor};
+
+pub(super) static FORWARD: OpSuite =
+    OpSuite { op: &forward::OP, cases: forward_cases, oracle: forward_oracle };
+pub(super) static BACKWARD: OpSuite =
+    OpSuite { op: &backward::OP, cases: backward_cases, oracle: backward_oracle };
+
+/// The entry that each index names, and the fault for the first that names none.
+fn look_up(indices: &Array, entries: usize) -> (Vec<Option<usize>>, Expected) {
+    let entry = |at| usize::try_from(indices.integer(at)).ok().filter(|&entry| entry < entries);
+    let found: Vec<_> = (0..indices.len()).map(entry).collect();
+    let fault = |at| Fault::new(FaultKind::Index, at as u64, indices.integer(at), entries as i64);
+    let expected = Expected::default().faults(found.iter().position(Option::is_none).map(fault));
+    (found, expected)
+}
+
+fn forward_oracle(args: &Args<'_>) -> Expected {
+    use forward::*;
+    let (table, (entries, width)) = (args.array(TABLE), args.rows(TABLE));
+    let (found, expected) = look_up(args.array(INDICES), entries * args.repeats(TABLE, 0));
+    let (mut y, bytes) = (Array::filled(table.dtype, &args.array(Y).shape, 0), width * table.dtype.size());
+    for (at, entry) in found.into_iter().enumerate() {
+        if let Some(entry) = entry {
+            y.bytes[at * bytes..][..bytes].copy_from_slice(&table.bytes[entry % entries * bytes..][..bytes]);
+        }
+    }
+    expected.want(Y, Want::Bits(y))
+}
+
+fn backward_oracle(args: &Args<'_>) -> Expected {
+    use backward::*;
+    let ((entries, width), dy, before) = (args.rows(DTABLE), args.values(DY), args.values(DTABLE));
+    let (found, expected) = look_up(args.array(INDICES), entries);
+    let mut uses = vec![Vec::new(); entries];
+    found.iter().enumerate().for_each(|(at, entry)| entry.iter().for_each(|&entry| uses[entry].push(at)));
+    let [dtable] = by_row(entries, |entry| {
+        let element = |column| {
+            let held = args.flag(ACCUMULATE).then(|| before[entry * width + column]);
+            sum(uses[entry].iter().map(|at| dy[at * width + column]).chain(held).map(exact))
+        };
+        [(0..width).map(element).collect()]
+    });
+    expected.near(DTABLE, dtable)
+}
+
+/// Cases from a turn, the table, the indices and a row for each index.
+fn cases(case: impl Fn(usize, Spec, Spec, Spec) -> Case) -> Vec<Case> {
+    let case = |turn, dtype: DType, table: [usize; 2], indices: Spec, place| {
+        let rows = tensor(dtype, &[indices.layout.shape(), &table[1..]].concat());
+        case(turn, tensor(dtype, &table).placed(place), indices, rows.placed(place))
+    };
+    let sizes: &[(_, [usize; 2], &[usize], _)] = &[
+        (Quick, [1, 1], &[], Dense),
+        (Quick, [11, 7], &[40], Ragged),
+        (Quick, [256, 128], &[2, 35], Dense),
+        (Quick, [5, 275], &[300], Padded),
+        (Quick, [9, 768], &[5], Shifted),
+        (Full, [50257, 16], &[3000], Dense),
+        (Full, [3, 4], &[70000], Dense),
+        (Full, [300, 4096], &[520], Padded),
+        (Full, [4, 20001], &[9], Dense),
+    ];
+    let sized = for_floats(sizes).map(|(turn, dtype, &(tier, table, indices, place))| {
+        let indices = tensor(pick(turn, DType::INDICES), indices).uniform(0.0, table[0] as f64);
+        case(turn, dtype, table, indices.with([0], table[0] as f64 - 1.0), place).tier(tier)
+    });
+    let given = |dtype, indices: &[f64]| tensor(dtype, &[indices.len()]).values(indices);
+    let special = [
+        case(0, F32, [4, 8], given(I64, &[]), Dense).named("pitfall-empty"),
+        case(1, F16, [4, 8], given(I64, &[]), Dense).named("pitfall-empty"),
+        case(0, F32, [4, 0], given(I32, &[1.0, 3.0]), Dense).named("pitfall-empty"),
+        case(0, F32, [4, 8], given(I32, &[1.0, 4.0, 3.0, -1.0]), Dense).named("bad-index"),
+        case(1, Bf16, [4, 8], given(I64, &[1.0, -100.0, 3.0]), Dense).named("bad-index"),
+        case(0, F16, [4, 8], given(I64, &[0.0, (1u64 << 32) as f64]), Dense).named("bad-index"),
+        case(0, F32, [0, 8], given(I64, &[0.0]), Dense).named("bad-index"),
+        case(0, F32, [4, 8], tensor(I32, &[3000]).values(&[2.0]).with(1700..3000, 9.0), Dense)
+            .named("lowest-bad-row"),
+        case(0, F32, [4, 8], given(I64, &[1.0, 3.0]).strides(&[2]), Dense).may_refuse(),
+    ];
+    sized.chain(special).collect()
+}
+
+fn forward_cases() -> Vec<Case> {
+    use forward::*;
+    let case =
+        |_, table, indices, y| Case::new(&OP).tensor(TABLE, table).tensor(INDICES, indices).tensor(Y, y);
+    let indices = tensor(I64, &[5]).values(&[524_288.0, 0.0, 262_144.0, 524_287.0, 1.0]);
+    let huge = case(0, tensor(Bf16, &[3, 4096]), indices, tensor(Bf16, &[5, 4096]));
+    let mut cases = cases(case);
+    cases.push(huge.tiled(&[TABLE, INDICES, Y], PAST_2_POW_31).named("pitfall-32-bit-offset").tier(Huge));
+    cases
+}
+
+fn backward_cases() -> Vec<Case> {
+    use backward::*;
+    cases(|turn, table, indices, dy| {
+        let (layout, dtype) = (table.layout, pick(turn, &[dy.layout.dtype(), dy.layout.dtype(), F32]));
+        let dtable = tensor(dtype, layout.shape()).strides(layout.strides()).offset(table.offset);
+        let case = Case::new(&OP).tensor(DY, dy).tensor(INDICES, indices);
+        match turn % 2 {
+            0 => case.tensor(DTABLE, dtable.fill(Fill::Poison)),
+            _ => case.tensor(DTABLE, dtable).flag(ACCUMULATE),
+        }
+    })
+}

@@ -1,0 +1,83 @@
+use kernary_core::DType::{self, Bf16, F16, F32};
+use kernary_core::ops::gemm::*;
+
+use super::OpSuite;
+use super::shapes::{for_floats, pick};
+use crate::Tier::{Full, Quick};
+use crate::approx::dot;
+use crate::case::Case;
+use crate::oracle::{Args, Expected, by_row};
+use crate::spec::Place::{self, Dense, Padded, Ragged, Shifted};
+use crate::spec::{Fill, tensor};
+
+pub(super) static SUITE: OpSuite = OpSuite { op: &OP, cases, oracle };
+
+fn oracle(args: &Args<'_>) -> Expected {
+    let ((m, k), (_, n)) = (args.rows(A), args.rows(B));
+    let (a, b, c, alpha, beta) =
+        (args.values(A), args.values(B), args.values(C), args.scalar(ALPHA), args.scalar(BETA));
+    let columns: Vec<_> = (0..n * k).map(|at| b[at % k * n + at / k]).collect();
+    let [c] = by_row(m, |i| {
+        let element = |j| {
+            let product = alpha * dot(&a[i * k..][..k], &columns[j * k..][..k]);
+            if beta.value == 0.0 { product } else { product + beta * c[i * n + j] }
+        };
+        [(0..n).map(element).collect()]
+    });
+    Expected::default().near(C, c)
+}
+
+/// The bits of `transposes` are for `a`, `b` and `c`. With no `beta`, `c` starts as NaN.
+fn case([data, result]: [DType; 2], [m, n, k]: [usize; 3], transposes: usize, place: Place) -> Case {
+    let matrix = |dtype, rows, columns, bit: usize| match transposes >> bit & 1 {
+        0 => tensor(dtype, &[rows, columns]).placed(place),
+        _ => tensor(dtype, &[columns, rows]).placed(place).transposed(),
+    };
+    let c = matrix(result, m, n, 2).fill(Fill::Poison);
+    Case::new(&OP).tensor(A, matrix(data, m, k, 0)).tensor(B, matrix(data, k, n, 1)).tensor(C, c)
+}
+
+fn accumulating(case: Case, alpha: f64, beta: f64) -> Case {
+    case.map(C, |c| c.normal(0.0, 5.0)).scalar(ALPHA, alpha).scalar(BETA, beta)
+}
+
+fn cases() -> Vec<Case> {
+    let sizes = [
+        (Quick, [1, 1, 1], Dense),
+        (Quick, [37, 19, 129], Dense),
+        (Quick, [64, 48, 32], Padded),
+        (Quick, [5, 70, 33], Ragged),
+        (Quick, [16, 24, 40], Shifted),
+        (Quick, [1, 33, 70], Padded),
+        (Quick, [33, 1, 70], Ragged),
+        (Quick, [9, 7, 1], Dense),
+        (Full, [256, 384, 512], Dense),
+        (Full, [300, 130, 1031], Padded),
+        (Full, [8, 16, 20000], Dense),
+        (Full, [70000, 3, 5], Dense),
+    ];
+    let sized = for_floats(&sizes).map(|(turn, dtype, &(tier, size, place))| {
+        let case = case([dtype, pick(turn, &[dtype, dtype, F32])], size, turn, place).tier(tier);
+        match turn % 5 {
+            1 => accumulating(case, 1.0, 1.0),
+            3 => accumulating(case, -0.3, 0.7),
+            _ => case,
+        }
+    });
+    let transposed = (0..8).map(|transposes| case([Bf16; 2], [24, 40, 56], transposes, Padded));
+    let plain = |dtype, size| case([dtype; 2], size, 0, Dense);
+    let special = [
+        plain(F32, [0, 4, 4]).named("pitfall-empty"),
+        plain(F16, [4, 0, 4]).named("pitfall-empty"),
+        plain(F32, [3, 5, 0]).named("pitfall-empty"),
+        accumulating(case([Bf16; 2], [3, 5, 0], 0, Padded), 2.0, 0.5).named("pitfall-empty"),
+        plain(F16, [8, 8, 4096])
+            .map(A, |a| a.uniform(50.0, 100.0))
+            .map(B, |b| b.uniform(50.0, 100.0))
+            .scalar(ALPHA, 1e-4)
+            .named("sums-overflow-f16"),
+        plain(F32, [4, 6, 8]).map(A, |a| a.strides(&[16, 2])).may_refuse(),
+        plain(F32, [4, 6, 8]).map(B, |b| b.strides(&[0, 1])).named("pitfall-strided-gradient").may_refuse(),
+    ];
+    sized.chain(transposed).chain(special).collect()
+}

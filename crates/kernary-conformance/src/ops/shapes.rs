@@ -1,0 +1,134 @@
+//! Shapes that several ops share.
+
+use kernary_core::DType::{self, Bf16, F16, F32};
+use kernary_core::backend::{OpDef, Slot};
+
+use crate::Tier::{self, Full, Huge, Quick};
+use crate::case::Case;
+use crate::spec::Place::{self, Dense, Padded, Ragged, Shifted};
+use crate::spec::{Spec, tensor};
+
+/// Three rows of 4096, so many times, are 524289 rows: the last starts at element 2³¹.
+pub(super) const PAST_2_POW_31: usize = 174_763;
+
+/// One of `options`, by a count that goes round.
+pub(super) fn pick<T: Copy>(turn: usize, options: &[T]) -> T {
+    options[turn % options.len()]
+}
+
+/// Pairs each float dtype with each item, and a count that differs between the dtypes for one item.
+pub(super) fn for_floats<T>(items: &[T]) -> impl Iterator<Item = (usize, DType, &T)> {
+    (DType::FLOATS.iter().enumerate())
+        .flat_map(move |(shift, &dtype)| (shift..).zip(items).map(move |(turn, item)| (turn, dtype, item)))
+}
+
+/// The data of an op over rows.
+#[derive(Clone)]
+pub(super) struct Rows {
+    /// Picks the op's options.
+    pub(super) turn: usize,
+    pub(super) data: Spec,
+    pub(super) tier: Tier,
+    name: Option<&'static str>,
+}
+
+impl Rows {
+    pub(super) fn new(turn: usize, data: Spec) -> Self {
+        Self { turn, data, tier: Quick, name: None }
+    }
+
+    fn named(name: &'static str, tier: Tier, data: Spec) -> Self {
+        Self { turn: 0, data, tier, name: Some(name) }
+    }
+
+    pub(super) fn dtype(&self) -> DType {
+        self.data.layout.dtype()
+    }
+
+    /// A case with the data in `first`, and a tensor that lies the same way in each of `alike`.
+    pub(super) fn case(&self, op: &'static OpDef, first: Slot, alike: &[Slot]) -> Case {
+        let mut blank = self.data.clone();
+        blank.fill = None;
+        let case = Case::new(op).tier(self.tier).tensor(first, self.data.clone());
+        let case = self.name.into_iter().fold(case, Case::named);
+        alike.iter().fold(case, |case, &slot| case.tensor(slot, blank.clone()))
+    }
+
+    /// A value for each column, now and then misaligned.
+    pub(super) fn per_column(&self, dtype: DType) -> Spec {
+        let width = self.data.layout.shape().last().copied().unwrap_or(1);
+        tensor(dtype, &[width]).offset(usize::from(self.turn % 7 == 6))
+    }
+}
+
+/// Rows for the norms. Kernels pick a variant by width and alignment, and split many rows over blocks.
+pub(super) fn norm_rows() -> Vec<Rows> {
+    let sizes: &[(Tier, &[usize], Place)] = &[
+        (Quick, &[3, 1], Dense),
+        (Quick, &[5, 7], Ragged),
+        (Quick, &[2, 19, 128], Dense),
+        (Quick, &[4, 275], Padded),
+        (Quick, &[768], Shifted),
+        (Quick, &[3, 4096], Padded),
+        (Quick, &[2, 20001], Dense),
+        (Full, &[3001, 7], Dense),
+        (Full, &[4099, 128], Padded),
+        (Full, &[2050, 275], Dense),
+        (Full, &[1031, 768], Dense),
+        (Full, &[5, 2048], Dense),
+        (Full, &[5, 3584], Dense),
+        (Full, &[601, 4096], Dense),
+        (Full, &[3, 4096], Ragged),
+        (Full, &[5, 8192], Dense),
+        (Full, &[3, 16384], Padded),
+        (Full, &[2, 16384], Shifted),
+        (Full, &[150, 20001], Ragged),
+        (Full, &[3, 32768], Dense),
+        (Full, &[3, 70000], Dense),
+    ];
+    let sized = for_floats(sizes).map(|(turn, dtype, &(tier, shape, place))| {
+        // Small values make `eps` count.
+        let data = tensor(dtype, shape).placed(place).normal(0.0, pick(turn / 2, &[1.0, 0.003, 20.0]));
+        Rows { tier, ..Rows::new(turn, data) }
+    });
+    let named = [
+        Rows::named("pitfall-empty", Quick, tensor(F32, &[0, 8])),
+        Rows::named("pitfall-empty", Quick, tensor(Bf16, &[2, 0])),
+        Rows::named("pitfall-misaligned", Quick, tensor(F16, &[2, 3584])),
+        Rows::named("pitfall-misaligned", Quick, tensor(F16, &[2, 3584]).offset(1)),
+        Rows::named("pitfall-misaligned", Quick, tensor(F16, &[3, 7])),
+        Rows::named("pitfall-many-rows", Full, tensor(F32, &[65536, 4])),
+        Rows::named("pitfall-many-rows", Full, tensor(F32, &[81920, 4])),
+        Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4096]).tiled(PAST_2_POW_31)),
+        Rows::named("squares-overflow-f16", Quick, tensor(F16, &[3, 128]).uniform(-65000.0, 65000.0)),
+        Rows::named("subnormal-f16", Quick, tensor(F16, &[3, 128]).normal(0.0, 2e-6)),
+        Rows::named("large-values", Quick, tensor(Bf16, &[3, 128]).normal(0.0, 1e17)),
+        Rows::named("tiny-values", Quick, tensor(F32, &[3, 128]).normal(0.0, 1e-25)),
+        Rows::named("zeros", Quick, tensor(F32, &[3, 128]).values(&[0.0])),
+        Rows::named("cancellation", Quick, tensor(F32, &[3, 275]).normal(1000.0, 1.0)),
+        Rows::named("cancellation", Quick, tensor(F16, &[2, 4096]).normal(500.0, 2.0)),
+        Rows::named("cancellation", Full, tensor(F32, &[2, 70000]).normal(1000.0, 1.0)),
+    ];
+    sized.chain(named).collect()
+}
+
+/// `case`, of shape `[2, 4]`, with a broadcast row and with every second column in `slot`.
+pub(super) fn strided_gradients(case: &Case, slot: Slot) -> [Case; 2] {
+    let strided =
+        |strides| case.clone().map(slot, |dy| dy.strides(strides)).named("pitfall-strided-gradient");
+    [strided(&[0, 1]).may_refuse(), strided(&[8, 2]).may_refuse()]
+}
+
+/// Lists of lengths for the multi-tensor ops. Kernels split a list into launches and a tensor into chunks.
+pub(super) fn tensor_lists() -> Vec<(Tier, Vec<usize>)> {
+    vec![
+        (Quick, vec![275]),
+        (Quick, vec![1, 0, 7, 4096, 33, 20001, 0]),
+        (Full, vec![100_000, 3, 65536, 0, 131_073]),
+        (Full, (0..1500).map(|index| index * 37 % 211).collect()),
+        (Full, vec![3_000_001, 1024]),
+    ]
+}
+
+/// 2,359,332,864 elements, as a block's length and its repeats.
+pub(super) const HUGE_TENSOR: (usize, usize) = (36_864, 64_001);

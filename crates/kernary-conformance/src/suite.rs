@@ -1,0 +1,192 @@
+//! Selects cases, builds them and runs them.
+
+use std::sync::mpsc;
+
+use kernary_core::backend::KernelDef;
+use kernary_core::{Device, Error, Result, Support, Target};
+use rayon::prelude::*;
+
+use crate::case::Case;
+use crate::ops::{self, OpSuite};
+use crate::trial::Trial;
+use crate::{Outcome, Progress, Report, Tier, Verdict};
+
+/// Runs the cases of `tier` on every kernel of `device` that accepts them, after building them in parallel.
+///
+/// `filter` is words that must each occur in a case's line, from the start of a name or number: `rms_norm f16`,
+/// or the whole line of a failure. An empty one selects everything, and then also checks that every op has
+/// an oracle and every kernel a case. One that selects nothing is an error.
+pub fn run(
+    device: &Device,
+    tier: Tier,
+    filter: &str,
+    mut progress: impl FnMut(Progress<'_>),
+) -> Result<Report> {
+    let cases = select(tier, filter)?;
+    device.synchronize()?;
+    let mut report = Report::default();
+    let is_passed = |outcome: &Outcome| outcome.verdict == Verdict::Passed;
+    let built = build(device.target(), &cases, filter, |step| {
+        let outcomes: Vec<_> = step.outcomes.iter().filter(|outcome| !is_passed(outcome)).cloned().collect();
+        progress(Progress { outcomes: &outcomes, ..step });
+    });
+    report.outcomes.extend(built.iter().flatten().filter(|outcome| !is_passed(outcome)).cloned());
+
+    let jobs: Vec<_> = cases.iter().zip(&built).collect();
+    let mut done = 0;
+    // Faults belong to the device, so it runs one case at a time. Oracles are computed a batch ahead.
+    for batch in jobs.chunks(rayon::current_num_threads()) {
+        let trials: Vec<_> = batch.par_iter().map(|((suite, case), _)| Trial::new(suite, case)).collect();
+        for (trial, (_, built)) in trials.iter().zip(batch) {
+            let start = report.outcomes.len();
+            for outcome in built.iter().filter(|outcome| is_passed(outcome)) {
+                let verdict = shortage(device, trial.args.case)
+                    .unwrap_or_else(|| trial.run(device, outcome.kernel.unwrap_or_default()).0);
+                report.outcomes.push(Outcome { verdict, ..outcome.clone() });
+            }
+            done += 1;
+            // The first wait clears a fault that a failed case left behind.
+            let lost = device.synchronize().or_else(|_| device.synchronize()).err();
+            if let Some(error) = &lost {
+                let why = format!("is unusable, so {} more cases did not run: {error}", jobs.len() - done);
+                report.outcomes.push(Outcome::new(device.name(), None, Verdict::Failed(why)));
+            }
+            progress(Progress {
+                stage: "running",
+                done,
+                total: jobs.len(),
+                outcomes: &report.outcomes[start..],
+            });
+            if lost.is_some() {
+                return Ok(report);
+            }
+        }
+    }
+    Ok(report)
+}
+
+/// Builds the cases of `tier` for every kernel of `target` that accepts them, with no device.
+///
+/// The cases cover the sizes, dtypes, alignments and options by which kernels pick variants, so this compiles
+/// a covering set. Filters, refusals and unreached kernels are treated as in [`run`].
+pub fn compile(
+    target: &Target,
+    tier: Tier,
+    filter: &str,
+    progress: impl FnMut(Progress<'_>),
+) -> Result<Report> {
+    Ok(Report { outcomes: build(target, &select(tier, filter)?, filter, progress).concat() })
+}
+
+pub(crate) fn all_cases() -> Vec<(&'static OpSuite, Case)> {
+    ops::ALL.iter().flat_map(|&suite| (suite.cases)().into_iter().map(move |case| (suite, case))).collect()
+}
+
+fn select(tier: Tier, filter: &str) -> Result<Vec<(&'static OpSuite, Case)>> {
+    let matching = all_cases().into_iter().filter(|(_, case)| matches(&case.to_string(), filter));
+    let (selected, others): (Vec<_>, Vec<_>) = matching.partition(|(_, case)| tier.includes(case.tier));
+    if !selected.is_empty() {
+        return Ok(selected);
+    }
+    let hint = match others.iter().map(|(_, case)| case.tier).min() {
+        Some(other) => format!("the {other} tier has some"),
+        None => "use words from a case's line, such as `rms_norm bf16`".into(),
+    };
+    Err(Error::invalid("conformance", format!("no case of the {tier} tier matches {filter:?}; {hint}")))
+}
+
+fn matches(line: &str, filter: &str) -> bool {
+    let starts_word = |(at, _): (usize, &str)| !line[..at].ends_with(|before: char| before.is_alphanumeric());
+    filter.split_whitespace().all(|word| line.match_indices(word).any(starts_word))
+}
+
+pub(crate) fn query(target: &Target, case: &Case) -> Result<Support> {
+    target.query(case.described(target)?)
+}
+
+/// The outcomes of building each case, and last those of the checks on the suite's reach.
+fn build(
+    target: &Target,
+    cases: &[(&OpSuite, Case)],
+    filter: &str,
+    mut progress: impl FnMut(Progress<'_>),
+) -> Vec<Vec<Outcome>> {
+    let total = cases.len() + 1;
+    let mut built = vec![Vec::new(); total];
+    let (sender, receiver) = mpsc::channel();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            (0..total).into_par_iter().with_max_len(1).for_each(|position| {
+                let outcomes = match cases.get(position) {
+                    Some((_, case)) => build_case(target, case),
+                    None if filter.trim().is_empty() => gaps(target),
+                    None => Vec::new(),
+                };
+                // The receiver goes away only if `progress` panics.
+                let _ = sender.send((position, outcomes));
+            });
+        });
+        for (done, (position, outcomes)) in (1..).zip(receiver) {
+            progress(Progress { stage: "building", done, total, outcomes: &outcomes });
+            built[position] = outcomes;
+        }
+    });
+    built
+}
+
+fn build_case(target: &Target, case: &Case) -> Vec<Outcome> {
+    let line = case.to_string();
+    let support = match query(target, case) {
+        Ok(support) => support,
+        Err(error) => return vec![Outcome::new(line, None, Verdict::Failed(error.to_string()))],
+    };
+    if support.kernel().is_none() {
+        let verdict = if case.may_refuse { Verdict::Unsupported } else { Verdict::Failed };
+        return vec![Outcome::new(line, None, verdict(support.to_string()))];
+    }
+    let build = |&kernel: &&'static str| {
+        let built = case.described(target).and_then(|call| target.compile(call.using(kernel)));
+        Outcome::new(
+            &line,
+            Some(kernel),
+            built.map_or_else(|e| Verdict::Failed(e.to_string()), |()| Verdict::Passed),
+        )
+    };
+    support.accepted().iter().map(build).collect()
+}
+
+/// Ops with no oracle, and kernels that no case of any tier reaches.
+fn gaps(target: &Target) -> Vec<Outcome> {
+    let untested = kernary_core::ops::ALL.iter().filter(|op| ops::suite_of(op).is_none());
+    let untested = untested.map(|op| Outcome::new(op.name(), None, Verdict::Failed("has no oracle".into())));
+    let answers: Vec<_> = all_cases().iter().filter_map(|(_, case)| query(target, case).ok()).collect();
+    untested.chain(target.kernels().iter().filter_map(|kernel| unreached(kernel, &answers))).collect()
+}
+
+fn unreached(kernel: &KernelDef, answers: &[Support]) -> Option<Outcome> {
+    if answers.iter().any(|support| support.accepted().contains(&kernel.name())) {
+        return None;
+    }
+    let refusals =
+        answers.iter().flat_map(Support::refusals).filter(|refusal| refusal.kernel() == kernel.name());
+    let reasons: Vec<_> = refusals.map(|refusal| refusal.reason()).collect();
+    // One reason for every problem is a reason about the device.
+    let verdict = match reasons.first() {
+        Some(first) if reasons.iter().all(|reason| reason == first) => {
+            Verdict::Unsupported(format!("refuses everything here: it {first}"))
+        }
+        first => Verdict::Failed(format!("no case reaches it: it {}", first.unwrap_or(&"has no cases"))),
+    };
+    Some(Outcome::new(kernel.op().name(), Some(kernel.name()), verdict))
+}
+
+/// A huge case is not tried where it might get the process killed instead of an error.
+pub(crate) fn shortage(device: &Device, case: &Case) -> Option<Verdict> {
+    const ALWAYS_TRIED: u64 = 2 << 30;
+    let needed: u64 = case.specs().map(|(.., spec)| spec.layout.span_bytes() as u64).sum();
+    let fits =
+        needed <= ALWAYS_TRIED || device.info().memory_bytes.is_some_and(|total| needed <= total / 4 * 3);
+    (!fits).then(|| {
+        Verdict::Unsupported(format!("needs a device known to have {} GB", needed / 750_000_000 + 1))
+    })
+}
