@@ -1,1 +1,20 @@
 //! The code blocks of the README and the docs, run as doctests. The other tests are in `tests/`.
+//!
+//! A page with Rust in it must be listed below:
+//!
+//! ```
+//! use std::fs::{read_dir, read_to_string};
+//!
+//! // docs/ops.md runs with the `kernary` crate, whose docs include it.
+//! let listed = read_to_string("src/lib.rs")? + &read_to_string("../crates/kernary/src/lib.rs")?;
+//! let pages = read_dir("..")?.chain(read_dir("../docs")?).map(|entry| entry.unwrap().path());
+//! for page in pages.filter(|page| page.extension().is_some_and(|extension| extension == "md")) {
+//!     let is_listed = listed.contains(&format!("/{}\")]", page.file_name().unwrap().display()));
+//!     assert!(is_listed || !read_to_string(&page)?.contains("```rust"), "{page:?} is not listed");
+//! }
+//! # Ok::<(), std::io::Error>(())
+//! ```
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/optimizers.md")]
+mod optimizers {}

@@ -37,7 +37,7 @@ struct Options {
     #[arg(long)]
     device: Option<String>,
     /// How many batches to train on
-    #[arg(long, default_value_t = 500, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 400, value_parser = clap::value_parser!(u32).range(1..))]
     steps: u32,
 }
 
@@ -52,12 +52,12 @@ fn train(options: &Options, out: &mut impl Write) -> Result<()> {
     let mut rng = fastrand::Rng::with_seed(0);
     let mut model = Model::new(&dev, &mut rng)?;
 
-    // Matrices decay, and the norms' gains do not. Clipping sees the gradients of both groups.
+    // Matrices decay, strongly since the text is short, and gains do not. Clipping sees both groups.
     let config = LambConfig::optax().max_grad_norm(Some(1.0));
     let params = model.params();
     let size: usize = params.iter().map(|param| param.value.layout().len()).sum();
     let grouped = params.iter().map(|param| (&param.value, usize::from(param.value.shape().len() == 1)));
-    let mut lamb = Lamb::with_groups(&dev, grouped, &[config.weight_decay(0.1), config])?;
+    let mut lamb = Lamb::with_groups(&dev, grouped, &[config.weight_decay(0.5), config])?;
 
     writeln!(out, "device   {dev}")?;
     writeln!(out, "text     {corpus}")?;

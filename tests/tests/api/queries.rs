@@ -1,0 +1,63 @@
+//! Capability queries, on a device and on targets that are not present.
+
+use kernary::DType::{Bf16, E3m2, F16, F32, I64};
+use kernary::ops::{self, CrossEntropy, Fp6Gemm, Fp6Pack, RmsNorm};
+use kernary::{Error, Target};
+
+use crate::support::{device, layout};
+
+fn fp6_kernel(target: &Target) -> &'static str {
+    let packed = Fp6Pack::layout(target, layout(E3m2, &[4096, 4096])).unwrap();
+    let row = layout(F16, &[1, 4096]);
+    let support = target.query(Fp6Gemm::new(row, packed, layout(F32, &[4096]), row)).unwrap();
+    support.kernel().unwrap_or_else(|| panic!("{target:?}: {support}"))
+}
+
+#[test]
+fn every_named_target_answers_with_no_device() {
+    for name in ["cpu", "sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120"] {
+        assert!(kernary::target_names().contains(&name));
+        let target = kernary::target(name).unwrap();
+        for op in ops::ALL {
+            assert!(target.kernels().iter().any(|kernel| kernel.op() == *op), "{name} lacks {op:?}");
+        }
+        // 256 GiB of logits, which a query must not allocate.
+        let (logits, labels) = (layout(Bf16, &[1 << 20, 1 << 17]), layout(I64, &[1 << 20]));
+        let support = target.query(CrossEntropy::in_place(logits, labels, layout(F32, &[]))).unwrap();
+        assert!(
+            support.kernel().is_some_and(|kernel| kernel.starts_with("cross_entropy/")),
+            "{name}: {support}"
+        );
+        assert!(matches!(target.query(RmsNorm::new(logits, labels)), Err(Error::Invalid { .. })));
+    }
+}
+
+#[test]
+fn the_choice_depends_on_the_target() {
+    let [old, new] = ["sm_75", " SM90 "].map(|name| fp6_kernel(&kernary::target(name).unwrap()));
+    assert_ne!(old, new, "tensor cores start at sm_80");
+    assert!(kernary::target("sm_9").unwrap_err().to_string().contains("sm_90"));
+}
+
+#[test]
+fn a_query_agrees_with_a_run() {
+    let dev = device();
+    let (x, mut y) = (dev.blank(F16, &[8, 8]), dev.blank(F16, &[8, 8]));
+    let support = dev.query(RmsNorm::new(x.layout(), y.layout())).unwrap();
+    assert_eq!(support.kernel(), Some(dev.plan(RmsNorm::new(&x, &mut y)).unwrap().kernel()));
+
+    let columns = x.view().transpose(0, 1).unwrap();
+    let support = dev.query(RmsNorm::new(columns.layout(), y.layout())).unwrap();
+    assert!(support.kernel().is_none() && !support.refusals().is_empty());
+    let reasons: Vec<_> = support.refusals().iter().map(|refusal| refusal.reason()).collect();
+    dev.rejects(dev.run(RmsNorm::new(columns, &mut y)), &reasons);
+}
+
+#[test]
+fn best_open_and_probe_share_their_devices() {
+    let dev = device();
+    assert_eq!(kernary::open(&dev.name().to_uppercase()).unwrap(), *dev);
+    let probes = kernary::probe();
+    assert!(probes.iter().any(|probe| probe.devices.contains(&dev)));
+    assert!(probes.iter().all(|probe| !probe.devices.is_empty() || !probe.errors.is_empty()));
+}
