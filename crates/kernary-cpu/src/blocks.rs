@@ -21,6 +21,12 @@ pub(crate) static ZEROS: Block = Block([-0.0; BLOCK]);
 #[repr(align(64))]
 pub(crate) struct Block([f32; BLOCK]);
 
+impl Default for Block {
+    fn default() -> Self {
+        Self([0.0; BLOCK])
+    }
+}
+
 /// A block that costs nothing until it is used.
 #[derive(Default)]
 pub(crate) struct Buffer(Option<Block>);
@@ -28,7 +34,7 @@ pub(crate) struct Buffer(Option<Block>);
 impl Buffer {
     #[inline]
     pub(crate) fn first(&mut self, len: usize) -> &mut [f32] {
-        &mut self.0.get_or_insert_with(|| Block([0.0; BLOCK])).0[..len]
+        &mut self.0.get_or_insert_default().0[..len]
     }
 }
 

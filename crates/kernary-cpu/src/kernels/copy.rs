@@ -8,13 +8,16 @@ use kernary_core::ops::copy::{DST, OP, SRC};
 use kernary_core::{Layout, Result};
 
 use super::{CpuKernel, Needs};
-use crate::blocks::{Reader, blocks, store};
+use crate::blocks::{Reader, blocks, pieces, store};
 use crate::operands::{Matrix, Operands, Tile};
 use crate::parallel::{self, GRAIN};
 use crate::simd::Isa;
 
 pub(super) static KERNEL: CpuKernel =
     CpuKernel { name: "copy/tiles", op: &OP, slots: &[SRC, DST], accept: |_| Ok(Needs::default()), run };
+
+/// The side of the squares in which a source with strided rows is read.
+const SQUARE: usize = 32;
 
 fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     let [src, dst] = [SRC, DST].map(|slot| operands.problem.layout(slot));
@@ -31,12 +34,12 @@ fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
             &mut operands.planes(SRC, dims).zip(operands.planes_mut(DST, dims))
         };
     let tasks = planes.flat_map(|(src, dst)| {
-        let width = if src.has_dense_rows() { GRAIN } else { 32 };
+        let width = if src.has_dense_rows() { GRAIN } else { SQUARE };
         dst.split([parallel::rows_per_task(width.min(src.width())), width]).map(move |dst| (src, dst))
     });
     parallel::for_each(dst.len(), tasks, |(src, mut dst)| {
         if src.dtype() == dst.dtype() {
-            return dst.rows().for_each(|row| copy_row(src, row, &mut dst, row));
+            return copy_bits(src.part(dst.rows(), dst.cols()), dst);
         }
         let mut src = Reader::new(isa, src);
         for row in dst.rows() {
@@ -56,20 +59,37 @@ fn plane_dims(src: &Layout, dst: &Layout) -> [usize; 2] {
     [long.filter(|&dim| dim != cols).min_by_key(|&dim| src.strides()[dim]).unwrap_or(rank + 1), cols]
 }
 
-/// Copies the bits of a row of `src` to a row of `dst`, over the columns of `dst`.
-pub(super) fn copy_row(src: Matrix<'_>, from: usize, dst: &mut Tile<'_>, to: usize) {
-    fn copy<T: Pod>(src: Matrix<'_>, from: usize, dst: &mut Tile<'_>, to: usize) {
-        if src.has_dense_rows() && dst.has_dense_rows() {
-            let values = src.row::<T>(from, dst.cols());
-            dst.row_mut(to, dst.cols()).copy_from_slice(values);
-        } else {
-            dst.set(to, dst.cols(), src.elements::<T>(from, dst.cols()));
-        }
-    }
+/// Copies `src` to a tile of the same shape and dtype, no wider than [`SQUARE`] unless its rows are dense.
+pub(super) fn copy_bits(src: Matrix<'_>, dst: Tile<'_>) {
     match src.dtype().size() {
-        1 => copy::<u8>(src, from, dst, to),
-        2 => copy::<u16>(src, from, dst, to),
-        4 => copy::<u32>(src, from, dst, to),
-        _ => copy::<u64>(src, from, dst, to),
+        1 => copy_as::<u8>(src, dst),
+        2 => copy_as::<u16>(src, dst),
+        4 => copy_as::<u32>(src, dst),
+        _ => copy_as::<u64>(src, dst),
+    }
+}
+
+fn copy_as<T: Pod>(src: Matrix<'_>, mut dst: Tile<'_>) {
+    let (top, cols) = (dst.rows().start, dst.cols());
+    if src.has_dense_rows() {
+        for row in 0..src.height() {
+            let values = src.row::<T>(row, 0..src.width());
+            match dst.has_dense_rows() {
+                true => dst.row_mut(top + row, cols.clone()).copy_from_slice(values),
+                false => dst.set(top + row, cols.clone(), values.iter().copied()),
+            }
+        }
+        return;
+    }
+    // Through a buffer, because lines a power of two apart evict each other before they are used up.
+    let (columns, mut square) = (src.transposed(), [[T::zeroed(); SQUARE]; SQUARE]);
+    for rows in pieces(0..src.height(), SQUARE) {
+        for col in 0..src.width() {
+            let column = columns.elements(col, rows.clone());
+            square.iter_mut().zip(column).for_each(|(line, value)| line[col] = value);
+        }
+        for (row, line) in rows.zip(&square) {
+            dst.set(top + row, cols.clone(), line.iter().copied());
+        }
     }
 }

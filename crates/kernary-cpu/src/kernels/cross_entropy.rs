@@ -15,7 +15,7 @@ use crate::blocks::{Buffer, ONES, Reader, Writer, blocks, pieces, sum_blocks};
 use crate::operands::{Indices, Matrix, Operands};
 use crate::parallel::{self, or_none};
 use crate::simd::math::{exp, tanh};
-use crate::simd::{self, Isa, Vector, vectorized};
+use crate::simd::{self, Isa, Vector, specialized, vectorized};
 
 pub(super) static KERNEL: CpuKernel = CpuKernel {
     name: "cross_entropy/rows",
@@ -111,9 +111,10 @@ impl Squash {
     /// `t`, and the slope of the cap there.
     #[inline(always)]
     fn apply<V: Vector>(self, x: V) -> (V, V) {
-        let Some(cap_slope) = self.cap_slope else { return (x, V::splat(1.0)) };
-        let (t, slope) = tanh(x * V::splat(cap_slope));
-        (x.if_below(V::splat(f32::MIN), x, t), slope)
+        match self.cap_slope {
+            Some(cap_slope) => tanh(x * V::splat(cap_slope)),
+            None => (x, V::splat(1.0)),
+        }
     }
 }
 
@@ -279,18 +280,18 @@ vectorized! {
 
     /// The sums of `exp(z − greatest z)` and of `weight · (peak − t)`.
     fn exponentials(squash: Squash, peak: f32, given: [&[f32]; 2]) -> [f32; 2] {
-        V::each(given, [], |[x, weight], []| {
+        specialized!(squash.cap_slope.is_some(), V::each(given, [], |[x, weight], []| {
             let depth = V::splat(peak) - squash.apply(x).0;
             [exp(depth * V::splat(-squash.unit)), weight * depth]
-        })
+        }))
     }
 
     /// The gradient away from the label: `factors` multiply each class's exponential and weight.
     fn differentiate(squash: Squash, peak: f32, factors: [f32; 2], given: [&[f32]; 2], gradient: &mut [f32]) {
-        V::each(given, [gradient], |[x, weight], [gradient]| {
+        specialized!(squash.cap_slope.is_some(), V::each(given, [gradient], |[x, weight], [gradient]| {
             let (t, slope) = squash.apply(x);
             let exponential = exp((t - V::splat(peak)) * V::splat(squash.unit));
             *gradient = slope * exponential.mul_add(V::splat(factors[0]), weight * V::splat(factors[1]));
-        });
+        }));
     }
 }

@@ -8,13 +8,15 @@ use crate::operands::{Operands, Tile};
 use crate::parallel::{self, GRAIN};
 use crate::simd::Isa;
 
+type Apply<'a, const I: usize, const O: usize> = dyn Fn([&[f32]; I], [&mut [f32]; O]) + Sync + 'a;
+
 /// Calls `apply` on matching blocks of tensors that have one shape and dense rows.
 pub(super) fn map<const I: usize, const O: usize>(
     isa: Isa,
     operands: &Operands<'_>,
     inputs: [Slot; I],
     outputs: [Slot; O],
-    apply: &(dyn Fn([&[f32]; I], [&mut [f32]; O]) + Sync),
+    apply: &Apply<'_, I, O>,
 ) {
     // Contiguous tensors are taken as one long row, so that narrow ones fill their vectors too.
     let flat = inputs.iter().chain(&outputs).all(|&slot| operands.problem.layout(slot).is_contiguous());

@@ -5,7 +5,7 @@
 use kernary_core::ops::{embedding as forward, embedding_backward as backward};
 use kernary_core::{Fault, FaultKind, Result};
 
-use super::copy::copy_row;
+use super::copy::copy_bits;
 use super::{CpuKernel, Needs, dense, index_below};
 use crate::blocks::{BLOCK, Reader, Writer, blocks};
 use crate::column_sums::{accumulate, round};
@@ -52,12 +52,13 @@ fn look_up(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     use forward::{INDICES, TABLE, Y};
     let (table, indices, y) = (operands.rows(TABLE), operands.indices(INDICES), operands.rows_mut(Y));
     let (positions, width) = (y.rows().len(), table.width());
-    parallel::for_each(y.len(), y.bands(rows_per_task(width)), |mut y| {
-        for position in y.rows() {
+    parallel::for_each(y.len(), y.bands(rows_per_task(width)), |y| {
+        for y in y.bands(1) {
+            let position = y.rows().start;
             match index_below(table.height(), indices.get(position)) {
-                Some(entry) => copy_row(table, entry, &mut y, position),
+                Some(entry) => copy_bits(table.part(entry..entry + 1, 0..width), y),
                 None => {
-                    let mut y = Writer::new(isa, y.reborrow());
+                    let mut y = Writer::new(isa, y);
                     blocks(0..width).for_each(|cols| y.put(position, cols, |values| values.fill(0.0)));
                 }
             }

@@ -99,7 +99,7 @@ impl<'a> Norm<'a> {
         } else {
             (0.0, 0.0, share * sum_blocks(0..width, |cols| simd::sum_of_squares(isa, x.get(row, cols)))[0])
         };
-        let inverse_deviation = (variance + self.eps).sqrt().recip() as f32;
+        let inverse_deviation = ((variance + self.eps) as f32).sqrt().recip();
         Statistics { mean, mean_residue: residue as f32, inverse_deviation }
     }
 

@@ -6,8 +6,6 @@
 
 use std::arch::x86_64::*;
 
-use bytemuck::cast;
-
 use super::{LANES, Vector, Words, operator};
 
 #[derive(Clone, Copy)]
@@ -21,6 +19,15 @@ macro_rules! registers {
     ($intrinsics:expr) => {
         // SAFETY: this module's types are used only where its features have been detected.
         unsafe { $intrinsics }
+    };
+}
+
+/// Reads registers as other registers or as an array. `bytemuck::cast` would leave checks in every inner
+/// loop of a build with debug assertions.
+macro_rules! cast {
+    ($value:expr, $from:ty => $to:ty) => {
+        // SAFETY: this is used between integers, floats and vectors of them, for which any bits are valid.
+        unsafe { std::mem::transmute::<$from, $to>($value) }
     };
 }
 
@@ -45,7 +52,8 @@ operator!(Halves: BitOr::bitor, |a, b| Self(registers!(_mm256_or_si256(a.0, b.0)
 #[target_feature(enable = "avx2")]
 fn first_lanes(count: usize) -> [__m256i; 2] {
     let count = _mm256_set1_epi32(count.min(LANES) as i32);
-    let [low, high] = cast([0i32, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15]);
+    let (low, high) =
+        (_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), _mm256_setr_epi32(8, 9, 10, 11, 12, 13, 14, 15));
     [_mm256_cmpgt_epi32(count, low), _mm256_cmpgt_epi32(count, high)]
 }
 
@@ -78,12 +86,12 @@ impl Halves {
 impl Words for Halves {
     #[inline(always)]
     fn from_array(words: [u16; LANES]) -> Self {
-        Self(cast(words))
+        Self(cast!(words, [u16; LANES] => __m256i))
     }
 
     #[inline(always)]
     fn to_array(self) -> [u16; LANES] {
-        cast(self.0)
+        cast!(self.0, __m256i => [u16; LANES])
     }
 
     #[inline(always)]
@@ -107,12 +115,12 @@ impl Vector for Floats {
 
     #[inline(always)]
     fn from_array(lanes: [f32; LANES]) -> Self {
-        Self(cast(lanes))
+        Self(cast!(lanes, [f32; LANES] => [__m256; 2]))
     }
 
     #[inline(always)]
     fn to_array(self) -> [f32; LANES] {
-        cast(self.0)
+        cast!(self.0, [__m256; 2] => [f32; LANES])
     }
 
     #[inline(always)]
@@ -192,8 +200,9 @@ impl Vector for Floats {
 
     #[inline(always)]
     fn shift_left(self, bits: u32) -> Self {
-        let [low, high]: [__m256i; 2] = cast(self.0);
+        let [low, high] = cast!(self.0, [__m256; 2] => [__m256i; 2]);
         let bits = registers!(_mm_cvtsi32_si128(bits.cast_signed()));
-        Self(cast(registers!([_mm256_sll_epi32(low, bits), _mm256_sll_epi32(high, bits)])))
+        let shifted = registers!([_mm256_sll_epi32(low, bits), _mm256_sll_epi32(high, bits)]);
+        Self(cast!(shifted, [__m256i; 2] => [__m256; 2]))
     }
 }

@@ -74,6 +74,15 @@ macro_rules! vectorized {
 }
 pub(crate) use vectorized;
 
+/// Compiles a loop once for each value of a condition that it tests, so that the cheap case does not lose its
+/// registers to the dear one.
+macro_rules! specialized {
+    ($condition:expr, $body:expr) => {
+        if $condition { $body } else { $body }
+    };
+}
+pub(crate) use specialized;
+
 /// Implements an operator lane by lane.
 macro_rules! operator {
     ($type:ty: $trait:ident::$method:ident, |$a:ident, $b:ident| $body:expr) => {

@@ -149,7 +149,7 @@ fn add_products<V: Vector, const ROWS: usize, const CHAINS: usize>(
     }
     for row in 0..ROWS {
         for sum in sums[row] {
-            *totals[row] = (V::from_array(*totals[row]) + sum).to_array();
+            *totals[row] = sum.mul_add(packing::unit(format), V::from_array(*totals[row])).to_array();
         }
     }
 }
@@ -167,7 +167,8 @@ vectorized! {
     fn decode_panel(format: Format, cells: &[Cell], values: &mut [f32], stride: usize) {
         for (at, cell) in cells.iter().enumerate() {
             for (col, column) in packing::columns(cell).into_iter().enumerate() {
-                packing::decode::<V>(format, column).store(&mut values[(at * CELL_DEPTH + col) * stride..][..LANES]);
+                let weights = packing::decode::<V>(format, column) * packing::unit(format);
+                weights.store(&mut values[(at * CELL_DEPTH + col) * stride..][..LANES]);
             }
         }
     }

@@ -73,7 +73,7 @@ pub(super) fn columns<W: Words>(cell: &Cell) -> [W; CELL_DEPTH] {
     [a, a.shift_left(6), b, b.shift_left(6), c, c.shift_left(6), d, d.shift_left(6)]
 }
 
-/// The values of one of a cell's [`columns`].
+/// The values of one of a cell's [`columns`], divided by [`unit`].
 ///
 /// With its sign in place and its exponent at the low end of f16's, a code reads as its value times a power of
 /// two, subnormals included.
@@ -81,5 +81,11 @@ pub(super) fn columns<W: Words>(cell: &Cell) -> [W; CELL_DEPTH] {
 pub(super) fn decode<V: Vector>(format: Format, column: V::Words) -> V {
     let gap = format.mantissa_bits;
     let bits = column.shift_right_signed(gap) & Words::splat(1 << 15 | 31 << (10 - gap));
-    V::from_f16(bits) * V::splat(power_of_two(15 - format.bias.cast_signed()))
+    V::from_f16(bits)
+}
+
+/// The power of two that [`decode`] leaves out, so that a sum of products can be multiplied by it once.
+#[inline(always)]
+pub(super) fn unit<V: Vector>(format: Format) -> V {
+    V::splat(power_of_two(15 - format.bias.cast_signed()))
 }

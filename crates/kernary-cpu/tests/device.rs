@@ -1,0 +1,100 @@
+//! What the CPU promises beyond conformance.
+
+use kernary_core::backend::Stream;
+use kernary_core::ops::{
+    CopyInto, CrossEntropy, EmbeddingBackward, Fp6Gemm, Fp6Pack, Fp6Quantize, Fp6Unpack, Gemm, GradNorm,
+    Lamb, LayerNormBackward, Swiglu,
+};
+use kernary_core::{DType, Device, Error, Layout, Result, Tensor};
+
+const SHAPE: [usize; 2] = [1100, 515];
+
+fn with_threads<R: Send>(threads: usize, work: impl FnOnce() -> R + Send) -> R {
+    rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(work)
+}
+
+fn zeros(cpu: &Device, dtype: DType, shape: &[usize]) -> Tensor {
+    cpu.zeros(Layout::new(dtype, shape).unwrap()).unwrap()
+}
+
+/// The bits of every kind of reduction, on tensors large enough to be shared among threads.
+fn reductions() -> Result<Vec<Vec<u32>>> {
+    let (cpu, [rows, cols]) = (kernary_cpu::open()?, SHAPE);
+    let floats = |shape: &[usize]| zeros(&cpu, DType::F32, shape);
+    let values: Vec<_> = (0..rows * cols).map(|at| (at as f32).sin()).collect();
+    let labels: Vec<_> = (0..rows).map(|row| (row * row % cols) as i32).collect();
+    let (x, labels) = (cpu.upload(&values, &SHAPE)?, cpu.upload(&labels, &[rows])?);
+
+    let [mut dlogits, mut dx, mut p, mut m, mut v] = [(); 5].map(|()| floats(&SHAPE));
+    let [mut dbias, mut dtable, mut gram] = [&[cols][..], &[cols, cols], &[cols, cols]].map(floats);
+    let [mut loss, mut norm, mut scales] = [&[][..], &[], &[rows]].map(floats);
+    cpu.run(CrossEntropy::new(&x, &labels, &mut loss).dlogits(&mut dlogits))?;
+    cpu.run(LayerNormBackward::new(&x, &dlogits, &mut dx).dbias(&mut dbias))?;
+    cpu.run(EmbeddingBackward::new(&dx, &labels, &mut dtable))?;
+    cpu.run(Gemm::new(x.view().transpose(0, 1)?, &dx, &mut gram))?;
+    cpu.run(GradNorm::new([&x, &dx], &mut norm))?;
+    cpu.run(CopyInto::new(&x, &mut p))?;
+    cpu.run(Lamb::new([&mut p], [&dx], [&mut m], [&mut v], &mut zeros(&cpu, DType::I64, &[])))?;
+
+    let mut codes = zeros(&cpu, DType::E3m2, &SHAPE);
+    let mut packed = cpu.zeros(Fp6Pack::layout(cpu.target(), codes.layout())?)?;
+    cpu.run(Fp6Quantize::new(&x, &mut codes, &mut scales))?;
+    cpu.run(Fp6Pack::new(&codes, &mut packed))?;
+    let [mut few, mut many] = [9, 200].map(|batch| floats(&[batch, rows]));
+    for y in [&mut few, &mut many] {
+        cpu.run(Fp6Gemm::new(x.view().narrow(0, 0, y.shape()[0])?, &packed, &scales, y))?;
+    }
+
+    let bits = |tensor: &Tensor| Ok(cpu.download(tensor)?.into_iter().map(f32::to_bits).collect());
+    [loss, dbias, dtable, gram, norm, p, few, many].iter().map(bits).collect()
+}
+
+#[test]
+fn results_do_not_depend_on_the_number_of_threads() {
+    let alone = with_threads(1, reductions).unwrap();
+    assert!(alone.iter().flatten().all(|&bits| f32::from_bits(bits).is_finite()));
+    for threads in [2, 7] {
+        assert!(with_threads(threads, reductions).unwrap() == alone, "{threads} threads differ from one");
+    }
+}
+
+#[test]
+fn the_lowest_row_of_the_first_faulty_call_is_reported_once() -> Result<()> {
+    let cpu = kernary_cpu::open()?;
+    let (mut codes, mut scales) = (zeros(&cpu, DType::E2m3, &SHAPE), zeros(&cpu, DType::F32, &SHAPE[..1]));
+    for first_bad_row in [300, 5] {
+        let mut weight = vec![1.0; SHAPE[0] * SHAPE[1]];
+        weight[first_bad_row * SHAPE[1]..].fill(f32::NAN);
+        let weight = cpu.upload(&weight, &SHAPE)?;
+        with_threads(4, || cpu.run(Fp6Quantize::new(&weight, &mut codes, &mut scales)))?;
+    }
+    assert!(matches!(cpu.synchronize(), Err(Error::Fault(fault)) if fault.row() == 300));
+    cpu.synchronize()
+}
+
+#[test]
+fn countless_empty_rows_take_no_time() -> Result<()> {
+    let (cpu, rows) = (kernary_cpu::open()?, usize::MAX >> 8);
+    let [x, mut y] = [(); 2].map(|()| zeros(&cpu, DType::F32, &[rows, 0]));
+    cpu.run(Swiglu::new(&x, &x, &mut y))?;
+    cpu.run(LayerNormBackward::new(&x, &x, &mut y).dbias(&mut zeros(&cpu, DType::F32, &[0])))?;
+    cpu.run(Gemm::new(&x, &zeros(&cpu, DType::F32, &[0, 0]), &mut y))?;
+    cpu.run(CopyInto::new(&x, &mut y))?;
+
+    let mut codes = zeros(&cpu, DType::E3m2, &[rows, 0]);
+    let mut packed = cpu.zeros(Fp6Pack::layout(cpu.target(), codes.layout())?)?;
+    cpu.run(Fp6Pack::new(&codes, &mut packed))?;
+    cpu.run(Fp6Unpack::new(&packed, &mut codes))?;
+    cpu.synchronize()
+}
+
+#[test]
+#[allow(unsafe_code, reason = "only a plan can name a stream")]
+fn a_foreign_stream_is_an_error() -> Result<()> {
+    let cpu = kernary_cpu::open()?;
+    let [x, mut y] = [(); 2].map(|()| zeros(&cpu, DType::F32, &[1]));
+    // SAFETY: both tensors are alive and not in use, and the CPU never uses a stream's handle.
+    let launched = unsafe { cpu.plan(CopyInto::new(&x, &mut y))?.launch(Stream::Raw(0), None) };
+    assert!(launched.unwrap_err().to_string().contains("must be `Stream::Own`"));
+    Ok(())
+}
