@@ -250,7 +250,8 @@ impl<'a> Session<'a> {
 fn describe(timing: &Timing, share: Option<(&str, f64)>) -> String {
     let Timing { us, cost, .. } = timing;
     let rate = match share {
-        Some(("gemm", _)) => format!("{:.2} TF/s", cost.flops / us / 1e6),
+        Some(("gemm", _)) if cost.flops / us < 1e6 => format!("{:.1} GFLOP/s", cost.flops / us / 1e3),
+        Some(("gemm", _)) => format!("{:.1} TFLOP/s", cost.flops / us / 1e6),
         _ => format!("{:.1} GB/s", cost.bytes / us / 1e3),
     };
     let share = share.map_or("-".into(), |(limit, share)| format!("{:.0}% of {limit}", share * 100.0));

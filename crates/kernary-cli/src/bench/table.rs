@@ -241,7 +241,7 @@ fn grad_norm(w: &mut Workload<'_>) -> Result<Cost> {
     let sizes = parameter_sizes(w)?;
     let bytes = sizes.iter().map(|&size| w.bytes(&[size])).sum();
     let mut norm = w.zeros(F32, &[])?;
-    w.repeat(sets_beyond_cache(bytes), |w, _| {
+    w.repeat(sets_beyond_cache(bytes).min(MAX_TENSORS / sizes.len()), |w, _| {
         let grads = sizes.iter().map(|&size| w.input(&[size])).collect::<Result<Vec<_>>>()?;
         w.call(GradNorm::new(grads, norm.view_mut()))
     })?;
