@@ -34,7 +34,7 @@ pub(crate) struct Case {
     pub(crate) may_refuse: bool,
     pub(crate) tensors: Vec<(Slot, Vec<Spec>)>,
     pub(crate) settings: Vec<(Slot, Setting)>,
-    name: Option<&'static str>,
+    pub(crate) name: Option<&'static str>,
 }
 
 pub(crate) fn is_written(slot: Slot) -> bool {

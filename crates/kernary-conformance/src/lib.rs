@@ -28,6 +28,8 @@ mod report;
 mod spec;
 mod suite;
 mod support;
+#[cfg(test)]
+mod tests;
 mod tier;
 mod trial;
 

@@ -1,0 +1,187 @@
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use kernary_core::backend::{Frame, KernelDef, Problem, SlotKind};
+use kernary_core::ops::rms_norm::*;
+use kernary_core::ops::{cross_entropy, embedding};
+use kernary_core::{Call, Device, Refusal, Result, View, ViewMut};
+
+use super::stand_in::{SCRATCH_BYTES, bytes, device, kernel};
+use crate::{Report, Tier, Verdict, compile, replay, run, save_failures};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Bug {
+    None,
+    DroppedTail,
+    WritePastEnd,
+    WrongEpsilon,
+    WrongCasting,
+    ChangedInput,
+    ScratchOverrun,
+    ScratchAssumedZero,
+    Unrepeatable,
+}
+
+/// The same call for the CPU's own kernels.
+fn forward<'a>(cpu: &'a Device, problem: &Problem, frame: &Frame<'_>) -> Result<Call<'a>> {
+    let mut call = Call::new(problem.op());
+    for &slot in problem.op().slots().iter().filter(|slot| problem.has(**slot)) {
+        let (address, layout) = (frame.mem(slot).address(), problem.optional(slot));
+        call = match (slot.kind(), layout) {
+            // SAFETY: a launch's frame holds live memory with its problem's layouts.
+            (_, Some(layout)) => unsafe {
+                match crate::case::is_written(slot) {
+                    true => call.output(slot, ViewMut::from_raw(cpu, address, layout)?),
+                    false => call.input(slot, View::from_raw(cpu, address, layout)?),
+                }
+            },
+            (SlotKind::Scalar(..), _) => call.scalar(slot, frame.scalar(slot)),
+            _ => call.integer(slot, problem.integer(slot)),
+        };
+    }
+    Ok(call)
+}
+
+fn rms_norm_with(bug: Bug) -> Device {
+    let (cpu, is_odd_run) = (kernary_cpu::open().unwrap(), Arc::new(AtomicBool::new(false)));
+    let host = cpu.clone();
+    let launch = move |problem: &Problem, frame: &Frame<'_>| {
+        let (call, y) = (forward(&cpu, problem, frame)?, problem.layout(Y));
+        let (span, size) = (y.span_bytes(), y.dtype().size());
+        // SAFETY: `y` and the scratch have guard bytes after them, and no slice outlives its statement.
+        let memory = |mem, len| unsafe { bytes(mem, len) };
+        let tail = || memory(frame.mem(Y).advance(span - size), size);
+        let before = tail().to_vec();
+        cpu.run(match bug {
+            Bug::WrongEpsilon => call.scalar(EPS, 1e-5),
+            Bug::WrongCasting => call.choice(CASTING, "gemma"),
+            _ => call,
+        })?;
+        match bug {
+            Bug::DroppedTail => tail().copy_from_slice(&before),
+            Bug::WritePastEnd => memory(frame.mem(Y).advance(span), size).fill(0xff),
+            Bug::ChangedInput => memory(frame.mem(X), 1)[0] ^= 1,
+            Bug::ScratchOverrun => memory(frame.scratch(), SCRATCH_BYTES + 1).fill(0),
+            Bug::ScratchAssumedZero => tail()[size - 1] ^= memory(frame.scratch(), 1)[0],
+            Bug::Unrepeatable => tail()[0] ^= u8::from(is_odd_run.fetch_xor(true, Ordering::Relaxed)),
+            _ => {}
+        }
+        Ok(())
+    };
+    device(&host, vec![kernel(&OP, launch)])
+}
+
+/// Strided cases, but none that the CPU refuses or that is empty.
+fn run_rows(device: &Device, dtype: &str) -> Report {
+    run(device, Tier::Quick, &format!("rms_norm y={dtype}[4,275]"), |_| {}).unwrap()
+}
+
+fn failure(report: &Report) -> String {
+    report.failures().next().expect("the suite fails").to_string()
+}
+
+#[test]
+fn the_stand_in_passes_without_a_bug() {
+    for dtype in ["f32", "f16", "bf16"] {
+        let report = run_rows(&rms_norm_with(Bug::None), dtype);
+        assert_eq!((report.passed(), report.failed()), (1, 0), "{:?}", report.outcomes());
+    }
+}
+
+#[test]
+fn each_bug_fails_in_every_dtype_with_its_own_message() {
+    for (bug, message) in [
+        (Bug::DroppedTail, "`y`[3, 274] is NaN"),
+        (Bug::WritePastEnd, "0 bytes past the end of `y`"),
+        (Bug::ChangedInput, "0 elements into the memory of `x`"),
+        (Bug::ScratchOverrun, "outside its 16 bytes of scratch"),
+        (Bug::ScratchAssumedZero, "`y`[3, 274]"),
+        (Bug::Unrepeatable, "a second run gave other bits"),
+    ] {
+        for dtype in ["f32", "f16", "bf16"] {
+            let found = failure(&run_rows(&rms_norm_with(bug), dtype));
+            assert!(found.contains(message), "{bug:?}: {found}");
+        }
+    }
+}
+
+#[test]
+fn a_wrong_epsilon_or_casting_fails() {
+    for (bug, dtypes) in
+        [(Bug::WrongEpsilon, ["f32", "f16", "bf16"].as_slice()), (Bug::WrongCasting, &["f16", "bf16"])]
+    {
+        for dtype in dtypes {
+            let filter = format!("rms_norm y={dtype}[3,");
+            assert!(run(&rms_norm_with(Bug::None), Tier::Quick, &filter, |_| {}).unwrap().is_success());
+            let found = failure(&run(&rms_norm_with(bug), Tier::Quick, &filter, |_| {}).unwrap());
+            assert!(found.contains("but must be"), "{bug:?}: {found}");
+        }
+    }
+}
+
+#[test]
+fn a_fault_that_goes_unreported_fails() {
+    let cpu = kernary_cpu::open().unwrap();
+    let silent = |op| {
+        let cpu = cpu.clone();
+        kernel(op, move |problem, frame| cpu.run(forward(&cpu, problem, frame)?))
+    };
+    let device = device(&cpu, vec![silent(&cross_entropy::OP), silent(&embedding::OP)]);
+    for filter in ["pitfall-bad-label", "bad-index y="] {
+        let report = run(&device, Tier::Quick, filter, |_| {}).unwrap();
+        assert!(report.passed() == 0 && failure(&report).contains("did not report"), "{}", failure(&report));
+    }
+}
+
+#[test]
+fn a_failure_is_found_again_by_its_line_and_by_its_case_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("failures.safetensors");
+    for bug in [Bug::DroppedTail, Bug::WritePastEnd] {
+        let (broken, dtype) = (rms_norm_with(bug), "bf16");
+        let report = run_rows(&broken, dtype);
+        let first = &report.outcomes()[0];
+        assert_eq!(failure(&run(&broken, Tier::Quick, &first.case, |_| {}).unwrap()), failure(&report));
+
+        assert_eq!(save_failures(&report, &path).unwrap(), 1);
+        assert_eq!(replay(&broken, &path, None, |_| {}).unwrap().outcomes()[0].verdict, first.verdict);
+        assert_eq!(replay(&kernary_cpu::open().unwrap(), &path, None, |_| {}).unwrap().passed(), 1);
+    }
+}
+
+#[test]
+fn every_quick_case_survives_a_case_file() {
+    let (cpu, folder) = (kernary_cpu::open().unwrap(), tempfile::tempdir().unwrap());
+    let [saved, out] = ["saved", "out"].map(|name| folder.path().join(name));
+    let mut report = compile(cpu.target(), Tier::Quick, "", |_| {}).unwrap();
+    report.outcomes.retain(|outcome| outcome.verdict == Verdict::Passed);
+    report.outcomes.iter_mut().for_each(|outcome| outcome.verdict = Verdict::Failed(String::new()));
+    let count = save_failures(&report, &saved).unwrap();
+    assert_eq!(count, report.failed());
+    for (file, out) in [(&saved, Some(out.as_path())), (&out, None)] {
+        let replayed = replay(&cpu, file, out, |_| {}).unwrap();
+        let others: Vec<_> =
+            replayed.outcomes().iter().filter(|outcome| outcome.verdict != Verdict::Passed).collect();
+        assert_eq!(replayed.passed(), count, "{others:#?}");
+    }
+}
+
+#[test]
+fn refusals_and_unreached_kernels_fail_unless_they_are_excused() {
+    let refusing = |name, reason: fn(&Problem) -> String| {
+        KernelDef::new(name, &OP, OP.slots(), move |problem| Err(Refusal::new(reason(problem))))
+    };
+    let kernels = vec![
+        refusing("rms_norm/newer", |_| "needs a newer card".into()),
+        refusing("rms_norm/fussy", |problem| format!("needs a width of 12345, got {}", problem.layout(X))),
+    ];
+    let device = device(&kernary_cpu::open().unwrap(), kernels);
+    let report = run(&device, Tier::Quick, "", |_| {}).unwrap();
+    let verdict = |matches: &dyn Fn(&crate::Outcome) -> bool| {
+        report.outcomes().iter().find(|o| matches(o)).unwrap().to_string()
+    };
+    assert!(verdict(&|o| o.kernel == Some("rms_norm/newer")).contains("refuses everything here"));
+    assert!(verdict(&|o| o.kernel == Some("rms_norm/fussy")).starts_with("FAILED"));
+    assert!(verdict(&|o| o.case.starts_with("rms_norm x=f32[3,1]")).starts_with("FAILED"));
+    assert!(verdict(&|o| o.case.starts_with("rms_norm x=bf16[5,128]/1,5")).starts_with("unsupported"));
+}
