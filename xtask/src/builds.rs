@@ -59,10 +59,9 @@ fn each_feature() -> Result<()> {
     let features = workspace.library()?.features.keys().filter(|feature| *feature != "default");
     for feature in [""].into_iter().chain(features.map(String::as_str)) {
         println!("features: [{feature}]");
-        workspace
-            .side_cargo("build --package kernary --no-default-features --features")
-            .arg(feature)
-            .run()?;
+        let mut build = workspace.side_cargo("build --package kernary --no-default-features --features");
+        // Without `pin-cudarc`, the user must pick cudarc's CUDA version.
+        build.arg(feature).env("CUDARC_CUDA_VERSION", "13000").run()?;
     }
     Ok(())
 }
@@ -79,5 +78,5 @@ fn unknown_nvcc() -> Result<()> {
     let path = env::join_paths([folder.path().into()].into_iter().chain(env::split_paths(&inherited)))?;
     // Cargo does not run a build script again just because PATH changed.
     workspace.side_cargo("clean --package cudarc").run()?;
-    workspace.side_cargo("build --package kernary").env("PATH", path).run()
+    workspace.side_cargo("build --package kernary").env("PATH", path).env_remove("CUDARC_CUDA_VERSION").run()
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use crate::checklist::Checklist;
 use crate::process::{self, Run, cargo, command};
@@ -18,13 +18,16 @@ pub struct Args {
     /// Fail if a check cannot run for want of anything but a GPU
     #[arg(long)]
     strict: bool,
+    /// Run only the checks with this text in their names, such as `answers` or `sm_90`
+    #[arg(long, value_name = "TEXT")]
+    only: Option<String>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut list = Checklist::new(args.strict);
+    let mut list = Checklist::new(args.strict, args.only.as_deref().unwrap_or_default());
     lint(&mut list);
     list.check("tests and doctests", || cargo("test --workspace --no-fail-fast").run());
-    if let Some((program, train, machine)) = list.check("build the program and the example", build) {
+    if let Some((program, train, machine)) = list.prepare("build the program and the example", build) {
         let tier = if args.full { "full" } else { "quick" };
         list.check("docs/support.md is current", || support::check(&program));
         for backend in &machine.backends {
@@ -68,7 +71,7 @@ fn test_devices(list: &mut Checklist, program: &Program, train: &Path, backend: 
     let all_of = |name: &str| format!("the {tier} tier, the recorded answers and training on {name}");
     for error in &backend.errors {
         if backend.name == "cpu" {
-            list.check(&all_of("cpu"), || Err::<(), _>(anyhow::anyhow!("{error}")));
+            list.check(&all_of("cpu"), || bail!("{error}"));
         } else {
             list.no_hardware(&all_of(&backend.name), error);
         }
@@ -119,8 +122,8 @@ fn find_hiprtc() -> Result<(), &'static str> {
 }
 
 fn compile_with_hiprtc() -> Result<()> {
-    let output = cold(&mut cargo("test --package kernary-cuda -- --ignored hiprtc"))?;
+    let output = cold(&mut cargo("test --package kernary-simt --test hiprtc -- --ignored"))?;
     let ran = |line: &str| line.starts_with("test result: ok.") && !line.contains(" 0 passed");
-    ensure!(output.lines().any(ran), "kernary-cuda has no ignored test with `hiprtc` in its name");
+    ensure!(output.lines().any(ran), "kernary-simt has no ignored test with `hiprtc` in its name");
     Ok(())
 }
