@@ -14,6 +14,7 @@ mod tests;
 
 use std::io::Write;
 use std::path::PathBuf;
+use std::process::ExitCode;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -41,8 +42,10 @@ struct Options {
     steps: u32,
 }
 
-fn main() -> Result<()> {
-    train(&Options::parse(), &mut std::io::stdout())
+fn main() -> ExitCode {
+    let Err(error) = train(&Options::parse(), &mut std::io::stdout()) else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
 }
 
 fn train(options: &Options, out: &mut impl Write) -> Result<()> {
