@@ -51,7 +51,7 @@ impl<'a> From<&'a Probe> for Backend<'a> {
     fn from(probe: &'a Probe) -> Self {
         let compiler = (probe.backend == "cuda").then(kernary_cuda::compiler).map(|found| Compiler {
             available: found.is_ok(),
-            description: found.unwrap_or_else(|error| error.to_string()),
+            description: found.map_or_else(|error| error.to_string(), |found| format!("NVRTC {found}")),
         });
         Self {
             name: probe.backend,
