@@ -168,9 +168,9 @@ impl<T: Into<Approx>> Add<T> for Approx {
 
     fn add(self, other: T) -> Self {
         let other = other.into();
-        // Relative to the operands, so that a kernel may multiply a bracket out.
-        let value = self.value + other.value;
-        computed(value, self.error + other.error + self.value.abs().min(other.value.abs()) * UNIT)
+        // A kernel that multiplies a bracket out rounds the operands, however small their sum.
+        let spread = self.value.abs().min(other.value.abs()) * UNIT;
+        computed(self.value + other.value, self.error + other.error + spread)
     }
 }
 

@@ -1,5 +1,6 @@
 //! The tensors of a case in one device buffer, with guard bytes in every gap.
 
+use std::iter::once;
 use std::ops::Range;
 
 use kernary_core::backend::Slot;
@@ -69,7 +70,7 @@ impl<'a> Arena<'a> {
             let block_bytes = layout.span_bytes() / spec.repeats;
             let sampled =
                 samples.iter().map(|block| lead + block * block_bytes..lead + (block + 1) * block_bytes);
-            for part in [0..lead].into_iter().chain(sampled).chain([end..bytes]) {
+            for part in once(0..lead).chain(sampled).chain(once(end..bytes)) {
                 match windows.last_mut() {
                     Some(last) if last.end == start + part.start => last.end = start + part.end,
                     _ => windows.push(start + part.start..start + part.end),

@@ -1,6 +1,6 @@
 //! What an oracle is given, and what it answers.
 
-use std::ops::Range;
+use std::collections::HashSet;
 
 use kernary_core::backend::{Slot, SlotKind};
 use kernary_core::{DType, Fault};
@@ -113,8 +113,8 @@ pub(crate) struct Expected {
     wants: Vec<(Slot, Vec<Want>)>,
     /// The device must report one of these, if there are any.
     pub(crate) faults: Vec<Fault>,
-    /// Elements that may hold anything.
-    pub(crate) unspecified: Vec<(Slot, Range<usize>)>,
+    /// Positions along the first dimension at which every output may hold anything.
+    pub(crate) unspecified_rows: HashSet<usize>,
 }
 
 impl Expected {
@@ -139,8 +139,8 @@ impl Expected {
         self.wants.iter().find(|(other, _)| *other == slot).and_then(|(_, wants)| wants.get(index))
     }
 
-    pub(crate) fn specifies(&self, slot: Slot, element: usize) -> bool {
-        !self.unspecified.iter().any(|(other, range)| *other == slot && range.contains(&element))
+    pub(crate) fn specifies(&self, output: &Array, element: usize) -> bool {
+        !self.unspecified_rows.contains(&(element / output.shape.iter().skip(1).product::<usize>()))
     }
 }
 

@@ -170,12 +170,14 @@ fn unreached(kernel: &KernelDef, answers: &[Support]) -> Option<Outcome> {
     let refusals =
         answers.iter().flat_map(Support::refusals).filter(|refusal| refusal.kernel() == kernel.name());
     let reasons: Vec<_> = refusals.map(|refusal| refusal.reason()).collect();
-    // One reason for every problem is a reason about the device.
-    let verdict = match reasons.first() {
-        Some(first) if reasons.iter().all(|reason| reason == first) => {
-            Verdict::Unsupported(format!("refuses everything here: it {first}"))
+    // A reason that is word for word the same for most problems is about the device, not about them.
+    let is_usual =
+        |reason: &&&str| 2 * reasons.iter().filter(|other| other == reason).count() > reasons.len();
+    let verdict = match (reasons.iter().find(is_usual), reasons.first()) {
+        (Some(usual), _) => Verdict::Unsupported(format!("refuses everything here: it {usual}")),
+        (None, first) => {
+            Verdict::Failed(format!("no case reaches it: it {}", first.unwrap_or(&"has no cases")))
         }
-        first => Verdict::Failed(format!("no case reaches it: it {}", first.unwrap_or(&"has no cases"))),
     };
     Some(Outcome::new(kernel.op().name(), Some(kernel.name()), verdict))
 }

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use kernary_core::backend::Stream;
-use kernary_core::{DType, Device, Error, Fault, Plan};
+use kernary_core::{DType, Device, Error, Fault};
 use rayon::prelude::*;
 
 use crate::Verdict;
@@ -76,7 +76,7 @@ impl<'a> Trial<'a> {
         self.check_same(device, &arena, &first, "a second run")?;
 
         arena.reset()?;
-        let mut graph = device.capture(vec![Plan::clone(&plan)])?;
+        let mut graph = device.capture(vec![plan])?;
         // SAFETY: the arena outlives the wait in `check_same`, and this thread alone uses it.
         unsafe { graph.replay()? };
         self.check_same(device, &arena, &first, "a graph replay")
@@ -107,7 +107,8 @@ impl<'a> Trial<'a> {
         let before = &self.args.list(slot)[index];
         let (want, shape) = (self.expected.of(slot, index), &before.shape);
         for (number, found) in blocks {
-            let is_wrong = |&at: &usize| !holds(want, before, found, at) && self.expected.specifies(slot, at);
+            let is_wrong =
+                |&at: &usize| !holds(want, before, found, at) && self.expected.specifies(found, at);
             let wrong: Vec<_> =
                 (0..found.len()).into_par_iter().with_min_len(4096).filter(is_wrong).collect();
             let (Some(&at), Some(&last)) = (wrong.first(), wrong.last()) else { continue };

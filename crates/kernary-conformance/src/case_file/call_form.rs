@@ -91,7 +91,7 @@ pub(super) fn replay(
         let (found, want) = (written.blocks.swap_remove(0).1, trial.expected.of(written.slot, written.index));
         // Two right devices can lie at opposite ends of what the oracle allows.
         let slack = |at: usize| match want {
-            _ if !trial.expected.specifies(written.slot, at) => f64::INFINITY,
+            _ if !trial.expected.specifies(&found, at) => f64::INFINITY,
             Some(Want::NonFinite) => f64::INFINITY,
             Some(Want::Near(values)) if values[at].error.is_finite() => 2.0 * values[at].error,
             _ => 0.0,
@@ -178,9 +178,8 @@ fn read_spec(
         description.take("repeats", "above 0", |value| size(value).filter(|&n| n > 0))?.unwrap_or(1);
     description.finish()?;
     let divides = shape.first().is_some_and(|rows| rows.is_multiple_of(spec.repeats));
-    if spec.repeats > 1
-        && !(divides && spec.layout.is_contiguous() && !spec.layout.is_empty() && !spec.packed)
-    {
+    let is_plain = spec.layout.is_contiguous() && !spec.layout.is_empty() && !spec.packed;
+    if spec.repeats > 1 && !(divides && is_plain) {
         return Err(failed(format!(
             "`{name}` is {}, but must be {} equal, dense blocks",
             spec.layout, spec.repeats

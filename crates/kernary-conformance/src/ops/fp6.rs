@@ -58,7 +58,7 @@ fn quantize_oracle(args: &Args<'_>) -> Expected {
             (args.has(GIVEN_SCALES) && !(scale.is_finite() && *scale > 0.0)).then_some(FaultKind::Scale);
         for kind in bad_weight.into_iter().chain(bad_scale) {
             expected.faults.push(Fault::new(kind, row as u64, 0, 0));
-            expected.unspecified.extend([(CODES, row * k..(row + 1) * k), (SCALES, row..row + 1)]);
+            expected.unspecified_rows.insert(row);
         }
     }
     expected

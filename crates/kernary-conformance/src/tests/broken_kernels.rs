@@ -172,7 +172,9 @@ fn refusals_and_unreached_kernels_fail_unless_they_are_excused() {
         KernelDef::new(name, &OP, OP.slots(), move |problem| Err(Refusal::new(reason(problem))))
     };
     let kernels = vec![
-        refusing("rms_norm/newer", |_| "needs a newer card".into()),
+        refusing("rms_norm/newer", |problem| {
+            problem.rows(X).map_or("needs rows", |_| "needs a newer card").into()
+        }),
         refusing("rms_norm/fussy", |problem| format!("needs a width of 12345, got {}", problem.layout(X))),
     ];
     let device = device(&kernary_cpu::open().unwrap(), kernels);

@@ -1,30 +1,7 @@
-//! The suite on the CPU backend.
+//! What the suite says of a target with no device. Each backend runs the cases in its own tests.
 
-use kernary_conformance::{Tier, compile, run, support};
-use kernary_core::{DType, Device};
-
-fn passes(device: Device, tier: Tier) {
-    let report = run(&device, tier, "", |_| {}).unwrap();
-    let failures: Vec<_> = report.failures().map(ToString::to_string).collect();
-    assert!(failures.is_empty(), "{}\n{report}", failures.join("\n"));
-    assert!(report.passed() > 400, "{report}");
-}
-
-#[test]
-fn the_quick_tier_passes() {
-    passes(kernary_cpu::open().unwrap(), Tier::Quick);
-}
-
-#[test]
-fn the_quick_tier_passes_without_special_instructions() {
-    passes(kernary_cpu::open_portable().unwrap(), Tier::Quick);
-}
-
-#[test]
-#[ignore = "slow on two cores; `kernary test` runs the full tier"]
-fn the_full_tier_passes() {
-    passes(kernary_cpu::open().unwrap(), Tier::Full);
-}
+use kernary_conformance::{Tier, compile, support};
+use kernary_core::DType;
 
 #[test]
 fn every_tier_builds_from_layouts_alone() {
