@@ -1,0 +1,66 @@
+//! The CUDA backend of kernary.
+//!
+//! It builds with no toolkit. The driver, NVRTC and cuBLASLt are found at run time, and a missing one costs
+//! only what needs it. Kernels are compiled on first use, each variant on its own, and cached on disk.
+
+mod accelerator;
+mod architecture;
+mod context;
+mod cublaslt;
+mod driver;
+mod fp6_gemm;
+mod gemm;
+mod graph;
+mod library;
+mod memory;
+mod modules;
+mod nvrtc;
+
+use std::sync::Arc;
+
+use architecture::Architecture;
+pub use architecture::TARGETS;
+use context::Context;
+use kernary_core::{Device, Error, Result, Target};
+use kernary_simt::Gpu;
+use modules::Modules;
+
+/// How many devices the driver offers, which is at least one, or why there is none.
+pub fn device_count() -> Result<usize> {
+    driver::get().map(|driver| driver.device_count)
+}
+
+/// Whether the machine seems to have an NVIDIA GPU that is meant to be used, whether or not it can be.
+pub fn hardware_present() -> bool {
+    driver::hardware_present()
+}
+
+/// Opens a new instance of a device, with its own queue.
+pub fn open(ordinal: usize) -> Result<Device> {
+    accelerator::Cuda::open(ordinal).map(Device::new)
+}
+
+/// The kernels of one of [`TARGETS`], with no card present. Its answers assume NVRTC and cuBLASLt.
+pub fn target(name: &str) -> Result<Target> {
+    let architecture = Architecture::named(name).ok_or_else(|| {
+        Error::invalid("target", format!("`name` is {name:?}, but must be one of {TARGETS:?}"))
+    })?;
+    Ok(kernels(name, architecture, None))
+}
+
+/// The version and path of the NVRTC that compiles kernels, or what to install.
+pub fn compiler() -> Result<String> {
+    nvrtc::get().map(ToString::to_string)
+}
+
+/// NVIDIA's own kernels, and then the portable ones.
+fn kernels(name: &str, architecture: Architecture, context: Option<Arc<Context>>) -> Target {
+    let capability = architecture.capability;
+    let gpu = Gpu {
+        arch: Arc::new(architecture.limits),
+        driver: Arc::new(Modules::new(capability, context.clone())),
+    };
+    let mut kernels = vec![fp6_gemm::kernel(&gpu, capability), gemm::kernel(capability, context)];
+    kernels.extend(kernary_simt::kernels(&gpu));
+    Target::new(name, kernels)
+}

@@ -1,0 +1,20 @@
+//! What choose knows about a GPU.
+
+/// An architecture's limits. Choose reads these and never the driver, so it needs no hardware.
+#[derive(Clone, Debug)]
+pub struct Arch {
+    /// The compiler's name for it.
+    pub name: String,
+    /// Threads that run in lockstep: 32 or 64.
+    pub wave: usize,
+    /// Multiprocessors on the chip.
+    pub multiprocessors: usize,
+    /// The most shared memory that one block may have, in bytes.
+    pub shared_bytes: usize,
+    /// The most blocks in a cluster; 1 where there are no clusters.
+    pub cluster_blocks: usize,
+    /// The most bytes of parameters in a launch.
+    pub parameter_bytes: usize,
+    /// The most threads in a launch, however they are divided into blocks.
+    pub grid_threads: u64,
+}

@@ -1,0 +1,79 @@
+//! What this crate needs of a vendor's driver.
+
+use std::sync::Arc;
+
+use kernary_core::backend::{Choice, KernelDef, OpDef, Problem, Slot, Stream};
+use kernary_core::{Refusal, Result};
+
+use crate::{Arch, Recipe};
+
+/// One entry point and the shape of its launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Launch {
+    /// The kernel's name in its source.
+    pub entry: &'static str,
+    /// Blocks in the grid. A launch of none is left out.
+    pub blocks: usize,
+    /// Threads in a block.
+    pub threads: usize,
+    /// Dynamic shared memory for each block, in bytes.
+    pub shared_bytes: usize,
+    /// Blocks in a cluster.
+    pub cluster: usize,
+}
+
+impl Launch {
+    /// A launch with no dynamic shared memory or clusters.
+    pub fn new(entry: &'static str, blocks: usize, threads: usize) -> Self {
+        Self { entry, blocks, threads, shared_bytes: 0, cluster: 1 }
+    }
+}
+
+/// A compiler and loader for one architecture.
+pub trait Driver: Send + Sync + 'static {
+    /// Why nothing can be compiled, if that is so.
+    fn refusal(&self) -> Option<Refusal>;
+
+    /// Compiles `text`, or finds it compiled, and prepares `launch` of it. `name` is for messages.
+    fn load(&self, name: &str, text: &str, launch: Launch) -> Result<Box<dyn Function>>;
+
+    /// Where kernels find the device's [`FaultRecord`](crate::FaultRecord).
+    fn fault_address(&self) -> u64;
+}
+
+/// A [`Launch`] that is ready to go.
+#[allow(unsafe_code)]
+pub trait Function: Send + Sync {
+    /// Queues it.
+    ///
+    /// # Safety
+    /// `params` must be the bytes of the source's `Params`, and the memory that they name must be as the
+    /// kernel needs it until the work has finished.
+    unsafe fn launch(&self, stream: Stream, params: &[u8]) -> Result<()>;
+}
+
+/// An architecture with its driver.
+#[derive(Clone)]
+pub struct Gpu {
+    /// The limits that choose reads.
+    pub arch: Arc<Arch>,
+    /// What builds and launches.
+    pub driver: Arc<dyn Driver>,
+}
+
+impl Gpu {
+    /// Lists a kernel whose choose step returns a [`Recipe`].
+    pub fn kernel(
+        &self,
+        name: &'static str,
+        op: &'static OpDef,
+        slots: &'static [Slot],
+        choose: impl Fn(&Arch, &Problem) -> Result<Recipe, Refusal> + Send + Sync + 'static,
+    ) -> KernelDef {
+        let gpu = self.clone();
+        KernelDef::new(name, op, slots, move |problem| -> Result<Choice, Refusal> {
+            gpu.driver.refusal().map_or(Ok(()), Err)?;
+            choose(&gpu.arch, problem)?.into_choice(&gpu)
+        })
+    }
+}

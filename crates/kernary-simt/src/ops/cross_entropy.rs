@@ -1,0 +1,118 @@
+//! Cross-entropy.
+
+use bytemuck::{Pod, Zeroable};
+use kernary_core::backend::{KernelDef, Problem, Slot};
+use kernary_core::ops::cross_entropy::*;
+use kernary_core::{DType, Refusal};
+
+use super::Matrix;
+use super::row_share::{self, RowShare};
+use crate::recipe::RowsParam;
+use crate::{Gpu, Launch, Recipe, Source, source_file};
+
+const SLOTS: &[Slot] = &[
+    LOGITS,
+    LOGITS_IN_PLACE,
+    LABELS,
+    LOSS,
+    DLOGITS,
+    CLASS_WEIGHT,
+    DLOSS,
+    REDUCTION,
+    IGNORE_INDEX,
+    LABEL_SMOOTHING,
+    Z_LOSS,
+    SOFTCAP,
+    LOGIT_SCALE,
+    GRAD_SCALE,
+];
+
+/// Scratch starts with the mean's two shares; the rows' losses follow.
+const SHARES_BYTES: usize = 16;
+
+pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
+    vec![
+        gpu.kernel("cross_entropy/on_chip", &OP, SLOTS, |arch, p| {
+            if !p.has(DLOGITS) && !p.has(LOGITS_IN_PLACE) {
+                return Err(Refusal::new("gains nothing without a gradient, since the loss takes one pass"));
+            }
+            recipe(p, RowShare::on_chip(arch, logits(p)?)?)
+        }),
+        gpu.kernel("cross_entropy/streamed", &OP, SLOTS, |arch, p| {
+            recipe(p, RowShare::streamed(arch, logits(p)?)?)
+        }),
+    ]
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Params {
+    logits: RowsParam,
+    dlogits: RowsParam,
+    labels: u64,
+    class_weight: u64,
+    dloss: u64,
+    row_losses: u64,
+    loss: u64,
+    shares: u64,
+    fault: u64,
+    rows: u64,
+    classes: u64,
+    ignore_index: i64,
+    dloss_stride: u64,
+    smoothing: f32,
+    z_loss: f32,
+    softcap: f32,
+    logit_scale: f32,
+    grad_scale: f32,
+    is_mean: u32,
+}
+
+fn logits(p: &Problem) -> Result<Matrix, Refusal> {
+    Matrix::of(p, if p.has(LOGITS) { LOGITS } else { LOGITS_IN_PLACE })
+}
+
+fn recipe(p: &Problem, share: RowShare) -> Result<Recipe, Refusal> {
+    p.require_contiguous(&[LABELS, LOSS, CLASS_WEIGHT, DLOSS])?;
+    let logits = logits(p)?;
+    let dlogits = Matrix::optional(p, DLOGITS)?.or(Matrix::optional(p, LOGITS_IN_PLACE)?);
+    let (reduction, ignore_index) = (Reduction::of(p, REDUCTION), p.integer(IGNORE_INDEX));
+    let is_reduced = reduction != Reduction::None;
+    let files = [source_file!("fault.h"), row_share::HEADER, source_file!("cross_entropy.cu")];
+    let source = (share.define(Source::new(&files), !p.has(LABEL_SMOOTHING) && !p.has(SOFTCAP)))
+        .dtype("T", logits.dtype)
+        .dtype("LABEL_T", p.layout(LABELS).dtype())
+        .dtype("WEIGHT_T", p.dtype(CLASS_WEIGHT).unwrap_or(DType::F32))
+        .flag("HAS_GRADIENT", dlogits.is_some())
+        .flag("HAS_CLASS_WEIGHT", p.has(CLASS_WEIGHT))
+        .flag("HAS_SMOOTHING", p.has(LABEL_SMOOTHING))
+        .flag("HAS_SOFTCAP", p.has(SOFTCAP))
+        .flag("HAS_LOGIT_SCALE", p.has(LOGIT_SCALE));
+    let launches = [
+        Launch::new("count_labels", 1, 1024),
+        share.launch("row_loss"),
+        Launch::new("sum_losses", is_reduced.into(), 1024),
+    ];
+    let recipe = Recipe::of(source, &launches, move |args| Params {
+        logits: args.rows(logits),
+        dlogits: args.rows(dlogits),
+        labels: args.address(LABELS),
+        class_weight: args.address(CLASS_WEIGHT),
+        dloss: args.address(DLOSS),
+        row_losses: if is_reduced { args.scratch(SHARES_BYTES) } else { args.address(LOSS) },
+        loss: args.address(LOSS),
+        shares: args.scratch(0),
+        fault: args.fault,
+        rows: logits.rows.count as u64,
+        classes: logits.rows.width as u64,
+        ignore_index,
+        dloss_stride: (!is_reduced).into(),
+        smoothing: args.scalar(LABEL_SMOOTHING),
+        z_loss: args.scalar(Z_LOSS),
+        softcap: args.scalar(SOFTCAP),
+        logit_scale: args.scalar(LOGIT_SCALE),
+        grad_scale: args.scalar(GRAD_SCALE),
+        is_mean: (reduction == Reduction::Mean).into(),
+    });
+    Ok(recipe.scratch(SHARES_BYTES + if is_reduced { logits.rows.count * size_of::<f32>() } else { 0 }))
+}

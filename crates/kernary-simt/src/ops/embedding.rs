@@ -1,0 +1,86 @@
+//! Embedding lookup and its gradient.
+
+use bytemuck::{Pod, Zeroable};
+use kernary_core::Refusal;
+use kernary_core::backend::{KernelDef, Problem, Slot};
+use kernary_core::ops::{embedding as forward, embedding_backward as backward};
+
+use super::Matrix;
+use super::elementwise::{self, Deal, Grid, THREADS};
+use crate::recipe::RowsParam;
+use crate::{Gpu, Launch, Recipe, Source, source_file};
+
+/// The columns that a thread sums in the backward pass.
+const COLUMNS: usize = 8;
+
+pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
+    vec![
+        {
+            use forward::*;
+            gpu.kernel("embedding/gather", &OP, &[TABLE, INDICES, Y], |_, p| look_up(p))
+        },
+        {
+            use backward::*;
+            gpu.kernel("embedding_backward/owner", &OP, &[DY, INDICES, DTABLE, ACCUMULATE], |_, p| {
+                add_rows(p)
+            })
+        },
+    ]
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Params {
+    src: RowsParam,
+    dst: RowsParam,
+    indices: u64,
+    fault: u64,
+    grid: Grid,
+    positions: u64,
+    entries: u64,
+}
+
+fn look_up(p: &Problem) -> Result<Recipe, Refusal> {
+    let (table, y) = (Matrix::of(p, forward::TABLE)?, Matrix::of(p, forward::Y)?);
+    let deal = Deal::by_rows(&[y, table]);
+    let launches = [deal.launch("look_up")];
+    recipe(p, forward::INDICES, [table, y], table.rows.count, deal, &launches)
+}
+
+fn add_rows(p: &Problem) -> Result<Recipe, Refusal> {
+    let (dy, dtable) = (Matrix::of(p, backward::DY)?, Matrix::of(p, backward::DTABLE)?);
+    let (deal, entries) = (Deal::by_rows(&[dtable]), dtable.rows.count);
+    let blocks = dy.rows.count.min(entries) * dy.rows.width.div_ceil(THREADS * COLUMNS);
+    let launches = [deal.launch("clear"), Launch::new("add_rows", blocks, THREADS)];
+    let first = usize::from(p.has(backward::ACCUMULATE));
+    recipe(p, backward::INDICES, [dy, dtable], entries, deal, &launches[first..])
+}
+
+fn recipe(
+    p: &Problem,
+    indices: Slot,
+    [src, dst]: [Matrix; 2],
+    entries: usize,
+    deal: Deal,
+    launches: &[Launch],
+) -> Result<Recipe, Refusal> {
+    p.require_contiguous(&[indices])?;
+    let positions = p.layout(indices).len();
+    let files = [source_file!("fault.h"), elementwise::HEADER, source_file!("embedding.cu")];
+    let source = (deal.define(Source::new(&files)))
+        .dtype("T", src.dtype)
+        .dtype("DST_T", dst.dtype)
+        .dtype("INDEX_T", p.layout(indices).dtype())
+        .number("COLUMNS", COLUMNS)
+        .flag("BACKWARD", *p.op() == backward::OP);
+    let launches = [&[Launch::new("check_indices", positions.min(1), 1024)], launches].concat();
+    Ok(Recipe::of(source, &launches, move |args| Params {
+        src: args.rows(src),
+        dst: args.rows(dst),
+        indices: args.address(indices),
+        fault: args.fault,
+        grid: deal.grid,
+        positions: positions as u64,
+        entries: entries as u64,
+    }))
+}

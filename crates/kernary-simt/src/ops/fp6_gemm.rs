@@ -1,0 +1,99 @@
+//! The plain FP6 product, and the host side of `fp6_gemm.h`, which vendors' kernels share.
+
+use bytemuck::{Pod, Zeroable};
+use kernary_core::backend::{KernelDef, Problem, Slot};
+use kernary_core::ops::fp6_gemm::*;
+use kernary_core::{DType, Refusal};
+
+use super::{Matrix, fp6};
+use crate::recipe::RowsParam;
+use crate::{Gpu, Launch, Recipe, Source, SourceFile, source_file};
+
+/// The slots that `fp6_gemm.h` implements.
+pub const SLOTS: &[Slot] = &[X, WEIGHT, SCALES, Y, BIAS];
+
+pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
+    const THREADS: usize = 256;
+    const TOKENS: usize = 4;
+    vec![gpu.kernel("fp6_gemm/plain", &OP, SLOTS, |_, p| {
+        let product = Product::of(p)?;
+        let source =
+            product.source(source_file!("fp6_gemm.cu")).number("THREADS", THREADS).number("TOKENS", TOKENS);
+        let blocks = product.tokens().div_ceil(TOKENS) * product.row_tiles();
+        Ok(product.recipe(source, Launch::new("fp6_gemm", blocks, THREADS)))
+    })]
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Params {
+    x: RowsParam,
+    y: RowsParam,
+    weight: u64,
+    scales: u64,
+    bias: u64,
+    m: u64,
+    n: u64,
+    k: u64,
+}
+
+/// An FP6 product whose operands are as `fp6_gemm.h` needs them.
+#[derive(Clone, Copy)]
+pub struct Product {
+    x: Matrix,
+    y: Matrix,
+    format: DType,
+    bias: DType,
+}
+
+impl Product {
+    /// Reads the problem.
+    pub fn of(p: &Problem) -> Result<Self, Refusal> {
+        fp6::require_packed(p, WEIGHT)?;
+        p.require_contiguous(&[SCALES, BIAS])?;
+        let (x, y) = (Matrix::of(p, X)?, Matrix::of(p, Y)?);
+        Ok(Self { x, y, format: p.layout(WEIGHT).dtype(), bias: p.dtype(BIAS).unwrap_or(x.dtype) })
+    }
+
+    /// The dtype of the activations.
+    pub fn dtype(&self) -> DType {
+        self.x.dtype
+    }
+
+    /// The rows of `x`.
+    pub fn tokens(&self) -> usize {
+        self.x.rows.count
+    }
+
+    /// The length of the sums.
+    pub fn k(&self) -> usize {
+        self.x.rows.width
+    }
+
+    /// The tiles of 16 output channels.
+    pub fn row_tiles(&self) -> usize {
+        self.y.rows.width.div_ceil(fp6::TILE_ROWS)
+    }
+
+    /// The shared headers and then `file`.
+    pub fn source(&self, file: SourceFile) -> Source {
+        fp6::source(self.format, &[source_file!("fp6_gemm.h"), file])
+            .dtype("T", self.x.dtype)
+            .dtype("BIAS_T", self.bias)
+            .flag("X_ALIGNED", self.x.is_aligned(8) && self.k().is_multiple_of(8))
+    }
+
+    /// The recipe for one launch of `source`.
+    pub fn recipe(self, source: Source, launch: Launch) -> Recipe {
+        Recipe::of(source, &[launch], move |args| Params {
+            x: args.rows(self.x),
+            y: args.rows(self.y),
+            weight: args.address(WEIGHT),
+            scales: args.address(SCALES),
+            bias: args.address(BIAS),
+            m: self.tokens() as u64,
+            n: self.y.rows.width as u64,
+            k: self.k() as u64,
+        })
+    }
+}

@@ -1,0 +1,53 @@
+//! Operands as rows, and how wide a vector they allow.
+
+use kernary_core::backend::{MAX_ALIGNMENT, Problem, Slot};
+use kernary_core::{DType, Refusal, Rows};
+
+/// A tensor whose rows are dense.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix {
+    pub slot: Slot,
+    pub dtype: DType,
+    pub rows: Rows,
+    alignment: usize,
+}
+
+impl Matrix {
+    pub fn of(p: &Problem, slot: Slot) -> Result<Self, Refusal> {
+        let (rows, operand) = (p.rows(slot)?, p.operands(slot)[0]);
+        Ok(Self { slot, dtype: operand.layout.dtype(), rows, alignment: operand.alignment })
+    }
+
+    /// The matrix in a slot that the call may leave unset, or that the op may not have.
+    pub fn optional(p: &Problem, slot: impl Into<Option<Slot>>) -> Result<Option<Self>, Refusal> {
+        slot.into().filter(|&slot| p.has(slot)).map(|slot| Self::of(p, slot)).transpose()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rows.count == 0 || self.rows.width == 0
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        self.rows.stride == self.rows.width
+    }
+
+    /// The elements in 16 bytes.
+    pub fn widest_vector(&self) -> usize {
+        MAX_ALIGNMENT / self.dtype.size()
+    }
+
+    /// Whether the first element can start a vector of `len` elements.
+    pub fn starts_aligned(&self, len: usize) -> bool {
+        self.alignment >= (len * self.dtype.size()).min(MAX_ALIGNMENT)
+    }
+
+    /// Whether every row can.
+    pub fn is_aligned(&self, len: usize) -> bool {
+        self.starts_aligned(len) && (self.rows.count == 1 || self.rows.stride.is_multiple_of(len))
+    }
+}
+
+/// The greatest power of two up to `widest` that `fits`, or 1.
+pub(crate) fn vector_len(widest: usize, fits: impl Fn(usize) -> bool) -> usize {
+    (1..=widest.ilog2()).rev().map(|power| 1 << power).find(|&len| fits(len)).unwrap_or(1)
+}

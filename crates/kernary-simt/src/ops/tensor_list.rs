@@ -1,0 +1,58 @@
+//! The host side of `tensor_list.h`.
+
+use std::ops::Range;
+
+use kernary_core::DType;
+use kernary_core::backend::Operand;
+
+use crate::{Arch, SourceFile, source_file};
+
+pub(super) const HEADER: SourceFile = source_file!("tensor_list.h");
+pub(super) const THREADS: usize = 256;
+const VEC: usize = 4;
+/// Every driver takes this many bytes of parameters, and launches them sooner than a larger table.
+const SMALL_PARAMETER_BYTES: usize = 4096;
+
+/// The tensors of one launch.
+pub(super) struct Batch {
+    /// Their positions in the list.
+    pub tensors: Range<usize>,
+    /// The block at which each starts.
+    pub first_chunks: Vec<u32>,
+    pub chunks: usize,
+}
+
+/// The entries that fit beside a head of `H`, for a list of `tensors`.
+pub(super) fn capacity<H, Entry>(arch: &Arch, tensors: usize) -> usize {
+    let fitting = |bytes: usize| (bytes - size_of::<H>()) / size_of::<Entry>();
+    let small = fitting(SMALL_PARAMETER_BYTES);
+    if tensors <= small { small } else { fitting(arch.parameter_bytes) }
+}
+
+pub(super) fn batches(list: &[Operand], capacity: usize, chunk: usize) -> Vec<Batch> {
+    let batch = |(index, operands): (usize, &[Operand])| {
+        let mut chunks = 0usize;
+        let first_chunk = |operand: &Operand| {
+            let first = chunks;
+            chunks = chunks.saturating_add(operand.layout.len().div_ceil(chunk));
+            // A launch of so many blocks that this wraps is refused.
+            first as u32
+        };
+        let first_chunks = operands.iter().map(first_chunk).collect();
+        Batch { tensors: index * capacity..index * capacity + operands.len(), first_chunks, chunks }
+    };
+    list.chunks(capacity).enumerate().map(batch).collect()
+}
+
+/// The header's `TypeCode`.
+pub(super) fn type_code(operand: &Operand) -> u8 {
+    match operand.layout.dtype() {
+        DType::F16 => 1,
+        DType::Bf16 => 2,
+        _ => 0,
+    }
+}
+
+pub(super) fn is_aligned(operand: &Operand) -> bool {
+    operand.alignment >= VEC * operand.layout.dtype().size()
+}

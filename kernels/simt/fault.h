@@ -1,0 +1,33 @@
+// Reports bad data to the host without trapping, which would kill the context.
+
+// In host memory that the device maps. The host reads it once `kind` is set, then clears both words.
+struct Fault {
+    u32 claimed, kind;
+    u64 row;
+    i64 found, limit;
+};
+
+// The numbers of kernary's FaultKind.
+enum FaultKind : u32 { BAD_LABEL = 1, BAD_INDEX, NON_FINITE_WEIGHT, BAD_SCALE, BAD_CODE };
+
+DEVICE void report(volatile Fault* fault, FaultKind kind, u64 row, i64 found = 0, i64 limit = 0) {
+    if (fault->claimed || atomicCAS((u32*)&fault->claimed, 0u, 1u)) return;
+    fault->row = row;
+    fault->found = found;
+    fault->limit = limit;
+    __threadfence_system();
+    fault->kind = kind;
+}
+
+constexpr u64 NO_ROW = ~0ull;
+
+// Reports the lowest `row` of any thread in the block, so that the error is the same on every run.
+template <class Index>
+DEVICE void report_lowest(Fault* fault, FaultKind kind, u64 row, const Index* values, i64 limit) {
+    __shared__ u64 lowest;
+    if (threadIdx.x == 0) lowest = NO_ROW;
+    __syncthreads();
+    if (row != NO_ROW) atomicMin(&lowest, row);
+    __syncthreads();
+    if (row != NO_ROW && row == lowest) report(fault, kind, row, values[row], limit);
+}

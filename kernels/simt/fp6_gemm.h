@@ -1,0 +1,20 @@
+// What the FP6 products share. A block takes some tokens and some tiles of rows, and its threads split K.
+
+struct Params {
+    Rows<const T> x;
+    Rows<T> y;
+    const u32* weight;
+    const f32* scales;
+    const BIAS_T* bias;
+    i64 m, n, k;
+};
+
+// Eight activations of a token from column `k` on, with zeros outside x. With X_ALIGNED, 8 divides K as well.
+DEVICE Vec<T, 8> load_activations(const Params& p, i64 token, i64 k) {
+    if (X_ALIGNED) return Vec<T, 8>::load_if(token < p.m && k < p.k, p.x[token] + k);
+    return Vec<T, 8>::gather(p.x[token] + k, token < p.m ? p.k - k : 0);
+}
+
+DEVICE void write_result(const Params& p, i64 token, i64 row, f32 sum) {
+    if (token < p.m && row < p.n) write(p.y[token] + row, sum * p.scales[row] + (p.bias ? read(p.bias + row) : 0));
+}

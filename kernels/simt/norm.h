@@ -1,0 +1,122 @@
+// The arithmetic of RMSNorm and, with CENTERED, LayerNorm, on one vector of VEC elements.
+// T is the data's type; WEIGHT_T, BIAS_T, DWEIGHT_T and DBIAS_T are T or f32.
+
+struct Params {
+    Rows<const T> x, dy;
+    Rows<T> out;  // y or dx
+    const WEIGHT_T* weight;
+    const BIAS_T* bias;
+    DWEIGHT_T* dweight;
+    DBIAS_T* dbias;
+    f32* partials;  // [block][dweight, dbias][width]
+    i64 rows, width, blocks;
+    f32 eps, offset;
+};
+
+typedef Vec<T, VEC> Data;
+constexpr int COLUMN_SUMS = HAS_DWEIGHT + HAS_DBIAS;
+
+struct Affine {
+    Vec<WEIGHT_T, VEC> weight;
+    Vec<BIAS_T, VEC> bias;
+
+    static DEVICE Affine load(const Params& p, i64 column, bool present = true) {
+        return {Vec<WEIGHT_T, VEC>::load_if(HAS_WEIGHT && present, p.weight + column),
+                Vec<BIAS_T, VEC>::load_if(HAS_BIAS && present, p.bias + column)};
+    }
+
+    DEVICE f32 gain(const Params& p, int i) const {
+        return !HAS_WEIGHT ? 1 : HAS_OFFSET ? weight[i] + p.offset : weight[i];
+    }
+};
+
+// The sums over a row of c², a·c and a, for c = x − mean and a = dy · gain.
+enum { SQUARES, A_TIMES_C, A_ALONE };
+constexpr int BACKWARD_SUMS = CENTERED ? 3 : 2;
+
+DEVICE f32 centered(f32 x, f32 mean) { return CENTERED ? x - mean : x; }
+
+DEVICE f32 sum_of(const Data& x) {
+    f32 sum = 0;
+    UNROLL for (int i = 0; i < VEC; i++) sum += x[i];
+    return sum;
+}
+
+DEVICE f32 sum_of_squares(const Data& x, f32 mean) {
+    f32 sum = 0;
+    UNROLL for (int i = 0; i < VEC; i++) sum += centered(x[i], mean) * centered(x[i], mean);
+    return sum;
+}
+
+DEVICE void add_backward_sums(const Params& p, f32 (&sums)[BACKWARD_SUMS], const Data& x, const Data& dy,
+                              const Affine& affine, f32 mean) {
+    f32 own[3] = {};
+    UNROLL for (int i = 0; i < VEC; i++) {
+        f32 c = centered(x[i], mean), a = dy[i] * affine.gain(p, i);
+        own[SQUARES] += c * c;
+        own[A_TIMES_C] += a * c;
+        own[A_ALONE] += a;
+    }
+    UNROLL for (int s = 0; s < BACKWARD_SUMS; s++) sums[s] += own[s];
+}
+
+struct Stats {
+    f32 mean, rho;
+
+    static DEVICE Stats of(const Params& p, f32 mean, f32 squares) {
+        return {mean, rsqrtf(squares * (1.0f / p.width) + p.eps)};
+    }
+
+    DEVICE void normalize(const Data& x, f32 (&unit)[VEC]) const {
+        UNROLL for (int i = 0; i < VEC; i++) unit[i] = centered(x[i], mean) * rho;
+    }
+};
+
+DEVICE void write_output(const Params& p, T* to, const Data& x, const Affine& affine, Stats stats) {
+    f32 y[VEC];
+    stats.normalize(x, y);
+    if (ROUNDS_EARLY) round_to<T>(y);
+    UNROLL for (int i = 0; i < VEC; i++) y[i] = HAS_BIAS ? y[i] * affine.gain(p, i) + affine.bias[i] : y[i] * affine.gain(p, i);
+    write(to, y);
+}
+
+// What one thread adds up over its rows for one vector of columns: dweight first if wanted, then dbias.
+typedef f32 ColumnSums[COLUMN_SUMS ? COLUMN_SUMS : 1][VEC];
+
+DEVICE void write_gradient(const Params& p, T* to, const Data& x, const Data& dy, const Affine& affine,
+                           Stats stats, const f32 (&sums)[BACKWARD_SUMS], ColumnSums& columns) {
+    f32 along = sums[A_TIMES_C] * stats.rho * (1.0f / p.width);
+    f32 level = sums[BACKWARD_SUMS - 1] * (1.0f / p.width);
+    f32 unit[VEC], dx[VEC];
+    stats.normalize(x, unit);
+    UNROLL for (int i = 0; i < VEC; i++)
+        dx[i] = stats.rho * (centered(dy[i] * affine.gain(p, i), level) - unit[i] * along);
+    write(to, dx);
+    if (ROUNDS_EARLY) round_to<T>(unit);
+    UNROLL for (int i = 0; i < VEC; i++) {
+        if constexpr (HAS_DWEIGHT) columns[0][i] += dy[i] * unit[i];
+        if constexpr (HAS_DBIAS) columns[HAS_DWEIGHT][i] += dy[i];
+    }
+}
+
+DEVICE f32* own_partials(const Params& p, int sum) { return p.partials + ((i64)blockIdx.x * COLUMN_SUMS + sum) * p.width; }
+
+#if HAS_DWEIGHT || HAS_DBIAS
+// Adds up the blocks' partial sums. A block takes 32 columns, and 16 threads share the terms of each.
+KERNEL(sum_columns, 512, 1) {
+    await_earlier_kernels();
+    __shared__ f32 shares[16][32];
+    int lane = threadIdx.x % 32, share = threadIdx.x / 32;
+    i64 column = blockIdx.x * 32ll + lane, columns = COLUMN_SUMS * p.width;
+    f32 sum = 0;
+    if (column < columns) {
+        _Pragma("unroll 8") for (int block = share; block < p.blocks; block += 16) sum += p.partials[block * columns + column];
+    }
+    shares[share][lane] = sum;
+    __syncthreads();
+    if (share > 0 || column >= columns) return;
+    UNROLL for (int other = 1; other < 16; other++) sum += shares[other][lane];
+    if (HAS_DWEIGHT && column < p.width) write(p.dweight + column, sum);
+    else write(p.dbias + column - HAS_DWEIGHT * p.width, sum);
+}
+#endif

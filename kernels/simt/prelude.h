@@ -1,0 +1,277 @@
+// What every kernel builds on, and the only portable file that names a vendor. It includes nothing, since
+// run-time compilers ship no headers. The host defines WAVE (32 or 64) and PARAMS_BYTES.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef int i32;
+typedef long long i64;
+typedef float f32;
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+#define DEVICE __device__ inline __attribute__((always_inline))
+#define UNROLL _Pragma("unroll")
+#define INFINITE __uint_as_float(0x7f800000u)
+#define NOT_A_NUMBER __uint_as_float(0x7fc00000u)
+#define F32_MAX 3.402823466e38f
+#define F32_MIN_NORMAL 1.175494351e-38f
+
+template <class A, class B> constexpr bool same_type = false;
+template <class A> constexpr bool same_type<A, A> = true;
+
+struct alignas(8) Words2 { u32 w[2]; };
+struct alignas(16) Words4 { u32 w[4]; };
+
+DEVICE u32 round_to_bf16_bits(f32 x) {
+    u32 bits = __float_as_uint(x);
+    return x != x ? 0x7fffu : (bits + 0x7fffu + ((bits >> 16) & 1)) >> 16;
+}
+
+#ifdef __HIPCC_RTC__
+
+#define PARAMS const Params p
+#define BOUNDS(threads, blocks) __launch_bounds__(threads)
+DEVICE f32 shuffle_xor(f32 x, int mask) { return __shfl_xor(x, mask, WAVE); }
+DEVICE f32 fast_exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE f32 fast_reciprocal(f32 x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE f32 f16_bits_to_f32(u16 bits) { return (f32)__builtin_bit_cast(_Float16, bits); }
+DEVICE u32 round_to_f16_bits(f32 x) { return __builtin_bit_cast(u16, (_Float16)x); }
+DEVICE u32 round_to_f16_pair(f32 lo, f32 hi) { return round_to_f16_bits(lo) | round_to_f16_bits(hi) << 16; }
+
+#else
+
+#define PARAMS const __grid_constant__ Params p
+#define BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
+DEVICE f32 shuffle_xor(f32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
+DEVICE f32 fast_exp2(f32 x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+DEVICE f32 fast_reciprocal(f32 x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+DEVICE f32 f16_bits_to_f32(u16 bits) {
+    f32 x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+}
+DEVICE u32 round_to_f16_pair(f32 lo, f32 hi) {
+    u32 pair;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(lo), "f"(hi));
+#else
+    asm("{ .reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
+        : "=r"(pair) : "f"(lo), "f"(hi));
+#endif
+    return pair;
+}
+
+#endif
+
+#if __CUDA_ARCH__ >= 800
+
+DEVICE u32 round_to_bf16_pair(f32 lo, f32 hi) {
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(lo), "f"(hi));
+    return pair;
+}
+// Starts a copy of 16 bytes that the same thread may read after finish_copies().
+DEVICE void start_copy(Words4* shared, const void* global) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                 :: "r"((u32)__cvta_generic_to_shared(shared)), "l"(global) : "memory");
+}
+DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+#else
+
+DEVICE u32 round_to_bf16_pair(f32 lo, f32 hi) { return round_to_bf16_bits(lo) | round_to_bf16_bits(hi) << 16; }
+DEVICE void start_copy(Words4* shared, const void* global) { *shared = *(const Words4*)global; }
+DEVICE void finish_copies() {}
+
+#endif
+
+#if __CUDA_ARCH__ >= 900
+
+// The host lets a kernel start while the one before it drains, which hides the launch. So every kernel
+// calls this before it touches global memory.
+DEVICE void await_earlier_kernels() {
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// The same shared variable in another block of the cluster.
+template <class T> DEVICE T* in_block(T* shared, u32 rank) {
+    asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+    return shared;
+}
+
+#else
+
+// Here a cluster is one block.
+DEVICE void await_earlier_kernels() {}
+DEVICE void cluster_arrive() {}
+DEVICE void cluster_wait() { __syncthreads(); }
+template <class T> DEVICE T* in_block(T* shared, u32) { return shared; }
+
+#endif
+
+// An entry point of `threads` a block, with registers left for `blocks` on a multiprocessor.
+#define KERNEL(name, threads, blocks)                                                     \
+    static_assert(sizeof(Params) == PARAMS_BYTES, "the host packs a different Params");   \
+    extern "C" __global__ void BOUNDS(threads, blocks) name(PARAMS)
+
+template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }
+DEVICE f32 fast_exp(f32 x) { return fast_exp2(x * 1.4426950409f); }
+DEVICE bool is_finite(f32 x) { return fabsf(x) <= F32_MAX; }
+DEVICE bool is_aligned(const void* address, u32 bytes) { return (u64)address % bytes == 0; }
+
+// N neighbouring elements, kept as loaded so that 16-bit data takes half the registers.
+template <class T, int N> struct Vec {
+    static constexpr int BYTES = sizeof(T) * N, WORDS = (BYTES + 3) / 4;
+    u32 w[WORDS];
+
+    // `from` is aligned to the vector's size, or to 16 bytes if that is less. Likewise for store().
+    static DEVICE Vec load(const T* from) {
+        Vec v;
+        if constexpr (BYTES == 1) v.w[0] = *(const u8*)from;
+        else if constexpr (BYTES == 2) v.w[0] = *(const u16*)from;
+        else if constexpr (BYTES == 4) v.w[0] = *(const u32*)from;
+        else if constexpr (BYTES == 8) v.template load_as<Words2>(from);
+        else v.template load_as<Words4>(from);
+        return v;
+    }
+
+    static DEVICE Vec load_if(bool present, const T* from) { return present ? load(from) : Vec{}; }
+
+    // The first `count` elements and then zeros, from an address that need not be aligned.
+    static DEVICE Vec gather(const T* from, i64 count) {
+        static_assert(sizeof(T) <= 4);
+        Vec v{};
+        UNROLL for (int i = 0; i < N; i++)
+            if (i < count) v.w[i * sizeof(T) / 4] |= Vec<T, 1>::load(from + i).w[0] << (i * sizeof(T) % 4 * 8);
+        return v;
+    }
+
+    static DEVICE Vec round(const f32 (&x)[N]) {
+        Vec v;
+        UNROLL for (int i = 0; i < WORDS; i++) {
+            if constexpr (same_type<T, f32>) v.w[i] = __float_as_uint(x[i]);
+            else if constexpr (same_type<T, f16>) v.w[i] = round_to_f16_pair(x[2 * i], x[(2 * i + 1) % N]);
+            else v.w[i] = round_to_bf16_pair(x[2 * i], x[(2 * i + 1) % N]);
+        }
+        return v;
+    }
+
+    DEVICE f32 operator[](int i) const {
+        if constexpr (same_type<T, f32>) return __uint_as_float(w[i]);
+        else if constexpr (same_type<T, f16>) return f16_bits_to_f32((u16)(w[i / 2] >> (i % 2 * 16)));
+        else return __uint_as_float(i % 2 ? w[i / 2] & 0xffff0000u : w[i / 2] << 16);
+    }
+
+    DEVICE void store(T* to) const {
+        if constexpr (BYTES == 1) *(u8*)to = (u8)w[0];
+        else if constexpr (BYTES == 2) *(u16*)to = (u16)w[0];
+        else if constexpr (BYTES == 4) *(u32*)to = w[0];
+        else if constexpr (BYTES == 8) store_as<Words2>(to);
+        else store_as<Words4>(to);
+    }
+
+    // The first `count` elements, to an address that need not be aligned.
+    DEVICE void scatter(T* to, i64 count) const {
+        static_assert(sizeof(T) <= 4);
+        UNROLL for (int i = 0; i < N; i++)
+            if (i < count) Vec<T, 1>{{w[i * sizeof(T) / 4] >> (i * sizeof(T) % 4 * 8)}}.store(to + i);
+    }
+
+  private:
+    template <class Piece> DEVICE void load_as(const T* from) {
+        constexpr int PER_PIECE = sizeof(Piece) / 4;
+        UNROLL for (int i = 0; i < WORDS / PER_PIECE; i++) {
+            Piece piece = ((const Piece*)from)[i];
+            UNROLL for (int j = 0; j < PER_PIECE; j++) w[i * PER_PIECE + j] = piece.w[j];
+        }
+    }
+
+    template <class Piece> DEVICE void store_as(T* to) const {
+        constexpr int PER_PIECE = sizeof(Piece) / 4;
+        UNROLL for (int i = 0; i < WORDS / PER_PIECE; i++) {
+            Piece piece;
+            UNROLL for (int j = 0; j < PER_PIECE; j++) piece.w[j] = w[i * PER_PIECE + j];
+            ((Piece*)to)[i] = piece;
+        }
+    }
+};
+
+template <class T> DEVICE f32 read(const T* from) { return Vec<T, 1>::load(from)[0]; }
+template <class T, int N> DEVICE void write(T* to, const f32 (&x)[N]) { Vec<T, N>::round(x).store(to); }
+template <class T> DEVICE void write(T* to, f32 x) { Vec<T, 1>::round({x}).store(to); }
+
+// Rounds each value to T and widens it again.
+template <class T, int N> DEVICE void round_to(f32 (&x)[N]) {
+    Vec<T, N> rounded = Vec<T, N>::round(x);
+    UNROLL for (int i = 0; i < N; i++) x[i] = rounded[i];
+}
+
+// A matrix whose rows are dense.
+template <class T> struct Rows {
+    T* data;
+    i64 stride;
+    DEVICE T* operator[](i64 row) const { return data + row * stride; }
+};
+
+// Reduces, in a fixed order, over each run of TEAM threads in a block of BLOCK. TEAM is a power of two up
+// to WAVE, or a multiple of WAVE. Every thread of the block takes part, and gets its run's result.
+template <int TEAM, int BLOCK = TEAM> class Reducer {
+    static constexpr int MOST_VALUES = 4, WAVES = TEAM / WAVE;
+    // Calls alternate between two buffers, so that one barrier each is enough.
+    int buffer = 0;
+
+    DEVICE f32* mailbox(int value) const {
+        __shared__ __attribute__((aligned(16))) f32 mail[2][MOST_VALUES][BLOCK / WAVE];
+        return mail[buffer][value];
+    }
+
+    template <int N, class Op> DEVICE void reduce(f32 (&x)[N], Op op) {
+        static_assert(N <= MOST_VALUES);
+        UNROLL for (int step = 1; step < TEAM && step < WAVE; step *= 2)
+            UNROLL for (int i = 0; i < N; i++) x[i] = op(x[i], shuffle_xor(x[i], step));
+        if constexpr (TEAM > WAVE) {
+            if (threadIdx.x % WAVE == 0) UNROLL for (int i = 0; i < N; i++) mailbox(i)[threadIdx.x / WAVE] = x[i];
+            __syncthreads();
+            int first = TEAM == BLOCK ? 0 : threadIdx.x / TEAM * WAVES;
+            UNROLL for (int i = 0; i < N; i++) {
+                x[i] = mailbox(i)[first];
+                UNROLL for (int wave = 1; wave < WAVES; wave++) x[i] = op(x[i], mailbox(i)[first + wave]);
+            }
+            buffer ^= 1;
+        }
+    }
+
+  public:
+    template <int N> DEVICE void sum(f32 (&x)[N]) { reduce(x, [](f32 a, f32 b) { return a + b; }); }
+
+    DEVICE f32 sum(f32 x) {
+        f32 one[1] = {x};
+        sum(one);
+        return one[0];
+    }
+
+    DEVICE f32 max(f32 x) {
+        f32 one[1] = {x};
+        reduce(one, [](f32 a, f32 b) { return fmaxf(a, b); });
+        return one[0];
+    }
+};
+
+// A compensated sum, for a thread that adds up an unbounded number of terms.
+struct LongSum {
+    f32 total = 0, lost = 0;
+    DEVICE void add(f32 x) {
+        f32 term = x - lost, next = total + term;
+        lost = is_finite(next) ? (next - total) - term : 0;
+        total = next;
+    }
+};
