@@ -173,6 +173,40 @@ impl<'a> Call<'a> {
         &self.problem
     }
 
+    /// Sets two slots to the halves of each row of `tensor`, which the caller knows as `name`.
+    pub(crate) fn input_halves(self, slots: [Slot; 2], name: &str, tensor: Input<'a>) -> Self {
+        self.halves(slots, name, tensor.0, false)
+    }
+
+    pub(crate) fn output_halves(self, slots: [Slot; 2], name: &str, tensor: Output<'a>) -> Self {
+        self.halves(slots, name, tensor.0, true)
+    }
+
+    fn halves(self, [first, second]: [Slot; 2], name: &str, whole: Argument<'a>, written: bool) -> Self {
+        let layout = match whole {
+            Argument::Memory(view) => view.layout,
+            Argument::Described(operand) => operand.layout,
+        };
+        if written && layout.may_overlap_itself() {
+            return self.fail(format!("`{name}` is {layout}, but an output must not overlap itself"));
+        }
+        let half = |index: usize| {
+            let (&width, leading) =
+                layout.shape().split_last().filter(|(width, _)| width.is_multiple_of(2))?;
+            let (offset, layout) = layout.narrow(leading.len(), index * width / 2, width / 2).ok()?;
+            Some(match whole {
+                Argument::Memory(view) => {
+                    Argument::Memory(View { mem: view.mem.advance(offset), layout, ..view })
+                }
+                Argument::Described(operand) => Argument::Described(operand.part(offset, layout)),
+            })
+        };
+        match (half(0), half(1)) {
+            (Some(a), Some(b)) => self.tensor(first, a, written).tensor(second, b, written),
+            _ => self.fail(format!("`{name}` is {layout}, but must have rows of even length")),
+        }
+    }
+
     fn tensor(mut self, slot: Slot, argument: Argument<'a>, written: bool) -> Self {
         if !matches!(slot.kind(), SlotKind::Tensor(access) if (access != Access::Read) == written) {
             return self.fail(format!("{slot} is a {:?} slot", slot.kind()));

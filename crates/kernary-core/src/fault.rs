@@ -16,12 +16,14 @@ pub enum FaultKind {
     Scale = 4,
     /// A byte above 63 among FP6 codes.
     Code = 5,
+    /// More kept rows than the caller's bound.
+    KeptRows = 6,
 }
 
 impl FaultKind {
     /// The kind with this number.
     pub fn from_code(code: u32) -> Option<Self> {
-        [Self::Label, Self::Index, Self::NonFiniteWeight, Self::Scale, Self::Code]
+        [Self::Label, Self::Index, Self::NonFiniteWeight, Self::Scale, Self::Code, Self::KeptRows]
             .into_iter()
             .find(|kind| *kind as u32 == code)
     }
@@ -40,7 +42,8 @@ pub struct Fault {
 }
 
 impl Fault {
-    /// A fault in `row`. Kinds that are not about a range ignore `found` and `limit`.
+    /// A fault in `row`. Kinds that are not about a range ignore `found` and `limit`, and `row` is 0
+    /// for [`FaultKind::KeptRows`].
     pub fn new(kind: FaultKind, row: u64, found: i64, limit: i64) -> Self {
         Self { kind, row, found, limit }
     }
@@ -76,6 +79,10 @@ impl fmt::Display for Fault {
                 f,
                 "fp6_quantize: `given_scales` is zero, negative or not finite at position {row}, but must \
                  be finite and positive"
+            ),
+            FaultKind::KeptRows => write!(
+                f,
+                "kept_rows: `labels` keeps {found} rows, but the bound (`max_kept_rows`) is {limit}; raise it"
             ),
             FaultKind::Code => {
                 write!(f, "fp6_pack: row {row} of `codes` holds {found}, but an FP6 code must be in 0..64")

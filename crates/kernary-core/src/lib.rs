@@ -9,6 +9,7 @@
 mod aliasing;
 pub mod backend;
 mod call;
+mod compose;
 mod device;
 mod dtype;
 pub mod env;

@@ -15,6 +15,13 @@ pub struct Operand {
     pub alignment: usize,
 }
 
+impl Operand {
+    /// What lies `offset` bytes into this operand.
+    pub(crate) fn part(self, offset: usize, layout: Layout) -> Self {
+        Self { layout, alignment: 1 << (self.alignment | offset).trailing_zeros() }
+    }
+}
+
 impl From<Layout> for Operand {
     /// As a fresh tensor would be.
     fn from(layout: Layout) -> Self {

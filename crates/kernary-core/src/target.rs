@@ -60,8 +60,9 @@ impl fmt::Display for Support {
 }
 
 impl Target {
-    /// For backends: `kernels` lists those of each op best first.
-    pub fn new(name: impl Into<String>, kernels: Vec<KernelDef>) -> Self {
+    /// For backends: `kernels` lists those of each op best first. Compositions of them are added.
+    pub fn new(name: impl Into<String>, mut kernels: Vec<KernelDef>) -> Self {
+        kernels.extend(crate::compose::kernels());
         let cache = Mutex::new(Cache::with_hasher(CACHED_PROBLEMS, Default::default()));
         Self { name: name.into(), kernels, cache }
     }
@@ -106,10 +107,10 @@ impl Target {
             return Err(problem.invalid(format!("{} has no kernel {forced:?}, only {known:?}", self.name)));
         }
         let considered = of_op.filter(move |kernel| forced.is_none_or(|forced| forced == kernel.name()));
-        Ok(considered.map(|kernel| (kernel.name(), kernel.choose(problem))))
+        Ok(considered.map(|kernel| (kernel.name(), kernel.choose(problem, self))))
     }
 
-    fn choose(&self, problem: &Problem) -> Result<(&'static str, Choice)> {
+    pub(crate) fn choose(&self, problem: &Problem) -> Result<(&'static str, Choice)> {
         let mut refusals = Vec::new();
         for (name, verdict) in self.verdicts(problem)? {
             match verdict {
@@ -135,7 +136,7 @@ impl Target {
         // The lock is not held here, so one thread's compile does not stall another's launches.
         let (name, choice) = self.choose(problem)?;
         log::debug!("{}: {name} takes {problem}", self.name);
-        let built = Arc::new(Built { name, kernel: (choice.build)()? });
+        let built = Arc::new(Built { name, kernel: (choice.build)(self)? });
         self.cache().put(problem.clone(), Arc::clone(&built));
         Ok(built)
     }

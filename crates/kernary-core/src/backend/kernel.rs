@@ -1,7 +1,7 @@
 //! Choose, build, launch.
 
 use super::{Frame, OpDef, Problem, Slot};
-use crate::{Layout, Refusal, Result};
+use crate::{Layout, Refusal, Result, Target};
 
 /// A kernel built for one [`Problem`]. It keeps no state between launches.
 #[allow(unsafe_code)]
@@ -19,7 +19,7 @@ pub trait Kernel: Send + Sync + 'static {
     unsafe fn launch(&self, frame: &Frame<'_>) -> Result<()>;
 }
 
-type Build = Box<dyn FnOnce() -> Result<Box<dyn Kernel>>>;
+type Build = Box<dyn FnOnce(&Target) -> Result<Box<dyn Kernel>>>;
 
 /// A kernel's yes to a problem: the build step, not yet taken.
 pub struct Choice {
@@ -30,7 +30,12 @@ pub struct Choice {
 impl Choice {
     /// Accepts. `build` runs on the first launch of the problem, and may compile.
     pub fn new<K: Kernel>(build: impl FnOnce() -> Result<K> + 'static) -> Self {
-        Self { build: Box::new(|| Ok(Box::new(build()?))), packed_layout: None }
+        Self::on_target(|_| build())
+    }
+
+    /// For a composition, which builds its steps on the same target.
+    pub(crate) fn on_target<K: Kernel>(build: impl FnOnce(&Target) -> Result<K> + 'static) -> Self {
+        Self { build: Box::new(|target| Ok(Box::new(build(target)?))), packed_layout: None }
     }
 
     /// For a packing op: the layout that the kernel writes.
@@ -39,7 +44,7 @@ impl Choice {
     }
 }
 
-type Choose = Box<dyn Fn(&Problem) -> Result<Choice, Refusal> + Send + Sync>;
+type Choose = Box<dyn Fn(&Problem, &Target) -> Result<Choice, Refusal> + Send + Sync>;
 
 /// One entry in a backend's list of kernels.
 pub struct KernelDef {
@@ -60,7 +65,16 @@ impl KernelDef {
         slots: &'static [Slot],
         choose: impl Fn(&Problem) -> Result<Choice, Refusal> + Send + Sync + 'static,
     ) -> Self {
-        Self { name, op, slots, choose: Box::new(choose) }
+        Self { name, op, slots, choose: Box::new(move |problem, _| choose(problem)) }
+    }
+
+    /// A composition, which is released together with its op and so implements every slot.
+    pub(crate) fn composed(
+        name: &'static str,
+        op: &'static OpDef,
+        choose: fn(&Problem, &Target) -> Result<Choice, Refusal>,
+    ) -> Self {
+        Self { name, op, slots: op.slots(), choose: Box::new(choose) }
     }
 
     /// The kernel's name.
@@ -73,11 +87,11 @@ impl KernelDef {
         self.op
     }
 
-    pub(crate) fn choose(&self, problem: &Problem) -> Result<Choice, Refusal> {
+    pub(crate) fn choose(&self, problem: &Problem, target: &Target) -> Result<Choice, Refusal> {
         let unknown = self.op.slots().iter().find(|slot| problem.has(**slot) && !self.slots.contains(slot));
         let verdict = match unknown {
             Some(slot) => Err(Refusal::new(format!("does not implement {slot}"))),
-            None => (self.choose)(problem),
+            None => (self.choose)(problem, target),
         };
         verdict.map_err(|mut refusal| {
             refusal.kernel = self.name;

@@ -32,6 +32,20 @@ pub const SOFTCAP: Slot = Slot::scalar(11, "softcap", f64::INFINITY, Domain::Lim
 pub const LOGIT_SCALE: Slot = Slot::scalar(12, "logit_scale", 1.0, Domain::Positive);
 /// Multiplies the gradient before it is rounded, as loss scaling needs; 1 by default.
 pub const GRAD_SCALE: Slot = Slot::scalar(13, "grad_scale", 1.0, Domain::Finite);
+/// Replaces both divisors of the mean: one f32, such as the kept tokens of all the batches whose gradients are accumulated.
+pub const DIVISOR: Slot = Slot::input(14, "divisor").optional();
+/// For a call on some rows of a batch: all the batch's labels, of i32 or i64 in any shape. They take the place of
+/// `labels` in the mean's divisors and in finding a fault.
+pub const BATCH_LABELS: Slot = Slot::input(15, "batch_labels").optional();
+/// For a call on some rows of a batch: one f32 that is added to the reduced loss.
+pub const EARLIER_LOSS: Slot = Slot::input(16, "earlier_loss").optional();
+/// Receives one f32, `u`, and the gradient is written divided by it, which keeps it within the range of f16.
+///
+/// `u = |grad_scale| · logit_scale · d · (|s| · w + 64 · z_loss · |t|) / 1024`, where `d` is the largest `|dloss|` of a row
+/// whose label is a class and not ignored (0 if there is no such row, else 1 with no `dloss`), `w` is the largest
+/// `|class_weight|` or 1, and `s` and `t` are what the reduction multiplies a row's loss and z-loss by. If that is not a
+/// normal f32, `u` is 1.
+pub const GRADIENT_UNIT: Slot = Slot::output(17, "gradient_unit").optional();
 
 /// The op's definition.
 pub static OP: OpDef = OpDef::new(
@@ -51,6 +65,10 @@ pub static OP: OpDef = OpDef::new(
         SOFTCAP,
         LOGIT_SCALE,
         GRAD_SCALE,
+        DIVISOR,
+        BATCH_LABELS,
+        EARLIER_LOSS,
+        GRADIENT_UNIT,
     ],
     check,
 );
@@ -67,8 +85,10 @@ builder! {
     /// ```
     ///
     /// The gradient is that of the reduced loss, times `grad_scale` and `dloss`, rounded to T last.
-    /// A row labelled `ignore_index` has zero loss and gradient, whatever its logits hold. Logits of −∞ mask
-    /// their classes. Any other label outside `0..V` is a [`Fault`](crate::Fault): its row gets a NaN loss and a
+    /// A row labelled `ignore_index` has zero loss and gradient, whatever its logits hold. With no softcap,
+    /// logits of −∞ mask their classes, which makes a smoothed loss infinite.
+    ///
+    /// Any other label outside `0..V` is a [`Fault`](crate::Fault): its row gets a NaN loss and a
     /// zero gradient, and does not count towards the mean's divisors.
     CrossEntropy
 }
@@ -141,6 +161,11 @@ impl<'a> CrossEntropy<'a> {
     pub fn grad_scale(self, grad_scale: f64) -> Self {
         Self(self.0.scalar(GRAD_SCALE, grad_scale))
     }
+
+    /// Replaces both divisors of the mean: one f32, such as the kept tokens of all the batches whose gradients are accumulated.
+    pub fn divisor(self, divisor: impl Into<Input<'a>>) -> Self {
+        Self(self.0.input(DIVISOR, divisor))
+    }
 }
 
 /// How the losses of the rows become the result.
@@ -168,14 +193,15 @@ fn check(p: &Problem) -> Result<()> {
     let logits = rules::float_rows(p, rules::either(p, LOGITS, LOGITS_IN_PLACE)?)?;
     rules::needs(p, DLOGITS, &[LOGITS])?;
     logits.alike(p, &[DLOGITS])?;
-    logits.per_row(p, LABELS, DType::INDICES)?;
+    logits.labelled(p, LABELS, REDUCTION, [LOSS, DLOSS], DIVISOR)?;
     logits.per_column(p, &[CLASS_WEIGHT])?;
-    for slot in [LOSS, DLOSS] {
-        match Reduction::of(p, REDUCTION) {
-            Reduction::None => logits.per_row(p, slot, &[DType::F32])?,
-            _ => rules::single(p, slot, DType::F32)?,
-        }
+    rules::dtype(p, BATCH_LABELS, DType::INDICES)?;
+    rules::single(p, EARLIER_LOSS, DType::F32)?;
+    if p.has(EARLIER_LOSS) && Reduction::of(p, REDUCTION) == Reduction::None {
+        return Err(p.invalid(format!("{EARLIER_LOSS} is set, but needs a {REDUCTION} of mean or sum")));
     }
+    rules::single(p, GRADIENT_UNIT, DType::F32)?;
+    rules::needs(p, GRADIENT_UNIT, &[DLOGITS, LOGITS_IN_PLACE])?;
     rules::needs(p, DLOSS, &[DLOGITS, LOGITS_IN_PLACE])?;
     rules::needs(p, GRAD_SCALE, &[DLOGITS, LOGITS_IN_PLACE])
 }

@@ -14,9 +14,11 @@ pub const C: Slot = Slot::updated(2, "c");
 pub const ALPHA: Slot = Slot::scalar(3, "alpha", 1.0, Domain::Finite);
 /// Multiplies what `c` held: 0 by default, 1 to accumulate.
 pub const BETA: Slot = Slot::scalar(4, "beta", 0.0, Domain::Finite);
+/// Stands in for `alpha`: one f32 on the device.
+pub const DEVICE_ALPHA: Slot = Slot::input(5, "device_alpha").optional();
 
 /// The op's definition.
-pub static OP: OpDef = OpDef::new("gemm", &[A, B, C, ALPHA, BETA], check);
+pub static OP: OpDef = OpDef::new("gemm", &[A, B, C, ALPHA, BETA, DEVICE_ALPHA], check);
 
 builder! {
     /// A dense matrix product: `c = alpha · a·b + beta · c`.
@@ -41,10 +43,19 @@ impl<'a> Gemm<'a> {
     pub fn beta(self, beta: f64) -> Self {
         Self(self.0.scalar(BETA, beta))
     }
+
+    /// Stands in for `alpha`: one f32 on the device.
+    pub fn device_alpha(self, device_alpha: impl Into<Input<'a>>) -> Self {
+        Self(self.0.input(DEVICE_ALPHA, device_alpha))
+    }
 }
 
 fn check(p: &Problem) -> Result<()> {
     rules::dtype(p, A, DType::FLOATS)?;
+    rules::single(p, DEVICE_ALPHA, DType::F32)?;
+    if p.has(DEVICE_ALPHA) {
+        rules::either(p, ALPHA, DEVICE_ALPHA)?;
+    }
     let dtype = p.layout(A).dtype();
     rules::dtype(p, B, &[dtype])?;
     rules::dtype(p, C, &[dtype, DType::F32])?;

@@ -3,19 +3,19 @@
 pub use super::lamb_config::{BiasCorrection, LambConfig};
 use super::rules;
 use crate::backend::{Access, Domain, Frame, OpDef, Problem, Slot};
-use crate::{Call, DType, Error, Input, Layout, Output, Result};
+use crate::{Call, DType, Error, Input, Output, Result};
 
-/// The parameters, in f32.
+/// The parameters, all in f32 or all in bf16.
 pub const PARAMS: Slot = Slot::list(0, "params", Access::Update);
 /// Their gradients, each in any float dtype.
 pub const GRADS: Slot = Slot::list(1, "grads", Access::Read);
-/// The first moments, in f32.
+/// The first moments, like `params`.
 pub const M: Slot = Slot::list(2, "m", Access::Update);
-/// The second moments, in f32.
+/// The second moments, like `params`.
 pub const V: Slot = Slot::list(3, "v", Access::Update);
 /// The steps taken so far: one i64, which the op increments. Below 0 counts as 0.
 pub const STEP: Slot = Slot::updated(4, "step");
-/// Receive the new parameters in f16 or bf16. An empty tensor stands for no copy.
+/// Receive the new f32 parameters in f16 or bf16. An empty tensor stands for no copy.
 pub const COPIES: Slot = Slot::list(5, "copies", Access::Write).optional();
 /// Receives `r` for each tensor, in f32.
 pub const TRUST_RATIOS: Slot = Slot::updated(6, "trust_ratios").optional();
@@ -55,6 +55,10 @@ pub const ADAPT_ONLY_WITH_DECAY: Slot = Slot::flag(22, "adapt_only_with_decay");
 pub const NO_GRAD_AVERAGING: Slot = Slot::flag(23, "no_grad_averaging");
 /// Leaves every tensor, `step` included, untouched when `grad_norm` is infinite or NaN.
 pub const SKIP_NON_FINITE: Slot = Slot::flag(24, "skip_non_finite");
+/// Rounds bf16 parameters and moments by [`rounding_noise`](super::rounding_noise), so that small updates are not lost.
+pub const STOCHASTIC_ROUNDING: Slot = Slot::flag(25, "stochastic_rounding");
+/// The seed of that noise.
+pub const SEED: Slot = Slot::integer(26, "seed", 0);
 
 /// The op's definition.
 pub static OP: OpDef = OpDef::new(
@@ -85,6 +89,8 @@ pub static OP: OpDef = OpDef::new(
         ADAPT_ONLY_WITH_DECAY,
         NO_GRAD_AVERAGING,
         SKIP_NON_FINITE,
+        STOCHASTIC_ROUNDING,
+        SEED,
     ],
     check,
 )
@@ -106,7 +112,10 @@ builder! {
     /// p = p − lr · lr_factor · r · u
     /// ```
     ///
-    /// The first quotient in `u` is 0 where its denominator is. Implementations of LAMB differ, and
+    /// The first quotient in `u` is 0 where its denominator is. In bf16, `u` is formed from the moments as they are
+    /// stored, after rounding.
+    ///
+    /// Implementations of LAMB differ, and
     /// [`LambConfig`] has a preset for each.
     Lamb
 }
@@ -135,7 +144,7 @@ impl<'a> Lamb<'a> {
         Self(config.apply(self.0))
     }
 
-    /// Receive the new parameters in f16 or bf16. An empty tensor stands for no copy.
+    /// Receive the new f32 parameters in f16 or bf16. An empty tensor stands for no copy.
     pub fn copies(self, copies: impl IntoIterator<Item: Into<Output<'a>>>) -> Self {
         Self(self.0.outputs(COPIES, copies))
     }
@@ -169,6 +178,11 @@ impl<'a> Lamb<'a> {
     pub fn skip_non_finite(self, skip_non_finite: bool) -> Self {
         Self(self.0.integer(SKIP_NON_FINITE, skip_non_finite.into()))
     }
+
+    /// Rounds bf16 parameters and moments stochastically from this seed, so that small updates are not lost.
+    pub fn stochastic_rounding(self, seed: u64) -> Self {
+        Self(self.0.integer(STOCHASTIC_ROUNDING, 1).integer(SEED, seed as i64))
+    }
 }
 
 fn check_trust_bounds(frame: &Frame<'_>) -> Result<()> {
@@ -183,21 +197,7 @@ fn check_trust_bounds(frame: &Frame<'_>) -> Result<()> {
 }
 
 fn check(p: &Problem) -> Result<()> {
-    for slot in [PARAMS, M, V, TRUST_RATIOS] {
-        rules::dtype(p, slot, &[DType::F32])?;
-    }
-    rules::dtype(p, GRADS, DType::FLOATS)?;
-    rules::dtype(p, COPIES, &[DType::F16, DType::Bf16])?;
-    for slot in [GRADS, M, V] {
-        rules::parallel_list(p, slot, PARAMS, |_| false)?;
-    }
-    rules::parallel_list(p, COPIES, PARAMS, Layout::is_empty)?;
-    rules::shape(p, TRUST_RATIOS, &[p.operands(PARAMS).len()], "one value for each tensor")?;
-    rules::single(p, STEP, DType::I64)?;
-    for slot in [GRAD_NORM, LR_FACTOR, LOSS_SCALE_FACTOR] {
-        rules::single(p, slot, DType::F32)?;
-    }
-    rules::needs(p, MAX_GRAD_NORM, &[GRAD_NORM])?;
-    rules::needs(p, SKIP_NON_FINITE, &[GRAD_NORM])?;
-    rules::needs(p, GRAD_NORM, &[MAX_GRAD_NORM, SKIP_NON_FINITE])
+    super::optimizer_rules::check(p)?;
+    rules::dtype(p, TRUST_RATIOS, &[DType::F32])?;
+    rules::shape(p, TRUST_RATIOS, &[p.operands(PARAMS).len()], "one value for each tensor")
 }

@@ -21,42 +21,80 @@ macro_rules! builder {
     };
 }
 
+mod adamw_config;
 mod lamb_config;
+mod noise;
+mod optimizer_rules;
 mod rules;
 
+pub mod adamw;
+pub mod add_layer_norm;
+pub mod add_layer_norm_backward;
+pub mod add_rms_norm;
+pub mod add_rms_norm_backward;
 pub mod copy;
 pub mod cross_entropy;
 pub mod embedding;
 pub mod embedding_backward;
+pub mod fill;
 pub mod fp6_gemm;
 pub mod fp6_pack;
 pub mod fp6_quantize;
 pub mod fp6_unpack;
+pub mod geglu;
+pub mod geglu_backward;
 pub mod gemm;
 pub mod grad_norm;
+pub mod group_norm;
+pub mod group_norm_backward;
+pub mod jsd;
+pub mod kept_rows;
+pub mod kl_div;
 pub mod lamb;
 pub mod layer_norm;
 pub mod layer_norm_backward;
+pub mod linear_cross_entropy;
 pub mod rms_norm;
 pub mod rms_norm_backward;
+pub mod rope;
+pub mod softmax;
+pub mod softmax_backward;
 pub mod swiglu;
 pub mod swiglu_backward;
 
+pub use adamw::{AdamW, AdamWConfig};
+pub use add_layer_norm::AddLayerNorm;
+pub use add_layer_norm_backward::AddLayerNormBackward;
+pub use add_rms_norm::AddRmsNorm;
+pub use add_rms_norm_backward::AddRmsNormBackward;
 pub use copy::CopyInto;
 pub use cross_entropy::{CrossEntropy, Reduction};
 pub use embedding::Embedding;
 pub use embedding_backward::EmbeddingBackward;
+pub use fill::Fill;
 pub use fp6_gemm::Fp6Gemm;
 pub use fp6_pack::Fp6Pack;
 pub use fp6_quantize::Fp6Quantize;
 pub use fp6_unpack::Fp6Unpack;
+pub use geglu::{Approximate, Geglu};
+pub use geglu_backward::GegluBackward;
 pub use gemm::Gemm;
 pub use grad_norm::GradNorm;
+pub use group_norm::GroupNorm;
+pub use group_norm_backward::GroupNormBackward;
+pub use jsd::Jsd;
+pub use kept_rows::KeptRows;
+pub use kl_div::{KlDiv, KlReduction};
 pub use lamb::{BiasCorrection, Lamb, LambConfig};
 pub use layer_norm::LayerNorm;
 pub use layer_norm_backward::LayerNormBackward;
+pub use linear_cross_entropy::LinearCrossEntropy;
+pub use noise::rounding_noise;
 pub use rms_norm::{Casting, RmsNorm};
 pub use rms_norm_backward::RmsNormBackward;
+pub use rope::Rope;
+pub use softmax::Softmax;
+pub use softmax_backward::SoftmaxBackward;
 pub use swiglu::Swiglu;
 pub use swiglu_backward::SwigluBackward;
 
@@ -68,10 +106,25 @@ pub static ALL: &[&OpDef] = &[
     &rms_norm_backward::OP,
     &layer_norm::OP,
     &layer_norm_backward::OP,
+    &add_rms_norm::OP,
+    &add_rms_norm_backward::OP,
+    &add_layer_norm::OP,
+    &add_layer_norm_backward::OP,
+    &group_norm::OP,
+    &group_norm_backward::OP,
     &swiglu::OP,
     &swiglu_backward::OP,
+    &geglu::OP,
+    &geglu_backward::OP,
+    &rope::OP,
+    &softmax::OP,
+    &softmax_backward::OP,
     &cross_entropy::OP,
+    &linear_cross_entropy::OP,
+    &kl_div::OP,
+    &jsd::OP,
     &lamb::OP,
+    &adamw::OP,
     &grad_norm::OP,
     &fp6_quantize::OP,
     &fp6_pack::OP,
@@ -80,5 +133,7 @@ pub static ALL: &[&OpDef] = &[
     &gemm::OP,
     &embedding::OP,
     &embedding_backward::OP,
+    &kept_rows::OP,
     &copy::OP,
+    &fill::OP,
 ];

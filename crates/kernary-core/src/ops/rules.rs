@@ -1,5 +1,6 @@
 //! The vocabulary of shape rules. Each passes over an unset slot, and says what it found and needs.
 
+use super::Reduction;
 use crate::backend::{Operand, Problem, Slot};
 use crate::{DType, Layout, Result};
 
@@ -87,6 +88,26 @@ impl FloatRows {
         })
     }
 
+    /// What the two cross-entropies share: a label for each row, and losses shaped by the reduction.
+    pub(super) fn labelled(
+        &self,
+        p: &Problem,
+        labels: Slot,
+        reduction: Slot,
+        losses: [Slot; 2],
+        divisor: Slot,
+    ) -> Result<()> {
+        self.per_row(p, labels, DType::INDICES)?;
+        single(p, divisor, DType::F32)?;
+        if p.has(divisor) && Reduction::of(p, reduction) != Reduction::Mean {
+            return Err(p.invalid(format!("{divisor} is set, but needs a {reduction} of mean")));
+        }
+        losses.into_iter().try_for_each(|slot| match Reduction::of(p, reduction) {
+            Reduction::None => self.per_row(p, slot, &[DType::F32]),
+            _ => single(p, slot, DType::F32),
+        })
+    }
+
     /// `slot` has a value for each row.
     pub(super) fn per_row(&self, p: &Problem, slot: Slot, allowed: &[DType]) -> Result<()> {
         dtype(p, slot, allowed)?;
@@ -153,4 +174,30 @@ pub(super) fn packed_fp6(p: &Problem, slot: Slot) -> Result<[usize; 2]> {
         return Err(p.invalid(format!("{slot} is {layout}, but must have the layout from `Fp6Pack::layout`")));
     }
     dims(p, slot)
+}
+
+pub(super) fn at_least(p: &Problem, slot: Slot, least: i64) -> Result<()> {
+    match p.integer(slot) {
+        found if found < least => Err(p.invalid(format!("{slot} is {found}, but must be at least {least}"))),
+        _ => Ok(()),
+    }
+}
+
+/// `x` is `[N, C, ..]`, `groups` divides `C`, and each of `per_channel` is `[C]` in `x`'s dtype or f32.
+pub(super) fn grouped_channels(p: &Problem, x: Slot, groups: Slot, per_channel: &[Slot]) -> Result<()> {
+    let layout = p.layout(x);
+    let &[_, channels, ..] = layout.shape() else {
+        return Err(
+            p.invalid(format!("{x} has shape {:?}, but must have at least 2 dimensions", layout.shape()))
+        );
+    };
+    at_least(p, groups, 1)?;
+    let count = p.integer(groups);
+    if channels as i64 % count != 0 {
+        return Err(p.invalid(format!("{groups} is {count}, but must divide the {channels} channels of {x}")));
+    }
+    per_channel.iter().try_for_each(|&slot| {
+        dtype(p, slot, &[layout.dtype(), DType::F32])?;
+        shape(p, slot, &[channels], format_args!("one value for each channel of {x}"))
+    })
 }

@@ -26,6 +26,11 @@ impl<'a> Swiglu<'a> {
     pub fn new(gate: impl Into<Input<'a>>, up: impl Into<Input<'a>>, y: impl Into<Output<'a>>) -> Self {
         Self(Call::new(&OP).input(GATE, gate).input(UP, up).output(Y, y))
     }
+
+    /// The same for a `gate_up` of `[.., 2n]`, whose rows hold the gate and then what it multiplies.
+    pub fn halves(gate_up: impl Into<Input<'a>>, y: impl Into<Output<'a>>) -> Self {
+        Self(Call::new(&OP).input_halves([GATE, UP], "gate_up", gate_up.into()).output(Y, y))
+    }
 }
 
 fn check(p: &Problem) -> Result<()> {

@@ -43,6 +43,16 @@ impl<'a> SwigluBackward<'a> {
                 .output(DUP, dup),
         )
     }
+
+    /// The same for a `gate_up` and `dgate_up` of `[.., 2n]`, whose rows hold the gate's half first.
+    pub fn halves(
+        gate_up: impl Into<Input<'a>>,
+        dy: impl Into<Input<'a>>,
+        dgate_up: impl Into<Output<'a>>,
+    ) -> Self {
+        let call = Call::new(&OP).input_halves([GATE, UP], "gate_up", gate_up.into()).input(DY, dy);
+        Self(call.output_halves([DGATE, DUP], "dgate_up", dgate_up.into()))
+    }
 }
 
 fn check(p: &Problem) -> Result<()> {
