@@ -149,14 +149,14 @@ fn select(args: &Args, on_cpu: bool) -> Result<Vec<Problem>> {
         |op: &str, shape: &str| args.filter.as_ref().is_none_or(|f| f.is_match(&format!("{op} {shape}")));
     let given: Vec<_> = args.shape.iter().map(|shape| shape.trim().to_owned()).collect();
     let (mut problems, mut seen) = (Vec::new(), BTreeSet::new());
-    for benchmark in table::ALL {
+    for benchmark in table::all() {
         let shapes = if given.is_empty() { benchmark.shapes.defaults(on_cpu) } else { given.clone() };
         let shapes = shapes.into_iter().filter(|shape| wanted(benchmark.op, shape));
         let fitting = shapes.filter_map(|shape| Problem::new(benchmark, shape));
         problems.extend(fitting.filter(|problem| seen.insert(problem.name())));
     }
     let known = || -> String {
-        table::ALL.iter().map(|b| format!("\n  {} {}", b.op, b.shapes.forms.join(" or "))).collect()
+        table::all().map(|b| format!("\n  {} {}", b.op, b.shapes.forms.join(" or "))).collect()
     };
     if let Some(shape) = given.iter().find(|shape| problems.iter().all(|problem| problem.shape != **shape)) {
         let max = shape::MAX_DIM;
@@ -190,7 +190,7 @@ impl<'a> Session<'a> {
         let (noise, progress) = (Noise::new(device)?, Progress::new());
         progress.print(device)?;
         progress.print(format_args!(
-            "{:<24} {:<18} {:>10} {:>13} {:>12} {:>11}  kernel",
+            "{:<32} {:<18} {:>10} {:>13} {:>12} {:>11}  kernel",
             "op", "shape", "µs", "rate", "share", "scratch MiB"
         ))?;
         let ceilings = Ceilings::default();
@@ -243,7 +243,7 @@ impl<'a> Session<'a> {
                 format!("FAILED: {error}")
             }
         };
-        self.progress.print(format_args!("{:<24} {shape:<18} {result}", benchmark.op))
+        self.progress.print(format_args!("{:<32} {shape:<18} {result}", benchmark.op))
     }
 }
 

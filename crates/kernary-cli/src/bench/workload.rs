@@ -6,7 +6,7 @@ use kernary::ops::{Fp6Pack, Fp6Quantize};
 use kernary::{Call, DType, Device, Error, Layout, Plan, Result, Tensor, View, ViewMut};
 use typed_arena::Arena;
 
-use super::noise::Noise;
+use super::noise::{Distribution, Noise};
 
 /// Inputs rotate over this many bytes, several times any L2 cache.
 const ROTATE_BYTES: f64 = 400e6;
@@ -146,14 +146,38 @@ impl<'a> Workload<'a> {
 
     pub fn random(&mut self, dtype: DType, shape: &[usize]) -> Result<&'a mut Tensor> {
         let tensor = self.keep(Layout::new(dtype, shape)?)?;
-        self.noise.fill(tensor)?;
+        self.noise.fill(tensor, None)?;
         Ok(tensor)
+    }
+
+    /// The distribution of `map(z)`, for a standard normal `z`.
+    pub fn distribution(&self, map: impl Fn(f32) -> f32) -> Result<Distribution> {
+        self.noise.distribution(map)
+    }
+
+    /// Values of the workload's dtype from another distribution.
+    pub fn input_from(&mut self, distribution: &Distribution, shape: &[usize]) -> Result<View<'a>> {
+        let tensor = self.keep(Layout::new(self.dtype, shape)?)?;
+        self.noise.fill(tensor, Some(distribution))?;
+        Ok(Tensor::view(tensor))
     }
 
     /// `count` uniform i64 values below `end`.
     pub fn indices(&mut self, count: usize, end: usize) -> Result<View<'a>> {
+        self.indices_with(count, end, |_| ())
+    }
+
+    /// The same, once `edit` has changed them.
+    pub fn indices_with(
+        &mut self,
+        count: usize,
+        end: usize,
+        edit: impl FnOnce(&mut [i64]),
+    ) -> Result<View<'a>> {
         let tensor = self.keep(Layout::new(DType::I64, &[count])?)?;
-        self.device.write(&mut *tensor, &self.noise.indices(count, end))?;
+        let mut indices = self.noise.indices(count, end);
+        edit(&mut indices);
+        self.device.write(&mut *tensor, &indices)?;
         Ok(Tensor::view(tensor))
     }
 

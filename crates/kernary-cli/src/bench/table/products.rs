@@ -1,0 +1,49 @@
+//! Matrix products.
+
+use kernary::DType::{Bf16, E3m2, F16};
+use kernary::Result;
+use kernary::ops::{Fp6Gemm, Gemm};
+
+use super::{Benchmark, NATIVE};
+use crate::bench::shape::Shapes;
+use crate::bench::workload::{Cost, Workload, rotation};
+
+/// Its last default shape measures the matrix rate.
+pub const GEMM: Benchmark = Benchmark::new("gemm", &PRODUCTS, NATIVE, gemm).multiplying();
+
+pub const ALL: &[Benchmark] = &[
+    GEMM,
+    Benchmark::new("fp6_gemm", &FP6_LAYERS, [F16; 2], fp6_gemm).multiplying(),
+    Benchmark::new("fp6_gemm.bf16", &FP6_LAYERS, [Bf16; 2], fp6_gemm).multiplying(),
+];
+
+const PRODUCTS: Shapes =
+    Shapes { forms: &["{m}x{n}x{k}"], accelerator: &[&["8192x8192x8192"]], cpu: &[&["1024x1024x1024"]] };
+const FP6_LAYERS: Shapes = Shapes {
+    forms: &["m{m}n{n}k{k}"],
+    accelerator: &[
+        &["m1", "m16", "m32", "m64", "m128", "m512", "m4096"],
+        &["n4096k4096", "n14336k4096", "n8192k8192", "n28672k8192", "n8192k28672"],
+    ],
+    cpu: &[&["m1", "m16"], &["n8192k8192"]],
+};
+
+fn multiplies([m, n, k]: [usize; 3], bytes: f64) -> Result<Cost> {
+    Ok(Cost { bytes, flops: 2.0 * m as f64 * n as f64 * k as f64 })
+}
+
+fn gemm(w: &mut Workload<'_>) -> Result<Cost> {
+    let [m, n, k] = w.dims();
+    let (a, b, mut c) = (w.input(&[m, k])?, w.input(&[k, n])?, w.output(&[m, n])?);
+    w.repeat(4, |w, _| w.call(Gemm::new(a, b, c.view_mut())))?;
+    multiplies([m, n, k], w.bytes(&[m, k]) + w.bytes(&[k, n]) + w.bytes(&[m, n]))
+}
+
+fn fp6_gemm(w: &mut Workload<'_>) -> Result<Cost> {
+    let [m, n, k] = w.dims();
+    let weight_bytes = n as f64 * k as f64 * 0.75;
+    let (x, mut y) = (w.input(&[m, k])?, w.output(&[m, n])?);
+    let (weights, scales) = w.fp6_weights(E3m2, [n, k], rotation(weight_bytes))?;
+    w.repeat(weights.len(), |w, set| w.call(Fp6Gemm::new(x, weights[set], scales, y.view_mut())))?;
+    multiplies([m, n, k], weight_bytes + w.bytes(&[m, k]) + w.bytes(&[m, n]))
+}
