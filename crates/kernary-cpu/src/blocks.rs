@@ -186,9 +186,9 @@ impl<'a> Writer<'a> {
         self.tile.dtype() == DType::F32 && self.tile.has_dense_rows()
     }
 
-    /// What the output holds now.
+    /// What the output holds now. To keep a change to it, [`put`](Self::put) the same block next.
     #[inline]
-    pub(crate) fn get(&mut self, row: usize, cols: Range<usize>) -> &[f32] {
+    pub(crate) fn get(&mut self, row: usize, cols: Range<usize>) -> &mut [f32] {
         if self.is_direct() {
             return self.tile.row_mut(row, cols);
         }

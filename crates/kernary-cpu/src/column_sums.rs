@@ -10,9 +10,6 @@ use crate::operands::Tile;
 use crate::parallel;
 use crate::simd::{Isa, vectorized};
 
-/// Rows added in f32 before a carry.
-const RUN: usize = 32;
-
 pub(crate) struct ColumnSums<'a> {
     isa: Isa,
     output: Tile<'a>,
@@ -33,22 +30,20 @@ fn band_len(width: usize) -> usize {
 }
 
 impl<'a> ColumnSums<'a> {
-    pub(crate) fn band_height(height: usize, width: usize) -> usize {
-        parallel::part_len(height, parallel::rows_per_task(width).max(RUN))
-    }
+    /// Rows added in f32 before a carry.
+    pub(crate) const RUN: usize = 32;
 
-    pub(crate) fn scratch_len(height: usize, width: usize) -> usize {
-        let bands = if width == 0 { 0 } else { height.div_ceil(Self::band_height(height, width)) };
+    pub(crate) fn scratch_len(bands: usize, width: usize) -> usize {
         bands.saturating_mul(band_len(width))
     }
 
-    /// Sums over `height` rows into the one row of `output`, taking what it needs from the front of `scratch`.
-    pub(crate) fn new(isa: Isa, height: usize, output: Tile<'a>, scratch: &mut &'a mut [f64]) -> Self {
-        let len = Self::scratch_len(height, output.cols().len());
+    /// Sums over `bands` into the one row of `output`, taking what it needs from the front of `scratch`.
+    pub(crate) fn new(isa: Isa, bands: usize, output: Tile<'a>, scratch: &mut &'a mut [f64]) -> Self {
+        let len = Self::scratch_len(bands, output.cols().len());
         Self { isa, output, scratch: scratch.split_off_mut(..len).expect("the scratch that was asked for") }
     }
 
-    /// A share for each band of [`band_height`](Self::band_height) rows.
+    /// A share for each band.
     pub(crate) fn bands(&mut self) -> impl Iterator<Item = Band<'_>> + Send {
         let (isa, width) = (self.isa, self.output.cols().len());
         self.scratch.chunks_exact_mut(band_len(width)).map(move |scratch| {
@@ -79,9 +74,14 @@ impl Band<'_> {
         &mut self.recent[cols]
     }
 
+    /// Adds to one column, apart from any row.
+    pub(crate) fn add(&mut self, col: usize, term: f32) {
+        self.carried[col] += f64::from(term);
+    }
+
     pub(crate) fn end_row(&mut self) {
         self.recent_rows += 1;
-        if self.recent_rows == RUN {
+        if self.recent_rows == ColumnSums::RUN {
             accumulate(self.isa, self.recent, self.carried);
             self.recent.fill(0.0);
             self.recent_rows = 0;

@@ -52,7 +52,7 @@ fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
 }
 
 /// The dimensions for the rows and columns of a plane. Where there are too few, they lie beyond the rank.
-fn plane_dims(src: &Layout, dst: &Layout) -> [usize; 2] {
+pub(super) fn plane_dims(src: &Layout, dst: &Layout) -> [usize; 2] {
     let rank = dst.shape().len();
     let long = (0..rank).filter(|&dim| dst.shape()[dim] > 1);
     let cols = long.clone().min_by_key(|&dim| dst.strides()[dim]).unwrap_or(rank);

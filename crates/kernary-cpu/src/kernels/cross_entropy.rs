@@ -35,13 +35,23 @@ pub(super) static KERNEL: CpuKernel = CpuKernel {
         SOFTCAP,
         LOGIT_SCALE,
         GRAD_SCALE,
+        DIVISOR,
+        BATCH_LABELS,
+        EARLIER_LOSS,
+        GRADIENT_UNIT,
     ],
-    accept: |p| dense(p, &[LOGITS, LOGITS_IN_PLACE, DLOGITS], &[LABELS, LOSS, CLASS_WEIGHT, DLOSS]),
+    accept: |p| {
+        dense(p, &[LOGITS, LOGITS_IN_PLACE, DLOGITS], &[LABELS, LOSS, CLASS_WEIGHT, DLOSS, BATCH_LABELS])
+    },
     run,
 };
 
 fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
-    let (objective, fault) = Objective::new(isa, operands);
+    let (mut objective, fault) = Objective::new(isa, operands);
+    if let [unit] = operands.slice_mut(GRADIENT_UNIT) {
+        *unit = objective.gradient_unit();
+        objective.grad_scale /= f64::from(*unit);
+    }
     let (rows, classes) = (objective.rows, objective.classes);
     let height = parallel::part_len(rows, parallel::rows_per_task(classes));
     let (logits, loss) = (operands.optional(LOGITS), operands.slice_mut::<f32>(LOSS));
@@ -70,7 +80,7 @@ fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
             [total]
         });
     if !per_row {
-        loss[0] = total as f32;
+        loss[0] = (total + operands.single(EARLIER_LOSS).unwrap_or(0.0)) as f32;
     }
     fault.map_or(Ok(()), |fault| Err(fault.into()))
 }
@@ -88,6 +98,8 @@ struct Objective<'a> {
     squash: Squash,
     logit_scale: f64,
     grad_scale: f64,
+    /// What the reduction multiplies a row's loss by.
+    loss_share: f64,
     /// `1 − α`, over the mean's divisor.
     label_share: f64,
     /// `α / V`, over the mean's divisor.
@@ -132,7 +144,7 @@ impl Task<'_> {
         let logits = match (&mut self.logits, &mut self.gradient) {
             (Some(logits), _) => logits.get(row, cols.clone()),
             (None, in_place) => {
-                in_place.as_mut().expect("logits in one slot or the other").get(row, cols.clone())
+                &*in_place.as_mut().expect("logits in one slot or the other").get(row, cols.clone())
             }
         };
         [logits, self.weights.get(0, cols)]
@@ -165,7 +177,8 @@ impl<'a> Objective<'a> {
         let mut weights = Reader::or(isa, class_weight, &ONES);
 
         let (mut kept, mut kept_weight, mut fault) = (0.0, 0.0, None);
-        for (row, label) in (0..rows).map(|row| (row, labels.get(row))).filter(|row| row.1 != ignore_index) {
+        let batch = operands.indices(if p.has(BATCH_LABELS) { BATCH_LABELS } else { LABELS });
+        for (row, label) in batch.iter().enumerate().filter(|(_, label)| *label != ignore_index) {
             match index_below(classes, label) {
                 Some(class) => {
                     (kept, kept_weight) = (kept + 1.0, kept_weight + f64::from(weights.at(0, class)))
@@ -176,6 +189,10 @@ impl<'a> Objective<'a> {
             }
         }
 
+        if let Some(divisor) = operands.single(DIVISOR) {
+            (kept, kept_weight) = (divisor, divisor);
+        }
+
         let reduction = Reduction::of(p, REDUCTION);
         let reduce = |factor: f64, divisor: f64| match reduction {
             Reduction::Mean if divisor == 0.0 => 0.0,
@@ -184,7 +201,7 @@ impl<'a> Objective<'a> {
         };
         let [smoothing, softcap, logit_scale] =
             [LABEL_SMOOTHING, SOFTCAP, LOGIT_SCALE].map(|slot| operands.scalar(slot));
-        let smoothed = if smoothing > 0.0 && kept > 0.0 { 0..classes } else { 0..0 };
+        let smoothed = if smoothing > 0.0 && rows > 0 { 0..classes } else { 0..0 };
         let squash = match (softcap as f32).is_finite() {
             true => Squash { unit: softcap as f32, cap_slope: Some((logit_scale / softcap) as f32) },
             false => Squash { unit: logit_scale as f32, cap_slope: None },
@@ -201,6 +218,7 @@ impl<'a> Objective<'a> {
             squash,
             logit_scale,
             grad_scale: operands.scalar(GRAD_SCALE),
+            loss_share: reduce(1.0, kept_weight),
             label_share: reduce(1.0 - smoothing, kept_weight),
             smoothing_share: reduce(smoothing / classes as f64, kept_weight),
             all_weights: sum_blocks(smoothed, |cols| simd::sum(isa, weights.get(0, cols)))[0],
@@ -209,17 +227,40 @@ impl<'a> Objective<'a> {
         (objective, fault)
     }
 
+    /// The class of a row, unless its label is ignored or out of range.
+    fn class(&self, row: usize) -> Option<usize> {
+        let label = self.labels.get(row);
+        index_below(self.classes, label).filter(|_| label != self.ignore_index)
+    }
+
+    fn dloss(&self, row: usize) -> f64 {
+        let dloss = self.dloss.get(if self.reduction == Reduction::None { row } else { 0 });
+        dloss.map_or(1.0, |&dloss| dloss.into())
+    }
+
+    /// The value of [`GRADIENT_UNIT`].
+    fn gradient_unit(&self) -> f32 {
+        let kept = (0..self.rows).filter(|&row| self.class(row).is_some());
+        let dloss = kept.map(|row| self.dloss(row).abs()).fold(0.0, f64::max);
+        let weight = self.class_weight.map_or(1.0, |weights| {
+            let mut weights = Reader::new(self.isa, weights);
+            blocks(0..self.classes)
+                .fold(0.0, |most, cols| weights.get(0, cols).iter().map(|w| w.abs()).fold(most, f32::max))
+        });
+        let bound = self.loss_share.abs() * f64::from(weight) + 64.0 * self.z_share.abs();
+        let unit = (self.grad_scale.abs() * self.logit_scale * dloss * bound / 1024.0) as f32;
+        if unit.is_normal() { unit } else { 1.0 }
+    }
+
     /// Writes a row's gradient and returns its share of the loss.
     fn row(&self, task: &mut Task<'_>, row: usize) -> f64 {
-        let label = self.labels.get(row);
-        let ignored = label == self.ignore_index;
-        if let Some(class) = index_below(self.classes, label).filter(|_| !ignored) {
+        if let Some(class) = self.class(row) {
             return self.kept_row(task, row, class);
         }
         if let Some(gradient) = &mut task.gradient {
             blocks(0..self.classes).for_each(|cols| gradient.put(row, cols, |values| values.fill(0.0)));
         }
-        if ignored { 0.0 } else { f64::NAN }
+        if self.labels.get(row) == self.ignore_index { 0.0 } else { f64::NAN }
     }
 
     fn kept_row(&self, task: &mut Task<'_>, row: usize, label: usize) -> f64 {
@@ -251,8 +292,7 @@ impl<'a> Objective<'a> {
             + term(z_share, log_sum_exp * log_sum_exp);
 
         if task.gradient.is_some() {
-            let dloss = self.dloss.get(if self.reduction == Reduction::None { row } else { 0 });
-            let scale = self.grad_scale * self.logit_scale * dloss.map_or(1.0, |&dloss| dloss.into());
+            let scale = self.grad_scale * self.logit_scale * self.dloss(row);
             let soft_share = smoothing_share * all_weights + term(z_share, 2.0 * log_sum_exp);
             let factors =
                 [(label_share + soft_share) / sum, -smoothing_share].map(|factor| (scale * factor) as f32);

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use kernary_core::ops::gemm::{A, ALPHA, B, BETA, C, OP};
+use kernary_core::ops::gemm::{A, ALPHA, B, BETA, C, DEVICE_ALPHA, OP};
 use kernary_core::{DType, Result};
 
 use super::{CpuKernel, Needs};
@@ -17,7 +17,7 @@ use crate::{memory, parallel};
 pub(super) static KERNEL: CpuKernel = CpuKernel {
     name: "gemm/tiles",
     op: &OP,
-    slots: &[A, B, C, ALPHA, BETA],
+    slots: &[A, B, C, ALPHA, BETA, DEVICE_ALPHA],
     accept: |_| Ok(Needs::default()),
     run,
 };
@@ -31,7 +31,8 @@ const PRODUCTS_PER_ELEMENT: usize = 16;
 fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     let [a, b] = [A, B].map(|slot| operands.planes(slot, [0, 1]).next().expect("a matrix is one plane"));
     let c = operands.planes_mut(C, [0, 1]).next().expect("a matrix is one plane");
-    let [alpha, beta] = [ALPHA, BETA].map(|slot| operands.scalar(slot) as f32);
+    let alpha = operands.single(DEVICE_ALPHA).unwrap_or(operands.scalar(ALPHA)) as f32;
+    let beta = operands.scalar(BETA) as f32;
     for_each_tile(c, a.width(), &|mut c| {
         let (rows, cols) = (c.rows(), c.cols());
         let (a, b) = (a.part(rows.clone(), 0..a.width()), b.part(0..b.height(), cols.clone()));

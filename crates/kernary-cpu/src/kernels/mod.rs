@@ -1,16 +1,24 @@
 //! The kernels.
 
+mod adamw;
 mod copy;
 mod cross_entropy;
+mod divergence;
 mod elementwise;
 mod embedding;
+mod fill;
 mod fp6;
+mod gated;
 mod gemm;
 mod grad_norm;
+mod grouping;
+mod kept_rows;
 mod lamb;
 mod norm;
 mod norm_backward;
-mod swiglu;
+mod optimizer;
+mod rope;
+mod softmax;
 
 use kernary_core::backend::{OpDef, Problem, Slot};
 use kernary_core::{Layout, Refusal, Result};
@@ -24,10 +32,24 @@ pub(crate) static ALL: &[&CpuKernel] = &[
     &norm_backward::RMS_NORM,
     &norm::LAYER_NORM,
     &norm_backward::LAYER_NORM,
-    &swiglu::FORWARD,
-    &swiglu::BACKWARD,
+    &norm::ADD_RMS_NORM,
+    &norm_backward::ADD_RMS_NORM,
+    &norm::ADD_LAYER_NORM,
+    &norm_backward::ADD_LAYER_NORM,
+    &norm::GROUP_NORM,
+    &norm_backward::GROUP_NORM,
+    &gated::SWIGLU,
+    &gated::SWIGLU_BACKWARD,
+    &gated::GEGLU,
+    &gated::GEGLU_BACKWARD,
+    &rope::KERNEL,
+    &softmax::FORWARD,
+    &softmax::BACKWARD,
     &cross_entropy::KERNEL,
+    &divergence::KL_DIV,
+    &divergence::JSD,
     &lamb::KERNEL,
+    &adamw::KERNEL,
     &grad_norm::KERNEL,
     &fp6::quantize::KERNEL,
     &fp6::pack::PACK,
@@ -37,7 +59,9 @@ pub(crate) static ALL: &[&CpuKernel] = &[
     &gemm::KERNEL,
     &embedding::FORWARD,
     &embedding::BACKWARD,
+    &kept_rows::KERNEL,
     &copy::KERNEL,
+    &fill::KERNEL,
 ];
 
 pub(crate) struct CpuKernel {

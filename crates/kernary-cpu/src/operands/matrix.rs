@@ -72,6 +72,16 @@ impl<'a> Matrix<'a> {
         Self { shape: [self.shape[1], self.shape[0]], strides: [self.strides[1], self.strides[0]], ..self }
     }
 
+    /// The same elements in another shape. They must be one dense row, or dense rows with no gaps.
+    pub(crate) fn reshaped(self, shape: [usize; 2]) -> Self {
+        assert!(
+            self.has_dense_rows()
+                && (self.height() <= 1 || self.len() == 0 || self.strides[0] == self.width())
+        );
+        assert_eq!(shape[0].checked_mul(shape[1]), Some(self.len()));
+        Self { shape, strides: [shape[1], 1], ..self }
+    }
+
     /// The part in `rows` and `cols`, numbered from 0 again.
     #[inline]
     pub(crate) fn part(self, rows: Range<usize>, cols: Range<usize>) -> Self {
@@ -156,6 +166,27 @@ impl<'a> Tile<'a> {
         Tile { whole: self.whole, rows: self.rows(), cols: self.cols() }
     }
 
+    /// As [`Matrix::reshaped`], numbered from 0 again.
+    pub(crate) fn reshaped(self, shape: [usize; 2]) -> Self {
+        Self {
+            whole: self.whole.part(self.rows, self.cols).reshaped(shape),
+            rows: 0..shape[0],
+            cols: 0..shape[1],
+        }
+    }
+
+    /// Some of the columns.
+    #[inline]
+    pub(crate) fn columns(&mut self, cols: Range<usize>) -> Tile<'_> {
+        assert!(contains(&self.cols, &cols));
+        Tile { cols, ..self.reborrow() }
+    }
+
+    /// The tile for reading, numbered from 0 again.
+    pub(crate) fn as_matrix(&self) -> Matrix<'_> {
+        self.whole.part(self.rows(), self.cols())
+    }
+
     /// Cuts into tiles of up to `height` by `width`, in row-major order. An empty tile yields none.
     pub(crate) fn split(self, [height, width]: [usize; 2]) -> impl Iterator<Item = Tile<'a>> + Send {
         let piece = |all: &Range<usize>, size: usize, index: usize| {
@@ -184,8 +215,7 @@ impl<'a> Tile<'a> {
 
     #[inline]
     pub(crate) fn row_mut<T: Pod>(&mut self, row: usize, cols: Range<usize>) -> &mut [T] {
-        assert!(contains(&self.cols, &cols));
-        Tile { cols, ..self.reborrow() }.into_row(row)
+        self.columns(cols).into_row(row)
     }
 
     #[inline]
@@ -206,7 +236,7 @@ impl<'a> Tile<'a> {
 
     /// `self = alpha · a·b + beta · self` in f32, on this thread. With `beta` 0, `self` is not read.
     pub(crate) fn multiply(&mut self, alpha: f32, a: Matrix<'_>, b: Matrix<'_>, beta: f32) {
-        let c = self.whole.part(self.rows(), self.cols());
+        let c = self.as_matrix();
         let ([m, n], k) = (c.shape, a.width());
         assert!(a.shape == [m, k] && b.shape == [k, n] && [a, b, c].iter().all(|x| x.dtype == DType::F32));
         let [(a, rsa, csa), (b, rsb, csb), (c, rsc, csc)] =

@@ -40,6 +40,14 @@ impl Indices<'_> {
             Self::I64(indices) => indices[position],
         }
     }
+
+    pub(crate) fn iter(self) -> impl Iterator<Item = i64> {
+        let len = match self {
+            Self::I32(indices) => indices.len(),
+            Self::I64(indices) => indices.len(),
+        };
+        (0..len).map(move |position| self.get(position))
+    }
 }
 
 impl<'a> Operands<'a> {

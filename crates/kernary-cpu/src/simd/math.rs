@@ -1,6 +1,6 @@
 //! Elementary functions of vectors, accurate to a few units in the last place. NaN goes through each.
 
-use std::f32::consts::{LN_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 use super::Vector;
 
@@ -19,6 +19,9 @@ pub(crate) fn abs<V: Vector>(x: V) -> V {
     x & V::splat(f32::from_bits(!0 >> 1))
 }
 
+/// Of (eʳ − 1 − r) / r², for |r| ≤ ½ ln 2.
+const EXP_TAYLOR: [f32; 6] = [1. / 2., 1. / 6., 1. / 24., 1. / 120., 1. / 720., 1. / 5040.];
+
 /// eˣ, as 2ⁿ·eʳ with |r| ≤ ½ ln 2. It is 0 below the least normal number, and infinite from 2^127.5 on.
 #[inline(always)]
 pub(crate) fn exp<V: Vector>(x: V) -> V {
@@ -27,15 +30,67 @@ pub(crate) fn exp<V: Vector>(x: V) -> V {
     // Few enough bits that its product with n is exact.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
-    // Of (eʳ − 1 − r) / r².
-    const TAYLOR: [f32; 6] = [1. / 2., 1. / 6., 1. / 24., 1. / 120., 1. / 720., 1. / 5040.];
 
     let x = V::splat(89.0).min(x);
     let rounded = x.mul_add(V::splat(LOG2_E), V::splat(ROUNDER));
     let n = rounded - V::splat(ROUNDER);
     let r = n.mul_add(V::splat(-LN_2_LOW), n.mul_add(V::splat(-LN_2_HIGH), x));
-    let power = quintic(r, TAYLOR).mul_add(r * r, r + V::splat(1.0));
+    let power = quintic(r, EXP_TAYLOR).mul_add(r * r, r + V::splat(1.0));
     x.if_below(V::splat(-126.0 * LN_2), V::zero(), power * rounded.shift_left(23))
+}
+
+/// eˣ − 1.
+#[inline(always)]
+pub(crate) fn exp_m1<V: Vector>(x: V) -> V {
+    abs(x).if_below(V::splat(0.5 * LN_2), quintic(x, EXP_TAYLOR).mul_add(x * x, x), exp(x) - V::splat(1.0))
+}
+
+/// ln(x), as n·ln 2 + ln(m) with m within a factor of √2 of 1.
+#[inline(always)]
+pub(crate) fn ln<V: Vector>(x: V) -> V {
+    // Of (2·artanh(s) − 2s) / s³, in s².
+    const TAYLOR: [f32; 6] = [2. / 3., 2. / 5., 2. / 7., 2. / 9., 2. / 11., 2. / 13.];
+    let exponent = |x: f32| x.to_bits().wrapping_sub(FRAC_1_SQRT_2.to_bits()).cast_signed() >> 23;
+
+    let (one, least_normal) = (V::splat(1.0), V::splat(f32::MIN_POSITIVE));
+    let normal = x.if_below(least_normal, x * V::splat((1 << 24) as f32), x);
+    let n = normal.map(|x| exponent(x) as f32) - x.if_below(least_normal, V::splat(24.0), V::zero());
+    let m = normal.map(|x| f32::from_bits(x.to_bits().wrapping_sub(exponent(x).cast_unsigned() << 23)));
+    let s = (m - one) / (m + one);
+    let finite = n.mul_add(V::splat(LN_2), (quintic(s * s, TAYLOR) * s * s).mul_add(s, s + s));
+    let not_positive = x.if_below(V::zero(), V::splat(f32::NAN), V::splat(f32::NEG_INFINITY));
+    x.if_below(V::splat(f32::INFINITY), V::zero().if_below(x, finite, not_positive), x)
+}
+
+/// ln(1 + x) for a finite x above −1. `sum` is 1 + x, which near 0 the caller may know better than x tells.
+#[inline(always)]
+pub(crate) fn ln_1p<V: Vector>(x: V, sum: V) -> V {
+    let lost = (x - (sum - V::splat(1.0))) / sum;
+    ln(sum) + sum.if_below(V::splat(0.5), V::zero(), lost)
+}
+
+/// The standard normal distribution function and its density, each accurate when it is tiny.
+#[inline(always)]
+pub(crate) fn normal<V: Vector>(x: V) -> (V, V) {
+    // Of ½·erfc(a / √2)·exp(a² / 2)·(a + 4), in (a − 4) / (a + 4): interpolated at Chebyshev nodes up to a = 14.5.
+    const LOW: [f32; 6] =
+        [7.5528514e-1, -6.078966e-1, 3.8713738e-1, -1.8652183e-1, 6.0397122e-2, -7.54026e-3];
+    const HIGH: [f32; 6] =
+        [-3.4838885e-3, 1.6290199e-3, 1.4690949e-4, -2.1938037e-4, -1.748631e-5, 1.4258604e-5];
+    const PEAK: f32 = 0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+
+    let size = V::splat(14.5).min(abs(x));
+    // The exponential magnifies the rounding of the square, so that is found from exact products and undone.
+    let (square, head) = (size * size, size & V::splat(f32::from_bits(!0 << 12)));
+    let lost = (size - head).mul_add(size + head, head * head - square);
+    let bell = exp(square * V::splat(-0.5));
+    let bell = (bell * lost).mul_add(V::splat(-0.5), bell);
+
+    let inverse = V::splat(1.0) / (size + V::splat(4.0));
+    let s = (size - V::splat(4.0)) * inverse;
+    let cube = s * s * s;
+    let tail = quintic(s, HIGH).mul_add(cube * cube, quintic(s, LOW)) * inverse * bell;
+    (x.if_below(V::zero(), tail, V::splat(1.0) - tail), bell * V::splat(PEAK))
 }
 
 /// σ(x) and 1 − σ(x), each accurate when it is tiny.
@@ -68,26 +123,45 @@ mod tests {
     use crate::simd::{Isa, vectorized};
 
     vectorized! {
-        fn evaluate(x: &[f32], results: [&mut [f32]; 5]) {
+        fn evaluate(x: &[f32], results: [&mut [f32]; 10]) {
             V::each([x], results, |[x], results| {
-                *results = [exp(x), sigmoid(x).0, sigmoid(x).1, tanh(x).0, tanh(x).1];
+                *results = [exp(x), sigmoid(x).0, sigmoid(x).1, tanh(x).0, tanh(x).1,
+                    exp_m1(x), ln(x), ln_1p(x, x + V::splat(1.0)), normal(x).0, normal(x).1];
             });
         }
     }
 
+    fn density(x: f64) -> f64 {
+        (-0.5 * x * x).exp() / std::f64::consts::TAU.sqrt()
+    }
+
+    /// By the series about 0, and by Laplace's continued fraction in the tails.
+    fn normal_below(x: f64) -> f64 {
+        if x.abs() < 3.0 {
+            return 0.5 + density(x) * (1..60).rev().fold(x, |sum, n| x + sum * x * x / f64::from(2 * n + 1));
+        }
+        let tail = density(x) / (1..60).rev().fold(x.abs(), |rest, n| x.abs() + f64::from(n) / rest);
+        if x < 0.0 { tail } else { 1.0 - tail }
+    }
+
     #[test]
     fn errors_are_a_few_units_in_the_last_place() {
-        let exact: [fn(f64) -> f64; 5] = [
+        let exact: [fn(f64) -> f64; 10] = [
             |x| if x.exp() < 127.5f64.exp2() { x.exp() } else { x * f64::INFINITY },
             |x| 1.0 / (1.0 + (-x).exp()),
             |x| 1.0 / (1.0 + x.exp()),
             f64::tanh,
             |x| x.cosh().powi(-2),
+            |x| if x.exp() < 127.5f64.exp2() { x.exp_m1() } else { x * f64::INFINITY },
+            f64::ln,
+            |x| if x.is_infinite() { f64::NAN } else { x.ln_1p() },
+            normal_below,
+            density,
         ];
         let ends = [0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, 88.3, 88.8, -87.3, -103.0];
         let x: Vec<_> = (0..=u32::MAX).step_by(9973).map(f32::from_bits).chain(ends).collect();
         for isa in [Isa::best(), Isa::PORTABLE] {
-            let mut results = [(); 5].map(|()| vec![0.0; x.len()]);
+            let mut results = [(); 10].map(|()| vec![0.0; x.len()]);
             evaluate(isa, &x, results.each_mut().map(|result| &mut result[..]));
             for (function, (exact, results)) in exact.iter().zip(&results).enumerate() {
                 for (&x, &found) in x.iter().zip(results) {

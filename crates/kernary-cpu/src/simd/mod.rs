@@ -185,6 +185,22 @@ pub(crate) trait Vector:
         Self::from_array(POSITIONS).if_below(Self::splat(count as f32), self, padding)
     }
 
+    /// Zero in the lanes where `factor` is zero, whatever `self` holds there.
+    #[inline(always)]
+    fn unless_zero(self, factor: Self) -> Self {
+        math::abs(factor).if_below(Self::splat(f32::from_bits(1)), Self::zero(), self)
+    }
+
+    /// Applies a function that is simple enough for the compiler to vectorize.
+    #[inline(always)]
+    fn map(self, function: impl Fn(f32) -> f32) -> Self {
+        let mut lanes = self.to_array();
+        for lane in &mut lanes {
+            *lane = function(*lane);
+        }
+        Self::from_array(lanes)
+    }
+
     /// The nearest values of a float `dtype`.
     #[inline(always)]
     fn round_to(self, dtype: DType) -> Self {

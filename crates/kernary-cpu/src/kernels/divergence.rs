@@ -1,0 +1,196 @@
+//! The KL and Jensen-Shannon divergences. Each is a sum over elements, found with its gradient in one pass.
+
+use kernary_core::Result;
+use kernary_core::ops::{jsd, kl_div};
+
+use super::{CpuKernel, dense};
+use crate::blocks::{Buffer, ONES, Reader, pieces, store, sum_blocks};
+use crate::operands::{Matrix, Operands, Tile};
+use crate::parallel::{self, or_none};
+use crate::simd::math::{abs, exp, exp_m1, ln, ln_1p};
+use crate::simd::{Isa, Vector, vectorized};
+
+pub(super) static KL_DIV: CpuKernel = {
+    use kl_div::*;
+    CpuKernel {
+        name: "kl_div/rows",
+        op: &OP,
+        slots: &[X, TARGET, LOSS, DX, DLOSS, REDUCTION, LOG_TARGET, GRAD_SCALE],
+        accept: |p| dense(p, &[X, TARGET, LOSS, DX, DLOSS], &[]),
+        run: run_kl_div,
+    }
+};
+
+pub(super) static JSD: CpuKernel = {
+    use jsd::*;
+    CpuKernel {
+        name: "jsd/rows",
+        op: &OP,
+        slots: &[X, LOG_TARGET, LOSS, DX, DLOSS, LABELS, IGNORE_INDEX, BETA, GRAD_SCALE],
+        accept: |p| dense(p, &[X, LOG_TARGET, DX], &[LABELS]),
+        run: run_jsd,
+    }
+};
+
+fn run_kl_div(isa: Isa, operands: &Operands<'_>) -> Result<()> {
+    use kl_div::*;
+    let (x, dx) = (operands.rows(X), operands.optional_mut(DX));
+    let mut divergence = Divergence {
+        isa,
+        form: if operands.flag(LOG_TARGET) { Form::LogTarget } else { Form::Target },
+        inputs: [x, operands.rows(TARGET)],
+        dlosses: None,
+        grad_scale: operands.scalar(GRAD_SCALE),
+        keeps: &|_| true,
+    };
+    let count = match KlReduction::of(operands.problem, REDUCTION) {
+        KlReduction::None => {
+            divergence.dlosses = operands.optional(DLOSS);
+            divergence.sum(operands.optional_mut(LOSS), dx);
+            return Ok(());
+        }
+        KlReduction::BatchMean => x.height(),
+        KlReduction::Mean => x.len(),
+        _ => 1,
+    };
+    operands.slice_mut(LOSS)[0] = divergence.mean(count, operands.single(DLOSS), dx);
+    Ok(())
+}
+
+fn run_jsd(isa: Isa, operands: &Operands<'_>) -> Result<()> {
+    use jsd::*;
+    let (x, ignore_index) = (operands.rows(X), operands.problem.integer(IGNORE_INDEX));
+    let labels = operands.problem.has(LABELS).then(|| operands.indices(LABELS));
+    let kept =
+        labels.map_or(x.height(), |labels| labels.iter().filter(|label| *label != ignore_index).count());
+    let divergence = Divergence {
+        isa,
+        form: match operands.scalar(BETA) {
+            0.0 => Form::LogTarget,
+            1.0 => Form::Reverse,
+            beta => Form::Mixture { student: (1.0 - beta) as f32, teacher: beta as f32 },
+        },
+        inputs: [x, operands.rows(LOG_TARGET)],
+        dlosses: None,
+        grad_scale: operands.scalar(GRAD_SCALE),
+        keeps: &|row| labels.is_none_or(|labels| labels.get(row) != ignore_index),
+    };
+    operands.slice_mut(LOSS)[0] = divergence.mean(kept, operands.single(DLOSS), operands.optional_mut(DX));
+    Ok(())
+}
+
+/// Which divergence. `x` is always `ln Q`.
+#[derive(Clone, Copy)]
+enum Form {
+    /// `KL(P‖Q)`, from `P`.
+    Target,
+    /// `KL(P‖Q)`, from `ln P`.
+    LogTarget,
+    /// `KL(Q‖P)`, from `ln P`.
+    Reverse,
+    /// Jensen-Shannon with these shares of the mixture, from `ln P`.
+    Mixture { student: f32, teacher: f32 },
+}
+
+impl Form {
+    /// An element's loss, and its slope in `x`.
+    #[inline(always)]
+    fn at<V: Vector>(self, x: V, target: V) -> (V, V) {
+        let forward = |p: V, log_p: V| ((p * (log_p - x)).unless_zero(p), V::zero() - p);
+        match self {
+            Self::Target => forward(target, ln(target)),
+            Self::LogTarget => forward(exp(target), target),
+            Self::Reverse => {
+                let (q, log_ratio) = (exp(x), x - target);
+                ((q * log_ratio).unless_zero(q), (q * (log_ratio + V::splat(1.0))).unless_zero(q))
+            }
+            Self::Mixture { student, teacher } => mixture(x, target, V::splat(student), V::splat(teacher)),
+        }
+    }
+}
+
+/// The mixture is taken relative to each of the two probabilities, by way of their ratio, so nothing underflows
+/// before its logarithm is taken, and nearly equal probabilities do not cancel.
+#[inline(always)]
+fn mixture<V: Vector>(x: V, target: V, student: V, teacher: V) -> (V, V) {
+    // Finite, so that two masked elements have a gap of 0.
+    let (x, target) = (V::splat(f32::MIN).max(x), V::splat(f32::MIN).max(target));
+    let log_ratio = V::zero() - abs(x - target);
+    let (ratio, shortfall) = (V::splat(f32::MIN_POSITIVE).max(exp(log_ratio)), exp_m1(log_ratio));
+    let (of_lesser, of_greater) =
+        (x.if_below(target, student, teacher), x.if_below(target, teacher, student));
+
+    let (excess, whole) = (of_lesser * shortfall, of_lesser.mul_add(ratio, of_greater));
+    let over_greater = ln_1p(excess, whole);
+    let excess = V::zero() - of_greater * shortfall / ratio;
+    let over_lesser = ln_1p(excess, excess + V::splat(1.0));
+
+    let student = student * exp(x) * x.if_below(target, over_lesser, over_greater);
+    let teacher = teacher * exp(target) * x.if_below(target, over_greater, over_lesser);
+    (V::zero() - student - teacher, V::zero() - student)
+}
+
+struct Divergence<'a> {
+    isa: Isa,
+    form: Form,
+    /// `x` and the target.
+    inputs: [Matrix<'a>; 2],
+    /// The gradient of each element's loss.
+    dlosses: Option<Matrix<'a>>,
+    grad_scale: f64,
+    /// Whether a row counts.
+    keeps: &'a (dyn Fn(usize) -> bool + Sync),
+}
+
+impl Divergence<'_> {
+    /// Writes the gradient of the sum over `count`, and returns that quotient.
+    fn mean(mut self, count: usize, dloss: Option<f64>, dx: Option<Tile<'_>>) -> f32 {
+        let share = (count.max(1) as f64).recip();
+        self.grad_scale *= share * dloss.unwrap_or(1.0);
+        (share * self.sum(None, dx)) as f32
+    }
+
+    /// Writes each element's loss and gradient where they are wanted, and returns the sum of the losses.
+    fn sum(&self, losses: Option<Tile<'_>>, dx: Option<Tile<'_>>) -> f64 {
+        let Self { isa, form, inputs: [x, target], .. } = *self;
+        let (rows, width) = (if x.width() == 0 { 0 } else { x.height() }, x.width());
+        let height = parallel::part_len(rows, parallel::rows_per_task(width));
+        let mut outputs = [losses, dx].map(|tile| or_none(tile.map(|tile| tile.bands(height))));
+        let tasks = pieces(0..rows, height).map(|rows| (rows, outputs.each_mut().map(|bands| bands.next()?)));
+        let [total] = parallel::sum(x.len().saturating_mul(4), tasks, |(rows, mut outputs)| {
+            let mut readers =
+                [Some(x), Some(target), self.dlosses].map(|input| Reader::or(isa, input, &ONES));
+            let (mut buffers, mut total) = ([Buffer::default(), Buffer::default()], 0.0);
+            for row in rows {
+                total += sum_blocks(0..width, |cols| {
+                    let results = buffers.each_mut().map(|buffer| buffer.first(cols.len()));
+                    let sum = if (self.keeps)(row) {
+                        let given = readers.each_mut().map(|reader| reader.get(row, cols.clone()));
+                        evaluate(isa, form, self.grad_scale as f32, given, results)
+                    } else {
+                        results.into_iter().for_each(|values| values.fill(0.0));
+                        [0.0]
+                    };
+                    for (output, buffer) in outputs.iter_mut().zip(&mut buffers) {
+                        if let Some(output) = output {
+                            store(isa, output, row, cols.clone(), buffer.first(cols.len()));
+                        }
+                    }
+                    sum
+                })[0];
+            }
+            [total]
+        });
+        total
+    }
+}
+
+vectorized! {
+    fn evaluate(form: Form, grad_scale: f32, given: [&[f32]; 3], results: [&mut [f32]; 2]) -> [f32; 1] {
+        V::each(given, results, |[x, target, dloss], [loss, dx]| {
+            let (value, slope) = form.at(x, target);
+            (*loss, *dx) = (value, slope * (dloss * V::splat(grad_scale)));
+            [value]
+        })
+    }
+}

@@ -1,0 +1,233 @@
+//! What LAMB and AdamW share: Adam's moments and direction, and state in f32 or bf16.
+//!
+//! The two ops name their common slots alike, so this module finds them by name.
+
+use std::ops::Range;
+
+use kernary_core::backend::Slot;
+use kernary_core::ops::rounding_noise;
+
+use crate::blocks::{Reader, Writer, store};
+use crate::operands::{Matrix, Operands, Tile};
+use crate::parallel::or_none;
+use crate::simd::{Isa, Vector, vectorized};
+
+/// The cost of a parameter, in elements of a simple op.
+pub(super) const COST: usize = 4;
+
+fn slot(operands: &Operands<'_>, name: &str) -> Slot {
+    operands.problem.op().slot(name).expect("every optimizer has this slot")
+}
+
+/// The constants of one step, worked out in f64.
+pub(super) struct Step {
+    pub(super) isa: Isa,
+    pub(super) lr: f64,
+    /// `c1` and `c2`.
+    pub(super) bias: [f64; 2],
+    pub(super) moments: Moments,
+    pub(super) direction: Direction,
+    /// The seed of stochastic rounding.
+    seed: Option<i64>,
+    count: i64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Moments {
+    pub(super) grad_factor: f32,
+    decay: [f32; 2],
+    pub(super) intake: [f32; 2],
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Direction {
+    pub(super) correction: [f32; 2],
+    pub(super) inner_eps: f32,
+    pub(super) outer_eps: f32,
+    weight_decay: f32,
+}
+
+impl Direction {
+    #[inline(always)]
+    pub(super) fn at<V: Vector>(self, p: V, m: V, v: V) -> V {
+        let root = v.mul_add(V::splat(self.correction[1]), V::splat(self.inner_eps)).sqrt();
+        let denominator = root + V::splat(self.outer_eps);
+        let quotient = m * V::splat(self.correction[0]) / denominator;
+        p.mul_add(V::splat(self.weight_decay), quotient.unless_zero(denominator))
+    }
+}
+
+impl Step {
+    /// Counts the step and gives AdamW's constants for it, unless it is to be skipped.
+    pub(super) fn begin(isa: Isa, operands: &Operands<'_>, clip_eps: f64) -> Option<Self> {
+        let slot = |name| slot(operands, name);
+        let (scalar, single) = (|name| operands.scalar(slot(name)), |name| operands.single(slot(name)));
+        if operands.flag(slot("skip_non_finite")) && !single("grad_norm").is_some_and(f64::is_finite) {
+            return None;
+        }
+        let count = &mut operands.slice_mut::<i64>(slot("step"))[0];
+        *count = (*count).max(0).saturating_add(1);
+
+        let betas = ["beta1", "beta2"].map(scalar);
+        let bias = betas.map(|beta| 1.0 - beta.powf(*count as f64));
+        let loss_scale = scalar("loss_scale") * single("loss_scale_factor").unwrap_or(1.0);
+        let clip = single("grad_norm")
+            .map_or(1.0, |norm| ((norm / loss_scale + clip_eps) / scalar("max_grad_norm")).max(1.0));
+        Some(Self {
+            isa,
+            lr: scalar("lr") * single("lr_factor").unwrap_or(1.0),
+            bias,
+            moments: Moments {
+                grad_factor: (loss_scale * clip).recip() as f32,
+                decay: betas.map(|beta| beta as f32),
+                intake: betas.map(|beta| (1.0 - beta) as f32),
+            },
+            direction: Direction {
+                correction: bias.map(|bias| bias.recip() as f32),
+                inner_eps: 0.0,
+                outer_eps: scalar("eps") as f32,
+                weight_decay: scalar("weight_decay") as f32,
+            },
+            seed: operands.flag(slot("stochastic_rounding")).then(|| operands.problem.integer(slot("seed"))),
+            count: *count,
+        })
+    }
+}
+
+/// One tensor of the list with its state, or a part of one.
+pub(super) struct Parameter<'a> {
+    position: usize,
+    grad: Matrix<'a>,
+    p: Tile<'a>,
+    /// `m`, `v`, and those of `max_v` and the copy that there are.
+    others: [Option<Tile<'a>>; 4],
+}
+
+impl<'a> Parameter<'a> {
+    pub(super) fn all(operands: &Operands<'a>) -> impl Iterator<Item = Self> + Send + use<'a> {
+        let mut others = ["m", "v", "max_v", "copies"]
+            .map(|name| or_none(operands.problem.op().slot(name).map(|slot| operands.flat_mut(slot))));
+        let tensors = operands.flat_mut(slot(operands, "params")).zip(operands.flat(slot(operands, "grads")));
+        tensors.enumerate().map(move |(position, (p, grad))| Self {
+            position,
+            grad,
+            p,
+            others: others.each_mut().map(|tiles| tiles.next()?),
+        })
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.p.len()
+    }
+
+    pub(super) fn reborrow(&mut self) -> Parameter<'_> {
+        let others = self.others.each_mut().map(|tile| tile.as_mut().map(Tile::reborrow));
+        Parameter { position: self.position, grad: self.grad, p: self.p.reborrow(), others }
+    }
+
+    /// Cuts into parts of up to `len` elements.
+    pub(super) fn split(self, len: usize) -> impl Iterator<Item = Self> + Send {
+        let Self { position, grad, p, others } = self;
+        let mut others = others.map(|tile| or_none(tile.map(|tile| tile.split([1, len]))));
+        p.split([1, len]).map(move |p| Self {
+            position,
+            grad,
+            p,
+            others: others.each_mut().map(|tiles| tiles.next()?),
+        })
+    }
+}
+
+/// One task's views of a [`Parameter`].
+pub(super) struct State<'a> {
+    pub(super) cols: Range<usize>,
+    pub(super) grad: Reader<'a>,
+    pub(super) p: Stored<'a>,
+    pub(super) m: Stored<'a>,
+    pub(super) v: Stored<'a>,
+    pub(super) max_v: Option<Stored<'a>>,
+}
+
+impl<'a> State<'a> {
+    #[inline]
+    pub(super) fn new(step: &Step, Parameter { position, grad, p, others }: Parameter<'a>) -> Self {
+        let [Some(m), Some(v), max_v, copy] = others else { unreachable!("the moments are required") };
+        let (isa, cols) = (step.isa, p.cols());
+        let stored = |stream, tile, copy| {
+            let noise = step.seed.map(|seed| Noise { seed, step: step.count, tensor: position, stream });
+            Stored { isa, values: Writer::new(isa, tile), copy, noise }
+        };
+        Self {
+            cols,
+            grad: Reader::new(isa, grad),
+            p: stored(0, p, copy),
+            m: stored(1, m, None),
+            v: stored(2, v, None),
+            max_v: max_v.map(|max_v| stored(3, max_v, None)),
+        }
+    }
+}
+
+/// A tensor that the optimizer changes a block at a time.
+pub(super) struct Stored<'a> {
+    isa: Isa,
+    values: Writer<'a>,
+    copy: Option<Tile<'a>>,
+    noise: Option<Noise>,
+}
+
+/// The arguments of [`rounding_noise`], and which of its four results is meant.
+#[derive(Clone, Copy)]
+struct Noise {
+    seed: i64,
+    step: i64,
+    tensor: usize,
+    stream: u32,
+}
+
+impl Stored<'_> {
+    /// A block as it is stored.
+    #[inline]
+    pub(super) fn get(&mut self, cols: &Range<usize>) -> &mut [f32] {
+        self.values.get(0, cols.clone())
+    }
+
+    /// Rounds and stores the block that was last got and has since been changed.
+    #[inline]
+    pub(super) fn keep(&mut self, cols: &Range<usize>) {
+        self.values.put(0, cols.clone(), |values| {
+            if let Some(noise) = self.noise {
+                round_stochastically(self.isa, noise, cols.start, values);
+            }
+            if let Some(copy) = &mut self.copy {
+                store(self.isa, copy, 0, cols.clone(), values);
+            }
+        });
+    }
+}
+
+vectorized! {
+    pub(super) fn advance(moments: Moments, grad: &[f32], state: [&mut [f32]; 2]) {
+        V::each([grad], state, |[grad], [m, v]| {
+            let g = grad * V::splat(moments.grad_factor);
+            *m = m.mul_add(V::splat(moments.decay[0]), g * V::splat(moments.intake[0]));
+            *v = v.mul_add(V::splat(moments.decay[1]), g * V::splat(moments.intake[1]) * g);
+        });
+    }
+
+    pub(super) fn descend(direction: Direction, size: f32, moments: [&[f32]; 2], p: &mut [f32]) {
+        V::each(moments, [p], |[m, v], [p]| *p = direction.at(*p, m, v).mul_add(V::splat(-size), *p));
+    }
+
+    /// Leaves values that bf16 holds exactly. `start` is the position of the first in its tensor.
+    fn round_stochastically(noise: Noise, start: usize, values: &mut [f32]) {
+        let draw = rounding_noise(noise.seed, noise.step, noise.tensor);
+        for (offset, value) in values.iter_mut().enumerate() {
+            // Picked by a select and a shift, because indexing would keep the loop from being vectorized.
+            let [a, b, c, d] = draw(start + offset).map(u32::from);
+            let pair = if noise.stream < 2 { a | b << 16 } else { c | d << 16 };
+            let rounded = value.to_bits().wrapping_add(pair >> (noise.stream % 2 * 16) & 0xffff) & !0xffff;
+            *value = if value.is_finite() { f32::from_bits(rounded) } else { *value };
+        }
+    }
+}

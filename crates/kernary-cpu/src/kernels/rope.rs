@@ -1,0 +1,136 @@
+//! Rotary position embedding.
+//!
+//! A tensor is walked as planes with a row for each position, or for each head if there are more of those, as
+//! there are when decoding. A row is converted to f32, turned and stored, so it may be its own output.
+
+use kernary_core::backend::{Problem, Slot};
+use kernary_core::ops::rope::*;
+use kernary_core::{Refusal, Result};
+
+use super::copy::copy_bits;
+use super::{CpuKernel, Needs};
+use crate::blocks::{BLOCK, Buffer, Reader, load, pieces, store};
+use crate::operands::{Matrix, Operands, Tile};
+use crate::parallel::{self, or_none};
+use crate::simd::{Isa, Vector, vectorized};
+
+pub(super) static KERNEL: CpuKernel = CpuKernel {
+    name: "rope/planes",
+    op: &OP,
+    slots: &[Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN, INTERLEAVED, BACKWARD],
+    accept,
+    run,
+};
+
+fn accept(p: &Problem) -> Result<Needs, Refusal> {
+    for slot in [Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN] {
+        let Some(layout) = p.optional(slot).filter(|layout| !layout.is_empty()) else { continue };
+        if layout.shape().last() > Some(&1) && layout.strides().last() != Some(&1) {
+            let reason =
+                format!("needs the last dimension of {slot} to be dense, got {layout}; copy it first");
+            return Err(Refusal::new(reason));
+        }
+    }
+    Ok(Needs::default())
+}
+
+fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
+    for [input, output, in_place] in [[Q, Q_OUT, Q_IN_PLACE], [K, K_OUT, K_IN_PLACE]] {
+        if operands.problem.has(input) {
+            rotate(isa, operands, Some(input), output);
+        } else if operands.problem.has(in_place) {
+            rotate(isa, operands, None, in_place);
+        }
+    }
+    Ok(())
+}
+
+fn rotate(isa: Isa, operands: &Operands<'_>, input: Option<Slot>, output: Slot) {
+    let layout = operands.problem.layout(output);
+    let &[_, heads, seq, dim] = layout.shape() else { unreachable!("core checks the rank") };
+    if layout.is_empty() {
+        return;
+    }
+    let rotation = Rotation {
+        isa,
+        interleaved: operands.flag(INTERLEAVED),
+        sign: if operands.flag(BACKWARD) { -1.0 } else { 1.0 },
+    };
+    let tables: Vec<_> = operands.planes(COS, [1, 2]).zip(operands.planes(SIN, [1, 2])).collect();
+    let by_head = heads > seq;
+    let (dims, planes_per_sample) = if by_head { ([1, 3], seq) } else { ([2, 3], heads) };
+    let planes =
+        operands.planes_mut(output, dims).zip(or_none(input.map(|input| operands.planes(input, dims))));
+    let tasks = planes.enumerate().flat_map(|(plane, (output, input))| {
+        output.bands(parallel::rows_per_task(dim)).map(move |output| (plane, input, output))
+    });
+    parallel::for_each(2 * layout.len(), tasks, |(plane, input, output)| {
+        let (cos, sin) = tables[plane / planes_per_sample % tables.len()];
+        rotation.band([cos, sin], by_head.then_some(plane % seq), input, output);
+    });
+}
+
+#[derive(Clone, Copy)]
+struct Rotation {
+    isa: Isa,
+    interleaved: bool,
+    /// Multiplies the sines.
+    sign: f32,
+}
+
+impl Rotation {
+    /// Turns every row by the angles of `position`, or with none, each by those of its own number.
+    fn band(
+        self,
+        tables: [Matrix<'_>; 2],
+        position: Option<usize>,
+        input: Option<Matrix<'_>>,
+        mut output: Tile<'_>,
+    ) {
+        let (Self { isa, interleaved, sign }, pairs) = (self, tables[0].width());
+        let (mut cos, mut sin) = (Reader::new(isa, tables[0]), Reader::new(isa, tables[1]));
+        let mut buffer = Buffer::default();
+        for row in output.rows() {
+            for angles in pieces(0..pairs, BLOCK / 2) {
+                let (start, len) = (angles.start, angles.len());
+                let [first, second] =
+                    if interleaved { [2 * start, 2 * start + len] } else { [start, start + pairs] };
+                let (parts, values) = ([first..first + len, second..second + len], buffer.first(2 * len));
+                for (cols, values) in parts.iter().zip(values.chunks_mut(len)) {
+                    match input {
+                        Some(input) => load(isa, input, row, cols.clone(), values),
+                        None => load(isa, output.segment(row, cols.clone()), 0, 0..len, values),
+                    }
+                }
+                let position = position.unwrap_or(row);
+                let angles = [cos.get(position, angles.clone()), sin.get(position, angles)];
+                let turn = if interleaved { turn_neighbours } else { turn_halves };
+                turn(isa, sign, angles, values);
+                for (cols, values) in parts.into_iter().zip(values.chunks(len)) {
+                    store(isa, &mut output, row, cols, values);
+                }
+            }
+        }
+        let rest = 2 * pairs..output.cols().end;
+        if let Some(input) = input.filter(|_| !rest.is_empty()) {
+            copy_bits(input.part(output.rows(), rest.clone()), output.columns(rest));
+        }
+    }
+}
+
+vectorized! {
+    fn turn_halves(sign: f32, angles: [&[f32]; 2], values: &mut [f32]) {
+        let (first, second) = values.split_at_mut(angles[0].len());
+        V::each(angles, [first, second], |[cos, sin], [a, b]| {
+            let sin = sin * V::splat(sign);
+            (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+        });
+    }
+
+    fn turn_neighbours(sign: f32, angles: [&[f32]; 2], values: &mut [f32]) {
+        for (([a, b], cos), sin) in values.as_chunks_mut().0.iter_mut().zip(angles[0]).zip(angles[1]) {
+            let sin = sin * sign;
+            (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+        }
+    }
+}
