@@ -1,7 +1,11 @@
 //! Each kind of mistake gets a clear error, and leaves the device usable.
 
-use kernary::DType::{Bf16, F16, F32, I32, U8};
-use kernary::ops::{CopyInto, CrossEntropy, Embedding, Fp6Gemm, Gemm, RmsNorm, Swiglu, rms_norm, swiglu};
+use kernary::DType::{Bf16, F16, F32, I32, I64, U8};
+use kernary::ops::{
+    AdamW, AddLayerNorm, AddRmsNorm, AddRmsNormBackward, CopyInto, CrossEntropy, Embedding, Fp6Gemm, Geglu,
+    Gemm, GroupNorm, Jsd, KlDiv, KlReduction, LinearCrossEntropy, Reduction, RmsNorm, Rope, Softmax, Swiglu,
+    SwigluBackward, rms_norm, swiglu,
+};
 use kernary::{Error, FaultKind, Layout, View, ViewMut};
 
 use crate::support::{device, layout};
@@ -31,6 +35,100 @@ fn wrong_dtypes() {
     dev.rejects(dev.run(CopyInto::new(&x, &mut ints)), &["copy", "`dst` is i32"]);
     dev.rejects(dev.run(Fp6Gemm::new(&x, &x, &loss, &mut y)), &["fp6_gemm", "`weight`", "Fp6Pack::layout"]);
     dev.rejects(dev.download::<f32>(&x), &["download", "f32", "bf16"]);
+}
+
+#[test]
+fn mistakes_around_a_block() {
+    let dev = device();
+    let (x, mut y, mut sum) = (dev.blank(F32, &[2, 4]), dev.blank(F32, &[2, 4]), dev.blank(F32, &[2, 4]));
+    let (mut odd, short, half) = (dev.blank(F32, &[2, 3]), dev.blank(F32, &[3]), dev.blank(F16, &[2, 4]));
+    dev.rejects(
+        dev.run(AddRmsNorm::new(&x, &odd, &mut sum, &mut y)),
+        &["add_rms_norm", "`residual`", "[2, 3]", "[2, 4]"],
+    );
+    dev.rejects(
+        dev.run(AddLayerNorm::new(&x, &x, &mut sum, &mut y).bias(&short)),
+        &["add_layer_norm", "`bias`", "[3]", "[4]"],
+    );
+    dev.rejects(
+        dev.run(AddRmsNormBackward::new(&x, &x, &mut y).branch_scale(0.5)),
+        &["`branch_scale`", "needs `dx`"],
+    );
+    for groups in [3, 0, -2, i64::MIN] {
+        dev.rejects(
+            dev.run(GroupNorm::new(&x, groups, &mut y)),
+            &["group_norm", "`groups`", &groups.to_string()],
+        );
+    }
+    dev.rejects(dev.run(Geglu::halves(&odd, &mut y)), &["geglu", "`gate_up`", "[2, 3]", "even"]);
+    dev.rejects(dev.run(Geglu::halves(&x, &mut y)), &["geglu", "`y`", "[2, 4]", "[2, 2]"]);
+    dev.rejects(
+        dev.run(SwigluBackward::halves(&x, &x, &mut odd)),
+        &["swiglu_backward", "`dgate_up`", "even"],
+    );
+    dev.rejects(dev.run(Softmax::new(&half, &mut y)), &["softmax", "`y` is f32", "f16"]);
+}
+
+#[test]
+fn mistakes_in_rope() {
+    let dev = device();
+    let (mut q, mut k) = (dev.blank(F32, &[2, 4, 3, 8]), dev.blank(F32, &[2, 1, 5, 8]));
+    let [table, wide, short] = [[1, 3, 4], [1, 3, 8], [1, 2, 4]].map(|shape| dev.blank(F32, &shape));
+    dev.rejects(dev.run(Rope::in_place(&mut q, &wide, &wide)), &["rope", "`cos`", "[1, 3, 8]", "[1, 3, 4]"]);
+    dev.rejects(dev.run(Rope::in_place(&mut q, &table, &short)), &["`sin`", "[1, 2, 4]", "[1, 3, 4]"]);
+    dev.rejects(
+        dev.run(Rope::in_place(&mut q, &table, &table).keys_in_place(&mut k)),
+        &["`k_in_place`", "[2, 1, 3, 8]"],
+    );
+    dev.rejects(
+        dev.run(Rope::in_place(&mut dev.blank(F32, &[3, 8]), &table, &table)),
+        &["rope", "4 dimensions"],
+    );
+}
+
+#[test]
+fn mistakes_in_losses() {
+    let dev = device();
+    let (x, weight, mut loss) = (dev.blank(F32, &[2, 4]), dev.blank(F32, &[3, 4]), dev.blank(F32, &[]));
+    let (labels, one, mut dweight) =
+        (dev.upload(&[0, 3], &[2]).unwrap(), dev.blank(F32, &[]), dev.blank(F16, &[3, 4]));
+    let transposed = weight.view().transpose(0, 1).unwrap();
+    dev.rejects(
+        dev.run(LinearCrossEntropy::new(&x, transposed, &labels, &mut loss)),
+        &["linear_cross_entropy", "`weight`", "[4, 3]"],
+    );
+    dev.rejects(
+        dev.run(LinearCrossEntropy::new(&x, &weight, &labels, &mut loss).dweight(&mut dweight)),
+        &["`dweight` is f16", "f32"],
+    );
+    dev.rejects(
+        dev.run(LinearCrossEntropy::new(&x, &weight, &labels, &mut loss).accumulate(true)),
+        &["`accumulate`", "`dweight`"],
+    );
+    let summed = LinearCrossEntropy::new(&x, &weight, &labels, &mut loss).reduction(Reduction::Sum);
+    dev.rejects(dev.run(summed.divisor(&one)), &["`divisor`", "mean"]);
+    dev.run(LinearCrossEntropy::new(&x, &weight, &labels, &mut loss)).unwrap();
+    dev.rejects(dev.synchronize(), &["holds 3 at position 1", "0..3"]);
+
+    dev.rejects(
+        dev.run(KlDiv::new(&x, &x, &mut loss).reduction(KlReduction::None)),
+        &["kl_div", "`loss`", "[2, 4]"],
+    );
+    dev.rejects(dev.run(Jsd::new(&x, &x, &mut loss).beta(1.5)), &["jsd", "`beta` is 1.5", "from 0 to 1"]);
+    dev.rejects(dev.run(Jsd::new(&x, &x, &mut loss).ignore_index(0)), &["`ignore_index`", "needs `labels`"]);
+}
+
+#[test]
+fn mistakes_in_an_optimizer_op() {
+    let dev = device();
+    let [mut p, grad, mut m, mut v] = [0; 4].map(|_| dev.blank(F32, &[2]));
+    let (mut step, mut narrow) = (dev.blank(I64, &[]), dev.blank(Bf16, &[2]));
+    dev.rejects(
+        dev.run(AdamW::new([&mut narrow], [&grad], [&mut m], [&mut v], &mut step)),
+        &["adamw", "`m", "f32", "bf16"],
+    );
+    let call = AdamW::new([&mut p], [&grad], [&mut m], [&mut v], &mut step);
+    dev.rejects(dev.run(call.stochastic_rounding(1)), &["`stochastic_rounding`", "in bf16, not f32"]);
 }
 
 #[test]

@@ -1,27 +1,14 @@
-//! Saving and loading `optim::Lamb`.
+//! Old, damaged and ill-fitting state files.
 
 use std::collections::HashMap;
 use std::fs;
-use std::path::{Path, PathBuf};
 
 use kernary::DType::{Bf16, F32};
-use kernary::optim::{Lamb, LambConfig};
+use kernary::optim::{AdamW, AdamWConfig, Lamb, LambConfig};
 use safetensors::SafeTensors;
-use tempfile::TempDir;
 
 use crate::lamb::{MIXED, mixed};
-use crate::support::{assert_close, device};
-
-fn scratch_file() -> (TempDir, PathBuf) {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("état lamb.safetensors");
-    (folder, path)
-}
-
-fn saved(lamb: &Lamb, path: &Path) -> Vec<u8> {
-    lamb.save(path).unwrap();
-    fs::read(path).unwrap()
-}
+use crate::support::{assert_close, device, saved, scratch_file};
 
 /// The file as the safetensors crate writes it again, with `from` replaced in its metadata.
 fn edited(file: &[u8], key: &str, from: &str, to: &str) -> Vec<u8> {
@@ -29,33 +16,6 @@ fn edited(file: &[u8], key: &str, from: &str, to: &str) -> Vec<u8> {
     assert!(notes[key].contains(from));
     notes.insert(key.into(), notes[key].replacen(from, to, 1));
     safetensors::serialize(SafeTensors::deserialize(file).unwrap().tensors(), Some(notes)).unwrap()
-}
-
-#[test]
-fn a_resumed_run_is_bit_identical() {
-    let (dev, (_folder, path)) = (device(), scratch_file());
-    let (mut params, mut lamb) = mixed(&dev);
-    lamb.set_loss_scale(3.0);
-    lamb.set_skip_non_finite(true);
-    lamb.configs_mut()[0].lr = 0.1 + 0.2 / 7.0;
-    (1..4).for_each(|seed| lamb.step(&mut params, &dev.random(seed, MIXED)).unwrap());
-    lamb.save(&path).unwrap();
-
-    // This optimizer has taken a step of its own, which the file must override.
-    let (mut resumed_params, mut resumed) = mixed(&dev);
-    let grads = dev.random(4, MIXED);
-    resumed.step(&mut resumed_params, &grads).unwrap();
-    for (from, to) in params.iter().zip(&mut resumed_params) {
-        dev.run(kernary::ops::CopyInto::new(from, to)).unwrap();
-    }
-    resumed.load(&path).unwrap();
-    assert_eq!((resumed.configs(), resumed.step_count().unwrap()), (lamb.configs(), 3));
-    for _ in 0..3 {
-        lamb.step(&mut params, &grads).unwrap();
-        resumed.step(&mut resumed_params, &grads).unwrap();
-    }
-    assert_eq!(dev.bits(&resumed_params), dev.bits(&params));
-    assert_eq!(saved(&resumed, &path), saved(&lamb, &path));
 }
 
 /// The file holds two steps at the start of the run that `presets_match_their_peers` checks.
@@ -88,6 +48,7 @@ fn a_bad_file_is_named_and_changes_nothing() {
         (edited(&good, "settings", "0.999", "1.5"), "`beta2` is 1.5"),
         (edited(&good, "settings", "moments", "sometimes"), "`bias_correction`"),
         (edited(&good, "settings", "{", r#"{"nesterov":true,"#), "nesterov"),
+        (edited(&good, "settings", "{", r#"{"stochastic_rounding":1,"#), "needs `pure_bf16`"),
         (edited(&good, "settings", "{", &"[".repeat(100_000)), "`settings`"),
         (edited(&good, "settings", "[0,0,1", "[0,1,1"), "parameter 1 in group 1"),
         ([&good[..], &[0]].concat(), "damaged"),
@@ -120,6 +81,20 @@ fn a_file_for_other_parameters_is_refused() {
     dev.rejects(made_for(&[(F32, 2), (Bf16, 4)]).load(&path), &["`m.1` is f32[3]", "f32[4]"]);
     dev.rejects(made_for(&[(Bf16, 2), (Bf16, 3)]).load(&path), &["`master.0` is missing"]);
     dev.rejects(made_for(&[(F32, 2), (F32, 3)]).load(&path), &["holds `master.1`"]);
+}
+
+#[test]
+fn a_file_for_another_optimizer_or_other_options_is_refused() {
+    let (dev, (_folder, path)) = (device(), scratch_file());
+    let (param, builder) = (dev.blank(Bf16, &[3]), AdamW::builder(&[AdamWConfig::default()]));
+    let made_with = |pure_bf16, amsgrad| {
+        builder.clone().pure_bf16(pure_bf16).amsgrad(amsgrad).build(&dev, [(&param, 0)]).unwrap()
+    };
+    Lamb::new(&dev, [&param], LambConfig::optax()).unwrap().save(&path).unwrap();
+    dev.rejects(made_with(false, false).load(&path), &["is \"kernary.lamb\"", "must be \"kernary.adamw\""]);
+    made_with(true, false).save(&path).unwrap();
+    dev.rejects(made_with(false, false).load(&path), &["saved with `pure_bf16` true"]);
+    dev.rejects(made_with(true, true).load(&path), &["saved with `amsgrad` false"]);
 }
 
 #[test]

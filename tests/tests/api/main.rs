@@ -1,10 +1,14 @@
 //! The public API, on `kernary::best()`, so that the same binary checks a GPU.
 
+mod adamw;
 mod errors;
 mod fp6_weight;
 mod lamb;
 mod lamb_files;
+mod linear_cross_entropy;
+mod pure_bf16;
 mod queries;
+mod resume;
 mod support;
 mod threads;
 mod vendors;

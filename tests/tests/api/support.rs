@@ -1,10 +1,13 @@
 //! What the tests share.
 
 use std::ops::Deref;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use kernary::ops::CopyInto;
+use kernary::optim::{Config, Optimizer};
 use kernary::{DType, Device, Layout, Result, Tensor, View};
+use tempfile::TempDir;
 
 /// The best device, for one test at a time: a fault goes to whichever thread next waits for the device.
 pub struct Exclusive {
@@ -68,6 +71,17 @@ impl Exclusive {
         assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks some of {words:?}");
         assert_eq!(self.floats(&self.vector(DType::Bf16, &[1.5])), [1.5]);
     }
+}
+
+pub fn scratch_file() -> (TempDir, PathBuf) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("état lamb.safetensors");
+    (folder, path)
+}
+
+pub fn saved(optimizer: &Optimizer<impl Config>, path: &Path) -> Vec<u8> {
+    optimizer.save(path).unwrap();
+    std::fs::read(path).unwrap()
 }
 
 #[track_caller]

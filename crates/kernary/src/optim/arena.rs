@@ -16,14 +16,13 @@ fn padded_bytes(layout: Layout) -> usize {
 }
 
 impl Arena {
-    /// A tensor of zeros for each shape.
-    pub fn zeros(
+    /// A tensor of zeros for each dtype and shape.
+    pub fn zeros<S: AsRef<[usize]>>(
         device: &Device,
-        dtype: DType,
-        shapes: impl IntoIterator<Item: AsRef<[usize]>>,
+        tensors: impl IntoIterator<Item = (DType, S)>,
     ) -> Result<Self> {
         let (mut parts, mut end) = (Vec::new(), 0usize);
-        for shape in shapes {
+        for (dtype, shape) in tensors {
             let layout = Layout::new(dtype, shape.as_ref())?;
             parts.push((end, layout));
             end = end.saturating_add(padded_bytes(layout));

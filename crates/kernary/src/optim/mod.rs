@@ -1,14 +1,22 @@
 //! Optimizers that own their state.
 
-// An optimizer is its formula and four shared parts: `params` (groups and master weights), `arena` (state),
-// `prepared` (a step that is queued whole or not at all) and `state_file`.
+// `optimizer` is written once, over a `rule` that `adamw` and `lamb` each supply. Its parts are `params` (dtypes
+// and master weights), `groups`, `arena` (state), `prepared` (a step that is queued whole or not at all) and
+// `state_file`.
 
+mod adamw;
 mod arena;
+mod groups;
 mod lamb;
+mod optimizer;
 mod params;
 mod prepared;
+mod rule;
 mod state_file;
 
-pub use lamb::{Lamb, StepReport};
+pub use adamw::AdamW;
+pub use lamb::Lamb;
+pub use optimizer::{Builder, Optimizer, StepReport};
+pub use rule::Config;
 
-pub use crate::ops::{BiasCorrection, LambConfig};
+pub use crate::ops::{AdamWConfig, BiasCorrection, LambConfig};

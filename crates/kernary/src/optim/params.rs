@@ -1,6 +1,7 @@
 //! The parameters that an optimizer was made for: their shapes, groups and master weights.
 
 use super::arena::Arena;
+use super::groups::{Groups, Part};
 use crate::ops::CopyInto;
 use crate::{DType, Device, Error, Layout, Result, View, ViewMut};
 
@@ -10,50 +11,68 @@ pub(super) struct Params {
     device: Device,
     layouts: Vec<Layout>,
     groups: Groups,
-    /// The f32 value of each 16-bit parameter. Those of f32 parameters are empty.
+    pure_bf16: bool,
+    /// The f32 value of each parameter that is not updated directly. The others' are empty.
     pub masters: Arena,
     /// An empty tensor for each parameter, which an op takes to mean "no copy".
     no_copies: Arena,
 }
 
-/// Which group each parameter is in.
-pub(super) struct Groups {
-    pub of_param: Vec<usize>,
-    pub count: usize,
-}
-
-/// One group's parameters as an op takes them.
+/// One part's parameters as an op takes them.
 pub(super) struct Weights<'a> {
-    /// What the op updates, in f32.
+    /// What the op updates.
     pub values: Vec<ViewMut<'a>>,
     /// Where it writes 16-bit copies, if any parameter needs one.
     pub copies: Option<Vec<ViewMut<'a>>>,
 }
 
-fn has_master(layout: Layout) -> bool {
-    layout.dtype() != DType::F32
+/// The dtype in which a parameter is updated, and its moments are kept.
+fn state_dtype(layout: Layout, pure_bf16: bool) -> DType {
+    if pure_bf16 && layout.dtype() == DType::Bf16 { DType::Bf16 } else { DType::F32 }
+}
+
+fn has_master(layout: Layout, pure_bf16: bool) -> bool {
+    layout.dtype() != state_dtype(layout, pure_bf16)
 }
 
 impl Params {
-    pub fn new(op: &'static str, device: &Device, params: &[View<'_>], groups: Groups) -> Result<Self> {
+    /// Each parameter comes with its group, of which there are `count`.
+    pub fn new(
+        op: &'static str,
+        device: &Device,
+        params: &[(View<'_>, usize)],
+        count: usize,
+        pure_bf16: bool,
+    ) -> Result<Self> {
         if params.is_empty() {
             return Err(Error::invalid(op, "`params` is empty, but must hold at least one tensor"));
         }
-        for (index, (param, &group)) in params.iter().zip(&groups.of_param).enumerate() {
-            check_float(op, device, "params", index, *param)?;
-            if group >= groups.count {
-                let count = groups.count;
+        let mut parts = Vec::new();
+        for (index, &(param, group)) in params.iter().enumerate() {
+            check_float(op, device, "params", index, param)?;
+            if group >= count {
                 let message = format!("`params[{index}]` is in group {group}, but `configs` has {count}");
                 return Err(Error::invalid(op, message));
             }
+            parts.push(Part { group, dtype: state_dtype(param.layout(), pure_bf16) });
         }
+        if pure_bf16 && parts.iter().all(|part| part.dtype != DType::Bf16) {
+            return Err(Error::invalid(op, "`pure_bf16` is set, but needs a bf16 tensor in `params`"));
+        }
+        let (params, groups): (Vec<_>, _) =
+            (params.iter().map(|&(param, _)| param).collect(), Groups::new(count, &parts));
         let layouts: Vec<_> = params.iter().map(View::layout).collect();
-        let masters = layouts.iter().map(|layout| if has_master(*layout) { layout.shape() } else { &[0] });
-        let masters = Arena::zeros(device, DType::F32, masters)?;
-        let no_copies = Arena::zeros(device, DType::F16, layouts.iter().map(|_| [0]))?;
-        let mut this = Self { op, device: device.clone(), layouts, groups, masters, no_copies };
-        this.reset_masters(params)?;
+        let masters =
+            layouts.iter().map(|layout| if has_master(*layout, pure_bf16) { layout.shape() } else { &[0] });
+        let masters = Arena::zeros(device, masters.map(|shape| (DType::F32, shape)))?;
+        let no_copies = Arena::zeros(device, layouts.iter().map(|_| (DType::F16, [0])))?;
+        let mut this = Self { op, device: device.clone(), layouts, groups, pure_bf16, masters, no_copies };
+        this.reset_masters(&params)?;
         Ok(this)
+    }
+
+    pub fn is_pure_bf16(&self) -> bool {
+        self.pure_bf16
     }
 
     pub fn device(&self) -> &Device {
@@ -64,20 +83,22 @@ impl Params {
         &self.groups
     }
 
-    /// A tensor of zeros in the shape of each parameter.
-    pub fn new_state(&self, dtype: DType) -> Result<Arena> {
-        Arena::zeros(&self.device, dtype, self.layouts.iter().map(Layout::shape))
+    /// A moment of zeros for each parameter.
+    pub fn new_state(&self) -> Result<Arena> {
+        let moments =
+            self.layouts.iter().map(|layout| (state_dtype(*layout, self.pure_bf16), layout.shape()));
+        Arena::zeros(&self.device, moments)
     }
 
     pub fn master(&self, index: usize) -> Option<View<'_>> {
-        self.layouts.get(index).filter(|layout| has_master(**layout))?;
+        self.layouts.get(index).filter(|layout| has_master(**layout, self.pure_bf16))?;
         self.masters.view(index).ok()
     }
 
     pub fn reset_masters(&mut self, params: &[View<'_>]) -> Result<()> {
         self.check_params(params.iter().copied())?;
         let pairs = params.iter().zip(self.masters.views_mut()?);
-        (pairs.filter(|(param, _)| has_master(param.layout())))
+        (pairs.filter(|(param, _)| has_master(param.layout(), self.pure_bf16)))
             .try_for_each(|(param, master)| self.device.run(CopyInto::new(*param, master)))
     }
 
@@ -112,17 +133,17 @@ impl Params {
         Ok(())
     }
 
-    /// The weights of each group. A 16-bit parameter gives way to its master, and becomes the copy.
+    /// The weights of each part. A parameter with a master gives way to it, and becomes the copy.
     pub fn weights<'a>(&'a mut self, params: Vec<ViewMut<'a>>) -> Result<Vec<Weights<'a>>> {
         let spares = self.masters.views_mut()?.into_iter().zip(self.no_copies.views_mut()?);
         let pairs = params.into_iter().zip(spares).map(|(param, (master, no_copy))| {
-            if has_master(param.layout()) { (master, param) } else { (param, no_copy) }
+            if has_master(param.layout(), self.pure_bf16) { (master, param) } else { (param, no_copy) }
         });
-        let weights = |group: Vec<_>| {
-            let (values, copies): (_, Vec<ViewMut<'a>>) = group.into_iter().unzip();
+        let weights = |part: Vec<(_, _)>| {
+            let (values, copies): (_, Vec<ViewMut<'a>>) = part.into_iter().unzip();
             Weights { values, copies: copies.iter().any(|copy| !copy.layout().is_empty()).then_some(copies) }
         };
-        Ok(self.groups.split(pairs).map(weights).collect())
+        Ok(self.groups.split(pairs).into_iter().map(weights).collect())
     }
 }
 
@@ -138,23 +159,4 @@ fn check_float(op: &'static str, device: &Device, list: &str, index: usize, tens
         return Ok(());
     };
     Err(Error::invalid(op, format!("`{list}[{index}]` is {tensor:?}, but must be {needed}")))
-}
-
-impl Groups {
-    /// Deals an item for each parameter out to the groups.
-    pub fn split<T, I: IntoIterator<Item = T>>(&self, items: I) -> std::vec::IntoIter<Vec<T>> {
-        let mut groups: Vec<_> = (0..self.count).map(|_| Vec::new()).collect();
-        self.of_param.iter().zip(items).for_each(|(&group, item)| groups[group].push(item));
-        groups.into_iter()
-    }
-
-    /// The inverse of [`split`](Self::split).
-    pub fn merge<T>(&self, groups: Vec<Vec<T>>) -> Vec<T> {
-        let mut groups: Vec<_> = groups.into_iter().map(Vec::into_iter).collect();
-        self.of_param.iter().filter_map(|&group| groups[group].next()).collect()
-    }
-
-    pub fn sizes(&self) -> impl Iterator<Item = usize> {
-        self.split(0..).map(|members: Vec<usize>| members.len())
-    }
 }

@@ -1,50 +1,41 @@
-//! LAMB with its state.
+//! An optimizer's state and steps, whatever its formula.
 
+mod builder;
 mod saved;
 mod settings;
 
-use std::fmt;
+use std::{fmt, mem};
 
+pub use self::builder::Builder;
+use self::settings::Settings;
 use super::arena::Arena;
-use super::params::{Groups, Params};
+use super::params::Params;
 use super::prepared::{Arguments, PreparedStep};
-use crate::ops::{self, GradNorm, LambConfig};
-use crate::{DType, Device, Layout, Plan, Result, Tensor, View, ViewMut};
-use settings::Settings;
+use super::rule::{Config, Required};
+use crate::ops::GradNorm;
+use crate::{Device, Output, Plan, Result, Tensor, View, ViewMut};
 
-const OP: &str = "lamb";
-
-/// The LAMB optimizer: the state and parameter groups around [`ops::Lamb`], which gives the formula.
+/// The state and parameter groups around an optimizer's op. Use it as [`AdamW`](super::AdamW) or [`Lamb`](super::Lamb).
 ///
 /// Parameters and gradients are contiguous, and each is f32, f16 or bf16. For a 16-bit parameter the optimizer
-/// keeps an f32 master weight, updates that, and overwrites the parameter with its rounded value.
-///
-/// ```
-/// use kernary::optim::{Lamb, LambConfig};
-///
-/// let dev = kernary::best()?;
-/// let mut params = [dev.upload(&[3.0f32, 4.0], &[2])?];
-/// let grads = [dev.upload(&[0.6f32, 0.8], &[2])?];
-///
-/// let mut lamb = Lamb::new(&dev, &params, LambConfig::optax().lr(0.1))?;
-/// lamb.step(&mut params, &grads)?;
-/// assert!((dev.download::<f32>(&params[0])?[0] - 2.646447).abs() < 1e-5);
-/// # Ok::<(), kernary::Error>(())
-/// ```
-pub struct Lamb {
+/// keeps an f32 master weight, updates that, and overwrites the parameter with its rounded value, unless it is
+/// built for [`pure_bf16`](Builder::pure_bf16).
+pub struct Optimizer<C> {
     params: Params,
-    settings: Settings,
+    settings: Settings<C>,
     m: Arena,
     v: Arena,
-    /// A count for each group, since the op increments its own. They move together.
+    /// For AMSGrad.
+    max_v: Option<Arena>,
+    /// A count for each part, since the op increments its own. They move together.
     steps: Arena,
-    /// A vector for each group.
+    /// A vector for each part, if the op reports them.
     trust_ratios: Arena,
     /// The norm of the gradients before unscaling.
     grad_norm: Tensor,
     /// How to read `grad_norm`, if the latest step computed it.
     measured: Option<Measured>,
-    prepared: Option<(PreparedStep, Settings)>,
+    prepared: Option<(PreparedStep, Settings<C>)>,
 }
 
 #[derive(Clone, Copy)]
@@ -63,12 +54,12 @@ pub struct StepReport {
     pub skipped: bool,
 }
 
-impl Lamb {
+impl<C: Config> Optimizer<C> {
     /// An optimizer with all of `params` in one group.
     pub fn new<'a>(
         device: &Device,
         params: impl IntoIterator<Item: Into<View<'a>>>,
-        config: LambConfig,
+        config: C,
     ) -> Result<Self> {
         Self::with_groups(device, params.into_iter().map(|param| (param, 0)), &[config])
     }
@@ -77,32 +68,23 @@ impl Lamb {
     pub fn with_groups<'a, P: Into<View<'a>>>(
         device: &Device,
         params: impl IntoIterator<Item = (P, usize)>,
-        configs: &[LambConfig],
+        configs: &[C],
     ) -> Result<Self> {
-        let settings = Settings { configs: configs.to_vec(), loss_scale: 1.0, skip_non_finite: false };
-        settings.check(device)?;
-        let (views, of_param): (Vec<_>, _) = params.into_iter().map(|(p, group)| (p.into(), group)).unzip();
-        let params = Params::new(OP, device, &views, Groups { of_param, count: configs.len() })?;
-        Ok(Self {
-            m: params.new_state(DType::F32)?,
-            v: params.new_state(DType::F32)?,
-            steps: Arena::zeros(device, DType::I64, configs.iter().map(|_| [1]))?,
-            trust_ratios: Arena::zeros(device, DType::F32, params.groups().sizes().map(|size| [size]))?,
-            grad_norm: device.zeros(Layout::new(DType::F32, &[])?)?,
-            measured: None,
-            prepared: None,
-            params,
-            settings,
-        })
+        Self::builder(configs).build(device, params)
+    }
+
+    /// The start of an optimizer with a group for each of `configs`, and other options.
+    pub fn builder(configs: &[C]) -> Builder<C> {
+        Builder { configs: configs.to_vec(), pure_bf16: false, rounding_seed: None, amsgrad: false }
     }
 
     /// Each group's hyperparameters.
-    pub fn configs(&self) -> &[LambConfig] {
+    pub fn configs(&self) -> &[C] {
         &self.settings.configs
     }
 
     /// Each group's hyperparameters, to change between steps. The next step checks them.
-    pub fn configs_mut(&mut self) -> &mut [LambConfig] {
+    pub fn configs_mut(&mut self) -> &mut [C] {
         &mut self.settings.configs
     }
 
@@ -154,10 +136,11 @@ impl Lamb {
     /// The last step with the present learning rates, if nothing else has changed.
     fn reuse(&mut self, arguments: &Arguments<'_>) -> Option<PreparedStep> {
         let (mut step, mut settings) = self.prepared.take()?;
-        let of_groups = step.plans.iter_mut().skip(settings.measured().is_some().into());
-        for ((plan, old), new) in of_groups.zip(&mut settings.configs).zip(&self.settings.configs) {
-            plan.set_scalar(ops::lamb::LR, new.lr).ok()?;
-            old.lr = new.lr;
+        let of_parts = step.plans.iter_mut().skip(settings.measured().is_some().into());
+        for (plan, part) in of_parts.zip(&self.params.groups().parts) {
+            let lr = *self.settings.configs[part.group].lr_mut();
+            plan.set_scalar(C::slot("lr"), lr).ok()?;
+            *settings.configs[part.group].lr_mut() = lr;
         }
         (settings == self.settings && step.is_bound_to(arguments)).then_some(step)
     }
@@ -178,10 +161,10 @@ impl Lamb {
         Ok(plans)
     }
 
-    /// The gradient norm if any group needs it, then a plan for each group.
+    /// The gradient norm if any group needs it, then a plan for each part.
     fn plan(&mut self, arguments: &mut Arguments<'_>, lr_factor: Option<View<'_>>) -> Result<Vec<Plan>> {
         let (device, grads) = (self.params.device().clone(), &arguments.grads);
-        self.settings.check(&device)?;
+        self.settings.check(&device, self.params.is_pure_bf16())?;
         self.params.check_params(arguments.params.iter().map(ViewMut::view))?;
         self.params.check_grads(grads)?;
 
@@ -189,22 +172,35 @@ impl Lamb {
         if self.settings.measured().is_some() {
             plans.push(device.plan(GradNorm::new(grads.iter().copied(), &mut self.grad_norm))?);
         }
-        let groups = self.params.groups();
-        let moments = groups.split(self.m.views_mut()?).zip(groups.split(self.v.views_mut()?));
+        let (groups, parts) = (self.params.groups(), self.params.groups().parts.clone());
+        let mut grads = groups.split(grads.iter().copied());
+        let (mut m, mut v) = (groups.split(self.m.views_mut()?), groups.split(self.v.views_mut()?));
+        let max_v = self.max_v.as_mut().map(Arena::views_mut).transpose()?;
+        let mut max_v = max_v.map(|max_v| groups.split::<Output<'_>>(max_v));
         let counters = self.steps.views_mut()?.into_iter().zip(self.trust_ratios.views_mut()?);
-        let state = groups.split(grads.iter().copied()).zip(moments).zip(counters);
         let weights = self.params.weights(arguments.params.iter_mut().map(ViewMut::view_mut).collect())?;
-        for (group, (weights, ((grads, (m, v)), (step, ratios)))) in
-            weights.into_iter().zip(state).enumerate()
-        {
-            let mut call = ops::Lamb::new(weights.values, grads, m, v, step).trust_ratios(ratios);
+        for (index, (weights, (step, ratios))) in weights.into_iter().zip(counters).enumerate() {
+            let required = Required {
+                params: weights.values.into_iter().map(Into::into).collect(),
+                grads: mem::take(&mut grads[index]),
+                m: mem::take(&mut m[index]),
+                v: mem::take(&mut v[index]),
+                step: step.into(),
+            };
+            let mut call = self.settings.call(parts[index], required, self.grad_norm.view().into());
             if let Some(copies) = weights.copies {
-                call = call.copies(copies);
+                call = call.outputs(C::slot("copies"), copies);
+            }
+            if let Some(max_v) = &mut max_v {
+                call = call.outputs(C::slot("max_v"), max_v[index].drain(..));
+            }
+            if let Some(slot) = C::OP.slot("trust_ratios") {
+                call = call.output(slot, ratios);
             }
             if let Some(lr_factor) = lr_factor {
-                call = call.lr_factor(lr_factor);
+                call = call.input(C::slot("lr_factor"), lr_factor);
             }
-            plans.push(device.plan(self.settings.apply(group, call, self.grad_norm.view().into()))?);
+            plans.push(device.plan(call)?);
         }
         Ok(plans)
     }
@@ -225,15 +221,13 @@ impl Lamb {
         Ok(StepReport { grad_norm, skipped: skips && !norm.is_finite() })
     }
 
-    /// Each parameter's trust ratio in the latest step that was not skipped, or 0 before the first. Waits for
-    /// the device.
-    pub fn trust_ratios(&self) -> Result<Vec<f32>> {
+    pub(super) fn download_trust_ratios(&self) -> Result<Vec<f32>> {
         let (device, groups) = (self.params.device(), self.params.groups());
-        let ratios = (0..groups.count).map(|group| device.download(self.trust_ratios.view(group)?));
+        let ratios = (0..groups.parts.len()).map(|part| device.download(self.trust_ratios.view(part)?));
         Ok(groups.merge(ratios.collect::<Result<_>>()?))
     }
 
-    /// The f32 value of parameter `index`, if that is a 16-bit parameter.
+    /// The f32 value of parameter `index`, if that is a 16-bit parameter which is not updated directly.
     pub fn master_weight(&self, index: usize) -> Option<View<'_>> {
         self.params.master(index)
     }
@@ -248,11 +242,13 @@ impl Lamb {
     }
 }
 
-impl fmt::Debug for Lamb {
+impl<C: fmt::Debug> fmt::Debug for Optimizer<C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Lamb")
+        f.debug_struct("Optimizer")
             .field("device", self.params.device())
             .field("params", &self.params.groups().of_param.len())
+            .field("pure_bf16", &self.params.is_pure_bf16())
+            .field("amsgrad", &self.max_v.is_some())
             .field("settings", &self.settings)
             .finish_non_exhaustive()
     }

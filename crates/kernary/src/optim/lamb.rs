@@ -1,0 +1,118 @@
+//! LAMB.
+
+use serde::{Deserialize, Serialize};
+
+use super::Optimizer;
+use super::rule::{Config, Required, Rule};
+use crate::backend::OpDef;
+use crate::ops::{self, BiasCorrection, LambConfig};
+use crate::{Call, Error, Result};
+
+/// The LAMB optimizer. [`ops::Lamb`] gives the formula, and [`Optimizer`] the methods.
+///
+/// ```
+/// use kernary::optim::{Lamb, LambConfig};
+///
+/// let dev = kernary::best()?;
+/// let mut params = [dev.upload(&[3.0f32, 4.0], &[2])?];
+/// let grads = [dev.upload(&[0.6f32, 0.8], &[2])?];
+///
+/// let mut lamb = Lamb::new(&dev, &params, LambConfig::optax().lr(0.1))?;
+/// lamb.step(&mut params, &grads)?;
+/// assert!((dev.download::<f32>(&params[0])?[0] - 2.646447).abs() < 1e-5);
+/// # Ok::<(), kernary::Error>(())
+/// ```
+pub type Lamb = Optimizer<LambConfig>;
+
+impl Lamb {
+    /// Each parameter's trust ratio in the latest step that was not skipped, or 0 before the first. Waits for
+    /// the device.
+    pub fn trust_ratios(&self) -> Result<Vec<f32>> {
+        self.download_trust_ratios()
+    }
+}
+
+const BIAS_CORRECTIONS: &[(&str, BiasCorrection)] = &[
+    ("moments", BiasCorrection::Moments),
+    ("step_size", BiasCorrection::StepSize),
+    ("none", BiasCorrection::None),
+];
+
+/// JSON has no infinity, so a limit that is absent is `null`.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct GroupRecord {
+    lr: f64,
+    betas: (f64, f64),
+    eps: f64,
+    weight_decay: f64,
+    max_grad_norm: Option<f64>,
+    clip_eps: f64,
+    min_trust: f64,
+    max_trust: Option<f64>,
+    bias_correction: String,
+    eps_inside_sqrt: bool,
+    always_adapt: bool,
+    grad_averaging: bool,
+}
+
+fn unknown_correction(found: &dyn std::fmt::Debug) -> Error {
+    let names: Vec<_> = BIAS_CORRECTIONS.iter().map(|(name, _)| name).collect();
+    Error::invalid(
+        ops::lamb::OP.name(),
+        format!("`bias_correction` is {found:?}, but must be one of {names:?}"),
+    )
+}
+
+impl Config for LambConfig {}
+
+impl Rule for LambConfig {
+    const OP: &'static OpDef = &ops::lamb::OP;
+
+    type Record = GroupRecord;
+
+    fn call<'a>(&self, Required { params, grads, m, v, step }: Required<'a>) -> Call<'a> {
+        ops::Lamb::new(params, grads, m, v, step).config(self).into()
+    }
+
+    fn lr_mut(&mut self) -> &mut f64 {
+        &mut self.lr
+    }
+
+    fn clipping_norm(&self) -> Option<f64> {
+        self.max_grad_norm
+    }
+
+    fn to_record(&self) -> Result<GroupRecord> {
+        let correction = BIAS_CORRECTIONS.iter().find(|(_, known)| *known == self.bias_correction);
+        Ok(GroupRecord {
+            lr: self.lr,
+            betas: self.betas,
+            eps: self.eps,
+            weight_decay: self.weight_decay,
+            max_grad_norm: self.max_grad_norm.filter(|limit| limit.is_finite()),
+            clip_eps: self.clip_eps,
+            min_trust: self.trust_bounds.0,
+            max_trust: Some(self.trust_bounds.1).filter(|limit| limit.is_finite()),
+            bias_correction: correction.ok_or_else(|| unknown_correction(&self.bias_correction))?.0.into(),
+            eps_inside_sqrt: self.eps_inside_sqrt,
+            always_adapt: self.always_adapt,
+            grad_averaging: self.grad_averaging,
+        })
+    }
+
+    fn from_record(record: &GroupRecord) -> Result<Self> {
+        let correction = BIAS_CORRECTIONS.iter().find(|(name, _)| *name == record.bias_correction);
+        let mut config =
+            Self::optax().lr(record.lr).weight_decay(record.weight_decay).max_grad_norm(record.max_grad_norm);
+        config.betas = record.betas;
+        config.eps = record.eps;
+        config.clip_eps = record.clip_eps;
+        config.trust_bounds = (record.min_trust, record.max_trust.unwrap_or(f64::INFINITY));
+        config.bias_correction = correction.ok_or_else(|| unknown_correction(&record.bias_correction))?.1;
+        config.eps_inside_sqrt = record.eps_inside_sqrt;
+        config.always_adapt = record.always_adapt;
+        config.grad_averaging = record.grad_averaging;
+        Ok(config)
+    }
+}

@@ -1,0 +1,58 @@
+//! The choices that decide what state an optimizer allocates.
+
+use super::{Optimizer, Settings};
+use crate::optim::arena::Arena;
+use crate::optim::params::Params;
+use crate::optim::rule::Config;
+use crate::{DType, Device, Layout, Result, View};
+
+/// An [`Optimizer`] yet to be made, from [`Optimizer::builder`]. Every option is off at first.
+#[derive(Clone, Debug)]
+#[must_use = "a builder does nothing until it builds"]
+pub struct Builder<C> {
+    pub(in crate::optim) configs: Vec<C>,
+    pub(in crate::optim) pure_bf16: bool,
+    pub(in crate::optim) rounding_seed: Option<u64>,
+    pub(in crate::optim) amsgrad: bool,
+}
+
+impl<C: Config> Builder<C> {
+    /// Updates bf16 parameters directly, with bf16 moments and no master weights: a third of the state.
+    ///
+    /// Other parameters keep their f32 state. Rounding to nearest drops any update below half a unit in the
+    /// last place, so most training also needs [`stochastic_rounding`](Self::stochastic_rounding).
+    pub fn pure_bf16(self, pure_bf16: bool) -> Self {
+        Self { pure_bf16, ..self }
+    }
+
+    /// Rounds pure bf16 parameters and moments up or down at random, without bias. One seed gives one result.
+    pub fn stochastic_rounding(self, seed: u64) -> Self {
+        Self { rounding_seed: Some(seed), ..self }
+    }
+
+    /// Allocates the state. Each parameter comes with the index of its group.
+    pub fn build<'a, P: Into<View<'a>>>(
+        self,
+        device: &Device,
+        params: impl IntoIterator<Item = (P, usize)>,
+    ) -> Result<Optimizer<C>> {
+        let Self { configs, pure_bf16, rounding_seed, amsgrad } = self;
+        let settings = Settings { configs, loss_scale: 1.0, skip_non_finite: false, rounding_seed };
+        settings.check(device, pure_bf16)?;
+        let params: Vec<_> = params.into_iter().map(|(param, group)| (param.into(), group)).collect();
+        let params = Params::new(C::OP.name(), device, &params, settings.configs.len(), pure_bf16)?;
+        let groups = params.groups();
+        Ok(Optimizer {
+            m: params.new_state()?,
+            v: params.new_state()?,
+            max_v: amsgrad.then(|| params.new_state()).transpose()?,
+            steps: Arena::zeros(device, groups.parts.iter().map(|_| (DType::I64, [1])))?,
+            trust_ratios: Arena::zeros(device, groups.sizes().map(|size| (DType::F32, [size])))?,
+            grad_norm: device.zeros(Layout::new(DType::F32, &[])?)?,
+            measured: None,
+            prepared: None,
+            params,
+            settings,
+        })
+    }
+}
