@@ -4,7 +4,7 @@
 //! its input's. Results are allocated as needed, for clarity; a tuned loop would reuse them.
 
 use fastrand::Rng;
-use kernary::ops::{Embedding, EmbeddingBackward, Gemm, RmsNorm, RmsNormBackward};
+use kernary::ops::{AddRmsNorm, AddRmsNormBackward, Embedding, EmbeddingBackward, Gemm, LinearCrossEntropy};
 use kernary::{DType, Device, Fp6Weight, Layout, Result, Tensor};
 
 pub struct Param {
@@ -22,13 +22,6 @@ impl Param {
 
 pub fn zeros_like(tensor: &Tensor) -> Result<Tensor> {
     tensor.device().zeros(tensor.layout())
-}
-
-/// `sum += term`, as a product with the 1×1 matrix of one.
-pub fn add_to(sum: &mut Tensor, term: &Tensor) -> Result<()> {
-    let (dev, row) = (term.device(), [1, term.layout().len()]);
-    let one = dev.upload(&[1.0f32], &[1, 1])?;
-    dev.run(Gemm::new(&one, term.view().reshape(&row)?, sum.view_mut().reshape(&row)?).beta(1.0))
 }
 
 /// A vector for each byte value.
@@ -92,26 +85,44 @@ impl Linear {
         dev.run(Gemm::new(dy, &self.weight.value, &mut dx))?;
         Ok(dx)
     }
+
+    /// The forward pass, the mean cross-entropy and the backward pass of both, without keeping the logits.
+    pub fn backward_from_loss(&mut self, x: &Tensor, labels: &Tensor) -> Result<Tensor> {
+        let (dev, mut dx) = (x.device(), zeros_like(x)?);
+        let mut loss = dev.zeros(Layout::new(DType::F32, &[])?)?;
+        let call = LinearCrossEntropy::new(x, &self.weight.value, labels, &mut loss);
+        dev.run(call.dx(&mut dx).dweight(&mut self.weight.grad))?;
+        Ok(dx)
+    }
 }
 
-/// RMSNorm with a gain for each column.
-pub struct Norm(pub Param);
+/// The residual stream at one depth, and its norm.
+pub struct Stream {
+    pub sum: Tensor,
+    pub normed: Tensor,
+}
 
-impl Norm {
+/// Adds a branch to the residual stream, then takes the RMSNorm with a gain for each column.
+pub struct AddNorm(pub Param);
+
+impl AddNorm {
     pub fn new(dev: &Device, width: usize) -> Result<Self> {
         Param::new(dev, &[width], || 1.0).map(Self)
     }
 
-    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let mut y = zeros_like(x)?;
-        x.device().run(RmsNorm::new(x, &mut y).weight(&self.0.value))?;
-        Ok(y)
+    pub fn forward(&self, branch: &Tensor, residual: &Tensor) -> Result<Stream> {
+        let (mut sum, mut normed) = (zeros_like(branch)?, zeros_like(branch)?);
+        branch
+            .device()
+            .run(AddRmsNorm::new(branch, residual, &mut sum, &mut normed).weight(&self.0.value))?;
+        Ok(Stream { sum, normed })
     }
 
-    pub fn backward(&mut self, x: &Tensor, dy: &Tensor) -> Result<Tensor> {
-        let mut dx = zeros_like(x)?;
-        x.device()
-            .run(RmsNormBackward::new(x, dy, &mut dx).weight(&self.0.value).dweight(&mut self.0.grad))?;
-        Ok(dx)
+    /// Takes the output instead of the inputs. The branch and the residual have the same gradient.
+    pub fn backward(&mut self, output: &Stream, dsum: &Tensor, dnormed: &Tensor) -> Result<Tensor> {
+        let mut dinput = zeros_like(dsum)?;
+        let call = AddRmsNormBackward::new(&output.sum, dnormed, &mut dinput).dsum(dsum);
+        dsum.device().run(call.weight(&self.0.value).dweight(&mut self.0.grad))?;
+        Ok(dinput)
     }
 }
