@@ -27,7 +27,7 @@ impl Cpu {
         let threads = rayon::current_num_threads();
         let model = format!("{} processor, {threads} threads", std::env::consts::ARCH);
         let mut info = DeviceInfo::new(NAME, model, isa.name());
-        info.memory_bytes = memory::physical_bytes();
+        info.memory_bytes = memory::usable_bytes();
         info.details.push(("threads".into(), threads.to_string()));
         let fault = FirstFault::default();
         Self { info, target: target(isa, &fault), fault }

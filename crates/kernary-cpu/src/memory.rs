@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "this is the allocator")]
 
 use std::alloc::{self, Layout};
+use std::path::Path;
 use std::ptr::{self, NonNull};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -18,10 +19,33 @@ static HELD: AtomicUsize = AtomicUsize::new(0);
 
 /// Most systems grant more than they have and kill the process when it is touched, so we refuse first.
 static LIMIT: LazyLock<usize> =
-    LazyLock::new(|| physical_bytes().and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX));
+    LazyLock::new(|| usable_bytes().and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX));
+
+/// The memory that this process can have, where the system tells.
+pub(crate) fn usable_bytes() -> Option<u64> {
+    let read = |path: &Path| std::fs::read_to_string(path).ok();
+    let container = if cfg!(target_os = "linux") { cgroup_limit(read) } else { None };
+    physical_bytes().into_iter().chain(container).min()
+}
+
+/// The tightest memory limit of our control groups and their ancestors, in either version of the hierarchy.
+fn cgroup_limit(read: impl Fn(&Path) -> Option<String>) -> Option<u64> {
+    let groups = read(Path::new("/proc/self/cgroup"))?;
+    let limits = groups.lines().filter_map(|line| {
+        let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
+        let (root, file) = match controllers {
+            "" => ("/sys/fs/cgroup", "memory.max"),
+            "memory" => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes"),
+            _ => return None,
+        };
+        let limit = |group| read(&Path::new(root).join(group).join(file))?.trim().parse().ok();
+        Path::new(group).ancestors().filter_map(limit).min()
+    });
+    limits.min()
+}
 
 /// The size of the machine's memory, where the system tells.
-pub(crate) fn physical_bytes() -> Option<u64> {
+fn physical_bytes() -> Option<u64> {
     #[cfg(any(target_os = "linux", target_os = "android", target_os = "macos", target_os = "freebsd"))]
     {
         // SAFETY: `sysconf` takes any name and touches no memory of ours.
@@ -101,6 +125,22 @@ impl Drop for Buffer {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_tightest_control_group_sets_the_limit() {
+        let limit = |groups: &str| {
+            let files = [
+                ("/proc/self/cgroup", groups),
+                ("/sys/fs/cgroup/pod/job/memory.max", "max\n"),
+                ("/sys/fs/cgroup/pod/memory.max", "4096\n"),
+                ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "8192\n"),
+            ];
+            cgroup_limit(|path| files.iter().find(|file| path == Path::new(file.0)).map(|file| file.1.into()))
+        };
+        assert_eq!(limit("0::/pod/job\n"), Some(4096));
+        assert_eq!(limit("5:cpu:/pod\n4:memory:/seen/from/the/host\n0::/\n"), Some(8192));
+        assert_eq!(limit("0::/\n"), None);
+    }
 
     #[test]
     fn requests_beyond_the_machine_fail_and_leave_the_allocator_usable() {
