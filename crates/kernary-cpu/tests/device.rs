@@ -2,8 +2,9 @@
 
 use kernary_core::backend::Stream;
 use kernary_core::ops::{
-    CopyInto, CrossEntropy, EmbeddingBackward, Fp6Gemm, Fp6Pack, Fp6Quantize, Fp6Unpack, Gemm, GradNorm,
-    Lamb, LayerNormBackward, Swiglu,
+    AdamW, AddRmsNorm, CopyInto, CrossEntropy, EmbeddingBackward, Fill, Fp6Gemm, Fp6Pack, Fp6Quantize,
+    Fp6Unpack, Gemm, GradNorm, GroupNorm, GroupNormBackward, Jsd, KlDiv, Lamb, LayerNormBackward, Rope,
+    Softmax, SoftmaxBackward, Swiglu,
 };
 use kernary_core::{DType, Device, Error, Layout, Result, Tensor};
 
@@ -36,6 +37,16 @@ fn reductions() -> Result<Vec<Vec<u32>>> {
     cpu.run(CopyInto::new(&x, &mut p))?;
     cpu.run(Lamb::new([&mut p], [&dx], [&mut m], [&mut v], &mut zeros(&cpu, DType::I64, &[])))?;
 
+    let (mut divergence, mut dchannels) = (floats(&[]), floats(&[cols]));
+    cpu.run(Jsd::new(&x, &p, &mut divergence))?;
+    cpu.run(GroupNormBackward::new(&x, &p, 5, &mut dx).dbias(&mut dchannels))?;
+    let [mut short_p, mut short_m, mut short_v] = [(); 3].map(|()| zeros(&cpu, DType::Bf16, &SHAPE));
+    let (mut step, mut noisy) = (zeros(&cpu, DType::I64, &[]), floats(&SHAPE));
+    cpu.run(
+        AdamW::new([&mut short_p], [&x], [&mut short_m], [&mut short_v], &mut step).stochastic_rounding(7),
+    )?;
+    cpu.run(CopyInto::new(&short_p, &mut noisy))?;
+
     let mut codes = zeros(&cpu, DType::E3m2, &SHAPE);
     let mut packed = cpu.zeros(Fp6Pack::layout(cpu.target(), codes.layout())?)?;
     cpu.run(Fp6Quantize::new(&x, &mut codes, &mut scales))?;
@@ -46,7 +57,7 @@ fn reductions() -> Result<Vec<Vec<u32>>> {
     }
 
     let bits = |tensor: &Tensor| Ok(cpu.download(tensor)?.into_iter().map(f32::to_bits).collect());
-    [loss, dbias, dtable, gram, norm, p, few, many].iter().map(bits).collect()
+    [loss, dbias, dtable, gram, norm, p, divergence, dchannels, noisy, few, many].iter().map(bits).collect()
 }
 
 #[test]
@@ -80,6 +91,16 @@ fn countless_empty_rows_take_no_time() -> Result<()> {
     cpu.run(LayerNormBackward::new(&x, &x, &mut y).dbias(&mut zeros(&cpu, DType::F32, &[0])))?;
     cpu.run(Gemm::new(&x, &zeros(&cpu, DType::F32, &[0, 0]), &mut y))?;
     cpu.run(CopyInto::new(&x, &mut y))?;
+    cpu.run(Fill::new(&mut y, 1.0))?;
+    cpu.run(AddRmsNorm::new(&x, &x, &mut zeros(&cpu, DType::F32, &[rows, 0]), &mut y))?;
+    cpu.run(GroupNorm::new(&x, i64::MAX, &mut y))?;
+    cpu.run(GroupNormBackward::new(&x, &x, i64::MAX, &mut y).dbias(&mut zeros(&cpu, DType::F32, &[0])))?;
+    cpu.run(Softmax::new(&x, &mut y))?;
+    cpu.run(SoftmaxBackward::new(&x, &x, &mut y))?;
+    cpu.run(KlDiv::new(&x, &x, &mut zeros(&cpu, DType::F32, &[])).dx(&mut y))?;
+    cpu.run(Jsd::new(&x, &x, &mut zeros(&cpu, DType::F32, &[])).dx(&mut y))?;
+    let table = zeros(&cpu, DType::F32, &[rows, 1, 0]);
+    cpu.run(Rope::in_place(&mut zeros(&cpu, DType::F32, &[rows, 1, 1, 0]), &table, &table))?;
 
     let mut codes = zeros(&cpu, DType::E3m2, &[rows, 0]);
     let mut packed = cpu.zeros(Fp6Pack::layout(cpu.target(), codes.layout())?)?;

@@ -167,7 +167,9 @@ mod tests {
                 for (&x, &found) in x.iter().zip(results) {
                     let needed = exact(x.into());
                     let flushed = if needed.abs() < 5e-38 { needed.abs() } else { 0.0 };
-                    let bound = 3.0 * f64::from(f32::EPSILON) * needed.abs() + flushed;
+                    // The normal distribution is a product of an exponential, a quotient and a polynomial.
+                    let units = if function == 8 { 6.0 } else { 3.0 };
+                    let bound = units * f64::from(f32::EPSILON) * needed.abs() + flushed;
                     let close = found == needed as f32 || (f64::from(found) - needed).abs() < bound;
                     assert!(
                         close || (found.is_nan() && needed.is_nan()),
