@@ -14,7 +14,7 @@ pub(crate) const STEP: f64 = 4.0 * UNIT;
 /// What rounding to a subnormal f32 may lose.
 const UNDERFLOW: f64 = f32::MIN_POSITIVE as f64 * STEP;
 /// A GPU's exponential and reciprocal flush subnormal results to zero.
-const FLUSH: f64 = f32::MIN_POSITIVE as f64;
+pub(crate) const FLUSH: f64 = f32::MIN_POSITIVE as f64;
 
 /// A value, and how far from it a right kernel's f32 can be.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,6 +37,15 @@ pub(crate) fn round(value: f64, dtype: DType) -> f64 {
     }
 }
 
+/// The most that rounding a number of this magnitude to a 16-bit `dtype` can lose. Nothing for f32.
+pub(crate) fn rounding_error(magnitude: f64, dtype: DType) -> f64 {
+    match dtype {
+        DType::F16 => magnitude.max(f16::MIN_POSITIVE.into()) / 2048.0,
+        DType::Bf16 => magnitude / 256.0,
+        _ => 0.0,
+    }
+}
+
 fn computed(value: f64, inherited: f64) -> Approx {
     Approx { value, error: inherited + value.abs() * STEP + UNDERFLOW }
 }
@@ -45,6 +54,15 @@ impl Approx {
     /// A constant that a kernel may hold in f32.
     pub(crate) fn constant(value: f64) -> Self {
         Self { value, error: (round(value, DType::F32) - value).abs() }
+    }
+
+    /// Anything from `low` to `high`.
+    pub(crate) fn between(low: f64, high: f64) -> Self {
+        Self { value: low.midpoint(high), error: (high - low) / 2.0 }
+    }
+
+    pub(crate) fn abs(self) -> Self {
+        Self { value: self.value.abs(), ..self }
     }
 
     pub(crate) fn widened(self, error: f64) -> Self {
@@ -96,6 +114,11 @@ impl Approx {
         self.through(f64::tanh).widened(2.0 * STEP)
     }
 
+    /// Kernels use a polynomial whose error is absolute.
+    pub(crate) fn erf(self) -> Self {
+        self.through(libm::erf).widened(2.0 * STEP)
+    }
+
     pub(crate) fn sigmoid(self) -> Self {
         let sigmoid = (self * 1.0).through(|x| 1.0 / (1.0 + (-x).exp()));
         sigmoid.widened(sigmoid.value * 2.0 * STEP + FLUSH)
@@ -141,12 +164,18 @@ pub(crate) fn mean(terms: impl ExactSizeIterator<Item = Approx>) -> Approx {
 }
 
 /// A dot product, which may run on tensor cores: they truncate the running sum every few terms.
-pub(crate) fn dot(a: &[f64], b: &[f64]) -> Approx {
-    let (value, magnitude) = (a.iter().zip(b))
-        .fold((0.0, 0.0), |(value, magnitude), (a, b)| (value + a * b, magnitude + (a * b).abs()));
+pub(crate) fn dot(a: &[impl Into<Approx> + Copy], b: &[f64]) -> Approx {
+    let (mut value, mut magnitude, mut inherited) = (0.0, 0.0, 0.0);
+    for (&a, b) in a.iter().zip(b) {
+        let a: Approx = a.into();
+        value += a.value * b;
+        magnitude += (a.value * b).abs();
+        inherited += a.error * b.abs();
+    }
     let terms = a.len() as f64;
     let truncation = f64::abs(value) * terms / 8.0;
-    Approx { value, error: (magnitude * (walk(a.len()) + 8.0) + truncation) * UNIT + terms * UNDERFLOW }
+    let error = (magnitude * (walk(a.len()) + 8.0) + truncation) * UNIT + terms * UNDERFLOW;
+    Approx { value, error: inherited + error }
 }
 
 impl From<f64> for Approx {

@@ -128,6 +128,11 @@ impl Case {
         Self { may_refuse: true, ..self }
     }
 
+    /// For code that serves several ops, which name their slots alike.
+    pub(crate) fn slot(&self, name: &str) -> Slot {
+        self.op.slot(name).unwrap_or_else(|| panic!("{:?} has no slot `{name}`", self.op))
+    }
+
     pub(crate) fn specs_in(&self, slot: Slot) -> Option<&[Spec]> {
         self.tensors.iter().find(|(other, _)| *other == slot).map(|(_, specs)| specs.as_slice())
     }

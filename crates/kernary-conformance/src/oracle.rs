@@ -6,7 +6,7 @@ use kernary_core::backend::{Slot, SlotKind};
 use kernary_core::{DType, Fault};
 use rayon::prelude::*;
 
-use crate::approx::{Approx, repeated_sum};
+use crate::approx::{Approx, exact, repeated_sum};
 use crate::array::Array;
 use crate::case::{Case, Setting};
 use crate::spec::Spec;
@@ -28,6 +28,10 @@ impl<'a> Args<'a> {
         }
     }
 
+    pub(crate) fn slots<const N: usize>(&self, names: [&str; N]) -> [Slot; N] {
+        names.map(|name| self.case.slot(name))
+    }
+
     pub(crate) fn has(&self, slot: Slot) -> bool {
         self.case.specs_in(slot).is_some()
     }
@@ -46,6 +50,20 @@ impl<'a> Args<'a> {
 
     pub(crate) fn values(&self, slot: Slot) -> Vec<f64> {
         self.array(slot).values()
+    }
+
+    pub(crate) fn exact_values(&self, slot: Slot) -> Vec<Approx> {
+        self.values(slot).into_iter().map(exact).collect()
+    }
+
+    pub(crate) fn integers(&self, slot: Slot) -> Vec<i64> {
+        let array = self.array(slot);
+        (0..array.len()).map(|index| array.integer(index)).collect()
+    }
+
+    /// The one value of an optional tensor, or the value that its absence means.
+    pub(crate) fn single_or(&self, slot: Slot, absent: f64) -> f64 {
+        self.list(slot).first().map_or(absent, |array| array.get(0))
     }
 
     /// The values of an optional tensor, or `len` times the value that its absence means.
@@ -115,6 +133,8 @@ pub(crate) struct Expected {
     pub(crate) faults: Vec<Fault>,
     /// Positions along the first dimension at which every output may hold anything.
     pub(crate) unspecified_rows: HashSet<usize>,
+    /// The most scratch that a plan may ask for, in bytes.
+    pub(crate) scratch_budget: Option<usize>,
 }
 
 impl Expected {
@@ -151,6 +171,11 @@ pub(crate) fn by_row<const N: usize>(
 ) -> [Vec<Approx>; N] {
     let pieces: Vec<_> = (0..rows).into_par_iter().map(row).collect();
     std::array::from_fn(|result| pieces.iter().flat_map(|piece| &piece[result]).copied().collect())
+}
+
+/// The columns of a row-major matrix, one after another.
+pub(crate) fn transposed<T: Copy>(matrix: &[T], rows: usize, columns: usize) -> Vec<T> {
+    (0..rows * columns).map(|at| matrix[at % rows * columns + at / rows]).collect()
 }
 
 pub(crate) fn column_sums(terms: &[Approx], width: usize, repeats: usize) -> Vec<Approx> {

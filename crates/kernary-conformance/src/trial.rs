@@ -79,7 +79,13 @@ impl<'a> Trial<'a> {
         let mut graph = device.capture(vec![plan])?;
         // SAFETY: the arena outlives the wait in `check_same`, and this thread alone uses it.
         unsafe { graph.replay()? };
-        self.check_same(device, &arena, &first, "a graph replay")
+        self.check_same(device, &arena, &first, "a graph replay")?;
+        match self.expected.scratch_budget.filter(|&budget| scratch_bytes > budget) {
+            Some(budget) => {
+                Err(format!("takes {scratch_bytes} bytes of scratch, but may take {budget}").into())
+            }
+            None => Ok(()),
+        }
     }
 
     fn check_same(&self, device: &Device, arena: &Arena<'_>, first: &[u8], run: &str) -> Checked {

@@ -1,9 +1,11 @@
 use kernary_core::DType::{self, Bf16, F16, F32, I32, I64};
+use kernary_core::backend::Slot;
 use kernary_core::ops::cross_entropy::*;
 use kernary_core::{Fault, FaultKind};
 
 use super::OpSuite;
-use super::shapes::{for_floats, pick};
+use super::shapes::{for_floats, pick, single, with_dloss};
+use super::softmax::softmax;
 use crate::Tier::{Full, Huge, Quick};
 use crate::approx::{Approx, STEP, exact, repeated_sum, sum};
 use crate::case::Case;
@@ -13,51 +15,52 @@ use crate::spec::{Spec, tensor};
 
 pub(super) static SUITE: OpSuite = OpSuite { op: &OP, cases, oracle };
 
-/// `L` and the probabilities.
-fn softmax(z: &[Approx]) -> (Approx, Vec<Approx>) {
-    let top = z.iter().copied().fold(exact(f64::NEG_INFINITY), |a, b| if b.value > a.value { b } else { a });
-    let shares: Vec<_> =
-        z.iter().map(|&z| if z.value == top.value { exact(1.0) } else { (z - top).exp() }).collect();
-    let total = sum(shares.iter().copied());
-    let lse = top + total.ln();
-    // A kernel may take `exp(z − L)` instead, which inherits the error of `L`.
-    let probability =
-        |&share: &Approx| (share / total).widened(share.value / total.value * lse.error.min(0.5));
-    (lse, shares.iter().map(probability).collect())
+/// What both cross-entropies answer.
+pub(super) struct Loss {
+    /// One for each row, or their sum.
+    pub(super) losses: Vec<Approx>,
+    pub(super) gradient: Vec<Approx>,
+    /// See [`GRADIENT_UNIT`].
+    pub(super) unit: Approx,
+    pub(super) fault: Option<Fault>,
 }
 
-fn oracle(args: &Args<'_>) -> Expected {
-    let logits = if args.has(LOGITS) { LOGITS } else { LOGITS_IN_PLACE };
-    let ((rows, classes), x, repeats) = (args.rows(logits), args.values(logits), args.repeats(logits, 0));
-    let labels: Vec<_> = (0..rows).map(|row| args.array(LABELS).integer(row)).collect();
-    let is_ignored = |row: usize| labels[row] == args.integer(IGNORE_INDEX);
+/// The loss of the logits `x`, a row for each of `labels`, which are part of the `batch`.
+pub(super) fn loss(args: &Args<'_>, x: &[Approx], classes: usize, labels: &[i64], batch: &[i64]) -> Loss {
+    let slot = |own: Slot| args.case.slot(own.name());
+    let (ignore_index, repeats) = (args.integer(slot(IGNORE_INDEX)), args.repeats(slot(LABELS), 0));
     let class =
-        |row: usize| usize::try_from(labels[row]).ok().filter(|&class| class < classes && !is_ignored(row));
-    let bad_row = (0..rows).find(|&row| class(row).is_none() && !is_ignored(row));
+        |label: i64| usize::try_from(label).ok().filter(|&class| class < classes && label != ignore_index);
+    let bad_row = batch.iter().position(|&label| class(label).is_none() && label != ignore_index);
 
-    let weight = args.values_or(CLASS_WEIGHT, 1.0, classes);
+    let weight = args.values_or(slot(CLASS_WEIGHT), 1.0, classes);
     let all_weights = sum(weight.iter().copied().map(exact));
-    let kept = || (0..rows).filter_map(class);
-    let reduction = args.choice(REDUCTION);
-    let inverse = |divisor: Approx| match reduction {
-        "mean" if divisor.value == 0.0 => exact(0.0),
-        "mean" => exact(1.0) / divisor,
-        _ => exact(1.0),
+    let kept = || batch.iter().copied().filter_map(class);
+    let reduction = args.choice(slot(REDUCTION));
+    let inverse = |own: Approx| {
+        let divisor = args.list(slot(DIVISOR)).first().map_or(own, |given| exact(given.get(0)));
+        match reduction {
+            "mean" if divisor.value == 0.0 => exact(0.0),
+            "mean" => exact(1.0) / divisor,
+            _ => exact(1.0),
+        }
     };
     let count = exact((kept().count() * repeats) as f64);
-    let weights =
-        if args.has(CLASS_WEIGHT) { repeated_sum(kept().map(|y| exact(weight[y])), repeats) } else { count };
-    let smoothing = args.scalar(LABEL_SMOOTHING);
-    let (hard, soft) =
-        ((exact(1.0) - smoothing) * inverse(weights), smoothing / classes as f64 * inverse(weights));
-    let z_loss = args.scalar(Z_LOSS) * inverse(count);
-    let (scale, cap, dloss) = (args.scalar(LOGIT_SCALE), args.scalar(SOFTCAP), args.values_or(DLOSS, 1.0, 1));
+    let is_weighted = args.has(slot(CLASS_WEIGHT));
+    let share =
+        inverse(if is_weighted { repeated_sum(kept().map(|y| exact(weight[y])), repeats) } else { count });
+    let [smoothing, z_loss, scale, cap, grad_scale] =
+        [LABEL_SMOOTHING, Z_LOSS, LOGIT_SCALE, SOFTCAP, GRAD_SCALE].map(|own| args.scalar(slot(own)));
+    let (hard, soft) = ((exact(1.0) - smoothing) * share, smoothing / classes as f64 * share);
+    let (z_loss, dloss) = (z_loss * inverse(count), args.values_or(slot(DLOSS), 1.0, 1));
+    let dloss = |row: usize| dloss[row % dloss.len()];
 
-    let [losses, gradient] = by_row(rows, |row| {
-        let Some(y) = class(row) else {
-            return [vec![exact(if is_ignored(row) { 0.0 } else { f64::NAN })], vec![exact(0.0); classes]];
+    let [losses, gradient] = by_row(labels.len(), |row| {
+        let Some(y) = class(labels[row]) else {
+            let loss = if labels[row] == ignore_index { 0.0 } else { f64::NAN };
+            return [vec![exact(loss)], vec![exact(0.0); classes]];
         };
-        let squash = |&x: &f64| match cap.value.is_finite() {
+        let squash = |&x: &Approx| match cap.value.is_finite() {
             true => {
                 let tanh = (scale * x / cap).tanh();
                 (cap * tanh, scale * (exact(1.0) - tanh * tanh).widened(STEP))
@@ -71,17 +74,45 @@ fn oracle(args: &Args<'_>) -> Expected {
             loss = loss + soft * (all_weights * lse - sum((0..classes).map(|j| z[j] * weight[j])));
         }
         let pull = hard * weight[y] + soft * all_weights + z_loss * lse * 2.0;
-        let upstream = args.scalar(GRAD_SCALE) * dloss[row % dloss.len()];
+        let upstream = grad_scale * dloss(row);
         let gradient = |j: usize| {
             let target = if j == y { hard * weight[y] + soft * weight[j] } else { soft * weight[j] };
             (pull * probability[j] - target) * slope[j] * upstream
         };
         [vec![loss], (0..classes).map(gradient).collect()]
     });
+
+    let steepest = largest((0..labels.len()).filter(|&row| class(labels[row]).is_some()).map(dloss));
+    let reach = share.abs() * largest(weight.iter().copied()) + z_loss.abs() * 64.0;
+    let unit = grad_scale.abs() * scale * steepest * reach / 1024.0;
+    Loss {
+        losses: if reduction == "none" { losses } else { vec![repeated_sum(losses, repeats)] },
+        gradient,
+        unit: if (unit.value as f32).is_normal() { unit } else { exact(1.0) },
+        fault: bad_row.map(|row| Fault::new(FaultKind::Label, row as u64, batch[row], classes as i64)),
+    }
+}
+
+fn largest(values: impl Iterator<Item = f64>) -> f64 {
+    values.map(f64::abs).fold(0.0, f64::max)
+}
+
+fn oracle(args: &Args<'_>) -> Expected {
+    let logits = if args.has(LOGITS) { LOGITS } else { LOGITS_IN_PLACE };
+    let (labels, batch) = (args.integers(LABELS), if args.has(BATCH_LABELS) { BATCH_LABELS } else { LABELS });
+    let Loss { mut losses, mut gradient, unit, fault } =
+        loss(args, &args.exact_values(logits), args.rows(logits).1, &labels, &args.integers(batch));
+    if args.has(EARLIER_LOSS) {
+        losses[0] = losses[0] + args.single_or(EARLIER_LOSS, 0.0);
+    }
+    if args.has(GRADIENT_UNIT) {
+        gradient.iter_mut().for_each(|g| *g = *g / unit);
+    }
     Expected::default()
-        .near(LOSS, if reduction == "none" { losses } else { vec![repeated_sum(losses, repeats)] })
+        .near(LOSS, losses)
         .near(if args.has(LOGITS) { DLOGITS } else { LOGITS_IN_PLACE }, gradient)
-        .faults(bad_row.map(|row| Fault::new(FaultKind::Label, row as u64, labels[row], classes as i64)))
+        .near(GRADIENT_UNIT, vec![unit])
+        .faults(fault)
 }
 
 #[derive(Clone, Copy)]
@@ -109,14 +140,43 @@ fn case(logits: Spec, labels: DType, gradient: Gradient, reduction: &str) -> Cas
     }
 }
 
-fn with_dloss(case: Case) -> Case {
-    let layout = case.specs_in(LOSS).expect("every case has a loss")[0].layout;
-    case.tensor(DLOSS, layout.into())
+pub(super) fn with_every_option(case: Case, weights: Spec) -> Case {
+    let [class_weight, smoothing, z_loss, cap, scale] =
+        [CLASS_WEIGHT, LABEL_SMOOTHING, Z_LOSS, SOFTCAP, LOGIT_SCALE].map(|own| case.slot(own.name()));
+    let case = case.tensor(class_weight, weights).scalar(smoothing, 0.1).scalar(z_loss, 0.01);
+    case.scalar(cap, 5.0).scalar(scale, 0.7)
 }
 
-fn with_every_option(case: Case, weights: Spec) -> Case {
-    let case = case.tensor(CLASS_WEIGHT, weights).scalar(LABEL_SMOOTHING, 0.1).scalar(Z_LOSS, 0.01);
-    case.scalar(SOFTCAP, 5.0).scalar(LOGIT_SCALE, 0.7)
+/// The slots for a call on some rows of a batch.
+fn chunk_cases() -> Vec<Case> {
+    use Gradient::*;
+    let chunk = |dtype, rows, gradient, reduction| {
+        case(tensor(dtype, &[rows, 280]).normal(0.0, 3.0), I64, gradient, reduction)
+    };
+    let batch = |dtype, shape| tensor(dtype, shape).uniform(0.0, 280.0).with([1, 4], -100.0);
+    let weights = || tensor(F32, &[280]).uniform(0.1, 2.0).with([279], 3.0);
+    let with_unit = |case: Case| case.tensor(GRADIENT_UNIT, tensor(F32, &[]));
+    let ignored = |case: Case| case.map(LABELS, |labels| labels.with([1], -100.0));
+    vec![
+        single(with_every_option(chunk(F32, 5, Apart, "mean"), weights()), DIVISOR, 37.0),
+        single(chunk(F32, 3, Apart, "mean"), DIVISOR, 0.0).named("zero-divisor"),
+        single(chunk(Bf16, 5, InPlace, "mean").tensor(BATCH_LABELS, batch(I32, &[3, 7])), EARLIER_LOSS, 2.5),
+        single(chunk(F32, 0, Apart, "sum"), EARLIER_LOSS, 2.5).named("pitfall-empty"),
+        chunk(F32, 3, Apart, "sum")
+            .tensor(BATCH_LABELS, batch(I64, &[3000]).with([1700, 2900], 280.0))
+            .named("pitfall-bad-label"),
+        with_unit(with_every_option(chunk(F16, 5, InPlace, "mean"), weights()))
+            .tensor(BATCH_LABELS, batch(I64, &[3000]))
+            .scalar(GRAD_SCALE, -3.0),
+        with_unit(ignored(chunk(F16, 4, InPlace, "none")))
+            .tensor(DLOSS, tensor(F32, &[4]).values(&[1e-6, f64::NAN, -3e-6, 2e-6])),
+        with_unit(chunk(F16, 2, InPlace, "mean"))
+            .map(LABELS, |labels| labels.with(0..2, -100.0))
+            .named("pitfall-all-ignored"),
+        with_unit(chunk(F16, 0, InPlace, "mean")).named("pitfall-empty"),
+        with_unit(with_dloss(single(chunk(Bf16, 5, Apart, "mean"), DIVISOR, -8.0))).tier(Full),
+        with_unit(with_dloss(ignored(chunk(F16, 3000, InPlace, "none")))).tier(Full),
+    ]
 }
 
 fn sized_cases() -> impl Iterator<Item = Case> {
@@ -247,5 +307,5 @@ fn cases() -> Vec<Case> {
         let case = case.when(reduction == "none", |case| case.tiled(&[LOSS], 5600));
         cases.push(case.named("pitfall-32-bit-offset").tier(Huge));
     }
-    sized_cases().chain(cases).collect()
+    sized_cases().chain(chunk_cases()).chain(cases).collect()
 }

@@ -2,11 +2,11 @@ use kernary_core::DType::{self, Bf16, F16, F32};
 use kernary_core::ops::gemm::*;
 
 use super::OpSuite;
-use super::shapes::{for_floats, pick};
+use super::shapes::{for_floats, pick, single};
 use crate::Tier::{Full, Quick};
 use crate::approx::dot;
 use crate::case::Case;
-use crate::oracle::{Args, Expected, by_row};
+use crate::oracle::{Args, Expected, by_row, transposed};
 use crate::spec::Place::{self, Dense, Padded, Ragged, Shifted};
 use crate::spec::{Fill, tensor};
 
@@ -14,9 +14,14 @@ pub(super) static SUITE: OpSuite = OpSuite { op: &OP, cases, oracle };
 
 fn oracle(args: &Args<'_>) -> Expected {
     let ((m, k), (_, n)) = (args.rows(A), args.rows(B));
-    let (a, b, c, alpha, beta) =
-        (args.values(A), args.values(B), args.values(C), args.scalar(ALPHA), args.scalar(BETA));
-    let columns: Vec<_> = (0..n * k).map(|at| b[at % k * n + at / k]).collect();
+    let (a, b, c, alpha, beta) = (
+        args.values(A),
+        args.values(B),
+        args.values(C),
+        args.scalar(ALPHA) * args.single_or(DEVICE_ALPHA, 1.0),
+        args.scalar(BETA),
+    );
+    let columns = transposed(&b, k, n);
     let [c] = by_row(m, |i| {
         let element = |j| {
             let product = alpha * dot(&a[i * k..][..k], &columns[j * k..][..k]);
@@ -67,6 +72,11 @@ fn cases() -> Vec<Case> {
     let transposed = (0..8).map(|transposes| case([Bf16; 2], [24, 40, 56], transposes, Padded));
     let plain = |dtype, size| case([dtype; 2], size, 0, Dense);
     let special = [
+        single(plain(F16, [37, 24, 40]), DEVICE_ALPHA, -0.3),
+        single(accumulating(case([F16, F32], [40, 19, 33], 1, Padded), 1.0, 1.0), DEVICE_ALPHA, 0.01),
+        single(accumulating(case([Bf16; 2], [3, 5, 0], 0, Padded), 1.0, 0.5), DEVICE_ALPHA, 2.0)
+            .named("pitfall-empty"),
+        single(accumulating(plain(F32, [130, 70, 300]), 1.0, 0.7), DEVICE_ALPHA, 1e-9).tier(Full),
         plain(F32, [0, 4, 4]).named("pitfall-empty"),
         plain(F16, [4, 0, 4]).named("pitfall-empty"),
         plain(F32, [3, 5, 0]).named("pitfall-empty"),

@@ -1,21 +1,31 @@
-//! Each op's cases and oracle. To add an op, add a file like `swiglu.rs` and list it in [`ALL`].
+//! Each op's cases and oracle. To add an op, add a file like `softmax.rs` and list it in [`ALL`].
 //!
 //! An oracle is the op's documented formula in [`Approx`](crate::approx::Approx), and shares no code with a
 //! backend. Every variant that a GPU kernel picks costs a compile, so cases rotate through their options
 //! instead of crossing them. Names that start with `pitfall` are faults that other libraries have shipped.
 
+mod adamw;
+mod add_norm;
 mod copy;
 mod cross_entropy;
+mod divergence;
 mod embedding;
+mod fill;
 mod fp6;
 mod fp6_gemm;
+mod gated;
 mod gemm;
 mod grad_norm;
+mod group_norm;
+mod kept_rows;
 mod lamb;
 mod layer_norm;
+mod linear_cross_entropy;
+mod optimizer;
 mod rms_norm;
+mod rope;
 mod shapes;
-mod swiglu;
+mod softmax;
 
 use kernary_core::backend::OpDef;
 
@@ -33,10 +43,25 @@ pub(crate) static ALL: &[&OpSuite] = &[
     &rms_norm::BACKWARD,
     &layer_norm::FORWARD,
     &layer_norm::BACKWARD,
-    &swiglu::FORWARD,
-    &swiglu::BACKWARD,
+    &add_norm::RMS_FORWARD,
+    &add_norm::RMS_BACKWARD,
+    &add_norm::LAYER_FORWARD,
+    &add_norm::LAYER_BACKWARD,
+    &group_norm::FORWARD,
+    &group_norm::BACKWARD,
+    &gated::SWIGLU_FORWARD,
+    &gated::SWIGLU_BACKWARD,
+    &gated::GEGLU_FORWARD,
+    &gated::GEGLU_BACKWARD,
+    &rope::SUITE,
+    &softmax::FORWARD,
+    &softmax::BACKWARD,
     &cross_entropy::SUITE,
+    &linear_cross_entropy::SUITE,
+    &divergence::KL,
+    &divergence::JENSEN_SHANNON,
     &lamb::SUITE,
+    &adamw::SUITE,
     &grad_norm::SUITE,
     &fp6::QUANTIZE,
     &fp6::PACK,
@@ -45,7 +70,9 @@ pub(crate) static ALL: &[&OpSuite] = &[
     &gemm::SUITE,
     &embedding::FORWARD,
     &embedding::BACKWARD,
+    &kept_rows::SUITE,
     &copy::SUITE,
+    &fill::SUITE,
 ];
 
 pub(crate) fn suite_of(op: &OpDef) -> Option<&'static OpSuite> {

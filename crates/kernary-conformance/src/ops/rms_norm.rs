@@ -1,4 +1,4 @@
-use kernary_core::DType::{Bf16, F32};
+use kernary_core::DType::{self, Bf16, F32};
 use kernary_core::backend::Slot;
 use kernary_core::ops::{rms_norm as forward, rms_norm_backward as backward};
 
@@ -15,41 +15,57 @@ pub(super) static BACKWARD: OpSuite =
     OpSuite { op: &backward::OP, cases: backward_cases, oracle: backward_oracle };
 
 /// `ρ` and `x̂`.
-fn normalize(x: &[f64], eps: Approx) -> (Approx, Vec<Approx>) {
-    let rho = exact(1.0) / (mean(x.iter().map(|&x| exact(x) * x)) + eps).sqrt();
+fn normalize(x: &[Approx], eps: Approx) -> (Approx, Vec<Approx>) {
+    let rho = exact(1.0) / (mean(x.iter().map(|&x| x * x)) + eps).sqrt();
     (rho, x.iter().map(|&x| rho * x).collect())
 }
 
-fn forward_oracle(args: &Args<'_>) -> Expected {
-    use forward::*;
-    let ((rows, n), x) = (args.rows(X), args.values(X));
-    let (weight, offset) = (args.values_or(WEIGHT, 1.0, n), args.scalar(OFFSET));
-    let cast = if args.choice(CASTING) == "llama" { args.dtype(X) } else { F32 };
-    let [y] = by_row(rows, |row| {
-        let (_, unit) = normalize(&x[row * n..][..n], args.scalar(EPS));
-        [(0..n).map(|j| unit[j].rounded(cast) * (offset + weight[j])).collect()]
-    });
-    Expected::default().near(Y, y)
+/// `eps`, what multiplies each column, and the dtype that `x̂` is rounded to.
+fn options(args: &Args<'_>, data: Slot) -> (Approx, Vec<Approx>, DType) {
+    let [weight, eps, offset, casting] = args.slots(["weight", "eps", "offset", "casting"]);
+    let (weight, offset) = (args.values_or(weight, 1.0, args.rows(data).1), args.scalar(offset));
+    let cast = if args.choice(casting) == "llama" { args.dtype(data) } else { F32 };
+    (args.scalar(eps), weight.into_iter().map(|weight| offset + weight).collect(), cast)
 }
 
-fn backward_oracle(args: &Args<'_>) -> Expected {
-    use backward::*;
-    let ((rows, n), x, dy) = (args.rows(X), args.values(X), args.values(DY));
-    let (weight, offset) = (args.values_or(WEIGHT, 1.0, n), args.scalar(OFFSET));
-    let cast = if args.choice(CASTING) == "llama" { args.dtype(X) } else { F32 };
+/// The norm of `x`, which is shaped like `data`.
+pub(super) fn norm(args: &Args<'_>, data: Slot, x: &[Approx]) -> Vec<Approx> {
+    let ((rows, n), (eps, gain, cast)) = (args.rows(data), options(args, data));
+    let [y] = by_row(rows, |row| {
+        let (_, unit) = normalize(&x[row * n..][..n], eps);
+        [(0..n).map(|j| unit[j].rounded(cast) * gain[j]).collect()]
+    });
+    y
+}
+
+/// The gradient of `data`, and what is expected of the weight's.
+pub(super) fn gradients(args: &Args<'_>, data: Slot) -> (Vec<Approx>, Expected) {
+    let [dy, dweight] = args.slots(["dy", "dweight"]);
+    let ((rows, n), x, dy) = (args.rows(data), args.exact_values(data), args.values(dy));
+    let (eps, gain, cast) = options(args, data);
     let [dx, terms] = by_row(rows, |row| {
-        let ((rho, unit), dy) = (normalize(&x[row * n..][..n], args.scalar(EPS)), &dy[row * n..][..n]);
-        let a: Vec<_> = (0..n).map(|j| (offset + weight[j]) * dy[j]).collect();
+        let ((rho, unit), dy) = (normalize(&x[row * n..][..n], eps), &dy[row * n..][..n]);
+        let a: Vec<_> = (0..n).map(|j| gain[j] * dy[j]).collect();
         let along = mean((0..n).map(|j| a[j] * unit[j]));
         [
             (0..n).map(|j| rho * (a[j] - unit[j] * along)).collect(),
             (0..n).map(|j| unit[j].rounded(cast) * dy[j]).collect(),
         ]
     });
-    Expected::default().near(DX, dx).near(DWEIGHT, column_sums(&terms, n, args.repeats(X, 0)))
+    (dx, Expected::default().near(dweight, column_sums(&terms, n, args.repeats(data, 0))))
 }
 
-fn with_options(case: Case, rows: &Rows, [weight, eps, offset, casting]: [Slot; 4]) -> Case {
+fn forward_oracle(args: &Args<'_>) -> Expected {
+    Expected::default().near(forward::Y, norm(args, forward::X, &args.exact_values(forward::X)))
+}
+
+fn backward_oracle(args: &Args<'_>) -> Expected {
+    let (dx, expected) = gradients(args, backward::X);
+    expected.near(backward::DX, dx)
+}
+
+pub(super) fn with_options(case: Case, rows: &Rows) -> Case {
+    let [weight, eps, offset, casting] = ["weight", "eps", "offset", "casting"].map(|name| case.slot(name));
     let (own, f32) = (rows.per_column(rows.dtype()), rows.per_column(F32));
     match rows.turn % 5 {
         0 => case.tensor(weight, own),
@@ -60,9 +76,16 @@ fn with_options(case: Case, rows: &Rows, [weight, eps, offset, casting]: [Slot; 
     }
 }
 
+pub(super) fn with_backward_options(case: Case, rows: &Rows) -> Case {
+    let (dweight, case) = (case.slot("dweight"), with_options(case, rows));
+    let dtype = if rows.turn % 3 == 1 { F32 } else { rows.dtype() };
+    let is_trained = case.specs_in(case.slot("weight")).is_some() && rows.turn % 11 != 6;
+    case.when(is_trained, |case| case.tensor(dweight, rows.per_column(dtype)))
+}
+
 fn forward_cases() -> Vec<Case> {
     use forward::*;
-    let case = |rows: &Rows| with_options(rows.case(&OP, X, &[Y]), rows, [WEIGHT, EPS, OFFSET, CASTING]);
+    let case = |rows: &Rows| with_options(rows.case(&OP, X, &[Y]), rows);
     let plain = case(&Rows::new(0, tensor(Bf16, &[5, 128])));
     let special = [
         plain.clone().scalar(EPS, 0.0),
@@ -77,12 +100,7 @@ fn forward_cases() -> Vec<Case> {
 
 fn backward_cases() -> Vec<Case> {
     use backward::*;
-    let case = |rows: &Rows| {
-        let case = with_options(rows.case(&OP, X, &[DY, DX]), rows, [WEIGHT, EPS, OFFSET, CASTING]);
-        let dtype = if rows.turn % 3 == 1 { F32 } else { rows.dtype() };
-        let is_trained = case.specs_in(WEIGHT).is_some() && rows.turn % 11 != 6;
-        case.when(is_trained, |case| case.tensor(DWEIGHT, rows.per_column(dtype)))
-    };
+    let case = |rows: &Rows| with_backward_options(rows.case(&OP, X, &[DY, DX]), rows);
     let plain = case(&Rows::new(0, tensor(Bf16, &[5, 128])));
     let special = [
         plain.clone().map(DY, |dy| dy.placed(Place::Ragged)),

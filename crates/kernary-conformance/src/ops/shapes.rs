@@ -22,6 +22,30 @@ pub(super) fn for_floats<T>(items: &[T]) -> impl Iterator<Item = (usize, DType, 
         .flat_map(move |(shift, &dtype)| (shift..).zip(items).map(move |(turn, item)| (turn, dtype, item)))
 }
 
+/// Each item in each float dtype, with a count for picking options. An item keeps its tier in one dtype, which
+/// goes round, and is in the full tier in the others.
+pub(super) fn sweep<T>(items: &[(Tier, T)]) -> impl Iterator<Item = (usize, DType, Tier, &T)> {
+    (0..DType::FLOATS.len()).flat_map(move |round| {
+        items.iter().enumerate().map(move |(index, (tier, item))| {
+            (
+                index + 2 * round,
+                pick(index + round, DType::FLOATS),
+                if round == 0 { *tier } else { Full },
+                item,
+            )
+        })
+    })
+}
+
+pub(super) type Sizes<'a> = &'a [(Tier, (&'a [usize], Place))];
+
+pub(super) fn swept_rows(sizes: Sizes<'_>) -> impl Iterator<Item = Rows> {
+    sweep(sizes).map(|(turn, dtype, tier, &(shape, place))| Rows {
+        tier,
+        ..Rows::new(turn, tensor(dtype, shape).placed(place))
+    })
+}
+
 /// The data of an op over rows.
 #[derive(Clone)]
 pub(super) struct Rows {
@@ -37,12 +61,22 @@ impl Rows {
         Self { turn, data, tier: Quick, name: None }
     }
 
-    fn named(name: &'static str, tier: Tier, data: Spec) -> Self {
+    pub(super) fn named(name: &'static str, tier: Tier, data: Spec) -> Self {
         Self { turn: 0, data, tier, name: Some(name) }
     }
 
     pub(super) fn dtype(&self) -> DType {
         self.data.layout.dtype()
+    }
+
+    pub(super) fn width(&self) -> usize {
+        self.data.layout.shape().last().copied().unwrap_or(1)
+    }
+
+    /// The position of each row's last element, where a large value makes a dropped tail show in a sum.
+    pub(super) fn row_ends(&self) -> impl Iterator<Item = usize> + use<> {
+        let (len, width) = (self.data.block_shape().iter().product(), self.width().max(1));
+        (width - 1..len).step_by(width)
     }
 
     /// A case with the data in `first`, and a tensor that lies the same way in each of `alike`.
@@ -56,8 +90,7 @@ impl Rows {
 
     /// A value for each column, now and then misaligned.
     pub(super) fn per_column(&self, dtype: DType) -> Spec {
-        let width = self.data.layout.shape().last().copied().unwrap_or(1);
-        tensor(dtype, &[width]).offset(usize::from(self.turn % 7 == 6))
+        tensor(dtype, &[self.width()]).offset(usize::from(self.turn % 7 == 6))
     }
 }
 
@@ -110,6 +143,45 @@ pub(super) fn norm_rows() -> Vec<Rows> {
         Rows::named("cancellation", Full, tensor(F32, &[2, 70000]).normal(1000.0, 1.0)),
     ];
     sized.chain(named).collect()
+}
+
+/// Rows for the ops over distributions, from a router's few experts to the largest vocabularies.
+pub(super) fn distribution_rows() -> Vec<Rows> {
+    let sizes: Sizes<'_> = &[
+        (Quick, (&[7, 5], Ragged)),
+        (Quick, (&[2, 19, 128], Dense)),
+        (Quick, (&[3, 1000], Padded)),
+        (Quick, (&[3, 4099], Shifted)),
+        (Quick, (&[2, 32000], Dense)),
+        (Full, (&[3, 1], Dense)),
+        (Full, (&[9001, 5], Dense)),
+        (Full, (&[4099, 128], Padded)),
+        (Full, (&[1000], Dense)),
+        (Full, (&[300, 4096], Dense)),
+        (Full, (&[3, 50257], Dense)),
+        (Full, (&[3, 128_256], Dense)),
+        (Full, (&[2, 128_256], Ragged)),
+        (Full, (&[2, 600_001], Padded)),
+    ];
+    let named = [
+        Rows::named("pitfall-empty", Quick, tensor(F32, &[0, 8])),
+        Rows::named("pitfall-empty", Quick, tensor(Bf16, &[2, 0])),
+        Rows::named("pitfall-many-rows", Full, tensor(F32, &[81920, 4])),
+        Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4096]).tiled(PAST_2_POW_31)),
+    ];
+    swept_rows(sizes).chain(named).collect()
+}
+
+/// One f32 in `slot`.
+pub(super) fn single(case: Case, slot: Slot, value: f64) -> Case {
+    case.tensor(slot, tensor(F32, &[]).values(&[value]))
+}
+
+/// An upstream gradient shaped like the case's loss.
+pub(super) fn with_dloss(case: Case) -> Case {
+    let (loss, dloss) = (case.slot("loss"), case.slot("dloss"));
+    let layout = case.specs_in(loss).expect("every case has a loss")[0].layout;
+    case.tensor(dloss, layout.into())
 }
 
 /// `case`, of shape `[2, 4]`, with a broadcast row and with every second column in `slot`.

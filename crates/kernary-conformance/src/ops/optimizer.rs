@@ -1,0 +1,172 @@
+//! What the optimizers share. They name their slots alike.
+
+use kernary_core::DType::{self, Bf16, F16, F32, I64};
+use kernary_core::backend::OpDef;
+use kernary_core::ops::rounding_noise;
+
+use super::shapes::{HUGE_TENSOR, pick, single, tensor_lists};
+use crate::Tier::{self, Full, Huge, Quick};
+use crate::approx::{Approx, exact, round};
+use crate::case::Case;
+use crate::oracle::Args;
+use crate::spec::{Spec, tensor};
+
+/// The numbers that are the same for every element of a step.
+pub(super) struct Step {
+    pub(super) t: f64,
+    pub(super) c1: Approx,
+    pub(super) c2: Approx,
+    pub(super) lr: Approx,
+    /// The gradient's share of the first moment.
+    pub(super) gain: Approx,
+    betas: [Approx; 2],
+    divisor: Approx,
+}
+
+impl Step {
+    /// `None` if the step is skipped.
+    pub(super) fn begin(args: &Args<'_>, clip_eps: Approx) -> Option<Self> {
+        let scalar = |name| args.scalar(args.case.slot(name));
+        let single = |name, absent| args.single_or(args.case.slot(name), absent);
+        let (norm, limit) = (single("grad_norm", 0.0), scalar("max_grad_norm"));
+        if args.flag(args.case.slot("skip_non_finite")) && !norm.is_finite() {
+            return None;
+        }
+        let mut divisor = scalar("loss_scale") * single("loss_scale_factor", 1.0);
+        if limit.value.is_finite() {
+            divisor = divisor * ((exact(norm) / divisor + clip_eps) / limit).clamp(1.0, f64::INFINITY);
+        }
+        let (t, betas) = (single("step", 0.0).max(0.0) + 1.0, ["beta1", "beta2"].map(scalar));
+        let [c1, c2] = betas.map(|beta| exact(1.0) - beta.pow(t));
+        let lr = scalar("lr") * single("lr_factor", 1.0);
+        Some(Self { t, c1, c2, lr, gain: exact(1.0) - betas[0], betas, divisor })
+    }
+
+    pub(super) fn moments(&self, grad: f64, m: f64, v: f64) -> (Approx, Approx) {
+        let (g, [beta1, beta2]) = (exact(grad) / self.divisor, self.betas);
+        (beta1 * m + self.gain * g, beta2 * v + (exact(1.0) - beta2) * g * g)
+    }
+
+    /// What the `index`th tensor's state holds of a value, given its position and its lane of [`rounding_noise`].
+    /// That is one number, unless the value's error reaches across the point where the rounding turns.
+    pub(super) fn storing(
+        &self,
+        args: &Args<'_>,
+        index: usize,
+    ) -> impl Fn(Approx, usize, usize) -> Approx + Sync + use<> {
+        let [params, stochastic, seed] = args.slots(["params", "stochastic_rounding", "seed"]);
+        let (dtype, is_stochastic) = (args.dtype(params), args.flag(stochastic));
+        let noise = rounding_noise(args.integer(seed), self.t as i64, index);
+        move |near, at, lane| {
+            if dtype == F32 || !near.value.is_finite() {
+                return near;
+            }
+            let stored = |value: f64| match is_stochastic {
+                true => {
+                    f32::from_bits(((value as f32).to_bits() + u32::from(noise(at)[lane])) & !0xffff).into()
+                }
+                false => round(value, dtype),
+            };
+            Approx::between(stored(near.value - near.error), stored(near.value + near.error))
+        }
+    }
+}
+
+pub(super) fn quotient(numerator: Approx, denominator: Approx) -> Approx {
+    if denominator.value == 0.0 { exact(0.0) } else { numerator / denominator }
+}
+
+fn map(case: Case, name: &str, change: impl Fn(Spec) -> Spec) -> Case {
+    let slot = case.slot(name);
+    case.map(slot, change)
+}
+
+/// A step in mid-training. The rate is large, so that the update is not lost in the rounding of `p`.
+pub(super) fn case(
+    op: &'static OpDef,
+    state: DType,
+    lens: &[usize],
+    grads: impl Fn(usize) -> DType,
+    offset: impl Fn(usize) -> usize,
+) -> Case {
+    let case = Case::new(op);
+    let [params, gradients, m, v, step, lr] =
+        ["params", "grads", "m", "v", "step", "lr"].map(|name| case.slot(name));
+    let nth = |dtype, index: usize, shift: usize| tensor(dtype, &[lens[index]]).offset(offset(index + shift));
+    let all = || 0..lens.len();
+    case.list(params, all().map(|index| nth(state, index, 0).normal(0.0, pick(index, &[1.0, 0.002, 40.0]))))
+        .list(gradients, all().map(|index| nth(grads(index), index, 1).normal(0.0, 0.3)))
+        .list(m, all().map(|index| nth(state, index, 2).normal(0.0, 0.1)))
+        .list(v, all().map(|index| nth(state, index, 3).uniform(1e-4, 0.01)))
+        .tensor(step, tensor(I64, &[]).values(&[6.0]))
+        .scalar(lr, 0.1)
+}
+
+pub(super) fn first_step(op: &'static OpDef, p: &[f64], grad: &[f64], dtype: DType) -> Case {
+    let values = [("params", p), ("grads", grad), ("m", &[0.0]), ("v", &[0.0]), ("step", &[0.0])];
+    let case = case(op, F32, &[p.len()], |_| dtype, |_| 0);
+    values.into_iter().fold(case, |case, (name, values)| map(case, name, |spec| spec.values(values)))
+}
+
+pub(super) fn with_copies(case: Case, lens: &[usize], turn: usize) -> Case {
+    let copy = |(index, &len): (usize, &usize)| {
+        tensor(pick(index + turn, &[Bf16, F16]), &[if index % 5 == 2 { 0 } else { len }])
+            .offset(index / 4 % 2)
+    };
+    let copies = case.slot("copies");
+    case.list(copies, lens.iter().enumerate().map(copy))
+}
+
+/// Each list with bf16 state, rounded to nearest and stochastically.
+pub(super) fn bf16_cases(op: &'static OpDef) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (turn, (tier, lens)) in tensor_lists().into_iter().enumerate() {
+        let grads = |index| if turn % 2 == 0 { Bf16 } else { pick(index, DType::FLOATS) };
+        let case = case(op, Bf16, &lens, grads, |index| turn % 2 * pick(index, &[0, 0, 0, 0, 0, 1, 3]));
+        let (stochastic, seed) = (case.slot("stochastic_rounding"), case.slot("seed"));
+        cases.push(case.clone().tier(if turn == 0 { Quick } else { Full }));
+        let case = case.flag(stochastic).integer(seed, pick(turn, &[0, -0x1234_5678_9abc, 7]));
+        cases.push(case.tier(if turn == 0 { Full } else { tier }));
+    }
+    cases
+}
+
+/// Misaligned, empty, skipped and extreme steps. `misaligned` is the tier for shifting each list on its own.
+pub(super) fn edge_cases(op: &'static OpDef, misaligned: Tier) -> Vec<Case> {
+    let slot = |name| Case::new(op).slot(name);
+    let dense = |lens: &[usize], dtype| case(op, F32, lens, |_| dtype, |_| 0);
+    let lens = [275, 33, 7];
+    let small = || dense(&lens, F32);
+    let shifted = ["params", "grads", "m", "v", "copies"].map(|name| {
+        map(with_copies(dense(&[4099], Bf16), &[4099], 0), name, |spec| spec.offset(1)).tier(misaligned)
+    });
+    let moving_empty = (0..100).map(|empty| {
+        let lens: Vec<_> = (0..100).map(|index| if index == empty { 0 } else { 1 + index % 9 }).collect();
+        dense(&lens, F32).named("pitfall-empty-in-list").tier(if empty == 99 { Quick } else { Full })
+    });
+    let skipped = [f64::INFINITY, f64::NAN].map(|norm| {
+        let case = map(with_copies(small(), &lens, 0), "copies", |copy| copy.normal(0.0, 1.0));
+        let case = single(map(case, "grads", |grad| grad.with([1], norm)), slot("grad_norm"), norm);
+        case.flag(slot("skip_non_finite")).named("skipped-step")
+    });
+    let at_step = |step| map(small(), "step", |spec| spec.values(&[step]));
+    let special = [
+        first_step(op, &[1.0, -2.0, 0.5], &[0.0, 1.0], F32)
+            .scalar(slot("eps"), 0.0)
+            .named("zero-denominator"),
+        first_step(op, &[1.0, -2.0], &[65504.0, 1e-7], F16)
+            .scalar(slot("loss_scale"), 65536.0)
+            .named("f16-range"),
+        dense(&[], F32).named("pitfall-empty"),
+        dense(&[0], F32).named("pitfall-empty"),
+        at_step(-5.0),
+        at_step(5e9),
+        small().scalar(slot("beta1"), 0.0).scalar(slot("beta2"), 0.0),
+        map(small(), "grads", |grad| grad.strides(&[2])).named("pitfall-strided-gradient").may_refuse(),
+        with_copies(dense(&[HUGE_TENSOR.0], Bf16), &[HUGE_TENSOR.0], 0)
+            .tiled(&["params", "grads", "m", "v", "copies"].map(slot), HUGE_TENSOR.1)
+            .named("pitfall-32-bit-offset")
+            .tier(Huge),
+    ];
+    shifted.into_iter().chain(moving_empty).chain(skipped).chain(special).collect()
+}
