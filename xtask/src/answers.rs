@@ -10,8 +10,6 @@ use crate::process::root;
 use crate::program::Program;
 
 const FILE: &str = "tests/data/answers.safetensors";
-/// Ops that the file has answers for and kernary lacks. Adding one fails the check until it leaves this list.
-const ABSENT_OPS: &[&str] = &["adamw", "geglu", "jsd", "kl_div", "linear_cross_entropy", "rope"];
 
 #[derive(Deserialize)]
 struct Report {
@@ -28,13 +26,11 @@ pub fn check(program: &Program, device: &str) -> Result<()> {
     let (file, folder) = (root().join(FILE), tempfile::tempdir()?);
     let ops = ops_by_case(&fs::read(&file).with_context(|| format!("cannot read {FILE}"))?)?;
     let json = folder.path().join("report.json");
-    // The status counts excused cases as failures, so the report decides.
+    // The status cannot show a case that was dropped or left unchecked, so the report decides.
     let status =
         program.command().arg("replay").arg(file).args(["--device", device, "--json"]).arg(&json).status()?;
     ensure!(matches!(status.code(), Some(0 | 1)) && json.exists(), "the replay broke off with {status}");
-    let excused = judge(&ops, &serde_json::from_slice::<Report>(&fs::read(json)?)?.outcomes)?;
-    println!("{excused} of {} cases are excused, since kernary lacks {}", ops.len(), ABSENT_OPS.join(", "));
-    Ok(())
+    judge(&ops, &serde_json::from_slice::<Report>(&fs::read(json)?)?.outcomes)
 }
 
 /// Reads the metadata, so that a case which the replay drops is noticed.
@@ -56,22 +52,15 @@ fn ops_by_case(file: &[u8]) -> Result<BTreeMap<String, String>> {
     metadata.into_iter().map(|(name, case)| Ok((name, serde_json::from_str::<Case>(&case)?.op))).collect()
 }
 
-/// How many cases are excused, if all the others passed.
-fn judge(ops: &BTreeMap<String, String>, outcomes: &[Outcome]) -> Result<usize> {
-    let is_absent = |op: &str| ABSENT_OPS.contains(&op);
+fn judge(ops: &BTreeMap<String, String>, outcomes: &[Outcome]) -> Result<()> {
     for (case, op) in ops {
         let verdicts: Vec<_> = outcomes.iter().filter(|o| o.case == *case).map(|o| &*o.verdict).collect();
-        let (expected, advice) = if is_absent(op) {
-            ("unsupported", " while its op is in xtask's `ABSENT_OPS`")
-        } else {
-            ("passed", "")
-        };
         ensure!(
-            !verdicts.is_empty() && verdicts.iter().all(|verdict| *verdict == expected),
-            "case {case} of {op} has the verdicts {verdicts:?}, but must be {expected}{advice}"
+            !verdicts.is_empty() && verdicts.iter().all(|verdict| *verdict == "passed"),
+            "case {case} of {op} has the verdicts {verdicts:?}, but must have passed"
         );
     }
-    Ok(ops.values().filter(|op| is_absent(op)).count())
+    Ok(())
 }
 
 #[cfg(test)]
@@ -79,18 +68,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_an_absent_op_may_be_unsupported() {
-        let excused = |op: &str, verdicts: &[&str]| {
+    fn every_case_must_pass() {
+        let is_accepted = |verdicts: &[&str]| {
             let outcome = |verdict: &&str| Outcome { case: "a".into(), verdict: (*verdict).into() };
-            judge(&[("a".into(), op.into())].into(), &verdicts.iter().map(outcome).collect::<Vec<_>>()).ok()
+            let outcomes: Vec<_> = verdicts.iter().map(outcome).collect();
+            judge(&[("a".into(), "rms_norm".into())].into(), &outcomes).is_ok()
         };
-        assert_eq!(excused("rms_norm", &["passed"]), Some(0));
+        assert!(is_accepted(&["passed"]));
         for verdicts in [&["unsupported"][..], &["failed"], &["unchecked"], &["passed", "failed"], &[]] {
-            assert_eq!(excused("rms_norm", verdicts), None);
-        }
-        for op in ABSENT_OPS {
-            assert_eq!(excused(op, &["unsupported"]), Some(1));
-            assert_eq!(excused(op, &["passed"]), None);
+            assert!(!is_accepted(verdicts));
         }
     }
 }

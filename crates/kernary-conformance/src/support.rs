@@ -14,7 +14,7 @@ use crate::suite::{all_cases, query};
 pub struct OpSupport {
     /// The op's name.
     pub op: &'static str,
-    /// The dtype of the op's data. For an optimizer it is that of the gradients.
+    /// The dtype of the op's data. For an optimizer it is that of the gradients, and for `kept_rows` the labels'.
     pub dtype: DType,
     /// The kernels that accept some case, best first.
     pub kernels: Vec<&'static str>,
@@ -32,8 +32,16 @@ pub fn support(target: &Target) -> Result<Vec<OpSupport>> {
     let mut rows = Vec::new();
     for &op in kernary_core::ops::ALL {
         let cases = || all.iter().map(|(_, case)| case).filter(move |case| case.op == op && !case.may_refuse);
-        for dtype in cases().filter_map(Case::dtype).collect::<BTreeSet<_>>() {
-            rows.push(row(target, op, dtype, cases().filter(|case| case.dtype() == Some(dtype)).collect())?);
+        let has_floats = cases().any(|case| case.dtype().is_some());
+        let first_dtype = |case: &Case| case.specs().next().map(|(.., spec)| spec.layout.dtype());
+        let dtype_of = |case: &Case| if has_floats { case.dtype() } else { first_dtype(case) };
+        for dtype in cases().filter_map(dtype_of).collect::<BTreeSet<_>>() {
+            rows.push(row(
+                target,
+                op,
+                dtype,
+                cases().filter(|case| dtype_of(case) == Some(dtype)).collect(),
+            )?);
         }
     }
     Ok(rows)

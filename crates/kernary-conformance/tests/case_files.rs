@@ -17,9 +17,10 @@ fn on_cpu(file: &Path, out: Option<&Path>) -> Result<Report> {
     replay(&kernary_cpu::open()?, file, out, |_| {})
 }
 
-/// Tensors named `target` or `indices` are stored as i64.
+/// Vectors named `target`, and `indices`, are stored as i64.
 fn file(metadata: &[(&str, &str)], tensors: &[Tensor<'_>]) -> Vec<u8> {
-    let encode = |&(name, _, values): &Tensor<'_>| match name.ends_with("target") || name.ends_with("indices")
+    let encode = |&(name, shape, values): &Tensor<'_>| match name.ends_with("/target") && shape.len() == 1
+        || name.ends_with("indices")
     {
         true => (Dtype::I64, values.iter().flat_map(|&value| (value as i64).to_le_bytes()).collect()),
         false => (Dtype::F32, values.iter().flat_map(|value| value.to_le_bytes()).collect()),
@@ -47,14 +48,9 @@ fn check(options: &str, tensors: &[Tensor<'_>], verdict: &str, says: &str) {
 }
 
 #[test]
-fn the_recorded_answers_of_every_existing_op_pass() {
+fn every_recorded_answer_passes() {
     let report = on_cpu(&answers(), None).unwrap();
-    assert_eq!(
-        (report.passed(), report.failed(), report.unsupported()),
-        (31, 0, 10),
-        "{:#?}",
-        report.outcomes()
-    );
+    assert_eq!(report.to_string(), "41 passed, 0 failed, 0 unsupported", "{:#?}", report.outcomes());
 }
 
 #[test]
@@ -67,12 +63,9 @@ fn results_are_saved_under_the_same_names_and_replay() {
     let (recorded, saved) = (std::fs::read(answers()).unwrap(), std::fs::read(&out).unwrap());
     let saved = SafeTensors::deserialize(&saved).unwrap();
     for (name, tensor) in SafeTensors::deserialize(&recorded).unwrap().iter() {
-        let ran =
-            |case: &str| first.outcomes().iter().any(|o| o.case == case && o.verdict == Verdict::Passed);
         match name.split_once("/out/") {
             None => assert_eq!(saved.tensor(name).unwrap(), tensor),
-            Some((case, _)) if ran(case) => assert_eq!(saved.tensor(name).unwrap().shape(), tensor.shape()),
-            Some(_) => assert!(saved.tensor(name).is_err(), "{name} is not this device's result"),
+            Some(_) => assert_eq!(saved.tensor(name).unwrap().shape(), tensor.shape()),
         }
     }
 }
@@ -203,6 +196,72 @@ fn lamb_follows_its_peer_and_that_peer_s_switches() {
     );
     step(r#""peer": "timm", "caution": true"#, plain, "unsupported", "`caution`");
     step(r#""peer": "mine""#, plain, "unsupported", "must name a variant");
+}
+
+#[test]
+fn adamw_takes_amsgrad_and_maximize() {
+    // With betas of 0, the second step is 1, or with the first step's `v`, 1/4.
+    for (switches, p) in
+        [("", 0.8), (r#", "amsgrad": true"#, 0.875), (r#", "amsgrad": true, "maximize": true"#, 1.125)]
+    {
+        let options =
+            format!(r#"{{"op": "adamw", "lr": 0.1, "weight_decay": 0, "betas": [0, 0]{switches}}}"#);
+        check(
+            &options,
+            &[("c/in/p0", &[1], &[1.0]), ("c/in/g0", &[2, 1], &[4.0, 1.0]), ("c/out/p0", &[1], &[p])],
+            "ok",
+            "",
+        );
+    }
+}
+
+#[test]
+fn rope_takes_either_layout_and_a_partial_width() {
+    // Position 0 stays and position 1 turns by a right angle. The third lane passes through.
+    let rope = |layout: &str, cos: &[f32], y: &[f32], verdict, says| {
+        let x: Vec<_> = (1..=12u8).map(f32::from).collect();
+        let tables: [Tensor<'_>; 2] =
+            [("c/in/cos", &[1, 2, 2], cos), ("c/in/sin", &[1, 2, 2], &[0.0, 0.0, 1.0, 1.0])];
+        let data = [("c/in/x", &*x), ("c/out/y", y), ("c/in/dy", y), ("c/out/dx", &x)];
+        let data = data.map(|(name, values)| -> Tensor<'_> { (name, &[1, 2, 2, 3], values) });
+        check(
+            &format!(r#"{{"op": "rope", "layout": "{layout}"}}"#),
+            &[tables.as_slice(), &data].concat(),
+            verdict,
+            says,
+        );
+    };
+    let heads_first = [1.0, 2.0, 3.0, -5.0, 4.0, 6.0, 7.0, 8.0, 9.0, -11.0, 10.0, 12.0];
+    let positions_first = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0, -8.0, 7.0, 9.0, -11.0, 10.0, 12.0];
+    let cos = [1.0, 1.0, 0.0, 0.0];
+    rope("batch,head,seq,dim", &cos, &heads_first, "ok", "");
+    rope("batch,seq,head,dim", &cos, &positions_first, "ok", "");
+    rope("batch,seq,head,dim", &cos, &heads_first, "FAILED", "`dx`");
+    rope("seq,batch,head,dim", &cos, &heads_first, "unsupported", "`layout`");
+    rope("batch,head,seq,dim", &[1.0, 1.0, 0.0, 0.5], &heads_first, "unsupported", "row 1 of `cos`");
+}
+
+#[test]
+fn losses_with_no_reduction_take_a_gradient_for_each_loss() {
+    let fused: [Tensor<'_>; 8] = [
+        ("c/in/x", &[2, 1], &[3.0, 5.0]),
+        ("c/in/w", &[2, 1], &[1.0, 0.0]),
+        ("c/in/b", &[2], &[0.0, 3.0]),
+        ("c/in/target", &[2], &[0.0, -100.0]),
+        ("c/in/class_weight", &[2], &[2.0, 1.0]),
+        ("c/in/dy", &[2], &[4.0, 1.0]),
+        ("c/out/y", &[2], &[4f32.ln(), 0.0]),
+        ("c/out/dw", &[2, 1], &[-6.0, 6.0]),
+    ];
+    check(r#"{"op": "linear_cross_entropy", "reduction": "none", "logit_scale": 0.5}"#, &fused, "ok", "");
+    let divergence: [Tensor<'_>; 5] = [
+        ("c/in/x", &[1, 2], &[-2.0, -1.0]),
+        ("c/in/target", &[1, 2], &[1.0, 0.0]),
+        ("c/in/dy", &[1, 2], &[3.0, 1.0]),
+        ("c/out/y", &[1, 2], &[2.0, 0.0]),
+        ("c/out/dx", &[1, 2], &[-3.0, 0.0]),
+    ];
+    check(r#"{"op": "kl_div", "reduction": "none"}"#, &divergence, "ok", "");
 }
 
 #[test]

@@ -28,6 +28,9 @@ fn the_cpu_supports_every_op_in_every_dtype() {
     assert!(rows.iter().all(|row| row.accepted == row.cases && !row.kernels.is_empty()), "{rows:#?}");
     for op in kernary_core::ops::ALL {
         let dtypes: Vec<_> = rows.iter().filter(|row| row.op == op.name()).map(|row| row.dtype).collect();
-        assert!(dtypes.starts_with(DType::FLOATS) || dtypes == DType::FP6, "{op:?}: {dtypes:?}");
+        assert!(
+            dtypes.starts_with(DType::FLOATS) || [DType::FP6, DType::INDICES].contains(&&*dtypes),
+            "{op:?}: {dtypes:?}"
+        );
     }
 }

@@ -1,7 +1,7 @@
 //! Optimizer cases: parameters `p0, p1, …` take the rows of `g0, g1, …` as their gradients, one row a step.
 
-use kernary_core::ops::{BiasCorrection, GradNorm, Lamb, LambConfig};
-use kernary_core::{DType, Device, Layout, Result, Tensor};
+use kernary_core::ops::{AdamW, AdamWConfig, BiasCorrection, GradNorm, Lamb, LambConfig};
+use kernary_core::{DType, Device, Layout, Result, Tensor, View};
 
 use super::compare::Answer;
 use super::fields::{Fields, Options, Step, failed, number, unsupported};
@@ -11,31 +11,67 @@ use crate::array::Array;
 const UPDATE_SHARE: f64 = 1e-3;
 const MAX_STEPS: usize = 100_000;
 
+/// What an optimizer updates.
+struct State {
+    params: Vec<Tensor>,
+    m: Vec<Tensor>,
+    v: Vec<Tensor>,
+    count: Tensor,
+}
+
+fn zeros_like(device: &Device, tensors: &[Tensor]) -> Result<Vec<Tensor>> {
+    tensors.iter().map(|tensor| device.zeros(tensor.layout())).collect()
+}
+
 pub(super) fn lamb(device: &Device, fields: &mut Fields<'_>) -> Step<Vec<Answer>> {
     let config = lamb_config(&mut fields.options)?;
     let loss_scale = fields.options.number("scale")?.unwrap_or(1.0);
+    train(device, fields, config.max_grad_norm.is_some(), |State { params, m, v, count }, grads, norm| {
+        let call = Lamb::new(params, grads, m, v, count).config(&config).loss_scale(loss_scale);
+        device.run(norm.into_iter().fold(call, Lamb::grad_norm))
+    })
+}
+
+pub(super) fn adamw(device: &Device, fields: &mut Fields<'_>) -> Step<Vec<Answer>> {
+    let (options, mut config) = (&mut fields.options, AdamWConfig::default());
+    read_rates(options, [&mut config.lr, &mut config.eps, &mut config.weight_decay], &mut config.betas)?;
+    read_clipping(options, &mut config.max_grad_norm)?;
+    config.maximize = options.flag("maximize")? == Some(true);
+    let mut max_v = (options.flag("amsgrad")? == Some(true)).then(Vec::new);
+    train(device, fields, config.max_grad_norm.is_some(), |State { params, m, v, count }, grads, norm| {
+        if let Some(max_v) = max_v.as_mut().filter(|max_v| max_v.is_empty()) {
+            *max_v = zeros_like(device, v)?;
+        }
+        let call = AdamW::new(params, grads, m, v, count).config(&config);
+        device.run(norm.into_iter().fold(max_v.iter_mut().fold(call, AdamW::max_v), AdamW::grad_norm))
+    })
+}
+
+/// Calls `step` with each row of the gradients, and with their norm if the optimizer `clips`.
+fn train(
+    device: &Device,
+    fields: &mut Fields<'_>,
+    clips: bool,
+    mut step: impl FnMut(&mut State, Vec<View<'_>>, Option<&Tensor>) -> Result<()>,
+) -> Step<Vec<Answer>> {
     let (start, grads, steps) = read_tensors(fields)?;
     fields.finish()?;
 
     let grads = grads.iter().map(|grad| grad.upload(device)).collect::<Result<Vec<_>>>()?;
     // 16-bit parameters are stepped as f32 masters.
-    let mut params = start.iter().map(|p| p.cast(DType::F32).upload(device)).collect::<Result<Vec<_>>>()?;
-    let moments = || params.iter().map(|p| device.zeros(p.layout())).collect::<Result<Vec<_>>>();
-    let (mut m, mut v) = (moments()?, moments()?);
-    let mut count = device.zeros(Layout::new(DType::I64, &[])?)?;
+    let params = start.iter().map(|p| p.cast(DType::F32).upload(device)).collect::<Result<Vec<_>>>()?;
+    let (m, v) = (zeros_like(device, &params)?, zeros_like(device, &params)?);
+    let mut state = State { params, m, v, count: device.zeros(Layout::new(DType::I64, &[])?)? };
     let mut norm = device.zeros(Layout::new(DType::F32, &[])?)?;
-    for step in 0..steps {
-        let rows =
-            grads.iter().zip(&start).map(|(grad, p)| grad.view().narrow(0, step, 1)?.reshape(&p.shape));
+    for row in 0..steps {
+        let rows = grads.iter().zip(&start).map(|(grad, p)| grad.view().narrow(0, row, 1)?.reshape(&p.shape));
         let rows = rows.collect::<Result<Vec<_>>>()?;
-        let mut call = Lamb::new(&mut params, rows.clone(), &mut m, &mut v, &mut count);
-        if config.max_grad_norm.is_some() {
-            device.run(GradNorm::new(rows, &mut norm))?;
-            call = call.grad_norm(&norm);
+        if clips {
+            device.run(GradNorm::new(rows.clone(), &mut norm))?;
         }
-        device.run(call.config(&config).loss_scale(loss_scale))?;
+        step(&mut state, rows, clips.then_some(&norm))?;
     }
-    updates(&start, &params)
+    updates(&start, &state.params)
 }
 
 /// The parameters, their gradients and the number of steps.
@@ -74,6 +110,31 @@ fn updates(start: &[Array], params: &[Tensor]) -> Step<Vec<Answer>> {
     start.iter().zip(params).enumerate().map(answer).collect()
 }
 
+fn read_numbers<const N: usize>(options: &mut Options, fields: [(&str, &mut f64); N]) -> Step<()> {
+    for (name, field) in fields {
+        *field = options.number(name)?.unwrap_or(*field);
+    }
+    Ok(())
+}
+
+fn read_rates(options: &mut Options, [lr, eps, decay]: [&mut f64; 3], betas: &mut (f64, f64)) -> Step<()> {
+    let pair = |value: &serde_json::Value| match value.as_array()?.as_slice() {
+        [first, second] => number(first).zip(number(second)),
+        _ => None,
+    };
+    *betas = options.take("betas", "two numbers", pair)?.unwrap_or(*betas);
+    let (b1, b2) = betas;
+    read_numbers(options, [("lr", lr), ("eps", eps), ("weight_decay", decay), ("b1", b1), ("b2", b2)])
+}
+
+/// timm turns clipping off with null, and DeepSpeed with 0.
+fn read_clipping(options: &mut Options, limit: &mut Option<f64>) -> Step<()> {
+    if options.0.contains_key("max_grad_norm") {
+        *limit = options.number("max_grad_norm")?.filter(|&norm| norm != 0.0 && norm != f64::INFINITY);
+    }
+    Ok(())
+}
+
 /// The preset that `peer` names, changed by any option of any variant.
 fn lamb_config(options: &mut Options) -> Step<LambConfig> {
     let peer = options.text("peer")?;
@@ -89,23 +150,10 @@ fn lamb_config(options: &mut Options) -> Step<LambConfig> {
             )));
         }
     };
-    let pair = |value: &serde_json::Value| match value.as_array()?.as_slice() {
-        [first, second] => number(first).zip(number(second)),
-        _ => None,
-    };
-    config.betas = options.take("betas", "two numbers", pair)?.unwrap_or(config.betas);
-    let numbers = [
-        ("lr", &mut config.lr),
-        ("eps", &mut config.eps),
-        ("weight_decay", &mut config.weight_decay),
-        ("b1", &mut config.betas.0),
-        ("b2", &mut config.betas.1),
-        ("min_coeff", &mut config.trust_bounds.0),
-        ("max_coeff", &mut config.trust_bounds.1),
-    ];
-    for (name, field) in numbers {
-        *field = options.number(name)?.unwrap_or(*field);
-    }
+    read_rates(options, [&mut config.lr, &mut config.eps, &mut config.weight_decay], &mut config.betas)?;
+    read_clipping(options, &mut config.max_grad_norm)?;
+    let (least, most) = &mut config.trust_bounds;
+    read_numbers(options, [("min_coeff", least), ("max_coeff", most)])?;
     config.always_adapt = options.flag("use_nvlamb")?.unwrap_or(config.always_adapt);
     let flags = [
         ("always_adapt", &mut config.always_adapt),
@@ -120,11 +168,6 @@ fn lamb_config(options: &mut Options) -> Step<LambConfig> {
     }
     if options.flag("trust_clip")? == Some(true) {
         config.trust_bounds.1 = config.trust_bounds.1.min(1.0);
-    }
-    if options.0.contains_key("max_grad_norm") {
-        // timm turns clipping off with null, and DeepSpeed with 0.
-        config.max_grad_norm =
-            options.number("max_grad_norm")?.filter(|&norm| norm != 0.0 && norm != f64::INFINITY);
     }
     match options.number("eps_root")? {
         None | Some(0.0) => {}

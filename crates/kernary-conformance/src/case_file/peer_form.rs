@@ -2,10 +2,10 @@
 
 use kernary_core::backend::{OpDef, Slot};
 use kernary_core::ops::{
-    Fp6Quantize, Swiglu, SwigluBackward, cross_entropy, layer_norm, layer_norm_backward, rms_norm,
-    rms_norm_backward,
+    Fp6Quantize, Rope, cross_entropy, geglu, geglu_backward, jsd, kl_div, layer_norm, layer_norm_backward,
+    linear_cross_entropy, rms_norm, rms_norm_backward, swiglu, swiglu_backward,
 };
-use kernary_core::{Call, DType, Device, Layout, Tensor};
+use kernary_core::{Call, DType, Device, Layout, Tensor, View};
 
 use super::compare::Answer;
 use super::fields::{Fields, Step, failed, unsupported};
@@ -19,9 +19,17 @@ pub(super) fn find(op: &str) -> Option<Form> {
     Some(match op {
         "rms_norm" => rms_norm,
         "layer_norm" => layer_norm,
-        "swiglu" => swiglu,
+        "swiglu" => |device, fields| gated(device, fields, [&swiglu::OP, &swiglu_backward::OP], &[]),
+        "geglu" => |device, fields| {
+            gated(device, fields, [&geglu::OP, &geglu_backward::OP], &[("approximate", geglu::APPROXIMATE)])
+        },
+        "rope" => rope,
         "cross_entropy" => cross_entropy,
+        "linear_cross_entropy" => linear_cross_entropy,
+        "kl_div" => kl_div,
+        "jsd" => jsd,
         "lamb" => optimizer_form::lamb,
+        "adamw" => optimizer_form::adamw,
         "fp6_encode" => fp6_encode,
         _ => return None,
     })
@@ -54,6 +62,12 @@ impl<'a> Pass<'a> {
         self
     }
 
+    /// The loss in f32, as `y`.
+    fn loss(mut self, slot: Slot, shape: &[usize]) -> Step<Self> {
+        self.outputs.push((slot, "y", Layout::new(DType::F32, shape)?));
+        Ok(self)
+    }
+
     fn run(self, device: &Device, dtype: DType) -> Step<Vec<Answer>> {
         let mut tensors =
             self.outputs.iter().map(|output| device.zeros(output.2)).collect::<Result<Vec<_>, _>>()?;
@@ -74,6 +88,13 @@ impl Settings {
             settings.extend(fields.options.setting(name, slot)?.map(|setting| (slot.name(), setting)));
         }
         Ok(Self(settings))
+    }
+
+    /// `each` if there is no reduction, and otherwise the shape of one number.
+    fn loss_shape<'s>(&self, each: &'s [usize]) -> &'s [usize] {
+        let is_unreduced =
+            |option: &_| matches!(option, ("reduction", Setting::Choice(name)) if name == "none");
+        if self.0.iter().any(is_unreduced) { each } else { &[] }
     }
 }
 
@@ -125,36 +146,151 @@ fn layer_norm(device: &Device, fields: &mut Fields<'_>) -> Step<Vec<Answer>> {
     Ok(answers)
 }
 
-fn swiglu(device: &Device, fields: &mut Fields<'_>) -> Step<Vec<Answer>> {
+fn gated(
+    device: &Device,
+    fields: &mut Fields<'_>,
+    [forward, backward]: [&'static OpDef; 2],
+    options: &[(&str, Slot)],
+) -> Step<Vec<Answer>> {
+    let options = Settings::read(fields, options)?;
     let (gate, up) = (fields.input("gate")?.upload(device)?, fields.input("up")?.upload(device)?);
     let [dy] = upload(device, fields, ["dy"])?;
     fields.finish()?;
-    let like_gate = || device.zeros(gate.layout());
-    let mut y = like_gate()?;
-    device.run(Swiglu::new(&gate, &up, &mut y))?;
-    let Some(dy) = dy else { return answers([("y", &y)], gate.dtype()) };
-    let (mut dgate, mut dup) = (like_gate()?, like_gate()?);
-    device.run(SwigluBackward::new(&gate, &up, &dy, &mut dgate, &mut dup))?;
-    answers([("y", &y), ("dgate", &dgate), ("dup", &dup)], gate.dtype())
+    let run = |op: &'static OpDef, inputs: &[(&str, &Tensor)], outputs: &[&'static str]| {
+        let slot =
+            |name: &str| op.slot(name).expect("the gated activations name their slots as the file does");
+        let pass = inputs.iter().fold(Pass::new(op, &options), |pass, &(name, x)| pass.input(slot(name), x));
+        outputs.iter().fold(pass, |pass, name| pass.output(slot(name), name, &gate)).run(device, gate.dtype())
+    };
+    let mut answers = run(forward, &[("gate", &gate), ("up", &up)], &["y"])?;
+    if let Some(dy) = &dy {
+        answers.extend(run(backward, &[("gate", &gate), ("up", &up), ("dy", dy)], &["dgate", "dup"])?);
+    }
+    Ok(answers)
+}
+
+/// Where `layout` puts the heads.
+fn head_dimension(fields: &mut Fields<'_>) -> Step<usize> {
+    const LAYOUTS: [&str; 2] = ["batch,head,seq,dim", "batch,seq,head,dim"];
+    let Some(layout) = fields.options.text("layout")? else { return Ok(1) };
+    let position =
+        LAYOUTS.iter().position(|known| *known == layout.replace(' ', "").replace("heads", "head"));
+    let unknown = || unsupported(format!("option `layout` is {layout:?}, but must be one of {LAYOUTS:?}"));
+    position.map(|position| position + 1).ok_or_else(unknown)
+}
+
+/// The first half of a table that holds each angle twice, as `[batch or 1, seq, pairs]`.
+fn angles(device: &Device, fields: &mut Fields<'_>, name: &str) -> Step<Tensor> {
+    let table = fields.input(name)?;
+    let (batch, seq, width) = match table.shape[..] {
+        [seq, width] if width % 2 == 0 => (1, seq, width),
+        [batch, seq, width] if width % 2 == 0 => (batch, seq, width),
+        _ => {
+            let shape = &table.shape;
+            return Err(failed(format!(
+                "`{name}` has shape {shape:?}, but must be [batch, seq, width] with an even width"
+            )));
+        }
+    };
+    let half_bytes = width / 2 * table.dtype.size();
+    let rows = || table.bytes.chunks((2 * half_bytes).max(1)).map(|row| row.split_at(half_bytes));
+    if let Some(row) = rows().position(|(first, second)| first != second) {
+        return Err(unsupported(format!(
+            "row {row} of `{name}` has two different halves, but must hold each angle in both"
+        )));
+    }
+    let bytes = rows().flat_map(|(first, _)| first).copied().collect();
+    Ok(Array { dtype: table.dtype, shape: vec![batch, seq, width / 2], bytes }.upload(device)?)
+}
+
+fn rope(device: &Device, fields: &mut Fields<'_>) -> Step<Vec<Answer>> {
+    let (heads, x) = (head_dimension(fields)?, fields.input("x")?.upload(device)?);
+    let (cos, sin) = (angles(device, fields, "cos")?, angles(device, fields, "sin")?);
+    let [dy] = upload(device, fields, ["dy"])?;
+    fields.finish()?;
+    if x.shape().len() != 4 {
+        return Err(failed(format!("`x` has shape {:?}, but must have 4 dimensions", x.shape())));
+    }
+    let rotate = |name, input: View<'_>, backward| {
+        let mut output = device.zeros(x.layout())?;
+        let call = Rope::new(input.transpose(1, heads)?, &cos, &sin, output.view_mut().transpose(1, heads)?);
+        device.run(call.backward(backward))?;
+        Ok(Answer::new(name, Array::download(&output)?, x.dtype()))
+    };
+    [Some(rotate("y", x.view(), false)), dy.map(|dy| rotate("dx", dy.view(), true))]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+/// Other libraries give a loss, and so take its gradient, in the dtype of the data.
+fn upload_dloss(device: &Device, fields: &mut Fields<'_>) -> Step<Option<Tensor>> {
+    Ok(fields.optional("dy")?.map(|dy| dy.cast(DType::F32).upload(device)).transpose()?)
+}
+
+/// What both cross-entropies take besides their logits.
+struct Labelling {
+    options: Settings,
+    target: Tensor,
+    class_weight: Option<Tensor>,
+    dy: Option<Tensor>,
+}
+
+impl Labelling {
+    fn read(device: &Device, fields: &mut Fields<'_>) -> Step<Self> {
+        use cross_entropy::*;
+        let options =
+            [REDUCTION, IGNORE_INDEX, LABEL_SMOOTHING, SOFTCAP, LOGIT_SCALE].map(|slot| (slot.name(), slot));
+        let options =
+            Settings::read(fields, &[options.as_slice(), &[("lse_square_scale", Z_LOSS)]].concat())?;
+        let (target, [class_weight]) =
+            (fields.input("target")?.upload(device)?, upload(device, fields, ["class_weight"])?);
+        Ok(Self { options, target, class_weight, dy: upload_dloss(device, fields)? })
+    }
+
+    fn pass(&self, op: &'static OpDef) -> Step<Pass<'_>> {
+        let slot = |name| op.slot(name).expect("both cross-entropies have this slot");
+        let pass =
+            Pass::new(op, &self.options).input(slot("labels"), &self.target).input(slot("dloss"), &self.dy);
+        pass.input(slot("class_weight"), &self.class_weight)
+            .loss(slot("loss"), self.options.loss_shape(self.target.shape()))
+    }
 }
 
 fn cross_entropy(device: &Device, fields: &mut Fields<'_>) -> Step<Vec<Answer>> {
     use cross_entropy::*;
-    let is_per_row = fields.options.0.get("reduction").is_some_and(|reduction| reduction == "none");
-    let options =
-        [REDUCTION, IGNORE_INDEX, LABEL_SMOOTHING, SOFTCAP, LOGIT_SCALE].map(|slot| (slot.name(), slot));
-    let options = Settings::read(fields, &[options.as_slice(), &[("lse_square_scale", Z_LOSS)]].concat())?;
-    let (x, target) = (fields.input("x")?.upload(device)?, fields.input("target")?.upload(device)?);
-    let [class_weight] = upload(device, fields, ["class_weight"])?;
-    // Other libraries give the loss, and so take its gradient, in the dtype of the logits.
-    let dy = fields.optional("dy")?.map(|dy| dy.cast(DType::F32).upload(device)).transpose()?;
+    let (x, labelling) = (fields.input("x")?.upload(device)?, Labelling::read(device, fields)?);
     fields.finish()?;
-    let loss = device.zeros(Layout::new(DType::F32, if is_per_row { target.shape() } else { &[] })?)?;
-    let pass = Pass::new(&OP, &options).input(LOGITS, &x).input(LABELS, &target).input(DLOSS, &dy);
-    pass.input(CLASS_WEIGHT, &class_weight)
-        .output(LOSS, "y", &loss)
-        .output(DLOGITS, "dx", &x)
-        .run(device, x.dtype())
+    labelling.pass(&OP)?.input(LOGITS, &x).output(DLOGITS, "dx", &x).run(device, x.dtype())
+}
+
+fn linear_cross_entropy(device: &Device, fields: &mut Fields<'_>) -> Step<Vec<Answer>> {
+    use linear_cross_entropy::*;
+    let (x, w) = (fields.input("x")?.upload(device)?, fields.input("w")?.upload(device)?);
+    let ([b], labelling) = (upload(device, fields, ["b"])?, Labelling::read(device, fields)?);
+    fields.finish()?;
+    let pass = labelling.pass(&OP)?.input(X, &x).input(WEIGHT, &w).input(BIAS, &b);
+    pass.output(DX, "dx", &x).output(DWEIGHT, "dw", &w).output(DBIAS, "db", &b).run(device, x.dtype())
+}
+
+fn kl_div(device: &Device, fields: &mut Fields<'_>) -> Step<Vec<Answer>> {
+    use kl_div::*;
+    let options = Settings::read(fields, &[("reduction", REDUCTION), ("log_target", LOG_TARGET)])?;
+    let (x, target) = (fields.input("x")?.upload(device)?, fields.input("target")?.upload(device)?);
+    let dy = upload_dloss(device, fields)?;
+    fields.finish()?;
+    let pass = Pass::new(&OP, &options).input(X, &x).input(TARGET, &target).input(DLOSS, &dy);
+    pass.loss(LOSS, options.loss_shape(x.shape()))?.output(DX, "dx", &x).run(device, x.dtype())
+}
+
+fn jsd(device: &Device, fields: &mut Fields<'_>) -> Step<Vec<Answer>> {
+    use jsd::*;
+    let options = Settings::read(fields, &[("beta", BETA), ("ignore_index", IGNORE_INDEX)])?;
+    let (x, target) = (fields.input("x")?.upload(device)?, fields.input("log_target")?.upload(device)?);
+    let ([labels], dy) = (upload(device, fields, ["labels"])?, upload_dloss(device, fields)?);
+    fields.finish()?;
+    let pass = Pass::new(&OP, &options).input(X, &x).input(LOG_TARGET, &target).input(LABELS, &labels);
+    pass.input(DLOSS, &dy).loss(LOSS, &[])?.output(DX, "dx", &x).run(device, x.dtype())
 }
 
 fn fp6_encode(device: &Device, fields: &mut Fields<'_>) -> Step<Vec<Answer>> {

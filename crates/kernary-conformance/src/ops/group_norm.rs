@@ -88,7 +88,7 @@ fn all_data() -> Vec<(Rows, i64)> {
         (Quick, (&[3, 32, 8, 8], 4)),
         (Quick, (&[5, 24], 2)),
         (Quick, (&[2, 4, 32, 32], 4)),
-        (Quick, (&[1, 10, 4099], 2)),
+        (Quick, (&[1, 10, 1031], 2)),
         (Full, (&[3, 5, 1], 5)),
         (Full, (&[3, 256, 1, 1], 2)),
         (Full, (&[700, 128], 1)),
@@ -100,6 +100,7 @@ fn all_data() -> Vec<(Rows, i64)> {
         (Full, (&[2, 3, 65536], 3)),
         (Full, (&[1, 9, 256, 256], 1)),
         (Full, (&[1, 6, 200_001], 2)),
+        (Full, (&[1, 10, 4099], 2)),
     ];
     let sized = sweep(sizes).map(|(turn, dtype, tier, &(shape, groups))| {
         // Small values make `eps` count, and large last ones make a dropped tail show.

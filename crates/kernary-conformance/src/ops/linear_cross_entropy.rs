@@ -235,7 +235,7 @@ fn option_cases() -> impl Iterator<Item = Case> {
                     pick(option / 2, &[1, 3]),
                 ),
             };
-            let quick = [(17, 0), (19, 0), (21, 0), (15, 1), (22, 2), (23, 1), (23, 2)];
+            let quick = [(1, 2), (17, 0), (19, 0), (21, 0), (15, 1), (22, 2), (23, 1), (23, 2)];
             case.tier(if quick.contains(&(option, manner)) { Quick } else { Full })
         })
     })

@@ -1,12 +1,17 @@
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
-use kernary_core::backend::{Frame, KernelDef, Problem, SlotKind};
+use kernary_core::backend::{Frame, KernelDef, OpDef, Problem, Slot, SlotKind};
 use kernary_core::ops::rms_norm::*;
-use kernary_core::ops::{cross_entropy, embedding};
-use kernary_core::{Call, Device, Refusal, Result, View, ViewMut};
+use kernary_core::ops::{cross_entropy, embedding, gemm, linear_cross_entropy};
+use kernary_core::{Call, DType, Device, Refusal, View, ViewMut};
 
 use super::stand_in::{SCRATCH_BYTES, bytes, device, kernel};
+use crate::arena::Arena;
+use crate::case::{Case, is_written};
+use crate::oracle::Args;
+use crate::suite::all_cases;
+use crate::trial::Trial;
 use crate::{Report, Tier, Verdict, compile, replay, run, save_failures};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,30 +28,32 @@ enum Bug {
 }
 
 /// The same call for the CPU's own kernels.
-fn forward<'a>(cpu: &'a Device, problem: &Problem, frame: &Frame<'_>) -> Result<Call<'a>> {
+fn forward<'a>(cpu: &'a Device, problem: &Problem, frame: &Frame<'_>) -> Call<'a> {
     let mut call = Call::new(problem.op());
     for &slot in problem.op().slots().iter().filter(|slot| problem.has(**slot)) {
-        let (address, layout) = (frame.mem(slot).address(), problem.optional(slot));
-        call = match (slot.kind(), layout) {
-            // SAFETY: a launch's frame holds live memory with its problem's layouts.
-            (_, Some(layout)) => unsafe {
-                match crate::case::is_written(slot) {
-                    true => call.output(slot, ViewMut::from_raw(cpu, address, layout)?),
-                    false => call.input(slot, View::from_raw(cpu, address, layout)?),
-                }
-            },
+        let places =
+            || frame.list(slot).iter().zip(problem.operands(slot)).map(|(mem, o)| (mem.address(), o.layout));
+        // SAFETY: a launch's frame holds live memory with its problem's layouts.
+        let input = |(address, layout)| unsafe { View::from_raw(cpu, address, layout) }.unwrap();
+        // SAFETY: as above, and a tensor that is written is in no other slot.
+        let output = |(address, layout)| unsafe { ViewMut::from_raw(cpu, address, layout) }.unwrap();
+        call = match (slot.kind(), is_written(slot)) {
+            (SlotKind::List(_), true) => call.outputs(slot, places().map(output)),
+            (SlotKind::List(_), false) => call.inputs(slot, places().map(input)),
+            (SlotKind::Tensor(_), true) => places().fold(call, |call, at| call.output(slot, output(at))),
+            (SlotKind::Tensor(_), false) => places().fold(call, |call, at| call.input(slot, input(at))),
             (SlotKind::Scalar(..), _) => call.scalar(slot, frame.scalar(slot)),
             _ => call.integer(slot, problem.integer(slot)),
         };
     }
-    Ok(call)
+    call
 }
 
 fn rms_norm_with(bug: Bug) -> Device {
     let (cpu, is_odd_run) = (kernary_cpu::open().unwrap(), Arc::new(AtomicBool::new(false)));
     let host = cpu.clone();
     let launch = move |problem: &Problem, frame: &Frame<'_>| {
-        let (call, y) = (forward(&cpu, problem, frame)?, problem.layout(Y));
+        let (call, y) = (forward(&cpu, problem, frame), problem.layout(Y));
         let (span, size) = (y.span_bytes(), y.dtype().size());
         // SAFETY: `y` and the scratch have guard bytes after them, and no slice outlives its statement.
         let memory = |mem, len| unsafe { bytes(mem, len) };
@@ -111,26 +118,117 @@ fn a_wrong_epsilon_or_casting_fails() {
         [(Bug::WrongEpsilon, ["f32", "f16", "bf16"].as_slice()), (Bug::WrongCasting, &["f16", "bf16"])]
     {
         for dtype in dtypes {
-            let filter = format!("rms_norm y={dtype}[3,");
-            assert!(run(&rms_norm_with(Bug::None), Tier::Quick, &filter, |_| {}).unwrap().is_success());
-            let found = failure(&run(&rms_norm_with(bug), Tier::Quick, &filter, |_| {}).unwrap());
+            let run_with = |bug| {
+                let mut report =
+                    run(&rms_norm_with(bug), Tier::Quick, &format!("rms_norm y={dtype}[3,"), |_| {}).unwrap();
+                // The filter matches `add_rms_norm` too.
+                report.outcomes.retain(|outcome| outcome.case.starts_with("rms_norm "));
+                report
+            };
+            assert!(run_with(Bug::None).is_success());
+            let found = failure(&run_with(bug));
             assert!(found.contains("but must be"), "{bug:?}: {found}");
         }
     }
 }
 
+/// A backend that has the CPU's kernels for `ops` and no others, and that reports no fault.
+fn backend_with(ops: &[&'static OpDef]) -> Device {
+    let cpu = kernary_cpu::open().unwrap();
+    let borrowed = |&op: &&'static OpDef| {
+        let cpu = cpu.clone();
+        kernel(op, move |problem, frame| cpu.run(forward(&cpu, problem, frame)))
+    };
+    device(&cpu, ops.iter().map(borrowed).collect())
+}
+
+#[test]
+fn gemm_and_cross_entropy_are_enough_for_linear_cross_entropy() {
+    for dtype in ["f32", "f16", "bf16"] {
+        let filter = format!("gemm-and-loss-alone x={dtype}");
+        let report =
+            run(&backend_with(&[&gemm::OP, &cross_entropy::OP]), Tier::Quick, &filter, |_| {}).unwrap();
+        assert_eq!((report.passed(), report.failed()), (1, 0), "{:?}", report.outcomes());
+        let report = run(&backend_with(&[&gemm::OP]), Tier::Quick, &filter, |_| {}).unwrap();
+        assert!(failure(&report).contains("needs a step that fails"), "{}", failure(&report));
+    }
+}
+
+#[test]
+fn the_quick_budgets_force_few_and_many_chunks_and_the_f32_accumulator() {
+    let (cpu, launches) = (kernary_cpu::open().unwrap(), Arc::new(Mutex::new(Vec::new())));
+    let recording = |op| {
+        let launches = launches.clone();
+        kernel(op, move |problem, _| {
+            launches.lock().unwrap().push(problem.clone());
+            Ok(())
+        })
+    };
+    let steps = kernary_core::ops::ALL.iter().filter(|op| ***op != linear_cross_entropy::OP);
+    let device = device(&cpu, steps.copied().map(recording).collect());
+    let mut counts = Vec::new();
+    for (_, case) in
+        all_cases().iter().filter(|(_, c)| *c.op == linear_cross_entropy::OP && c.tier == Tier::Quick)
+    {
+        let ran = Arena::new(&device, &Args::generate(case)).unwrap().with_call(|call| device.run(call));
+        assert!(ran.is_ok() || case.may_refuse, "{case}: {ran:?}");
+        let launches = std::mem::take(&mut *launches.lock().unwrap());
+        counts.push(launches.iter().filter(|problem| *problem.op() == cross_entropy::OP).count());
+        if case.name == Some("f32-accumulator") {
+            let last_product = launches.iter().rfind(|problem| *problem.op() == gemm::OP).unwrap();
+            assert_eq!(last_product.dtype(gemm::C), Some(DType::F32));
+        }
+    }
+    assert!(
+        counts.contains(&1) && counts.contains(&3) && counts.iter().any(|&count| count >= 7),
+        "{counts:?}"
+    );
+}
+
 #[test]
 fn a_fault_that_goes_unreported_fails() {
-    let cpu = kernary_cpu::open().unwrap();
-    let silent = |op| {
-        let cpu = cpu.clone();
-        kernel(op, move |problem, frame| cpu.run(forward(&cpu, problem, frame)?))
-    };
-    let device = device(&cpu, vec![silent(&cross_entropy::OP), silent(&embedding::OP)]);
-    for filter in ["pitfall-bad-label", "bad-index y="] {
+    let device = backend_with(&[&cross_entropy::OP, &embedding::OP]);
+    for filter in ["pitfall-bad-label logits", "bad-index y="] {
         let report = run(&device, Tier::Quick, filter, |_| {}).unwrap();
         assert!(report.passed() == 0 && failure(&report).contains("did not report"), "{}", failure(&report));
     }
+}
+
+/// A backend whose `op` runs as if `slot` were unset.
+fn ignoring(op: &'static OpDef, slot: Slot) -> Device {
+    let cpu = kernary_cpu::open().unwrap();
+    let host = cpu.clone();
+    let launch = move |problem: &Problem, frame: &Frame<'_>| {
+        let call = forward(&cpu, problem, frame);
+        cpu.run(match slot.kind() {
+            SlotKind::Scalar(default, _) => call.scalar(slot, default),
+            SlotKind::Integer(default) => call.integer(slot, default),
+            _ => call.integer(slot, 0),
+        })
+    };
+    device(&host, vec![kernel(op, launch)])
+}
+
+#[test]
+fn the_quick_tier_notices_any_option_that_is_ignored() {
+    let (cases, mut unnoticed) = (all_cases(), Vec::new());
+    for suite in crate::ops::ALL.iter().filter(|suite| !suite.op.name().starts_with("fp6")) {
+        for &slot in suite.op.slots().iter().filter(|slot| slot.access().is_none()) {
+            let (device, is_quick) = (ignoring(suite.op, slot), |case: &Case| case.tier == Tier::Quick);
+            let sets = |case: &Case| case.op == suite.op && case.settings.iter().any(|(set, _)| *set == slot);
+            let is_caught = |case: &Case| {
+                let verdict = Trial::new(suite, case).run(&device, suite.op.name()).0;
+                matches!(verdict, Verdict::Failed(why) if why.contains(" elements are wrong"))
+            };
+            // These two change the time and the memory, and no value.
+            let is_free = ["scratch_budget", "max_kept_rows"].contains(&slot.name());
+            let mut setting = cases.iter().map(|(_, case)| case).filter(|case| is_quick(case) && sets(case));
+            if !is_free && !setting.any(is_caught) {
+                unnoticed.push((suite.op, slot.name()));
+            }
+        }
+    }
+    assert_eq!(unnoticed, []);
 }
 
 #[test]

@@ -2,5 +2,6 @@
 #![allow(unsafe_code, reason = "the tests implement a backend")]
 
 mod broken_kernels;
+mod halves;
 mod oracles;
 mod stand_in;

@@ -8,7 +8,7 @@ use kernary_core::ops::*;
 
 use super::stand_in::{bytes, device, kernel};
 use crate::array::Array;
-use crate::case::{Case, is_written};
+use crate::case::{Case, Setting, is_written};
 use crate::ops::{self, OpSuite};
 use crate::oracle::{Args, Expected, Want};
 use crate::spec::{Fill, Spec, tensor};
@@ -65,19 +65,21 @@ fn oracles_give_what_the_peers_recorded() {
     let oracles = device(&kernary_cpu::open().unwrap(), kernels.collect());
     let answers = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/answers.safetensors");
     let report = replay(&oracles, &answers, None, |_| {}).unwrap();
-    assert_eq!((report.passed(), report.failed()), (31, 0), "{:#?}", report.outcomes());
+    assert_eq!((report.passed(), report.failed()), (41, 0), "{:#?}", report.outcomes());
 }
 
 /// Checks `gradient` against central differences of `Σ upstream · output` by each element of `input`.
-fn check_gradient(args: &mut Args<'_>, input: Slot, output: Slot, upstream: &[f64], gradient: &[f64]) {
+fn check_gradient(args: &mut Args<'_>, input: Slot, upstream: &[(Slot, Vec<f64>)], gradient: &[f64]) {
     let position = args.case.tensors.iter().position(|(slot, _)| *slot == input).unwrap();
     assert_eq!(gradient.len(), args.array(input).len());
     for (at, &gradient) in gradient.iter().enumerate() {
         let centre = args.array(input).get(at);
         let [high, low, _] = [1e-3, -1e-3, 0.0].map(|shift| {
             args.data[position][0].set(at, centre + shift);
-            let total: f64 =
-                values(&answer(args), output, 0).iter().zip(upstream).map(|(y, dy)| y * dy).sum();
+            let expected = answer(args);
+            let pairs =
+                upstream.iter().flat_map(|(output, dy)| values(&expected, *output, 0).into_iter().zip(dy));
+            let total: f64 = pairs.map(|(y, dy)| y * dy).sum();
             (args.array(input).get(at), total)
         });
         let slope = (high.1 - low.1) / (high.0 - low.0);
@@ -85,75 +87,145 @@ fn check_gradient(args: &mut Args<'_>, input: Slot, output: Slot, upstream: &[f6
     }
 }
 
-/// The gradient of a slot `x` is `dx`. Slots named in `per_column` are vectors, and the others matrices.
-fn check_backward(
-    forward: &'static OpDef,
-    backward: &'static OpDef,
-    per_column: &[&str],
-    scalars: &[(&str, f64)],
-) {
-    let case = |op: &'static OpDef| {
-        let case =
-            op.slots().iter().filter(|slot| slot.access().is_some()).fold(Case::new(op), |case, &slot| {
-                let is_vector = per_column.iter().any(|name| slot.name().ends_with(name));
-                // The same name holds the same values in both passes.
-                let seed = slot.name().bytes().map(u64::from).sum();
-                let spec = tensor(F32, if is_vector { &[5] } else { &[3, 5] }).normal(0.0, 1.0);
-                case.tensor(slot, spec.clone().fill(Fill::Given(Arc::new(spec.generate(seed)))))
-            });
-        scalars.iter().fold(case, |case, &(name, value)| case.scalar(op.slot(name).unwrap(), value))
-    };
-    let (forward_case, backward_case) = (case(forward), case(backward));
-    let (mut args, backward_args) = (Args::generate(&forward_case), Args::generate(&backward_case));
-    let (dy, gradients) = (backward_args.values(backward.slot("dy").unwrap()), answer(&backward_args));
-    for (input, ..) in forward_case.specs().filter(|(slot, ..)| !is_written(*slot)) {
-        let gradient = values(&gradients, backward.slot(&format!("d{}", input.name())).unwrap(), 0);
-        check_gradient(&mut args, input, forward.slot("y").unwrap(), &dy, &gradient);
+/// A case with every tensor set: a vector for a weight or bias, and otherwise of `shape`.
+fn full_case(op: &'static OpDef, shape: &[usize]) -> Case {
+    op.slots().iter().filter(|slot| slot.access().is_some()).fold(Case::new(op), |case, &slot| {
+        let is_vector = ["weight", "bias"].iter().any(|name| slot.name().ends_with(name));
+        // The same name holds the same values in both passes.
+        let seed = slot.name().bytes().map(u64::from).sum();
+        let spec = tensor(F32, if is_vector { &shape[1..2] } else { shape }).normal(0.0, 1.0);
+        case.tensor(slot, spec.clone().fill(Fill::Given(Arc::new(spec.generate(seed)))))
+    })
+}
+
+/// The gradient of a slot `x` is `dx`. A backward pass that reads a result of the forward one is given it.
+fn check_pair(passes: [&'static OpDef; 2], shape: &[usize], settings: &[(&str, Setting)]) {
+    let [forward, mut backward] = passes.map(|op| {
+        let slot = |name| op.slot(name).unwrap();
+        settings
+            .iter()
+            .fold(full_case(op, shape), |case, (name, setting)| case.set(slot(name), setting.clone()))
+    });
+    let mut args = Args::generate(&forward);
+    let (outputs, inputs): (Vec<_>, Vec<_>) =
+        forward.specs().map(|(slot, ..)| slot).partition(|slot| is_written(*slot));
+    for &output in &outputs {
+        if let Some(saved) = backward.op.slot(output.name()) {
+            backward = backward.map(saved, |spec| spec.values(&values(&answer(&args), output, 0)));
+        }
+    }
+    let backward_args = Args::generate(&backward);
+    let gradient_of = |slot: Slot| backward.slot(&format!("d{}", slot.name()));
+    let upstream: Vec<_> =
+        outputs.iter().map(|&slot| (slot, backward_args.values(gradient_of(slot)))).collect();
+    for input in inputs {
+        check_gradient(&mut args, input, &upstream, &values(&answer(&backward_args), gradient_of(input), 0));
     }
 }
 
 #[test]
 fn backward_oracles_match_finite_differences() {
-    check_backward(&rms_norm::OP, &rms_norm_backward::OP, &["weight"], &[("eps", 0.1), ("offset", 0.5)]);
-    check_backward(&layer_norm::OP, &layer_norm_backward::OP, &["weight", "bias"], &[("eps", 0.1)]);
-    check_backward(&swiglu::OP, &swiglu_backward::OP, &[], &[]);
+    let (eps, offset) = (("eps", Setting::Scalar(0.1)), ("offset", Setting::Scalar(0.5)));
+    let (scale, choice) = (("branch_scale", Setting::Scalar(0.3)), |name: &str| Setting::Choice(name.into()));
+    let on_rows = |forward, backward, settings: &[_]| check_pair([forward, backward], &[3, 5], settings);
+    on_rows(&rms_norm::OP, &rms_norm_backward::OP, &[eps.clone(), offset.clone()]);
+    on_rows(&layer_norm::OP, &layer_norm_backward::OP, std::slice::from_ref(&eps));
+    on_rows(&add_rms_norm::OP, &add_rms_norm_backward::OP, &[eps.clone(), offset, scale.clone()]);
+    on_rows(&add_layer_norm::OP, &add_layer_norm_backward::OP, &[eps.clone(), scale]);
+    on_rows(&swiglu::OP, &swiglu_backward::OP, &[]);
+    for (form, log) in [("none", "false"), ("tanh", "true")] {
+        on_rows(&geglu::OP, &geglu_backward::OP, &[("approximate", choice(form))]);
+        on_rows(&softmax::OP, &softmax_backward::OP, &[("log", choice(log))]);
+    }
+    check_pair(
+        [&group_norm::OP, &group_norm_backward::OP],
+        &[2, 6, 3],
+        &[eps, ("groups", Setting::Integer(2))],
+    );
 }
 
 #[test]
-fn the_cross_entropy_gradient_matches_finite_differences_with_every_option() {
-    use cross_entropy::*;
+fn rope_backward_matches_finite_differences() {
+    use rope::*;
+    for interleaved in ["false", "true"] {
+        let table = |values| tensor(F32, &[2, 3, 2]).values(values);
+        let heads = || tensor(F32, &[2, 2, 3, 6]);
+        let case = Case::new(&OP).tensor(Q, heads()).tensor(Q_OUT, heads()).choice(INTERLEAVED, interleaved);
+        let case = case.tensor(COS, table(&[0.3, -0.8, 0.5, 0.1, 0.9])).tensor(SIN, table(&[0.6, 0.2, -0.7]));
+        let backward = case.clone().flag(BACKWARD);
+        let backward = Args::generate(&backward);
+        let (upstream, gradient) = ([(Q_OUT, backward.values(Q))], values(&answer(&backward), Q_OUT, 0));
+        check_gradient(&mut Args::generate(&case), Q, &upstream, &gradient);
+    }
+}
+
+/// Checks the gradient of each of `inputs` that a loss gives along with its value.
+fn check_loss(case: Case, loss_shape: &[usize], inputs: &[(Slot, Slot)]) {
+    let (loss, dloss) = (case.slot("loss"), case.slot("dloss"));
+    let case =
+        case.tensor(loss, tensor(F32, loss_shape)).tensor(dloss, tensor(F32, loss_shape).uniform(0.5, 2.0));
+    let like_input = |case: Case, &(input, gradient): &(Slot, Slot)| {
+        let layout = case.specs_in(input).unwrap()[0].layout;
+        case.tensor(gradient, layout.into())
+    };
+    let case = inputs.iter().fold(case, like_input);
+    let mut args = Args::generate(&case);
+    let (upstream, expected) = ([(loss, args.values(dloss))], answer(&args));
+    for &(input, gradient) in inputs {
+        check_gradient(&mut args, input, &upstream, &values(&expected, gradient, 0));
+    }
+}
+
+#[test]
+fn cross_entropy_gradients_match_finite_differences_with_every_option() {
     for (reduction, loss) in [("mean", [].as_slice()), ("sum", &[]), ("none", &[4])] {
-        let case = Case::new(&OP)
-            .tensor(LOGITS, tensor(F32, &[4, 6]))
-            .tensor(DLOGITS, tensor(F32, &[4, 6]))
-            .tensor(LABELS, tensor(I64, &[4]).values(&[5.0, -100.0, 0.0, 2.0]))
-            .tensor(CLASS_WEIGHT, tensor(F32, &[6]).uniform(0.1, 2.0))
-            .tensor(LOSS, tensor(F32, loss))
-            .tensor(DLOSS, tensor(F32, loss).uniform(0.5, 2.0))
-            .choice(REDUCTION, reduction);
-        let case = case
-            .scalar(LABEL_SMOOTHING, 0.2)
-            .scalar(Z_LOSS, 0.1)
-            .scalar(SOFTCAP, 2.0)
-            .scalar(LOGIT_SCALE, 0.7);
-        let mut args = Args::generate(&case);
-        let (dloss, gradient) = (args.values(DLOSS), values(&answer(&args), DLOGITS, 0));
-        check_gradient(&mut args, LOGITS, LOSS, &dloss, &gradient);
+        let case = |op: &'static OpDef| {
+            let slot = |name| op.slot(name).unwrap();
+            let scalars = [("label_smoothing", 0.2), ("z_loss", 0.1), ("softcap", 2.0), ("logit_scale", 0.7)];
+            (scalars.into_iter().fold(Case::new(op), |case, (name, value)| case.scalar(slot(name), value)))
+                .tensor(slot("labels"), tensor(I64, &[4]).values(&[5.0, -100.0, 0.0, 2.0]))
+                .tensor(slot("class_weight"), tensor(F32, &[6]).uniform(0.1, 2.0))
+                .choice(slot("reduction"), reduction)
+        };
+        let plain = case(&cross_entropy::OP).tensor(cross_entropy::LOGITS, tensor(F32, &[4, 6]));
+        check_loss(plain, loss, &[(cross_entropy::LOGITS, cross_entropy::DLOGITS)]);
+
+        use linear_cross_entropy::*;
+        let fused = case(&OP).tensor(X, tensor(F32, &[4, 3])).tensor(WEIGHT, tensor(F32, &[6, 3]));
+        check_loss(fused.tensor(BIAS, tensor(F32, &[6])), loss, &[(X, DX), (WEIGHT, DWEIGHT), (BIAS, DBIAS)]);
+    }
+}
+
+#[test]
+fn divergence_gradients_match_finite_differences() {
+    let logarithms = || tensor(F32, &[3, 5]).normal(-2.0, 1.0);
+    for (reduction, loss) in [("batchmean", [].as_slice()), ("mean", &[]), ("sum", &[]), ("none", &[3, 5])] {
+        use kl_div::*;
+        let case = Case::new(&OP).tensor(X, logarithms()).choice(REDUCTION, reduction);
+        check_loss(case.clone().tensor(TARGET, logarithms().uniform(0.0, 1.0)), loss, &[(X, DX)]);
+        check_loss(case.tensor(TARGET, logarithms()).flag(LOG_TARGET), loss, &[(X, DX)]);
+    }
+    for beta in [0.0, 0.3, 1.0] {
+        use jsd::*;
+        let case = Case::new(&OP).tensor(X, logarithms()).tensor(LOG_TARGET, logarithms()).scalar(BETA, beta);
+        check_loss(case.tensor(LABELS, tensor(I64, &[3]).values(&[1.0, -100.0])), &[], &[(X, DX)]);
     }
 }
 
 #[test]
 fn oracles_give_the_worked_examples() {
-    let firsts = |name: &str, slot| -> Vec<f64> {
-        let cases = all_cases().into_iter().filter(|(_, case)| case.to_string().contains(name));
+    let firsts = |name: &str, op: &OpDef, slot| -> Vec<f64> {
+        let cases = all_cases().into_iter().filter(|(_, case)| case.op == op && case.name == Some(name));
         cases.map(|(suite, case)| values(&Trial::new(suite, &case).expected, slot, 0)[0]).collect()
     };
     for (found, wanted) in [
-        (firsts("pitfall-variant", lamb::PARAMS), [2.646447, 2.888197, 2.9].as_slice()),
-        (firsts("pitfall-zero-norm", lamb::TRUST_RATIOS), &[1.0]),
-        (firsts("pitfall-tiny-eps", lamb::PARAMS), &[1.0]),
-        (firsts("pitfall-all-ignored", cross_entropy::LOSS), &[0.0]),
-        (firsts("pitfall-own-device", layer_norm::Y), &[1.732030]),
+        (firsts("pitfall-variant", &lamb::OP, lamb::PARAMS), [2.646447, 2.888197, 2.9].as_slice()),
+        (firsts("pitfall-zero-norm", &lamb::OP, lamb::TRUST_RATIOS), &[1.0]),
+        (firsts("pitfall-tiny-eps", &lamb::OP, lamb::PARAMS), &[1.0]),
+        (firsts("pitfall-tiny-eps", &adamw::OP, adamw::COPIES), &[1.0]),
+        (firsts("pitfall-position-257", &rope::OP, rope::Q_OUT), &[0.819306]),
+        (firsts("pitfall-all-ignored", &cross_entropy::OP, cross_entropy::LOSS), &[0.0; 2]),
+        (firsts("pitfall-own-device", &layer_norm::OP, layer_norm::Y), &[1.732030]),
     ] {
         assert_eq!(found.len(), wanted.len());
         assert!(found.iter().zip(wanted).all(|(a, b)| (a - b).abs() < 1e-6), "{found:?} against {wanted:?}");
@@ -163,6 +235,7 @@ fn oracles_give_the_worked_examples() {
 /// A bound that grows by mistake would let anything pass. Named cases are ill-conditioned on purpose.
 #[test]
 fn tolerances_stay_far_below_the_values() {
+    let mut loose = Vec::new();
     for (suite, case) in
         all_cases().iter().filter(|(_, case)| case.tier == Tier::Quick && case.name.is_none())
     {
@@ -174,12 +247,15 @@ fn tolerances_stay_far_below_the_values() {
                 finite().fold((0.0, 0.0), |sum, near| (sum.0 + near.value.abs(), sum.1 + near.error));
             // A row of one element has no spread to normalize, so its result is all cancellation.
             let is_degenerate = case.tensors[0].1[0].layout.shape().last() == Some(&1);
-            assert!(
-                error <= 5e-4 * size + 1e-30 || is_degenerate,
-                "{case}: {slot} allows {error:e} in {size:e}"
-            );
+            // Its logits, their gradient and its running sums are all rounded to 16 bits on the way.
+            let is_16_bit_head = *case.op == linear_cross_entropy::OP && case.dtype() != Some(F32);
+            let share = if is_16_bit_head { 2e-2 } else { 5e-4 };
+            if !(error <= share * size + 1e-30 || is_degenerate) {
+                loose.push(format!("{case}: {slot} allows {error:e} in {size:e}"));
+            }
         }
     }
+    assert!(loose.is_empty(), "{loose:#?}");
 }
 
 #[test]
