@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use kernary_conformance::{Report, Verdict, replay};
+use kernary_conformance::{Report, replay};
 use kernary_core::Result;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};

@@ -77,6 +77,11 @@ fn cases() -> Vec<Case> {
         single(accumulating(case([Bf16; 2], [3, 5, 0], 0, Padded), 1.0, 0.5), DEVICE_ALPHA, 2.0)
             .named("pitfall-empty"),
         single(accumulating(plain(F32, [130, 70, 300]), 1.0, 0.7), DEVICE_ALPHA, 1e-9).tier(Full),
+        // cuBLASLt has kernels for this that round the product before they add it.
+        accumulating(plain(Bf16, [96, 280, 24]), 1.0, 1.0).named("accumulates-in-f32"),
+        accumulating(case([F16; 2], [512, 1024, 256], 1, Dense), 1.0, 1.0)
+            .named("accumulates-in-f32")
+            .tier(Full),
         plain(F32, [0, 4, 4]).named("pitfall-empty"),
         plain(F16, [4, 0, 4]).named("pitfall-empty"),
         plain(F32, [3, 5, 0]).named("pitfall-empty"),

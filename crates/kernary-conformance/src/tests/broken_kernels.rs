@@ -29,8 +29,14 @@ enum Bug {
 
 /// The same call for the CPU's own kernels.
 fn forward<'a>(cpu: &'a Device, problem: &Problem, frame: &Frame<'_>) -> Call<'a> {
+    forward_without(&[], cpu, problem, frame)
+}
+
+fn forward_without<'a>(names: &[&str], cpu: &'a Device, problem: &Problem, frame: &Frame<'_>) -> Call<'a> {
     let mut call = Call::new(problem.op());
-    for &slot in problem.op().slots().iter().filter(|slot| problem.has(**slot)) {
+    for &slot in
+        problem.op().slots().iter().filter(|slot| problem.has(**slot) && !names.contains(&slot.name()))
+    {
         let places =
             || frame.list(slot).iter().zip(problem.operands(slot)).map(|(mem, o)| (mem.address(), o.layout));
         // SAFETY: a launch's frame holds live memory with its problem's layouts.
@@ -199,12 +205,13 @@ fn ignoring(op: &'static OpDef, slot: Slot) -> Device {
     let cpu = kernary_cpu::open().unwrap();
     let host = cpu.clone();
     let launch = move |problem: &Problem, frame: &Frame<'_>| {
-        let call = forward(&cpu, problem, frame);
-        cpu.run(match slot.kind() {
-            SlotKind::Scalar(default, _) => call.scalar(slot, default),
-            SlotKind::Integer(default) => call.integer(slot, default),
-            _ => call.integer(slot, 0),
-        })
+        // Some slots are invalid without the option that they serve.
+        let unset = match slot.name() {
+            name @ ("max_grad_norm" | "skip_non_finite") => vec![name, "grad_norm"],
+            name @ "stochastic_rounding" => vec![name, "seed"],
+            name => vec![name],
+        };
+        cpu.run(forward_without(&unset, &cpu, problem, frame))
     };
     device(&host, vec![kernel(op, launch)])
 }
