@@ -29,7 +29,9 @@ fn oracle(args: &Args<'_>) -> Expected {
         };
         [(0..n).map(element).collect()]
     });
-    Expected::default().near(C, c)
+    let mut expected = Expected::default().near(C, c);
+    expected.scratch_budget = args.integer(SCRATCH_LIMIT).try_into().ok();
+    expected
 }
 
 /// The bits of `transposes` are for `a`, `b` and `c`. With no `beta`, `c` starts as NaN.
@@ -72,6 +74,8 @@ fn cases() -> Vec<Case> {
     let transposed = (0..8).map(|transposes| case([Bf16; 2], [24, 40, 56], transposes, Padded));
     let plain = |dtype, size| case([dtype; 2], size, 0, Dense);
     let special = [
+        // A long, narrow product is what a library would split, with a workspace.
+        plain(Bf16, [16, 16, 4096]).integer(SCRATCH_LIMIT, LEAST_SCRATCH_LIMIT).named("no-workspace"),
         single(plain(F16, [37, 24, 40]), DEVICE_ALPHA, -0.3),
         single(accumulating(case([F16, F32], [40, 19, 33], 1, Padded), 1.0, 1.0), DEVICE_ALPHA, 0.01),
         single(accumulating(case([Bf16; 2], [3, 5, 0], 0, Padded), 1.0, 0.5), DEVICE_ALPHA, 2.0)

@@ -227,8 +227,8 @@ fn the_quick_tier_notices_any_option_that_is_ignored() {
                 let verdict = Trial::new(suite, case).run(&device, suite.op.name()).0;
                 matches!(verdict, Verdict::Failed(why) if why.contains(" elements are wrong"))
             };
-            // These two change the time and the memory, and no value.
-            let is_free = ["scratch_budget", "max_kept_rows"].contains(&slot.name());
+            // These change the time and the memory, and no value.
+            let is_free = ["scratch_budget", "scratch_limit", "max_kept_rows"].contains(&slot.name());
             let mut setting = cases.iter().map(|(_, case)| case).filter(|case| is_quick(case) && sets(case));
             if !is_free && !setting.any(is_caught) {
                 unnoticed.push((suite.op, slot.name()));

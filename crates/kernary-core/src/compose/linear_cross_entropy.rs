@@ -10,12 +10,14 @@ use crate::{DType, Error, Refusal, Result, Target};
 
 /// The buffers whose size follows the chunk's: logits, gathered rows, ones and the f32 `dweight`.
 const CHUNK_BUFFERS: usize = 4;
+/// Every plan leaves this much for the steps' own scratch.
+const STEP_SCRATCH: usize = gemm::LEAST_SCRATCH_LIMIT as usize;
 
 pub(super) fn kernel() -> KernelDef {
     KernelDef::composed("linear_cross_entropy/composed", &OP, |p, target| {
         p.require_contiguous(&[LABELS, LOSS, DLOSS, BIAS, DBIAS])?;
         [X, DX].into_iter().filter(|&slot| p.has(slot)).try_for_each(|slot| p.rows(slot).map(drop))?;
-        let sequence = plan(p, 0).map_err(|error| match error {
+        let sequence = plan(p, STEP_SCRATCH).map_err(|error| match error {
             Error::Invalid { message, .. } => Refusal::new(message),
             other => Refusal::new(other.to_string()),
         })?;
@@ -28,7 +30,7 @@ pub(super) fn kernel() -> KernelDef {
 /// A step's own scratch, such as a GEMM's workspace, is known only once it is built. If that overruns the
 /// budget, the chunks shrink to make room.
 fn build(p: &Problem, target: &Target, sequence: Sequence) -> Result<Composed> {
-    let (mut composed, mut reserved) = (sequence.build(target)?, 0);
+    let (mut composed, mut reserved) = (sequence.build(target)?, STEP_SCRATCH);
     let budget = Layer::start(p)?.budget();
     while composed.scratch_bytes() > budget && composed.step_scratch_bytes() > reserved {
         reserved = composed.step_scratch_bytes();
@@ -45,11 +47,13 @@ fn build(p: &Problem, target: &Target, sequence: Sequence) -> Result<Composed> {
 fn plan(p: &Problem, reserved: usize) -> Result<Sequence> {
     let mut layer = Layer::start(p)?;
     let (needs, budget) = (layer.needs(), layer.budget());
-    let chunking = needs.within(budget.saturating_sub(reserved)).ok_or_else(|| {
-        let least = needs.least_budget().saturating_add(reserved);
+    let (extra, least) = (reserved - STEP_SCRATCH, needs.least_budget());
+    let chunking = needs.within(budget.saturating_sub(extra)).ok_or_else(|| {
+        let least = least.saturating_add(extra);
         p.invalid(format!("needs a {SCRATCH_BUDGET} of at least {least} bytes, got {budget}"))
     })?;
-    layer.multiply(chunking)?;
+    // A workspace may take an eighth of what the budget has to spare.
+    layer.multiply(chunking, (STEP_SCRATCH + (budget - least) / 8) as i64)?;
     layer.finish()
 }
 
@@ -187,7 +191,7 @@ impl<'a> Layer<'a> {
         Needs {
             rows: self.rows(),
             per_row: elements.saturating_mul(self.dtype.size()),
-            fixed: self.steps.buffer_bytes() + CHUNK_BUFFERS * BUFFER_ALIGNMENT,
+            fixed: self.steps.buffer_bytes() + CHUNK_BUFFERS * BUFFER_ALIGNMENT + STEP_SCRATCH,
             accumulator: rounded.map_or(0, |dweight| dweight.len().saturating_mul(F32.size())),
         }
     }
@@ -201,7 +205,8 @@ impl<'a> Layer<'a> {
     }
 
     /// The chunks. No rows still make one, which writes the loss and the parameters' gradients.
-    fn multiply(&mut self, chunking: Chunking) -> Result<()> {
+    fn multiply(&mut self, chunking: Chunking, workspace: i64) -> Result<()> {
+        let product = |a, b, c, adds| product(a, b, c, adds).integer(gemm::SCRATCH_LIMIT, workspace);
         let (p, most, stride) = (self.p, chunking.rows.min(self.rows()), self.logits_stride());
         let weight = Place::of(p, WEIGHT).expect("required");
         let logits =

@@ -85,6 +85,12 @@ impl Step {
         }
     }
 
+    /// Sets an integer to other than its default.
+    pub fn integer(mut self, slot: Slot, value: i64) -> Self {
+        self.problem.specs[slot.index] = Spec::Integer(value);
+        self
+    }
+
     /// Sets a scalar whose default is 0 to 1, if `condition` holds.
     pub fn one_if(self, slot: Slot, condition: bool) -> Self {
         if condition { self.bind(slot, Spec::Scalar, Binding::Constant(1.0)) } else { self }

@@ -16,9 +16,14 @@ pub const ALPHA: Slot = Slot::scalar(3, "alpha", 1.0, Domain::Finite);
 pub const BETA: Slot = Slot::scalar(4, "beta", 0.0, Domain::Finite);
 /// Stands in for `alpha`: one f32 on the device.
 pub const DEVICE_ALPHA: Slot = Slot::input(5, "device_alpha").optional();
+/// The most scratch that the kernel may use, in bytes: no limit by default, and at least [`LEAST_SCRATCH_LIMIT`].
+pub const SCRATCH_LIMIT: Slot = Slot::integer(6, "scratch_limit", i64::MAX);
+
+/// What any kernel may use for bookkeeping.
+pub const LEAST_SCRATCH_LIMIT: i64 = 512;
 
 /// The op's definition.
-pub static OP: OpDef = OpDef::new("gemm", &[A, B, C, ALPHA, BETA, DEVICE_ALPHA], check);
+pub static OP: OpDef = OpDef::new("gemm", &[A, B, C, ALPHA, BETA, DEVICE_ALPHA, SCRATCH_LIMIT], check);
 
 builder! {
     /// A dense matrix product: `c = alpha · a·b + beta · c`.
@@ -52,6 +57,7 @@ impl<'a> Gemm<'a> {
 
 fn check(p: &Problem) -> Result<()> {
     rules::dtype(p, A, DType::FLOATS)?;
+    rules::at_least(p, SCRATCH_LIMIT, LEAST_SCRATCH_LIMIT)?;
     rules::single(p, DEVICE_ALPHA, DType::F32)?;
     if p.has(DEVICE_ALPHA) {
         rules::either(p, ALPHA, DEVICE_ALPHA)?;

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use kernary_core::ops::gemm::{A, ALPHA, B, BETA, C, DEVICE_ALPHA, OP};
+use kernary_core::ops::gemm::{A, ALPHA, B, BETA, C, DEVICE_ALPHA, OP, SCRATCH_LIMIT};
 use kernary_core::{DType, Result};
 
 use super::{CpuKernel, Needs};
@@ -17,7 +17,7 @@ use crate::{memory, parallel};
 pub(super) static KERNEL: CpuKernel = CpuKernel {
     name: "gemm/tiles",
     op: &OP,
-    slots: &[A, B, C, ALPHA, BETA, DEVICE_ALPHA],
+    slots: &[A, B, C, ALPHA, BETA, DEVICE_ALPHA, SCRATCH_LIMIT],
     accept: |_| Ok(Needs::default()),
     run,
 };
