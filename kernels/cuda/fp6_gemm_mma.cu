@@ -1,12 +1,13 @@
-// The FP6 product on tensor cores, transposed: decoded weights are the 16×16 operand and 8 tokens the narrow one.
-// A block owns TILES tiles of rows by OCTETS × 8 tokens, and its warps take turns along K. Weights and activations
-// go from memory straight to registers, DEPTH steps ahead: the packed form orders K so that a lane's fragment of x
-// is 16 neighbouring bytes. Limited by memory bandwidth at few tokens.
+// The FP6 product on tensor cores, transposed: decoded weights are the 16×16 operand and 8 tokens the narrow
+// one. A block owns TILES tiles of rows by OCTETS × 8 tokens, and its warps take turns along K. Weights and
+// activations go from memory straight to registers, DEPTH steps ahead: the packed form orders K so that a
+// lane's fragment of x is 16 neighbouring bytes. Limited by memory bandwidth at few tokens.
 
 constexpr int WARPS = THREADS / 32;
 constexpr bool IS_F16 = same_type<T, f16>;
 
-// f16 weights stay 2^12 or 2^14 too small until the epilogue. In bf16 that would underflow, so they are corrected here.
+// f16 weights stay 2^12 or 2^14 too small until the epilogue. In bf16 that would underflow, so they are
+// corrected here.
 DEVICE u32 decode(u32 quad, int half) {
     if (IS_F16) return widen_pair<10>(quad, half);
     constexpr u32 CORRECTION = (254 - EXPONENT_BIAS) * 0x00800080u, MINUS_ZEROS = 0x80008000u;
@@ -15,24 +16,16 @@ DEVICE u32 decode(u32 quad, int half) {
     return pair;
 }
 
-#define MMA(type)                                                                                                        \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "     \
-        "{%0, %1, %2, %3};"                                                                                              \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                     \
+#define MMA(type)                                                    \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "        \
+        "{%0, %1, %2, %3};"                                          \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
 DEVICE void multiply_add(f32 (&sums)[4], const u32 (&a)[4], const u32* b) {
     if constexpr (IS_F16) MMA("f16");
     else MMA("bf16");
-}
-
-// Weights are read once, so they pass L1 by and leave it to the activations.
-DEVICE void stream_in(LaneWords& to, const u32* lane_in_tile) {
-    UNROLL for (int plane = 0; plane < 3; plane++) {
-        u32* w = to.w + plane * 4;
-        asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(lane_in_tile + plane * LANES * 4));
-    }
 }
 
 struct Stage {
@@ -43,24 +36,29 @@ struct Stage {
 KERNEL(fp6_gemm, THREADS, BLOCKS) {
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const u32 batches = (p.m + OCTETS * 8 - 1) / (OCTETS * 8);
-    const i64 first_token = (i64)(blockIdx.x % batches) * OCTETS * 8, first_tile = (i64)(blockIdx.x / batches) * TILES;
+    const i64 first_token = (i64)(blockIdx.x % batches) * OCTETS * 8,
+              first_tile = (i64)(blockIdx.x / batches) * TILES;
     const int k_tiles = (p.k + TILE_COLUMNS - 1) / TILE_COLUMNS;
     const u32* weights[TILES];
     // Tiles past the end repeat the last one, and their results are dropped.
-    UNROLL for (int t = 0; t < TILES; t++) weights[t] = p.weight + least(first_tile + t, (p.n - 1) / TILE_ROWS) * k_tiles * TILE_WORDS;
+    UNROLL for (int t = 0; t < TILES; t++)
+        weights[t] = p.weight + least(first_tile + t, (p.n - 1) / TILE_ROWS) * k_tiles * TILE_WORDS;
 
-    // A prefetch reads no value, so it may overlap the kernel before.
+    // The first weights are on their way while the kernel before drains.
     const int lines = least(k_tiles, WARPS * PREFETCH) * TILE_WORDS / 32;
     UNROLL for (int t = 0; t < TILES; t++)
-        for (int line = threadIdx.x; line < lines; line += THREADS) asm volatile("prefetch.global.L2 [%0];" :: "l"(weights[t] + line * 32));
+        for (int line = threadIdx.x; line < lines; line += THREADS) prefetch(weights[t] + line * 32);
     await_earlier_kernels();
 
     Stage stages[DEPTH];
     auto load = [&](Stage& stage, int tile) {
         if (tile >= k_tiles) return;
-        UNROLL for (int t = 0; t < TILES; t++) stream_in(stage.weights[t], weights[t] + (i64)tile * TILE_WORDS + lane * 4);
-        UNROLL for (int octet = 0; octet < OCTETS; octet++) UNROLL for (int run = 0; run < RUNS; run++)
-            stage.x[octet][run] = load_activations(p, first_token + octet * 8 + lane / 4, tile * TILE_COLUMNS + run * 32 + lane % 4 * 8);
+        UNROLL for (int t = 0; t < TILES; t++)
+            stage.weights[t] = LaneWords::load(weights[t] + (i64)tile * TILE_WORDS, lane);
+        UNROLL for (int octet = 0; octet < OCTETS; octet++)
+            UNROLL for (int run = 0; run < RUNS; run++)
+                stage.x[octet][run] = load_activations(p, first_token + octet * 8 + lane / 4,
+                                                       tile * TILE_COLUMNS + run * 32 + lane % 4 * 8);
     };
     UNROLL for (int s = 0; s < DEPTH; s++) load(stages[s], warp + s * WARPS);
 
@@ -68,14 +66,17 @@ KERNEL(fp6_gemm, THREADS, BLOCKS) {
     for (int tile = warp; tile < k_tiles;) {
         UNROLL for (int s = 0; s < DEPTH; s++, tile += WARPS) {
             if (tile >= k_tiles) break;
-            UNROLL for (int run = 0; run < RUNS; run++) UNROLL for (int t = 0; t < TILES; t++) {
-                u32 quads[4];
-                split_run(stages[s].weights[t].w + 3 * run, quads);
-                UNROLL for (int i = 0; i < 4; i += 2) {
-                    u32 a[4] = {decode(quads[i], 0), decode(quads[i], 1), decode(quads[i + 1], 0), decode(quads[i + 1], 1)};
-                    UNROLL for (int octet = 0; octet < OCTETS; octet++) multiply_add(sums[t][octet], a, stages[s].x[octet][run].w + i);
+            UNROLL for (int run = 0; run < RUNS; run++)
+                UNROLL for (int t = 0; t < TILES; t++) {
+                    u32 quads[4];
+                    split_run(stages[s].weights[t].w + 3 * run, quads);
+                    UNROLL for (int i = 0; i < 4; i += 2) {
+                        u32 a[4] = {decode(quads[i], 0), decode(quads[i], 1), decode(quads[i + 1], 0),
+                                    decode(quads[i + 1], 1)};
+                        UNROLL for (int octet = 0; octet < OCTETS; octet++)
+                            multiply_add(sums[t][octet], a, stages[s].x[octet][run].w + i);
+                    }
                 }
-            }
             load(stages[s], tile + DEPTH * WARPS);
         }
     }
@@ -83,12 +84,16 @@ KERNEL(fp6_gemm, THREADS, BLOCKS) {
     // The padding spreads a warp's stores over all banks.
     constexpr int ROWS = TILES * TILE_ROWS, TOKENS = OCTETS * 8;
     extern __shared__ f32 shares[][TOKENS][ROWS + 4];
-    UNROLL for (int t = 0; t < TILES; t++) UNROLL for (int octet = 0; octet < OCTETS; octet++) UNROLL for (int i = 0; i < 4; i++)
-        shares[warp][octet * 8 + lane % 4 * 2 + i % 2][t * TILE_ROWS + lane / 4 + i / 2 * 8] = sums[t][octet][i];
+    UNROLL for (int t = 0; t < TILES; t++)
+        UNROLL for (int octet = 0; octet < OCTETS; octet++)
+            UNROLL for (int i = 0; i < 4; i++)
+                shares[warp][octet * 8 + lane % 4 * 2 + i % 2][t * TILE_ROWS + lane / 4 + i / 2 * 8] =
+                    sums[t][octet][i];
     __syncthreads();
     for (int i = threadIdx.x; i < least<i64>(TOKENS, p.m - first_token) * ROWS; i += THREADS) {
         f32 sum = 0;
         UNROLL for (int other = 0; other < WARPS; other++) sum += shares[other][i / ROWS][i % ROWS];
-        write_result(p, first_token + i / ROWS, first_tile * TILE_ROWS + i % ROWS, IS_F16 ? sum * F16_CORRECTION : sum);
+        write_result(p, first_token + i / ROWS, first_tile * TILE_ROWS + i % ROWS,
+                     IS_F16 ? sum * F16_CORRECTION : sum);
     }
 }

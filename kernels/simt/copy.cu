@@ -1,12 +1,16 @@
-// Copies or casts between any two layouts. Choose has merged what dimensions it could into RANK, innermost
+// Copies or casts between any two layouts, or with FILLS writes one value.
+// Choose has merged what dimensions it could into RANK, innermost
 // first, and counts the innermost in vectors of VEC. Limited by memory bandwidth where VEC > 1.
 
-struct Dimension { u64 size, src_stride, dst_stride; };
+struct Dimension {
+    u64 size, src_stride, dst_stride;
+};
 
 struct Params {
     const SRC_T* src;
     DST_T* dst;
     u64 vectors;
+    f32 value, unused;
     Dimension dims[6];
 };
 
@@ -15,7 +19,7 @@ template <class From, class To> DEVICE void put(const Vec<From, VEC>& vector, To
         vector.store(to);
     } else {
         f32 values[VEC];
-        UNROLL for (int i = 0; i < VEC; i++) values[i] = vector[i];
+        widen(values, vector);
         write(to, values);
     }
 }
@@ -32,8 +36,11 @@ KERNEL(copy, THREADS, 1) {
             dst += position * p.dims[d].dst_stride;
             rest = outer;
         }
-        vectors[k] = Vec<SRC_T, VEC>::load_if(index < p.vectors, p.src + src);
+        vectors[k] = Vec<SRC_T, VEC>::load_if(!FILLS && index < p.vectors, p.src + src);
+        if (FILLS)
+            UNROLL for (u32& word : vectors[k].w) word = __float_as_uint(p.value);
         to[k] = index < p.vectors ? p.dst + dst : nullptr;
     }
-    UNROLL for (int k = 0; k < EACH; k++) if (to[k]) put(vectors[k], to[k]);
+    UNROLL for (int k = 0; k < EACH; k++)
+        if (to[k]) put(vectors[k], to[k]);
 }

@@ -14,7 +14,7 @@ DEVICE bool in_table(const Params& p, i64 index) { return (u64)index < (u64)p.en
 KERNEL(check_indices, 1024, 1) {
     await_earlier_kernels();
     u64 bad = NO_ROW;
-    _Pragma("unroll 8") for (i64 i = threadIdx.x; i < p.positions; i += 1024)
+    UNROLL_BY(8) for (i64 i = threadIdx.x; i < p.positions; i += 1024)
         if (!in_table(p, p.indices[i])) bad = least<u64>(bad, i);
     report_lowest(p.fault, BAD_INDEX, bad, p.indices, p.entries);
 }
@@ -36,14 +36,16 @@ KERNEL(clear, THREADS, 1) {
     Place::of_thread(p.grid).store(p.dst, Vec<DST_T, VEC>{});
 }
 
-// One block owns each used entry's columns and adds its rows in order, so no atomics decide the result. Owners
-// are the entries, or the first position of each if positions are fewer. An owner marks its matches among WINDOW
-// indices in a bitmap, then visits the marks; so the work has a term in positions × min(positions, entries).
+// One block owns each used entry's columns and adds its rows in order, so no atomics decide the result.
+// Owners are the entries, or the first position of each if positions are fewer. An owner marks its matches
+// among WINDOW indices in a bitmap, then visits the marks; so the work has a term in positions ×
+// min(positions, entries).
 KERNEL(add_rows, THREADS, 1) {
     await_earlier_kernels();
     constexpr int WINDOW = 32 * THREADS, AT_ONCE = 4;
     __shared__ u32 marks[THREADS], used_words[THREADS / 32];
-    const i64 tiles = (p.grid.width + THREADS * COLUMNS - 1) / (THREADS * COLUMNS), owner = blockIdx.x / tiles;
+    const i64 tiles = (p.grid.width + THREADS * COLUMNS - 1) / (THREADS * COLUMNS),
+              owner = blockIdx.x / tiles;
     const i64 left = blockIdx.x % tiles * THREADS * COLUMNS + threadIdx.x;
     const bool by_position = p.positions < p.entries;
     const i64 entry = by_position ? p.indices[owner] : owner;
@@ -67,25 +69,28 @@ KERNEL(add_rows, THREADS, 1) {
             atomicOr(&used_words[i / 1024], 1u << i / 32 % 32);
         }
         __syncthreads();
-        for (int group = 0; group < THREADS / 32; group++) for (u32 words = used_words[group]; words; words &= words - 1) {
-            int word = group * 32 + __ffs(words) - 1;
-            if (by_position && base + word * 32 + __ffs(marks[word]) - 1 < owner) return;
-            any = true;
-            for (u32 bits = marks[word]; bits;) {
-                Vec<T, 1> terms[AT_ONCE][COLUMNS];
-                UNROLL for (int k = 0; k < AT_ONCE; k++, bits &= bits - 1) {
-                    const T* row = p.src[base + word * 32 + __ffs(bits) - 1] + left;
+        for (int group = 0; group < THREADS / 32; group++)
+            for (u32 words = used_words[group]; words; words &= words - 1) {
+                int word = group * 32 + __ffs(words) - 1;
+                if (by_position && base + word * 32 + __ffs(marks[word]) - 1 < owner) return;
+                any = true;
+                for (u32 bits = marks[word]; bits;) {
+                    Vec<T, 1> terms[AT_ONCE][COLUMNS];
+                    UNROLL for (int k = 0; k < AT_ONCE; k++, bits &= bits - 1) {
+                        const T* row = p.src[base + word * 32 + __ffs(bits) - 1] + left;
+                        UNROLL for (int c = 0; c < COLUMNS; c++)
+                            terms[k][c] = Vec<T, 1>::load_if(bits && left + c * THREADS < p.grid.width,
+                                                             row + c * THREADS);
+                    }
                     UNROLL for (int c = 0; c < COLUMNS; c++)
-                        terms[k][c] = Vec<T, 1>::load_if(bits && left + c * THREADS < p.grid.width, row + c * THREADS);
+                        sums[c] += (terms[0][c][0] + terms[1][c][0]) + (terms[2][c][0] + terms[3][c][0]);
                 }
-                UNROLL for (int c = 0; c < COLUMNS; c++)
-                    sums[c] += (terms[0][c][0] + terms[1][c][0]) + (terms[2][c][0] + terms[3][c][0]);
             }
-        }
     }
     DST_T* row = p.dst[entry] + left;
     UNROLL for (int c = 0; c < COLUMNS; c++)
-        if (any && left + c * THREADS < p.grid.width) write(row + c * THREADS, read(row + c * THREADS) + sums[c]);
+        if (any && left + c * THREADS < p.grid.width)
+            write(row + c * THREADS, read(row + c * THREADS) + sums[c]);
 }
 
 #endif

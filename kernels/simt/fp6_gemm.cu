@@ -1,5 +1,5 @@
-// The plain FP6 product, with no matrix units: one tile of rows by TOKENS tokens a block. Each set of 32 threads
-// takes every SETS-th tile along K. Limited by f32 arithmetic.
+// The plain FP6 product, with no matrix units: one tile of rows by TOKENS tokens a block. Each set of 32
+// threads takes every SETS-th tile along K. Limited by f32 arithmetic.
 
 constexpr int SETS = THREADS / LANES;
 
@@ -16,11 +16,13 @@ KERNEL(fp6_gemm, THREADS, 1) {
             u32 quads[4];
             split_run(words.w + 3 * run, quads);
             UNROLL for (int token = 0; token < TOKENS; token++) {
-                Vec<T, 8> x = load_activations(p, first_token + token, tile * TILE_COLUMNS + run * 32 + lane % 4 * 8);
+                Vec<T, 8> x =
+                    load_activations(p, first_token + token, tile * TILE_COLUMNS + run * 32 + lane % 4 * 8);
                 UNROLL for (int half = 0; half < 2; half++) {
                     f32 sum = 0;
                     UNROLL for (int i = 0; i < 8; i++)
-                        sum += Vec<f16, 2>{{widen_pair<10>(quads[i / 2], half)}}[i % 2] * F16_CORRECTION * x[i];
+                        sum +=
+                            Vec<f16, 2>{{widen_pair<10>(quads[i / 2], half)}}[i % 2] * F16_CORRECTION * x[i];
                     sums[token][half] += sum;
                 }
             }
@@ -31,7 +33,9 @@ KERNEL(fp6_gemm, THREADS, 1) {
     Reducer<4, THREADS> lanes_of_a_row;
     UNROLL for (int token = 0; token < TOKENS; token++) {
         lanes_of_a_row.sum(sums[token]);
-        if (lane % 4 == 0) UNROLL for (int half = 0; half < 2; half++) shares[set][token][lane / 4 + 8 * half] = sums[token][half];
+        if (lane % 4 == 0)
+            UNROLL for (int half = 0; half < 2; half++)
+                shares[set][token][lane / 4 + 8 * half] = sums[token][half];
     }
     __syncthreads();
     if (threadIdx.x >= TOKENS * TILE_ROWS) return;

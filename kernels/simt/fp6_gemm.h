@@ -16,5 +16,6 @@ DEVICE Vec<T, 8> load_activations(const Params& p, i64 token, i64 k) {
 }
 
 DEVICE void write_result(const Params& p, i64 token, i64 row, f32 sum) {
-    if (token < p.m && row < p.n) write(p.y[token] + row, sum * p.scales[row] + (p.bias ? read(p.bias + row) : 0));
+    if (token < p.m && row < p.n)
+        write(p.y[token] + row, sum * p.scales[row] + (p.bias ? read(p.bias + row) : 0));
 }

@@ -10,7 +10,8 @@ struct Params {
 
 DEVICE u8 encode(f32 x) {
     f32 size = fminf(fabsf(x), FP6_MAX);
-    // Subnormals share the step of the lowest binade, and rounding up past a binade's end carries into the next.
+    // Subnormals share the step of the lowest binade, and rounding up past a binade's end carries into the
+    // next.
     int binade = max((int)(__float_as_uint(size) >> 23) - 127, 1 - EXPONENT_BIAS);
     int steps = __float2int_rn(size * __uint_as_float((u32)(127 + MANTISSA_BITS - binade) << 23));
     return (__float_as_uint(x) >> 31 << 5) | (((binade + EXPONENT_BIAS - 1) << MANTISSA_BITS) + steps);
@@ -20,16 +21,19 @@ KERNEL(quantize, THREADS, 1) {
     await_earlier_kernels();
     const i64 row = blockIdx.x;
     f32 largest = 0;
-    _Pragma("unroll 4") for (i64 k = threadIdx.x; k < p.width; k += THREADS) {
+    UNROLL_BY(4) for (i64 k = threadIdx.x; k < p.width; k += THREADS) {
         f32 x = read(p.weight[row] + k);
         largest = fmaxf(largest, is_finite(x) ? fabsf(x) : INFINITE);
     }
     largest = Reducer<THREADS>().max(largest);
-    f32 scale = p.scales_are_given ? p.scales[row] : largest == 0 ? 1 : fmaxf(largest / FP6_MAX, F32_MIN_NORMAL);
+    f32 scale = p.scales_are_given ? p.scales[row]
+                : largest == 0     ? 1
+                                   : fmaxf(largest / FP6_MAX, F32_MIN_NORMAL);
     if (threadIdx.x == 0) {
         if (!p.scales_are_given) p.scales[row] = scale;
         if (!is_finite(largest)) report(p.fault, NON_FINITE_WEIGHT, row);
         else if (!(scale > 0 && is_finite(scale))) report(p.fault, BAD_SCALE, row);
     }
-    _Pragma("unroll 4") for (i64 k = threadIdx.x; k < p.width; k += THREADS) p.codes[row][k] = encode(read(p.weight[row] + k) / scale);
+    UNROLL_BY(4) for (i64 k = threadIdx.x; k < p.width; k += THREADS)
+        p.codes[row][k] = encode(read(p.weight[row] + k) / scale);
 }

@@ -10,6 +10,7 @@ template <class E> struct Matrix {
 struct Params {
     Matrix<const T> a, b_transposed;
     Matrix<C_T> c;
+    const f32* device_alpha;
     i64 m, n, k;
     f32 alpha, beta;
 };
@@ -21,8 +22,10 @@ typedef f32 Stage[STEP][TILE + 4];
 DEVICE void stage(Stage& to, Matrix<const T> from, i64 first_row, i64 rows, i64 first_k, i64 k) {
     UNROLL for (int pass = 0; pass < TILE * STEP / THREADS; pass++) {
         int i = pass * THREADS + threadIdx.x;
-        int row = from.column_stride == 1 ? i / STEP : i % TILE, step = from.column_stride == 1 ? i % STEP : i / TILE;
-        to[step][row] = first_row + row < rows && first_k + step < k ? read(from.at(first_row + row, first_k + step)) : 0;
+        int row = from.column_stride == 1 ? i / STEP : i % TILE,
+            step = from.column_stride == 1 ? i % STEP : i / TILE;
+        to[step][row] =
+            first_row + row < rows && first_k + step < k ? read(from.at(first_row + row, first_k + step)) : 0;
     }
 }
 
@@ -38,13 +41,17 @@ KERNEL(gemm, THREADS, 2) {
         __syncthreads();
         f32 part[4][4] = {};
         UNROLL for (int step = 0; step < STEP; step++)
-            UNROLL for (int i = 0; i < 4; i++) UNROLL for (int j = 0; j < 4; j++) part[i][j] += a[step][row + i] * b[step][column + j];
-        UNROLL for (int i = 0; i < 4; i++) UNROLL for (int j = 0; j < 4; j++) sums[i][j] += part[i][j];
+            UNROLL for (int i = 0; i < 4; i++)
+                UNROLL for (int j = 0; j < 4; j++) part[i][j] += a[step][row + i] * b[step][column + j];
+        UNROLL for (int i = 0; i < 4; i++)
+            UNROLL for (int j = 0; j < 4; j++) sums[i][j] += part[i][j];
         __syncthreads();
     }
-    UNROLL for (int i = 0; i < 4; i++) UNROLL for (int j = 0; j < 4; j++) {
-        if (top + row + i >= p.m || left + column + j >= p.n) continue;
-        C_T* c = p.c.at(top + row + i, left + column + j);
-        write(c, p.beta == 0 ? p.alpha * sums[i][j] : p.alpha * sums[i][j] + p.beta * read(c));
-    }
+    const f32 alpha = p.device_alpha ? *p.device_alpha : p.alpha;
+    UNROLL for (int i = 0; i < 4; i++)
+        UNROLL for (int j = 0; j < 4; j++) {
+            if (top + row + i >= p.m || left + column + j >= p.n) continue;
+            C_T* c = p.c.at(top + row + i, left + column + j);
+            write(c, p.beta == 0 ? alpha * sums[i][j] : alpha * sums[i][j] + p.beta * read(c));
+        }
 }

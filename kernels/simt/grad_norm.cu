@@ -18,9 +18,9 @@ KERNEL(sum_squares, THREADS, 1) {
     const Entry& tensor = p.table[tensor_of(p.table, p.tensors, blockIdx.x)];
     f32 sum = 0;
     with_type(tensor.data, tensor.type, [&](auto data) {
-        each_piece<8>(tensor, blockIdx.x, [&](auto piece) { return piece.load(data); }, [&](auto, auto x) {
-            sum += (x[0] * x[0] + x[1] * x[1]) + (x[2] * x[2] + x[3] * x[3]);
-        });
+        each_piece<8>(
+            tensor, blockIdx.x, [&](auto piece) { return piece.load(data); },
+            [&](auto, auto x) { sum += (x[0] * x[0] + x[1] * x[1]) + (x[2] * x[2] + x[3] * x[3]); });
     });
     sum = Reducer<THREADS>().sum(sum);
     if (threadIdx.x == 0) p.partials[p.earlier_chunks + blockIdx.x] = sum;
@@ -28,8 +28,6 @@ KERNEL(sum_squares, THREADS, 1) {
 
 KERNEL(finish_norm, 1024, 1) {
     await_earlier_kernels();
-    LongSum sum;
-    _Pragma("unroll 8") for (i64 chunk = threadIdx.x; chunk < p.earlier_chunks; chunk += 1024) sum.add(p.partials[chunk]);
-    f32 total = Reducer<1024>().sum(sum.total);
+    f32 total = sum_in_block(p.partials, p.earlier_chunks);
     if (threadIdx.x == 0) *p.norm = sqrtf(total);
 }

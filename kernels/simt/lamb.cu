@@ -7,20 +7,21 @@ DEVICE f32 update_of(const Params& p, const Step& step, f32 param, f32 m, f32 v)
 }
 
 KERNEL(lamb_moments, THREADS, BLOCKS) {
-    const Entry& tensor = p.table[tensor_of(p.table, p.tensors, blockIdx.x)];
+    const Tensor tensor = Tensor::of(p, blockIdx.x);
     await_earlier_kernels();
     const Step step = *p.step;
     if (step.skip) return;
     f32 squares[2] = {};
-    update_moments(p, step, tensor, blockIdx.x, [&](auto piece, auto param, const f32 (&m)[VEC], const f32 (&v)[VEC]) {
-        piece.store(tensor.m, m);
-        piece.store(tensor.v, v);
-        UNROLL for (int i = 0; i < VEC; i++) {
-            f32 u = piece.has(i) ? update_of(p, step, param[i], m[i], v[i]) : 0;
-            squares[0] += param[i] * param[i];
-            squares[1] += u * u;
-        }
-    });
+    update_moments(p, step, tensor,
+                   [&](auto piece, const State& old, const f32(&new_m)[VEC], const f32(&new_v)[VEC]) {
+                       auto param = old.param, m = store_state(p, step, tensor, piece, FIRST_MOMENT, new_m);
+                       auto v = store_state(p, step, tensor, piece, SECOND_MOMENT, new_v);
+                       UNROLL for (int i = 0; i < VEC; i++) {
+                           f32 u = piece.has(i) ? update_of(p, step, param[i], m[i], v[i]) : 0;
+                           squares[0] += param[i] * param[i];
+                           squares[1] += u * u;
+                       }
+                   });
     Reducer<THREADS>().sum(squares);
     if (threadIdx.x == 0) write(p.partials + 2ll * blockIdx.x, squares);
 }
@@ -32,7 +33,7 @@ KERNEL(lamb_ratios, THREADS, 1) {
     const Entry& tensor = p.table[blockIdx.x];
     const int chunks = (tensor.count + CHUNK - 1) / CHUNK;
     LongSum params, updates;
-    _Pragma("unroll 16") for (int chunk = threadIdx.x; chunk < chunks; chunk += THREADS) {
+    UNROLL_BY(16) for (int chunk = threadIdx.x; chunk < chunks; chunk += THREADS) {
         auto squares = Vec<f32, 2>::load(p.partials + 2ll * (tensor.first_chunk + chunk));
         params.add(squares[0]);
         updates.add(squares[1]);
@@ -46,17 +47,16 @@ KERNEL(lamb_ratios, THREADS, 1) {
 
 // Runs backwards through the chunks, to start with those that the first pass left in L2.
 KERNEL(lamb_update, THREADS, BLOCKS) {
-    const u32 chunk = gridDim.x - 1 - blockIdx.x;
-    const int position = tensor_of(p.table, p.tensors, chunk);
-    const Entry& tensor = p.table[position];
+    const Tensor tensor = Tensor::of(p, gridDim.x - 1 - blockIdx.x);
     await_earlier_kernels();
     const Step step = *p.step;
     if (step.skip) return;
-    const f32 size = step.lr * p.ratios[position];
-    each_piece<AHEAD>(tensor, chunk, [&](auto piece) { return load_state(tensor, piece); }, [&](auto piece, const State& state) {
+    const f32 size = step.lr * p.ratios[tensor.position];
+    auto load = [&](auto piece) { return load_state(tensor.entry, piece); };
+    each_piece<AHEAD>(tensor.entry, tensor.chunk, load, [&](auto piece, const State& state) {
         f32 param[VEC];
         UNROLL for (int i = 0; i < VEC; i++)
             param[i] = state.param[i] - size * update_of(p, step, state.param[i], state.m[i], state.v[i]);
-        store_param(tensor, piece, param);
+        store_state(p, step, tensor, piece, PARAM, param);
     });
 }

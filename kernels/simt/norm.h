@@ -1,16 +1,18 @@
 // The arithmetic of RMSNorm and, with CENTERED, LayerNorm, on one vector of VEC elements.
+// With HAS_ADDEND a residual joins x first, or in the backward pass its gradient joins dx last.
 // T is the data's type; WEIGHT_T, BIAS_T, DWEIGHT_T and DBIAS_T are T or f32.
 
 struct Params {
-    Rows<const T> x, dy;
-    Rows<T> out;  // y or dx
+    Rows<const T> x, dy, addend;
+    Rows<T> out;   // y or dx
+    Rows<T> side;  // the sum with the residual, or the gradient of the branch
     const WEIGHT_T* weight;
     const BIAS_T* bias;
     DWEIGHT_T* dweight;
     DBIAS_T* dbias;
     f32* partials;  // [block][dweight, dbias][width]
     i64 rows, width, blocks;
-    f32 eps, offset;
+    f32 eps, offset, branch_scale, count;  // `count` is the width
 };
 
 typedef Vec<T, VEC> Data;
@@ -35,6 +37,12 @@ enum { SQUARES, A_TIMES_C, A_ALONE };
 constexpr int BACKWARD_SUMS = CENTERED ? 3 : 2;
 
 DEVICE f32 centered(f32 x, f32 mean) { return CENTERED ? x - mean : x; }
+
+DEVICE Data add_residual(const Params& p, const Data& x, const Data& residual) {
+    f32 sum[VEC];
+    UNROLL for (int i = 0; i < VEC; i++) sum[i] = fmaf(p.branch_scale, x[i], residual[i]);
+    return Data::round(sum);
+}
 
 DEVICE f32 sum_of(const Data& x) {
     f32 sum = 0;
@@ -64,7 +72,7 @@ struct Stats {
     f32 mean, rho;
 
     static DEVICE Stats of(const Params& p, f32 mean, f32 squares) {
-        return {mean, rsqrtf(squares * (1.0f / p.width) + p.eps)};
+        return {mean, rsqrtf(squares * (1 / p.count) + p.eps)};
     }
 
     DEVICE void normalize(const Data& x, f32 (&unit)[VEC]) const {
@@ -76,22 +84,30 @@ DEVICE void write_output(const Params& p, T* to, const Data& x, const Affine& af
     f32 y[VEC];
     stats.normalize(x, y);
     if (ROUNDS_EARLY) round_to<T>(y);
-    UNROLL for (int i = 0; i < VEC; i++) y[i] = HAS_BIAS ? y[i] * affine.gain(p, i) + affine.bias[i] : y[i] * affine.gain(p, i);
+    UNROLL for (int i = 0; i < VEC; i++)
+        y[i] = HAS_BIAS ? y[i] * affine.gain(p, i) + affine.bias[i] : y[i] * affine.gain(p, i);
     write(to, y);
 }
 
 // What one thread adds up over its rows for one vector of columns: dweight first if wanted, then dbias.
 typedef f32 ColumnSums[COLUMN_SUMS ? COLUMN_SUMS : 1][VEC];
 
-DEVICE void write_gradient(const Params& p, T* to, const Data& x, const Data& dy, const Affine& affine,
-                           Stats stats, const f32 (&sums)[BACKWARD_SUMS], ColumnSums& columns) {
-    f32 along = sums[A_TIMES_C] * stats.rho * (1.0f / p.width);
-    f32 level = sums[BACKWARD_SUMS - 1] * (1.0f / p.width);
+DEVICE void write_gradient(const Params& p, i64 row, i64 column, const Data& x, const Data& dy,
+                           const Data& addend, const Affine& affine, Stats stats,
+                           const f32 (&sums)[BACKWARD_SUMS], ColumnSums& columns) {
+    f32 along = sums[A_TIMES_C] * stats.rho * (1 / p.count);
+    f32 level = sums[BACKWARD_SUMS - 1] * (1 / p.count);
     f32 unit[VEC], dx[VEC];
     stats.normalize(x, unit);
-    UNROLL for (int i = 0; i < VEC; i++)
+    UNROLL for (int i = 0; i < VEC; i++) {
         dx[i] = stats.rho * (centered(dy[i] * affine.gain(p, i), level) - unit[i] * along);
-    write(to, dx);
+        if (HAS_ADDEND) dx[i] += addend[i];
+    }
+    write(p.out[row] + column, dx);
+    if (HAS_SIDE) {
+        UNROLL for (int i = 0; i < VEC; i++) dx[i] *= p.branch_scale;
+        write(p.side[row] + column, dx);
+    }
     if (ROUNDS_EARLY) round_to<T>(unit);
     UNROLL for (int i = 0; i < VEC; i++) {
         if constexpr (HAS_DWEIGHT) columns[0][i] += dy[i] * unit[i];
@@ -99,7 +115,9 @@ DEVICE void write_gradient(const Params& p, T* to, const Data& x, const Data& dy
     }
 }
 
-DEVICE f32* own_partials(const Params& p, int sum) { return p.partials + ((i64)blockIdx.x * COLUMN_SUMS + sum) * p.width; }
+DEVICE f32* own_partials(const Params& p, int sum) {
+    return p.partials + ((i64)blockIdx.x * COLUMN_SUMS + sum) * p.width;
+}
 
 #if HAS_DWEIGHT || HAS_DBIAS
 // Adds up the blocks' partial sums. A block takes 32 columns, and 16 threads share the terms of each.
@@ -110,7 +128,8 @@ KERNEL(sum_columns, 512, 1) {
     i64 column = blockIdx.x * 32ll + lane, columns = COLUMN_SUMS * p.width;
     f32 sum = 0;
     if (column < columns) {
-        _Pragma("unroll 8") for (int block = share; block < p.blocks; block += 16) sum += p.partials[block * columns + column];
+        UNROLL_BY(8) for (int block = share; block < p.blocks; block += 16)
+            sum += p.partials[block * columns + column];
     }
     shares[share][lane] = sum;
     __syncthreads();

@@ -8,11 +8,17 @@ typedef unsigned long long u64;
 typedef int i32;
 typedef long long i64;
 typedef float f32;
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
+struct f16 {
+    u16 bits;
+};
+struct bf16 {
+    u16 bits;
+};
 
 #define DEVICE __device__ inline __attribute__((always_inline))
-#define UNROLL _Pragma("unroll")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL PRAGMA(unroll)
+#define UNROLL_BY(count) PRAGMA(unroll count)
 #define INFINITE __uint_as_float(0x7f800000u)
 #define NOT_A_NUMBER __uint_as_float(0x7fc00000u)
 #define F32_MAX 3.402823466e38f
@@ -21,8 +27,12 @@ struct bf16 { u16 bits; };
 template <class A, class B> constexpr bool same_type = false;
 template <class A> constexpr bool same_type<A, A> = true;
 
-struct alignas(8) Words2 { u32 w[2]; };
-struct alignas(16) Words4 { u32 w[4]; };
+struct alignas(8) Words2 {
+    u32 w[2];
+};
+struct alignas(16) Words4 {
+    u32 w[4];
+};
 
 DEVICE u32 round_to_bf16_bits(f32 x) {
     u32 bits = __float_as_uint(x);
@@ -36,7 +46,11 @@ DEVICE u32 round_to_bf16_bits(f32 x) {
 DEVICE f32 shuffle_xor(f32 x, int mask) { return __shfl_xor(x, mask, WAVE); }
 DEVICE f32 fast_exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE f32 fast_reciprocal(f32 x) { return __builtin_amdgcn_rcpf(x); }
-DEVICE f32 f16_bits_to_f32(u16 bits) { return (f32)__builtin_bit_cast(_Float16, bits); }
+DEVICE f32 fast_sqrt(f32 x) { return sqrtf(x); }
+DEVICE f32 fast_divide(f32 a, f32 b) { return a / b; }
+DEVICE Words4 load_once(const void* from) { return *(const Words4*)from; }
+DEVICE void prefetch(const void*) {}
+DEVICE f32 f16_bits_to_f32(u16 bits) { return (f32) __builtin_bit_cast(_Float16, bits); }
 DEVICE u32 round_to_f16_bits(f32 x) { return __builtin_bit_cast(u16, (_Float16)x); }
 DEVICE u32 round_to_f16_pair(f32 lo, f32 hi) { return round_to_f16_bits(lo) | round_to_f16_bits(hi) << 16; }
 
@@ -53,6 +67,25 @@ DEVICE f32 fast_reciprocal(f32 x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+// These two are good to 2 ulp over the whole range, subnormals included.
+DEVICE f32 fast_sqrt(f32 x) {
+    asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+DEVICE f32 fast_divide(f32 a, f32 b) {
+    asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+// Passes L1 by, which leaves it to data that is read again.
+DEVICE Words4 load_once(const void* from) {
+    Words4 v;
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.w[0]), "=r"(v.w[1]), "=r"(v.w[2]), "=r"(v.w[3])
+                 : "l"(from));
+    return v;
+}
+// Reads no value, so it may come before await_earlier_kernels().
+DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 DEVICE f32 f16_bits_to_f32(u16 bits) {
     f32 x;
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
@@ -64,7 +97,8 @@ DEVICE u32 round_to_f16_pair(f32 lo, f32 hi) {
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(lo), "f"(hi));
 #else
     asm("{ .reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
-        : "=r"(pair) : "f"(lo), "f"(hi));
+        : "=r"(pair)
+        : "f"(lo), "f"(hi));
 #endif
     return pair;
 }
@@ -80,14 +114,17 @@ DEVICE u32 round_to_bf16_pair(f32 lo, f32 hi) {
 }
 // Starts a copy of 16 bytes that the same thread may read after finish_copies().
 DEVICE void start_copy(Words4* shared, const void* global) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                 :: "r"((u32)__cvta_generic_to_shared(shared)), "l"(global) : "memory");
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(shared)),
+                 "l"(global)
+                 : "memory");
 }
 DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 #else
 
-DEVICE u32 round_to_bf16_pair(f32 lo, f32 hi) { return round_to_bf16_bits(lo) | round_to_bf16_bits(hi) << 16; }
+DEVICE u32 round_to_bf16_pair(f32 lo, f32 hi) {
+    return round_to_bf16_bits(lo) | round_to_bf16_bits(hi) << 16;
+}
 DEVICE void start_copy(Words4* shared, const void* global) { *shared = *(const Words4*)global; }
 DEVICE void finish_copies() {}
 
@@ -119,8 +156,8 @@ template <class T> DEVICE T* in_block(T* shared, u32) { return shared; }
 #endif
 
 // An entry point of `threads` a block, with registers left for `blocks` on a multiprocessor.
-#define KERNEL(name, threads, blocks)                                                     \
-    static_assert(sizeof(Params) == PARAMS_BYTES, "the host packs a different Params");   \
+#define KERNEL(name, threads, blocks)                                                   \
+    static_assert(sizeof(Params) == PARAMS_BYTES, "the host packs a different Params"); \
     extern "C" __global__ void BOUNDS(threads, blocks) name(PARAMS)
 
 template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }
@@ -144,6 +181,16 @@ template <class T, int N> struct Vec {
         return v;
     }
 
+    // For input in global memory that the kernel reads once and does not write.
+    static DEVICE Vec stream(const T* from) {
+        if constexpr (BYTES == 16) {
+            Words4 v = load_once(from);
+            return {{v.w[0], v.w[1], v.w[2], v.w[3]}};
+        } else {
+            return load(from);
+        }
+    }
+
     static DEVICE Vec load_if(bool present, const T* from) { return present ? load(from) : Vec{}; }
 
     // The first `count` elements and then zeros, from an address that need not be aligned.
@@ -151,7 +198,8 @@ template <class T, int N> struct Vec {
         static_assert(sizeof(T) <= 4);
         Vec v{};
         UNROLL for (int i = 0; i < N; i++)
-            if (i < count) v.w[i * sizeof(T) / 4] |= Vec<T, 1>::load(from + i).w[0] << (i * sizeof(T) % 4 * 8);
+            if (i < count)
+                v.w[i * sizeof(T) / 4] |= Vec<T, 1>::load(from + i).w[0] << (i * sizeof(T) % 4 * 8);
         return v;
     }
 
@@ -209,11 +257,13 @@ template <class T> DEVICE f32 read(const T* from) { return Vec<T, 1>::load(from)
 template <class T, int N> DEVICE void write(T* to, const f32 (&x)[N]) { Vec<T, N>::round(x).store(to); }
 template <class T> DEVICE void write(T* to, f32 x) { Vec<T, 1>::round({x}).store(to); }
 
-// Rounds each value to T and widens it again.
-template <class T, int N> DEVICE void round_to(f32 (&x)[N]) {
-    Vec<T, N> rounded = Vec<T, N>::round(x);
-    UNROLL for (int i = 0; i < N; i++) x[i] = rounded[i];
+// Every element of a vector, widened.
+template <class T, int N> DEVICE void widen(f32 (&to)[N], const Vec<T, N>& from) {
+    UNROLL for (int i = 0; i < N; i++) to[i] = from[i];
 }
+
+// Rounds each value to T and widens it again.
+template <class T, int N> DEVICE void round_to(f32 (&x)[N]) { widen(x, Vec<T, N>::round(x)); }
 
 // A matrix whose rows are dense.
 template <class T> struct Rows {
@@ -239,7 +289,8 @@ template <int TEAM, int BLOCK = TEAM> class Reducer {
         UNROLL for (int step = 1; step < TEAM && step < WAVE; step *= 2)
             UNROLL for (int i = 0; i < N; i++) x[i] = op(x[i], shuffle_xor(x[i], step));
         if constexpr (TEAM > WAVE) {
-            if (threadIdx.x % WAVE == 0) UNROLL for (int i = 0; i < N; i++) mailbox(i)[threadIdx.x / WAVE] = x[i];
+            if (threadIdx.x % WAVE == 0)
+                UNROLL for (int i = 0; i < N; i++) mailbox(i)[threadIdx.x / WAVE] = x[i];
             __syncthreads();
             int first = TEAM == BLOCK ? 0 : threadIdx.x / TEAM * WAVES;
             UNROLL for (int i = 0; i < N; i++) {
@@ -251,7 +302,9 @@ template <int TEAM, int BLOCK = TEAM> class Reducer {
     }
 
   public:
-    template <int N> DEVICE void sum(f32 (&x)[N]) { reduce(x, [](f32 a, f32 b) { return a + b; }); }
+    template <int N> DEVICE void sum(f32 (&x)[N]) {
+        reduce(x, [](f32 a, f32 b) { return a + b; });
+    }
 
     DEVICE f32 sum(f32 x) {
         f32 one[1] = {x};
@@ -275,3 +328,10 @@ struct LongSum {
         total = next;
     }
 };
+
+// The sum of `count` values, in every thread of a block of 1024.
+DEVICE f32 sum_in_block(const f32* values, i64 count) {
+    LongSum sum;
+    UNROLL_BY(8) for (i64 i = threadIdx.x; i < count; i += 1024) sum.add(values[i]);
+    return Reducer<1024>().sum(sum.total);
+}

@@ -1,33 +1,44 @@
-// A long row shared out among the THREADS × CLUSTER threads of a cluster of blocks, for kernels that pass over it
-// twice. With ON_CHIP each block keeps its share in shared memory, so memory is read once; without, the second
-// pass reads it again. Rows may start anywhere: the few elements outside the aligned body go to one thread each.
+// A row of each of INPUTS matrices, shared out among the threads of a cluster in vectors of 16 bytes. Rows
+// may start anywhere: the few elements outside the first input's aligned body go to one thread each.
 
 constexpr int VEC = 16 / sizeof(T);
 
-DEVICE u32 rank_in_cluster() { return blockIdx.x % CLUSTER; }
-DEVICE i64 row_of_cluster() { return blockIdx.x / CLUSTER; }
+template <int N> DEVICE Vec<T, N> load_anywhere(const T* from) {
+    return is_aligned(from, N * sizeof(T)) ? Vec<T, N>::load(from) : Vec<T, N>::gather(from, N);
+}
 
-class RowShare {
-    const T* row;
+template <int N> DEVICE void store_anywhere(T* to, const Vec<T, N>& vector) {
+    if (is_aligned(to, N * sizeof(T))) vector.store(to);
+    else vector.scatter(to, N);
+}
+
+template <int INPUTS> class RowShare {
+    // Where there are threads enough for the edge, the body starts on a cache line, so that no two waves
+    // share one.
+    static constexpr int BODY_ALIGNMENT = THREADS >= 128 ? 128 : 16;
+    const T* rows[INPUTS];
     int head, first, end;  // the body starts at column `head`, and this block has its vectors first..end
     int edge_column;       // this thread's element outside the body, or -1
-    Vec<T, 1> edge;
-
-    static DEVICE Words4* chip() {
-        extern __shared__ Words4 dynamic_shared[];
-        return dynamic_shared;
-    }
+    Vec<T, 1> edge[INPUTS];
 
     DEVICE int column_of(int vector) const { return head + vector * VEC; }
+    DEVICE Words4* held(int input, int vector) const {
+        return chip() + input * (end - first) + vector - first;
+    }
 
-    DEVICE Vec<T, VEC> fetch(int vector) const {
-        return Vec<T, VEC>::load(ON_CHIP ? (const T*)(chip() + vector - first) : row + column_of(vector));
+    DEVICE Vec<T, VEC> fetch(int input, int vector) const {
+        if (ON_CHIP) return Vec<T, VEC>::load((const T*)held(input, vector));
+        const T* from = rows[input] + column_of(vector);
+        return input == 0 ? Vec<T, VEC>::load(from) : load_anywhere<VEC>(from);
     }
 
   public:
-    DEVICE RowShare(const T* row, int width) : row(row) {
-        head = least<int>(width, (16 - (u64)row % 16) % 16 / sizeof(T));
-        int vectors = (width - head) / VEC, each = (width / VEC + CLUSTER - 1) / CLUSTER, thread = threadIdx.x;
+    DEVICE RowShare(const T* const (&inputs)[INPUTS], int width) {
+        UNROLL for (int input = 0; input < INPUTS; input++) rows[input] = inputs[input];
+        head =
+            least<int>(width, (BODY_ALIGNMENT - (u64)rows[0] % BODY_ALIGNMENT) % BODY_ALIGNMENT / sizeof(T));
+        int vectors = (width - head) / VEC, each = (width / VEC + 8 * CLUSTER - 1) / (8 * CLUSTER) * 8,
+            thread = threadIdx.x;
         first = rank_in_cluster() * each;
         end = least(vectors, first + each);
         edge_column = thread < head ? thread : thread + vectors * VEC;
@@ -36,33 +47,40 @@ class RowShare {
 
     // Starts the loads. wait() comes before each().
     DEVICE void load() {
-        if (ON_CHIP)
-            for (int v = first + threadIdx.x; v < end; v += THREADS) start_copy(chip() + v - first, row + column_of(v));
-        edge = Vec<T, 1>::load_if(edge_column >= 0, row + edge_column);
+        UNROLL for (int input = 0; input < INPUTS; input++) {
+            const bool is_in_step = input == 0 || is_aligned(rows[input] + head, 16);
+            if (ON_CHIP)
+                for (int v = first + threadIdx.x; v < end; v += THREADS) {
+                    const T* from = rows[input] + column_of(v);
+                    if (is_in_step) start_copy(held(input, v), from);
+                    else Vec<T, VEC>::gather(from, VEC).store((T*)held(input, v));
+                }
+            edge[input] = Vec<T, 1>::load_if(edge_column >= 0, rows[input] + edge_column);
+        }
     }
 
-    DEVICE void wait() const { if (ON_CHIP) finish_copies(); }
+    DEVICE void wait() const {
+        if (ON_CHIP) finish_copies();
+    }
 
-    // Calls visit(column, vector) for this thread's vectors, and for its single element.
+    // Calls visit(column, first input, last input) for this thread's vectors, and for its single element.
     template <class Visit> DEVICE void each(Visit visit) const {
-        constexpr int AT_ONCE = ON_CHIP ? 2 : 4;
+        constexpr int AT_ONCE = (ON_CHIP ? 2 : 4) / INPUTS;
         for (int v = first + threadIdx.x; v < end; v += AT_ONCE * THREADS) {
-            Vec<T, VEC> x[AT_ONCE];
-            UNROLL for (int k = 0; k < AT_ONCE; k++) if (v + k * THREADS < end) x[k] = fetch(v + k * THREADS);
-            UNROLL for (int k = 0; k < AT_ONCE; k++) if (v + k * THREADS < end) visit(column_of(v + k * THREADS), x[k]);
+            Vec<T, VEC> x[AT_ONCE][INPUTS];
+            UNROLL for (int k = 0; k < AT_ONCE; k++)
+                UNROLL for (int input = 0; input < INPUTS; input++)
+                    if (v + k * THREADS < end) x[k][input] = fetch(input, v + k * THREADS);
+            UNROLL for (int k = 0; k < AT_ONCE; k++)
+                if (v + k * THREADS < end) visit(column_of(v + k * THREADS), x[k][0], x[k][INPUTS - 1]);
         }
-        if (edge_column >= 0) visit(edge_column, edge);
+        if (edge_column >= 0) visit(edge_column, edge[0], edge[INPUTS - 1]);
     }
 
     DEVICE void write_zeros(T* to) const {
-        for (int v = first + threadIdx.x; v < end; v += THREADS) store(to + column_of(v), Vec<T, VEC>{});
+        for (int v = first + threadIdx.x; v < end; v += THREADS)
+            store_anywhere(to + column_of(v), Vec<T, VEC>{});
         if (edge_column >= 0) write(to + edge_column, 0.0f);
-    }
-
-    // An output row need not be aligned like the input.
-    template <int N> static DEVICE void store(T* to, const Vec<T, N>& vector) {
-        if (is_aligned(to, N * sizeof(T))) vector.store(to);
-        else vector.scatter(to, N);
     }
 };
 
@@ -89,28 +107,20 @@ template <int EXTRAS> struct ExpSum {
         sums[0] += sum;
     }
 
-    // Leaves the whole row's result in every thread. The cluster must have called begin_cluster().
+    // Leaves the whole row's result in every thread.
     DEVICE void reduce() {
         Reducer<THREADS> reducer;
         raise_max(reducer.max(max));
         reducer.sum(sums);
         if constexpr (CLUSTER > 1) {
-            // Each block posts its result to all the others, so none has to outlive another's reads.
-            __shared__ ExpSum posted[CLUSTER];
-            cluster_wait();
-            if (threadIdx.x < CLUSTER) *in_block(&posted[rank_in_cluster()], threadIdx.x) = *this;
-            cluster_arrive();
-            cluster_wait();
+            const ExpSum* blocks = exchange(*this);
             *this = empty();
-            UNROLL for (int rank = 0; rank < CLUSTER; rank++) max = fmaxf(max, posted[rank].max);
+            UNROLL for (int rank = 0; rank < CLUSTER; rank++) max = fmaxf(max, blocks[rank].max);
             UNROLL for (int rank = 0; rank < CLUSTER; rank++) {
-                ExpSum other = posted[rank];
+                ExpSum other = blocks[rank];
                 other.raise_max(max);
                 UNROLL for (int i = 0; i <= EXTRAS; i++) sums[i] += other.sums[i];
             }
         }
     }
 };
-
-// Tells the others that this block has started, and so that its shared memory may be written.
-DEVICE void begin_cluster() { if (CLUSTER > 1) cluster_arrive(); }

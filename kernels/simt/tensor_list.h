@@ -1,5 +1,6 @@
-// Work on a list of tensors in one launch. The table of up to CAPACITY tensors travels in the kernel's parameters,
-// so nothing is uploaded and a graph records it. A block takes one chunk of CHUNK elements of one tensor.
+// Work on a list of tensors in one launch. The table of up to CAPACITY tensors travels in the kernel's
+// parameters, so nothing is uploaded and a graph records it. A block takes one chunk of CHUNK elements of one
+// tensor.
 
 constexpr int THREADS = 256, VEC = 4;
 
@@ -38,7 +39,9 @@ template <bool WHOLE> struct Piece {
         else vector.scatter(tensor + index, count);
     }
 
-    template <class E> DEVICE void store(E* tensor, const f32 (&values)[VEC]) const { store(tensor, Vec<E, VEC>::round(values)); }
+    template <class E> DEVICE void store(E* tensor, const f32 (&values)[VEC]) const {
+        store(tensor, Vec<E, VEC>::round(values));
+    }
     DEVICE bool has(int i) const { return WHOLE || i < count; }
 };
 
@@ -52,8 +55,10 @@ DEVICE void each_piece(const Entry& tensor, u32 chunk, Load load, Use use) {
     if (tensor.is_aligned) {
         for (; done + AT_ONCE * SWEEP <= count; done += AT_ONCE * SWEEP) {
             decltype(load(Piece<true>{})) loaded[AT_ONCE];
-            UNROLL for (int k = 0; k < AT_ONCE; k++) loaded[k] = load(Piece<true>{start + done + k * SWEEP + own});
-            UNROLL for (int k = 0; k < AT_ONCE; k++) use(Piece<true>{start + done + k * SWEEP + own}, loaded[k]);
+            UNROLL for (int k = 0; k < AT_ONCE; k++)
+                loaded[k] = load(Piece<true>{start + done + k * SWEEP + own});
+            UNROLL for (int k = 0; k < AT_ONCE; k++)
+                use(Piece<true>{start + done + k * SWEEP + own}, loaded[k]);
         }
     }
     for (done += own; done < count; done += SWEEP) {

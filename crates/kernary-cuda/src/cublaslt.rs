@@ -16,6 +16,7 @@ const COMPONENT: Component =
 
 // The values of cublasLt.h and library_types.h.
 const COMPUTE_32F: c_int = 68;
+const DESC_POINTER_MODE: c_int = 2;
 const DESC_TRANSA: c_int = 3;
 const DESC_TRANSB: c_int = 4;
 const PREF_MAX_WORKSPACE_BYTES: c_int = 1;
@@ -152,7 +153,12 @@ pub(crate) struct Matmul {
 }
 
 impl Matmul {
-    pub fn new(instance: &Instance, [a, b, c]: [Stored; 3]) -> Result<Self> {
+    pub fn new(
+        instance: &Instance,
+        [a, b, c]: [Stored; 3],
+        scalars_on_device: bool,
+        workspace_limit: usize,
+    ) -> Result<Self> {
         let api = api()?;
         let (mut heuristic, mut found) = (Heuristic::default(), 0);
         // SAFETY: every object is live and goes to functions of its own type; there is room for one result.
@@ -160,6 +166,11 @@ impl Matmul {
             let operation = Owned::new(api.cublasLtMatmulDescDestroy, |out| {
                 (api.cublasLtMatmulDescCreate)(out, COMPUTE_32F, data_type(DType::F32))
             })?;
+            operation.set(
+                api.cublasLtMatmulDescSetAttribute,
+                DESC_POINTER_MODE,
+                c_int::from(scalars_on_device),
+            )?;
             operation.set(api.cublasLtMatmulDescSetAttribute, DESC_TRANSA, c_int::from(a.is_transposed))?;
             operation.set(api.cublasLtMatmulDescSetAttribute, DESC_TRANSB, c_int::from(b.is_transposed))?;
 
@@ -167,7 +178,11 @@ impl Matmul {
                 (api.cublasLtMatmulPreferenceCreate)(out)
             })?;
             let prefer = api.cublasLtMatmulPreferenceSetAttribute;
-            preference.set(prefer, PREF_MAX_WORKSPACE_BYTES, MOST_WORKSPACE_BYTES as u64)?;
+            preference.set(
+                prefer,
+                PREF_MAX_WORKSPACE_BYTES,
+                MOST_WORKSPACE_BYTES.min(workspace_limit) as u64,
+            )?;
             // The other ways to split K round partial sums to the output's type.
             preference.set(prefer, PREF_REDUCTION_SCHEME_MASK, REDUCTION_IN_COMPUTE_TYPE)?;
             for (attribute, matrix) in PREF_MIN_ALIGNMENTS.into_iter().zip([a, b, c, c]) {
@@ -212,13 +227,14 @@ impl Matmul {
     }
 
     /// # Safety
-    /// The addresses must hold the matrices that `new` was told of, `workspace` must be aligned and large
+    /// The addresses must hold the matrices and scalars where `new` was told,
+    /// `workspace` must be aligned and large
     /// enough, and the instance's context must be current.
     pub unsafe fn launch(
         &self,
         instance: &Instance,
         [a, b, c]: [u64; 3],
-        [alpha, beta]: [f32; 2],
+        [alpha, beta]: [*const f32; 2],
         workspace: u64,
         stream: CUstream,
     ) -> Result<()> {
@@ -228,12 +244,12 @@ impl Matmul {
             (self.api.cublasLtMatmul)(
                 instance.0.raw(),
                 self.operation.raw(),
-                &alpha,
+                alpha,
                 a,
                 a_layout,
                 b,
                 b_layout,
-                &beta,
+                beta,
                 c,
                 c_layout,
                 c,

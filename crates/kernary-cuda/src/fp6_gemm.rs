@@ -8,6 +8,7 @@ use kernary_simt::{Arch, Gpu, Launch, Recipe, source_file};
 
 use crate::architecture::AMPERE;
 
+const WARPS: usize = 8;
 /// Columns are 32-bit numbers in the kernel, with room to step past the end.
 const MAX_K: usize = 1 << 30;
 
@@ -33,16 +34,21 @@ fn recipe(arch: &Arch, product: Product) -> Recipe {
     // More tiles a block read x less often, but every multiprocessor needs a block.
     let fills_the_chip =
         |tiles: &usize| product.row_tiles().div_ceil(*tiles) * batches * 10 >= arch.multiprocessors * 9;
-    let tiles = [4, 2].into_iter().find(fills_the_chip).unwrap_or(1).min(4);
-    let warps = 8;
+    let tiles = [4, 2].into_iter().find(fills_the_chip).unwrap_or(1);
+
+    let blocks = product.row_tiles().div_ceil(tiles) * batches;
+    // With more blocks than multiprocessors, two shallow blocks on each beat one deep one. On an H200, m16n28672k8192
+    // takes 50 µs against 58; m16n8192k28672, which has 128 blocks, 54 against 47.
+    let is_crowded = blocks > arch.multiprocessors && octets < 4;
     let source = (product.source(source_file!("fp6_gemm_mma.cu")))
-        .number("THREADS", 32 * warps)
-        .number("BLOCKS", 1)
+        .number("THREADS", 32 * WARPS)
+        .number("BLOCKS", if is_crowded { 2 } else { 1 })
         .number("TILES", tiles)
         .number("OCTETS", octets)
-        .number("DEPTH", if octets == 4 { 1 } else { 2 })
+        .number("DEPTH", if octets == 4 || is_crowded { 1 } else { 2 })
+        // Steps of weights fetched into L2 first: m1n8192k8192 takes 14.7 µs with 2, 15.1 with 0 and 15.9 with 4.
         .number("PREFETCH", 2);
-    let launch = Launch::new("fp6_gemm", product.row_tiles().div_ceil(tiles) * batches, 32 * warps);
-    let shared_bytes = warps * 8 * octets * (16 * tiles + 4) * size_of::<f32>();
+    let launch = Launch::new("fp6_gemm", blocks, 32 * WARPS);
+    let shared_bytes = WARPS * 8 * octets * (16 * tiles + 4) * size_of::<f32>();
     product.recipe(source, Launch { shared_bytes, ..launch })
 }

@@ -2,14 +2,18 @@
 
 use std::sync::Arc;
 
-use kernary_core::backend::{Choice, Frame, Kernel, KernelDef, Operand, Problem, Slot};
-use kernary_core::ops::gemm::{A, ALPHA, B, BETA, C, OP};
+use kernary_core::backend::{Choice, Frame, Kernel, KernelDef, Mem, Operand, Problem, Slot};
+use kernary_core::ops::gemm::{A, ALPHA, B, BETA, C, DEVICE_ALPHA, OP, SCRATCH_LIMIT};
 use kernary_core::{DType, Error, Refusal, Result};
 use once_cell::sync::OnceCell;
 
 use crate::architecture::AMPERE;
 use crate::context::Context;
 use crate::cublaslt::{self, Instance, Matmul, Stored, WORKSPACE_ALIGNMENT};
+use crate::driver::call;
+
+/// Scratch starts with alpha and beta, in case they must be on the device, and room to align the workspace.
+const HEADER_BYTES: usize = 2 * size_of::<f32>() + WORKSPACE_ALIGNMENT;
 
 /// cuBLASLt on one device, started by the first product.
 struct Blas {
@@ -19,17 +23,26 @@ struct Blas {
 
 pub(crate) fn kernel(capability: u32, context: Option<Arc<Context>>) -> KernelDef {
     let blas = context.map(|context| Arc::new(Blas { instance: OnceCell::new(), context }));
-    KernelDef::new("gemm/cublaslt", &OP, &[A, B, C, ALPHA, BETA], move |p| {
+    KernelDef::new("gemm/cublaslt", &OP, &[A, B, C, ALPHA, BETA, DEVICE_ALPHA, SCRATCH_LIMIT], move |p| {
         if p.layout(A).dtype() == DType::Bf16 && capability < AMPERE {
             return Err(Refusal::new(format!("needs sm_{AMPERE} or later for bf16")));
         }
         let (slots, matrices) = arrange(p)?;
         let Some(blas) = blas.clone() else { return Ok(Choice::new(|| Ok(NoDevice))) };
         cublaslt::require().map_err(|error| Refusal::new(format!("cannot be used: {error}")))?;
+        // For a beta of 1 that it can see, cuBLASLt rounds the product to 16 bits and then adds it to C.
+        let would_round_twice = p.has(BETA) && p.layout(C).dtype() != DType::F32;
+        let scalars_on_device = p.has(DEVICE_ALPHA) || would_round_twice;
+        let workspace_limit = usize::try_from(p.integer(SCRATCH_LIMIT)).unwrap_or(usize::MAX) - HEADER_BYTES;
         Ok(Choice::new(move || {
             let _entered = blas.context.enter()?;
-            let matmul = Matmul::new(blas.instance.get_or_try_init(Instance::new)?, matrices)?;
-            Ok(Product { matmul, slots, blas })
+            let matmul = Matmul::new(
+                blas.instance.get_or_try_init(Instance::new)?,
+                matrices,
+                scalars_on_device,
+                workspace_limit,
+            )?;
+            Ok(Product { matmul, slots, scalars_on_device, blas })
         }))
     })
 }
@@ -77,6 +90,7 @@ fn arrange(p: &Problem) -> Result<([Slot; 3], [Stored; 3]), Refusal> {
 struct Product {
     matmul: Matmul,
     slots: [Slot; 3],
+    scalars_on_device: bool,
     blas: Arc<Blas>,
 }
 
@@ -84,8 +98,8 @@ struct Product {
 impl Kernel for Product {
     fn scratch_bytes(&self) -> usize {
         match self.matmul.workspace_bytes() {
-            0 => 0,
-            bytes => bytes + WORKSPACE_ALIGNMENT,
+            0 if !self.scalars_on_device => 0,
+            bytes => HEADER_BYTES + bytes,
         }
     }
 
@@ -93,11 +107,30 @@ impl Kernel for Product {
         let (context, instance) =
             (&self.blas.context, self.blas.instance.get().expect("started by the build"));
         let addresses = self.slots.map(|slot| frame.mem(slot).address());
-        let scalars = [ALPHA, BETA].map(|slot| frame.scalar(slot) as f32);
-        let workspace = frame.scratch().address().next_multiple_of(WORKSPACE_ALIGNMENT as u64);
-        let _entered = context.enter()?;
-        // SAFETY: the frame matches the problem that the matmul describes, and scratch has room to align.
-        unsafe { self.matmul.launch(instance, addresses, scalars, workspace, context.stream(frame.stream())) }
+        let [alpha, beta] = [ALPHA, BETA].map(|slot| frame.scalar(slot) as f32);
+
+        let (scratch, stream) = (frame.scratch().address(), context.stream(frame.stream()));
+        let workspace = match self.matmul.workspace_bytes() {
+            0 => 0,
+            _ => (scratch + 2 * size_of::<f32>() as u64).next_multiple_of(WORKSPACE_ALIGNMENT as u64),
+        };
+        let (_entered, mut scalars) = (context.enter()?, [&raw const alpha, &raw const beta]);
+        // SAFETY: the frame matches the problem that the matmul describes, and scratch has room for the scalars and
+        // the aligned workspace.
+        unsafe {
+            if self.scalars_on_device {
+                let put = |address, value: f32| {
+                    call!(cuMemsetD32Async(address, value.to_bits(), 1, stream)).map(|()| address)
+                };
+                let alpha = match frame.mem(DEVICE_ALPHA) {
+                    Mem::NULL => put(scratch, alpha)?,
+                    given => given.address(),
+                };
+                scalars = [alpha, put(scratch + size_of::<f32>() as u64, beta)?]
+                    .map(|address| address as *const f32);
+            }
+            self.matmul.launch(instance, addresses, scalars, workspace, stream)
+        }
     }
 }
 

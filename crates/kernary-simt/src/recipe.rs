@@ -6,7 +6,7 @@ use kernary_core::{Layout, Refusal, Result};
 
 use crate::{Function, Gpu, Launch, Source};
 
-const MAX_BLOCKS: usize = i32::MAX as usize;
+pub(crate) const MAX_BLOCKS: usize = i32::MAX as usize;
 
 /// Packs a pass's parameters and hands their bytes on.
 type Pack = Box<dyn Fn(&Args<'_>, &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> + Send + Sync>;

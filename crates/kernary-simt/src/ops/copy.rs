@@ -1,8 +1,8 @@
-//! Copies and casts.
+//! Copies, casts and fills.
 
 use bytemuck::{Pod, Zeroable};
-use kernary_core::backend::{KernelDef, MAX_ALIGNMENT, Operand, Problem};
-use kernary_core::ops::copy::{DST, OP, SRC};
+use kernary_core::backend::{KernelDef, MAX_ALIGNMENT, Operand, Problem, Slot};
+use kernary_core::ops::{copy, fill};
 use kernary_core::{DType, Layout};
 
 use super::matrix::vector_len;
@@ -11,7 +11,14 @@ use crate::{Gpu, Launch, Recipe, Source, source_file};
 const THREADS: usize = 256;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
-    vec![gpu.kernel("copy/strided", &OP, &[SRC, DST], |_, p| Ok(choose(p)))]
+    vec![
+        gpu.kernel("copy/strided", &copy::OP, &[copy::SRC, copy::DST], |_, p| {
+            Ok(choose(p, Some(copy::SRC), copy::DST))
+        }),
+        gpu.kernel("fill/strided", &fill::OP, &[fill::DST, fill::VALUE], |_, p| {
+            Ok(choose(p, None, fill::DST))
+        }),
+    ]
 }
 
 #[repr(C)]
@@ -28,6 +35,8 @@ struct Params {
     src: u64,
     dst: u64,
     vectors: u64,
+    value: f32,
+    unused: f32,
     dims: [Dimension; 6],
 }
 
@@ -56,8 +65,9 @@ fn merged_dimensions(src: Layout, dst: Layout) -> Vec<Dimension> {
     dims
 }
 
-fn choose(p: &Problem) -> Recipe {
-    let (src, dst) = (p.operands(SRC)[0], p.operands(DST)[0]);
+/// With no source, this fills: as if from the destination itself, but with a value from the parameters.
+fn choose(p: &Problem, src_slot: Option<Slot>, dst_slot: Slot) -> Recipe {
+    let (src, dst) = (p.operands(src_slot.unwrap_or(dst_slot))[0], p.operands(dst_slot)[0]);
     if src.layout.is_empty() {
         return Recipe::default();
     }
@@ -81,7 +91,11 @@ fn choose(p: &Problem) -> Recipe {
         _ => DType::I64,
     };
     let (from, to) = (src.layout.dtype(), dst.layout.dtype());
-    let (from, to) = if from == to { (bits, bits) } else { (from, to) };
+    let (from, to) = match src_slot {
+        None => (DType::F32, to),
+        Some(_) if from == to => (bits, bits),
+        Some(_) => (from, to),
+    };
     let each = if vec * size(src) >= 16 { 1 } else { 4 };
     let source = Source::new(&[source_file!("copy.cu")])
         .dtype("SRC_T", from)
@@ -89,11 +103,19 @@ fn choose(p: &Problem) -> Recipe {
         .number("RANK", dims.len())
         .number("VEC", vec)
         .number("EACH", each)
-        .number("THREADS", THREADS);
+        .number("THREADS", THREADS)
+        .flag("FILLS", src_slot.is_none());
     let vectors = src.layout.len() / vec;
     let dims = std::array::from_fn(|d| dims.get(d).copied().unwrap_or_default());
     Recipe::of(source, &[Launch::new("copy", vectors.div_ceil(each * THREADS), THREADS)], move |args| {
-        Params { src: args.address(SRC), dst: args.address(DST), vectors: vectors as u64, dims }
+        Params {
+            src: args.address(src_slot),
+            dst: args.address(dst_slot),
+            value: if src_slot.is_none() { args.scalar(fill::VALUE) } else { 0.0 },
+            unused: 0.0,
+            vectors: vectors as u64,
+            dims,
+        }
     })
 }
 

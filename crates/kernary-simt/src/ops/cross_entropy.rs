@@ -5,10 +5,10 @@ use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::cross_entropy::*;
 use kernary_core::{DType, Refusal};
 
-use super::Matrix;
-use super::row_share::{self, RowShare};
-use crate::recipe::RowsParam;
-use crate::{Gpu, Launch, Recipe, Source, source_file};
+use super::cluster::Cluster;
+use super::{Matrix, row_share};
+use crate::recipe::{MAX_BLOCKS, RowsParam};
+use crate::{Gpu, Launch, Recipe, source_file};
 
 const SLOTS: &[Slot] = &[
     LOGITS,
@@ -25,10 +25,14 @@ const SLOTS: &[Slot] = &[
     SOFTCAP,
     LOGIT_SCALE,
     GRAD_SCALE,
+    DIVISOR,
+    BATCH_LABELS,
+    EARLIER_LOSS,
+    GRADIENT_UNIT,
 ];
 
-/// Scratch starts with the mean's two shares; the rows' losses follow.
-const SHARES_BYTES: usize = 16;
+/// Scratch starts with the kernel's `Factors`; the rows' losses follow.
+const FACTORS_BYTES: usize = 16;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![
@@ -36,10 +40,10 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
             if !p.has(DLOGITS) && !p.has(LOGITS_IN_PLACE) {
                 return Err(Refusal::new("gains nothing without a gradient, since the loss takes one pass"));
             }
-            recipe(p, RowShare::on_chip(arch, logits(p)?)?)
+            recipe(p, row_share::on_chip(arch, logits(p)?, 1)?)
         }),
         gpu.kernel("cross_entropy/streamed", &OP, SLOTS, |arch, p| {
-            recipe(p, RowShare::streamed(arch, logits(p)?)?)
+            recipe(p, Cluster::streamed(arch, logits(p)?.rows.width)?)
         }),
     ]
 }
@@ -50,13 +54,18 @@ struct Params {
     logits: RowsParam,
     dlogits: RowsParam,
     labels: u64,
+    batch_labels: u64,
     class_weight: u64,
     dloss: u64,
+    divisor: u64,
+    earlier_loss: u64,
     row_losses: u64,
     loss: u64,
-    shares: u64,
+    gradient_unit: u64,
+    factors: u64,
     fault: u64,
     rows: u64,
+    batch_rows: u64,
     classes: u64,
     ignore_index: i64,
     dloss_stride: u64,
@@ -72,16 +81,19 @@ fn logits(p: &Problem) -> Result<Matrix, Refusal> {
     Matrix::of(p, if p.has(LOGITS) { LOGITS } else { LOGITS_IN_PLACE })
 }
 
-fn recipe(p: &Problem, share: RowShare) -> Result<Recipe, Refusal> {
-    p.require_contiguous(&[LABELS, LOSS, CLASS_WEIGHT, DLOSS])?;
+fn recipe(p: &Problem, cluster: Cluster) -> Result<Recipe, Refusal> {
+    p.require_contiguous(&[LABELS, LOSS, CLASS_WEIGHT, DLOSS, BATCH_LABELS])?;
+    let batch_labels = if p.has(BATCH_LABELS) { BATCH_LABELS } else { LABELS };
+    let batch = p.layout(batch_labels);
     let logits = logits(p)?;
     let dlogits = Matrix::optional(p, DLOGITS)?.or(Matrix::optional(p, LOGITS_IN_PLACE)?);
     let (reduction, ignore_index) = (Reduction::of(p, REDUCTION), p.integer(IGNORE_INDEX));
     let is_reduced = reduction != Reduction::None;
-    let files = [source_file!("fault.h"), row_share::HEADER, source_file!("cross_entropy.cu")];
-    let source = (share.define(Source::new(&files), !p.has(LABEL_SMOOTHING) && !p.has(SOFTCAP)))
+    let files = [source_file!("fault.h"), source_file!("cross_entropy.cu")];
+    let source = (cluster.define(row_share::source(&files), !p.has(LABEL_SMOOTHING) && !p.has(SOFTCAP)))
         .dtype("T", logits.dtype)
         .dtype("LABEL_T", p.layout(LABELS).dtype())
+        .dtype("BATCH_LABEL_T", batch.dtype())
         .dtype("WEIGHT_T", p.dtype(CLASS_WEIGHT).unwrap_or(DType::F32))
         .flag("HAS_GRADIENT", dlogits.is_some())
         .flag("HAS_CLASS_WEIGHT", p.has(CLASS_WEIGHT))
@@ -90,20 +102,25 @@ fn recipe(p: &Problem, share: RowShare) -> Result<Recipe, Refusal> {
         .flag("HAS_LOGIT_SCALE", p.has(LOGIT_SCALE));
     let launches = [
         Launch::new("count_labels", 1, 1024),
-        share.launch("row_loss"),
+        cluster.launch("row_loss", logits.rows.count),
         Launch::new("sum_losses", is_reduced.into(), 1024),
     ];
     let recipe = Recipe::of(source, &launches, move |args| Params {
         logits: args.rows(logits),
         dlogits: args.rows(dlogits),
         labels: args.address(LABELS),
+        batch_labels: args.address(batch_labels),
         class_weight: args.address(CLASS_WEIGHT),
         dloss: args.address(DLOSS),
-        row_losses: if is_reduced { args.scratch(SHARES_BYTES) } else { args.address(LOSS) },
+        divisor: args.address(DIVISOR),
+        earlier_loss: args.address(EARLIER_LOSS),
+        row_losses: if is_reduced { args.scratch(FACTORS_BYTES) } else { args.address(LOSS) },
         loss: args.address(LOSS),
-        shares: args.scratch(0),
+        gradient_unit: args.address(GRADIENT_UNIT),
+        factors: args.scratch(0),
         fault: args.fault,
         rows: logits.rows.count as u64,
+        batch_rows: batch.len() as u64,
         classes: logits.rows.width as u64,
         ignore_index,
         dloss_stride: (!is_reduced).into(),
@@ -114,5 +131,7 @@ fn recipe(p: &Problem, share: RowShare) -> Result<Recipe, Refusal> {
         grad_scale: args.scalar(GRAD_SCALE),
         is_mean: (reduction == Reduction::Mean).into(),
     });
-    Ok(recipe.scratch(SHARES_BYTES + if is_reduced { logits.rows.count * size_of::<f32>() } else { 0 }))
+    Ok(recipe.scratch(
+        FACTORS_BYTES + if is_reduced { logits.rows.count.min(MAX_BLOCKS) * size_of::<f32>() } else { 0 },
+    ))
 }

@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 use kernary_core::Refusal;
-use kernary_core::backend::{KernelDef, Problem};
-use kernary_core::ops::{swiglu, swiglu_backward};
+use kernary_core::backend::{KernelDef, Problem, Slot};
+use kernary_core::ops::{Approximate, geglu, geglu_backward, swiglu, swiglu_backward};
 
 use super::Matrix;
 use super::elementwise::{self, Deal, Grid};
@@ -20,7 +20,22 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
             use swiglu_backward::*;
             gpu.kernel("swiglu_backward/vector", &OP, &[GATE, UP, DY, DGATE, DUP], |_, p| choose(p, "silu"))
         },
+        {
+            use geglu::*;
+            gpu.kernel("geglu/vector", &OP, &[GATE, UP, Y, APPROXIMATE], |_, p| {
+                choose(p, gelu(p, APPROXIMATE))
+            })
+        },
+        {
+            use geglu_backward::*;
+            let slots = &[GATE, UP, DY, DGATE, DUP, APPROXIMATE];
+            gpu.kernel("geglu_backward/vector", &OP, slots, |_, p| choose(p, gelu(p, APPROXIMATE)))
+        },
     ]
+}
+
+fn gelu(p: &Problem, approximate: Slot) -> &'static str {
+    if Approximate::of(p, approximate) == Approximate::Tanh { "gelu_tanh" } else { "gelu" }
 }
 
 const OPERANDS: [&str; 6] = ["gate", "up", "dy", "y", "dgate", "dup"];
@@ -33,10 +48,7 @@ struct Params {
 }
 
 fn choose(p: &Problem, activation: &'static str) -> Result<Recipe, Refusal> {
-    let mut operands = [None; OPERANDS.len()];
-    for (operand, name) in operands.iter_mut().zip(OPERANDS) {
-        *operand = Matrix::optional(p, p.op().slot(name))?;
-    }
+    let operands = Matrix::each(p, OPERANDS.map(|name| p.op().slot(name)))?;
     let present: Vec<_> = operands.into_iter().flatten().collect();
     let deal = Deal::joining_rows(&present);
     let source = (deal.define(Source::new(&[elementwise::HEADER, source_file!("gated.cu")])))

@@ -2,14 +2,16 @@
 
 use bytemuck::{Pod, Zeroable};
 use kernary_core::backend::{KernelDef, Problem};
-use kernary_core::ops::gemm::{A, ALPHA, B, BETA, C, OP};
+use kernary_core::ops::gemm::{A, ALPHA, B, BETA, C, DEVICE_ALPHA, OP, SCRATCH_LIMIT};
 
 use crate::{Gpu, Launch, Recipe, Source, source_file};
 
 const TILE: usize = 64;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
-    vec![gpu.kernel("gemm/tiled", &OP, &[A, B, C, ALPHA, BETA], |_, p| Ok(choose(p)))]
+    vec![gpu.kernel("gemm/tiled", &OP, &[A, B, C, ALPHA, BETA, DEVICE_ALPHA, SCRATCH_LIMIT], |_, p| {
+        Ok(choose(p))
+    })]
 }
 
 #[repr(C)]
@@ -17,6 +19,7 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
 struct Params {
     /// The address, row stride and column stride of A, of B transposed, and of C.
     matrices: [[u64; 3]; 3],
+    device_alpha: u64,
     m: u64,
     n: u64,
     k: u64,
@@ -34,6 +37,7 @@ fn choose(p: &Problem) -> Recipe {
     Recipe::of(source, &[Launch::new("gemm", m.div_ceil(TILE) * n.div_ceil(TILE), 256)], move |args| Params {
         matrices: matrices
             .map(|(slot, row_stride, column_stride)| [args.address(slot), row_stride, column_stride]),
+        device_alpha: args.address(DEVICE_ALPHA),
         m: m as u64,
         n: n as u64,
         k: k as u64,

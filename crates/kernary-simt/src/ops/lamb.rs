@@ -34,6 +34,8 @@ const SLOTS: &[Slot] = &[
     ADAPT_ONLY_WITH_DECAY,
     NO_GRAD_AVERAGING,
     SKIP_NON_FINITE,
+    STOCHASTIC_ROUNDING,
+    SEED,
 ];
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
@@ -42,7 +44,7 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
 
 fn choose(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
     p.require_contiguous(&[TRUST_RATIOS])?;
-    let step = Step::new(arch, p, [PARAMS, M, V, GRADS, COPIES], source_file!("lamb.cu"))?;
+    let step = Step::new(arch, p, source_file!("lamb.cu"))?;
     let launches = |batch: &Batch| {
         [("lamb_moments", batch.chunks), ("lamb_ratios", batch.tensors.len()), ("lamb_update", batch.chunks)]
             .map(|(entry, blocks)| Launch::new(entry, blocks, THREADS))
@@ -50,38 +52,24 @@ fn choose(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
     // The batches run one after another, so they share the room for two sums a chunk.
     let chunks = step.batches.iter().map(|batch| batch.chunks).max().unwrap_or(0);
     let ratios_at = chunks.saturating_mul(2 * size_of::<f32>()).saturating_add(STEP_BYTES);
-    let [keeps_ratios, eps_inside, no_averaging, skips] =
-        [TRUST_RATIOS, EPS_INSIDE_SQRT, NO_GRAD_AVERAGING, SKIP_NON_FINITE].map(|slot| p.has(slot));
+    let [keeps_ratios, eps_inside, no_averaging] =
+        [TRUST_RATIOS, EPS_INSIDE_SQRT, NO_GRAD_AVERAGING].map(|slot| p.has(slot));
     let adapts = !p.has(ADAPT_ONLY_WITH_DECAY) || p.has(WEIGHT_DECAY);
     let bias_correction = p.integer(BIAS_CORRECTION) as u32;
-    let recipe = step.recipe(launches, move |args, first| {
-        let betas = [BETA1, BETA2].map(|slot| args.frame.scalar(slot));
+    let recipe = step.recipe(launches, move |args, head| {
         let ratios = if keeps_ratios { args.address(TRUST_RATIOS) } else { args.scratch(ratios_at) };
         Head {
-            step: args.scratch(0),
             partials: args.scratch(STEP_BYTES),
-            ratios: ratios + (first * size_of::<f32>()) as u64,
-            steps_taken: args.address(STEP),
-            grad_norm: args.address(GRAD_NORM),
-            lr_factor: args.address(LR_FACTOR),
-            loss_scale_factor: args.address(LOSS_SCALE_FACTOR),
-            log_betas: betas.map(f64::ln),
-            lr: args.scalar(LR),
-            loss_scale: args.scalar(LOSS_SCALE),
-            max_grad_norm: args.scalar(MAX_GRAD_NORM),
+            ratios: ratios + u64::from(head.first_tensor) * size_of::<f32>() as u64,
             clip_eps: args.scalar(CLIP_EPS),
-            betas: betas.map(|beta| beta as f32),
-            grad_share: if no_averaging { 1.0 } else { (1.0 - betas[0]) as f32 },
-            square_share: (1.0 - betas[1]) as f32,
-            eps_inside: if eps_inside { args.scalar(EPS) } else { 0.0 },
-            eps_outside: if eps_inside { 0.0 } else { args.scalar(EPS) },
-            weight_decay: args.scalar(WEIGHT_DECAY),
+            grad_share: if no_averaging { 1.0 } else { head.grad_share },
+            eps_inside: if eps_inside { head.eps_outside } else { 0.0 },
+            eps_outside: if eps_inside { 0.0 } else { head.eps_outside },
             min_trust: args.scalar(MIN_TRUST),
             max_trust: args.scalar(MAX_TRUST),
             bias_correction,
             adapts: adapts.into(),
-            skips_non_finite: skips.into(),
-            tensors: 0,
+            ..head
         }
     });
     Ok(recipe.scratch(ratios_at.saturating_add(p.operands(PARAMS).len() * size_of::<f32>())))

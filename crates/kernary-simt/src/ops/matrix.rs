@@ -23,6 +23,15 @@ impl Matrix {
         slot.into().filter(|&slot| p.has(slot)).map(|slot| Self::of(p, slot)).transpose()
     }
 
+    /// [`optional`](Self::optional) for several slots.
+    pub fn each<const N: usize>(p: &Problem, slots: [Option<Slot>; N]) -> Result<[Option<Self>; N], Refusal> {
+        let mut matrices = [None; N];
+        for (matrix, slot) in matrices.iter_mut().zip(slots) {
+            *matrix = Self::optional(p, slot)?;
+        }
+        Ok(matrices)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.rows.count == 0 || self.rows.width == 0
     }

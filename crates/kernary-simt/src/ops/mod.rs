@@ -1,7 +1,10 @@
 //! The host side of each kernel file.
 
+mod adamw;
+mod cluster;
 mod copy;
 mod cross_entropy;
+mod divergence;
 mod elementwise;
 mod embedding;
 mod fp6;
@@ -9,11 +12,15 @@ pub mod fp6_gemm;
 mod gated;
 mod gemm;
 mod grad_norm;
+mod group_norm;
+mod kept_rows;
 mod lamb;
 mod matrix;
 mod norm;
 mod optimizer;
+mod rope;
 mod row_share;
+mod softmax;
 mod tensor_list;
 
 use kernary_core::backend::KernelDef;
@@ -25,14 +32,20 @@ use crate::Gpu;
 pub fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     let families = [
         norm::kernels,
+        group_norm::kernels,
         gated::kernels,
+        rope::kernels,
+        softmax::kernels,
         cross_entropy::kernels,
+        divergence::kernels,
         lamb::kernels,
+        adamw::kernels,
         grad_norm::kernels,
         fp6::kernels,
         fp6_gemm::kernels,
         gemm::kernels,
         embedding::kernels,
+        kept_rows::kernels,
         copy::kernels,
     ];
     families.into_iter().flat_map(|family| family(gpu)).collect()

@@ -1,12 +1,14 @@
 //! The host side of `optimizer.h`.
 
 use bytemuck::{Pod, Zeroable};
-use kernary_core::Refusal;
 use kernary_core::backend::{Problem, Slot};
+use kernary_core::{DType, Refusal};
 
 use super::tensor_list::{self, Batch};
 use crate::{Arch, Args, Launch, Recipe, Source, SourceFile, source_file};
 
+/// Elements for each block. On an H200, `lamb bert-large` takes 3110 µs with 4096 and 3151 µs with 8192.
+const CHUNK: usize = 4096;
 /// Scratch starts with the header's `Step`.
 pub(super) const STEP_BYTES: usize = 32;
 
@@ -37,14 +39,18 @@ pub(super) struct Head {
     pub bias_correction: u32,
     pub adapts: u32,
     pub skips_non_finite: u32,
-    pub tensors: u64,
+    pub seed: i64,
+    pub first_tensor: u32,
+    pub tensors: u32,
 }
+
+/// The lists of tensors, in the order of the header's `Entry`.
+const LISTS: [&str; 6] = ["params", "m", "v", "max_v", "grads", "copies"];
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Entry {
-    /// In the order of [`Lists`].
-    addresses: [u64; 5],
+    addresses: [u64; LISTS.len()],
     count: u64,
     first_chunk: u32,
     grad_type: u8,
@@ -53,39 +59,53 @@ struct Entry {
     is_aligned: u16,
 }
 
-/// An optimizer's slots for parameters, first moments, second moments, gradients and copies.
-pub(super) type Lists = [Slot; 5];
-
-/// An optimizer step cut into launches that each take a table of tensors.
+/// An optimizer step cut into launches that each take a table of tensors. The optimizers name their slots alike.
 pub(super) struct Step<'a> {
     problem: &'a Problem,
-    lists: Lists,
+    lists: [Option<Slot>; LISTS.len()],
     source: Source,
     capacity: usize,
     pub batches: Vec<Batch>,
 }
 
+fn shared_slot(p: &Problem, name: &str) -> Slot {
+    p.op().slot(name).expect("every optimizer has this slot")
+}
+
 impl<'a> Step<'a> {
-    pub fn new(arch: &Arch, problem: &'a Problem, lists: Lists, file: SourceFile) -> Result<Self, Refusal> {
-        problem.require_contiguous(&lists)?;
-        let params = problem.operands(lists[0]);
+    pub fn new(arch: &Arch, p: &'a Problem, file: SourceFile) -> Result<Self, Refusal> {
+        let lists = LISTS.map(|name| p.op().slot(name));
+        p.require_contiguous(&lists.into_iter().flatten().collect::<Vec<_>>())?;
+        let params = p.operands(shared_slot(p, "params"));
+        let dtype = params.first().map_or(DType::F32, |param| param.layout.dtype());
         let capacity = tensor_list::capacity::<Head, Entry>(arch, params.len());
-        let chunk = 4096;
+        let has = |name| p.op().slot(name).is_some_and(|slot| p.has(slot));
         let source = Source::new(&[tensor_list::HEADER, source_file!("optimizer.h"), file])
-            .number("CHUNK", chunk)
-            .number("AHEAD", 2)
+            .dtype("STATE_T", dtype)
+            .flag("HAS_MAX_V", has("max_v"))
+            .flag("MAXIMIZES", has("maximize"))
+            .flag("STOCHASTIC", has("stochastic_rounding"))
+            .number("CHUNK", CHUNK)
+            // The same bytes in flight for either dtype. On an H200, `adamw.bf16 bert-large` takes 1289 µs with 2, 1184 with 4.
+            .number("AHEAD", 8 / dtype.size())
             .number("BLOCKS", 4);
-        Ok(Self { problem, lists, source, capacity, batches: tensor_list::batches(params, capacity, chunk) })
+        Ok(Self {
+            problem: p,
+            lists,
+            source,
+            capacity,
+            batches: tensor_list::batches(params, capacity, CHUNK),
+        })
     }
 
     fn table(&self, batch: &Batch) -> Vec<Entry> {
         let entry = |(index, &first_chunk): (usize, &u32)| {
             let operands = self
                 .lists
-                .map(|slot| self.problem.operands(slot).get(index).filter(|o| !o.layout.is_empty()));
-            let [param, _, _, grad, copy] = operands;
+                .map(|slot| self.problem.operands(slot?).get(index).filter(|o| !o.layout.is_empty()));
+            let [param, .., grad, copy] = operands;
             Entry {
-                addresses: [0; 5],
+                addresses: [0; LISTS.len()],
                 count: param.map_or(0, |param| param.layout.len() as u64),
                 first_chunk,
                 grad_type: grad.map_or(0, tensor_list::type_code),
@@ -96,27 +116,51 @@ impl<'a> Step<'a> {
         batch.tensors.clone().zip(&batch.first_chunks).map(entry).collect()
     }
 
-    /// `begin_step`, then `launches` of each batch. `head` also gets the position of the batch's first tensor.
+    /// What every optimizer sets alike.
+    fn shared_head(&self) -> impl Fn(&Args<'_>) -> Head + Copy + Send + Sync + use<> {
+        let slot = |name| shared_slot(self.problem, name);
+        let [step, grad_norm, lr_factor, loss_scale_factor] =
+            ["step", "grad_norm", "lr_factor", "loss_scale_factor"].map(slot);
+        let [lr, loss_scale, max_grad_norm, eps, weight_decay] =
+            ["lr", "loss_scale", "max_grad_norm", "eps", "weight_decay"].map(slot);
+        let betas = ["beta1", "beta2"].map(slot);
+        let (skips, seed) = (self.problem.has(slot("skip_non_finite")), self.problem.integer(slot("seed")));
+        move |args| {
+            let betas = betas.map(|slot| args.frame.scalar(slot));
+            Head {
+                step: args.scratch(0),
+                steps_taken: args.address(step),
+                grad_norm: args.address(grad_norm),
+                lr_factor: args.address(lr_factor),
+                loss_scale_factor: args.address(loss_scale_factor),
+                log_betas: betas.map(f64::ln),
+                lr: args.scalar(lr),
+                loss_scale: args.scalar(loss_scale),
+                max_grad_norm: args.scalar(max_grad_norm),
+                betas: betas.map(|beta| beta as f32),
+                grad_share: (1.0 - betas[0]) as f32,
+                square_share: (1.0 - betas[1]) as f32,
+                eps_outside: args.scalar(eps),
+                weight_decay: args.scalar(weight_decay),
+                skips_non_finite: skips.into(),
+                seed,
+                ..Head::zeroed()
+            }
+        }
+    }
+
+    /// `begin_step`, then `launches` of each batch. `complete` adds the optimizer's own settings to a head.
     pub fn recipe<const N: usize>(
         &self,
         launches: impl Fn(&Batch) -> [Launch; N],
-        head: impl Fn(&Args<'_>, usize) -> Head + Copy + Send + Sync + 'static,
+        complete: impl Fn(&Args<'_>, Head) -> Head + Copy + Send + Sync + 'static,
     ) -> Recipe {
-        let (source, lists) = (|| self.source.clone(), self.lists);
-        let begin = [Launch::new("begin_step", 1, 1)];
-        let start = Recipe::default().then_with_table(
-            source(),
-            &begin,
-            self.capacity,
-            move |a| head(a, 0),
-            |_| Vec::<Entry>::new(),
-        );
-        self.batches.iter().fold(start, |recipe, batch| {
-            let (table, first, tensors) =
-                (self.table(batch), batch.tensors.start, batch.tensors.len() as u64);
-            let head = move |args: &Args<'_>| Head { tensors, ..head(args, first) };
-            recipe.then_with_table(source(), &launches(batch), self.capacity, head, move |args| {
-                let lists = lists.map(|slot| args.frame.list(slot));
+        let (shared, lists) = (self.shared_head(), self.lists);
+        let add = |recipe: Recipe, launches: &[Launch], first: usize, table: Vec<Entry>| {
+            let (first_tensor, tensors) = (first as u32, table.len() as u32);
+            let head = move |args: &Args<'_>| complete(args, Head { first_tensor, tensors, ..shared(args) });
+            recipe.then_with_table(self.source.clone(), launches, self.capacity, head, move |args| {
+                let lists = lists.map(|slot| slot.map_or(&[][..], |slot| args.frame.list(slot)));
                 let addresses =
                     |index: usize| lists.map(|list| list.get(index).map_or(0, |mem| mem.address()));
                 (first..)
@@ -124,6 +168,10 @@ impl<'a> Step<'a> {
                     .map(|(index, entry)| Entry { addresses: addresses(index), ..*entry })
                     .collect()
             })
+        };
+        let start = add(Recipe::default(), &[Launch::new("begin_step", 1, 1)], 0, Vec::new());
+        (self.batches.iter()).fold(start, |recipe, batch| {
+            add(recipe, &launches(batch), batch.tensors.start, self.table(batch))
         })
     }
 }

@@ -10,7 +10,8 @@ use crate::{Arch, SourceFile, source_file};
 pub(super) const HEADER: SourceFile = source_file!("tensor_list.h");
 pub(super) const THREADS: usize = 256;
 const VEC: usize = 4;
-/// Every driver takes this many bytes of parameters, and launches them sooner than a larger table.
+/// Every driver takes this many bytes of parameters, so short lists do not pay for copying a large table. Long ones
+/// gain from it: on an H200, `lamb 2000x4096` takes 299 µs with tables of this size and 121 µs with 32 KB.
 const SMALL_PARAMETER_BYTES: usize = 4096;
 
 /// The tensors of one launch.

@@ -32,7 +32,7 @@ const RESIDUALS: Shapes =
     Shapes { forms: &["{rows}x{cols}"], accelerator: &[&["16384x4096"]], cpu: &[&["2048x4096"]] };
 const IMAGES: Shapes = Shapes {
     forms: &["{samples}x{channels}x{pixels}x{groups}"],
-    accelerator: &[&["32x512x4096x32", "64x320x1024x32"]],
+    accelerator: &[&["32x512x4096x32", "64x320x1024x32", "256x320x1024x32"]],
     cpu: &[&["4x512x4096x32", "16x320x1024x32"]],
 };
 

@@ -1,0 +1,46 @@
+//! AdamW.
+
+use kernary_core::Refusal;
+use kernary_core::backend::{KernelDef, Problem, Slot};
+use kernary_core::ops::BiasCorrection;
+use kernary_core::ops::adamw::*;
+
+use super::optimizer::{Head, STEP_BYTES, Step};
+use super::tensor_list::THREADS;
+use crate::{Arch, Gpu, Launch, Recipe, source_file};
+
+const SLOTS: &[Slot] = &[
+    PARAMS,
+    GRADS,
+    M,
+    V,
+    STEP,
+    COPIES,
+    MAX_V,
+    GRAD_NORM,
+    LR_FACTOR,
+    LOSS_SCALE_FACTOR,
+    LR,
+    BETA1,
+    BETA2,
+    EPS,
+    WEIGHT_DECAY,
+    LOSS_SCALE,
+    MAX_GRAD_NORM,
+    MAXIMIZE,
+    SKIP_NON_FINITE,
+    STOCHASTIC_ROUNDING,
+    SEED,
+];
+
+pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
+    vec![gpu.kernel("adamw/one_pass", &OP, SLOTS, choose)]
+}
+
+fn choose(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
+    let recipe = Step::new(arch, p, source_file!("adamw.cu"))?.recipe(
+        |batch| [Launch::new("adamw", batch.chunks, THREADS)],
+        |_, head| Head { clip_eps: CLIP_EPS as f32, bias_correction: BiasCorrection::Moments as u32, ..head },
+    );
+    Ok(recipe.scratch(STEP_BYTES))
+}

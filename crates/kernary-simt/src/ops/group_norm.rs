@@ -1,0 +1,126 @@
+//! GroupNorm, forward and backward.
+
+use bytemuck::{Pod, Zeroable};
+use kernary_core::Refusal;
+use kernary_core::backend::{KernelDef, MAX_ALIGNMENT, Problem, Slot};
+use kernary_core::ops::{group_norm as forward, group_norm_backward as backward};
+
+use super::cluster::{self, Cluster};
+use super::matrix::vector_len;
+use crate::{Arch, Gpu, Launch, Recipe, Source, source_file};
+
+/// Vectors of a piece for each thread. On an H200, `group_norm.fwd 32x512x4096x32` takes 74 µs with 8, 81 with 4.
+const THREAD_VECTORS: usize = 8;
+
+pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
+    let kernel =
+        |name, op, slots, on_chip| gpu.kernel(name, op, slots, move |arch, p| choose(arch, p, on_chip));
+    let forward_slots: &[Slot] = {
+        use forward::*;
+        &[X, Y, WEIGHT, BIAS, GROUPS, EPS]
+    };
+    let backward_slots: &[Slot] = {
+        use backward::*;
+        &[X, DY, DX, WEIGHT, DWEIGHT, DBIAS, GROUPS, EPS]
+    };
+    vec![
+        kernel("group_norm/on_chip", &forward::OP, forward_slots, true),
+        kernel("group_norm/streamed", &forward::OP, forward_slots, false),
+        kernel("group_norm_backward/on_chip", &backward::OP, backward_slots, true),
+        kernel("group_norm_backward/streamed", &backward::OP, backward_slots, false),
+    ]
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Params {
+    /// x, dy and the output.
+    data: [u64; 3],
+    /// The weight, the bias and their gradients.
+    per_channel: [u64; 4],
+    partials: u64,
+    shifts: u64,
+    samples: u64,
+    groups: u64,
+    channels: u32,
+    channel_vectors: u32,
+    cuts: u32,
+    piece_vectors: u32,
+    block_pieces: u32,
+    eps: f32,
+}
+
+fn choose(arch: &Arch, p: &Problem, on_chip: bool) -> Result<Recipe, Refusal> {
+    let slot = |name| p.op().slot(name);
+    let [x, groups, eps] = ["x", "groups", "eps"].map(|name| slot(name).expect("both passes have this slot"));
+    let data = [Some(x), slot("dy"), slot("y").or(slot("dx"))];
+    let per_channel = ["weight", "bias", "dweight", "dbias"].map(slot);
+    p.require_contiguous(&data.into_iter().chain(per_channel).flatten().collect::<Vec<_>>())?;
+
+    let (layout, groups, is_backward) = (p.layout(x), p.integer(groups) as usize, data[1].is_some());
+    let (size, all_channels) = (layout.dtype().size(), layout.shape()[1]);
+    // With nothing to normalize, only the sums over no samples remain.
+    let (samples, channels, spatial) = match layout.is_empty() {
+        true => (0, 1, MAX_ALIGNMENT),
+        false => (layout.shape()[0], all_channels / groups, layout.shape()[2..].iter().product()),
+    };
+    let vec = vector_len(MAX_ALIGNMENT / size, |len| {
+        spatial.is_multiple_of(len)
+            && data.iter().flatten().all(|&slot| p.operands(slot)[0].alignment >= len * size)
+    });
+    let channel_vectors = spatial / vec;
+
+    let piece_vectors = channel_vectors.div_ceil(channel_vectors.div_ceil(THREAD_VECTORS * arch.wave));
+    let cuts = channel_vectors.div_ceil(piece_vectors);
+    let team = piece_vectors.div_ceil(THREAD_VECTORS).next_power_of_two().min(arch.wave);
+    let block_pieces = |blocks: usize| (channels * cuts).div_ceil(blocks);
+    let mut cluster = match on_chip {
+        false => Cluster::streamed(arch, channels * spatial)?,
+        true if vec * size < MAX_ALIGNMENT => {
+            return Err(Refusal::new(format!(
+                "needs every channel to start at a multiple of {MAX_ALIGNMENT} bytes"
+            )));
+        }
+        true => {
+            let piece_bytes = piece_vectors * MAX_ALIGNMENT * (1 + usize::from(is_backward));
+            // On that shape the backward pass takes 120 µs in shares of 32 KiB and 134 in shares of 64.
+            let split_bytes = if is_backward { 32 << 10 } else { usize::MAX };
+            Cluster::on_chip(arch, split_bytes, |blocks| block_pieces(blocks).saturating_mul(piece_bytes))?
+        }
+    };
+
+    let block_pieces = block_pieces(cluster.blocks);
+    cluster.threads = (block_pieces * team).next_multiple_of(arch.wave).min(512);
+    let mut source = (cluster
+        .define(Source::new(&[cluster::HEADER, source_file!("group_norm.cu")]), !is_backward))
+    .dtype("T", layout.dtype())
+    .number("VEC", vec)
+    .number("TEAM_THREADS", team)
+    .flag("ONE_PIECE_EACH", block_pieces * team <= cluster.threads)
+    .flag("BACKWARD", is_backward);
+    for (name, slot) in ["WEIGHT_T", "BIAS_T", "DWEIGHT_T", "DBIAS_T"].into_iter().zip(per_channel) {
+        source = source.dtype(name, slot.and_then(|slot| p.dtype(slot)).unwrap_or(layout.dtype()));
+    }
+    let summed_channels =
+        if per_channel[2..].iter().flatten().any(|&slot| p.has(slot)) { all_channels } else { 0 };
+    let launches =
+        [cluster.launch("group_norm", samples * groups), Launch::new("sum_channels", summed_channels, 128)];
+    let pair = 2 * size_of::<f32>();
+    let partials_bytes = (samples * summed_channels * cuts).saturating_mul(pair);
+    let shifts_bytes = launches[0].blocks.saturating_mul(pair * summed_channels.min(1));
+    let recipe = Recipe::of(source, &launches, move |args| Params {
+        data: data.map(|slot| args.address(slot)),
+        per_channel: per_channel.map(|slot| args.address(slot)),
+        partials: args.scratch(0),
+        shifts: args.scratch(partials_bytes),
+        samples: samples as u64,
+        groups: groups as u64,
+        channels: channels as u32,
+        channel_vectors: channel_vectors as u32,
+        cuts: cuts as u32,
+        piece_vectors: piece_vectors as u32,
+        block_pieces: block_pieces as u32,
+        eps: args.scalar(eps),
+    });
+    Ok(recipe.scratch(partials_bytes.saturating_add(shifts_bytes)))
+}

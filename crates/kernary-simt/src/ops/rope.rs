@@ -1,0 +1,147 @@
+//! Rotary position embedding.
+
+use bytemuck::{Pod, Zeroable};
+use kernary_core::Refusal;
+use kernary_core::backend::{KernelDef, MAX_ALIGNMENT, Operand, Problem, Slot};
+use kernary_core::ops::rope::*;
+
+use super::matrix::vector_len;
+use crate::{Gpu, Launch, Recipe, Source, source_file};
+
+const THREADS: usize = 256;
+/// Heads for each thread. On an H200, `rope.interleaved.fwd` takes 180 µs with 2, 190 with 4 and 185 with 8.
+const RUN_HEADS: usize = 2;
+
+pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
+    let slots = &[Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN, INTERLEAVED, BACKWARD];
+    vec![gpu.kernel("rope/vector", &OP, slots, |_, p| choose(p))]
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+struct Heads {
+    /// These two are of the input and then the output.
+    addresses: [u64; 2],
+    strides: [[u64; 3]; 2],
+    count: u64,
+    copied_units: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Table {
+    data: u64,
+    strides: [u64; 2],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Params {
+    tensors: [Heads; 2],
+    tables: [Table; 2],
+    units: u64,
+    turned_units: u64,
+    q_runs: u64,
+    runs: u64,
+    positions: u64,
+    batches: u64,
+    pairs: u64,
+    unit_step: u64,
+    partner: u64,
+    heads_are_inner: u32,
+    direction: f32,
+}
+
+/// The strides of the first `N` dimensions, with 0 for one of size 1, which makes a table broadcast.
+fn outer_strides<const N: usize>(operand: Operand) -> [u64; N] {
+    let layout = operand.layout;
+    std::array::from_fn(|dim| if layout.shape()[dim] == 1 { 0 } else { layout.strides()[dim] as u64 })
+}
+
+fn is_aligned<const N: usize>(operand: Operand, len: usize) -> bool {
+    let starts = operand.alignment >= (len * operand.layout.dtype().size()).min(MAX_ALIGNMENT);
+    starts && outer_strides::<N>(operand).iter().all(|stride| stride.is_multiple_of(len as u64))
+}
+
+fn choose(p: &Problem) -> Result<Recipe, Refusal> {
+    for &slot in OP.slots() {
+        let is_spread = |o: &&Operand| {
+            !o.layout.is_empty()
+                && o.layout.shape().last() > Some(&1)
+                && o.layout.strides().last() != Some(&1)
+        };
+        if let Some(Operand { layout, .. }) = p.operands(slot).iter().find(is_spread) {
+            return Err(Refusal::new(format!(
+                "needs the last dimension of {slot} to be dense, got {layout}; copy it first"
+            )));
+        }
+    }
+    let operand = |slot: Slot| p.operands(slot)[0];
+    let tensors = [[Q, Q_OUT, Q_IN_PLACE], [K, K_OUT, K_IN_PLACE]].map(|[input, output, both]| {
+        [[input, output], [both, both]].into_iter().find(|[input, _]| p.has(*input))
+    });
+    let q = operand(tensors[0].expect("the op requires queries")[0]);
+    let (&[batches, _, positions, dim], &[_, _, pairs]) = (q.layout.shape(), p.layout(COS).shape()) else {
+        unreachable!("the op requires these ranks")
+    };
+
+    // A vector of `width` lanes holds as many pairs as lanes, or half as many if they are neighbours.
+    let (is_interleaved, passed) = (p.has(INTERLEAVED), dim - 2 * pairs);
+    let pairs_in = |width: usize| if is_interleaved { width.div_ceil(2) } else { width };
+    let width = vector_len(MAX_ALIGNMENT / q.layout.dtype().size(), |width| {
+        let data = tensors.iter().flatten().flatten().all(|&slot| is_aligned::<3>(operand(slot), width));
+        let tables = [COS, SIN].into_iter().all(|slot| is_aligned::<2>(operand(slot), pairs_in(width)));
+        data && tables && pairs.is_multiple_of(pairs_in(width)) && passed.is_multiple_of(width)
+    });
+    let heads = tensors.map(|slots| {
+        slots.map_or(Heads::default(), |[input, output]| Heads {
+            addresses: [0; 2],
+            strides: [input, output].map(|slot| outer_strides(operand(slot))),
+            count: p.layout(input).shape()[1] as u64,
+            copied_units: if input == output { 0 } else { (passed / width) as u64 },
+        })
+    });
+
+    let [q_runs, k_runs] = heads.map(|heads| heads.count.div_ceil(RUN_HEADS as u64));
+    let turned_units = (pairs / pairs_in(width)) as u64;
+    let units = turned_units + heads[0].copied_units.max(heads[1].copied_units);
+    let threads = ((q_runs + k_runs) * units).saturating_mul((batches * positions) as u64);
+    let params = Params {
+        tensors: heads,
+        tables: [COS, SIN].map(|slot| Table { data: 0, strides: outer_strides(operand(slot)) }),
+        units,
+        turned_units,
+        q_runs,
+        runs: q_runs + k_runs,
+        positions: positions as u64,
+        batches: batches as u64,
+        pairs: pairs as u64,
+        unit_step: (pairs_in(width) * (1 + usize::from(is_interleaved))) as u64,
+        partner: if is_interleaved { 1 } else { pairs as u64 },
+        heads_are_inner: (q.layout.strides()[1] < q.layout.strides()[2]).into(),
+        direction: if p.has(BACKWARD) { -1.0 } else { 1.0 },
+    };
+    let source = Source::new(&[source_file!("rope.cu")])
+        .dtype("T", q.layout.dtype())
+        .dtype("TABLE_T", p.layout(COS).dtype())
+        .number("THREADS", THREADS)
+        .number("HEADS", RUN_HEADS)
+        .number("PAIRS", pairs_in(width))
+        .flag("JOINED", is_interleaved && width > 1);
+    Ok(Recipe::of(
+        source,
+        &[Launch::new("rope", threads.div_ceil(THREADS as u64) as usize, THREADS)],
+        move |args| {
+            let mut params = params;
+            for (heads, slots) in params.tensors.iter_mut().zip(tensors) {
+                heads.addresses = slots.map_or([0; 2], |slots| slots.map(|slot| args.address(slot)));
+            }
+            params
+                .tables
+                .iter_mut()
+                .zip([COS, SIN])
+                .for_each(|(table, slot)| table.data = args.address(slot));
+            params
+        },
+    ))
+}
