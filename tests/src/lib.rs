@@ -18,3 +18,7 @@
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/optimizers.md")]
 mod optimizers {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+mod readme {}
