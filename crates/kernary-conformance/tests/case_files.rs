@@ -279,3 +279,16 @@ fn any_op_can_be_written_by_its_slots() {
     check(r#"{"op": "embedding"}"#, &lookup, "FAILED", "`indices` holds 1");
     check(r#"{"op": "embedding", "fault": "another"}"#, &lookup, "FAILED", "does not raise it");
 }
+
+#[test]
+fn pythons_non_finite_numbers_are_read_beside_the_same_words_in_a_note() {
+    let tensors: [Tensor<'_>; 3] =
+        [("c/in/x", &[1, 1], &[2.0]), ("c/in/target", &[1], &[0.0]), ("c/out/y", &[], &[0.0])];
+    for note in ["NaN", r#"a \"NaN\" or -Infinity"#, r"Infinity\\"] {
+        let options =
+            |softcap| format!(r#"{{"note": "{note}", "op": "cross_entropy", "softcap": {softcap}}}"#);
+        assert_eq!(replay_bytes(&file(&[("c", &options("Infinity"))], &tensors)).unwrap().passed(), 1);
+        check(&options("NaN"), &tensors, "FAILED", "`softcap` is NaN");
+        check(&options("-Infinity"), &tensors, "FAILED", "`softcap` is -inf");
+    }
+}

@@ -42,11 +42,8 @@ pub(super) struct Options(pub(super) Map<String, Value>);
 
 impl Options {
     pub(super) fn parse(json: &str) -> Step<Self> {
-        // Python writes these three for numbers that JSON lacks.
-        let quoted =
-            || json.replace("-Infinity", "\"-inf\"").replace("Infinity", "\"inf\"").replace("NaN", "\"nan\"");
-        let parsed =
-            serde_json::from_str(json).or_else(|error| serde_json::from_str(&quoted()).or(Err(error)));
+        let parsed = serde_json::from_str(json)
+            .or_else(|error| serde_json::from_str(&quote_non_finite(json)).or(Err(error)));
         parsed.map(Self).map_err(|error| failed(format!("its metadata must be a JSON object: {error}")))
     }
 
@@ -102,6 +99,25 @@ impl Options {
         let unknown = self.0.keys().find(|name| !REMARKS.contains(&name.as_str()));
         unknown.map_or(Ok(()), |name| Err(unsupported(format!("option `{name}` is unknown"))))
     }
+}
+
+/// Python writes bare words for the numbers that JSON lacks. This makes strings of them, except within a string.
+fn quote_non_finite(json: &str) -> String {
+    let (mut quoted, mut in_string) = (String::new(), false);
+    for piece in json.split_inclusive('"') {
+        if in_string {
+            quoted += piece;
+            let backslashes = piece.bytes().rev().skip(1).take_while(|&byte| byte == b'\\').count();
+            in_string = backslashes % 2 == 1;
+        } else {
+            quoted += &piece
+                .replace("-Infinity", "\"-inf\"")
+                .replace("Infinity", "\"inf\"")
+                .replace("NaN", "\"nan\"");
+            in_string = true;
+        }
+    }
+    quoted
 }
 
 pub(super) fn number(value: &Value) -> Option<f64> {
