@@ -18,6 +18,14 @@ fn edited(file: &[u8], key: &str, from: &str, to: &str) -> Vec<u8> {
     safetensors::serialize(SafeTensors::deserialize(file).unwrap().tensors(), Some(notes)).unwrap()
 }
 
+fn with_count(file: &[u8], name: &str, count: i64) -> Vec<u8> {
+    let (header_bytes, header) = SafeTensors::read_metadata(file).unwrap();
+    let mut file = file.to_vec();
+    file[8 + header_bytes + header.info(name).unwrap().data_offsets.0..][..8]
+        .copy_from_slice(&count.to_le_bytes());
+    file
+}
+
 /// The file holds two steps at the start of the run that `presets_match_their_peers` checks.
 #[test]
 fn version_1_still_opens() {
@@ -51,6 +59,8 @@ fn a_bad_file_is_named_and_changes_nothing() {
         (edited(&good, "settings", "{", r#"{"stochastic_rounding":1,"#), "needs `pure_bf16`"),
         (edited(&good, "settings", "{", &"[".repeat(100_000)), "`settings`"),
         (edited(&good, "settings", "[0,0,1", "[0,1,1"), "parameter 1 in group 1"),
+        (with_count(&good, "step.1", -1), "`step.1` is -1"),
+        (with_count(&good, "step.0", i64::MAX), "`step.0` is 9223372036854775807"),
         ([&good[..], &[0]].concat(), "damaged"),
         (b"version https://git-lfs".to_vec(), "not a safetensors file"),
         ([&2u64.to_le_bytes()[..], b"{}"].concat(), "`format` is missing"),

@@ -151,12 +151,28 @@ impl<'p> StateFile<'p> {
         let mut data =
             bytemuck::try_zeroed_vec(bytes).map_err(|()| Error::out_of_memory("the host", bytes))?;
         (&self.file).read_exact(&mut data).map_err(|error| self.error(error))?;
+        for ((name, view), range) in tensors.iter().zip(&ranges) {
+            if view.layout().dtype() == DType::I64 {
+                self.check_counts(name, &data[range.clone()])?;
+            }
+        }
         for ((_, view), range) in tensors.into_iter().zip(ranges) {
             let layout = view.layout();
             swap_if_big_endian(&mut data[range.clone()], layout.dtype());
             device.write(view.reinterpret(0, as_bytes(layout)?)?, &data[range])?;
         }
         Ok(())
+    }
+
+    /// The integers of a state are step counts. The next step after a negative or full one would be NaN.
+    fn check_counts(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let mut counts = bytes.chunks_exact(8).map(|count| i64::from_le(bytemuck::pod_read_unaligned(count)));
+        counts.find(|count| !(0..i64::MAX).contains(count)).map_or(Ok(()), |count| {
+            Err(self.error(format_args!(
+                "is damaged: `{name}` is {count}, but must be from 0 to {}",
+                i64::MAX - 1
+            )))
+        })
     }
 
     /// Where the tensor lies in the data, if it has this layout.
