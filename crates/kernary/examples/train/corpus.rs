@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::{env, fmt, fs};
+use std::{env, fmt, fs, mem};
 
 use anyhow::{Context, Result, ensure};
 use kernary::{Device, Tensor};
@@ -32,8 +32,9 @@ pub struct Batch {
 
 impl Corpus {
     pub fn read(path: &Path) -> Result<Self> {
-        let mut bytes = read_start(path)?;
-        let cut = if bytes.len() > MAX_BYTES { "the start of " } else { "" };
+        let saved = read_start(path)?;
+        let mut bytes = plain_text(&saved);
+        let cut = if saved.len().max(bytes.len()) > MAX_BYTES { "the start of " } else { "" };
         bytes.truncate(MAX_BYTES);
         Self::new(format!("{cut}{}", path.display()), bytes)
     }
@@ -55,7 +56,7 @@ impl Corpus {
         paths.retain(|path| path.extension().is_some_and(|extension| extension == "md") && path.is_file());
         paths.sort();
         let texts = paths.iter().map(|path| read_start(path)).collect::<Result<Vec<_>>>()?;
-        Self::new("kernary's README and docs".into(), texts.concat())
+        Self::new("kernary's README and docs".into(), plain_text(&texts.concat()))
     }
 
     fn new(name: String, bytes: Vec<u8>) -> Result<Self> {
@@ -107,6 +108,24 @@ fn read_start(path: &Path) -> Result<Vec<u8>> {
     (File::open(path).and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)))
         .with_context(|| format!("cannot read {}", path.display()))?;
     Ok(bytes)
+}
+
+/// Undoes what editors add, so that a text gives one result however it was saved: a byte order mark, the UTF-16
+/// that one announces, and CR or CRLF for LF.
+fn plain_text(saved: &[u8]) -> Vec<u8> {
+    let from_utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
+        String::from_utf16_lossy(&units).into_bytes()
+    };
+    let mut text = match saved {
+        [0xff, 0xfe, rest @ ..] => from_utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => from_utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => rest.to_vec(),
+    };
+    let mut previous = 0;
+    text.retain(|&byte| [mem::replace(&mut previous, byte), byte] != *b"\r\n");
+    text.iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
+    text
 }
 
 impl fmt::Display for Corpus {

@@ -67,3 +67,22 @@ fn any_file_gets_a_result_or_a_reason() -> anyhow::Result<()> {
     assert!(output.contains("the start of") && output.contains("entropy  0.000"), "{output}");
     Ok(())
 }
+
+#[test]
+fn a_text_gives_one_result_however_it_was_saved() -> anyhow::Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("text");
+    let result = |bytes: &[u8]| {
+        std::fs::write(&path, bytes)?;
+        output(Some(&path), 1).map(|output| output.split("trained in").next().map(String::from))
+    };
+    let text = "Zoë keeps 🐝 bees.\n\nThe bees keep Zoë busy.\n";
+    let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let utf16 = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
+    let clean = result(text.as_bytes())?;
+    let old_mac = text.replace('\n', "\r");
+    for saved in [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), windows.clone().into(), old_mac.into()] {
+        assert_eq!(result(&saved)?, clean);
+    }
+    Ok(())
+}
