@@ -96,10 +96,9 @@ impl Form {
     /// An element's loss, and its slope in `x`.
     #[inline(always)]
     fn at<V: Vector>(self, x: V, target: V) -> (V, V) {
-        let forward = |p: V, log_p: V| ((p * (log_p - x)).unless_zero(p), V::zero() - p);
         match self {
-            Self::Target => forward(target, ln(target)),
-            Self::LogTarget => forward(exp(target), target),
+            Self::Target => forward(x, target, ln(target)),
+            Self::LogTarget => forward(x, exp(target), target),
             Self::Reverse => {
                 let (q, log_ratio) = (exp(x), x - target);
                 ((q * log_ratio).unless_zero(q), (q * (log_ratio + V::splat(1.0))).unless_zero(q))
@@ -107,6 +106,11 @@ impl Form {
             Self::Mixture { student, teacher } => mixture(x, target, V::splat(student), V::splat(teacher)),
         }
     }
+}
+
+#[inline(always)]
+fn forward<V: Vector>(x: V, p: V, log_p: V) -> (V, V) {
+    ((p * (log_p - x)).unless_zero(p), V::zero() - p)
 }
 
 /// The mixture is taken relative to each of the two probabilities, by way of their ratio, so nothing underflows

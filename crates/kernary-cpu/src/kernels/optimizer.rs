@@ -223,11 +223,13 @@ vectorized! {
     fn round_stochastically(noise: Noise, start: usize, values: &mut [f32]) {
         let draw = rounding_noise(noise.seed, noise.step, noise.tensor);
         for (offset, value) in values.iter_mut().enumerate() {
-            // Picked by a select and a shift, because indexing would keep the loop from being vectorized.
-            let [a, b, c, d] = draw(start + offset).map(u32::from);
+            // Indexing the four, or a check for overflow, would keep the loop from being vectorized.
+            let [a, b, c, d] = draw(start.wrapping_add(offset));
+            let [a, b, c, d] = [u32::from(a), u32::from(b), u32::from(c), u32::from(d)];
             let pair = if noise.stream < 2 { a | b << 16 } else { c | d << 16 };
             let rounded = value.to_bits().wrapping_add(pair >> (noise.stream % 2 * 16) & 0xffff) & !0xffff;
-            *value = if value.is_finite() { f32::from_bits(rounded) } else { *value };
+            // Noise leaves an infinity as it is. Keeping a NaN's own bits would make this a slow masked store.
+            *value = if value.is_nan() { f32::NAN } else { f32::from_bits(rounded) };
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Rotary position embedding.
 //!
 //! A tensor is walked as planes with a row for each position, or for each head if there are more of those, as
-//! there are when decoding. A row is converted to f32, turned and stored, so it may be its own output.
+//! there are when decoding, or they are nearer in memory. A row is converted to f32, turned and stored, so it
+//! may be its own output.
 
 use kernary_core::backend::{Problem, Slot};
 use kernary_core::ops::rope::*;
@@ -21,6 +22,9 @@ pub(super) static KERNEL: CpuKernel = CpuKernel {
     accept,
     run,
 };
+
+/// A plane with fewer rows costs more to set up than is saved by reading memory in order.
+const FEWEST_ROWS: usize = 4;
 
 fn accept(p: &Problem) -> Result<Needs, Refusal> {
     for slot in [Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN] {
@@ -57,7 +61,7 @@ fn rotate(isa: Isa, operands: &Operands<'_>, input: Option<Slot>, output: Slot) 
         sign: if operands.flag(BACKWARD) { -1.0 } else { 1.0 },
     };
     let tables: Vec<_> = operands.planes(COS, [1, 2]).zip(operands.planes(SIN, [1, 2])).collect();
-    let by_head = heads > seq;
+    let by_head = heads > seq || (heads >= FEWEST_ROWS && layout.strides()[1] < layout.strides()[2]);
     let (dims, planes_per_sample) = if by_head { ([1, 3], seq) } else { ([2, 3], heads) };
     let planes =
         operands.planes_mut(output, dims).zip(or_none(input.map(|input| operands.planes(input, dims))));
@@ -93,21 +97,22 @@ impl Rotation {
         for row in output.rows() {
             for angles in pieces(0..pairs, BLOCK / 2) {
                 let (start, len) = (angles.start, angles.len());
-                let [first, second] =
-                    if interleaved { [2 * start, 2 * start + len] } else { [start, start + pairs] };
-                let (parts, values) = ([first..first + len, second..second + len], buffer.first(2 * len));
-                for (cols, values) in parts.iter().zip(values.chunks_mut(len)) {
+                let whole = 2 * start..2 * (start + len);
+                let halves = [start..start + len, pairs + start..pairs + start + len];
+                let parts = if interleaved || len == pairs { std::slice::from_ref(&whole) } else { &halves };
+                let (values, part_len) = (buffer.first(2 * len), parts[0].len());
+                for (cols, values) in parts.iter().zip(values.chunks_mut(part_len)) {
                     match input {
                         Some(input) => load(isa, input, row, cols.clone(), values),
-                        None => load(isa, output.segment(row, cols.clone()), 0, 0..len, values),
+                        None => load(isa, output.segment(row, cols.clone()), 0, 0..part_len, values),
                     }
                 }
                 let position = position.unwrap_or(row);
                 let angles = [cos.get(position, angles.clone()), sin.get(position, angles)];
                 let turn = if interleaved { turn_neighbours } else { turn_halves };
                 turn(isa, sign, angles, values);
-                for (cols, values) in parts.into_iter().zip(values.chunks(len)) {
-                    store(isa, &mut output, row, cols, values);
+                for (cols, values) in parts.iter().zip(values.chunks(part_len)) {
+                    store(isa, &mut output, row, cols.clone(), values);
                 }
             }
         }

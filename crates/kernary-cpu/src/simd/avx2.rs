@@ -38,6 +38,16 @@ macro_rules! both {
     };
 }
 
+/// Applies a shifting intrinsic to the bits of both halves.
+macro_rules! shifted {
+    ($intrinsic:expr, $vector:expr, $bits:expr) => {{
+        let [low, high] = cast!($vector.0, [__m256; 2] => [__m256i; 2]);
+        let bits = registers!(_mm_cvtsi32_si128($bits.cast_signed()));
+        let shifted = registers!([$intrinsic(low, bits), $intrinsic(high, bits)]);
+        Floats(cast!(shifted, [__m256i; 2] => [__m256; 2]))
+    }};
+}
+
 operator!(Floats: Add::add, |a, b| both!(_mm256_add_ps, a, b));
 operator!(Floats: Sub::sub, |a, b| both!(_mm256_sub_ps, a, b));
 operator!(Floats: Mul::mul, |a, b| both!(_mm256_mul_ps, a, b));
@@ -200,9 +210,11 @@ impl Vector for Floats {
 
     #[inline(always)]
     fn shift_left(self, bits: u32) -> Self {
-        let [low, high] = cast!(self.0, [__m256; 2] => [__m256i; 2]);
-        let bits = registers!(_mm_cvtsi32_si128(bits.cast_signed()));
-        let shifted = registers!([_mm256_sll_epi32(low, bits), _mm256_sll_epi32(high, bits)]);
-        Self(cast!(shifted, [__m256i; 2] => [__m256; 2]))
+        shifted!(_mm256_sll_epi32, self, bits)
+    }
+
+    #[inline(always)]
+    fn shift_right(self, bits: u32) -> Self {
+        shifted!(_mm256_srl_epi32, self, bits)
     }
 }

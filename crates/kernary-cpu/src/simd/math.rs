@@ -1,6 +1,6 @@
 //! Elementary functions of vectors, accurate to a few units in the last place. NaN goes through each.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
 use super::Vector;
 
@@ -50,12 +50,16 @@ pub(crate) fn exp_m1<V: Vector>(x: V) -> V {
 pub(crate) fn ln<V: Vector>(x: V) -> V {
     // Of (2·artanh(s) − 2s) / s³, in s².
     const TAYLOR: [f32; 6] = [2. / 3., 2. / 5., 2. / 7., 2. / 9., 2. / 11., 2. / 13.];
-    let exponent = |x: f32| x.to_bits().wrapping_sub(FRAC_1_SQRT_2.to_bits()).cast_signed() >> 23;
+    // Its low bits count in units, so a whole number put there is added to it.
+    const UNITS: f32 = (1 << 23) as f32;
 
     let (one, least_normal) = (V::splat(1.0), V::splat(f32::MIN_POSITIVE));
     let normal = x.if_below(least_normal, x * V::splat((1 << 24) as f32), x);
-    let n = normal.map(|x| exponent(x) as f32) - x.if_below(least_normal, V::splat(24.0), V::zero());
-    let m = normal.map(|x| f32::from_bits(x.to_bits().wrapping_sub(exponent(x).cast_unsigned() << 23)));
+    let bias = x.if_below(least_normal, V::splat(UNITS + 127.0 + 24.0), V::splat(UNITS + 127.0));
+    let n = (normal.shift_right(23) | V::splat(UNITS)) - bias;
+    let m = (normal & V::splat(f32::from_bits(!0 >> 9))) | one;
+    let n = m.if_below(V::splat(SQRT_2), n, n + one);
+    let m = m.if_below(V::splat(SQRT_2), m, m * V::splat(0.5));
     let s = (m - one) / (m + one);
     let finite = n.mul_add(V::splat(LN_2), (quintic(s * s, TAYLOR) * s * s).mul_add(s, s + s));
     let not_positive = x.if_below(V::zero(), V::splat(f32::NAN), V::splat(f32::NEG_INFINITY));

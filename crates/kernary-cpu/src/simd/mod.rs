@@ -46,6 +46,7 @@ impl Isa {
 
 /// Compiles functions once for each instruction set. In their bodies `V` is that set's [`Vector`], and callers
 /// pass an [`Isa`] ahead of the arguments shown. What a body calls must be `#[inline(always)]` to share its set.
+/// A closure shares it only if it is written in the body itself.
 macro_rules! vectorized {
     ($($(#[$meta:meta])* $vis:vis fn $name:ident($($arg:ident: $type:ty),* $(,)?) $(-> $result:ty)? $body:block)*) => {$(
         $(#[$meta])*
@@ -145,6 +146,8 @@ pub(crate) trait Vector:
     fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self;
     /// Shifts the bits of each lane.
     fn shift_left(self, bits: u32) -> Self;
+    /// Shifts the bits of each lane, with zeros in those vacated.
+    fn shift_right(self, bits: u32) -> Self;
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
@@ -189,16 +192,6 @@ pub(crate) trait Vector:
     #[inline(always)]
     fn unless_zero(self, factor: Self) -> Self {
         math::abs(factor).if_below(Self::splat(f32::from_bits(1)), Self::zero(), self)
-    }
-
-    /// Applies a function that is simple enough for the compiler to vectorize.
-    #[inline(always)]
-    fn map(self, function: impl Fn(f32) -> f32) -> Self {
-        let mut lanes = self.to_array();
-        for lane in &mut lanes {
-            *lane = function(*lane);
-        }
-        Self::from_array(lanes)
     }
 
     /// The nearest values of a float `dtype`.

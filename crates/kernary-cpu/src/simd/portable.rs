@@ -131,4 +131,9 @@ impl Vector for Floats {
     fn shift_left(self, bits: u32) -> Self {
         Self(lanes(|i| f32::from_bits(self.0[i].to_bits() << bits)))
     }
+
+    #[inline(always)]
+    fn shift_right(self, bits: u32) -> Self {
+        Self(lanes(|i| f32::from_bits(self.0[i].to_bits() >> bits)))
+    }
 }
