@@ -292,3 +292,18 @@ fn pythons_non_finite_numbers_are_read_beside_the_same_words_in_a_note() {
         check(&options("-Infinity"), &tensors, "FAILED", "`softcap` is -inf");
     }
 }
+
+#[test]
+fn a_calls_output_that_is_recorded_in_f64_needs_only_a_dtype() {
+    let (x, y) = (3f32.to_le_bytes(), 1f64.to_le_bytes());
+    let outcome = |options: &str| {
+        let tensors = [("c/in/x", Dtype::F32, &x[..]), ("c/out/y", Dtype::F64, &y[..])]
+            .map(|(name, dtype, bytes)| (name, TensorView::new(dtype, vec![1], bytes).unwrap()));
+        let bytes = safetensors::serialize(tensors, Some([("c".into(), options.into())].into())).unwrap();
+        replay_bytes(&bytes).unwrap().outcomes()[0].to_string()
+    };
+    assert!(
+        outcome(r#"{"op": "softmax"}"#).contains("`y` is recorded as F64, so its description needs `dtype`")
+    );
+    assert!(outcome(r#"{"op": "softmax", "tensors": {"y": {"dtype": "f32"}}}"#).starts_with("ok"));
+}

@@ -148,9 +148,10 @@ fn read_spec(
     fields: &mut Fields<'_>,
 ) -> Step<Option<Spec>> {
     let data = fields.optional(name)?;
-    let model = data.clone().or_else(|| fields.recorded.get(name)?.to_array());
+    let recorded = fields.recorded.get(name);
+    let model = data.clone().or_else(|| recorded?.to_array());
     let mut description = Options(match description {
-        None if model.is_none() => return Ok(None),
+        None if data.is_none() && recorded.is_none() => return Ok(None),
         None => Map::new(),
         Some(Value::Object(description)) => description,
         Some(other) => {
@@ -163,10 +164,15 @@ fn read_spec(
     let dtype = description
         .take("dtype", "a dtype", |value| dtypes.iter().copied().find(|dtype| value == dtype.name()))?;
     let shape = description.take("shape", "a list of sizes", sizes)?;
-    let (Some(dtype), Some(shape)) =
-        (dtype.or(model.as_ref().map(|m| m.dtype)), shape.or(model.map(|m| m.shape)))
-    else {
-        return Err(failed(format!("`{name}` has no data, so its description needs `dtype` and `shape`")));
+    let dtype = dtype.or(model.as_ref().map(|model| model.dtype));
+    let shape = shape.or(model.map(|model| model.shape)).or_else(|| Some(recorded?.shape.clone()));
+    let (Some(dtype), Some(shape)) = (dtype, shape) else {
+        return Err(failed(match recorded {
+            Some(recorded) => {
+                format!("`{name}` is recorded as {}, so its description needs `dtype`", recorded.dtype)
+            }
+            None => format!("`{name}` has no data, so its description needs `dtype` and `shape`"),
+        }));
     };
     let mut spec = Spec::from(match description.take("strides", "a list of sizes", sizes)? {
         Some(strides) => Layout::strided(dtype, &shape, &strides)?,
