@@ -35,9 +35,10 @@ impl Needs {
         self.per_row.saturating_mul(rows).saturating_add(self.fixed)
     }
 
-    /// A little under a quarter of `logits_bytes`, which makes five chunks.
-    pub fn default_budget(&self, logits_bytes: usize) -> usize {
-        let share = (logits_bytes / 64 * 15).min(self.accumulator.saturating_add(LARGE_CHUNK));
+    /// Beside what is fixed, a little under a quarter of the rows, which makes five chunks.
+    pub fn default_budget(&self) -> usize {
+        let share = self.per_row.saturating_mul(self.rows) / 64 * 15;
+        let share = share.min(self.accumulator.saturating_add(LARGE_CHUNK)).saturating_add(self.fixed);
         share.max(SMALL_BUDGET).max(self.bytes(self.rows.min(TILE_ROWS)).max(self.least_budget()))
     }
 
@@ -63,7 +64,7 @@ impl Needs {
         if budget < self.least_budget() {
             return None;
         }
-        let most = (budget - self.fixed) / self.per_row.max(1);
+        let most = (budget - self.fixed).checked_div(self.per_row).unwrap_or(usize::MAX);
         if most >= self.rows {
             return Some(self.rows.max(1));
         }
@@ -80,7 +81,7 @@ mod tests {
         Needs { rows: 8192, per_row: 2 * 128_256, fixed: 1024, accumulator: 4 * 4096 * 128_256 };
 
     fn by_default(needs: Needs) -> Chunking {
-        needs.within(needs.default_budget(needs.rows * needs.per_row)).unwrap()
+        needs.within(needs.default_budget()).unwrap()
     }
 
     #[test]
@@ -88,6 +89,26 @@ mod tests {
         assert_eq!(by_default(LLAMA), Chunking { rows: 1664, uses_accumulator: false });
         let long = by_default(Needs { rows: 1 << 17, ..LLAMA });
         assert!(long.uses_accumulator && long.rows * LLAMA.per_row <= LARGE_CHUNK, "{long:?}");
+    }
+
+    #[test]
+    fn a_large_compacted_gradient_does_not_squeeze_the_default_chunks() {
+        let (hidden, classes) = (8192, 32_000);
+        for rows in [4096, 6000, 7500] {
+            let needs = Needs {
+                rows,
+                per_row: 2 * (classes + hidden),
+                fixed: 4 * rows * hidden,
+                accumulator: 4 * classes * hidden,
+            };
+            assert_eq!(rows.div_ceil(by_default(needs).rows), 5);
+        }
+    }
+
+    #[test]
+    fn rows_that_take_no_memory_make_one_chunk() {
+        let needs = Needs { rows: 1 << 30, per_row: 0, fixed: 50, accumulator: 0 };
+        assert_eq!(needs.within(needs.least_budget()).unwrap().rows, needs.rows);
     }
 
     #[test]

@@ -197,9 +197,8 @@ impl<'a> Layer<'a> {
     }
 
     fn budget(&self) -> usize {
-        let logits_bytes = self.given.labels.layout().len().saturating_mul(self.classes * self.dtype.size());
         match self.p.integer(SCRATCH_BUDGET) {
-            0 => self.needs().default_budget(logits_bytes),
+            0 => self.needs().default_budget(),
             bytes => bytes.try_into().unwrap_or(usize::MAX),
         }
     }

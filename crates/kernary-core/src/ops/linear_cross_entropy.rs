@@ -44,7 +44,8 @@ pub const LOGIT_SCALE: Slot = Slot::scalar(17, "logit_scale", 1.0, Domain::Posit
 /// Multiplies the gradient before it is rounded, as loss scaling needs; 1 by default.
 pub const GRAD_SCALE: Slot = Slot::scalar(18, "grad_scale", 1.0, Domain::Finite);
 /// The most scratch to use, in bytes. The default, 0, takes a little under a quarter of the size of the logits, and at
-/// least 32 MiB. Less is slower, and rounds a 16-bit `dweight` more often.
+/// least 32 MiB; with `max_kept_rows`, those of the kept rows, and their `dx` on top.
+/// Less is slower, and rounds a 16-bit `dweight` more often.
 pub const SCRATCH_BUDGET: Slot = Slot::integer(19, "scratch_budget", 0);
 /// A bound on the rows that are not ignored. Only that many are multiplied, so time falls in proportion. A bound
 /// that is too low is a [`Fault`](crate::Fault). The default, −1, is no bound.
