@@ -82,9 +82,9 @@ struct Logit {
 
 DEVICE Logit transform(const Params& p, f32 x) {
     // The product is not left to fuse with a later subtraction, which would make z − max(z) differ from 0.
-    if (!HAS_SOFTCAP) return {HAS_LOGIT_SCALE ? __fmul_rn(x, p.logit_scale) : x, 1};
+    if (!HAS_SOFTCAP) return {HAS_LOGIT_SCALE ? unfused_product(x, p.logit_scale) : x, 1};
     f32 t = tanhf(x * (p.logit_scale / p.softcap));
-    return {__fmul_rn(p.softcap, t), 1 - t * t};
+    return {unfused_product(p.softcap, t), 1 - t * t};
 }
 
 template <int N> DEVICE void replace_at(f32 (&values)[N], int position, f32 value) {

@@ -22,7 +22,7 @@ DEVICE Activation silu(f32 a) { return times_sigmoid(a, a, a); }
 // (1 + tanh u) / 2 is σ(2u). Beyond ±100 it is 0 or 1, and the clamp keeps the cube finite.
 DEVICE Activation gelu_tanh(f32 a) {
     constexpr f32 LINEAR = 1.5957691216f, CUBIC = LINEAR * 0.044715f;
-    f32 c = fminf(fmaxf(a, -100), 100), square = c * c;
+    f32 c = fabsf(a) > 100 ? copysignf(100, a) : a, square = c * c;
     return times_sigmoid(a, c * (LINEAR + CUBIC * square), c * (LINEAR + 3 * CUBIC * square));
 }
 

@@ -46,6 +46,10 @@ DEVICE u32 round_to_bf16_bits(f32 x) {
 DEVICE f32 shuffle_xor(f32 x, int mask) { return __shfl_xor(x, mask, WAVE); }
 DEVICE f32 fast_exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE f32 fast_reciprocal(f32 x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE f32 unfused_product(f32 a, f32 b) {
+#pragma clang fp contract(off)
+    return a * b;
+}
 DEVICE f32 fast_sqrt(f32 x) { return sqrtf(x); }
 DEVICE f32 fast_divide(f32 a, f32 b) { return a / b; }
 DEVICE Words4 load_once(const void* from) { return *(const Words4*)from; }
@@ -67,6 +71,7 @@ DEVICE f32 fast_reciprocal(f32 x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+DEVICE f32 unfused_product(f32 a, f32 b) { return __fmul_rn(a, b); }
 // These two are good to 2 ulp over the whole range, subnormals included.
 DEVICE f32 fast_sqrt(f32 x) {
     asm("sqrt.approx.f32 %0, %0;" : "+f"(x));

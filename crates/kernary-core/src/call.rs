@@ -130,6 +130,7 @@ impl<'a> Call<'a> {
         let SlotKind::Scalar(default, domain) = slot.kind() else {
             return self.fail(format!("{slot} does not take a scalar"));
         };
+        let value = domain.settle(value);
         match domain.violated_by(value) {
             Some(needed) => self.fail(format!("{slot} is {value:?}, but must be {needed}")),
             None if value == default => self.set(slot, Spec::Unset, Value::Unset),

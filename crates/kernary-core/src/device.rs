@@ -83,7 +83,19 @@ impl Device {
         let idle = self.idle_scratch().pop();
         match idle.filter(|scratch| scratch.bytes >= bytes) {
             Some(scratch) => Ok(scratch),
-            None => Ok(Scratch { allocation: self.accelerator().alloc(bytes)?, bytes }),
+            None => Ok(Scratch { allocation: self.alloc(bytes)?, bytes }),
+        }
+    }
+
+    /// Gives up idle scratch before it reports exhausted memory.
+    fn alloc(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
+        match self.accelerator().alloc(bytes) {
+            Err(Error::OutOfMemory { .. }) if !self.idle_scratch().is_empty() => {
+                self.idle_scratch().clear();
+                self.accelerator().synchronize()?;
+                self.accelerator().alloc(bytes)
+            }
+            other => other,
         }
     }
 
@@ -93,7 +105,7 @@ impl Device {
 
     /// A tensor of zeros.
     pub fn zeros(&self, layout: Layout) -> Result<Tensor> {
-        Ok(Tensor::new(self.clone(), self.accelerator().alloc(layout.span_bytes())?, layout))
+        Ok(Tensor::new(self.clone(), self.alloc(layout.span_bytes())?, layout))
     }
 
     /// A new tensor holding `data` in row-major order.

@@ -22,6 +22,7 @@ pub enum FaultKind {
 
 impl FaultKind {
     /// The kind with this number.
+    #[doc(hidden)]
     pub fn from_code(code: u32) -> Option<Self> {
         [Self::Label, Self::Index, Self::NonFiniteWeight, Self::Scale, Self::Code, Self::KeptRows]
             .into_iter()

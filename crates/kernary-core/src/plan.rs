@@ -64,6 +64,7 @@ impl Plan {
         let (SlotKind::Scalar(default, domain), true) = (slot.kind(), self.op.slots().contains(&slot)) else {
             return invalid(format!("{slot} is not a scalar of this op"));
         };
+        let value = domain.settle(value);
         if let Some(needed) = domain.violated_by(value) {
             return invalid(format!("{slot} is {value:?}, but must be {needed}"));
         }
@@ -82,7 +83,9 @@ impl Plan {
     ///
     /// # Safety
     /// `stream` must belong to the plan's device. Until the work has finished, the call's tensors and
-    /// `scratch` must stay alive, and nothing else may touch what it writes or write what it reads.
+    /// `scratch` must stay alive, and nothing else may touch what it writes or write what it reads. The
+    /// device must stay alive too. Tensors are allocated and filled on its own queue, so
+    /// [`synchronize`](Device::synchronize) before using new ones on another stream.
     pub unsafe fn launch(&self, stream: Stream, scratch: Option<ViewMut<'_>>) -> Result<()> {
         let needed = self.scratch_bytes();
         let fits = |scratch: &ViewMut<'_>| {

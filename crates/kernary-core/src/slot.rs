@@ -36,6 +36,11 @@ pub enum Domain {
 }
 
 impl Domain {
+    /// `value` as kernels see it: a limit beyond the range of f32 is no limit.
+    pub(crate) fn settle(self, value: f64) -> f64 {
+        if self == Self::Limit && value as f32 == f32::INFINITY { f64::INFINITY } else { value }
+    }
+
     /// What `value` should have been, if it is outside the domain.
     pub(crate) fn violated_by(self, value: f64) -> Option<&'static str> {
         let holds = |value: f64| match self {

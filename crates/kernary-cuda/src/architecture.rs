@@ -10,8 +10,8 @@ pub const TARGETS: &[&str] = &["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm
 const TYPICAL: [(u32, usize, usize); TARGETS.len()] =
     [(75, 40, 64), (80, 108, 163), (89, 142, 99), (90, 132, 227), (100, 148, 227), (120, 170, 99)];
 
-/// The oldest compute capability that can take parameters as grid constants.
-pub(crate) const OLDEST_CAPABILITY: u32 = 70;
+/// The oldest compute capability that both CUDA 12 and 13 serve.
+pub(crate) const OLDEST_CAPABILITY: u32 = 75;
 /// From here on there are clusters, and a kernel may start while the one before it drains.
 pub(crate) const HOPPER: u32 = 90;
 /// From here on tensor cores take bf16 and the 16×8×16 shape.

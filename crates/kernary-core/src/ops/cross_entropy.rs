@@ -183,7 +183,8 @@ pub enum Reduction {
 }
 
 impl Reduction {
-    /// The reduction that a problem holds in `slot`.
+    /// For backends: the reduction that a problem holds in `slot`.
+    #[doc(hidden)]
     pub fn of(problem: &Problem, slot: Slot) -> Self {
         [Self::Mean, Self::Sum, Self::None][problem.integer(slot) as usize]
     }

@@ -17,7 +17,8 @@ builder! {
     ///
     /// The arrangement is private to the backend and may change, so save codes, not packed tensors. It depends
     /// on the weight and the device, never on the batch size. Every byte of `packed` is written.
-    /// A byte above 63 in `codes` is a [`Fault`](crate::Fault), and its low six bits are packed.
+    /// A byte above 63 in `codes` is a [`Fault`](crate::Fault), and its low six bits are packed. Of several such
+    /// bytes, any may be named.
     Fp6Pack
 }
 

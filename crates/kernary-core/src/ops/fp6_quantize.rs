@@ -24,7 +24,7 @@ builder! {
     /// divided by the format's (28 or 7.5), no less than f32's least normal number, and 1 for a row of zeros.
     ///
     /// A weight that is not finite, or a given scale that is not finite and positive, is a
-    /// [`Fault`](crate::Fault), and that row's results are unspecified.
+    /// [`Fault`](crate::Fault), and that row's results are unspecified. Of several such rows, any may be named.
     Fp6Quantize
 }
 

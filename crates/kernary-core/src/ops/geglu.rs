@@ -52,7 +52,8 @@ pub enum Approximate {
 }
 
 impl Approximate {
-    /// The form that a problem holds in `slot`.
+    /// For backends: the form that a problem holds in `slot`.
+    #[doc(hidden)]
     pub fn of(problem: &Problem, slot: Slot) -> Self {
         [Self::None, Self::Tanh][problem.integer(slot) as usize]
     }

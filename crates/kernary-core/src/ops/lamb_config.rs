@@ -18,7 +18,8 @@ pub enum BiasCorrection {
 }
 
 impl BiasCorrection {
-    /// The correction that a problem holds in `slot`.
+    /// For backends: the correction that a problem holds in `slot`.
+    #[doc(hidden)]
     pub fn of(problem: &Problem, slot: Slot) -> Self {
         [Self::Moments, Self::StepSize, Self::None][problem.integer(slot) as usize]
     }

@@ -66,7 +66,8 @@ pub enum Casting {
 }
 
 impl Casting {
-    /// The casting that a problem holds in `slot`.
+    /// For backends: the casting that a problem holds in `slot`.
+    #[doc(hidden)]
     pub fn of(problem: &Problem, slot: Slot) -> Self {
         [Self::Llama, Self::Gemma][problem.integer(slot) as usize]
     }
