@@ -55,7 +55,9 @@ impl Corpus {
         }
         paths.retain(|path| path.extension().is_some_and(|extension| extension == "md") && path.is_file());
         paths.sort();
-        let texts = paths.iter().map(|path| read_start(path)).collect::<Result<Vec<_>>>()?;
+        let mut texts = paths.iter().map(|path| read_start(path)).collect::<Result<Vec<_>>>()?;
+        // A generated table is so repetitive that it would flatter the loss.
+        texts.retain(|text| !text.starts_with(b"<!-- Generated"));
         Self::new("kernary's README and docs".into(), plain_text(&texts.concat()))
     }
 
