@@ -97,6 +97,8 @@ pub struct DeviceInfo {
     pub model: String,
     /// The architecture that kernels are chosen and compiled for.
     pub architecture: String,
+    /// Whether it is the real thing.
+    pub kind: DeviceKind,
     /// Total memory, if known.
     pub memory_bytes: Option<u64>,
     /// Facts for a bug report, such as the versions and paths of vendor libraries.
@@ -109,6 +111,19 @@ impl DeviceInfo {
     /// The required facts. Set the other fields afterwards.
     pub fn new(name: impl Into<String>, model: impl Into<String>, architecture: impl Into<String>) -> Self {
         let (name, model, architecture) = (name.into(), model.into(), architecture.into());
-        Self { name, model, architecture, memory_bytes: None, details: Vec::new(), handicap: None }
+        let kind = DeviceKind::Hardware;
+        Self { name, model, architecture, kind, memory_bytes: None, details: Vec::new(), handicap: None }
     }
+}
+
+/// What runs a device's kernels. Only hardware is ever picked automatically.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// The processor that the backend was written for.
+    Hardware,
+    /// A real driver that runs GPU code on the CPU, such as lavapipe.
+    Software,
+    /// A test's imitation of the vendor's library. Its timings mean nothing.
+    StandIn,
 }

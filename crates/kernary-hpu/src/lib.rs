@@ -1,0 +1,1 @@
+//! The Intel Gaudi backend of kernary.

@@ -1,0 +1,1 @@
+//! A stand-in for HIP that runs kernel source on the CPU, for tests.
