@@ -5,11 +5,11 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 
 use cudarc::driver::sys::CUstream;
-use kernary_core::{DType, Error, Result};
+use kernary_core::{DType, Error, Result, c_functions};
 use once_cell::sync::Lazy;
 
 use crate::context::Handle;
-use crate::library::{Component, functions};
+use crate::library::Component;
 
 const COMPONENT: Component =
     Component { stem: "cublasLt", windows_suffix: "", package: "nvidia-cublas", companions: None };
@@ -66,7 +66,7 @@ impl Heuristic {
     }
 }
 
-functions!(Api {
+c_functions!(Api {
     fn cublasLtGetStatusString(c_int) -> *const c_char;
     fn cublasLtCreate(*mut Object) -> c_int;
     fn cublasLtDestroy(Object) -> c_int;
@@ -89,7 +89,7 @@ functions!(Api {
 });
 
 fn api() -> Result<&'static Api> {
-    static API: Lazy<Result<Api, String>> = Lazy::new(|| COMPONENT.load(|library, _| Api::load(library)));
+    static API: Lazy<Result<Api, String>> = Lazy::new(|| COMPONENT.load(|library| Api::load(&library)));
     API.as_ref().map_err(|reason| Error::unavailable("cuBLASLt", reason))
 }
 

@@ -2,14 +2,14 @@
 #![allow(unsafe_code, reason = "the driver's C interface")]
 
 use std::ffi::CStr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use cudarc::driver::sys::{self, CUresult};
+use kernary_core::backend::Library;
 use kernary_core::{Error, Result};
 use once_cell::sync::Lazy;
 
 use crate::architecture::Version;
-use crate::library;
 
 const OLDEST: Version = Version(12, 0);
 const ADVICE: &str = "Install NVIDIA's driver, release 525 (CUDA 12.0) or later";
@@ -75,8 +75,10 @@ fn is_installed() -> bool {
     // SAFETY: this only tries to load the driver's library.
     let is_present = || unsafe { sys::is_culib_present() };
     // cudarc tries bare names only, but they match a library that is loaded already.
-    let mut folders = library::preferred_folders().into_iter().chain(FOLDERS.map(Into::into));
-    is_present() || (folders.any(|folder| library::open(&folder.join(FILE_NAME)).is_ok()) && is_present())
+    let mut folders = Library::preferred_folders().into_iter().chain(FOLDERS.map(Into::into));
+    // SAFETY: this is NVIDIA's library, whose initializers have no preconditions.
+    let loads = |folder: PathBuf| unsafe { Library::open(&folder.join(FILE_NAME)) }.is_ok();
+    is_present() || (folders.any(loads) && is_present())
 }
 
 fn load() -> Result<Driver, String> {

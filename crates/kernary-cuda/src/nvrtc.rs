@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::{fmt, ptr};
 
 use kernary_core::backend::DiskCache;
-use kernary_core::{Error, Result};
+use kernary_core::{Error, Result, c_functions};
 use once_cell::sync::Lazy;
 
 use crate::architecture::Version;
-use crate::library::{Component, functions};
+use crate::library::Component;
 
 const COMPONENT: Component = Component {
     stem: "nvrtc",
@@ -23,7 +23,7 @@ type Handle = *mut c_void;
 type GetSize = unsafe extern "C" fn(Handle, *mut usize) -> c_int;
 type GetBytes = unsafe extern "C" fn(Handle, *mut u8) -> c_int;
 
-functions!(Api {
+c_functions!(Api {
     fn nvrtcVersion(*mut c_int, *mut c_int) -> c_int;
     fn nvrtcGetErrorString(c_int) -> *const c_char;
     fn nvrtcGetNumSupportedArchs(*mut c_int) -> c_int;
@@ -50,8 +50,8 @@ pub(crate) struct Nvrtc {
 
 pub(crate) fn get() -> Result<&'static Nvrtc> {
     static NVRTC: Lazy<Result<Nvrtc, String>> = Lazy::new(|| {
-        COMPONENT.load(|library, path| {
-            let api = Api::load(library)?;
+        COMPONENT.load(|library| {
+            let api = Api::load(&library)?;
             let (mut version, mut count) = (Version(0, 0), 0);
             // SAFETY: each pointer is to a live integer, or to as many as NVRTC said that it would write.
             let capabilities = unsafe {
@@ -61,7 +61,13 @@ pub(crate) fn get() -> Result<&'static Nvrtc> {
                 (api.nvrtcGetSupportedArchs)(capabilities.as_mut_ptr());
                 capabilities
             };
-            Ok(Nvrtc { api, version, path: path.into(), capabilities, cache: DiskCache::for_backend("cuda") })
+            Ok(Nvrtc {
+                api,
+                version,
+                path: library.path().into(),
+                capabilities,
+                cache: DiskCache::for_backend("cuda"),
+            })
         })
     });
     NVRTC.as_ref().map_err(|reason| Error::unavailable("NVRTC", reason))

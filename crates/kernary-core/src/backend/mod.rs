@@ -6,6 +6,7 @@
 mod disk_cache;
 mod frame;
 mod kernel;
+mod library;
 
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,7 @@ pub use disk_cache::DiskCache;
 pub(crate) use frame::Value;
 pub use frame::{Frame, MAX_ALIGNMENT, Mem, Stream};
 pub use kernel::{Choice, Kernel, KernelDef};
+pub use library::{Installations, Library};
 
 pub use crate::problem::{Operand, Problem};
 pub use crate::slot::{Access, Domain, OpDef, Slot, SlotKind};
