@@ -21,3 +21,8 @@ pub fn cache_dir() -> Option<PathBuf> {
 pub fn library_path() -> Vec<PathBuf> {
     variable("KERNARY_LIBRARY_PATH").map_or_else(Vec::new, |paths| std::env::split_paths(&paths).collect())
 }
+
+/// `KERNARY_ELEMENTARY`, unless it is `0`: a backend that builds graphs leaves its vendor's fused kernels out.
+pub fn elementary() -> bool {
+    variable("KERNARY_ELEMENTARY").is_some_and(|value| value != "0")
+}
