@@ -1,6 +1,7 @@
 //! The architectures, as data.
 
 use kernary_simt::Arch;
+use kernary_simt::device::Version;
 
 /// The architectures that [`target`](crate::target) knows by name.
 pub const TARGETS: &[&str] = &["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120"];
@@ -42,15 +43,5 @@ impl Architecture {
         let (capability, multiprocessors, shared_kib) =
             TYPICAL[TARGETS.iter().position(|known| *known == name)?];
         Some(Self::new(capability, multiprocessors, shared_kib << 10, Version(13, 0)))
-    }
-}
-
-/// A CUDA release.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Version(pub i32, pub i32);
-
-impl std::fmt::Display for Version {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}.{}", self.0, self.1)
     }
 }

@@ -6,9 +6,10 @@ use std::ptr;
 
 use cudarc::driver::sys::CUstream;
 use kernary_core::{DType, Error, Result, c_functions};
+use kernary_simt::blas::Stored;
+use kernary_simt::device::{Handle, Object};
 use once_cell::sync::Lazy;
 
-use crate::context::Handle;
 use crate::library::Component;
 
 const COMPONENT: Component =
@@ -33,7 +34,6 @@ const CANDIDATES: usize = 8;
 const MOST_WORKSPACE_BYTES: usize = 32 << 20;
 pub(crate) const WORKSPACE_ALIGNMENT: usize = 256;
 
-type Object = *mut c_void;
 type Destroy = unsafe extern "C" fn(Object) -> c_int;
 type SetAttribute = unsafe extern "C" fn(Object, c_int, *const c_void, usize) -> c_int;
 
@@ -147,18 +147,6 @@ impl Instance {
         // SAFETY: the function writes one handle.
         Owned::new(api.cublasLtDestroy, |out| unsafe { (api.cublasLtCreate)(out) }).map(Self)
     }
-}
-
-/// A column-major matrix as it is stored.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Stored {
-    pub dtype: DType,
-    pub rows: usize,
-    pub columns: usize,
-    pub leading: usize,
-    /// Whether the product uses its transpose.
-    pub is_transposed: bool,
-    pub alignment: usize,
 }
 
 fn data_type(dtype: DType) -> c_int {

@@ -7,9 +7,8 @@ use std::path::{Path, PathBuf};
 use cudarc::driver::sys::{self, CUresult};
 use kernary_core::backend::Library;
 use kernary_core::{Error, Result};
+use kernary_simt::device::Version;
 use once_cell::sync::Lazy;
-
-use crate::architecture::Version;
 
 const OLDEST: Version = Version(12, 0);
 const ADVICE: &str = "Install NVIDIA's driver, release 525 (CUDA 12.0) or later";

@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use kernary_core::backend::{Choice, Frame, Kernel, KernelDef, Mem, Operand, Problem, Slot};
+use kernary_core::backend::{Choice, Frame, Kernel, KernelDef, Mem, Slot};
 use kernary_core::ops::gemm::{A, ALPHA, B, BETA, C, DEVICE_ALPHA, OP, SCRATCH_LIMIT};
-use kernary_core::{DType, Error, Refusal, Result};
+use kernary_core::{DType, Refusal, Result};
+use kernary_simt::blas::arrange;
+use kernary_simt::device::NoDevice;
 use once_cell::sync::OnceCell;
 
 use crate::architecture::AMPERE;
-use crate::context::Context;
-use crate::cublaslt::{self, Instance, Matmul, Stored, WORKSPACE_ALIGNMENT};
+use crate::cublaslt::{self, Instance, Matmul, WORKSPACE_ALIGNMENT};
 use crate::driver::call;
+use crate::runtime::Context;
 
 /// Scratch starts with alpha and beta, in case they must be on the device, and room to align the workspace.
 const HEADER_BYTES: usize = 2 * size_of::<f32>() + WORKSPACE_ALIGNMENT;
@@ -47,46 +49,6 @@ pub(crate) fn kernel(capability: u32, context: Option<Arc<Context>>) -> KernelDe
     })
 }
 
-/// `operand`, or with `transpose` its transpose, as a column-major matrix or the transpose of one.
-fn stored(operand: Operand, transpose: bool) -> Option<Stored> {
-    let Operand { layout, alignment, .. } = operand;
-    [false, true].into_iter().find_map(|is_transposed| {
-        let down = usize::from(transpose != is_transposed);
-        let (rows, columns) = (layout.shape()[down], layout.shape()[1 - down]);
-        let leading = if columns == 1 { rows } else { layout.strides()[1 - down] };
-        let is_dense = (rows == 1 || layout.strides()[down] == 1) && leading >= rows;
-        let fits = leading.max(columns) <= i32::MAX as usize;
-        // Each column's start counts, not only the first's.
-        let alignment = alignment.min(1 << (leading.max(1) * layout.dtype().size()).trailing_zeros());
-        (is_dense && fits).then_some(Stored {
-            dtype: layout.dtype(),
-            rows,
-            columns,
-            leading,
-            is_transposed,
-            alignment,
-        })
-    })
-}
-
-/// The operands in cuBLASLt's order. A row-major C is its own transpose there, so that computes `Bᵀ·Aᵀ`.
-fn arrange(p: &Problem) -> Result<([Slot; 3], [Stored; 3]), Refusal> {
-    if p.layout(A).is_empty() || p.layout(B).is_empty() {
-        return Err(Refusal::new("needs matrices that are not empty"));
-    }
-    let of = |slot: Slot, transpose| {
-        stored(p.operands(slot)[0], transpose).ok_or_else(|| {
-            Refusal::new(format!(
-                "needs {slot} to have dense rows or columns that do not overlap, got {}",
-                p.layout(slot)
-            ))
-        })
-    };
-    let is_row_major = !of(C, true)?.is_transposed;
-    let slots = if is_row_major { [B, A, C] } else { [A, B, C] };
-    Ok((slots, [of(slots[0], is_row_major)?, of(slots[1], is_row_major)?, of(C, is_row_major)?]))
-}
-
 struct Product {
     matmul: Matmul,
     slots: [Slot; 3],
@@ -109,7 +71,7 @@ impl Kernel for Product {
         let addresses = self.slots.map(|slot| frame.mem(slot).address());
         let [alpha, beta] = [ALPHA, BETA].map(|slot| frame.scalar(slot) as f32);
 
-        let (scratch, stream) = (frame.scratch().address(), context.stream(frame.stream()));
+        let (scratch, stream) = (frame.scratch().address(), context.stream(frame.stream()).cast());
         let workspace = match self.matmul.workspace_bytes() {
             0 => 0,
             _ => (scratch + 2 * size_of::<f32>() as u64).next_multiple_of(WORKSPACE_ALIGNMENT as u64),
@@ -131,15 +93,5 @@ impl Kernel for Product {
             }
             self.matmul.launch(instance, addresses, scalars, workspace, stream)
         }
-    }
-}
-
-/// What a named target builds: there is nothing to compile.
-struct NoDevice;
-
-#[allow(unsafe_code)]
-impl Kernel for NoDevice {
-    unsafe fn launch(&self, _: &Frame<'_>) -> Result<()> {
-        Err(Error::unavailable("a launch", "a named target has no device"))
     }
 }

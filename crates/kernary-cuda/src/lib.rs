@@ -5,25 +5,24 @@
 
 mod accelerator;
 mod architecture;
-mod context;
 mod cublaslt;
 mod driver;
 mod fp6_gemm;
 mod gemm;
-mod graph;
 mod library;
-mod memory;
-mod modules;
 mod nvrtc;
+mod runtime;
+mod toolchain;
 
 use std::sync::Arc;
 
 use architecture::Architecture;
 pub use architecture::TARGETS;
-use context::Context;
 use kernary_core::{Device, Error, Result, Target};
 use kernary_simt::Gpu;
-use modules::Modules;
+use kernary_simt::device::Modules;
+use runtime::Context;
+use toolchain::CudaToolchain;
 
 /// How many devices the driver offers, which is at least one, or why there is none.
 pub fn device_count() -> Result<usize> {
@@ -37,7 +36,7 @@ pub fn hardware_present() -> bool {
 
 /// Opens a new instance of a device, with its own queue.
 pub fn open(ordinal: usize) -> Result<Device> {
-    accelerator::Cuda::open(ordinal).map(Device::new)
+    accelerator::open(ordinal).map(Device::new)
 }
 
 /// The kernels of one of [`TARGETS`], with no card present. Its answers assume NVRTC and cuBLASLt.
@@ -58,7 +57,7 @@ fn kernels(name: &str, architecture: Architecture, context: Option<Arc<Context>>
     let capability = architecture.capability;
     let gpu = Gpu {
         arch: Arc::new(architecture.limits),
-        driver: Arc::new(Modules::new(capability, context.clone())),
+        driver: Arc::new(Modules::new(CudaToolchain { capability }, context.clone())),
     };
     let mut kernels = vec![fp6_gemm::kernel(&gpu, capability), gemm::kernel(capability, context)];
     kernels.extend(kernary_simt::kernels(&gpu));

@@ -1,71 +1,52 @@
-//! Compiling, loading and launching the kernels of `kernary-simt`.
+//! Compiling and launching the kernels of `kernary-simt`.
 #![allow(unsafe_code, reason = "the driver's C interface")]
 
-use std::collections::HashMap;
 use std::ffi::CString;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::{mem, ptr};
 
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
 use cudarc::driver::sys::CUfunction_attribute::*;
 use cudarc::driver::sys::CUlaunchAttributeID::*;
-use cudarc::driver::sys::{CUfunction, CUlaunchAttribute, CUlaunchConfig, CUmodule};
+use cudarc::driver::sys::{CUfunction, CUlaunchAttribute, CUlaunchConfig};
+use kernary_core::Result;
 use kernary_core::backend::Stream;
-use kernary_core::{Error, Refusal, Result};
-use kernary_simt::{Driver, Function, Launch};
-use once_cell::sync::OnceCell;
+use kernary_simt::device::{Handle, Object, Toolchain, Version};
+use kernary_simt::{Function, Launch};
 
-use crate::architecture::{HOPPER, Version};
-use crate::context::{Context, Handle};
+use crate::architecture::HOPPER;
 use crate::driver::call;
 use crate::nvrtc;
+use crate::runtime::{Context, Cuda};
 
-pub(crate) struct Modules {
-    capability: u32,
-    /// `None` for a target with no card, whose kernels compile but do not load.
-    context: Option<Arc<Context>>,
-    /// By source text. Modules are never unloaded, since captured graphs point into them.
-    loaded: Mutex<HashMap<String, Arc<OnceCell<Handle<CUmodule>>>>>,
+pub(crate) struct CudaToolchain {
+    pub capability: u32,
 }
 
-impl Modules {
-    pub fn new(capability: u32, context: Option<Arc<Context>>) -> Self {
-        Self { capability, context, loaded: Mutex::default() }
+// SAFETY: the code is NVRTC's.
+unsafe impl Toolchain for CudaToolchain {
+    type Runtime = Cuda;
+
+    fn require_support(&self) -> Result<()> {
+        nvrtc::get()?.require_support(self.capability)
     }
 
-    fn module(&self, name: &str, text: &str) -> Result<CUmodule> {
-        let cell = Arc::clone(
-            self.loaded.lock().unwrap_or_else(PoisonError::into_inner).entry(text.into()).or_default(),
-        );
-        let load = || {
-            let (code, mut module) = (nvrtc::get()?.compile(name, text, self.capability)?, ptr::null_mut());
-            if let Some(context) = &self.context {
-                let _entered = context.enter()?;
-                // SAFETY: the code is NVRTC's, whole by the cache's checksum.
-                unsafe { call!(cuModuleLoadData(&mut module, code.as_ptr().cast()))? };
-            }
-            Ok::<_, Error>(Handle(module))
-        };
-        cell.get_or_try_init(load).map(|module| module.0)
-    }
-}
-
-impl Driver for Modules {
-    fn refusal(&self) -> Option<Refusal> {
-        self.context.as_ref()?;
-        let error = nvrtc::get().and_then(|compiler| compiler.require_support(self.capability)).err()?;
-        Some(Refusal::new(format!("cannot be compiled: {error}")))
+    fn compile(&self, name: &str, text: &str) -> Result<Vec<u8>> {
+        nvrtc::get()?.compile(name, text, self.capability)
     }
 
-    fn load(&self, name: &str, text: &str, launch: Launch) -> Result<Box<dyn Function>> {
-        let module = self.module(name, text)?;
-        let Some(context) = &self.context else { return Ok(Box::new(NotLoaded)) };
-        let (_entered, mut function) = (context.enter()?, ptr::null_mut());
+    unsafe fn prepare(
+        &self,
+        context: &Arc<Context>,
+        module: Object,
+        launch: Launch,
+    ) -> Result<Box<dyn Function>> {
+        let (cuda, mut function) = (context.runtime(), ptr::null_mut());
         let entry = CString::new(launch.entry).expect("entry names hold no NUL");
-        let most_shared = context.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as i32;
+        let most_shared = cuda.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as i32;
         // SAFETY: the module is loaded, and each call writes one value.
         unsafe {
-            call!(cuModuleGetFunction(&mut function, module, entry.as_ptr()))?;
+            call!(cuModuleGetFunction(&mut function, module.cast(), entry.as_ptr()))?;
             if launch.shared_bytes > 0 {
                 // Other problems share the function, so allow the most there is rather than this one's need.
                 let mut fixed = 0;
@@ -78,17 +59,13 @@ impl Driver for Modules {
             }
         }
         // Graphs can record an early start from CUDA 12.3 on. On an H200 it saves about 0.5 µs a launch.
-        let starts_early = self.capability >= HOPPER && context.driver_version >= Version(12, 3);
+        let starts_early = self.capability >= HOPPER && cuda.driver_version >= Version(12, 3);
         Ok(Box::new(Loaded {
             context: Arc::clone(context),
             function: Handle(function),
             launch,
             starts_early,
         }))
-    }
-
-    fn fault_address(&self) -> u64 {
-        self.context.as_ref().map_or(0, |context| context.fault_address)
     }
 }
 
@@ -126,7 +103,7 @@ impl Function for Loaded {
             blockDimY: 1,
             blockDimZ: 1,
             sharedMemBytes: shared_bytes as u32,
-            hStream: self.context.stream(stream),
+            hStream: self.context.stream(stream).cast(),
             attrs: attributes.as_mut_ptr(),
             numAttrs: count as u32,
         };
@@ -136,18 +113,14 @@ impl Function for Loaded {
     }
 }
 
-struct NotLoaded;
-
-impl Function for NotLoaded {
-    unsafe fn launch(&self, _: Stream, _: &[u8]) -> Result<()> {
-        Err(Error::unavailable("a launch", "a named target has no device"))
-    }
-}
-
 #[cfg(test)]
 #[allow(clippy::explicit_write, reason = "the test harness would swallow `eprintln!`")]
 mod tests {
     use std::io::Write;
+
+    use kernary_core::Error;
+    use kernary_simt::Driver;
+    use kernary_simt::device::Modules;
 
     use super::*;
 
@@ -156,7 +129,8 @@ mod tests {
         if let Err(error) = nvrtc::get() {
             return writeln!(std::io::stderr(), "skipped a failing compile: {error}").unwrap();
         }
-        let (modules, launch) = (Modules::new(80, None), Launch::new("k", 1, 1));
+        let (modules, launch) =
+            (Modules::new(CudaToolchain { capability: 80 }, None), Launch::new("k", 1, 1));
         let kernel = |body| format!("extern \"C\" __global__ void k() {{ {body} }}");
         let for_hopper =
             modules.load("hopper.cu", &kernel("asm volatile(\"barrier.cluster.arrive;\");"), launch);

@@ -1,0 +1,62 @@
+//! A dense product as a BLAS library takes it, with column-major matrices.
+
+use kernary_core::backend::{Operand, Problem, Slot};
+use kernary_core::ops::gemm::{A, B, C};
+use kernary_core::{DType, Refusal};
+
+/// A column-major matrix as it is stored.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stored {
+    /// The elements' type.
+    pub dtype: DType,
+    /// The length of a column. Like `columns` and `leading`, it fits an `i32`.
+    pub rows: usize,
+    /// The number of columns.
+    pub columns: usize,
+    /// Elements from one column's start to the next.
+    pub leading: usize,
+    /// Whether the product uses its transpose.
+    pub is_transposed: bool,
+    /// The bytes that each column's start is aligned to.
+    pub alignment: usize,
+}
+
+/// `operand`, or with `transpose` its transpose, as a column-major matrix or the transpose of one.
+fn stored(operand: Operand, transpose: bool) -> Option<Stored> {
+    let Operand { layout, alignment, .. } = operand;
+    [false, true].into_iter().find_map(|is_transposed| {
+        let down = usize::from(transpose != is_transposed);
+        let (rows, columns) = (layout.shape()[down], layout.shape()[1 - down]);
+        let leading = if columns == 1 { rows } else { layout.strides()[1 - down] };
+        let is_dense = (rows == 1 || layout.strides()[down] == 1) && leading >= rows;
+        let fits = leading.max(columns) <= i32::MAX as usize;
+        // Each column's start counts, not only the first's.
+        let alignment = alignment.min(1 << (leading.max(1) * layout.dtype().size()).trailing_zeros());
+        (is_dense && fits).then_some(Stored {
+            dtype: layout.dtype(),
+            rows,
+            columns,
+            leading,
+            is_transposed,
+            alignment,
+        })
+    })
+}
+
+/// The operands of a `gemm` in BLAS's order. A row-major C is its own transpose there, so that computes `Bᵀ·Aᵀ`.
+pub fn arrange(p: &Problem) -> Result<([Slot; 3], [Stored; 3]), Refusal> {
+    if p.layout(A).is_empty() || p.layout(B).is_empty() {
+        return Err(Refusal::new("needs matrices that are not empty"));
+    }
+    let of = |slot: Slot, transpose| {
+        stored(p.operands(slot)[0], transpose).ok_or_else(|| {
+            Refusal::new(format!(
+                "needs {slot} to have dense rows or columns that do not overlap, got {}",
+                p.layout(slot)
+            ))
+        })
+    };
+    let is_row_major = !of(C, true)?.is_transposed;
+    let slots = if is_row_major { [B, A, C] } else { [A, B, C] };
+    Ok((slots, [of(slots[0], is_row_major)?, of(slots[1], is_row_major)?, of(C, is_row_major)?]))
+}

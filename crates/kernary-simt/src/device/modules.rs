@@ -1,0 +1,111 @@
+//! Compiling each variant of a kernel once, and loading it.
+
+use std::collections::HashMap;
+use std::ptr;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use kernary_core::backend::{Frame, Kernel, Stream};
+use kernary_core::{Error, Refusal, Result};
+use once_cell::sync::OnceCell;
+
+use super::{Context, Handle, Object, Runtime};
+use crate::{Driver, Function, Launch};
+
+/// A vendor's compiler for one architecture, and the way to launch what it makes.
+///
+/// # Safety
+/// `compile` must give code that the runtime can load.
+pub unsafe trait Toolchain: Send + Sync + 'static {
+    /// What runs the code.
+    type Runtime: Runtime;
+
+    /// Fails, saying what to install, unless kernels can be compiled.
+    fn require_support(&self) -> Result<()>;
+
+    /// The code for `text`. `name` is for messages.
+    fn compile(&self, name: &str, text: &str) -> Result<Vec<u8>>;
+
+    /// Prepares `launch` of a function in `module`.
+    ///
+    /// # Safety
+    /// `module` must be loaded in `context`, which must be entered.
+    unsafe fn prepare(
+        &self,
+        context: &Arc<Context<Self::Runtime>>,
+        module: Object,
+        launch: Launch,
+    ) -> Result<Box<dyn Function>>;
+}
+
+/// The [`Driver`] of a toolchain. Each variant is its own module, so one's failure touches no other.
+pub struct Modules<T: Toolchain> {
+    toolchain: T,
+    /// `None` for a target with no card, whose kernels compile but do not load.
+    context: Option<Arc<Context<T::Runtime>>>,
+    /// By source text. Modules are never unloaded, since captured graphs point into them.
+    loaded: Mutex<HashMap<String, Arc<OnceCell<Handle<Object>>>>>,
+}
+
+impl<T: Toolchain> Modules<T> {
+    /// For a device, or with `None` for a named target.
+    pub fn new(toolchain: T, context: Option<Arc<Context<T::Runtime>>>) -> Self {
+        Self { toolchain, context, loaded: Mutex::default() }
+    }
+
+    fn module(&self, name: &str, text: &str) -> Result<Object> {
+        let cell = Arc::clone(
+            self.loaded.lock().unwrap_or_else(PoisonError::into_inner).entry(text.into()).or_default(),
+        );
+        let load = || {
+            let (code, mut module) = (self.toolchain.compile(name, text)?, ptr::null_mut());
+            if let Some(context) = &self.context {
+                let _entered = context.enter()?;
+                // SAFETY: the code is the compiler's, whole by the cache's checksum.
+                module = unsafe { context.runtime().load_module(code)? };
+            }
+            Ok::<_, Error>(Handle(module))
+        };
+        cell.get_or_try_init(load).map(|module| module.0)
+    }
+}
+
+impl<T: Toolchain> Driver for Modules<T> {
+    fn refusal(&self) -> Option<Refusal> {
+        self.context.as_ref()?;
+        let error = self.toolchain.require_support().err()?;
+        Some(Refusal::new(format!("cannot be compiled: {error}")))
+    }
+
+    fn load(&self, name: &str, text: &str, launch: Launch) -> Result<Box<dyn Function>> {
+        let module = self.module(name, text)?;
+        let Some(context) = &self.context else { return Ok(Box::new(NoDevice)) };
+        let _entered = context.enter()?;
+        // SAFETY: the module was loaded in this context.
+        unsafe { self.toolchain.prepare(context, module, launch) }
+    }
+
+    fn fault_address(&self) -> u64 {
+        self.context.as_ref().map_or(0, |context| context.fault_address)
+    }
+}
+
+/// What a named target builds: it cannot be launched.
+pub struct NoDevice;
+
+impl NoDevice {
+    fn error() -> Error {
+        Error::unavailable("a launch", "a named target has no device")
+    }
+}
+
+impl Function for NoDevice {
+    unsafe fn launch(&self, _: Stream, _: &[u8]) -> Result<()> {
+        Err(Self::error())
+    }
+}
+
+impl Kernel for NoDevice {
+    unsafe fn launch(&self, _: &Frame<'_>) -> Result<()> {
+        Err(Self::error())
+    }
+}

@@ -1,0 +1,96 @@
+//! The calls that every vendor's runtime has.
+
+use std::ffi::c_void;
+use std::fmt;
+
+use kernary_core::Result;
+
+/// One of a vendor's opaque objects: a stream, an event, a graph or a module.
+pub type Object = *mut c_void;
+
+/// A vendor's handle, which its library lets any thread use.
+#[derive(Clone, Copy)]
+pub struct Handle<T>(pub T);
+
+// SAFETY: this only carries an address, and whoever passes that to a library argues for it there.
+unsafe impl<T> Send for Handle<*mut T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<*mut T> {}
+
+/// A release of a vendor's software: major and minor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(pub i32, pub i32);
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.0, self.1)
+    }
+}
+
+/// A vendor's runtime, bound to one device.
+///
+/// # Safety
+/// Each method must do what it says, on any thread, and a stream must run its work in order.
+///
+/// The callers of the unsafe methods must have entered the device, and must pass only live objects of the
+/// right kind and live memory of the given size.
+#[allow(clippy::missing_safety_doc, reason = "the trait states it once for all")]
+pub unsafe trait Runtime: Send + Sync + 'static {
+    /// While this lives, the device is current on this thread. The caller's own is restored afterwards.
+    type Entered;
+
+    /// Makes the device current.
+    fn enter(&self) -> Result<Self::Entered>;
+
+    /// A stream that does not wait for the default one.
+    unsafe fn create_stream(&self) -> Result<Object>;
+    /// Waits for a stream.
+    unsafe fn wait(&self, stream: Object) -> Result<()>;
+    /// Destroys a stream.
+    unsafe fn destroy_stream(&self, stream: Object) -> Result<()>;
+
+    /// Device memory, or `None` if there is too little. With a stream it comes from the pool, in that stream's order.
+    unsafe fn alloc(&self, bytes: usize, pool: Option<Object>) -> Result<Option<u64>>;
+    /// Frees device memory in the way that it was allocated.
+    unsafe fn free(&self, address: u64, pool: Option<Object>) -> Result<()>;
+    /// Queues a fill with zeros.
+    unsafe fn zero(&self, address: u64, bytes: usize, stream: Object) -> Result<()>;
+    /// Queues a copy from the host. `src` is not empty, and is free again on return.
+    unsafe fn write(&self, address: u64, src: &[u8], stream: Object) -> Result<()>;
+    /// Waits for a stream and copies to the host. `dst` may be empty.
+    unsafe fn read(&self, address: u64, dst: &mut [u8], stream: Object) -> Result<()>;
+
+    /// Host memory that kernels can reach.
+    unsafe fn alloc_mapped(&self, bytes: usize) -> Result<*mut c_void>;
+    /// Where kernels find it.
+    unsafe fn mapped_address(&self, memory: *mut c_void) -> Result<u64>;
+    /// Frees it. It may be null.
+    unsafe fn free_mapped(&self, memory: *mut c_void) -> Result<()>;
+
+    /// Whether the methods for graphs may be used.
+    fn has_graphs(&self) -> bool;
+    /// Starts to record a stream's work, with no effect on other threads.
+    unsafe fn begin_capture(&self, stream: Object) -> Result<()>;
+    /// Ends the recording, and sets `graph` if there is one.
+    unsafe fn end_capture(&self, stream: Object, graph: &mut Object) -> Result<()>;
+    /// An executable that does not depend on its graph.
+    unsafe fn instantiate(&self, graph: Object) -> Result<Object>;
+    /// Destroys a graph, which may be null.
+    unsafe fn destroy_graph(&self, graph: Object) -> Result<()>;
+    /// Queues an executable.
+    unsafe fn replay(&self, executable: Object, stream: Object) -> Result<()>;
+    /// Destroys an executable, but lets a replay in flight finish.
+    unsafe fn destroy_executable(&self, executable: Object) -> Result<()>;
+
+    /// An event that keeps time.
+    unsafe fn create_event(&self) -> Result<Object>;
+    /// Queues an event.
+    unsafe fn record(&self, event: Object, stream: Object) -> Result<()>;
+    /// Waits for `end`, and gives the time since `start`.
+    unsafe fn milliseconds_between(&self, start: Object, end: Object) -> Result<f32>;
+    /// Destroys an event.
+    unsafe fn destroy_event(&self, event: Object) -> Result<()>;
+
+    /// Loads, for good, what the vendor's compiler made.
+    unsafe fn load_module(&self, code: Vec<u8>) -> Result<Object>;
+}
