@@ -1,1 +1,81 @@
 //! The ROCm backend of kernary.
+//!
+//! It builds with no ROCm installed. HIP, hipRTC and rocBLAS are found at run time, and a missing one costs only
+//! what needs it. Kernels are compiled on first use from the source that CUDA uses, and cached on disk.
+
+mod accelerator;
+mod architecture;
+mod gemm;
+mod hip;
+mod hiprtc;
+mod library;
+mod matrix;
+mod rocblas;
+mod runtime;
+mod toolchain;
+
+use std::sync::Arc;
+
+use architecture::Architecture;
+pub use architecture::TARGETS;
+pub use hiprtc::COMPILE_OPTIONS;
+use kernary_core::backend::KernelDef;
+use kernary_core::{Device, Result, Target};
+use kernary_simt::device::Modules;
+use kernary_simt::{Driver, Gpu};
+use runtime::Context;
+use toolchain::RocmToolchain;
+
+/// How many devices HIP offers, which is at least one, or why there is none.
+pub fn device_count() -> Result<usize> {
+    hip::get()?.device_count()
+}
+
+/// Whether the machine seems to have an AMD GPU that is meant to be used, whether or not it can be.
+pub fn hardware_present() -> bool {
+    hip::hardware_present()
+}
+
+/// Opens a new instance of a device, with its own queue.
+pub fn open(ordinal: usize) -> Result<Device> {
+    accelerator::open(ordinal).map(Device::new)
+}
+
+/// The kernels of one of [`TARGETS`], with no card present. Its answers assume hipRTC and rocBLAS.
+pub fn target(name: &str) -> Result<Target> {
+    Ok(kernels(name, Architecture::named(name)?, None))
+}
+
+/// For tests that read the compiled code: the kernels of [`target`] that have a source, built by `driver`.
+#[doc(hidden)]
+pub fn target_with_driver(name: &str, driver: Arc<dyn Driver>) -> Result<Target> {
+    Ok(Target::new(name, compiled_kernels(Architecture::named(name)?, driver)))
+}
+
+/// For tests that read the compiled code: what hipRTC makes of `text` for one of [`TARGETS`].
+#[doc(hidden)]
+pub fn compile(target: &str, name: &str, text: &str) -> Result<Vec<u8>> {
+    hiprtc::get()?.compile(name, text, &Architecture::named(target)?.target_id)
+}
+
+/// The release and path of the hipRTC that compiles kernels, or what to install.
+pub fn compiler() -> Result<String> {
+    hiprtc::get().map(ToString::to_string)
+}
+
+/// rocBLAS comes first, but only on a listed architecture: it ends the process on one that it has no kernels for.
+fn kernels(name: &str, architecture: Architecture, context: Option<Arc<Context>>) -> Target {
+    let mut kernels =
+        Vec::from_iter(architecture.matrix_cores.map(|cores| gemm::kernel(cores, context.clone())));
+    let toolchain = RocmToolchain { target_id: architecture.target_id.clone() };
+    kernels.extend(compiled_kernels(architecture, Arc::new(Modules::new(toolchain, context))));
+    Target::new(name, kernels)
+}
+
+/// The kernels for AMD's matrix cores, and then the portable ones.
+fn compiled_kernels(architecture: Architecture, driver: Arc<dyn Driver>) -> Vec<KernelDef> {
+    let gpu = Gpu { arch: Arc::new(architecture.limits), driver };
+    let mut kernels = architecture.matrix_cores.map_or_else(Vec::new, |cores| matrix::kernels(&gpu, cores));
+    kernels.extend(kernary_simt::kernels(&gpu));
+    kernels
+}
