@@ -47,7 +47,7 @@ export! { call, runtime;
         params: List<u8>, params_size: u32, guid: Text, _name: Text,
         input_layouts: List<Text>, output_layouts: List<Text>,
     ) {
-        no_layouts([input_layouts, output_layouts])?;
+        no_layouts([&input_layouts, &output_layouts])?;
         let (inputs, outputs) = (inputs.get(input_count)?, outputs.get(output_count)?);
         runtime.add_node(graph, guid.get()?, params.get(params_size)?, inputs, outputs).map(drop)
     }
@@ -56,7 +56,7 @@ export! { call, runtime;
         params: List<u8>, params_size: u32, guid: Text, _name: Text, id: Out<u64>,
         input_layouts: List<Text>, output_layouts: List<Text>,
     ) {
-        no_layouts([input_layouts, output_layouts])?;
+        no_layouts([&input_layouts, &output_layouts])?;
         let (inputs, outputs) = (inputs.get(input_count)?, outputs.get(output_count)?);
         id.set(runtime.add_node(graph, guid.get()?, params.get(params_size)?, inputs, outputs)?)
     }
@@ -67,7 +67,7 @@ export! { call, runtime;
     }
 }
 
-fn no_layouts(layouts: [List<Text>; 2]) -> Result {
+fn no_layouts(layouts: [&List<Text>; 2]) -> Result {
     require!(layouts.iter().all(|list| list.0.is_null()), Unsupported, "data layouts are not modelled");
     Ok(())
 }
