@@ -26,6 +26,7 @@ KERNEL(fp6_gemm, THREADS, 1) {
                     sums[token][half] += sum;
                 }
             }
+            UNROLL for (int i = 0; i < 2 * TOKENS; i++) compute_now(sums[i / 2][i % 2]);
         }
     }
 

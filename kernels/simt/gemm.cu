@@ -1,20 +1,6 @@
 // The plain matrix product, for any strides: a block owns a 64×64 tile of C and each thread 4×4 of it, with
 // 16 steps of K at a time staged in shared memory. Limited by f32 arithmetic; it uses no matrix units.
 
-template <class E> struct Matrix {
-    E* data;
-    i64 row_stride, column_stride;
-    DEVICE E* at(i64 row, i64 column) const { return data + row * row_stride + column * column_stride; }
-};
-
-struct Params {
-    Matrix<const T> a, b_transposed;
-    Matrix<C_T> c;
-    const f32* device_alpha;
-    i64 m, n, k;
-    f32 alpha, beta;
-};
-
 constexpr int TILE = 64, STEP = 16, THREADS = 256;
 typedef f32 Stage[STEP][TILE + 4];
 
@@ -47,7 +33,7 @@ KERNEL(gemm, THREADS, 2) {
             UNROLL for (int j = 0; j < 4; j++) sums[i][j] += part[i][j];
         __syncthreads();
     }
-    const f32 alpha = p.device_alpha ? *p.device_alpha : p.alpha;
+    const f32 alpha = alpha_of(p);
     UNROLL for (int i = 0; i < 4; i++)
         UNROLL for (int j = 0; j < 4; j++) {
             if (top + row + i >= p.m || left + column + j >= p.n) continue;

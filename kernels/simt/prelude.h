@@ -42,7 +42,10 @@ DEVICE u32 round_to_bf16_bits(f32 x) {
 #ifdef __HIPCC_RTC__
 
 #define PARAMS const Params p
-#define BOUNDS(threads, blocks) __launch_bounds__(threads)
+// HIP counts waves on each of a multiprocessor's four SIMDs.
+#define BOUNDS(threads, blocks) __launch_bounds__(threads, ((threads) * (blocks) / WAVE + 3) / 4)
+// For a long loop of guarded loads, each of which holds a mask of lanes in scalar registers.
+#define UNROLL_GUARDED UNROLL_BY(8)
 DEVICE f32 shuffle_xor(f32 x, int mask) { return __shfl_xor(x, mask, WAVE); }
 DEVICE f32 fast_exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE f32 fast_reciprocal(f32 x) { return __builtin_amdgcn_rcpf(x); }
@@ -54,6 +57,18 @@ DEVICE f32 fast_sqrt(f32 x) { return sqrtf(x); }
 DEVICE f32 fast_divide(f32 a, f32 b) { return a / b; }
 DEVICE Words4 load_once(const void* from) { return *(const Words4*)from; }
 DEVICE void prefetch(const void*) {}
+// No instruction moves across this. To save registers, the compiler would move loads down to their uses.
+DEVICE void hold_order() {
+#if __has_builtin(__builtin_amdgcn_sched_barrier)
+    __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+// Keeps the compiler from putting off the arithmetic behind `x`, and holding all of its inputs meanwhile.
+DEVICE void compute_now([[maybe_unused]] f32& x) {
+#ifdef __AMDGCN__
+    asm volatile("" : "+v"(x));
+#endif
+}
 DEVICE f32 f16_bits_to_f32(u16 bits) { return (f32) __builtin_bit_cast(_Float16, bits); }
 DEVICE u32 round_to_f16_bits(f32 x) { return __builtin_bit_cast(u16, (_Float16)x); }
 DEVICE u32 round_to_f16_pair(f32 lo, f32 hi) { return round_to_f16_bits(lo) | round_to_f16_bits(hi) << 16; }
@@ -62,6 +77,7 @@ DEVICE u32 round_to_f16_pair(f32 lo, f32 hi) { return round_to_f16_bits(lo) | ro
 
 #define PARAMS const __grid_constant__ Params p
 #define BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
+#define UNROLL_GUARDED UNROLL
 DEVICE f32 shuffle_xor(f32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 DEVICE f32 fast_exp2(f32 x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -91,6 +107,8 @@ DEVICE Words4 load_once(const void* from) {
 }
 // Reads no value, so it may come before await_earlier_kernels().
 DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+DEVICE void hold_order() {}
+DEVICE void compute_now(f32&) {}
 DEVICE f32 f16_bits_to_f32(u16 bits) {
     f32 x;
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));

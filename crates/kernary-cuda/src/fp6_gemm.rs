@@ -40,7 +40,7 @@ fn recipe(arch: &Arch, product: Product) -> Recipe {
     // With more blocks than multiprocessors, two shallow blocks on each beat one deep one. On an H200, m16n28672k8192
     // takes 50 µs against 58; m16n8192k28672, which has 128 blocks, 54 against 47.
     let is_crowded = blocks > arch.multiprocessors && octets < 4;
-    let source = (product.source(source_file!("fp6_gemm_mma.cu")))
+    let source = (product.source(&[source_file!("fp6_gemm_mma.cu")]))
         .number("THREADS", 32 * WARPS)
         .number("BLOCKS", if is_crowded { 2 } else { 1 })
         .number("TILES", tiles)

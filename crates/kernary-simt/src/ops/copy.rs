@@ -5,7 +5,7 @@ use kernary_core::backend::{KernelDef, MAX_ALIGNMENT, Operand, Problem, Slot};
 use kernary_core::ops::{copy, fill};
 use kernary_core::{DType, Layout};
 
-use super::matrix::vector_len;
+use super::matrix::{starts_aligned, vector_len};
 use crate::{Gpu, Launch, Recipe, Source, source_file};
 
 const THREADS: usize = 256;
@@ -77,7 +77,7 @@ fn choose(p: &Problem, src_slot: Option<Slot>, dst_slot: Slot) -> Recipe {
         let whole = |n: u64| n.is_multiple_of(len as u64);
         let inner = dims[0].src_stride == 1 && dims[0].dst_stride == 1 && whole(dims[0].size);
         let outer = dims[1..].iter().all(|dim| whole(dim.src_stride) && whole(dim.dst_stride));
-        inner && outer && [src, dst].into_iter().all(|operand| operand.alignment >= len * size(operand))
+        inner && outer && starts_aligned(&src, len) && starts_aligned(&dst, len)
     });
     let Dimension { size: len, src_stride, dst_stride } = dims[0];
     let step = vec as u64;

@@ -17,8 +17,10 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     const TOKENS: usize = 4;
     vec![gpu.kernel("fp6_gemm/plain", &OP, SLOTS, |_, p| {
         let product = Product::of(p)?;
-        let source =
-            product.source(source_file!("fp6_gemm.cu")).number("THREADS", THREADS).number("TOKENS", TOKENS);
+        let source = product
+            .source(&[source_file!("fp6_gemm.cu")])
+            .number("THREADS", THREADS)
+            .number("TOKENS", TOKENS);
         let blocks = product.tokens().div_ceil(TOKENS) * product.row_tiles();
         Ok(product.recipe(source, Launch::new("fp6_gemm", blocks, THREADS)))
     })]
@@ -70,14 +72,19 @@ impl Product {
         self.x.rows.width
     }
 
-    /// The tiles of 16 output channels.
-    pub fn row_tiles(&self) -> usize {
-        self.y.rows.width.div_ceil(fp6::TILE_ROWS)
+    /// The rows of the weight.
+    pub fn channels(&self) -> usize {
+        self.y.rows.width
     }
 
-    /// The shared headers and then `file`.
-    pub fn source(&self, file: SourceFile) -> Source {
-        fp6::source(self.format, &[source_file!("fp6_gemm.h"), file])
+    /// The tiles of 16 output channels.
+    pub fn row_tiles(&self) -> usize {
+        self.channels().div_ceil(fp6::TILE_ROWS)
+    }
+
+    /// The shared headers and then `files`.
+    pub fn source(&self, files: &[SourceFile]) -> Source {
+        fp6::source(self.format, &[&[source_file!("fp6_gemm.h")], files].concat())
             .dtype("T", self.x.dtype)
             .dtype("BIAS_T", self.bias)
             .flag("X_ALIGNED", self.x.is_aligned(8) && self.k().is_multiple_of(8))
@@ -92,7 +99,7 @@ impl Product {
             scales: args.address(SCALES),
             bias: args.address(BIAS),
             m: self.tokens() as u64,
-            n: self.y.rows.width as u64,
+            n: self.channels() as u64,
             k: self.k() as u64,
         })
     }

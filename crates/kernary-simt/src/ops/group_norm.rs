@@ -6,7 +6,7 @@ use kernary_core::backend::{KernelDef, MAX_ALIGNMENT, Problem, Slot};
 use kernary_core::ops::{group_norm as forward, group_norm_backward as backward};
 
 use super::cluster::{self, Cluster};
-use super::matrix::vector_len;
+use super::matrix::{starts_aligned, vector_len};
 use crate::{Arch, Gpu, Launch, Recipe, Source, source_file};
 
 /// Vectors of a piece for each thread. On an H200, `group_norm.fwd 32x512x4096x32` takes 74 µs with 8, 81 with 4.
@@ -66,7 +66,7 @@ fn choose(arch: &Arch, p: &Problem, on_chip: bool) -> Result<Recipe, Refusal> {
     };
     let vec = vector_len(MAX_ALIGNMENT / size, |len| {
         spatial.is_multiple_of(len)
-            && data.iter().flatten().all(|&slot| p.operands(slot)[0].alignment >= len * size)
+            && data.iter().flatten().all(|&slot| starts_aligned(&p.operands(slot)[0], len))
     });
     let channel_vectors = spatial / vec;
 

@@ -1,6 +1,6 @@
 //! Operands as rows, and how wide a vector they allow.
 
-use kernary_core::backend::{MAX_ALIGNMENT, Problem, Slot};
+use kernary_core::backend::{MAX_ALIGNMENT, Operand, Problem, Slot};
 use kernary_core::{DType, Refusal, Rows};
 
 /// A tensor whose rows are dense.
@@ -9,13 +9,13 @@ pub(crate) struct Matrix {
     pub slot: Slot,
     pub dtype: DType,
     pub rows: Rows,
-    alignment: usize,
+    operand: Operand,
 }
 
 impl Matrix {
     pub fn of(p: &Problem, slot: Slot) -> Result<Self, Refusal> {
         let (rows, operand) = (p.rows(slot)?, p.operands(slot)[0]);
-        Ok(Self { slot, dtype: operand.layout.dtype(), rows, alignment: operand.alignment })
+        Ok(Self { slot, dtype: operand.layout.dtype(), rows, operand })
     }
 
     /// The matrix in a slot that the call may leave unset, or that the op may not have.
@@ -47,13 +47,18 @@ impl Matrix {
 
     /// Whether the first element can start a vector of `len` elements.
     pub fn starts_aligned(&self, len: usize) -> bool {
-        self.alignment >= (len * self.dtype.size()).min(MAX_ALIGNMENT)
+        starts_aligned(&self.operand, len)
     }
 
     /// Whether every row can.
     pub fn is_aligned(&self, len: usize) -> bool {
         self.starts_aligned(len) && (self.rows.count == 1 || self.rows.stride.is_multiple_of(len))
     }
+}
+
+/// Whether the first element of `operand` can start a vector of `len` elements.
+pub(crate) fn starts_aligned(operand: &Operand, len: usize) -> bool {
+    operand.alignment >= (len * operand.layout.dtype().size()).min(MAX_ALIGNMENT)
 }
 
 /// The greatest power of two up to `widest` that `fits`, or 1.

@@ -10,7 +10,7 @@ mod embedding;
 mod fp6;
 pub mod fp6_gemm;
 mod gated;
-mod gemm;
+pub mod gemm;
 mod grad_norm;
 mod group_norm;
 mod kept_rows;

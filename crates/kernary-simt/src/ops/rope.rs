@@ -5,7 +5,7 @@ use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, MAX_ALIGNMENT, Operand, Problem, Slot};
 use kernary_core::ops::rope::*;
 
-use super::matrix::vector_len;
+use super::matrix::{starts_aligned, vector_len};
 use crate::{Gpu, Launch, Recipe, Source, source_file};
 
 const THREADS: usize = 256;
@@ -59,8 +59,8 @@ fn outer_strides<const N: usize>(operand: Operand) -> [u64; N] {
 }
 
 fn is_aligned<const N: usize>(operand: Operand, len: usize) -> bool {
-    let starts = operand.alignment >= (len * operand.layout.dtype().size()).min(MAX_ALIGNMENT);
-    starts && outer_strides::<N>(operand).iter().all(|stride| stride.is_multiple_of(len as u64))
+    starts_aligned(&operand, len)
+        && outer_strides::<N>(operand).iter().all(|stride| stride.is_multiple_of(len as u64))
 }
 
 fn choose(p: &Problem) -> Result<Recipe, Refusal> {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use kernary_core::DType;
 use kernary_core::backend::Operand;
 
+use super::matrix::starts_aligned;
 use crate::{Arch, SourceFile, source_file};
 
 pub(super) const HEADER: SourceFile = source_file!("tensor_list.h");
@@ -55,5 +56,5 @@ pub(super) fn type_code(operand: &Operand) -> u8 {
 }
 
 pub(super) fn is_aligned(operand: &Operand) -> bool {
-    operand.alignment >= VEC * operand.layout.dtype().size()
+    starts_aligned(operand, VEC)
 }
