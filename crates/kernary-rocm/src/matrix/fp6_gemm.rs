@@ -1,0 +1,54 @@
+//! The FP6 products.
+
+use kernary_core::Refusal;
+use kernary_core::backend::KernelDef;
+use kernary_core::ops::fp6_gemm::OP;
+use kernary_simt::fp6_gemm::{Product, SLOTS};
+use kernary_simt::{Arch, Gpu, Launch, Recipe, SourceFile, source_file};
+
+use super::{MATRIX_CORE, MatrixCores, TILE_PRODUCT, Tiles, UNALIGNED, for_cores, require_16_bits};
+
+const DECODE: SourceFile = source_file!("fp6_decode.h");
+/// The rows of one operand of a matrix instruction.
+const BATCH_TOKENS: usize = 16;
+const MOST_BATCHES: usize = 2;
+
+pub(super) fn narrow(gpu: &Gpu, cores: MatrixCores) -> KernelDef {
+    gpu.kernel("fp6_gemm/matrix_narrow", &OP, SLOTS, move |arch, p| {
+        let product = Product::of(p)?;
+        require_16_bits(product.dtype())?;
+        // Beyond that it reads the weight again, which is worth it only to keep the chip busy.
+        let (tokens, most) = (product.tokens(), MOST_BATCHES * BATCH_TOKENS);
+        if tokens > most && Tiles::over(arch, tokens, product.channels()).count >= arch.multiprocessors {
+            return Err(Refusal::new(format!("takes up to {most} rows of `x` at this size, got {tokens}")));
+        }
+        Ok(narrow_recipe(arch, cores, product))
+    })
+}
+
+fn narrow_recipe(arch: &Arch, cores: MatrixCores, product: Product) -> Recipe {
+    let batches = product.tokens().div_ceil(BATCH_TOKENS).clamp(1, MOST_BATCHES);
+    let blocks_of = |pairs: usize| {
+        product.row_tiles().div_ceil(2 * pairs) * product.tokens().div_ceil(batches * BATCH_TOKENS)
+    };
+    let is_crowded = |pairs| blocks_of(pairs) >= 2 * arch.multiprocessors;
+    // A second pair halves the reads of x. In a wave of 32 each lane holds twice as much, and has no room for it.
+    let pairs = if arch.wave == 64 && is_crowded(2) { 2 } else { 1 };
+    // With few blocks it takes more waves in each to keep enough loads in flight.
+    let threads = arch.wave * if is_crowded(pairs) { 4 } else { 8 };
+    let source = product.source(&[MATRIX_CORE, UNALIGNED, DECODE, source_file!("fp6_gemm_narrow.cu")]);
+    let source =
+        for_cores(source, cores).number("THREADS", threads).number("PAIRS", pairs).number("BATCHES", batches);
+    product.recipe(source, Launch::new("fp6_gemm", blocks_of(pairs), threads))
+}
+
+pub(super) fn tiled(gpu: &Gpu, cores: MatrixCores) -> KernelDef {
+    gpu.kernel("fp6_gemm/matrix", &OP, SLOTS, move |arch, p| {
+        let product = Product::of(p)?;
+        require_16_bits(product.dtype())?;
+        let tiles = Tiles::over(arch, product.tokens(), product.channels());
+        let files = [MATRIX_CORE, UNALIGNED, TILE_PRODUCT, DECODE, source_file!("fp6_gemm_matrix.cu")];
+        let source = tiles.define(for_cores(product.source(&files), cores));
+        Ok(product.recipe(source, tiles.launch("fp6_gemm", 1)))
+    })
+}

@@ -1,0 +1,64 @@
+//! The host side of `kernels/rocm`: products on matrix cores.
+//!
+//! The sizes and thresholds here follow from the chips' registers and shared memory. None has been timed.
+
+mod fp6_gemm;
+mod gemm;
+
+use kernary_core::backend::KernelDef;
+use kernary_core::{DType, Refusal};
+use kernary_simt::{Arch, Gpu, Launch, Source, SourceFile, source_file};
+
+use crate::architecture::MatrixCores;
+
+const MATRIX_CORE: SourceFile = source_file!("matrix_core.h");
+const UNALIGNED: SourceFile = source_file!("unaligned.h");
+const TILE_PRODUCT: SourceFile = source_file!("tile_product.h");
+
+/// The kernels for `cores`, those of each op best first.
+pub(crate) fn kernels(gpu: &Gpu, cores: MatrixCores) -> Vec<KernelDef> {
+    vec![fp6_gemm::narrow(gpu, cores), fp6_gemm::tiled(gpu, cores), gemm::kernel(gpu, cores)]
+}
+
+/// Tells `matrix_core.h` which instructions there are.
+fn for_cores(source: Source, cores: MatrixCores) -> Source {
+    let family = match cores {
+        MatrixCores::Cdna2 => "CDNA2",
+        MatrixCores::Cdna3 => "CDNA3",
+        MatrixCores::Cdna4 => "CDNA4",
+        MatrixCores::Rdna3 => "RDNA3",
+        MatrixCores::Rdna4 => "RDNA4",
+    };
+    source.symbol("FAMILY", family)
+}
+
+fn require_16_bits(dtype: DType) -> Result<(), Refusal> {
+    match dtype {
+        DType::F16 | DType::Bf16 => Ok(()),
+        _ => Err(Refusal::new(format!("needs f16 or bf16, got {dtype}"))),
+    }
+}
+
+/// How `tile_product.h` covers a result.
+#[derive(Clone, Copy)]
+struct Tiles {
+    side: usize,
+    count: usize,
+}
+
+impl Tiles {
+    /// Large tiles read the operands half as often, but every multiprocessor needs a block.
+    fn over(arch: &Arch, rows: usize, columns: usize) -> Self {
+        let of_side = |side| Self { side, count: rows.div_ceil(side) * columns.div_ceil(side) };
+        let (small, large) = (of_side(64), of_side(128));
+        if rows.min(columns) > small.side && large.count >= arch.multiprocessors { large } else { small }
+    }
+
+    fn define(self, source: Source) -> Source {
+        source.number("TILE", self.side)
+    }
+
+    fn launch(self, entry: &'static str, blocks_each: usize) -> Launch {
+        Launch::new(entry, self.count * blocks_each, 2 * self.side)
+    }
+}
