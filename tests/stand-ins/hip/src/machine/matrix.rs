@@ -1,0 +1,92 @@
+//! The matrix instructions: D = A·B + C, with every matrix spread over the lanes of a wave.
+//!
+//! The layouts are those that AMD's matrix instruction calculator prints for CDNA 2 and 3 and RDNA 3 and 4.
+//! CDNA 4's instructions of twice the depth follow the same rule as their forerunners.
+
+use crate::float::{Element, flushed};
+
+/// `__Layout` in builtins.h.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq)]
+#[allow(dead_code, reason = "kernels make these")]
+enum Layout {
+    Mfma,
+    Wmma11,
+    Wmma12,
+}
+
+/// One lane's part in an instruction: `__Product` in builtins.h.
+#[repr(C)]
+pub(super) struct Product {
+    layout: Layout,
+    element: Element,
+    /// D has this many rows and columns. Lane l holds parts of row l % side of A, and of that column of B,
+    /// C and D; l / side is its group.
+    side: u32,
+    /// The elements of A in a lane, and of B.
+    inputs: u32,
+    a: usize,
+    b: usize,
+    /// C, which D replaces.
+    sums: usize,
+}
+
+impl Product {
+    /// Where along K a lane's input lies.
+    fn k(&self, group: usize, input: usize) -> usize {
+        match self.layout {
+            Layout::Mfma => self.inputs as usize * group + input,
+            Layout::Wmma11 => input,
+            Layout::Wmma12 => 8 * (input / 4) + 4 * group + input % 4,
+        }
+    }
+
+    /// The row of one of a lane's sums.
+    fn row(&self, group: usize, sum: usize) -> usize {
+        match self.layout {
+            Layout::Mfma => 8 * (sum / 4) + 4 * group + sum % 4,
+            Layout::Wmma11 => 2 * sum + group,
+            Layout::Wmma12 => 8 * group + sum,
+        }
+    }
+}
+
+/// Does nothing and returns false if lanes that must hold the same input do not.
+///
+/// # Safety
+/// `lanes` must be a whole wave at one instruction, with operands of that instruction's sizes.
+pub(super) unsafe fn multiply(lanes: &[&Product], chip_flushes: bool) -> bool {
+    let shape @ &Product { layout, element, .. } = lanes[0];
+    let (side, inputs) = (shape.side as usize, shape.inputs as usize);
+    let (groups, flushes) = (lanes.len() / side, chip_flushes && element != Element::F32);
+    let depth = shape.k(groups - 1, inputs - 1) + 1;
+    let flush = |value| if flushes { flushed(value) } else { value };
+
+    let mut operands = [[[0f32; 32]; 32]; 2];
+    for (lane, product) in lanes.iter().enumerate() {
+        for (operand, address) in operands.iter_mut().zip([product.a, product.b]) {
+            for input in 0..inputs {
+                let held = &mut operand[lane % side][shape.k(lane / side, input)];
+                // SAFETY: the caller vouches for the operand.
+                let value = unsafe { element.read(address, input, flushes) };
+                if layout == Layout::Wmma11 && lane >= side && held.to_bits() != value.to_bits() {
+                    return false;
+                }
+                *held = value;
+            }
+        }
+    }
+    let [a, b] = &operands;
+    for (lane, product) in lanes.iter().enumerate() {
+        for sum in 0..side / groups {
+            let terms = a[shape.row(lane / side, sum)].iter().zip(&b[lane % side]).take(depth);
+            let dot: f64 = terms.map(|(&a, &b)| f64::from(a) * f64::from(b)).sum();
+            // SAFETY: as above.
+            unsafe {
+                let c = Element::F32.read(product.sums, sum, flushes);
+                Element::F32.write(product.sums, sum, flush((f64::from(c) + dot) as f32));
+            }
+        }
+    }
+    true
+}
