@@ -34,6 +34,12 @@ pub(crate) extern "C" fn hiprtcGetErrorString(status: Status) -> *const c_char {
     describe(status)
 }
 
+/// The real one says 9.0 in releases far apart, so this is no guide to what it compiles.
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn hiprtcVersion(major: Out<c_int>, minor: Out<c_int>) -> Status {
+    call("hiprtcVersion", |_| give(major, || Ok(9)).and(give(minor, || Ok(0))).map_err(bad_input))
+}
+
 #[unsafe(no_mangle)]
 pub(crate) unsafe extern "C" fn hiprtcCreateProgram(
     program: Out<Handle>,
