@@ -63,8 +63,9 @@ impl Chip {
     pub fn flushes_matrix_subnormals(&self) -> bool {
         self.name == "gfx90a"
     }
+}
 
-    pub fn is_known_to(&self, release: Release) -> bool {
-        COMPILABLE.iter().any(|&(name, first)| name == self.name && first <= release)
-    }
+/// The names of the targets that `release` compiles for.
+pub(crate) fn known_to(release: Release) -> impl Iterator<Item = &'static str> {
+    COMPILABLE.into_iter().filter(move |&(_, first)| first <= release).map(|(name, _)| name)
 }

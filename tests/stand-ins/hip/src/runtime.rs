@@ -69,12 +69,21 @@ pub(crate) struct Device {
 pub(crate) struct Stream {
     pub device: usize,
     pub capture: Option<Capture>,
+    kind: StreamKind,
     queue: VecDeque<Work>,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum StreamKind {
+    Null,
+    /// Takes turns with its device's null stream.
+    Blocking,
+    NonBlocking,
+}
+
 impl Stream {
-    pub fn new(device: usize) -> Self {
-        Self { device, capture: None, queue: VecDeque::new() }
+    pub fn new(device: usize, kind: StreamKind) -> Self {
+        Self { device, capture: None, kind, queue: VecDeque::new() }
     }
 }
 
@@ -131,8 +140,11 @@ impl Runtime {
     pub fn new(settings: Settings) -> Result<Self> {
         require!(is_x86_feature_detected!("f16c"), NOT_SUPPORTED, "the stand-in needs a CPU with F16C");
         let mut streams = Table::default();
-        let device =
-            |(ordinal, chip)| Device { chip, null_stream: streams.add(Stream::new(ordinal)), lost: None };
+        let device = |(ordinal, chip)| Device {
+            chip,
+            null_stream: streams.add(Stream::new(ordinal, StreamKind::Null)),
+            lost: None,
+        };
         Ok(Self {
             devices: settings.chips.iter().cloned().enumerate().map(device).collect(),
             settings,
@@ -185,6 +197,7 @@ impl Runtime {
     pub fn enqueue(&mut self, handle: Handle, work: Work) -> Result {
         let device = self.stream(handle)?.device;
         work.check(&self.memory, device)?;
+        self.finish_blockers(handle)?;
         if !matches!(work, Work::Free(_)) {
             self.require_usable(device)?;
         }
@@ -218,17 +231,29 @@ impl Runtime {
 
     pub fn synchronize(&mut self, handle: Handle) -> Result {
         self.forbid_in_capture(Some(handle))?;
+        self.finish_blockers(handle)?;
         self.advance(handle, || false)?;
         let device = self.stream(handle)?.device;
         self.require_usable(device)
     }
 
-    /// Finishes the streams of the devices that `is_meant` picks, newest first.
-    pub fn finish_devices(&mut self, is_meant: impl Fn(usize) -> bool) -> Result {
-        let meant = self.streams.0.iter().filter(|(_, stream)| is_meant(stream.device));
+    /// Finishes the streams that `is_meant` picks, newest first.
+    pub fn finish(&mut self, is_meant: impl Fn(&Stream) -> bool) -> Result {
+        let meant = self.streams.0.iter().filter(|(_, stream)| is_meant(stream));
         let mut handles: Vec<_> = meant.map(|(&handle, _)| handle).collect();
         handles.sort_unstable();
         handles.into_iter().rev().try_for_each(|handle| self.advance(handle, || false))
+    }
+
+    /// Finishes the streams that this one's next work has to follow.
+    fn finish_blockers(&mut self, handle: Handle) -> Result {
+        let Stream { device, kind, .. } = *self.stream(handle)?;
+        let blocker = match kind {
+            StreamKind::Null => StreamKind::Blocking,
+            StreamKind::Blocking => StreamKind::Null,
+            StreamKind::NonBlocking => return Ok(()),
+        };
+        self.finish(|other| (other.device, other.kind) == (device, blocker))
     }
 
     pub fn require_usable(&self, device: usize) -> Result {

@@ -63,7 +63,7 @@ pub(crate) extern "C" fn hipDeviceSynchronize() -> Status {
     call("hipDeviceSynchronize", |runtime| {
         let current = runtime.current_device()?;
         runtime.forbid_in_capture(None)?;
-        runtime.finish_devices(|device| device == current)?;
+        runtime.finish(|stream| stream.device == current)?;
         runtime.require_usable(current)
     })
 }

@@ -1,9 +1,9 @@
-//! The run-time compiler.
+//! The run-time compiler, and the list of targets that it has from comgr.
 
 use std::ffi::{c_char, c_int};
 
-use super::{Library, Out, call, conclude, describe, give, give_bytes, string};
-use crate::chip::Chip;
+use super::{Library, Out, call, conclude, describe, give, give_bytes, lasting, string};
+use crate::chip::{Chip, known_to};
 use crate::compiler;
 use crate::runtime::{Handle, Runtime};
 use crate::status::{Failure, Result, Status, refuse, require};
@@ -12,6 +12,7 @@ const INVALID_INPUT: Status = 3;
 const INVALID_PROGRAM: Status = 4;
 const INVALID_OPTION: Status = 5;
 const COMPILATION: Status = 6;
+const COMGR_INVALID_ARGUMENT: Status = 2;
 
 #[derive(Clone, Default)]
 pub(crate) struct Program {
@@ -75,7 +76,8 @@ fn target(runtime: &Runtime, options: &[String]) -> Result<Chip> {
             None => refuse!(INVALID_OPTION, "the stand-in lacks the option {option}"),
         }
     }
-    let Some(chip) = chip.filter(|chip| chip.is_known_to(runtime.settings.release)) else {
+    let Some(chip) = chip.filter(|chip| known_to(runtime.settings.release).any(|name| name == chip.name))
+    else {
         refuse!(
             INVALID_OPTION,
             "this release does not know the target of {options:?}; the real one would crash"
@@ -140,5 +142,18 @@ pub(crate) unsafe extern "C" fn hiprtcGetCode(program: Handle, code: *mut u8) ->
     // SAFETY: the caller has asked for the size.
     call("hiprtcGetCode", |runtime| unsafe {
         give_bytes(code, &find(runtime, program)?.code).map_err(bad_input)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn amd_comgr_get_isa_count(count: Out<usize>) -> Status {
+    call("amd_comgr_get_isa_count", |runtime| give(count, || Ok(known_to(runtime.settings.release).count())))
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn amd_comgr_get_isa_name(index: usize, name: Out<*const c_char>) -> Status {
+    call("amd_comgr_get_isa_name", |runtime| match known_to(runtime.settings.release).nth(index) {
+        Some(target) => give(name, || Ok(lasting(format!("amdgcn-amd-amdhsa--{target}")))),
+        None => refuse!(COMGR_INVALID_ARGUMENT, "there is no target {index}"),
     })
 }

@@ -23,7 +23,7 @@ fn free(runtime: &mut Runtime, address: usize, is_on_host: bool) -> Result {
     }
     runtime.forbid_in_capture(None)?;
     let owner = runtime.memory.give_up(address, |owner| (owner == Owner::Host) == is_on_host)?;
-    runtime.finish_devices(|device| is_on_host || owner == Owner::Device(device))?;
+    runtime.finish(|stream| is_on_host || owner == Owner::Device(stream.device))?;
     runtime.memory.release(address)
 }
 
@@ -162,4 +162,20 @@ pub(crate) unsafe extern "C" fn hipMemcpyDtoHAsync(
     stream: Handle,
 ) -> Status {
     call("hipMemcpyDtoHAsync", |runtime| copy(runtime, to, from, bytes, false, stream))
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn hipMemcpy(to: usize, from: usize, bytes: usize, kind: c_int) -> Status {
+    const HOST_TO_DEVICE: c_int = 1;
+    const DEVICE_TO_HOST: c_int = 2;
+
+    call("hipMemcpy", |runtime| {
+        require!(
+            matches!(kind, HOST_TO_DEVICE | DEVICE_TO_HOST),
+            NOT_SUPPORTED,
+            "the stand-in lacks copies of kind {kind}"
+        );
+        copy(runtime, to, from, bytes, kind == HOST_TO_DEVICE, 0)?;
+        runtime.synchronize(0)
+    })
 }

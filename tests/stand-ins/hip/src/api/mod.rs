@@ -77,7 +77,11 @@ fn describe(status: Status) -> *const c_char {
         None if status == 0 => "no error".into(),
         None => format!("status {status}"),
     };
-    // Callers may keep it for ever.
+    lasting(text)
+}
+
+/// A C string that is never freed.
+fn lasting(text: String) -> *const c_char {
     CString::new(text).unwrap_or_default().into_raw()
 }
 

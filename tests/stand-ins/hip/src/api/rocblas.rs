@@ -37,6 +37,12 @@ pub(crate) extern "C" fn rocblas_status_to_string(status: Status) -> *const c_ch
     describe(status)
 }
 
+/// There are no kernels to load, so this is only counted.
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn rocblas_initialize() {
+    call("rocblas_initialize", |runtime| runtime.forbid_in_capture(None));
+}
+
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn rocblas_create_handle(handle: Out<Handle>) -> Status {
     call("rocblas_create_handle", |runtime| {

@@ -5,19 +5,26 @@ use std::sync::Arc;
 use std::thread;
 
 use super::{Out, call, give};
-use crate::runtime::{Capture, CaptureMode, Event, Graph, Handle, Stream};
+use crate::runtime::{Capture, CaptureMode, Event, Graph, Handle, Runtime, Stream, StreamKind};
 use crate::status::*;
 use crate::work::Work;
 
+fn create(runtime: &mut Runtime, stream: Out<Handle>, flags: c_uint) -> Result {
+    const KINDS: [StreamKind; 2] = [StreamKind::Blocking, StreamKind::NonBlocking];
+
+    let Some(&kind) = KINDS.get(flags as usize) else { refuse!(INVALID_VALUE, "there are no flags {flags}") };
+    let device = runtime.current_device()?;
+    give(stream, || Ok(runtime.streams.add(Stream::new(device, kind))))
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn hipStreamCreate(stream: Out<Handle>) -> Status {
+    call("hipStreamCreate", |runtime| create(runtime, stream, 0))
+}
+
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn hipStreamCreateWithFlags(stream: Out<Handle>, flags: c_uint) -> Status {
-    const NON_BLOCKING: c_uint = 1;
-
-    call("hipStreamCreateWithFlags", |runtime| {
-        require!(flags == NON_BLOCKING, NOT_SUPPORTED, "the stand-in has only non-blocking streams");
-        let device = runtime.current_device()?;
-        give(stream, || Ok(runtime.streams.add(Stream::new(device))))
-    })
+    call("hipStreamCreateWithFlags", |runtime| create(runtime, stream, flags))
 }
 
 #[unsafe(no_mangle)]

@@ -37,6 +37,17 @@ fn a_copy_to_pinned_memory_is_queued() {
 }
 
 #[test]
+fn the_null_stream_follows_blocking_streams_alone() {
+    let gpu = Gpu::new("gfx942");
+    for (stream, expected) in [(gpu.stream, 1.0), (made(|out| hipStreamCreate(out)), 0.0)] {
+        let (data, mut found) = (gpu.upload(&[1.0]), f32::NAN);
+        ok(hipMemsetD8Async(data, 0, 4, stream));
+        ok(unsafe { hipMemcpy(&raw mut found as _, data, 4, 2) });
+        assert_eq!(found, expected);
+    }
+}
+
+#[test]
 fn a_graph_runs_only_when_launched_and_a_wait_spoils_its_capture() {
     let gpu = Gpu::new("gfx942");
     let data = gpu.upload(&[1.0]);
