@@ -7,6 +7,10 @@ fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
+fn switch(name: &str) -> bool {
+    variable(name).is_some_and(|value| value != "0")
+}
+
 /// `KERNARY_DEVICE`: the device that `best` opens instead of choosing.
 pub fn device() -> Option<String> {
     variable("KERNARY_DEVICE").map(|name| name.to_string_lossy().into_owned())
@@ -24,5 +28,10 @@ pub fn library_path() -> Vec<PathBuf> {
 
 /// `KERNARY_ELEMENTARY`, unless it is `0`: a backend that builds graphs leaves its vendor's fused kernels out.
 pub fn elementary() -> bool {
-    variable("KERNARY_ELEMENTARY").is_some_and(|value| value != "0")
+    switch("KERNARY_ELEMENTARY")
+}
+
+/// `KERNARY_WGPU_BASELINE`, unless it is `0`: wgpu devices have WebGPU's default limits and no optional feature.
+pub fn wgpu_baseline() -> bool {
+    switch("KERNARY_WGPU_BASELINE")
 }
