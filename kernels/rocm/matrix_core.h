@@ -80,7 +80,7 @@ DEVICE int left_row() { return right_row(); }
 
 // Adds the product of `a` and `b`, each `count` elements of `type`, to `sums`.
 #define ISSUE(instruction, type, count, a, b, ...) \
-    sums = __builtin_amdgcn_##instruction(as_registers<type, count>(a), as_registers<type, count>(b), __VA_ARGS__)
+    sums = __builtin_amdgcn_##instruction((as_registers<type, count>(a)), (as_registers<type, count>(b)), __VA_ARGS__)
 
 // Every lane of the wave takes part.
 DEVICE void multiply_add(Sums& sums, const Operand& left, const Operand& right) {
