@@ -1,1 +1,54 @@
 //! The Intel Gaudi backend of kernary.
+//!
+//! It builds with no SDK, and finds Synapse at run time. Each op is a graph of Intel's stock kernels, which
+//! Synapse compiles into a recipe on the first use of a shape. Recipes are cached in memory and on disk.
+//!
+//! It is written against the Synapse 1.21 headers and has run on a stand-in, not yet on Gaudi hardware.
+
+mod accelerator;
+mod card;
+mod compiler;
+mod faults;
+mod generation;
+mod graph;
+mod launch;
+mod memory;
+mod ops;
+mod program;
+mod queue;
+mod recipe;
+mod stream;
+mod synapse;
+#[cfg(test)]
+mod vendor_kernels;
+
+use generation::Generation;
+pub use generation::TARGETS;
+use kernary_core::{Device, Error, Result, Target};
+use recipe::Recipes;
+
+/// How many cards Synapse offers, which is at least one, or why there is none. None is acquired.
+pub fn device_count() -> Result<usize> {
+    card::modules(synapse::get()?).map(|modules| modules.len())
+}
+
+/// Whether the machine seems to have a Gaudi card that is meant to be used, whether or not it can be.
+pub fn hardware_present() -> bool {
+    card::hardware_present()
+}
+
+/// Opens a new instance of a device, with its own queue.
+///
+/// Synapse gives a process one card at a time. Instances of that one share it, and another can be opened once
+/// they and their tensors are gone.
+pub fn open(ordinal: usize) -> Result<Device> {
+    accelerator::Gaudi::open(ordinal).map(Device::new)
+}
+
+/// The kernels of one of [`TARGETS`], with no card present. Compiling them needs Synapse, and a query does not.
+pub fn target(name: &str) -> Result<Target> {
+    let generation = Generation::named(name).ok_or_else(|| {
+        Error::invalid("target", format!("`name` is {name:?}, but must be one of {TARGETS:?}"))
+    })?;
+    Ok(ops::target(name, Recipes::new(generation), None))
+}

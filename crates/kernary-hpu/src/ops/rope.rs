@@ -1,0 +1,51 @@
+//! Rotary position embedding.
+
+use kernary_core::Refusal;
+use kernary_core::ops::rope::*;
+
+use super::OpGraph;
+use crate::graph::{Float, fused};
+use crate::program::Step;
+
+const LANES: usize = 3;
+
+pub(super) fn graphs() -> [OpGraph; 1] {
+    let slots = &[Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN, INTERLEAVED, BACKWARD];
+    [OpGraph::new("rope/elementary", &OP, slots, rope).fused_only_if("rope/fused", |p| {
+        match p.has(INTERLEAVED) {
+            true => Err(Refusal::new(format!("does not implement {INTERLEAVED}"))),
+            false => Ok(()),
+        }
+    })]
+}
+
+fn rope(s: &Step<'_>) {
+    let mut tables = s.region(COS).shape();
+    tables.insert(1, 1);
+    let (cos, sin, turned) = (s.floats(COS, &tables), s.floats(SIN, &tables), 2 * tables[LANES]);
+    let sin = if s.flag(BACKWARD) { -sin } else { sin };
+    let flows = [(Q, Q_OUT), (Q_IN_PLACE, Q_IN_PLACE), (K, K_OUT), (K_IN_PLACE, K_IN_PLACE)];
+    for (from, to) in flows.into_iter().filter(|&(from, _)| s.p.has(from)) {
+        let shape = s.region(from).shape();
+        let x = s.floats(from, &shape);
+        let (front, rest) = (x.slice(LANES, 0..turned), x.slice(LANES, turned..shape[LANES]));
+        let front = if s.is_fused {
+            fused::rotate_halves(front, cos, sin)
+        } else if s.flag(INTERLEAVED) {
+            let in_pairs = |x: Float<'_>, width| [&x.shape()[..LANES], &[turned / 2, width]].concat();
+            let [cos, sin] = [cos, sin].map(|table| table.reshape(&in_pairs(table, 1)));
+            rotate(front.reshape(&in_pairs(front, 2)), cos, sin).reshape(&front.shape())
+        } else {
+            rotate(front, cos, sin)
+        };
+        s.write(to, Float::concat(LANES, &[front, rest]));
+    }
+}
+
+/// Turns the first half of the last axis with the second.
+fn rotate<'g>(x: Float<'g>, cos: Float<'g>, sin: Float<'g>) -> Float<'g> {
+    let axis = x.shape().len() - 1;
+    let half = x.shape()[axis] / 2;
+    let (a, b) = (x.slice(axis, 0..half), x.slice(axis, half..2 * half));
+    Float::concat(axis, &[a * cos - b * sin, b * cos + a * sin])
+}
