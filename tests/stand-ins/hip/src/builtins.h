@@ -10,8 +10,9 @@
 #define always_inline
 // Blocks run one at a time, and the linker takes every variable with no initializer for shared memory.
 #define __shared__ static
-// Puts the entry point `threads` bytes into its section, where the linker reads the bound off.
-#define __launch_bounds__(threads, ...) __attribute__((patchable_function_entry(threads, threads)))
+// Puts the entry point `threads` bytes into its section, where the linker reads the bound off. g++ 12
+// crashes on a bare name here, but not on a sum.
+#define __launch_bounds__(threads, ...) __attribute__((patchable_function_entry((threads) + 0, (threads) + 0)))
 // For storage only.
 #define __bf16 short
 
@@ -29,6 +30,12 @@ double expm1(double), sqrt(double);
 float __stand_in_exp2(float), __stand_in_reciprocal(float);
 unsigned __stand_in_permute_bytes(unsigned, unsigned, unsigned);
 }
+
+inline int min(int a, int b) { return a < b ? a : b; }
+inline int max(int a, int b) { return a > b ? a : b; }
+// HIP has these for other types too, which would convert to int in silence here.
+template <class A, class B> void min(A, B) = delete;
+template <class A, class B> void max(A, B) = delete;
 
 #define rsqrtf(x) (1 / sqrtf(x))
 #define __logf logf
@@ -127,19 +134,23 @@ template <class T> T __stand_in_shfl_xor(const char* place, T own, int mask, int
 
 // The matrix instructions, each only on the targets that have it.
 
-template <__Layout LAYOUT, __Element ELEMENT, int SIDE, int INPUTS, int MODIFIERS, class In, class Sums>
+template <__Layout LAYOUT, __Element ELEMENT, int SIDE, int INPUTS, class In, class Sums>
 Sums __stand_in_product(const char* place, In a, In b, Sums sums) {
     static_assert(sizeof(In) == INPUTS * (ELEMENT == __Element::f32 ? 4 : 2), "A and B have the wrong size");
     static_assert(sizeof(Sums) == SIDE * SIDE / warpSize * 4, "C has the wrong size");
-    static_assert(MODIFIERS == 0, "the stand-in has no broadcasts or swizzles of operands");
     __Product product = {LAYOUT, ELEMENT, SIDE, INPUTS, &a, &b, &sums};
     __stand_in_multiply(place, __STAND_IN_FRAME, &product);
     return sums;
 }
-#define __STAND_IN_MFMA(element, side, inputs, a, b, c, x, y, z) \
-    __stand_in_product<__Layout::mfma, __Element::element, side, inputs, x | y | z>(__STAND_IN_PLACE, a, b, c)
+// Its modifiers must be 0, which alone converts to a pointer: the stand-in has no broadcasts or swizzles.
+template <__Element ELEMENT, int SIDE, int INPUTS, class In, class Sums>
+Sums __stand_in_mfma(const char* place, In a, In b, Sums sums, void*, void*, void*) {
+    return __stand_in_product<__Layout::mfma, ELEMENT, SIDE, INPUTS>(place, a, b, sums);
+}
+#define __STAND_IN_MFMA(element, side, inputs, ...) \
+    __stand_in_mfma<__Element::element, side, inputs>(__STAND_IN_PLACE, __VA_ARGS__)
 #define __STAND_IN_WMMA(layout, element, inputs, ...) \
-    __stand_in_product<__Layout::layout, __Element::element, 16, inputs, 0>(__STAND_IN_PLACE, __VA_ARGS__)
+    __stand_in_product<__Layout::layout, __Element::element, 16, inputs>(__STAND_IN_PLACE, __VA_ARGS__)
 
 #if defined __gfx90a__ || defined __gfx942__ || defined __gfx950__
 #define __builtin_amdgcn_mfma_f32_16x16x4f32(...) __STAND_IN_MFMA(f32, 16, 1, __VA_ARGS__)

@@ -31,6 +31,11 @@ const FLAGS: &[&str] = &[
     // would also take twice the time.
     "-O0",
     "-fno-omit-frame-pointer",
+    // AMD's cards forgive a misaligned access, but NVIDIA's run the same source and do not.
+    "-fsanitize=alignment",
+    "-fsanitize-undefined-trap-on-error",
+    // Leaves out what nothing uses.
+    "-ftoplevel-reorder",
     "-mf16c",
     "-fno-math-errno",
     // Nothing that needs a run-time library, whatever the distribution's defaults.

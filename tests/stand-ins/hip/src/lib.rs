@@ -12,7 +12,7 @@
 //! | A divergent barrier, shuffle or matrix instruction | an error that names the threads and the line |
 //! | Reading shared or new memory before writing it | NaN |
 //! | Touching what lies beside an allocation or a shared array, is freed, or is another device's | an error |
-//! | An endless loop | an error |
+//! | A misaligned access, or an endless loop | an error |
 //! | A launch beyond HIP's limits, a stale handle, the wrong current device | an error from that call |
 //! | A missing wait | stale data, since a stream's work runs only when something waits for it |
 //! | Allocating or waiting during a capture | an error, and a spoiled capture |

@@ -68,7 +68,7 @@ pub(super) fn caught(thread: usize) -> Option<Failure> {
         0 => return None,
         SIGVTALRM => (LAUNCH_TIMEOUT, "ran for longer than HIP_STAND_IN_TIMEOUT_MS".into()),
         SIGFPE => (LAUNCH_FAILURE, "divided an integer by zero".into()),
-        SIGILL => (LAUNCH_FAILURE, "trapped".into()),
+        SIGILL => (LAUNCH_FAILURE, "made a misaligned access, or trapped".into()),
         _ => (ILLEGAL_ADDRESS, format!("touched {:#x}, which is not its device's", ADDRESS.load(Relaxed))),
     };
     Some(Failure { status, detail: format!("thread {thread} {what}") })

@@ -107,6 +107,15 @@ fn a_stray_access_is_an_error() {
 
 #[test]
 #[ignore = "needs g++"]
+fn a_misaligned_vector_is_an_error() {
+    let load = |at| format!("struct alignas(16) Four {{ float x[4]; }}; Four four = *(Four*)(data + {at});");
+    let gpu = Gpu::new("gfx942");
+    ok(gpu.outcome(&load(4), 1));
+    refused(gpu.outcome(&load(2), 1), LAUNCH_FAILURE, "misaligned");
+}
+
+#[test]
+#[ignore = "needs g++"]
 fn freed_memory_and_another_devices_are_out_of_reach() {
     for is_freed in [true, false] {
         let gpu = Gpu::new("gfx942");

@@ -64,7 +64,8 @@ fn compile(source: &str) -> Result<Vec<u8>, String> {
 /// A kernel `k` for up to 256 threads, whose `body` starts on line 1 and sees `float* data` and its thread `t`.
 fn source(body: &str) -> String {
     format!(
-        "struct Params {{ float* data; }}; extern \"C\" __global__ void __launch_bounds__(256) k(Params p) {{ \
+        "struct Params {{ float* data; }}; constexpr int THREADS = 256; \
+         extern \"C\" __global__ void __launch_bounds__(THREADS) k(Params p) {{ \
          float* data = p.data; int t = threadIdx.x; {body} }}"
     )
 }
