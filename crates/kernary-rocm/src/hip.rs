@@ -106,7 +106,7 @@ pub(crate) struct Hip {
 }
 
 pub(crate) fn get() -> Result<&'static Hip> {
-    static HIP: Lazy<Result<Hip, String>> = Lazy::new(|| library::load("amdhip64", &MAJORS, Hip::new));
+    static HIP: Lazy<Result<Hip, String>> = Lazy::new(|| library::load_runtime(&MAJORS, Hip::new));
     HIP.as_ref().map_err(|reason| Error::unavailable("rocm", format!("{reason}. {ADVICE}")))
 }
 
@@ -132,21 +132,6 @@ impl Hip {
             |&(name, offset)| unsafe { library.symbol(name) }.map(|function| (function, offset));
         let properties = with_offset(&PROPERTIES[0]).or_else(|_| with_offset(&PROPERTIES[1]))?;
         Ok(Self { api: Api::load(&library)?, library, version, build: number % 100_000, properties })
-    }
-
-    /// Loads a library that works with this runtime. A stand-in and the real thing never mix.
-    pub fn load_companion<T>(
-        &self,
-        stem: &str,
-        versions: &[i32],
-        accept: impl Fn(Library) -> Result<T, String>,
-    ) -> Result<T, String> {
-        library::load(stem, versions, |library| {
-            if library.is_stand_in() != self.library.is_stand_in() {
-                return Err(format!("does not go with {}: one is a stand-in", self.library.path().display()));
-            }
-            accept(library)
-        })
     }
 
     pub fn check(&self, call: &'static str, status: c_int) -> Result<()> {

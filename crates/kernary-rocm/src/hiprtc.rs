@@ -11,6 +11,7 @@ use once_cell::sync::Lazy;
 
 use crate::architecture::without_features;
 use crate::hip::{self, ADVICE, Hip};
+use crate::library::load_beside;
 
 /// What every kernel is compiled with, besides its architecture.
 #[doc(hidden)]
@@ -38,7 +39,7 @@ impl Comgr {
     fn beside(hip: &Hip, hiprtc: &Library) -> Result<Self, String> {
         let major = if hip.version >= Version(6, 4) { 3 } else { 2 };
         Self::load(hiprtc)
-            .or_else(|_| hip.load_companion("amd_comgr", &[major], |library| Self::load(&library)))
+            .or_else(|_| load_beside(&hip.library, "amd_comgr", &[major], |library| Self::load(&library)))
     }
 
     fn architectures(&self) -> Vec<String> {
@@ -77,7 +78,7 @@ impl Hiprtc {
     fn load(hip: &'static Hip) -> Result<Self> {
         let unavailable = |reason| Error::unavailable("hipRTC", format!("{reason}. {ADVICE}"));
         let accept = |library| Api::load(&library).map(|api| (api, library));
-        let (api, library) = match hip.load_companion("hiprtc", &[hip.version.0], accept) {
+        let (api, library) = match load_beside(&hip.library, "hiprtc", &[hip.version.0], accept) {
             // It began as part of the runtime's library, which kept it until ROCm 7.
             Err(reason) if hip.version.0 < 7 => {
                 accept(hip.library.clone()).map_err(|_| unavailable(reason))?

@@ -6,6 +6,8 @@
 mod accelerator;
 mod architecture;
 mod gemm;
+#[cfg(all(test, target_os = "linux"))]
+mod headers;
 mod hip;
 mod hiprtc;
 mod library;

@@ -1,6 +1,9 @@
 //! Finding AMD's libraries, and declaring what is used of them.
 #![allow(unsafe_code, reason = "loading a library runs its code")]
 
+use std::fs;
+use std::path::Path;
+
 use kernary_core::backend::{Installations, Library};
 
 /// Where ROCm's installers, distributions, conda and pip put libraries.
@@ -15,17 +18,54 @@ const INSTALLATIONS: Installations = Installations {
     ],
 };
 
-/// The first `lib{stem}.so` with one of `versions`, or with none, that `accept` takes.
-pub(crate) fn load<T>(
+/// `lib{stem}.so` with each of `versions`, and then with none, as in PyTorch's wheels.
+fn file_names(stem: &str, versions: &[i32]) -> Vec<String> {
+    let versioned = versions.iter().map(|version| format!("lib{stem}.so.{version}"));
+    versioned.chain([format!("lib{stem}.so")]).collect()
+}
+
+/// The runtime. One that the process has already is the only choice: streams and memory belong to their runtime.
+pub(crate) fn load_runtime<T>(
+    versions: &[i32],
+    accept: impl Fn(Library) -> Result<T, String>,
+) -> Result<T, String> {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let mut mapped = maps.lines().filter_map(|line| line.find('/').map(|start| &line[start..]));
+    match mapped.find(|path| path.contains("/libamdhip64.so")) {
+        Some(path) => open(path.as_ref(), accept),
+        None => search(&file_names("amdhip64", versions), accept),
+    }
+}
+
+/// A library that works with `runtime`, from the same folder if it is there. A stand-in and the real thing never mix.
+pub(crate) fn load_beside<T>(
+    runtime: &Library,
     stem: &str,
     versions: &[i32],
     accept: impl Fn(Library) -> Result<T, String>,
 ) -> Result<T, String> {
-    let versioned = versions.iter().map(|version| format!("lib{stem}.so.{version}"));
-    // PyTorch's wheels have only the name without a version.
-    let names: Vec<_> = versioned.chain([format!("lib{stem}.so")]).collect();
+    let names = file_names(stem, versions);
+    let accept = |library: Library| {
+        if library.is_stand_in() != runtime.is_stand_in() {
+            return Err(format!("does not go with {}: one is a stand-in", runtime.path().display()));
+        }
+        accept(library)
+    };
+    let mut beside = names.iter().map(|name| runtime.path().with_file_name(name));
+    match beside.find(|path| path.is_absolute() && path.is_file()) {
+        Some(path) => open(&path, accept),
+        None => search(&names, accept),
+    }
+}
+
+fn open<T>(path: &Path, accept: impl Fn(Library) -> Result<T, String>) -> Result<T, String> {
     // SAFETY: these are AMD's libraries, whose initializers have no preconditions.
-    unsafe { INSTALLATIONS.load(&names, None, accept) }
+    accept(unsafe { Library::open(path) }?).map_err(|problem| format!("{} {problem}", path.display()))
+}
+
+fn search<T>(names: &[String], accept: impl Fn(Library) -> Result<T, String>) -> Result<T, String> {
+    // SAFETY: as in `open`.
+    unsafe { INSTALLATIONS.load(names, None, accept) }
 }
 
 /// Declares integers under their names in AMD's headers, and lists them for the test that reads those.

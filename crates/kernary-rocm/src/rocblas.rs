@@ -10,7 +10,7 @@ use kernary_simt::device::{Handle, Object};
 use once_cell::sync::Lazy;
 
 use crate::hip::{self, Address};
-use crate::library::c_constants;
+use crate::library::{c_constants, load_beside};
 use crate::runtime::made;
 
 c_functions!(pub(crate) Api {
@@ -50,7 +50,7 @@ pub(crate) fn get() -> Result<&'static Api> {
             6 => &[4],
             _ => &[5],
         };
-        hip.load_companion("rocblas", versions, |library| Api::load(&library)).map_err(|reason| {
+        load_beside(&hip.library, "rocblas", versions, |library| Api::load(&library)).map_err(|reason| {
             Error::unavailable("rocBLAS", format!("{reason}. Install it from ROCm {}", hip.version))
         })
     });
