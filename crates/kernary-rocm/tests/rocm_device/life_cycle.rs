@@ -1,0 +1,122 @@
+//! Devices, threads, streams and what is left afterwards.
+
+use kernary_core::backend::{DeviceKind, Stream};
+use kernary_core::ops::{Embedding, Gemm, RmsNorm};
+use kernary_core::{DType, Error, Layout};
+use stand_in_setup::hip;
+
+use crate::{NORMALIZED, PRODUCT, X, assert_close, cards, current_device, framework, live, square, work};
+
+#[test]
+#[ignore = "needs g++"]
+fn each_device_is_described_and_marked_as_a_stand_in() {
+    cards("gfx90a,gfx1201").run(|| {
+        assert_eq!(kernary_rocm::device_count().unwrap(), 2);
+        for (ordinal, architecture) in ["gfx90a", "gfx1201"].into_iter().enumerate() {
+            let info = kernary_rocm::open(ordinal).unwrap().info().clone();
+            assert_eq!((info.name, &*info.architecture), (format!("rocm:{ordinal}"), architecture));
+            assert_eq!(
+                (info.kind, info.memory_bytes, info.handicap),
+                (DeviceKind::StandIn, Some(4 << 30), None)
+            );
+        }
+        let error = kernary_rocm::open(2).unwrap_err().to_string();
+        assert_eq!(error, "rocm:2 is unavailable: the last device is rocm:1");
+    });
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn threads_share_two_devices_and_keep_their_own_current_one() {
+    cards("gfx942,gfx1100").run(|| {
+        let before = live();
+        let devices = [0, 1].map(|ordinal| kernary_rocm::open(ordinal).unwrap());
+        std::thread::scope(|scope| {
+            for (current, device) in
+                [0, 1].into_iter().flat_map(|current| devices.each_ref().map(|d| (current, d)))
+            {
+                scope.spawn(move || {
+                    // SAFETY: HIP checks the ordinal.
+                    assert_eq!(unsafe { (framework().hipSetDevice)(current) }, 0);
+                    (0..5).try_for_each(|_| work(device)).unwrap();
+                    assert_eq!(current_device(), current);
+                });
+            }
+        });
+        assert_eq!((hip::live("modules"), hip::live("rocblas handles")), (2, 2));
+        drop(devices);
+        assert_eq!((live(), hip::refusals()), (before, 0));
+    });
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn plans_go_to_the_callers_stream_with_no_allocation_wait_or_load() {
+    cards("gfx942").run(|| {
+        let (device, framework, mut stream) = (kernary_rocm::open(0).unwrap(), framework(), 0);
+        let x = device.upload(&X, &[2, 2]).unwrap();
+        let (mut y, mut z) = (device.zeros(square()).unwrap(), device.zeros(square()).unwrap());
+        let norm = device.plan(RmsNorm::new(&x, &mut y)).unwrap();
+        let product = device.plan(Gemm::new(&y, &x, &mut z)).unwrap();
+        assert_eq!(product.kernel(), "gemm/rocblas");
+        let mut scratch = device.zeros(Layout::new(DType::U8, &[product.scratch_bytes()]).unwrap()).unwrap();
+        device.synchronize().unwrap();
+
+        let slow_calls = || {
+            ["hipMalloc", "hipMallocAsync", "hipStreamSynchronize", "hipModuleLoadData", "rocblas_initialize"]
+                .map(hip::calls)
+        };
+        let before = slow_calls();
+        // SAFETY: the tensors outlive the wait below. The stand-in runs a stream's work only when it is waited for.
+        unsafe {
+            assert_eq!((framework.hipStreamCreateWithFlags)(&mut stream, 1), 0);
+            norm.launch(Stream::Raw(stream), None).unwrap();
+            product.launch(Stream::Raw(stream), Some(scratch.view_mut())).unwrap();
+            assert_eq!(slow_calls(), before);
+            assert_eq!([&y, &z].map(|tensor| device.download::<f32>(tensor).unwrap()), [[0.0; 4]; 2]);
+            assert_eq!((framework.hipStreamSynchronize)(stream), 0);
+        }
+        assert_close(&device.download(&y).unwrap(), NORMALIZED);
+        assert_close(&device.download(&z).unwrap(), PRODUCT);
+    });
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn memory_outlives_the_work_that_is_queued_on_it() {
+    for version in ["7.0", "6.1"] {
+        cards("gfx942").with("HIP_STAND_IN_VERSION", version).run(|| {
+            let device = kernary_rocm::open(0).unwrap();
+            let mut y = device.zeros(square()).unwrap();
+            device.run(RmsNorm::new(&device.upload(&X, &[2, 2]).unwrap(), &mut y)).unwrap();
+            assert_close(&device.download(&y).unwrap(), NORMALIZED);
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn a_fault_is_returned_once_and_by_its_own_device() {
+    cards("gfx942").run(|| {
+        let [other, device] = [0, 1].map(|ordinal| kernary_rocm::open(ordinal).unwrap());
+        let (table, indices) =
+            (device.upload(&X, &[2, 2]).unwrap(), device.upload(&[0i32, 7], &[2]).unwrap());
+        device.run(Embedding::new(&table, &indices, &mut device.zeros(square()).unwrap())).unwrap();
+        other.synchronize().unwrap();
+        assert!(matches!(device.synchronize(), Err(Error::Fault(_))));
+        work(&device).unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn a_second_device_finds_its_kernels_on_disk() {
+    let cache = tempfile::tempdir().unwrap();
+    cards("gfx942,gfx942,gfx90a").with("KERNARY_CACHE_DIR", cache.path()).run(|| {
+        let compiled_by = |ordinal| {
+            work(&kernary_rocm::open(ordinal).unwrap()).unwrap();
+            hip::calls("hiprtcCompileProgram")
+        };
+        assert_eq!([0, 1, 2].map(compiled_by), [1, 1, 2]);
+    });
+}
