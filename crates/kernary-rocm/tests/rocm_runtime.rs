@@ -29,3 +29,10 @@ fn a_target_that_is_not_listed_is_an_error() {
     let error = kernary_rocm::target("gfx9999").map(drop).unwrap_err().to_string();
     assert!(error.starts_with("target: `name` is \"gfx9999\", but must be one of [\"gfx90a\""), "{error}");
 }
+
+#[test]
+#[ignore = "needs HIP and hipRTC"]
+fn a_kernel_that_does_not_compile_comes_with_the_compilers_log() {
+    let error = kernary_rocm::compile("gfx90a", "bad.cu", "int x = undeclared;").unwrap_err();
+    assert!(matches!(&error, Error::Compile { log, .. } if log.contains("'undeclared'")), "{error}");
+}
