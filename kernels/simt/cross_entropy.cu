@@ -48,7 +48,7 @@ KERNEL(count_labels, 1024, 1) {
     LongSum weight;
     u32 kept = 0;
     u64 bad = NO_ROW;
-    UNROLL_BY(8) for (i64 row = threadIdx.x; row < p.batch_rows; row += 1024) {
+    UNROLL_GUARDED(8) for (i64 row = threadIdx.x; row < p.batch_rows; row += 1024) {
         i64 label = p.batch_labels[row];
         kept += is_kept(p, label);
         if (HAS_CLASS_WEIGHT && is_kept(p, label)) weight.add(weight_of(p, label));

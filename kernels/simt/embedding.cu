@@ -59,7 +59,7 @@ KERNEL(add_rows, THREADS, 1) {
         if (threadIdx.x < THREADS / 32) used_words[threadIdx.x] = 0;
         __syncthreads();
         u32 matches = 0;
-        UNROLL_GUARDED for (int k = 0; k < 32; k++) {
+        UNROLL_GUARDED(32) for (int k = 0; k < 32; k++) {
             i64 position = base + k * THREADS + threadIdx.x;
             matches |= (u32)(position < p.positions && p.indices[position] == entry) << k;
         }

@@ -44,8 +44,8 @@ DEVICE u32 round_to_bf16_bits(f32 x) {
 #define PARAMS const Params p
 // HIP counts waves on each of a multiprocessor's four SIMDs.
 #define BOUNDS(threads, blocks) __launch_bounds__(threads, ((threads) * (blocks) / WAVE + 3) / 4)
-// For a long loop of guarded loads, each of which holds a mask of lanes in scalar registers.
-#define UNROLL_GUARDED UNROLL_BY(8)
+// For a loop of guarded loads, each of which holds a mask of lanes in scalar registers.
+#define UNROLL_GUARDED(count) UNROLL_BY(4)
 DEVICE f32 shuffle_xor(f32 x, int mask) { return __shfl_xor(x, mask, WAVE); }
 DEVICE f32 fast_exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE f32 fast_reciprocal(f32 x) { return __builtin_amdgcn_rcpf(x); }
@@ -77,7 +77,7 @@ DEVICE u32 round_to_f16_pair(f32 lo, f32 hi) { return round_to_f16_bits(lo) | ro
 
 #define PARAMS const __grid_constant__ Params p
 #define BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
-#define UNROLL_GUARDED UNROLL
+#define UNROLL_GUARDED(count) UNROLL_BY(count)
 DEVICE f32 shuffle_xor(f32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 DEVICE f32 fast_exp2(f32 x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
