@@ -7,7 +7,8 @@ DEVICE Share decode_run(const u32 (&quads)[4], int half) {
     UNROLL for (int i = 0; i < 4; i++) {
         const Vec<f16, 2> pair = {{widen_pair<10>(quads[i], half)}};
         if (IS_F16) {
-            const Registers<_Float16, 2>::Type correction = {(_Float16)F16_CORRECTION, (_Float16)F16_CORRECTION};
+            constexpr _Float16 FACTOR = (_Float16)F16_CORRECTION;
+            const Registers<_Float16, 2>::Type correction = {FACTOR, FACTOR};
             share.w[i] = __builtin_bit_cast(u32, as_registers<_Float16, 2>(pair) * correction);
         } else {
             share.w[i] = join_halves(__float_as_uint(pair[0] * F16_CORRECTION),

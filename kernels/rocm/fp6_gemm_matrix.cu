@@ -23,19 +23,21 @@ class WeightPanel {
 
     DEVICE void fetch(i64 k) {
         const u64 step = (u64)k / STEP;
+        const u32* packed = source + step / 2 * TILE_WORDS;
         UNROLL for (int i = 0; i < 6; i += 2) {
             const u32 word = step % 2 * 6 + i;
-            const auto two = Vec<u32, 2>::load(source + step / 2 * TILE_WORDS + word / 4 * LANES * 4 + word % 4);
+            const auto two = Vec<u32, 2>::load(packed + word / 4 * LANES * 4 + word % 4);
             words[i] = two.w[0], words[i + 1] = two.w[1];
         }
     }
 
     DEVICE void stage(Stage& to) const {
+        const int row = tile * TILE_ROWS + lane / 4, column = lane % 4 * 8;
         UNROLL for (int run = 0; run < 2; run++) {
             u32 quads[4];
             split_run(words + 3 * run, quads);
             UNROLL for (int half = 0; half < 2; half++)
-                decode_run(quads, half).store(to.at(tile * TILE_ROWS + lane / 4 + 8 * half, run * 32 + lane % 4 * 8));
+                decode_run(quads, half).store(to.at(row + 8 * half, run * 32 + column));
         }
     }
 };

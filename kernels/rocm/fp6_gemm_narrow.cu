@@ -3,8 +3,8 @@
 // Limited by memory bandwidth.
 //
 // A packed lane holds two rows, g and g + 8. So the left operand's 16 rows are the values of g in two tiles,
-// and the same words decode to two operands: no word is loaded twice or changes lanes. The four packed lanes
-// of a row are dealt to the groups, PARTS to each.
+// and the same words decode to two operands: no word is loaded twice. The four packed lanes of a row
+// are dealt to the groups, PARTS to each.
 
 constexpr int WAVES = THREADS / WAVE, PARTS = 4 / GROUPS, ROWS = PAIRS * 2 * TILE_ROWS;
 
@@ -33,8 +33,8 @@ DEVICE void multiply_add(WaveSums& sums, const Step& step) {
         }
 }
 
-// Adds this wave's tiles, from the last to the first. Only the last tile along K can be cut short, so the loads in
-// the loop have no guards, which would make each wait for the ones before.
+// Adds this wave's tiles, from the last to the first. Only the last tile along K can be cut short, so the
+// loads in the loop have no guards, which would make each wait for the ones before.
 DEVICE void add_tiles(WaveSums& sums, const Params& p, i64 first_token, i64 first_tile) {
     const i64 k_tiles = (p.k + TILE_COLUMNS - 1) / TILE_COLUMNS;
     i64 tile = k_tiles - 1 - wave_in_block();
@@ -42,24 +42,26 @@ DEVICE void add_tiles(WaveSums& sums, const Params& p, i64 first_token, i64 firs
 
     // Tiles and tokens past the end repeat the last one, and their results are dropped.
     const u32* weights[PAIRS];
-    UNROLL for (int pair = 0; pair < PAIRS; pair++)
-        weights[pair] =
-            p.weight + least(first_tile + 2 * pair + left_row() / 8, (p.n - 1) / TILE_ROWS) * k_tiles * TILE_WORDS;
+    UNROLL for (int pair = 0; pair < PAIRS; pair++) {
+        const i64 row_tile = least(first_tile + 2 * pair + left_row() / 8, (p.n - 1) / TILE_ROWS);
+        weights[pair] = p.weight + row_tile * k_tiles * TILE_WORDS;
+    }
+    const i64 token = first_token + right_row();
     const T* tokens[BATCHES];
     UNROLL for (int batch = 0; batch < BATCHES; batch++)
-        tokens[batch] = p.x[least(first_token + batch * 16 + right_row(), p.m - 1)];
+        tokens[batch] = p.x[least(token + batch * 16, p.m - 1)];
 
     auto load = [&](bool is_whole) __attribute__((always_inline)) {
         Step step;
         UNROLL for (int part = 0; part < PARTS; part++) {
-            const int t = lane_group() * PARTS + part;
+            const int t = lane_group() * PARTS + part, lane = left_row() % 8 * 4 + t;
             UNROLL for (int pair = 0; pair < PAIRS; pair++)
-                step.weights[pair][part] = LaneWords::load(weights[pair] + tile * TILE_WORDS, left_row() % 8 * 4 + t);
+                step.weights[pair][part] = LaneWords::load(weights[pair] + tile * TILE_WORDS, lane);
             UNROLL for (int batch = 0; batch < BATCHES; batch++)
                 UNROLL for (int run = 0; run < RUNS; run++) {
                     const i64 k = tile * TILE_COLUMNS + run * 32 + t * 8;
                     step.x[batch][run][part] = is_whole ? load_unaligned<8>(tokens[batch] + k)
-                                                        : load_activations(p, first_token + batch * 16 + right_row(), k);
+                                                        : load_activations(p, token + batch * 16, k);
                 }
         }
         return step;

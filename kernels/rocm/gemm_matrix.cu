@@ -27,7 +27,8 @@ KERNEL(gemm, THREADS, RESIDENT_BLOCKS) {
                 held[j] = load_up_to<SUMS>(c + tile.column(j), p.n - tile.column(j));
         UNROLL for (int j = 0; j < tile.ACROSS; j++) {
             f32 results[SUMS];
-            UNROLL for (int e = 0; e < SUMS; e++) results[e] = alpha * tile.sums[i][j][e] + p.beta * held[j][e];
+            UNROLL for (int e = 0; e < SUMS; e++)
+                results[e] = alpha * tile.sums[i][j][e] + p.beta * held[j][e];
             write_up_to(c + tile.column(j), results, p.n - tile.column(j));
         }
     }

@@ -54,7 +54,8 @@ struct Operand {
     static DEVICE Operand from_own(Share own) {
         Operand both;
         UNROLL for (int i = 0; i < Share::WORDS; i++) {
-            u32 other = __builtin_amdgcn_permlanex16(own.w[i], own.w[i], 0x76543210, 0xfedcba98, false, false);
+            const u32 other =
+                __builtin_amdgcn_permlanex16(own.w[i], own.w[i], 0x76543210, 0xfedcba98, false, false);
             both.shares[0].w[i] = lane_group() ? other : own.w[i];
             both.shares[1].w[i] = lane_group() ? own.w[i] : other;
         }
@@ -79,8 +80,9 @@ DEVICE int left_row() { return right_row(); }
 #endif
 
 // Adds the product of `a` and `b`, each `count` elements of `type`, to `sums`.
-#define ISSUE(instruction, type, count, a, b, ...) \
-    sums = __builtin_amdgcn_##instruction((as_registers<type, count>(a)), (as_registers<type, count>(b)), __VA_ARGS__)
+#define ISSUE(instruction, type, count, a, b, ...)                        \
+    sums = __builtin_amdgcn_##instruction((as_registers<type, count>(a)), \
+                                          (as_registers<type, count>(b)), __VA_ARGS__)
 
 // Every lane of the wave takes part.
 DEVICE void multiply_add(Sums& sums, const Operand& left, const Operand& right) {
@@ -95,13 +97,14 @@ DEVICE void multiply_add(Sums& sums, const Operand& left, const Operand& right) 
     else ISSUE(mfma_f32_16x16x32_bf16, __bf16, 8, left, right, sums, 0, 0, 0);
 #else
     if (FAMILY == CDNA2 && IS_F16) {
-        // Its 16-bit instructions flush subnormals, which in f16 is all below 6e-5 and so many a gradient. The
-        // f32 instruction keeps them, at a quarter of the rate.
+        // Its 16-bit instructions flush subnormals. In f16 that is everything below 6e-5, as many gradients
+        // are. The f32 instruction keeps them, at a quarter of the rate.
         UNROLL for (int i = 0; i < 8; i++)
             sums = __builtin_amdgcn_mfma_f32_16x16x4f32(left.share[i], right.share[i], sums, 0, 0, 0);
     } else {
         UNROLL for (int i = 0; i < Share::WORDS; i += 2) {
-            Words2 a = {{left.share.w[i], left.share.w[i + 1]}}, b = {{right.share.w[i], right.share.w[i + 1]}};
+            const Words2 a = {{left.share.w[i], left.share.w[i + 1]}};
+            const Words2 b = {{right.share.w[i], right.share.w[i + 1]}};
             if (IS_F16) ISSUE(mfma_f32_16x16x16f16, _Float16, 4, a, b, sums, 0, 0, 0);
             else ISSUE(mfma_f32_16x16x16bf16_1k, short, 4, a, b, sums, 0, 0, 0);
         }

@@ -41,7 +41,9 @@ template <bool ALONG_K> class Panel {
 
   public:
     DEVICE Panel(const T* matrix, i64 stride, i64 top, i64 rows)
-        : stride(stride), has_whole_vectors(ALONG_K || rows >= 8), last_row(least<i64>(rows - top, TILE) - 1) {
+        : stride(stride),
+          has_whole_vectors(ALONG_K || rows >= 8),
+          last_row(least<i64>(rows - top, TILE) - 1) {
         const u32 thread = threadIdx.x;
         row = ALONG_K ? thread / 8 : thread / 128 * 64 + thread % 8 * 8;
         column = ALONG_K ? thread % 8 * 8 : thread / 8 % 16 * 4;
@@ -55,13 +57,16 @@ template <bool ALONG_K> class Panel {
 
     DEVICE bool needs_guards() const { return !has_whole_vectors; }
 
-    DEVICE void fetch(i64 k) { UNROLL for (int i = 0; i < 4; i++) vectors[i] = load_unaligned<8>(source(i, k)); }
+    DEVICE void fetch(i64 k) {
+        UNROLL for (int i = 0; i < 4; i++) vectors[i] = load_unaligned<8>(source(i, k));
+    }
 
     // With zeros from column `end` on.
     DEVICE void fetch_guarded(i64 k, i64 end) {
         const int columns = least<i64>(end - k, STEP) - column;
+        const int rows = last_row + 1 - row;
         UNROLL for (int i = 0; i < 4; i++)
-            vectors[i] = load_up_to<8>(source(i, k), ALONG_K ? columns : i < columns ? last_row + 1 - row : 0);
+            vectors[i] = load_up_to<8>(source(i, k), ALONG_K ? columns : i < columns ? rows : 0);
     }
 
     DEVICE void stage(Stage& to) const {
@@ -72,7 +77,8 @@ template <bool ALONG_K> class Panel {
 
 // Each wave owns DOWN by ACROSS squares of 16×16 results.
 struct TileProduct {
-    static constexpr int WAVES_ACROSS = THREADS / WAVE / 2, DOWN = TILE / 2 / 16, ACROSS = TILE / WAVES_ACROSS / 16;
+    static constexpr int WAVES_ACROSS = THREADS / WAVE / 2;
+    static constexpr int DOWN = TILE / 2 / 16, ACROSS = TILE / WAVES_ACROSS / 16;
     i64 top, left;
     const int wave_top = wave_in_block() / WAVES_ACROSS * DOWN * 16;
     const int wave_left = wave_in_block() % WAVES_ACROSS * ACROSS * 16;
@@ -83,7 +89,8 @@ struct TileProduct {
     // Tiles are numbered down bands of 8, so that blocks that run together share their panels in L2.
     DEVICE TileProduct(u32 tile, i64 rows, i64 columns) {
         const u32 down = tiles_along(rows), band = least(down, 8u), band_tiles = band * tiles_along(columns);
-        const u32 first = tile / band_tiles * band, height = least(down - first, band), within = tile % band_tiles;
+        const u32 first = tile / band_tiles * band, height = least(down - first, band);
+        const u32 within = tile % band_tiles;
         top = (i64)(first + within % height) * TILE;
         left = (i64)(within / height) * TILE;
     }
