@@ -1,1 +1,50 @@
-//! The wgpu backend of kernary.
+//! The wgpu backend of kernary: every op in WGSL, on any Vulkan, Metal or DX12 adapter.
+//!
+//! A kernel is a recipe of dispatches, chosen from the adapter's limits alone. Launches gather in a batch, which is
+//! submitted at the next wait, or sooner when it is full or old.
+
+mod accelerator;
+mod adapters;
+mod capabilities;
+mod dispatch;
+mod launch;
+mod matrix;
+mod ops;
+mod recipe;
+mod runtime;
+mod shader;
+#[cfg(test)]
+mod tests;
+mod tiles;
+
+use capabilities::Capabilities;
+use kernary_core::{Device, Error, Result, Target};
+use recipe::{Builder, Gpu};
+
+/// The names that [`target`] takes. `webgpu` has WebGPU's default limits and no optional feature.
+pub const TARGETS: &[&str] = &["webgpu"];
+
+/// How many adapters there are, which is at least one, or why there is none.
+pub fn device_count() -> Result<usize> {
+    adapters::all().map(<[_]>::len)
+}
+
+/// Whether some adapter is not a software one.
+pub fn hardware_present() -> bool {
+    adapters::all().is_ok_and(|all| !all.iter().all(adapters::is_software))
+}
+
+/// Opens a new instance of a device, with its own queue. Adapters are numbered best first.
+pub fn open(index: usize) -> Result<Device> {
+    accelerator::Wgpu::open(index, kernary_core::env::wgpu_baseline().then(wgpu::Limits::defaults)).map(Device::new)
+}
+
+/// The kernels of one of [`TARGETS`], with no adapter present. Compiling one validates its shaders.
+pub fn target(name: &str) -> Result<Target> {
+    if !TARGETS.contains(&name) {
+        return Err(Error::invalid("target", format!("`name` is {name:?}, but must be one of {TARGETS:?}")));
+    }
+    let capabilities = Capabilities::new(&wgpu::Limits::defaults(), wgpu::Features::empty());
+    let builder = Builder::Offline(|dispatch, source, offered| shader::validate(dispatch.name(), source, offered).map(drop));
+    Ok(ops::target(name, &Gpu { capabilities, builder }))
+}

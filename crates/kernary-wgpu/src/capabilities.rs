@@ -1,0 +1,49 @@
+//! What an adapter offers, which is all that choosing a kernel sees of it.
+
+use kernary_core::Refusal;
+use wgpu::{Features, Limits};
+
+/// Bindings and allocations start on a multiple of this, the largest alignment that WebGPU lets an adapter ask.
+pub(crate) const GRANULE: usize = 256;
+/// A handle holds its offset in this many bits.
+pub(crate) const OFFSET_BITS: u32 = 40;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Capabilities {
+    pub subgroups: bool,
+    pub f16: bool,
+    pub threads: usize,
+    pub workgroups_per_dimension: usize,
+    pub storage_buffers: usize,
+    pub binding_bytes: usize,
+    pub buffer_bytes: usize,
+}
+
+impl Capabilities {
+    pub fn new(limits: &Limits, features: Features) -> Self {
+        let bytes = |limit: u64| usize::try_from(limit).unwrap_or(usize::MAX);
+        Self {
+            subgroups: features.contains(Features::SUBGROUP),
+            f16: features.contains(Features::SHADER_F16),
+            threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x) as usize,
+            workgroups_per_dimension: limits.max_compute_workgroups_per_dimension as usize,
+            storage_buffers: limits.max_storage_buffers_per_shader_stage as usize,
+            // Shaders count bytes in 32 bits, with room to run past the end.
+            binding_bytes: bytes(limits.max_storage_buffer_binding_size.min(1 << 31)),
+            buffer_bytes: bytes(limits.max_buffer_size.min(1 << OFFSET_BITS)),
+        }
+    }
+
+    /// The most that a tensor in one binding may span, wherever it starts.
+    pub fn span_bytes(&self) -> usize {
+        self.binding_bytes / GRANULE * GRANULE - GRANULE
+    }
+}
+
+/// Refuses if `needed` is above the limit that WebGPU calls `name`.
+pub(crate) fn require(what: impl std::fmt::Display, needed: usize, name: &str, limit: usize) -> Result<(), Refusal> {
+    if needed <= limit {
+        return Ok(());
+    }
+    Err(Refusal::new(format!("needs {needed} {what}, but the adapter's {name} allows {limit}")))
+}

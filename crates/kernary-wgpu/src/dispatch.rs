@@ -1,0 +1,247 @@
+//! One shader over one grid of workgroups, described before there is a device or an address.
+
+use kernary_core::Refusal;
+use kernary_core::backend::{Frame, Slot};
+
+use crate::capabilities::{Capabilities, require};
+use crate::matrix::{Home, Matrix};
+use crate::shader::{File, wgsl};
+
+/// WebGPU's default limit.
+pub(crate) const THREADS: usize = 256;
+/// Counts stay below this, so that a shader can step past one without wrapping.
+const MAX_COUNT: usize = i32::MAX as usize;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Access {
+    /// `load_x` and `store_x`, or `fetch_x` and `put_x` for bits. They check their bounds.
+    Quads,
+    /// `get_x` and `set_x`, `bits_x` and `set_bits_x`, or `index_x`.
+    Elements,
+}
+
+pub(crate) struct Tensor {
+    pub name: &'static str,
+    pub matrix: Option<Matrix>,
+    pub access: Access,
+}
+
+/// How a tensor is bound. `kernels/wgsl/tensor` has a file for each.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Binding {
+    None,
+    Quads,
+    Words,
+    QuadsAndWords,
+}
+
+impl Binding {
+    pub fn count(self) -> usize {
+        match self {
+            Self::None => 0,
+            Self::Quads | Self::Words => 1,
+            Self::QuadsAndWords => 2,
+        }
+    }
+}
+
+pub(crate) enum Param {
+    Count(usize),
+    /// The two words of an i64.
+    Wide(i64),
+    Float(Box<dyn Fn(&Frame<'_>) -> f64 + Send + Sync>),
+    Table(Vec<[usize; 4]>),
+}
+
+/// A run of one tensor of each list, in `list.wgsl`'s terms.
+#[derive(Clone, Copy)]
+pub(crate) struct Segment {
+    pub tensor: usize,
+    pub start: usize,
+    pub len: usize,
+    pub first_chunk: usize,
+    pub workgroups: usize,
+}
+
+pub(crate) struct Dispatch {
+    /// The last is the kernel.
+    pub files: Vec<File>,
+    pub workgroups: usize,
+    pub threads: usize,
+    pub team: Option<usize>,
+    pub flags: Vec<(&'static str, bool)>,
+    pub numbers: Vec<(&'static str, usize)>,
+    pub tensors: Vec<Tensor>,
+    pub params: Vec<(&'static str, Param)>,
+    pub segments: Vec<Segment>,
+    pub may_fault: bool,
+}
+
+/// A power of two of threads, up to `most`, that takes `items` at no more than `each` a thread if it can.
+pub(crate) fn team_for(items: usize, each: usize, most: usize) -> usize {
+    items.div_ceil(each).min(most).next_power_of_two()
+}
+
+impl Dispatch {
+    pub fn new(files: &[File], workgroups: usize) -> Self {
+        Self {
+            files: files.into(),
+            workgroups,
+            threads: THREADS,
+            team: None,
+            flags: Vec::new(),
+            numbers: Vec::new(),
+            tensors: Vec::new(),
+            params: Vec::new(),
+            segments: Vec::new(),
+            may_fault: false,
+        }
+    }
+
+    /// `count` teams of `team` threads.
+    pub fn in_teams(files: &[File], count: usize, team: usize) -> Self {
+        let threads = team.max(THREADS);
+        Self { threads, ..Self::new(files, count.div_ceil(threads / team)).team(team) }
+    }
+
+    /// For `grid.wgsl`: a thread for every `turns` quads of a matrix.
+    pub fn over_quads(files: &[File], [rows, width]: [usize; 2], turns: usize) -> Self {
+        let quads_in_row = width.div_ceil(4);
+        let workgroups = rows.saturating_mul(quads_in_row).div_ceil(THREADS * turns);
+        Self::new(&[&[wgsl!("grid")], files].concat(), workgroups)
+            .number("TURNS", turns)
+            .flag("IS_ONE_ROW", rows == 1)
+            .count("quads_in_row", quads_in_row)
+    }
+
+    /// For `list.wgsl`, with `chunk` elements to a workgroup.
+    pub fn over_segments(files: &[File], segments: &[Segment], chunk: usize) -> Self {
+        let workgroups = segments.iter().map(|segment| segment.workgroups).sum();
+        let dispatch = Self::new(&[&[wgsl!("list")], files].concat(), workgroups).number("CHUNK", chunk);
+        Self { segments: segments.into(), ..dispatch }
+    }
+
+    pub fn team(self, team: usize) -> Self {
+        Self { team: Some(team), ..self }
+    }
+
+    /// Gives the shader `fault.wgsl`.
+    pub fn may_fault(self) -> Self {
+        Self { may_fault: true, ..self }
+    }
+
+    pub fn flag(mut self, name: &'static str, value: bool) -> Self {
+        self.flags.push((name, value));
+        self
+    }
+
+    /// A constant, so each value is another shader.
+    pub fn number(mut self, name: &'static str, value: usize) -> Self {
+        self.numbers.push((name, value));
+        self
+    }
+
+    /// The shader also gets the view `name` and the constant `HAS_NAME`.
+    pub fn quads(mut self, name: &'static str, matrix: impl Into<Option<Matrix>>) -> Self {
+        self.tensors.push(Tensor { name, matrix: matrix.into(), access: Access::Quads });
+        self
+    }
+
+    pub fn each_by_quads<const N: usize>(self, names: [&'static str; N], matrices: [Option<Matrix>; N]) -> Self {
+        names.into_iter().zip(matrices).fold(self, |dispatch, (name, matrix)| dispatch.quads(name, matrix))
+    }
+
+    /// See [`quads`](Self::quads).
+    pub fn elements(mut self, name: &'static str, matrix: impl Into<Option<Matrix>>) -> Self {
+        self.tensors.push(Tensor { name, matrix: matrix.into(), access: Access::Elements });
+        self
+    }
+
+    pub fn param(mut self, name: &'static str, value: Param) -> Self {
+        self.params.push((name, value));
+        self
+    }
+
+    pub fn count(self, name: &'static str, value: usize) -> Self {
+        self.param(name, Param::Count(value))
+    }
+
+    /// A number worked out at each launch. One beyond the range of f32 becomes the nearest within it.
+    pub fn float(self, name: &'static str, value: impl Fn(&Frame<'_>) -> f64 + Send + Sync + 'static) -> Self {
+        self.param(name, Param::Float(Box::new(value)))
+    }
+
+    /// The scalar in `slot`, or `otherwise` if the op has no such slot.
+    pub fn scalar_or(self, name: &'static str, slot: Option<Slot>, otherwise: f64) -> Self {
+        self.float(name, move |frame| slot.map_or(otherwise, |slot| frame.scalar(slot)))
+    }
+
+    /// The scalar in `slot`, under the slot's name.
+    pub fn scalar(self, slot: Slot) -> Self {
+        self.float(slot.name(), move |frame| frame.scalar(slot))
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.files.last().map_or("", |file| file.name)
+    }
+
+    pub fn listed(&self) -> impl Iterator<Item = (&Tensor, Slot)> {
+        self.tensors.iter().filter_map(|tensor| match tensor.matrix?.home {
+            Home::List(slot) => Some((tensor, slot)),
+            _ => None,
+        })
+    }
+
+    /// One answer for all tensors, so that a kernel may shift its quads to suit any of them.
+    pub fn is_aligned(&self) -> bool {
+        let by_quads = self.tensors.iter().filter(|tensor| tensor.access == Access::Quads);
+        by_quads.filter_map(|tensor| tensor.matrix).all(|matrix| matrix.is_empty() || matrix.is_aligned())
+    }
+
+    /// Unaligned tensors get a second binding, first come first served, while the adapter has one to spare.
+    pub fn bindings(&self, capabilities: &Capabilities) -> Vec<Binding> {
+        let is_bound = |tensor: &&Tensor| tensor.matrix.is_some_and(|matrix| !matrix.is_empty());
+        let mut spare = (capabilities.storage_buffers)
+            .saturating_sub(self.tensors.iter().filter(is_bound).count() + usize::from(self.may_fault));
+        let is_aligned = self.is_aligned();
+        let binding = |tensor| match Some(tensor).filter(is_bound).map(|tensor| tensor.access) {
+            None => Binding::None,
+            Some(Access::Quads) if is_aligned => Binding::Quads,
+            Some(Access::Quads) if spare > 0 => {
+                spare -= 1;
+                Binding::QuadsAndWords
+            }
+            Some(_) => Binding::Words,
+        };
+        self.tensors.iter().map(binding).collect()
+    }
+
+    pub fn binding_count(&self, capabilities: &Capabilities) -> usize {
+        self.bindings(capabilities).into_iter().map(Binding::count).sum::<usize>() + usize::from(self.may_fault)
+    }
+
+    /// Refuses what passes a limit of the adapter, by the limit's name.
+    pub fn check(&self, capabilities: &Capabilities) -> Result<(), Refusal> {
+        let Capabilities { threads, workgroups_per_dimension: side, storage_buffers, .. } = *capabilities;
+        require("threads", self.threads, "max_compute_invocations_per_workgroup", threads)?;
+        let bindings = self.binding_count(capabilities);
+        require("bindings", bindings, "max_storage_buffers_per_shader_stage", storage_buffers)?;
+        let rows_of_workgroups = self.workgroups.div_ceil(side);
+        require("rows of workgroups", rows_of_workgroups, "max_compute_workgroups_per_dimension", side)?;
+
+        let mut counts = vec![("workgroups", self.workgroups)];
+        for (name, matrix) in self.tensors.iter().filter_map(|tensor| Some((tensor.name, tensor.matrix?))) {
+            let owner = if let Home::Slot(slot) = matrix.home { slot.name() } else { "scratch" };
+            let (what, limit) = (format_args!("bytes of `{owner}` at once"), capabilities.span_bytes());
+            require(what, matrix.span_bytes(), "max_storage_buffer_binding_size", limit)?;
+            counts.push((name, matrix.rows.max(matrix.width)));
+        }
+        for (name, param) in &self.params {
+            counts.extend(if let Param::Count(count) = param { Some((*name, *count)) } else { None });
+        }
+        match counts.into_iter().find(|(_, count)| *count > MAX_COUNT) {
+            Some((name, count)) => Err(Refusal::new(format!("counts up to {MAX_COUNT}, got {count} for `{name}`"))),
+            None => Ok(()),
+        }
+    }
+}

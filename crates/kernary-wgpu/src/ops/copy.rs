@@ -1,0 +1,104 @@
+//! Copies, casts and fills.
+
+use kernary_core::backend::{KernelDef, Problem, Slot};
+use kernary_core::ops::{copy, fill};
+use kernary_core::{DType, Refusal};
+
+use crate::dispatch::{Dispatch, Param};
+use crate::matrix::Matrix;
+use crate::recipe::{Gpu, Recipe};
+use crate::shader::wgsl;
+use crate::tiles::tiles;
+
+const MAX_RANK: usize = 6;
+
+pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
+    vec![
+        gpu.kernel("copy/strided", &copy::OP, &[copy::SRC, copy::DST], |p, recipe| {
+            push(recipe, Some(element(p, copy::SRC)), element(p, copy::DST), axes(p, [copy::SRC, copy::DST]), None)
+        }),
+        gpu.kernel("fill/strided", &fill::OP, &[fill::DST, fill::VALUE], |p, recipe| {
+            push(recipe, None, element(p, fill::DST), axes(p, [fill::DST; 2]), Some(fill::VALUE))
+        }),
+    ]
+}
+
+/// A dimension's size, and its strides in the source and the destination.
+#[derive(Clone, Copy)]
+pub(super) struct Axis {
+    pub size: usize,
+    pub strides: [usize; 2],
+}
+
+/// The first element of the tensor in `slot`.
+pub(super) fn element(p: &Problem, slot: Slot) -> Matrix {
+    Matrix::shaped(p, slot, [1, 1], 0)
+}
+
+pub(super) fn axes(p: &Problem, slots: [Slot; 2]) -> Vec<Axis> {
+    let axis = |(dim, &size)| Axis { size, strides: slots.map(|slot| p.layout(slot).strides().get(dim).copied().unwrap_or(0)) };
+    p.layout(slots[1]).shape().iter().enumerate().map(axis).collect()
+}
+
+/// The length of the run that is dense on both sides, and the other axes in the order of the destination's memory.
+fn simplify(mut axes: Vec<Axis>) -> (usize, Vec<Axis>) {
+    axes.sort_by_key(|axis| axis.strides[1]);
+    let mut joined = vec![Axis { size: 1, strides: [1, 1] }];
+    for axis in axes.into_iter().filter(|axis| axis.size > 1) {
+        match joined.last_mut() {
+            Some(inner) if axis.strides == inner.strides.map(|stride| stride * inner.size) => inner.size *= axis.size,
+            _ => joined.push(axis),
+        }
+    }
+    (joined.remove(0).size, joined)
+}
+
+/// Copies along `axes` from the first element of `src` to that of `dst`. With no source it writes `value`, or 0.
+pub(super) fn push(
+    recipe: &mut Recipe,
+    src: Option<Matrix>,
+    dst: Matrix,
+    axes: Vec<Axis>,
+    value: Option<Slot>,
+) -> Result<(), Refusal> {
+    if axes.iter().any(|axis| axis.size == 0) {
+        return Ok(());
+    }
+    let (width, mut outer) = simplify(axes);
+    let mut sides = [src.unwrap_or(dst), dst].map(|side| Matrix { width, ..side });
+    let keeps_bits = src.is_some_and(|src| src.dtype == dst.dtype);
+    if keeps_bits {
+        // Bits move as words where they can, and otherwise as any dtype of their size.
+        let size = dst.dtype.size();
+        let strides = outer.iter().flat_map(|axis| axis.strides).chain([width]).map(|n| n * size);
+        let in_words = strides.chain(sides.map(|side| side.alignment)).all(|bytes| bytes.is_multiple_of(4));
+        let carrier = if in_words { DType::F32 } else if size == 2 { DType::Bf16 } else { DType::U8 };
+        sides = sides.map(|side| side.recast(carrier));
+        outer.iter_mut().for_each(|axis| axis.strides = axis.strides.map(|stride| stride * size / carrier.size()));
+    }
+
+    let all: [Axis; MAX_RANK + 1] = std::array::from_fn(|dim| match dim {
+        0 => Axis { size: sides[1].width, strides: [1, 1] },
+        _ => outer.get(dim - 1).copied().unwrap_or(Axis { size: 1, strides: [0, 0] }),
+    });
+    let byte_strides = [0, 1].map(|side| all.map(|axis| axis.strides[side] * sides[side].dtype.size()));
+    for [columns, positions @ ..] in tiles(&recipe.capabilities, all.map(|axis| axis.size), all.len(), &byte_strides) {
+        let moves = || positions.iter().zip(&all[1..]);
+        let [from, to] = [0, 1].map(|side| {
+            moves().fold(sides[side].columns(&columns), |matrix, (range, axis)| matrix.moving(range, axis.strides[side]))
+        });
+        let rows = positions.iter().map(|range| range.len()).product();
+        let conversion = if keeps_bits { wgsl!("ops/copy_bits") } else { wgsl!("ops/copy_cast") };
+        let table = moves().map(|(range, axis)| [range.len(), axis.strides[0], axis.strides[1], 0]).collect();
+        recipe.push(
+            Dispatch::over_quads(&[conversion, wgsl!("ops/copy")], [rows, columns.len()], 8 / to.dtype.size())
+                .number("RANK", outer.len())
+                .quads("dst", to)
+                .quads("src", src.map(|_| from))
+                .count("rows", rows)
+                .scalar_or("value", value, 0.0)
+                .param("axes", Param::Table(table)),
+        )?;
+    }
+    Ok(())
+}

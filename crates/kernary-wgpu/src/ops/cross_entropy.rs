@@ -1,0 +1,87 @@
+//! Cross-entropy: check and count the labels, then each row's loss and gradient, then the sum of the losses.
+
+use kernary_core::Refusal;
+use kernary_core::backend::{KernelDef, Problem, Slot};
+use kernary_core::ops::cross_entropy::*;
+
+use super::softmax;
+use super::sums::Total;
+use crate::dispatch::{Dispatch, Param, THREADS};
+use crate::matrix::{Matrix, rows_of};
+use crate::recipe::{Gpu, Recipe};
+use crate::shader::{File, wgsl};
+use crate::tiles::row_runs;
+
+const SLOTS: &[Slot] = &[
+    LOGITS,
+    LOGITS_IN_PLACE,
+    DLOGITS,
+    LABELS,
+    BATCH_LABELS,
+    IGNORE_INDEX,
+    CLASS_WEIGHT,
+    LABEL_SMOOTHING,
+    Z_LOSS,
+    SOFTCAP,
+    LOGIT_SCALE,
+    LOSS,
+    EARLIER_LOSS,
+    REDUCTION,
+    DIVISOR,
+    DLOSS,
+    GRAD_SCALE,
+    GRADIENT_UNIT,
+];
+const SHARED: File = wgsl!("ops/cross_entropy_labels");
+
+pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
+    vec![gpu.kernel("cross_entropy/team", &OP, SLOTS, choose)]
+}
+
+fn choose(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
+    let logits = Matrix::of(p, if p.has(LOGITS) { LOGITS } else { LOGITS_IN_PLACE })?;
+    let dlogits = Matrix::optional(p, DLOGITS)?.or(Matrix::optional(p, LOGITS_IN_PLACE)?);
+    let (labels, loss, dloss) = (Matrix::column(p, LABELS)?, Matrix::column(p, LOSS)?, Matrix::column(p, DLOSS)?);
+    let (class_weight, reduction) = (Matrix::optional(p, CLASS_WEIGHT)?, Reduction::of(p, REDUCTION));
+    let factors = recipe.scratch(1, 3);
+    let summed = (reduction != Reduction::None).then(|| recipe.scratch(logits.rows, 1));
+    let with_labels = |dispatch: Dispatch, labels, dloss| {
+        (dispatch.elements("labels", labels).elements("dloss", dloss).elements("factors", factors))
+            .param("ignore_index", Param::Wide(p.integer(IGNORE_INDEX)))
+            .count("classes", logits.width)
+            .scalar(Z_LOSS)
+    };
+
+    let count = Dispatch::in_teams(&[SHARED, wgsl!("ops/cross_entropy_count")], 1, THREADS);
+    recipe.push(
+        with_labels(count, labels, dloss)
+            .may_fault()
+            .flag("IS_MEAN", reduction == Reduction::Mean)
+            .elements("batch_labels", Matrix::column(p, BATCH_LABELS)?.or(labels))
+            .elements("class_weight", class_weight)
+            .elements("divisor", Matrix::column(p, DIVISOR)?)
+            .elements("gradient_unit", Matrix::column(p, GRADIENT_UNIT)?)
+            .float("gradient_factor", |frame| frame.scalar(GRAD_SCALE) * frame.scalar(LOGIT_SCALE)),
+    )?;
+
+    let by_row = [Some(logits), dlogits, labels, summed.or(loss), dloss.filter(|_| summed.is_none())];
+    for run in row_runs(&recipe.capabilities, &by_row) {
+        let [x, dx, labels, row_losses, own_dloss] = rows_of(by_row, &run);
+        let rows = softmax::over_rows(&[SHARED, wgsl!("ops/cross_entropy")], run.len(), logits.width);
+        recipe.push(
+            with_labels(rows, labels, own_dloss.or(dloss))
+                .each_by_quads(["dx", "x", "class_weight"], [dx, x, class_weight])
+                .elements("row_losses", row_losses)
+                .flag("HAS_SMOOTHING", p.has(LABEL_SMOOTHING))
+                .flag("HAS_Z_LOSS", p.has(Z_LOSS))
+                .flag("HAS_SOFTCAP", p.has(SOFTCAP))
+                .flag("HAS_LOGIT_SCALE", p.has(LOGIT_SCALE))
+                .float("smoothing", |frame| frame.scalar(LABEL_SMOOTHING))
+                .float("label_share", |frame| 1.0 - frame.scalar(LABEL_SMOOTHING))
+                .scalar(SOFTCAP)
+                .scalar(LOGIT_SCALE),
+        )?;
+    }
+    let total = Total { earlier: Matrix::column(p, EARLIER_LOSS)?, ..Total::PLAIN };
+    summed.map_or(Ok(()), |terms| total.push(recipe, terms, loss))
+}

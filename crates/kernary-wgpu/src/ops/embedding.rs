@@ -1,0 +1,88 @@
+//! Embedding lookup and its gradient.
+
+use kernary_core::Refusal;
+use kernary_core::backend::{KernelDef, Problem};
+use kernary_core::ops::{embedding as forward, embedding_backward as backward};
+
+use super::copy;
+use crate::dispatch::{Dispatch, THREADS};
+use crate::matrix::{Matrix, rows_of};
+use crate::recipe::{Gpu, Recipe};
+use crate::shader::wgsl;
+use crate::tiles::row_runs;
+
+pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
+    vec![
+        gpu.kernel("embedding/gather", &forward::OP, &[forward::TABLE, forward::INDICES, forward::Y], look_up),
+        {
+            use backward::*;
+            gpu.kernel("embedding_backward/sorted", &OP, &[DY, INDICES, DTABLE, ACCUMULATE], add_rows)
+        },
+    ]
+}
+
+fn check_indices(indices: Option<Matrix>, entries: usize, keys: Option<Matrix>) -> Dispatch {
+    let workgroups = indices.map_or(0, |indices| indices.rows.min(1));
+    let dispatch = Dispatch::new(&[wgsl!("ops/embedding_indices")], workgroups).may_fault();
+    dispatch.elements("indices", indices).elements("keys", keys).count("entries", entries)
+}
+
+fn look_up(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
+    let (table, y) = (Matrix::of(p, forward::TABLE)?, Matrix::of(p, forward::Y)?);
+    let by_position = [Some(y), Matrix::column(p, forward::INDICES)?];
+    recipe.push(check_indices(by_position[1], table.rows, None))?;
+    let mut parts = row_runs(&recipe.capabilities, &[Some(table)]);
+    // Even an empty table has zeros to give.
+    parts.extend(parts.is_empty().then_some(0..0));
+    for run in row_runs(&recipe.capabilities, &by_position) {
+        let [own_y, indices] = rows_of(by_position, &run);
+        for part in &parts {
+            recipe.push(
+                Dispatch::over_quads(&[wgsl!("ops/embedding")], [run.len(), y.width], 4)
+                    .quads("y", own_y)
+                    .quads("table", table.rows(part))
+                    .elements("indices", indices)
+                    .count("entries", table.rows)
+                    .count("first_entry", part.start),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn add_rows(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
+    use backward::*;
+    let (dy, dtable) = (Matrix::of(p, DY)?, Matrix::of(p, DTABLE)?);
+    let keys = recipe.scratch(dy.rows, 2);
+    recipe.push(check_indices(Matrix::column(p, INDICES)?, dtable.rows, Some(keys)))?;
+    sort(recipe, keys)?;
+    if !p.has(ACCUMULATE) {
+        copy::push(recipe, None, copy::element(p, DTABLE), copy::axes(p, [DTABLE; 2]), None)?;
+    }
+    row_runs(&recipe.capabilities, &[Some(dtable)]).into_iter().try_for_each(|part| {
+        recipe.push(
+            Dispatch::over_quads(&[wgsl!("ops/embedding_backward")], [dy.rows, dy.width], 1)
+                .quads("dtable", dtable.rows(&part))
+                .quads("dy", dy)
+                .elements("keys", keys)
+                .count("first_entry", part.start),
+        )
+    })
+}
+
+/// A step merges sorted runs into ones of `merged` keys, by comparing keys `gap` apart.
+fn sort(recipe: &mut Recipe, keys: Matrix) -> Result<(), Refusal> {
+    let padded = keys.rows.next_power_of_two();
+    let steps: Vec<_> =
+        (1..=padded.ilog2()).flat_map(|merged| (0..merged).rev().map(move |gap| [1 << merged, 1 << gap])).collect();
+    let stays_in_workgroup = |&[_, gap]: &[usize; 2]| gap <= THREADS;
+    steps.chunk_by(|a, b| stays_in_workgroup(a) && stays_in_workgroup(b)).try_for_each(|joined| {
+        recipe.push(
+            Dispatch::new(&[wgsl!("ops/sort_keys")], (padded / 2).div_ceil(THREADS))
+                .elements("keys", keys)
+                .count("merged", joined[0][0])
+                .count("gap", joined[0][1])
+                .count("steps", joined.len()),
+        )
+    })
+}

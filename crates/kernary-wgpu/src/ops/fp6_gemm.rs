@@ -1,0 +1,52 @@
+//! Products with FP6 weights.
+
+use kernary_core::backend::{KernelDef, Problem};
+use kernary_core::ops::fp6_gemm::*;
+use kernary_core::{DType, Refusal};
+
+use super::fp6::{self, BAND_ROWS, CELL_COLUMNS, Packed};
+use super::gemm;
+use crate::matrix::{Matrix, rows_of};
+use crate::recipe::{Gpu, Recipe};
+use crate::shader::{self, wgsl};
+use crate::tiles::tiles;
+
+pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
+    let slots = &[X, WEIGHT, SCALES, Y, BIAS];
+    vec![
+        gpu.kernel("fp6_gemm/few_rows", &OP, slots, |p, recipe| {
+            gemm::require_few_rows(p.rows(X)?.count)?;
+            choose(p, recipe, true)
+        }),
+        gpu.kernel("fp6_gemm/tiled", &OP, slots, |p, recipe| choose(p, recipe, false)),
+    ]
+}
+
+fn choose(p: &Problem, recipe: &mut Recipe, has_few_rows: bool) -> Result<(), Refusal> {
+    let (x, y, packed) = (Matrix::of(p, X)?, Matrix::of(p, Y)?, Packed::of(p, WEIGHT)?);
+    let per_column = [Matrix::column(p, SCALES)?, Matrix::column(p, BIAS)?];
+    let mut files = shader::format_files(DType::F16, &recipe.capabilities);
+    files.extend([wgsl!("ops/fp6"), wgsl!("ops/fp6_gemm")]);
+    files.push(if has_few_rows { wgsl!("ops/fp6_gemm_dots") } else { wgsl!("ops/fp6_gemm_operands") });
+
+    // The third dimension is the two ends of a row of x, of a band, and of a band's results.
+    let (size, band) = (x.dtype.size(), packed.band_bytes());
+    let byte_strides =
+        [[x.stride * size, 0, x.width * size], [0, band, band], [y.stride * size, BAND_ROWS * size, BAND_ROWS * size]];
+    for [m, bands, _] in tiles(&recipe.capabilities, [x.rows, packed.band_count(), 2], 2, &byte_strides) {
+        let (words, n) = packed.bands(&bands);
+        let ([scales, bias], piece) = (rows_of(per_column, &n), [m.clone(), n.clone(), 0..x.width]);
+        let dispatch = match has_few_rows {
+            true => gemm::over_dots(&files, &piece, CELL_COLUMNS).quads("x", x.rows(&m)),
+            false => gemm::over_tiles(&files, &piece, [true; 2]).elements("x", x.rows(&m)),
+        };
+        recipe.push(
+            (dispatch.number("MANTISSA_BITS", fp6::mantissa_bits(p.layout(WEIGHT).dtype())))
+                .quads("packed", words)
+                .elements("scales", scales)
+                .elements("bias", bias)
+                .elements("y", y.rows(&m).columns(&n)),
+        )?;
+    }
+    Ok(())
+}

@@ -1,0 +1,28 @@
+//! The norm of a list of tensors.
+
+use kernary_core::backend::KernelDef;
+use kernary_core::ops::grad_norm::*;
+
+use super::lists::{CHUNK, Family, Lists};
+use super::sums::Total;
+use crate::dispatch::{Dispatch, THREADS};
+use crate::matrix::Matrix;
+use crate::recipe::Gpu;
+use crate::shader::wgsl;
+
+pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
+    vec![gpu.kernel("grad_norm/segments", &OP, &[GRADS, NORM], |p, recipe| {
+        let lists = Lists::new(p, &recipe.capabilities, [Some(GRADS)])?;
+        let squares = recipe.scratch(1, lists.chunk_count());
+        for Family { lists: [grads], segments } in lists.families {
+            recipe.push(
+                Dispatch::over_segments(&[wgsl!("tally"), wgsl!("ops/grad_squares")], &segments, CHUNK)
+                    .team(THREADS)
+                    .number("TURNS", CHUNK / THREADS / 4)
+                    .quads("grads", grads)
+                    .elements("squares", squares),
+            )?;
+        }
+        Total { takes_root: true, ..Total::PLAIN }.push(recipe, squares, Matrix::column(p, NORM)?)
+    })]
+}

@@ -1,0 +1,76 @@
+//! GroupNorm, forward and backward.
+
+use kernary_core::Refusal;
+use kernary_core::backend::{KernelDef, Problem, Slot};
+use kernary_core::ops::{group_norm as forward, group_norm_backward as backward};
+
+use super::sums;
+use crate::dispatch::{Dispatch, THREADS, team_for};
+use crate::matrix::{Matrix, rows_of};
+use crate::recipe::{Gpu, Recipe};
+use crate::shader::wgsl;
+use crate::tiles::row_runs;
+
+const QUADS_EACH: usize = 8;
+
+pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
+    vec![
+        {
+            use forward::*;
+            gpu.kernel("group_norm/team", &OP, &[X, Y, WEIGHT, BIAS, GROUPS, EPS], |p, recipe| {
+                choose(p, recipe, [Some(X), None, Some(Y), None], [GROUPS, EPS])
+            })
+        },
+        {
+            use backward::*;
+            let slots = &[X, DY, DX, WEIGHT, DWEIGHT, DBIAS, GROUPS, EPS];
+            gpu.kernel("group_norm_backward/team", &OP, slots, |p, recipe| {
+                choose(p, recipe, [Some(X), Some(DY), None, Some(DX)], [GROUPS, EPS])
+            })
+        },
+    ]
+}
+
+fn choose(p: &Problem, recipe: &mut Recipe, data: [Option<Slot>; 4], [groups, eps]: [Slot; 2]) -> Result<(), Refusal> {
+    let present: Vec<_> = data.into_iter().flatten().collect();
+    p.require_contiguous(&present)?;
+    let (layout, groups) = (p.layout(present[0]), p.integer(groups) as usize);
+    let (channels, pixels) = (layout.shape()[1], layout.shape()[2..].iter().product::<usize>());
+    let (samples, group_channels) = (if layout.is_empty() { 0 } else { layout.shape()[0] }, channels / groups);
+    let in_rows_of = |count, width| data.map(|slot| slot.map(|slot| Matrix::shaped(p, slot, [count, width], width)));
+    let by_channel = in_rows_of(samples * channels, pixels);
+
+    let sums = Matrix::each_named(p, ["dweight", "dbias"])?;
+    let parts = sums.map(|sums| sums::parts_for(recipe, sums, samples));
+    let statistics = sums.iter().any(Option::is_some).then(|| recipe.scratch(samples * groups, 2));
+    for run in row_runs(&recipe.capabilities, &in_rows_of(samples * groups, group_channels * pixels)) {
+        let rows = run.start * group_channels..run.end * group_channels;
+        let (own @ [x, dy, ..], [statistics]) = (rows_of(by_channel, &rows), rows_of([statistics], &run));
+        let team = team_for(group_channels * pixels.div_ceil(4), QUADS_EACH, THREADS);
+        recipe.push(
+            Dispatch::in_teams(&[wgsl!("ops/group_norm")], run.len(), team)
+                .each_by_quads(["x", "dy", "y", "dx"], own)
+                .elements("weight", Matrix::column(p, p.op().slot("weight"))?)
+                .elements("bias", Matrix::column(p, p.op().slot("bias"))?)
+                .elements("statistics", statistics)
+                .count("first_group", run.start)
+                .count("groups", groups)
+                .count("group_channels", group_channels)
+                .scalar(eps),
+        )?;
+        if statistics.is_some() {
+            let team = team_for(pixels.div_ceil(4), QUADS_EACH, THREADS);
+            recipe.push(
+                Dispatch::in_teams(&[wgsl!("ops/group_norm_channels")], rows.len(), team)
+                    .each_by_quads(["x", "dy"], [x, dy])
+                    .elements("statistics", statistics)
+                    .elements("dweight_parts", parts[0])
+                    .elements("dbias_parts", parts[1])
+                    .count("first_row", rows.start)
+                    .count("channels", channels)
+                    .count("group_channels", group_channels),
+            )?;
+        }
+    }
+    parts.into_iter().zip(sums).try_for_each(|(parts, sums)| sums::push_columns(recipe, parts, sums))
+}

@@ -1,0 +1,44 @@
+//! The host side of `kernels/wgsl/ops`.
+
+mod copy;
+mod cross_entropy;
+mod divergence;
+mod embedding;
+mod fp6;
+mod fp6_gemm;
+mod gated;
+mod gemm;
+mod grad_norm;
+mod group_norm;
+mod kept_rows;
+mod lists;
+mod norm;
+mod optimizers;
+mod rope;
+mod softmax;
+mod sums;
+
+use kernary_core::Target;
+
+use crate::recipe::Gpu;
+
+pub(crate) fn target(name: &str, gpu: &Gpu) -> Target {
+    let families = [
+        copy::kernels,
+        cross_entropy::kernels,
+        divergence::kernels,
+        embedding::kernels,
+        fp6::kernels,
+        fp6_gemm::kernels,
+        gated::kernels,
+        gemm::kernels,
+        grad_norm::kernels,
+        group_norm::kernels,
+        kept_rows::kernels,
+        norm::kernels,
+        optimizers::kernels,
+        rope::kernels,
+        softmax::kernels,
+    ];
+    Target::new(name, families.into_iter().flat_map(|kernels| kernels(gpu)).collect())
+}

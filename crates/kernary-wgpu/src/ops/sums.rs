@@ -1,0 +1,65 @@
+//! Adding up what workgroups have left in scratch.
+
+use kernary_core::Refusal;
+
+use crate::dispatch::{Dispatch, THREADS};
+use crate::matrix::Matrix;
+use crate::recipe::Recipe;
+use crate::shader::{File, wgsl};
+
+/// `ACROSS` in `team/columns.wgsl`: 64 bytes of a 16-bit row.
+const QUADS_ACROSS: usize = 8;
+/// More rows than this are too long a walk for one workgroup.
+const MAX_ROWS: usize = 1024;
+
+/// For `team/columns.wgsl`: a workgroup for each strip of `width` columns.
+pub(super) fn over_strips(files: &[File], width: usize) -> Dispatch {
+    let workgroups = width.div_ceil(4 * QUADS_ACROSS);
+    Dispatch::new(&[&[wgsl!("team/columns")], files].concat(), workgroups).number("ACROSS", QUADS_ACROSS)
+}
+
+/// Room for `rows` parts of each element of `sums`.
+pub(super) fn parts_for(recipe: &mut Recipe, sums: Option<Matrix>, rows: usize) -> Option<Matrix> {
+    sums.map(|sums| Matrix { width: sums.width, ..recipe.scratch(rows, sums.width.next_multiple_of(4)) })
+}
+
+/// Adds up the rows of `parts`, which came from [`parts_for`].
+pub(super) fn push_columns(recipe: &mut Recipe, parts: Option<Matrix>, sums: Option<Matrix>) -> Result<(), Refusal> {
+    let (Some(mut parts), Some(sums)) = (parts, sums) else { return Ok(()) };
+    let dispatch = |parts: Matrix, sums: Matrix| {
+        over_strips(&[wgsl!("ops/sum_columns")], sums.width).quads("parts", parts).quads("sums", sums)
+    };
+    // Seen as fewer and longer rows, a tall matrix keeps more workgroups busy, and leaves a short one.
+    let joined = (parts.rows / MAX_ROWS).next_power_of_two().min(1 << parts.rows.trailing_zeros().min(6));
+    if parts.rows > MAX_ROWS && joined > 1 {
+        let (width, shorter) = (joined * parts.stride, recipe.scratch(joined, parts.stride));
+        recipe.push(dispatch(Matrix { rows: parts.rows / joined, width, stride: width, ..parts }, shorter.joined()))?;
+        parts = Matrix { width: parts.width, ..shorter };
+    }
+    recipe.push(dispatch(parts, sums))
+}
+
+/// `result = earlier + factor · Σ terms`, where `device_factor` stands in for `factor`.
+#[derive(Clone, Copy)]
+pub(super) struct Total {
+    pub factor: f64,
+    pub device_factor: Option<Matrix>,
+    pub earlier: Option<Matrix>,
+    pub takes_root: bool,
+}
+
+impl Total {
+    pub const PLAIN: Self = Self { factor: 1.0, device_factor: None, earlier: None, takes_root: false };
+
+    pub fn push(self, recipe: &mut Recipe, terms: Matrix, result: Option<Matrix>) -> Result<(), Refusal> {
+        recipe.push(
+            Dispatch::in_teams(&[wgsl!("tally"), wgsl!("ops/sum")], 1, THREADS)
+                .flag("TAKES_ROOT", self.takes_root)
+                .quads("terms", terms.joined())
+                .elements("device_factor", self.device_factor)
+                .elements("earlier", self.earlier)
+                .elements("result", result)
+                .float("factor", move |_| self.factor),
+        )
+    }
+}

@@ -1,0 +1,97 @@
+//! A kernel as a sequence of dispatches, from choose to build.
+
+use std::sync::Arc;
+
+use kernary_core::backend::{Choice, KernelDef, MAX_ALIGNMENT, OpDef, Problem, Slot};
+use kernary_core::{DType, Layout, Refusal, Result};
+
+use crate::capabilities::{Capabilities, require};
+use crate::dispatch::Dispatch;
+use crate::launch::{Built, Step};
+use crate::matrix::{Home, Matrix};
+use crate::runtime::Runtime;
+use crate::shader;
+
+#[derive(Clone)]
+pub(crate) enum Builder {
+    Device(Arc<Runtime>),
+    /// For a named target, which has no device: this is shown each shader.
+    Offline(fn(&Dispatch, &str, &Capabilities) -> Result<()>),
+}
+
+#[derive(Clone)]
+pub(crate) struct Gpu {
+    pub capabilities: Capabilities,
+    pub builder: Builder,
+}
+
+impl Gpu {
+    /// A kernel whose `choose` fills a recipe.
+    pub fn kernel(
+        &self,
+        name: &'static str,
+        op: &'static OpDef,
+        slots: &'static [Slot],
+        choose: impl Fn(&Problem, &mut Recipe) -> Result<(), Refusal> + Send + Sync + 'static,
+    ) -> KernelDef {
+        let gpu = self.clone();
+        KernelDef::new(name, op, slots, move |p| {
+            let capabilities = gpu.capabilities;
+            // No such tensor can exist here, and this bounds the number of pieces that work is cut into.
+            for (slot, operand) in slots.iter().flat_map(|&slot| p.operands(slot).iter().map(move |o| (slot, o))) {
+                let bytes = operand.layout.span_bytes();
+                require(format_args!("bytes for {slot}"), bytes, "max_buffer_size", capabilities.buffer_bytes)?;
+            }
+            let mut recipe = Recipe { capabilities, dispatches: Vec::new(), scratch_bytes: 0, packed_layout: None };
+            choose(p, &mut recipe)?;
+            require("bytes of scratch", recipe.scratch_bytes, "max_buffer_size", capabilities.buffer_bytes)?;
+            let (builder, packed_layout) = (gpu.builder.clone(), recipe.packed_layout);
+            let choice = Choice::new(move || recipe.build(builder));
+            Ok(packed_layout.into_iter().fold(choice, Choice::with_packed_layout))
+        })
+    }
+}
+
+pub(crate) struct Recipe {
+    pub capabilities: Capabilities,
+    pub packed_layout: Option<Layout>,
+    dispatches: Vec<Dispatch>,
+    scratch_bytes: usize,
+}
+
+impl Recipe {
+    /// Appends `dispatch`, unless it has no work.
+    pub fn push(&mut self, dispatch: Dispatch) -> Result<(), Refusal> {
+        if dispatch.workgroups > 0 {
+            dispatch.check(&self.capabilities)?;
+            self.dispatches.push(dispatch);
+        }
+        Ok(())
+    }
+
+    /// A new contiguous matrix of f32, or of any words, in scratch.
+    pub fn scratch(&mut self, rows: usize, width: usize) -> Matrix {
+        let matrix = Matrix::new(Home::Scratch, MAX_ALIGNMENT, DType::F32, [rows, width], width);
+        let offset = self.scratch_bytes;
+        let end = offset.saturating_add(matrix.span_bytes());
+        self.scratch_bytes = end.checked_next_multiple_of(MAX_ALIGNMENT).unwrap_or(usize::MAX);
+        Matrix { offset, ..matrix }
+    }
+
+    fn build(self, builder: Builder) -> Result<Built> {
+        let mut steps = Vec::new();
+        for dispatch in self.dispatches {
+            let source = shader::source(&dispatch, &self.capabilities);
+            match &builder {
+                Builder::Device(runtime) => {
+                    let bindings = dispatch.binding_count(&self.capabilities);
+                    let pipeline = runtime.pipelines.get(&runtime.context, dispatch.name(), &source, bindings)?;
+                    steps.push(Step::new(dispatch, pipeline, &self.capabilities));
+                }
+                Builder::Offline(inspect) => inspect(&dispatch, &source, &self.capabilities)?,
+            }
+        }
+        let runtime = if let Builder::Device(runtime) = builder { Some(runtime) } else { None };
+        Ok(Built { runtime, steps, scratch_bytes: self.scratch_bytes })
+    }
+}

@@ -1,0 +1,82 @@
+//! Bringing faults to the host. A shader cannot write host memory, so each submission that may raise one ends by
+//! moving the device's record into a buffer of its own.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use kernary_core::backend::Mem;
+use kernary_core::{Fault, FaultKind, Result};
+use wgpu::{Buffer, CommandEncoder};
+
+use super::context::Download;
+use super::{Context, Heap, lock};
+
+/// The size of `Fault` in `fault.wgsl`.
+const RECORD_BYTES: usize = 24;
+
+pub(super) struct Faults {
+    pub mem: Mem,
+    record: Buffer,
+    reports: Mutex<VecDeque<Download>>,
+    first: Mutex<Option<Fault>>,
+}
+
+fn parse(bytes: &[u8]) -> Option<Fault> {
+    let [_claimed, kind, row, limit]: [u32; 4] = bytemuck::pod_read_unaligned(&bytes[..16]);
+    let found = bytemuck::pod_read_unaligned(&bytes[16..]);
+    Some(Fault::new(FaultKind::from_code(kind)?, row.into(), found, limit.into()))
+}
+
+impl Faults {
+    pub fn new(context: &Context, heap: &mut Heap) -> Result<Self> {
+        let mem = Mem::new(heap.alloc_alone(context, RECORD_BYTES)?);
+        Ok(Self { mem, record: heap.locate(mem)?.0, reports: Mutex::default(), first: Mutex::default() })
+    }
+
+    pub fn new_report(&self, context: &Context) -> Result<Buffer> {
+        context.buffer(RECORD_BYTES, Download::USAGE)
+    }
+
+    pub fn move_into(&self, report: &Buffer, encoder: &mut CommandEncoder) {
+        encoder.copy_buffer_to_buffer(&self.record, 0, report, 0, None);
+        encoder.clear_buffer(&self.record, 0, None);
+    }
+
+    /// Call it once `report` is submitted.
+    pub fn expect(&self, context: &Context, report: Buffer) -> Result<()> {
+        let report = Download::start(context, report)?;
+        let mut reports = lock(&self.reports);
+        // Otherwise they would pile up under a caller who never waits.
+        self.read_arrived(&mut reports);
+        reports.push_back(report);
+        Ok(())
+    }
+
+    fn note(&self, bytes: &[u8]) {
+        let mut first = lock(&self.first);
+        *first = first.or(parse(bytes));
+    }
+
+    /// A report fails only with the device, which the next wait says.
+    fn read_arrived(&self, reports: &mut VecDeque<Download>) {
+        let is_done = |report: &Download| !matches!(report.try_read(Duration::ZERO, |bytes| self.note(bytes)), Ok(None));
+        while reports.front().is_some_and(is_done) {
+            reports.pop_front();
+        }
+    }
+
+    pub fn await_reports(&self, context: &Context) -> Result<()> {
+        lock(&self.reports).drain(..).try_for_each(|report| report.read(context, |bytes| self.note(bytes)))
+    }
+
+    pub fn take(&self, context: &Context) -> Option<Fault> {
+        if let Ok(mut reports) = self.reports.try_lock()
+            && !reports.is_empty()
+            && context.glance().is_ok()
+        {
+            self.read_arrived(&mut reports);
+        }
+        lock(&self.first).take()
+    }
+}

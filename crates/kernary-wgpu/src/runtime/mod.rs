@@ -1,0 +1,95 @@
+//! An open adapter: its memory, pipelines and queue.
+
+mod batch;
+mod context;
+mod faults;
+mod heap;
+mod pipelines;
+mod timing;
+mod transfers;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub(crate) use batch::{Job, MAX_PARAMS_BYTES};
+use batch::Batch;
+use context::Context;
+use faults::Faults;
+use heap::Heap;
+pub(crate) use heap::{Window, Windows};
+use kernary_core::backend::Mem;
+use kernary_core::{Error, Fault, Result};
+pub(crate) use pipelines::Pipeline;
+use pipelines::Pipelines;
+
+/// Where both are held, `batch` is locked before `heap`.
+pub(crate) struct Runtime {
+    pub context: Context,
+    pub pipelines: Pipelines,
+    faults: Faults,
+    heap: Mutex<Heap>,
+    batch: Mutex<Batch>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Runtime {
+    pub fn open(name: &str, adapter: &wgpu::Adapter, baseline: Option<wgpu::Limits>) -> Result<Self> {
+        let context = Context::open(name, adapter, baseline)?;
+        let pipelines = Pipelines::new(&context)?;
+        let mut heap = Heap::new(context.capabilities);
+        let faults = Faults::new(&context, &mut heap)?;
+        let batch = Batch::new(&context, &pipelines)?;
+        Ok(Self { context, pipelines, faults, heap: Mutex::new(heap), batch: Mutex::new(batch) })
+    }
+
+    /// The handle of zeroed memory.
+    pub fn alloc(&self, bytes: usize) -> Result<u64> {
+        self.context.require_alive()?;
+        let attempt = || lock(&self.heap).alloc(&self.context, bytes);
+        let (handle, is_zeroed) = match attempt() {
+            // Buffers that are freed but still in use go once the queue is empty.
+            Err(Error::OutOfMemory { .. }) => self.synchronize().and_then(|()| attempt())?,
+            other => other?,
+        };
+        if !is_zeroed {
+            let (buffer, offset) = lock(&self.heap).locate(Mem::new(handle))?;
+            let len = Some(bytes.next_multiple_of(4) as u64);
+            (lock(&self.batch).encode(self, move |encoder| encoder.clear_buffer(&buffer, offset, len)))
+                .inspect_err(|_| self.free(handle, bytes))?;
+        }
+        Ok(handle)
+    }
+
+    /// Whatever reuses the memory is queued after its last use.
+    pub fn free(&self, handle: u64, bytes: usize) {
+        lock(&self.heap).free(handle, bytes);
+    }
+
+    /// Queues the jobs that `prepare` makes, or none of them if it fails.
+    pub fn enqueue(&self, prepare: impl FnOnce(&mut Windows<'_>) -> Result<Vec<Job>>) -> Result<()> {
+        self.context.require_alive()?;
+        let jobs = prepare(&mut Windows::new(&self.context, &mut lock(&self.heap), self.faults.mem))?;
+        let mut batch = lock(&self.batch);
+        jobs.into_iter().try_for_each(|job| batch.dispatch(self, job))?;
+        batch.submit_if_old(self)
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        lock(&self.batch).submit(self)?;
+        self.context.wait()?;
+        self.faults.await_reports(&self.context)
+    }
+
+    #[cfg(test)]
+    pub fn submissions(&self) -> u64 {
+        lock(&self.batch).submissions
+    }
+
+    pub fn take_fault(&self) -> Option<Fault> {
+        // A caller that only polls must still hear of a fault some time. A failure here shows at the next wait.
+        lock(&self.batch).submit_if_it_may_fault(self).ok()?;
+        self.faults.take(&self.context)
+    }
+}

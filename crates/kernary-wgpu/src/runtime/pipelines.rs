@@ -1,0 +1,83 @@
+//! Compiled shaders, kept by their source.
+
+use std::sync::{Arc, Mutex};
+
+use foldhash::HashMap;
+use kernary_core::{Error, Result};
+use wgpu::{BindGroupLayout, BindGroupLayoutEntry, BufferBindingType};
+
+use super::{Context, lock};
+
+pub(crate) struct Pipeline {
+    pub(super) raw: wgpu::ComputePipeline,
+    /// Group 0. It depends on the number of bindings alone, so pipelines share bind groups.
+    pub(super) storage_layout: BindGroupLayout,
+}
+
+pub(crate) struct Pipelines {
+    /// Group 1.
+    pub(super) params_layout: BindGroupLayout,
+    by_source: Mutex<HashMap<String, Arc<Pipeline>>>,
+}
+
+/// wgpu returns the same layout for the same entries.
+fn layout(context: &Context, bindings: usize, ty: BufferBindingType) -> Result<BindGroupLayout> {
+    let has_dynamic_offset = ty == BufferBindingType::Uniform;
+    let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset, min_binding_size: None };
+    let entry = |binding| BindGroupLayoutEntry { binding, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None };
+    let entries: Vec<_> = (0..bindings as u32).map(entry).collect();
+    let request = wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries };
+    context.checked("create_bind_group_layout", || context.device.create_bind_group_layout(&request))
+}
+
+impl Pipelines {
+    pub(super) fn new(context: &Context) -> Result<Self> {
+        Ok(Self { params_layout: layout(context, 1, BufferBindingType::Uniform)?, by_source: Mutex::default() })
+    }
+
+    pub fn get(&self, context: &Context, name: &str, source: &str, bindings: usize) -> Result<Arc<Pipeline>> {
+        if let Some(pipeline) = lock(&self.by_source).get(source) {
+            return Ok(Arc::clone(pipeline));
+        }
+        log::debug!("{}: compiling {name}", context.name);
+        // wgpu tracks whole buffers, and tensors share them, so even an input cannot be bound read-only.
+        let storage_layout = layout(context, bindings, BufferBindingType::Storage { read_only: false })?;
+        let compiled = context.catching(|| self.compile(&context.device, name, source, &storage_layout));
+        context.require_alive()?;
+        let raw = compiled.map_err(|error| Error::compile(name, error.to_string()))?;
+        let pipeline = Arc::new(Pipeline { raw, storage_layout });
+        Ok(Arc::clone(lock(&self.by_source).entry(source.into()).or_insert(pipeline)))
+    }
+
+    #[allow(unsafe_code)]
+    fn compile(
+        &self,
+        device: &wgpu::Device,
+        name: &str,
+        source: &str,
+        storage_layout: &BindGroupLayout,
+    ) -> wgpu::ComputePipeline {
+        let label = Some(name);
+        let shader = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
+        // The counter that wgpu would add to each loop keeps drivers from unrolling it.
+        let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
+        // SAFETY: the source is this crate's own, and each loop in it counts up to a size below 2³¹.
+        let module = unsafe { device.create_shader_module_trusted(shader, checks) };
+        let layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+            label,
+            bind_group_layouts: &[Some(storage_layout), Some(&self.params_layout)],
+            immediate_size: 0,
+        });
+        device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label,
+            layout: Some(&layout),
+            module: &module,
+            entry_point: Some("main"),
+            compilation_options: wgpu::PipelineCompilationOptions {
+                zero_initialize_workgroup_memory: false,
+                ..Default::default()
+            },
+            cache: None,
+        })
+    }
+}

@@ -1,0 +1,61 @@
+//! Work that passes a limit of the adapter is split, or refused by the limit's name.
+
+use kernary_conformance::{Tier, Verdict, run};
+use kernary_core::ops::{Fill, RmsNorm};
+use kernary_core::{DType, Error, Layout};
+use wgpu::Limits;
+
+use super::open;
+
+const BINDING_LIMIT: &str = "max_storage_buffer_binding_size";
+
+#[test]
+fn a_query_names_the_limit_that_a_call_passes() {
+    let target = crate::target("webgpu").unwrap();
+    let answer = |shape: &[usize]| {
+        let rows = Layout::new(DType::F32, shape).unwrap();
+        target.query(RmsNorm::new(rows, rows)).unwrap().to_string()
+    };
+    assert_eq!(answer(&[50_000, 1024]), "rms_norm/team");
+    assert!(answer(&[1, 50 << 20]).contains(BINDING_LIMIT));
+    assert!(answer(&[1 << 40, 1024]).contains("max_buffer_size"));
+}
+
+/// Limits so low that the suite's small cases are cut into many pieces.
+#[test]
+#[ignore = "needs a Vulkan, Metal or DX12 adapter"]
+fn split_work_conforms() {
+    // The lists need half a binding to hold a chunk.
+    for (binding_bytes, filters) in [(4 << 10, &["=bf16["][..]), (36 << 10, &["lamb", "adamw", "grad_norm"])] {
+        let (device, _) = open(Some(Limits {
+            max_storage_buffer_binding_size: binding_bytes,
+            max_compute_workgroups_per_dimension: 24,
+            ..Limits::defaults()
+        }));
+        for filter in filters {
+            let report = run(&device, Tier::Quick, filter, |_| {}).unwrap();
+            for failure in report.failures() {
+                let is_refusal = |why: &str| why.contains("but the adapter's max_");
+                assert!(matches!(&failure.verdict, Verdict::Failed(why) if is_refusal(why)), "{failure}");
+            }
+            assert!(report.passed() > report.failed(), "{filter}: {report}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a Vulkan, Metal or DX12 adapter"]
+fn a_tensor_of_640_mb_runs_or_names_the_limit() {
+    let layout = Layout::new(DType::F32, &[40_000, 4000]).unwrap();
+    let error = open(Some(Limits::defaults())).0.zeros(layout).unwrap_err();
+    assert!(matches!(error, Error::OutOfMemory { .. }) && error.to_string().contains("max_buffer_size"), "{error}");
+
+    let (device, _) = open(None);
+    let (mut x, mut y) = (device.zeros(layout).unwrap(), device.zeros(layout).unwrap());
+    device.run(Fill::new(&mut x, -3.0)).unwrap();
+    device.run(RmsNorm::new(&x, &mut y)).unwrap();
+    for row in (0..40_000).step_by(3333).chain([39_999]) {
+        let values = device.download::<f32>(y.view().narrow(0, row, 1).unwrap()).unwrap();
+        assert!(values.iter().all(|value| (value + 1.0).abs() < 1e-5), "row {row}");
+    }
+}

@@ -1,0 +1,54 @@
+//! Metal and DX12 get their shaders by translation, which needs no such machine to try.
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+
+use kernary_conformance::{Tier, compile};
+use kernary_core::{Error, Result};
+use naga::back::{hlsl, msl};
+use wgpu::{Features, Limits};
+
+use crate::capabilities::Capabilities;
+use crate::dispatch::Dispatch;
+use crate::recipe::{Builder, Gpu};
+use crate::shader::{self, wgsl};
+
+static SOURCES: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+static FILES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+
+fn translate(name: &str, source: &str, capabilities: &Capabilities) -> Result<()> {
+    let (module, info) = shader::validate(name, source, capabilities)?;
+    let options = msl::Options { lang_version: (2, 2), ..Default::default() };
+    let (metal, _) = msl::write_string(&module, &info, &options, &Default::default())
+        .map_err(|error| Error::compile(name, format!("MSL: {error}")))?;
+
+    let shader_model = if capabilities.subgroups { hlsl::ShaderModel::V6_0 } else { hlsl::ShaderModel::V5_1 };
+    let (options, mut direct3d) = (hlsl::Options { shader_model, ..Default::default() }, String::new());
+    (hlsl::Writer::new(&mut direct3d, &options, &Default::default()).write(&module, &info, None))
+        .map_err(|error| Error::compile(name, format!("HLSL: {error}")))?;
+    // A writer leaves out an entry point that it cannot translate.
+    assert!(metal.contains("kernel void main") && direct3d.contains("[numthreads("), "{name} lost its entry point");
+    Ok(())
+}
+
+fn translate_once(dispatch: &Dispatch, source: &str, capabilities: &Capabilities) -> Result<()> {
+    FILES.lock().unwrap().extend(dispatch.files.iter().map(|file| file.name));
+    let is_new = SOURCES.lock().unwrap().insert(source.into());
+    if is_new { translate(dispatch.name(), source, capabilities) } else { Ok(()) }
+}
+
+#[test]
+fn every_shader_translates_to_msl_and_hlsl() {
+    for features in [Features::empty(), Features::SUBGROUP | Features::SHADER_F16] {
+        let capabilities = Capabilities::new(&Limits::defaults(), features);
+        let target = crate::ops::target("webgpu", &Gpu { capabilities, builder: Builder::Offline(translate_once) });
+        let report = compile(&target, Tier::Quick, "", |_| {}).unwrap();
+        assert!(report.is_success(), "{}", report.failures().map(|failure| format!("{failure}\n")).collect::<String>());
+        translate("write_bytes", wgsl!("write_bytes").text, &capabilities).unwrap();
+    }
+    let files = FILES.lock().unwrap();
+    for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/", env!("KERNELS"), "/ops")).unwrap() {
+        let name = format!("ops/{}", entry.unwrap().file_name().display());
+        assert!(files.contains(&*name), "no case reaches {name}");
+    }
+}

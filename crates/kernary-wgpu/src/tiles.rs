@@ -1,0 +1,67 @@
+//! Cutting work into pieces whose operands each fit a binding.
+
+use std::ops::Range;
+
+use crate::capabilities::Capabilities;
+use crate::matrix::Matrix;
+
+/// Cuts fall on multiples of this where they can, which keeps aligned operands aligned.
+const CUT: usize = 64;
+const LARGEST_ELEMENT: usize = 8;
+
+/// Covers `sizes` with boxes, in none of which an operand spans more than a binding. `strides` has each operand's
+/// steps in bytes. Only the first `cuttable` dimensions are cut; a box that is still too large is refused later.
+pub(crate) fn tiles<const D: usize>(
+    capabilities: &Capabilities,
+    sizes: [usize; D],
+    cuttable: usize,
+    strides: &[[usize; D]],
+) -> Vec<[Range<usize>; D]> {
+    let limit = capabilities.span_bytes() - LARGEST_ELEMENT;
+    let (mut done, mut pending) = (Vec::new(), vec![sizes.map(|size| 0..size)]);
+    while let Some(tile) = pending.pop() {
+        let reach = |strides: &[usize; D], dim: usize| tile[dim].len().saturating_sub(1).saturating_mul(strides[dim]);
+        let span = |strides: &[usize; D], dims: Range<usize>| dims.map(|dim| reach(strides, dim)).fold(0, usize::saturating_add);
+        let can_shrink = |strides: &&[usize; D]| span(strides, 0..D) > limit && span(strides, cuttable..D) <= limit;
+        let widest = |strides| (0..cuttable).max_by_key(|&dim| reach(strides, dim));
+        let Some(dim) = strides.iter().find(can_shrink).and_then(widest) else {
+            done.push(tile);
+            continue;
+        };
+        let Range { start, end } = tile[dim];
+        let half = (end - start) / 2;
+        let middle = start + if half > CUT { half / CUT * CUT } else { half };
+        for part in [middle..end, start..middle] {
+            pending.push(std::array::from_fn(|d| if d == dim { part.clone() } else { tile[d].clone() }));
+        }
+    }
+    done
+}
+
+fn byte_strides(matrix: &Matrix) -> [usize; 2] {
+    [matrix.stride.saturating_mul(matrix.dtype.size()), matrix.dtype.size()]
+}
+
+/// Runs of whole rows of `matrices`, which have equally many. There is none if they have none.
+pub(crate) fn row_runs(capabilities: &Capabilities, matrices: &[Option<Matrix>]) -> Vec<Range<usize>> {
+    let present = || matrices.iter().flatten();
+    let rows = present().map(|matrix| matrix.rows).max().unwrap_or(0);
+    // The second dimension is a row's two ends.
+    let ends = |matrix: &Matrix| [byte_strides(matrix)[0], matrix.width * matrix.dtype.size()];
+    let strides: Vec<_> = present().map(ends).collect();
+    tiles(capabilities, [rows, 2], 1, &strides).into_iter().map(|[run, _]| run).filter(|run| !run.is_empty()).collect()
+}
+
+/// Blocks of matrices of one shape, for work on each element by itself. Dense ones become a single row.
+pub(crate) fn blocks<const N: usize>(
+    capabilities: &Capabilities,
+    mut matrices: [Option<Matrix>; N],
+) -> Vec<[Option<Matrix>; N]> {
+    if matrices.iter().flatten().all(Matrix::is_contiguous) {
+        matrices = matrices.map(|matrix| matrix.map(Matrix::joined));
+    }
+    let Some(first) = matrices.iter().flatten().next().filter(|first| !first.is_empty()) else { return Vec::new() };
+    let strides: Vec<_> = matrices.iter().flatten().map(byte_strides).collect();
+    let block = |[rows, columns]: [Range<usize>; 2]| matrices.map(|m| m.map(|m| m.rows(&rows).columns(&columns)));
+    tiles(capabilities, [first.rows, first.width], 2, &strides).into_iter().map(block).collect()
+}

@@ -1,0 +1,1 @@
+fn unpack_f16(words: vec4u) -> vec4f { return vec4(unpack2x16float(words.x), unpack2x16float(words.y)); }

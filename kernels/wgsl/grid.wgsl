@@ -1,0 +1,13 @@
+// For work on each quad of a matrix by itself. A thread takes TURNS of them, and loads all before it stores any.
+
+struct Place {
+    row: u32,
+    column: u32,
+}
+
+// Past the end, a place lies outside every tensor.
+fn place_of(workgroup: u32, turn: u32) -> Place {
+    let quad = (workgroup * TURNS + turn) * THREADS + thread;
+    if IS_ONE_ROW { return Place(0u, quad * 4u); }
+    return Place(quad / p.quads_in_row, quad % p.quads_in_row * 4u);
+}

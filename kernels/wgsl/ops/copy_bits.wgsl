@@ -1,0 +1,1 @@
+fn converted(words: vec4u) -> vec4u { return words; }

@@ -1,0 +1,12 @@
+// One workgroup checks the indices. For the backward pass it also writes a key for each: its entry, then its position.
+
+fn run(workgroup: u32) {
+    var bad = NO_ROW;
+    for (var position = thread; position < indices.rows; position += THREADS) {
+        let index = index_indices(position);
+        if !is_below(index, p.entries) { bad = min(bad, position); }
+        set_bits_keys(position, 0u, select(NO_ROW, index.x, is_below(index, p.entries)));
+        set_bits_keys(position, 1u, position);
+    }
+    if is_lowest(bad) { report(BAD_INDEX, bad, index_indices(bad), p.entries); }
+}

@@ -1,0 +1,42 @@
+// What softmax and cross-entropy share. A team owns a row of `x` and reads it twice, TURNS quads a member at a time.
+
+const SWEEP = TEAM * TURNS * 4u;
+
+// Quads start where those of memory do, so the first may begin before the row.
+fn lead_of(row: u32) -> u32 { return select((x.start + row * x.stride) % 4u, 0u, ALIGNED); }
+fn column_of(row: u32, base: u32, turn: u32) -> u32 { return base + (turn * TEAM + member()) * 4u - lead_of(row); }
+
+fn sweep(row: u32, base: u32) -> array<vec4f, TURNS> {
+    var quads: array<vec4f, TURNS>;
+    for (var turn = 0u; turn < TURNS; turn++) { // unrolled
+        quads[turn] = load_x(row, column_of(row, base, turn));
+    }
+    return quads;
+}
+
+// exp(z − top) for z ≤ top. Masked lanes, and those that would underflow, are 0 without any arithmetic.
+fn exp_below(z: vec4f, top: f32, is_masked: vec4<bool>) -> vec4f {
+    return select(exp(z - top), ZEROS, is_masked | (z < vec4(top - 104.0)));
+}
+
+// Σ exp(z), as sum · exp(top).
+struct Exponentials {
+    top: f32,
+    sum: f32,
+}
+
+fn raised(e: Exponentials, top: f32) -> Exponentials {
+    return Exponentials(top, e.sum * exp_below(vec4(e.top), top, vec4(false)).x);
+}
+
+fn with_quad(earlier: Exponentials, z: vec4f, is_masked: vec4<bool>) -> Exponentials {
+    var e = earlier;
+    let top = max_of(select(z, vec4(-F32_MAX), is_masked));
+    if top > e.top { e = raised(e, top); }
+    return Exponentials(e.top, e.sum + sum_of(exp_below(z, e.top, is_masked)));
+}
+
+fn of_team(own: Exponentials) -> Exponentials {
+    let e = raised(own, team_max(own.top));
+    return Exponentials(e.top, team_sum(e.sum));
+}

@@ -1,0 +1,16 @@
+// y = (x · weightᵀ) · scales + bias.
+
+// A code's exponent lands in the low end of an f16's, so the f16 is its value over this, subnormals too.
+const F16_CORRECTION = select(16384.0, 4096.0, MANTISSA_BITS == 2u);
+
+// The codes in bytes 1 and 3 as two f16.
+fn as_f16_pair(bytes: u32) -> u32 {
+    if MANTISSA_BITS == 2u { return bytes & 0x9f009f00u; }
+    return (bytes & 0x80008000u) | ((bytes >> 1u) & 0x0f800f80u);
+}
+
+fn decode(run: u32) -> vec4f { return unpack_f16(vec4(as_f16_pair(run << 8u), as_f16_pair(run), 0u, 0u)).xzyw; }
+
+fn finish(row: u32, column: u32, sum: f32) {
+    set_y(row, column, sum * get_scales(column, 0u) + get_bias(column, 0u));
+}

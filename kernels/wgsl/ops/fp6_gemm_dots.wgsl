@@ -1,0 +1,21 @@
+// For a few rows. A team owns a band of four rows of the weight and ROWS of `x`, and a member decodes a cell at a
+// time in registers. Limited by memory bandwidth.
+
+fn run(workgroup: u32) {
+    let top = workgroup % p.row_runs * ROWS;
+    let band = team_number(workgroup / p.row_runs);
+    var sums: array<vec4f, ROWS>;
+    for (var cell = member(); cell * 16u < p.k; cell += TEAM) {
+        let runs = runs_of(band, cell);
+        for (var i = 0u; i < 4u; i++) { // unrolled
+            let weights = mat4x4(decode(runs[i].x), decode(runs[i].y), decode(runs[i].z), decode(runs[i].w));
+            for (var r = 0u; r < ROWS; r++) { // unrolled
+                sums[r] += load_x(top + r, cell * 16u + i * 4u) * weights;
+            }
+        }
+    }
+    for (var r = 0u; r < ROWS; r++) { // unrolled
+        let total = vec4(team_sums(sums[r].xyz), team_sum(sums[r].w));
+        if member() == 0u { finish_quad(top + r, band * 4u, total * F16_CORRECTION); }
+    }
+}

@@ -1,0 +1,54 @@
+// What every shader starts with. The host puts constants, `struct Params` and the tensors' accessors before it,
+// and the kernel, a function `run(workgroup)`, after it.
+//
+// A loop marked `// unrolled` is written out by the host, so that the arrays it indexes stay in registers.
+//
+// WGSL lets an adapter assume that no infinity or NaN occurs. So wherever one means something (a mask, an
+// overflow, a bad label) it is recognized by its bits and made from its bits.
+
+// Dense rows, in elements from the start of the binding.
+struct Tensor {
+    start: u32,
+    stride: u32,
+    rows: u32,
+    width: u32,
+}
+
+@group(1) @binding(0) var<uniform> p: Params;
+var<private> thread: u32;
+
+// Kernels work on quads: four neighbouring elements of a row.
+const LANES = vec4u(0, 1, 2, 3);
+const ZEROS = vec4f(0.0);
+const F32_MAX = 0x1.fffffep127f;
+const F32_MIN_NORMAL = 0x1p-126f;
+const SIGN_BIT = 0x80000000u;
+const INFINITY_BITS = 0x7f800000u;
+const NAN_BITS = 0x7fc00000u;
+
+// A function, because a constant expression must be finite.
+fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
+fn magnitude_bits(x: vec4f) -> vec4u { return bitcast<vec4u>(x) & vec4(~SIGN_BIT); }
+fn is_finite(x: f32) -> bool { return (bitcast<u32>(x) & ~SIGN_BIT) < INFINITY_BITS; }
+fn are_minus_infinity(x: vec4f) -> vec4<bool> { return bitcast<vec4u>(x) == vec4(SIGN_BIT | INFINITY_BITS); }
+
+fn sum_of(x: vec4f) -> f32 { return (x.x + x.y) + (x.z + x.w); }
+fn max_of(x: vec4f) -> f32 { return max(max(x.x, x.y), max(x.z, x.w)); }
+fn div_ceil(a: u32, b: u32) -> u32 { return (a + b - 1u) / b; }
+
+// Which lanes of the quad at `column` exist. A column may wrap around from below 0.
+fn in_row(column: u32, width: u32) -> vec4<bool> {
+    if ALIGNED { return vec4(column < width); }
+    return column + LANES < vec4(width);
+}
+
+// An index is the low and high word of an i64.
+fn is_below(index: vec2u, limit: u32) -> bool { return index.y == 0u && index.x < limit; }
+
+// More workgroups than fit one dimension come as several rows of them.
+fn start(id: vec3u, grid: vec3u) {
+    let workgroup = id.y * grid.x + id.x;
+    if workgroup >= p.workgroups { return; }
+    view_tensors();
+    run(workgroup);
+}
