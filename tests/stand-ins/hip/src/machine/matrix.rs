@@ -62,14 +62,16 @@ pub(super) unsafe fn multiply(lanes: &[&Product], chip_flushes: bool) -> bool {
     let depth = shape.k(groups - 1, inputs - 1) + 1;
     let flush = |value| if flushes { flushed(value) } else { value };
 
+    // Aᵀ and B.
     let mut operands = [[[0f32; 32]; 32]; 2];
     for (lane, product) in lanes.iter().enumerate() {
+        let (group, column) = (lane / side, lane % side);
         for (operand, address) in operands.iter_mut().zip([product.a, product.b]) {
             for input in 0..inputs {
-                let held = &mut operand[lane % side][shape.k(lane / side, input)];
+                let held = &mut operand[shape.k(group, input)][column];
                 // SAFETY: the caller vouches for the operand.
                 let value = unsafe { element.read(address, input, flushes) };
-                if layout == Layout::Wmma11 && lane >= side && held.to_bits() != value.to_bits() {
+                if layout == Layout::Wmma11 && group > 0 && held.to_bits() != value.to_bits() {
                     return false;
                 }
                 *held = value;
@@ -77,14 +79,18 @@ pub(super) unsafe fn multiply(lanes: &[&Product], chip_flushes: bool) -> bool {
         }
     }
     let [a, b] = &operands;
-    for (lane, product) in lanes.iter().enumerate() {
+    for (group, products) in lanes.chunks(side).enumerate() {
         for sum in 0..side / groups {
-            let terms = a[shape.row(lane / side, sum)].iter().zip(&b[lane % side]).take(depth);
-            let dot: f64 = terms.map(|(&a, &b)| f64::from(a) * f64::from(b)).sum();
-            // SAFETY: as above.
-            unsafe {
-                let c = Element::F32.read(product.sums, sum, flushes);
-                Element::F32.write(product.sums, sum, flush((f64::from(c) + dot) as f32));
+            let (row, mut dots) = (shape.row(group, sum), [0f64; 32]);
+            for (a, b) in a.iter().zip(b).take(depth) {
+                dots[..side].iter_mut().zip(b).for_each(|(dot, &b)| *dot += f64::from(a[row]) * f64::from(b));
+            }
+            for (product, dot) in products.iter().zip(dots) {
+                // SAFETY: as above.
+                unsafe {
+                    let c = Element::F32.read(product.sums, sum, flushes);
+                    Element::F32.write(product.sums, sum, flush((f64::from(c) + dot) as f32));
+                }
             }
         }
     }
