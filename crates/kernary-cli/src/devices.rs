@@ -6,6 +6,7 @@ use anyhow::Result;
 use kernary::{Device, Probe};
 use serde::Serialize;
 
+use crate::kind;
 use crate::output::{JSON_VERSION, print, print_json};
 
 #[derive(clap::Args)]
@@ -28,6 +29,7 @@ struct Backend<'a> {
     devices: Vec<Description<'a>>,
     errors: Vec<String>,
     compiler: Option<Compiler>,
+    targets: &'static [&'static str],
 }
 
 /// A compiler that is loaded at run time, and works with no device.
@@ -42,6 +44,9 @@ struct Description<'a> {
     name: &'a str,
     model: &'a str,
     architecture: &'a str,
+    kind: &'static str,
+    #[serde(skip)]
+    mark: &'static str,
     memory_bytes: Option<u64>,
     details: BTreeMap<&'a str, &'a str>,
     handicap: Option<&'a str>,
@@ -49,15 +54,21 @@ struct Description<'a> {
 
 impl<'a> From<&'a Probe> for Backend<'a> {
     fn from(probe: &'a Probe) -> Self {
-        let compiler = (probe.backend == "cuda").then(kernary_cuda::compiler).map(|found| Compiler {
+        let compiler = match probe.backend {
+            "cuda" => Some(("NVRTC", kernary_cuda::compiler())),
+            "rocm" => Some(("hipRTC", kernary_rocm::compiler())),
+            _ => None,
+        };
+        let compiler = compiler.map(|(name, found)| Compiler {
             available: found.is_ok(),
-            description: found.map_or_else(|error| error.to_string(), |found| format!("NVRTC {found}")),
+            description: found.map_or_else(|error| error.to_string(), |found| format!("{name} {found}")),
         });
         Self {
             name: probe.backend,
             devices: probe.devices.iter().map(Description::from).collect(),
             errors: probe.errors.iter().map(ToString::to_string).collect(),
             compiler,
+            targets: probe.targets,
         }
     }
 }
@@ -69,6 +80,8 @@ impl<'a> From<&'a Device> for Description<'a> {
             name: &info.name,
             model: &info.model,
             architecture: &info.architecture,
+            kind: kind::name(device),
+            mark: kind::mark(device),
             memory_bytes: info.memory_bytes,
             details: info.details.iter().map(|(key, value)| (&**key, &**value)).collect(),
             handicap: info.handicap.as_deref(),
@@ -86,9 +99,10 @@ pub fn run(args: &Args) -> Result<()> {
     let mut lines = Vec::new();
     for backend in &listing.backends {
         lines.push(format!("{} backend", backend.name));
-        for Description { name, model, architecture, memory_bytes, details, handicap } in &backend.devices {
+        for device in &backend.devices {
+            let Description { name, model, architecture, mark, memory_bytes, details, handicap, .. } = device;
             let memory = memory_bytes.map(|bytes| format!(", {:.1} GiB", bytes as f64 / f64::from(1 << 30)));
-            lines.push(format!("  {name}: {model}, {architecture}{}", memory.unwrap_or_default()));
+            lines.push(format!("  {name}: {model}, {architecture}{}{mark}", memory.unwrap_or_default()));
             lines.extend(details.iter().map(|(key, value)| format!("    {key}: {value}")));
             lines.extend(handicap.map(|handicap| format!("    not picked automatically: {handicap}")));
         }

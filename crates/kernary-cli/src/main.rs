@@ -2,6 +2,7 @@
 
 mod bench;
 mod devices;
+mod kind;
 mod ops;
 mod output;
 mod suite;

@@ -1,10 +1,11 @@
 //! `kernary ops`.
 
 use anyhow::Result;
-use kernary::Target;
+use kernary::{Device, Target};
 use kernary_conformance::OpSupport;
 use serde::Serialize;
 
+use crate::kind;
 use crate::output::{JSON_VERSION, print, print_json};
 
 #[derive(clap::Args)]
@@ -25,6 +26,7 @@ pub struct Args {
 struct Table<'a> {
     version: u32,
     target: &'a str,
+    kind: Option<&'static str>,
     rows: Vec<Row<'a>>,
 }
 
@@ -53,20 +55,26 @@ impl<'a> From<&'a OpSupport> for Row<'a> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    match &args.device {
-        Some(device) => show(kernary::open(device)?.target(), args.json),
-        None => show(&kernary::target(args.target.as_deref().unwrap_or_default())?, args.json),
+    match &args.device.as_deref().map(kernary::open).transpose()? {
+        Some(device) => show(device.target(), Some(device), args.json),
+        None => show(&kernary::target(args.target.as_deref().unwrap_or_default())?, None, args.json),
     }
 }
 
-fn show(target: &Target, json: bool) -> Result<()> {
+fn show(target: &Target, device: Option<&Device>, json: bool) -> Result<()> {
     let support = kernary_conformance::support(target)?;
     if json {
         let rows = support.iter().map(Row::from).collect();
-        return print_json(&Table { version: JSON_VERSION, target: target.name(), rows });
+        return print_json(&Table {
+            version: JSON_VERSION,
+            target: target.name(),
+            kind: device.map(kind::name),
+            rows,
+        });
     }
     let width = support.iter().map(|row| row.op.len()).max().unwrap_or(0);
-    print(format_args!("{:width$}  dtype  {:>9}  kernels on {}, best first", "op", "cases", target.name()))?;
+    let (name, mark) = (target.name(), device.map_or("", kind::mark));
+    print(format_args!("{:width$}  dtype  {:>9}  kernels on {name}{mark}, best first", "op", "cases"))?;
     for OpSupport { op, dtype, kernels, refusals, cases, accepted, .. } in &support {
         let kernels = if kernels.is_empty() { "none".into() } else { kernels.join(", ") };
         print(format_args!("{op:width$}  {dtype:5}  {:>9}  {kernels}", format!("{accepted}/{cases}")))?;

@@ -4,9 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use kernary::ops::RmsNorm;
+use kernary::{DType, Device, Error, Layout};
 use kernary_conformance::{self as conformance, Outcome, Report, Tier, Verdict};
 use serde::Serialize;
 
+use crate::kind;
 use crate::output::{JSON_VERSION, OutputFile, Progress, note, print};
 
 #[derive(clap::Args)]
@@ -25,7 +28,7 @@ pub struct TestArgs {
 
 #[derive(clap::Args)]
 pub struct CompileArgs {
-    /// The architecture to compile for, such as `sm_90`; `kernary devices` lists them
+    /// The architecture to compile for, such as `sm_90` or `gfx942`; `kernary devices` lists them
     #[arg(long, value_name = "T")]
     target: String,
     #[command(flatten)]
@@ -103,7 +106,7 @@ pub fn test(args: &TestArgs) -> Result<bool> {
     let json = args.reporting.file(&[save])?;
     let device = kernary::open(&args.device)?;
     let Cases { filter, tier } = &args.cases;
-    print(format_args!("the {tier} tier on {device}"))?;
+    print(format_args!("the {tier} tier on {}", kind::marked(&device)))?;
     let report =
         args.reporting.watch(|observer| conformance::run(&device, *tier, &filter.join(" "), observer))?;
     let saved = save.map(|path| {
@@ -115,7 +118,7 @@ pub fn test(args: &TestArgs) -> Result<bool> {
         }
         anyhow::Ok(())
     });
-    conclude(&report, device.name(), json)?;
+    conclude(&report, device.name(), Some(&device), json)?;
     saved.transpose()?;
     Ok(report.is_success() && report.passed() > 0)
 }
@@ -123,15 +126,16 @@ pub fn test(args: &TestArgs) -> Result<bool> {
 pub fn compile(args: &CompileArgs) -> Result<bool> {
     let json = args.reporting.file(&[])?;
     let target = kernary::target(&args.target)?;
-    if kernary_cuda::TARGETS.contains(&target.name()) {
-        // One clear error instead of one for each case.
-        kernary_cuda::compiler()?;
+    // With no compiler for the target, one clear error instead of one for each case.
+    let row = Layout::new(DType::F32, &[1, 8])?;
+    if let Err(error @ Error::Unavailable { .. }) = target.compile(RmsNorm::new(row, row)) {
+        return Err(error.into());
     }
     let Cases { filter, tier } = &args.cases;
     print(format_args!("compiling the {tier} tier for {}", target.name()))?;
     let report =
         args.reporting.watch(|observer| conformance::compile(&target, *tier, &filter.join(" "), observer))?;
-    conclude(&report, target.name(), json)?;
+    conclude(&report, target.name(), None, json)?;
     Ok(report.is_success() && report.passed() > 0)
 }
 
@@ -141,8 +145,9 @@ pub fn replay(args: &ReplayArgs) -> Result<bool> {
     let out = out.as_ref().map(OutputFile::regular_path).transpose()?;
     let json = args.reporting.file(&[out, Some(&args.file)])?;
     let device = kernary::open(&args.device)?;
+    print(format_args!("replaying on {}", kind::marked(&device)))?;
     let report = args.reporting.watch(|observer| conformance::replay(&device, &args.file, out, observer))?;
-    conclude(&report, device.name(), json)?;
+    conclude(&report, device.name(), Some(&device), json)?;
     Ok(report.is_success() && report.unsupported() == 0)
 }
 
@@ -150,6 +155,7 @@ pub fn replay(args: &ReplayArgs) -> Result<bool> {
 struct Summary<'a> {
     version: u32,
     target: &'a str,
+    kind: Option<&'static str>,
     passed: usize,
     failed: usize,
     skipped: usize,
@@ -176,11 +182,12 @@ impl<'a> From<&'a Outcome> for Line<'a> {
     }
 }
 
-fn conclude(report: &Report, target: &str, json: Option<OutputFile>) -> Result<()> {
+fn conclude(report: &Report, target: &str, device: Option<&Device>, json: Option<OutputFile>) -> Result<()> {
     let (passed, failed) = (report.passed(), report.failed());
     let skipped = report.outcomes().len() - passed - failed;
     print(format_args!("{passed} passed, {failed} failed, {skipped} skipped"))?;
     let Some(file) = json else { return Ok(()) };
     let outcomes = report.outcomes().iter().map(Line::from).collect();
-    file.write_json(&Summary { version: JSON_VERSION, target, passed, failed, skipped, outcomes })
+    let kind = device.map(kind::name);
+    file.write_json(&Summary { version: JSON_VERSION, target, kind, passed, failed, skipped, outcomes })
 }

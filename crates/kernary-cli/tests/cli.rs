@@ -110,15 +110,51 @@ fn devices_gives_each_backend_a_device_or_a_reason() {
     let listing = printed_json("devices --json");
     assert_eq!(listing["version"], 1);
     assert_eq!(find(&listing["backends"], "name", "cpu")["devices"][0]["name"], "cpu");
-    let cuda = find(&listing["backends"], "name", "cuda");
-    assert!(cuda["devices"][0].is_object() || cuda["errors"][0].is_string(), "{cuda}");
-    assert!(listing["targets"].as_array().unwrap().contains(&json!("sm_90")));
+    for name in ["cuda", "rocm", "hpu", "wgpu"] {
+        let backend = find(&listing["backends"], "name", name);
+        assert!(backend["devices"][0]["kind"].is_string() || backend["errors"][0].is_string(), "{backend}");
+        assert!(listing["targets"].as_array().unwrap().contains(&backend["targets"][0]), "{backend}");
+    }
     assert!(Folder::new().run("devices", 0).stdout.contains("  cpu: "));
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_stand_in_is_marked_wherever_it_is_named_and_is_never_timed() {
+    let folder = Folder::new();
+    let variables =
+        stand_in_setup::synapse::stand_in("gaudi2").with("KERNARY_CACHE_DIR", folder.path()).variables();
+    let variables = variables.unwrap();
+    let run = |line| finish(folder.command(line).envs(&variables));
+    let json = |line| serde_json::from_str::<Value>(&run(line).stdout).unwrap();
+    folder.case_file(
+        "cases",
+        &[("a", json!({ "op": "softmax" }))],
+        &[("a/in/x", [0.0; 2]), ("a/out/y", [0.5; 2])],
+    );
+    for line in [
+        "devices",
+        "ops --device hpu",
+        "test --device hpu fill f32 --json test.json",
+        "replay cases --device hpu --json replay.json",
+    ] {
+        let Finished { status, stdout, stderr } = run(line);
+        assert!(status == Some(0) && stdout.contains("[stand-in]"), "kernary {line}\n{stdout}{stderr}");
+    }
+    let device = find(&json("devices --json")["backends"], "name", "hpu")["devices"][0].clone();
+    for report in
+        [device, json("ops --device hpu --json"), folder.json("test.json"), folder.json("replay.json")]
+    {
+        assert_eq!(report["kind"], "stand-in");
+    }
+    let Finished { status, stdout, stderr } = run("bench --device hpu --json bench.json");
+    assert!(status == Some(1) && stdout.is_empty() && stderr.contains("is a stand-in"), "{stdout}{stderr}");
+    assert!(!folder.path().join("bench.json").exists());
+}
+
+#[test]
 fn ops_answers_for_a_device_and_for_an_absent_card() {
-    for subject in ["--device cpu", "--target sm_90"] {
+    for subject in ["--device cpu", "--target sm_90", "--target gfx942"] {
         let table = printed_json(&format!("ops {subject} --json"));
         for op in kernary::ops::ALL {
             let row = find(&table["rows"], "op", op.name());

@@ -17,17 +17,31 @@ pub(crate) struct Backend {
     pub target: fn(&str) -> Result<Target>,
 }
 
-/// In order of preference.
+/// The row of a crate that has the usual items.
+#[allow(unused_macros, reason = "every backend is optional")]
+macro_rules! backend {
+    ($name:literal, $krate:ident) => {
+        Backend {
+            name: $name,
+            device_count: $krate::device_count,
+            hardware_present: $krate::hardware_present,
+            open: $krate::open,
+            targets: $krate::TARGETS,
+            target: $krate::target,
+        }
+    };
+}
+
+/// In order of preference: a vendor's own stack, then any graphics driver, then the CPU.
 pub(crate) static BUILT_IN: &[Backend] = &[
     #[cfg(feature = "cuda")]
-    Backend {
-        name: "cuda",
-        device_count: kernary_cuda::device_count,
-        hardware_present: kernary_cuda::hardware_present,
-        open: kernary_cuda::open,
-        targets: kernary_cuda::TARGETS,
-        target: kernary_cuda::target,
-    },
+    backend!("cuda", kernary_cuda),
+    #[cfg(feature = "rocm")]
+    backend!("rocm", kernary_rocm),
+    #[cfg(feature = "hpu")]
+    backend!("hpu", kernary_hpu),
+    #[cfg(feature = "wgpu")]
+    backend!("wgpu", kernary_wgpu),
     #[cfg(feature = "cpu")]
     Backend {
         name: "cpu",
@@ -40,4 +54,4 @@ pub(crate) static BUILT_IN: &[Backend] = &[
 ];
 
 /// Every backend's feature, on or off, so that asking for one that is off gets the right advice.
-pub(crate) const FEATURES: &[&str] = &["cuda", "cpu"];
+pub(crate) const FEATURES: &[&str] = &["cuda", "rocm", "hpu", "wgpu", "cpu"];

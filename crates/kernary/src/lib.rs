@@ -24,6 +24,9 @@
 //! | --- | --- |
 //! | `cpu` | The CPU backend. |
 //! | `cuda` | The CUDA backend. NVIDIA's libraries are found at run time. |
+//! | `rocm` | The backend for AMD GPUs. HIP is found at run time. |
+//! | `hpu` | The backend for Intel Gaudi. Synapse is found at run time. |
+//! | `wgpu` | The backend for any Vulkan, Metal or DX12 adapter. It takes the longest to build. |
 //! | `pin-cudarc` | A choice of CUDA version for `cudarc`. Turn it off if another of your dependencies makes one. |
 
 mod backends;

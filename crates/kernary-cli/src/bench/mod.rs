@@ -9,6 +9,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
+use kernary::backend::DeviceKind;
 use kernary::{Device, Error};
 use regex_lite::Regex;
 use serde::Serialize;
@@ -16,6 +17,7 @@ use serde::Serialize;
 use self::noise::Noise;
 use self::table::Benchmark;
 use self::workload::Timing;
+use crate::kind;
 use crate::output::{JSON_VERSION, OutputFile, Progress};
 
 #[derive(clap::Args)]
@@ -61,6 +63,7 @@ impl Problem {
 struct Report<'a> {
     version: u32,
     device: &'a str,
+    kind: &'static str,
     kernary: &'static str,
     rows: Vec<Row>,
 }
@@ -105,13 +108,15 @@ impl Ceilings {
 pub fn run(args: &Args) -> Result<bool> {
     let file = args.json.as_deref().map(OutputFile::new).transpose()?;
     let device = kernary::open(&args.device)?;
-    let on_cpu = device.name() == "cpu";
+    let on_cpu = device.name() == "cpu" || device.info().kind == DeviceKind::Software;
     let selected = select(args, on_cpu)?;
     if args.list {
         let names: Vec<_> = selected.iter().map(Problem::name).collect();
         crate::output::print(names.join("\n"))?;
         return Ok(true);
     }
+    let is_stand_in = device.info().kind == DeviceKind::StandIn;
+    ensure!(!is_stand_in, "{device} is a stand-in, whose timings would mean nothing");
 
     let copy = Problem::ceiling(&table::COPY, on_cpu)?;
     let needs_gemm = selected.iter().any(|problem| problem.benchmark.multiplies);
@@ -136,6 +141,7 @@ pub fn run(args: &Args) -> Result<bool> {
         let report = Report {
             version: JSON_VERSION,
             device: &device.info().model,
+            kind: kind::name(&device),
             kernary: env!("CARGO_PKG_VERSION"),
             rows,
         };
@@ -188,7 +194,7 @@ struct Session<'a> {
 impl<'a> Session<'a> {
     fn start(device: &'a Device, on_cpu: bool, problems: usize) -> Result<Self> {
         let (noise, progress) = (Noise::new(device)?, Progress::new());
-        progress.print(device)?;
+        progress.print(kind::marked(device))?;
         progress.print(format_args!(
             "{:<32} {:<18} {:>10} {:>13} {:>12} {:>11}  kernel",
             "op", "shape", "µs", "rate", "share", "scratch MiB"

@@ -20,6 +20,7 @@ use std::time::Instant;
 use anyhow::Result;
 use clap::Parser;
 use kernary::DType;
+use kernary::backend::DeviceKind;
 use kernary::optim::{Lamb, LambConfig};
 
 use corpus::Corpus;
@@ -94,6 +95,9 @@ fn train(options: &Options, out: &mut impl Write) -> Result<()> {
     for format in [DType::E3m2, DType::E2m3] {
         model.quantize(format)?;
         report(&format!("FP6 {format}"), &model)?;
+    }
+    if dev.info().kind == DeviceKind::StandIn {
+        return Ok(writeln!(out, "\ntrained on a stand-in, whose speed means nothing")?);
     }
     Ok(writeln!(out, "\ntrained in {seconds:.1} s")?)
 }

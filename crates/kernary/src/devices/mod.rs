@@ -14,7 +14,9 @@ use registry::Registry;
 
 static REGISTRY: Lazy<Registry> = Lazy::new(|| Registry::new(backends::BUILT_IN));
 
-/// The best device that works: a GPU if there is one, else the CPU.
+/// The best device that works: one of CUDA, ROCm or Gaudi, else a hardware adapter of wgpu, else the CPU.
+///
+/// A software adapter or a stand-in is used only when it is named.
 ///
 /// If `KERNARY_DEVICE` is set, this is the device it names or an error, never another device. Passing over a
 /// GPU, for want of a driver or a compiler, logs a warning; with no logger it goes to stderr, once.
@@ -24,6 +26,7 @@ pub fn best() -> Result<Device> {
 
 /// The device with this name, such as `cpu`, `cuda` or `cuda:1`. A backend's name alone means its device 0.
 ///
+/// The backends are `cuda`, `rocm`, `hpu`, `wgpu` and `cpu`. wgpu's adapters are numbered from the best down.
 /// Case and surrounding spaces do not matter. Each device is opened once in a process, so tensors made
 /// through different calls mix freely.
 pub fn open(name: &str) -> Result<Device> {
@@ -59,6 +62,8 @@ pub struct Probe {
     pub devices: Vec<Device>,
     /// Why the backend has no devices, or why some did not open. Never empty if `devices` is.
     pub errors: Vec<Error>,
+    /// Its part of [`target_names`].
+    pub targets: &'static [&'static str],
 }
 
 fn warn(message: &str) {

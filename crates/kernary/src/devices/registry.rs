@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use once_cell::sync::OnceCell;
 
 use super::Probe;
+use crate::backend::DeviceKind;
 use crate::backends::{Backend, FEATURES};
 use crate::{Device, Error, Result, Target};
 
@@ -82,6 +83,9 @@ impl Registry {
             for found in self.devices(backend) {
                 let (reason, is_hardware) = match found {
                     Err(error) => (error.to_string(), (backend.hardware_present)()),
+                    Ok(device) if device.info().kind != DeviceKind::Hardware => {
+                        (format!("{device} is not hardware, so it is used only when named"), false)
+                    }
                     Ok(device) => match &device.info().handicap {
                         Some(handicap) => (format!("{device}: {handicap}"), true),
                         None => {
@@ -109,7 +113,8 @@ impl Registry {
 
     pub fn probe(&self) -> Vec<Probe> {
         let probe = |backend: &Backend| {
-            let mut probe = Probe { backend: backend.name, devices: Vec::new(), errors: Vec::new() };
+            let Backend { name, targets, .. } = *backend;
+            let mut probe = Probe { backend: name, devices: Vec::new(), errors: Vec::new(), targets };
             for found in self.devices(backend) {
                 match found {
                     Ok(device) => probe.devices.push(device),

@@ -2,8 +2,8 @@
 #![allow(unsafe_code, reason = "the made-up accelerator has no memory and no kernels")]
 
 use super::Registry;
-use crate::backend::{Accelerator, Allocation, DeviceInfo, Mem};
-use crate::backends::Backend;
+use crate::backend::{Accelerator, Allocation, DeviceInfo, DeviceKind, Mem};
+use crate::backends::{BUILT_IN, Backend};
 use crate::{Device, Error, Fault, Result, Target};
 
 struct Idle(DeviceInfo, Target);
@@ -34,8 +34,12 @@ unsafe impl Accelerator for Idle {
 }
 
 fn device(name: &str, handicap: Option<&str>) -> Result<Device> {
+    device_of_kind(DeviceKind::Hardware, name, handicap)
+}
+
+fn device_of_kind(kind: DeviceKind, name: &str, handicap: Option<&str>) -> Result<Device> {
     let mut info = DeviceInfo::new(name, "made up", "none");
-    info.handicap = handicap.map(Into::into);
+    (info.kind, info.handicap) = (kind, handicap.map(Into::into));
     Ok(Device::new(Idle(info, Target::new(name, Vec::new()))))
 }
 
@@ -64,6 +68,13 @@ const FIRST_CARD_BUSY: Backend = Backend {
     open: |index| if index == 0 { Err(Error::unavailable("card:0", "busy")) } else { device("card:1", None) },
     ..TWO_CARDS
 };
+const STAND_IN: Backend = Backend {
+    open: |index| device_of_kind(DeviceKind::StandIn, &format!("card:{index}"), Some("install the compiler")),
+    ..TWO_CARDS
+};
+const ADAPTER: Backend = Backend { name: "adapter", open: |_| device("adapter:0", None), ..HOST };
+const SOFTWARE: Backend =
+    Backend { open: |_| device_of_kind(DeviceKind::Software, "adapter:0", None), ..ADAPTER };
 
 /// The chosen device's name or the error, and the warnings.
 fn best(backends: &'static [Backend], forced: Option<&str>) -> (String, String) {
@@ -86,6 +97,25 @@ fn best_is_silent_unless_it_passes_over_hardware() {
         assert_eq!(chosen, expected);
         assert!(warnings.contains(reason), "{warnings}");
     }
+}
+
+#[test]
+fn vendors_come_before_an_adapter_and_that_before_the_cpu() {
+    let mut preference = ["cuda", "rocm", "hpu", "wgpu", "cpu"].into_iter();
+    assert!(BUILT_IN.iter().all(|backend| preference.any(|name| name == backend.name)));
+    assert_eq!(best(&[TWO_CARDS, ADAPTER, HOST], None), ("card:0".into(), String::new()));
+    assert_eq!(best(&[NO_CARD, ADAPTER, HOST], None), ("adapter:0".into(), String::new()));
+    let (chosen, warnings) = best(&[NO_COMPILER, ADAPTER, HOST], None);
+    assert!(chosen == "adapter:0" && warnings.contains("install the compiler"), "{chosen}: {warnings}");
+}
+
+#[test]
+fn what_is_not_hardware_is_used_only_when_named_and_causes_no_warning() {
+    let backends = &[STAND_IN, SOFTWARE, HOST];
+    assert_eq!(best(backends, None), ("host".into(), String::new()));
+    assert_eq!(best(backends, Some("card")), ("card:0".into(), String::new()));
+    assert_eq!(best(backends, Some("adapter")), ("adapter:0".into(), String::new()));
+    assert!(best(&[SOFTWARE], None).0.contains("only when named"));
 }
 
 #[test]
@@ -135,7 +165,9 @@ fn a_wrong_name_is_answered_with_the_valid_ones() {
         assert!(error(name).contains(r#"["card", "host"]"#), "{}", error(name));
     }
     assert_eq!(error("card:2"), "card:2 is unavailable: this machine has only card:0, card:1");
-    assert!(error("cuda").contains("without its `cuda` feature"));
+    for Backend { name, .. } in BUILT_IN {
+        assert!(error(name).contains(&format!("without its `{name}` feature")));
+    }
 
     assert_eq!(registry.target(" GEN2 ").unwrap().name(), "gen_2");
     assert!(registry.target("gen_3").unwrap_err().to_string().contains(r#"["gen_1", "gen_2", "host"]"#));

@@ -15,18 +15,18 @@ pub const ALL: &[Benchmark] = &[
     GEMM,
     Benchmark::new("fp6_gemm", &FP6_LAYERS, [F16; 2], fp6_gemm).multiplying(),
     Benchmark::new("fp6_gemm.bf16", &FP6_LAYERS, [Bf16; 2], fp6_gemm).multiplying(),
+    Benchmark::new("linear.f16", &DECODE_LAYERS, [F16; 2], linear).multiplying(),
 ];
 
 const PRODUCTS: Shapes =
     Shapes { forms: &["{m}x{n}x{k}"], accelerator: &[&["8192x8192x8192"]], cpu: &[&["1024x1024x1024"]] };
 const FP6_LAYERS: Shapes = Shapes {
     forms: &["m{m}n{n}k{k}"],
-    accelerator: &[
-        &["m1", "m16", "m32", "m64", "m128", "m512", "m4096"],
-        &["n4096k4096", "n14336k4096", "n8192k8192", "n28672k8192", "n8192k28672"],
-    ],
+    accelerator: &[&["m1", "m16", "m32", "m64", "m128", "m512", "m4096"], WEIGHTS],
     cpu: &[&["m1", "m16"], &["n8192k8192"]],
 };
+const DECODE_LAYERS: Shapes = Shapes { accelerator: &[&["m1", "m16"], WEIGHTS], ..FP6_LAYERS };
+const WEIGHTS: &[&str] = &["n4096k4096", "n14336k4096", "n8192k8192", "n28672k8192", "n8192k28672"];
 
 fn multiplies([m, n, k]: [usize; 3], bytes: f64) -> Result<Cost> {
     Ok(Cost { bytes, flops: 2.0 * m as f64 * n as f64 * k as f64 })
@@ -37,6 +37,17 @@ fn gemm(w: &mut Workload<'_>) -> Result<Cost> {
     let (a, b, mut c) = (w.input(&[m, k])?, w.input(&[k, n])?, w.output(&[m, n])?);
     w.repeat(4, |w, _| w.call(Gemm::new(a, b, c.view_mut())))?;
     multiplies([m, n, k], w.bytes(&[m, k]) + w.bytes(&[k, n]) + w.bytes(&[m, n]))
+}
+
+/// The dense twin of `fp6_gemm`.
+fn linear(w: &mut Workload<'_>) -> Result<Cost> {
+    let [m, n, k] = w.dims();
+    let (x, mut y) = (w.input(&[m, k])?, w.output(&[m, n])?);
+    w.repeat(rotation(w.bytes(&[n, k])), |w, _| {
+        let weight = w.input(&[n, k])?.transpose(0, 1)?;
+        w.call(Gemm::new(x, weight, y.view_mut()))
+    })?;
+    multiplies([m, n, k], w.bytes(&[n, k]) + w.bytes(&[m, k]) + w.bytes(&[m, n]))
 }
 
 fn fp6_gemm(w: &mut Workload<'_>) -> Result<Cost> {
