@@ -25,7 +25,6 @@ struct Builder {
     synapse: &'static Synapse,
     sections: Vec<Owner>,
     tensors: Vec<Handle>,
-    nodes: Vec<u64>,
     graph: Owner,
 }
 
@@ -38,11 +37,9 @@ pub(crate) fn compile(
 ) -> Result<Owner> {
     // SAFETY: Synapse is initialized. It needs no card to compile.
     let graph = unsafe { create!(synapse, synGraphCreate(generation.device_type), synGraphDestroy)? };
-    let mut builder =
-        Builder { synapse, sections: Vec::new(), tensors: Vec::new(), nodes: Vec::new(), graph };
+    let mut builder = Builder { synapse, sections: Vec::new(), tensors: Vec::new(), graph };
     blueprint.tensors.iter().try_for_each(|tensor| builder.add_tensor(tensor))?;
-    blueprint.nodes.iter().try_for_each(|node| builder.add_node(node))?;
-    blueprint.orderings.iter().try_for_each(|(readers, writer)| builder.order(readers, *writer))?;
+    blueprint.nodes.iter().enumerate().try_for_each(|(id, node)| builder.add_node(id, node))?;
     let name = c_string(format!("kernary_{}", name.replace('/', "_")));
     // SAFETY: the graph and its sections are alive, and the recipe does not need them afterwards.
     unsafe { create!(synapse, synGraphCompile(builder.graph.get(), name.as_ptr(), null()), synRecipeDestroy) }
@@ -71,21 +68,19 @@ impl Builder {
         Ok(())
     }
 
-    fn add_node(&mut self, node: &Node) -> Result<()> {
+    fn add_node(&self, id: usize, node: &Node) -> Result<()> {
         let [inputs, outputs] =
             [&node.inputs, &node.outputs].map(|ids| Vec::from_iter(ids.iter().map(|&id| self.tensors[id])));
-        let (guid, name) =
-            (c_string(node.guid.clone()), c_string(format!("{}.{}", node.guid, self.nodes.len())));
+        let (guid, name) = (c_string(node.guid.clone()), c_string(format!("{}.{id}", node.guid)));
         // Synapse reads the parameters as a struct, so they are given the alignment of one.
         let mut aligned = vec![0u64; node.params.len().div_ceil(size_of::<u64>())];
         let params = if aligned.is_empty() { null_mut() } else { aligned.as_mut_ptr().cast::<u8>() };
-        let mut id = 0;
         // SAFETY: each array has the length given with it, and is copied. No layouts are named.
         unsafe {
             params.copy_from_nonoverlapping(node.params.as_ptr(), node.params.len());
             call!(
                 self.synapse,
-                synNodeCreateWithId(
+                synNodeCreate(
                     self.graph.get(),
                     inputs.as_ptr(),
                     outputs.as_ptr(),
@@ -95,23 +90,9 @@ impl Builder {
                     node.params.len() as u32,
                     guid.as_ptr(),
                     name.as_ptr(),
-                    &mut id,
                     null_mut(),
                     null_mut(),
                 )
-            )?;
-        }
-        self.nodes.push(id);
-        Ok(())
-    }
-
-    fn order(&self, readers: &[usize], writer: usize) -> Result<()> {
-        let (graph, first) = (self.graph.get(), Vec::from_iter(readers.iter().map(|&node| self.nodes[node])));
-        // SAFETY: the ids are of this graph's nodes, and the counts are theirs.
-        unsafe {
-            call!(
-                self.synapse,
-                synNodeDependencySet(graph, first.as_ptr(), &self.nodes[writer], first.len() as u32, 1)
             )
         }
     }

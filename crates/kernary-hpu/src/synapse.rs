@@ -113,11 +113,10 @@ c_functions!(pub(crate) Api {
     fn synTensorSetGeometry(Handle, *const Geometry, c_int) -> Status;
     fn synTensorSetDeviceDataType(Handle, c_int) -> Status;
     fn synTensorAssignToSection(Handle, Handle, u64) -> Status;
-    fn synNodeCreateWithId(
-        Handle, *const Handle, *const Handle, u32, u32, *const c_void, u32, *const c_char, *const c_char, *mut u64,
+    fn synNodeCreate(
+        Handle, *const Handle, *const Handle, u32, u32, *const c_void, u32, *const c_char, *const c_char,
         *mut *const c_char, *mut *const c_char,
     ) -> Status;
-    fn synNodeDependencySet(Handle, *const u64, *const u64, u32, u32) -> Status;
 
     fn synWorkspaceGetSize(*mut u64, Handle) -> Status;
     fn synTensorRetrieveIds(Handle, *mut *const c_char, *mut u64, u32) -> Status;

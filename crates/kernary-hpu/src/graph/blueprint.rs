@@ -1,11 +1,6 @@
 //! A finished graph.
 
-use std::collections::HashSet;
-
 use super::{Elem, Section};
-
-/// The compiler makes the output of these a view of their input, so whatever reads the one reads the other.
-const VIEWS: &[&str] = &["reshape", "slice_axis", "broadcast", "strided_view", "reinterpret_cast"];
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Tensor {
@@ -34,8 +29,6 @@ pub(crate) struct Node {
 pub(crate) struct Blueprint {
     pub tensors: Vec<Tensor>,
     pub nodes: Vec<Node>,
-    /// Nodes that read what another overwrites, and that one, where no flow of data orders them.
-    pub orderings: Vec<(Vec<usize>, usize)>,
 }
 
 /// The position of `item` among those `kept`, which it joins on its first use.
@@ -76,32 +69,6 @@ impl Blueprint {
         for id in kept.iter_mut().filter_map(|tensor| tensor.section.as_mut()) {
             *id = renumber(*id, &mut numbers, &mut bound, || sections[*id].clone());
         }
-        let orderings = orderings(&kept, &needed_nodes, bound.len());
-        (Self { tensors: kept, nodes: needed_nodes, orderings }, bound)
+        (Self { tensors: kept, nodes: needed_nodes }, bound)
     }
-}
-
-fn orderings(tensors: &[Tensor], nodes: &[Node], sections: usize) -> Vec<(Vec<usize>, usize)> {
-    let mut producers = vec![None; tensors.len()];
-    let mut viewed: Vec<_> = tensors.iter().map(|tensor| tensor.section).collect();
-    let (mut readers, mut writers) = (vec![Vec::new(); sections], Vec::new());
-    for (index, node) in nodes.iter().enumerate() {
-        node.inputs.iter().filter_map(|&input| viewed[input]).for_each(|read| readers[read].push(index));
-        node.outputs.iter().for_each(|&output| producers[output] = Some(index));
-        writers.extend(tensors[node.outputs[0]].section.map(|section| (section, index)));
-        if VIEWS.contains(&node.guid.as_str()) {
-            viewed[node.outputs[0]] = viewed[node.inputs[0]];
-        }
-    }
-    let unordered = |(section, writer): (usize, usize)| {
-        let (mut earlier, mut pending) = (HashSet::new(), vec![writer]);
-        while let Some(index) = pending.pop().filter(|_| !readers[section].is_empty()) {
-            if earlier.insert(index) {
-                pending.extend(nodes[index].inputs.iter().filter_map(|&input| producers[input]));
-            }
-        }
-        let readers: Vec<_> = readers[section].iter().copied().filter(|&node| earlier.insert(node)).collect();
-        (!readers.is_empty()).then_some((readers, writer))
-    };
-    writers.into_iter().filter_map(unordered).collect()
 }

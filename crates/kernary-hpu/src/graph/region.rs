@@ -125,8 +125,8 @@ impl Graph {
         value.reshape(shape)
     }
 
-    /// Writes `value` to `region`, after every read of it. A region with gaps is rewritten whole, so it must be
-    /// the graph's only output.
+    /// Writes `value` to `region`. Synapse compiles an update in place only if `value` follows from every node that
+    /// reads the region. One with gaps is rewritten whole, so it must be the graph's only output.
     pub fn store<'g>(&'g self, region: &Region, value: Raw<'g>) {
         assert_eq!((value.elem(), value.len()), (region.elem, region.len()), "{region:?}");
         let region = region.collapsed();

@@ -18,7 +18,7 @@ impl<'g, K: Copy> Value<'g, K> {
     }
 
     pub fn reshape(self, shape: &[usize]) -> Self {
-        assert_eq!(self.len(), shape.iter().product(), "{:?} as {shape:?}", self.shape());
+        assert_eq!(self.len(), shape.iter().product::<usize>(), "{:?} as {shape:?}", self.shape());
         if self.shape() == shape { self } else { self.moved("reshape", Params::None, &[self.raw()], shape) }
     }
 

@@ -1,5 +1,7 @@
 //! A small problem for each kernel, with what this backend assumes of it. Later ones use the kernels of earlier ones.
 
+use std::f64::consts::SQRT_2;
+
 use kernary_core::DType::{self, Bf16, F16, F32, I32, U8};
 use kernary_core::Layout;
 
@@ -248,7 +250,7 @@ fn layers() -> Vec<Probe> {
             "rms_norm_ex_fwd_f32",
             [x(), weight()],
             |[x, gain]| fused::rms_norm(x, gain, EPS),
-            &[1.414214, 1.414214, 0.1767767, 3.160449, -0.1316854, -0.2633708],
+            &[SQRT_2, SQRT_2, 0.1767767, 3.160449, -0.1316854, -0.2633708],
         ),
         near(
             "rms_norm_ex_bwd_f32",
