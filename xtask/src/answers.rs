@@ -8,6 +8,7 @@ use serde::Deserialize;
 
 use crate::process::root;
 use crate::program::Program;
+use crate::subject::Subject;
 
 const FILE: &str = "tests/data/answers.safetensors";
 
@@ -22,13 +23,12 @@ struct Outcome {
     verdict: String,
 }
 
-pub fn check(program: &Program, device: &str) -> Result<()> {
+pub fn check(program: &Program, subject: &Subject) -> Result<()> {
     let (file, folder) = (root().join(FILE), tempfile::tempdir()?);
     let ops = ops_by_case(&fs::read(&file).with_context(|| format!("cannot read {FILE}"))?)?;
     let json = folder.path().join("report.json");
     // The status cannot show a case that was dropped or left unchecked, so the report decides.
-    let status =
-        program.command().arg("replay").arg(file).args(["--device", device, "--json"]).arg(&json).status()?;
+    let status = subject.command(&program.0, &["replay"]).arg(file).arg("--json").arg(&json).status()?;
     ensure!(matches!(status.code(), Some(0 | 1)) && json.exists(), "the replay broke off with {status}");
     judge(&ops, &serde_json::from_slice::<Report>(&fs::read(json)?)?.outcomes)
 }

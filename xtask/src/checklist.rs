@@ -54,7 +54,7 @@ impl Checklist {
         list.extend(name.contains(&self.only).then(|| format!("{name}: {advice}")));
     }
 
-    /// The hardware is not there, which fails no run.
+    /// The hardware is not there, or a vendor's whole stack that goes with it, which fails no run.
     pub fn no_hardware(&mut self, name: &str, reason: impl Display) {
         self.not_run.extend(name.contains(&self.only).then(|| format!("{name}: {reason}")));
     }

@@ -3,18 +3,23 @@
 mod answers;
 mod builds;
 mod checklist;
+mod devices;
+mod ignored;
 mod installs;
 mod process;
 mod program;
+mod rocm;
+mod stand_ins;
+mod subject;
 mod support;
 mod test;
+mod training;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
 
-use crate::process::Run;
 use crate::program::Program;
 
 /// The chores of kernary's workspace.
@@ -23,14 +28,15 @@ use crate::program::Program;
 enum Task {
     /// Run every check that this machine can, and list those that it cannot
     Test(test::Args),
-    /// Run the conformance suite on one device, which must be present
-    TestBackend {
-        /// A backend or a device, such as `cpu`, `cuda` or `cuda:1`
+    /// Run the conformance suite on one device, which must be present, or on a stand-in
+    TestBackend(devices::Args),
+    /// Run everything on a card, for a report from its owner
+    Report {
+        /// A backend or a device, such as `rocm`, `hpu` or `cuda:1`
         name: String,
-        /// Words that must all occur in a case's line, and any option of `kernary test`
-        #[arg(allow_hyphen_values = true)]
-        filter: Vec<String>,
     },
+    /// Build the stand-in for a vendor's library, and print the variables that select it
+    StandIn(stand_ins::Args),
     /// Generate docs/support.md
     SupportMatrix {
         /// Write nothing, and fail if the page is stale
@@ -42,9 +48,9 @@ enum Task {
 fn run(task: Task) -> Result<()> {
     match task {
         Task::Test(args) => test::run(&args),
-        Task::TestBackend { name, filter } => {
-            Program::build()?.command().args(["test", "--device", &name]).args(filter).run()
-        }
+        Task::TestBackend(args) => devices::test_backend(&args),
+        Task::Report { name } => devices::report(&name),
+        Task::StandIn(args) => stand_ins::print_variables(&args),
         Task::SupportMatrix { check: true } => support::check(&Program::build()?),
         Task::SupportMatrix { check: false } => support::write(&Program::build()?),
     }

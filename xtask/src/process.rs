@@ -62,17 +62,22 @@ impl Run for Command {
     }
 }
 
-/// Runs `cargo build` with `args`, and returns where it put each of the named programs.
+/// Runs cargo with `args`, and returns where it put each of the named programs.
 pub fn build<const N: usize>(args: &str, names: [&str; N]) -> Result<[PathBuf; N]> {
     #[derive(Deserialize)]
     struct Message {
+        target: Target,
         executable: PathBuf,
     }
-    let messages = cargo(&format!("build --message-format=json-render-diagnostics {args}")).read()?;
+    #[derive(Deserialize)]
+    struct Target {
+        name: String,
+    }
+    let messages = cargo(&format!("{args} --message-format=json-render-diagnostics")).read()?;
     let built: Vec<Message> = messages.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
     let mut paths = names.map(|_| PathBuf::new());
     for (path, name) in paths.iter_mut().zip(names) {
-        let found = built.iter().find(|message| message.executable.file_stem() == Some(name.as_ref()));
+        let found = built.iter().find(|message| message.target.name == name);
         path.clone_from(&found.with_context(|| format!("cargo built no program called {name}"))?.executable);
     }
     Ok(paths)

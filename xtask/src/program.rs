@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use crate::process::{self, Run};
@@ -13,7 +13,13 @@ pub struct Program(pub PathBuf);
 #[derive(Deserialize)]
 pub struct Machine {
     pub backends: Vec<Backend>,
-    pub targets: Vec<String>,
+}
+
+impl Machine {
+    pub fn backend(&self, name: &str) -> Result<&Backend> {
+        let found = self.backends.iter().find(|backend| backend.name == name);
+        found.with_context(|| format!("the program has no {name} backend"))
+    }
 }
 
 #[derive(Deserialize)]
@@ -22,6 +28,7 @@ pub struct Backend {
     pub devices: Vec<Device>,
     pub errors: Vec<String>,
     pub compiler: Option<Compiler>,
+    pub targets: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -33,7 +40,26 @@ pub struct Compiler {
 #[derive(Deserialize)]
 pub struct Device {
     pub name: String,
+    pub kind: Kind,
     pub handicap: Option<String>,
+}
+
+#[derive(Deserialize, PartialEq)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    Hardware,
+    Software,
+    StandIn,
+}
+
+impl Device {
+    pub fn label(&self) -> String {
+        match self.kind {
+            Kind::Hardware => self.name.clone(),
+            Kind::Software => format!("the software adapter {}", self.name),
+            Kind::StandIn => format!("the stand-in {}", self.name),
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -47,8 +73,15 @@ pub struct OpSupport {
 
 impl Program {
     pub fn build() -> Result<Self> {
-        let [path] = process::build("--package kernary-cli", ["kernary"])?;
-        Ok(Self(path))
+        Ok(Self::build_with_example()?.0)
+    }
+
+    /// Also gives the path of the train example.
+    pub fn build_with_example() -> Result<(Self, PathBuf)> {
+        // This selection resolves features as `cargo test --workspace` does, so no dependency is built twice.
+        let [program, train] =
+            process::build("build --workspace --bin kernary --example train", ["kernary", "train"])?;
+        Ok((Self(program), train))
     }
 
     /// Starts in the caller's folder, so that relative paths mean what the user expects.
@@ -65,6 +98,8 @@ impl Program {
         struct Table {
             rows: Vec<OpSupport>,
         }
-        Ok(self.command().args(["ops", "--json", "--target", target]).read_json::<Table>()?.rows)
+        let mut command = self.command();
+        command.args(["ops", "--json", "--target", target]).env_remove("KERNARY_ELEMENTARY");
+        Ok(command.read_json::<Table>()?.rows)
     }
 }

@@ -1,13 +1,13 @@
 //! Generates `docs/support.md`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::process::root;
-use crate::program::{OpSupport, Program};
+use crate::program::{Backend, OpSupport, Program};
 
 const PAGE: &str = "docs/support.md";
 
@@ -16,6 +16,13 @@ const EVIDENCE: &[[&str; 2]] = &[
     ["CPU, Linux x86-64", "Built and run"],
     ["CUDA `sm_90`, Linux x86-64", "Built, and run on an H100 and an H200"],
     ["CUDA `sm_75`, `sm_80`, `sm_89`, `sm_100`, `sm_120`", "Kernels compiled with NVRTC; not run"],
+    ["ROCm, every target", "Compiled for AMD, run under emulation, not yet on AMD hardware"],
+    [
+        "Gaudi 2 and 3",
+        "Written against the Synapse 1.21 headers, run on a stand-in, not yet on Gaudi hardware",
+    ],
+    ["wgpu on Vulkan", "Run on lavapipe, with every feature and at WebGPU's baseline"],
+    ["wgpu on Metal and DX12", "Shaders translated to MSL and HLSL; not run"],
     ["Linux on Arm, macOS, Windows", "Not built"],
 ];
 
@@ -27,12 +34,29 @@ const INTRODUCTION: &str = "\
 ## Platforms
 ";
 
+const REPORTS: &str = "\
+## Reporting from a card
+
+One command in a checkout produces a full report.
+
+| Card | Command |
+| --- | --- |
+| AMD | `cargo xtask report rocm` |
+| Gaudi | `cargo xtask report hpu` |
+| Any other | `cargo xtask report cuda` or `cargo xtask report wgpu` |
+
+It lists the device with its libraries' versions, and on Gaudi tries each vendor kernel singly. Then it runs the full
+tier, the recorded answers and the train example. Everything that it prints is the report.
+";
+
 const LEGEND: &str = "\
 ## Kernels
 
 A cell lists, best first, the kernels that accept some of the conformance cases of an op and a dtype. A call runs
 the first that accepts it. Where a target refuses some cases altogether, the cell says how many it takes.
 `kernary ops --target T --json` gives the reasons, and `Target::query` answers for any one call.
+
+Targets with the same kernels share a row, where a backend's name stands for all of its targets.
 ";
 
 pub fn write(program: &Program) -> Result<()> {
@@ -60,26 +84,48 @@ pub fn check(program: &Program) -> Result<()> {
 }
 
 fn generate(program: &Program) -> Result<String> {
-    let mut targets = program.machine()?.targets;
-    targets.sort_by_key(|target| target != "cpu");
-    let columns = targets.iter().map(|target| program.ops(target)).collect::<Result<Vec<_>>>()?;
-    let first = columns.first().context("the program knows no target")?;
+    let mut backends = program.machine()?.backends;
+    backends.sort_by_key(|backend| backend.name != "cpu");
+    let mut support = BTreeMap::new();
+    for target in backends.iter().flat_map(|backend| &backend.targets) {
+        support.insert(target.as_str(), program.ops(target)?);
+    }
+    let on_cpu = support.get("cpu").context("the program has no CPU backend")?;
 
-    let evidence = EVIDENCE.iter().map(|row| row.map(String::from).to_vec());
-    let mut page =
-        format!("{INTRODUCTION}\n{}\n{LEGEND}", table(&["Platform".into(), "Evidence".into()], evidence));
-    let header = [vec!["dtype".into()], targets].concat();
-    for of_op in first.chunk_by(|a, b| a.op == b.op) {
-        let rows = of_op.iter().map(|row| {
-            let same = |other: &&OpSupport| (&other.op, &other.dtype) == (&row.op, &row.dtype);
-            [row.dtype.clone()]
-                .into_iter()
-                .chain(columns.iter().map(|rows| cell(rows.iter().find(same))))
-                .collect()
-        });
-        write!(page, "\n### `{}`\n\n{}", of_op[0].op, table(&header, rows))?;
+    let evidence = table(&["Platform", "Evidence"], EVIDENCE.iter().map(|row| row.map(String::from).into()));
+    let targets = backends.iter().map(|backend| vec![backend.name.clone(), backend.targets.join(", ")]);
+    let targets = table(&["Backend", "Targets"], targets);
+    let mut page = format!("{INTRODUCTION}\n{evidence}\n{REPORTS}\n{LEGEND}\n{targets}");
+    for of_op in on_cpu.chunk_by(|a, b| a.op == b.op) {
+        let cells = |target: &str| {
+            let find = |row: &OpSupport| {
+                support[target].iter().find(|other| (&other.op, &other.dtype) == (&row.op, &row.dtype))
+            };
+            of_op.iter().map(|row| cell(find(row))).collect()
+        };
+        let header: Vec<_> = ["Targets"].into_iter().chain(of_op.iter().map(|row| &*row.dtype)).collect();
+        write!(page, "\n### `{}`\n\n{}", of_op[0].op, table(&header, merged_rows(&backends, cells)))?;
     }
     Ok(page)
+}
+
+/// Targets with equal cells share a row, where a backend's name stands for all of its targets.
+fn merged_rows(
+    backends: &[Backend],
+    cells: impl Fn(&str) -> Vec<String>,
+) -> impl Iterator<Item = Vec<String>> {
+    let mut rows: Vec<(Vec<&str>, Vec<String>)> = Vec::new();
+    for Backend { name, targets, .. } in backends {
+        let is_uniform = targets.iter().all(|target| cells(target) == cells(&targets[0]));
+        for target in targets.iter().take(if is_uniform { 1 } else { targets.len() }) {
+            let (label, cells) = (if is_uniform { name } else { target }, cells(target));
+            match rows.iter_mut().find(|(_, other)| *other == cells) {
+                Some((labels, _)) => labels.push(label),
+                None => rows.push((vec![label], cells)),
+            }
+        }
+    }
+    rows.into_iter().map(|(labels, cells)| [vec![labels.join(", ")], cells].concat())
 }
 
 fn cell(support: Option<&OpSupport>) -> String {
@@ -93,7 +139,7 @@ fn cell(support: Option<&OpSupport>) -> String {
     if accepted < cases { format!("{variants} ({accepted} of {cases})") } else { variants }
 }
 
-fn table(header: &[String], rows: impl Iterator<Item = Vec<String>>) -> String {
-    let head = [header.to_vec(), vec!["---".into(); header.len()]];
-    head.into_iter().chain(rows).map(|cells| format!("| {} |\n", cells.join(" | "))).collect()
+fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let head = [header.join(" | "), vec!["---"; header.len()].join(" | ")];
+    head.into_iter().chain(rows.map(|cells| cells.join(" | "))).map(|line| format!("| {line} |\n")).collect()
 }
