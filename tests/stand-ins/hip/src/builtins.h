@@ -12,7 +12,8 @@
 #define __shared__ static
 // Puts the entry point `threads` bytes into its section, where the linker reads the bound off. g++ 12
 // crashes on a bare name here, but not on a sum.
-#define __launch_bounds__(threads, ...) __attribute__((patchable_function_entry((threads) + 0, (threads) + 0)))
+#define __launch_bounds__(threads, ...) \
+    __attribute__((patchable_function_entry((threads) + 0, (threads) + 0)))
 // For storage only.
 #define __bf16 short
 
@@ -129,7 +130,8 @@ template <class T> T __stand_in_shfl_xor(const char* place, T own, int mask, int
 // Each lane reads the lane of the other 16 that its nibble of the two selectors names.
 #define __builtin_amdgcn_permlanex16(old, own, low, high, fetch_inactive, bound_control) \
     __stand_in_read_lane(__STAND_IN_PLACE, __STAND_IN_FRAME, own,                        \
-                         (~__stand_in_lane & 16) + ((__stand_in_lane & 8 ? high : low) >> __stand_in_lane % 8 * 4 & 15))
+                         (~__stand_in_lane & 16) +                                       \
+                             ((__stand_in_lane & 8 ? high : low) >> __stand_in_lane % 8 * 4 & 15))
 #endif
 
 // The matrix instructions, each only on the targets that have it.
