@@ -30,7 +30,7 @@ fn a_covering_set_compiles_to_sound_code() {
 }
 
 #[test]
-#[ignore = "needs hipRTC and LLVM 22, and two hours of CPU time"]
+#[ignore = "needs hipRTC and LLVM 22, and hours of CPU time"]
 fn every_variant_compiles_to_sound_code() {
     check(|variants| variants.iter().collect());
 }
