@@ -42,6 +42,11 @@ fn in_row(column: u32, width: u32) -> vec4<bool> {
     return column + LANES < vec4(width);
 }
 
+// The same as four bits, and none if the row does not exist.
+fn lanes_within(tensor: Tensor, row: u32, column: u32) -> u32 {
+    return select(0u, dot(vec4u(in_row(column, tensor.width)), vec4u(1, 2, 4, 8)), row < tensor.rows);
+}
+
 // An index is the low and high word of an i64.
 fn is_below(index: vec2u, limit: u32) -> bool { return index.y == 0u && index.x < limit; }
 

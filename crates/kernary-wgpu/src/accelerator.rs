@@ -42,7 +42,8 @@ impl Wgpu {
             ("max_storage_buffer_binding_size", capabilities.binding_bytes.to_string()),
         ];
         info.details = details.map(|(key, value)| (key.into(), value)).into();
-        let target = ops::target(&name, &Gpu { capabilities, builder: Builder::Device(Arc::clone(&runtime)) });
+        let target =
+            ops::target(&name, &Gpu { capabilities, builder: Builder::Device(Arc::clone(&runtime)) });
         Ok(Self { info, target, runtime })
     }
 }

@@ -25,7 +25,8 @@ impl Capabilities {
         Self {
             subgroups: features.contains(Features::SUBGROUP),
             f16: features.contains(Features::SHADER_F16),
-            threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x) as usize,
+            threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x)
+                as usize,
             workgroups_per_dimension: limits.max_compute_workgroups_per_dimension as usize,
             storage_buffers: limits.max_storage_buffers_per_shader_stage as usize,
             // Shaders count bytes in 32 bits, with room to run past the end.
@@ -41,7 +42,12 @@ impl Capabilities {
 }
 
 /// Refuses if `needed` is above the limit that WebGPU calls `name`.
-pub(crate) fn require(what: impl std::fmt::Display, needed: usize, name: &str, limit: usize) -> Result<(), Refusal> {
+pub(crate) fn require(
+    what: impl std::fmt::Display,
+    needed: usize,
+    name: &str,
+    limit: usize,
+) -> Result<(), Refusal> {
     if needed <= limit {
         return Ok(());
     }

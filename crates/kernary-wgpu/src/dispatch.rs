@@ -9,6 +9,8 @@ use crate::shader::{File, wgsl};
 
 /// WebGPU's default limit.
 pub(crate) const THREADS: usize = 256;
+/// Elements that make 256 workgroups at a quad a thread.
+const LARGE: usize = 1 << 18;
 /// Counts stay below this, so that a shader can step past one without wrapping.
 const MAX_COUNT: usize = i32::MAX as usize;
 
@@ -82,6 +84,11 @@ pub(crate) fn team_for(items: usize, each: usize, most: usize) -> usize {
     items.div_ceil(each).min(most).next_power_of_two()
 }
 
+/// The quads for each thread: `wanted`, which keeps more loads in flight, once a matrix fills a large GPU anyway.
+pub(crate) fn quads_each([rows, width]: [usize; 2], wanted: usize) -> usize {
+    if rows.saturating_mul(width) >= LARGE { wanted } else { 1 }
+}
+
 impl Dispatch {
     pub fn new(files: &[File], workgroups: usize) -> Self {
         Self {
@@ -104,9 +111,9 @@ impl Dispatch {
         Self { threads, ..Self::new(files, count.div_ceil(threads / team)).team(team) }
     }
 
-    /// For `grid.wgsl`: a thread for every `turns` quads of a matrix.
+    /// For `grid.wgsl`: a thread for every `turns` quads of a large matrix.
     pub fn over_quads(files: &[File], [rows, width]: [usize; 2], turns: usize) -> Self {
-        let quads_in_row = width.div_ceil(4);
+        let (quads_in_row, turns) = (width.div_ceil(4), quads_each([rows, width], turns));
         let workgroups = rows.saturating_mul(quads_in_row).div_ceil(THREADS * turns);
         Self::new(&[&[wgsl!("grid")], files].concat(), workgroups)
             .number("TURNS", turns)
@@ -147,7 +154,11 @@ impl Dispatch {
         self
     }
 
-    pub fn each_by_quads<const N: usize>(self, names: [&'static str; N], matrices: [Option<Matrix>; N]) -> Self {
+    pub fn each_by_quads<const N: usize>(
+        self,
+        names: [&'static str; N],
+        matrices: [Option<Matrix>; N],
+    ) -> Self {
         names.into_iter().zip(matrices).fold(self, |dispatch, (name, matrix)| dispatch.quads(name, matrix))
     }
 
@@ -167,7 +178,11 @@ impl Dispatch {
     }
 
     /// A number worked out at each launch. One beyond the range of f32 becomes the nearest within it.
-    pub fn float(self, name: &'static str, value: impl Fn(&Frame<'_>) -> f64 + Send + Sync + 'static) -> Self {
+    pub fn float(
+        self,
+        name: &'static str,
+        value: impl Fn(&Frame<'_>) -> f64 + Send + Sync + 'static,
+    ) -> Self {
         self.param(name, Param::Float(Box::new(value)))
     }
 
@@ -217,7 +232,8 @@ impl Dispatch {
     }
 
     pub fn binding_count(&self, capabilities: &Capabilities) -> usize {
-        self.bindings(capabilities).into_iter().map(Binding::count).sum::<usize>() + usize::from(self.may_fault)
+        self.bindings(capabilities).into_iter().map(Binding::count).sum::<usize>()
+            + usize::from(self.may_fault)
     }
 
     /// Refuses what passes a limit of the adapter, by the limit's name.
@@ -240,7 +256,9 @@ impl Dispatch {
             counts.extend(if let Param::Count(count) = param { Some((*name, *count)) } else { None });
         }
         match counts.into_iter().find(|(_, count)| *count > MAX_COUNT) {
-            Some((name, count)) => Err(Refusal::new(format!("counts up to {MAX_COUNT}, got {count} for `{name}`"))),
+            Some((name, count)) => {
+                Err(Refusal::new(format!("counts up to {MAX_COUNT}, got {count} for `{name}`")))
+            }
             None => Ok(()),
         }
     }

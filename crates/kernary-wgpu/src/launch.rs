@@ -17,7 +17,8 @@ pub(crate) const MAX_SEGMENTS: usize = 256;
 pub(crate) const MAX_LISTS: usize = 7;
 /// A row of the table: five numbers, then a start for each list.
 const SEGMENT_WORDS: usize = 5 + MAX_LISTS;
-const _: () = assert!(SEGMENT_WORDS.is_multiple_of(4) && MAX_SEGMENTS * SEGMENT_WORDS * 4 + 1024 <= MAX_PARAMS_BYTES);
+const _: () =
+    assert!(SEGMENT_WORDS.is_multiple_of(4) && MAX_SEGMENTS * SEGMENT_WORDS * 4 + 1024 <= MAX_PARAMS_BYTES);
 
 pub(crate) struct Built {
     /// `None` for a named target.
@@ -34,7 +35,8 @@ impl Kernel for Built {
 
     unsafe fn launch(&self, frame: &Frame<'_>) -> Result<()> {
         let (Some(runtime), Stream::Own) = (&self.runtime, frame.stream()) else {
-            let message = format!("`stream` is {:?}, but must be the own queue of a wgpu device", frame.stream());
+            let message =
+                format!("`stream` is {:?}, but must be the own queue of a wgpu device", frame.stream());
             return Err(Error::invalid("launch", message));
         };
         runtime.enqueue(|windows| {
@@ -61,7 +63,8 @@ struct Placed {
 
 impl Step {
     pub fn new(dispatch: Dispatch, pipeline: Arc<Pipeline>, capabilities: &Capabilities) -> Self {
-        let (bindings, workgroups_per_dimension) = (dispatch.bindings(capabilities), capabilities.workgroups_per_dimension);
+        let (bindings, workgroups_per_dimension) =
+            (dispatch.bindings(capabilities), capabilities.workgroups_per_dimension);
         Self { dispatch, pipeline, bindings, workgroups_per_dimension }
     }
 
@@ -73,7 +76,9 @@ impl Step {
         let place = |&segment: &Segment| self.place(frame, windows, segment);
         let mut placed = self.dispatch.segments.iter().map(place).collect::<Result<Vec<_>>>()?;
         placed.sort_by_key(|placed| placed.windows);
-        for table in placed.chunk_by(|a, b| a.windows == b.windows).flat_map(|alike| alike.chunks(MAX_SEGMENTS)) {
+        for table in
+            placed.chunk_by(|a, b| a.windows == b.windows).flat_map(|alike| alike.chunks(MAX_SEGMENTS))
+        {
             jobs.push(self.job(frame, windows, table)?);
         }
         Ok(())

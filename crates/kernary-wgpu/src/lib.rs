@@ -36,7 +36,8 @@ pub fn hardware_present() -> bool {
 
 /// Opens a new instance of a device, with its own queue. Adapters are numbered best first.
 pub fn open(index: usize) -> Result<Device> {
-    accelerator::Wgpu::open(index, kernary_core::env::wgpu_baseline().then(wgpu::Limits::defaults)).map(Device::new)
+    accelerator::Wgpu::open(index, kernary_core::env::wgpu_baseline().then(wgpu::Limits::defaults))
+        .map(Device::new)
 }
 
 /// The kernels of one of [`TARGETS`], with no adapter present. Compiling one validates its shaders.
@@ -45,6 +46,8 @@ pub fn target(name: &str) -> Result<Target> {
         return Err(Error::invalid("target", format!("`name` is {name:?}, but must be one of {TARGETS:?}")));
     }
     let capabilities = Capabilities::new(&wgpu::Limits::defaults(), wgpu::Features::empty());
-    let builder = Builder::Offline(|dispatch, source, offered| shader::validate(dispatch.name(), source, offered).map(drop));
+    let builder = Builder::Offline(|dispatch, source, offered| {
+        shader::validate(dispatch.name(), source, offered).map(drop)
+    });
     Ok(ops::target(name, &Gpu { capabilities, builder }))
 }

@@ -77,7 +77,13 @@ impl Matrix {
     /// The same bytes as elements of `dtype`, which must divide the rows and the stride.
     pub fn recast(self, dtype: DType) -> Self {
         let scale = |elements: usize| elements * self.dtype.size() / dtype.size();
-        Self { dtype, width: scale(self.width), stride: scale(self.stride), travel: scale(self.travel), ..self }
+        Self {
+            dtype,
+            width: scale(self.width),
+            stride: scale(self.stride),
+            travel: scale(self.travel),
+            ..self
+        }
     }
 
     pub fn advance(self, elements: usize) -> Self {
@@ -95,7 +101,8 @@ impl Matrix {
 
     /// For a shader that moves the start to each of `positions`, `stride` elements apart.
     pub fn moving(self, positions: &Range<usize>, stride: usize) -> Self {
-        let (start, step) = (self.advance(positions.start * stride), if positions.len() > 1 { stride } else { 0 });
+        let (start, step) =
+            (self.advance(positions.start * stride), if positions.len() > 1 { stride } else { 0 });
         let alignment = common_alignment(start.alignment, step * self.dtype.size());
         Self { alignment, travel: self.travel + positions.len().saturating_sub(1) * step, ..start }
     }
@@ -136,6 +143,9 @@ impl Matrix {
 }
 
 /// The same rows of several matrices.
-pub(crate) fn rows_of<const N: usize>(matrices: [Option<Matrix>; N], rows: &Range<usize>) -> [Option<Matrix>; N] {
+pub(crate) fn rows_of<const N: usize>(
+    matrices: [Option<Matrix>; N],
+    rows: &Range<usize>,
+) -> [Option<Matrix>; N] {
     matrices.map(|matrix| matrix.map(|matrix| matrix.rows(rows)))
 }

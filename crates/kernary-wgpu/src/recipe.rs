@@ -38,11 +38,19 @@ impl Gpu {
         KernelDef::new(name, op, slots, move |p| {
             let capabilities = gpu.capabilities;
             // No such tensor can exist here, and this bounds the number of pieces that work is cut into.
-            for (slot, operand) in slots.iter().flat_map(|&slot| p.operands(slot).iter().map(move |o| (slot, o))) {
+            for (slot, operand) in
+                slots.iter().flat_map(|&slot| p.operands(slot).iter().map(move |o| (slot, o)))
+            {
                 let bytes = operand.layout.span_bytes();
-                require(format_args!("bytes for {slot}"), bytes, "max_buffer_size", capabilities.buffer_bytes)?;
+                require(
+                    format_args!("bytes for {slot}"),
+                    bytes,
+                    "max_buffer_size",
+                    capabilities.buffer_bytes,
+                )?;
             }
-            let mut recipe = Recipe { capabilities, dispatches: Vec::new(), scratch_bytes: 0, packed_layout: None };
+            let mut recipe =
+                Recipe { capabilities, dispatches: Vec::new(), scratch_bytes: 0, packed_layout: None };
             choose(p, &mut recipe)?;
             require("bytes of scratch", recipe.scratch_bytes, "max_buffer_size", capabilities.buffer_bytes)?;
             let (builder, packed_layout) = (gpu.builder.clone(), recipe.packed_layout);
@@ -85,7 +93,8 @@ impl Recipe {
             match &builder {
                 Builder::Device(runtime) => {
                     let bindings = dispatch.binding_count(&self.capabilities);
-                    let pipeline = runtime.pipelines.get(&runtime.context, dispatch.name(), &source, bindings)?;
+                    let pipeline =
+                        runtime.pipelines.get(&runtime.context, dispatch.name(), &source, bindings)?;
                     steps.push(Step::new(dispatch, pipeline, &self.capabilities));
                 }
                 Builder::Offline(inspect) => inspect(&dispatch, &source, &self.capabilities)?,

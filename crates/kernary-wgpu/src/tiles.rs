@@ -20,9 +20,13 @@ pub(crate) fn tiles<const D: usize>(
     let limit = capabilities.span_bytes() - LARGEST_ELEMENT;
     let (mut done, mut pending) = (Vec::new(), vec![sizes.map(|size| 0..size)]);
     while let Some(tile) = pending.pop() {
-        let reach = |strides: &[usize; D], dim: usize| tile[dim].len().saturating_sub(1).saturating_mul(strides[dim]);
-        let span = |strides: &[usize; D], dims: Range<usize>| dims.map(|dim| reach(strides, dim)).fold(0, usize::saturating_add);
-        let can_shrink = |strides: &&[usize; D]| span(strides, 0..D) > limit && span(strides, cuttable..D) <= limit;
+        let reach =
+            |strides: &[usize; D], dim: usize| tile[dim].len().saturating_sub(1).saturating_mul(strides[dim]);
+        let span = |strides: &[usize; D], dims: Range<usize>| {
+            dims.map(|dim| reach(strides, dim)).fold(0, usize::saturating_add)
+        };
+        let can_shrink =
+            |strides: &&[usize; D]| span(strides, 0..D) > limit && span(strides, cuttable..D) <= limit;
         let widest = |strides| (0..cuttable).max_by_key(|&dim| reach(strides, dim));
         let Some(dim) = strides.iter().find(can_shrink).and_then(widest) else {
             done.push(tile);
@@ -49,7 +53,11 @@ pub(crate) fn row_runs(capabilities: &Capabilities, matrices: &[Option<Matrix>])
     // The second dimension is a row's two ends.
     let ends = |matrix: &Matrix| [byte_strides(matrix)[0], matrix.width * matrix.dtype.size()];
     let strides: Vec<_> = present().map(ends).collect();
-    tiles(capabilities, [rows, 2], 1, &strides).into_iter().map(|[run, _]| run).filter(|run| !run.is_empty()).collect()
+    tiles(capabilities, [rows, 2], 1, &strides)
+        .into_iter()
+        .map(|[run, _]| run)
+        .filter(|run| !run.is_empty())
+        .collect()
 }
 
 /// Blocks of matrices of one shape, for work on each element by itself. Dense ones become a single row.
@@ -60,8 +68,11 @@ pub(crate) fn blocks<const N: usize>(
     if matrices.iter().flatten().all(Matrix::is_contiguous) {
         matrices = matrices.map(|matrix| matrix.map(Matrix::joined));
     }
-    let Some(first) = matrices.iter().flatten().next().filter(|first| !first.is_empty()) else { return Vec::new() };
+    let Some(first) = matrices.iter().flatten().next().filter(|first| !first.is_empty()) else {
+        return Vec::new();
+    };
     let strides: Vec<_> = matrices.iter().flatten().map(byte_strides).collect();
-    let block = |[rows, columns]: [Range<usize>; 2]| matrices.map(|m| m.map(|m| m.rows(&rows).columns(&columns)));
+    let block =
+        |[rows, columns]: [Range<usize>; 2]| matrices.map(|m| m.map(|m| m.rows(&rows).columns(&columns)));
     tiles(capabilities, [first.rows, first.width], 2, &strides).into_iter().map(block).collect()
 }

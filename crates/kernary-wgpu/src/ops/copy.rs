@@ -15,7 +15,13 @@ const MAX_RANK: usize = 6;
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![
         gpu.kernel("copy/strided", &copy::OP, &[copy::SRC, copy::DST], |p, recipe| {
-            push(recipe, Some(element(p, copy::SRC)), element(p, copy::DST), axes(p, [copy::SRC, copy::DST]), None)
+            push(
+                recipe,
+                Some(element(p, copy::SRC)),
+                element(p, copy::DST),
+                axes(p, [copy::SRC, copy::DST]),
+                None,
+            )
         }),
         gpu.kernel("fill/strided", &fill::OP, &[fill::DST, fill::VALUE], |p, recipe| {
             push(recipe, None, element(p, fill::DST), axes(p, [fill::DST; 2]), Some(fill::VALUE))
@@ -36,7 +42,10 @@ pub(super) fn element(p: &Problem, slot: Slot) -> Matrix {
 }
 
 pub(super) fn axes(p: &Problem, slots: [Slot; 2]) -> Vec<Axis> {
-    let axis = |(dim, &size)| Axis { size, strides: slots.map(|slot| p.layout(slot).strides().get(dim).copied().unwrap_or(0)) };
+    let axis = |(dim, &size)| Axis {
+        size,
+        strides: slots.map(|slot| p.layout(slot).strides().get(dim).copied().unwrap_or(0)),
+    };
     p.layout(slots[1]).shape().iter().enumerate().map(axis).collect()
 }
 
@@ -46,7 +55,9 @@ fn simplify(mut axes: Vec<Axis>) -> (usize, Vec<Axis>) {
     let mut joined = vec![Axis { size: 1, strides: [1, 1] }];
     for axis in axes.into_iter().filter(|axis| axis.size > 1) {
         match joined.last_mut() {
-            Some(inner) if axis.strides == inner.strides.map(|stride| stride * inner.size) => inner.size *= axis.size,
+            Some(inner) if axis.strides == inner.strides.map(|stride| stride * inner.size) => {
+                inner.size *= axis.size
+            }
             _ => joined.push(axis),
         }
     }
@@ -72,9 +83,17 @@ pub(super) fn push(
         let size = dst.dtype.size();
         let strides = outer.iter().flat_map(|axis| axis.strides).chain([width]).map(|n| n * size);
         let in_words = strides.chain(sides.map(|side| side.alignment)).all(|bytes| bytes.is_multiple_of(4));
-        let carrier = if in_words { DType::F32 } else if size == 2 { DType::Bf16 } else { DType::U8 };
+        let carrier = if in_words {
+            DType::F32
+        } else if size == 2 {
+            DType::Bf16
+        } else {
+            DType::U8
+        };
         sides = sides.map(|side| side.recast(carrier));
-        outer.iter_mut().for_each(|axis| axis.strides = axis.strides.map(|stride| stride * size / carrier.size()));
+        outer
+            .iter_mut()
+            .for_each(|axis| axis.strides = axis.strides.map(|stride| stride * size / carrier.size()));
     }
 
     let all: [Axis; MAX_RANK + 1] = std::array::from_fn(|dim| match dim {
@@ -82,22 +101,30 @@ pub(super) fn push(
         _ => outer.get(dim - 1).copied().unwrap_or(Axis { size: 1, strides: [0, 0] }),
     });
     let byte_strides = [0, 1].map(|side| all.map(|axis| axis.strides[side] * sides[side].dtype.size()));
-    for [columns, positions @ ..] in tiles(&recipe.capabilities, all.map(|axis| axis.size), all.len(), &byte_strides) {
+    for [columns, positions @ ..] in
+        tiles(&recipe.capabilities, all.map(|axis| axis.size), all.len(), &byte_strides)
+    {
         let moves = || positions.iter().zip(&all[1..]);
         let [from, to] = [0, 1].map(|side| {
-            moves().fold(sides[side].columns(&columns), |matrix, (range, axis)| matrix.moving(range, axis.strides[side]))
+            moves().fold(sides[side].columns(&columns), |matrix, (range, axis)| {
+                matrix.moving(range, axis.strides[side])
+            })
         });
         let rows = positions.iter().map(|range| range.len()).product();
         let conversion = if keeps_bits { wgsl!("ops/copy_bits") } else { wgsl!("ops/copy_cast") };
         let table = moves().map(|(range, axis)| [range.len(), axis.strides[0], axis.strides[1], 0]).collect();
         recipe.push(
-            Dispatch::over_quads(&[conversion, wgsl!("ops/copy")], [rows, columns.len()], 8 / to.dtype.size())
-                .number("RANK", outer.len())
-                .quads("dst", to)
-                .quads("src", src.map(|_| from))
-                .count("rows", rows)
-                .scalar_or("value", value, 0.0)
-                .param("axes", Param::Table(table)),
+            Dispatch::over_quads(
+                &[conversion, wgsl!("ops/copy")],
+                [rows, columns.len()],
+                8 / to.dtype.size(),
+            )
+            .number("RANK", outer.len())
+            .quads("dst", to)
+            .quads("src", src.map(|_| from))
+            .count("rows", rows)
+            .scalar_or("value", value, 0.0)
+            .param("axes", Param::Table(table)),
         )?;
     }
     Ok(())

@@ -41,7 +41,8 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
 fn choose(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     let logits = Matrix::of(p, if p.has(LOGITS) { LOGITS } else { LOGITS_IN_PLACE })?;
     let dlogits = Matrix::optional(p, DLOGITS)?.or(Matrix::optional(p, LOGITS_IN_PLACE)?);
-    let (labels, loss, dloss) = (Matrix::column(p, LABELS)?, Matrix::column(p, LOSS)?, Matrix::column(p, DLOSS)?);
+    let (labels, loss, dloss) =
+        (Matrix::column(p, LABELS)?, Matrix::column(p, LOSS)?, Matrix::column(p, DLOSS)?);
     let (class_weight, reduction) = (Matrix::optional(p, CLASS_WEIGHT)?, Reduction::of(p, REDUCTION));
     let factors = recipe.scratch(1, 3);
     let summed = (reduction != Reduction::None).then(|| recipe.scratch(logits.rows, 1));

@@ -19,12 +19,16 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
         {
             use kl_div::*;
             let slots = &[X, TARGET, LOSS, DX, DLOSS, REDUCTION, LOG_TARGET, GRAD_SCALE];
-            gpu.kernel("kl_div/quads", &OP, slots, |p, recipe| choose(p, recipe, "target", KlReduction::of(p, REDUCTION)))
+            gpu.kernel("kl_div/quads", &OP, slots, |p, recipe| {
+                choose(p, recipe, "target", KlReduction::of(p, REDUCTION))
+            })
         },
         {
             use jsd::*;
             let slots = &[X, LOG_TARGET, LOSS, DX, DLOSS, LABELS, IGNORE_INDEX, BETA, GRAD_SCALE];
-            gpu.kernel("jsd/quads", &OP, slots, |p, recipe| choose(p, recipe, "log_target", KlReduction::BatchMean))
+            gpu.kernel("jsd/quads", &OP, slots, |p, recipe| {
+                choose(p, recipe, "log_target", KlReduction::BatchMean)
+            })
         },
     ]
 }
@@ -43,9 +47,11 @@ fn choose(p: &Problem, recipe: &mut Recipe, goal: &str, reduction: KlReduction) 
     };
 
     let counted_share = labels.map(|_| recipe.scratch(1, 1));
-    let mut pieces: Vec<_> = blocks(&recipe.capabilities, matrices).into_iter().map(|block| (block, None)).collect();
+    let mut pieces: Vec<_> =
+        blocks(&recipe.capabilities, matrices).into_iter().map(|block| (block, None)).collect();
     if labels.is_some() {
-        let count = Dispatch::in_teams(&[wgsl!("ops/count_rows")], 1, THREADS).param("ignore_index", ignore_index());
+        let count =
+            Dispatch::in_teams(&[wgsl!("ops/count_rows")], 1, THREADS).param("ignore_index", ignore_index());
         recipe.push(count.elements("labels", labels).elements("share", counted_share))?;
         let piece = |run| (rows_of(matrices, &run), rows_of([labels], &run)[0]);
         pieces = row_runs(&recipe.capabilities, &matrices).into_iter().map(piece).collect();
@@ -68,7 +74,8 @@ fn choose(p: &Problem, recipe: &mut Recipe, goal: &str, reduction: KlReduction) 
             .float("student_share", move |frame| 1.0 - beta.map_or(0.0, |beta| frame.scalar(beta)))
     };
     let dispatches: Vec<_> = pieces.into_iter().map(terms_of).collect();
-    let parts = is_summed.then(|| recipe.scratch(1, dispatches.iter().map(|dispatch| dispatch.workgroups).sum()));
+    let parts =
+        is_summed.then(|| recipe.scratch(1, dispatches.iter().map(|dispatch| dispatch.workgroups).sum()));
     let mut first = 0;
     for dispatch in dispatches {
         let own = first..first + dispatch.workgroups;

@@ -13,7 +13,12 @@ use crate::tiles::row_runs;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![
-        gpu.kernel("embedding/gather", &forward::OP, &[forward::TABLE, forward::INDICES, forward::Y], look_up),
+        gpu.kernel(
+            "embedding/gather",
+            &forward::OP,
+            &[forward::TABLE, forward::INDICES, forward::Y],
+            look_up,
+        ),
         {
             use backward::*;
             gpu.kernel("embedding_backward/sorted", &OP, &[DY, INDICES, DTABLE, ACCUMULATE], add_rows)
@@ -73,8 +78,9 @@ fn add_rows(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
 /// A step merges sorted runs into ones of `merged` keys, by comparing keys `gap` apart.
 fn sort(recipe: &mut Recipe, keys: Matrix) -> Result<(), Refusal> {
     let padded = keys.rows.next_power_of_two();
-    let steps: Vec<_> =
-        (1..=padded.ilog2()).flat_map(|merged| (0..merged).rev().map(move |gap| [1 << merged, 1 << gap])).collect();
+    let steps: Vec<_> = (1..=padded.ilog2())
+        .flat_map(|merged| (0..merged).rev().map(move |gap| [1 << merged, 1 << gap]))
+        .collect();
     let stays_in_workgroup = |&[_, gap]: &[usize; 2]| gap <= THREADS;
     steps.chunk_by(|a, b| stays_in_workgroup(a) && stays_in_workgroup(b)).try_for_each(|joined| {
         recipe.push(

@@ -65,11 +65,15 @@ impl Packed {
     pub fn of(p: &Problem, slot: Slot) -> Result<Self, Refusal> {
         let (found, alignment) = (p.layout(slot), p.operands(slot)[0].alignment);
         if found != packed_layout(found)? || alignment < MAX_ALIGNMENT {
-            let message = format!("needs {slot} packed as {PACKING} and aligned to {MAX_ALIGNMENT} bytes, got {found}");
+            let message =
+                format!("needs {slot} packed as {PACKING} and aligned to {MAX_ALIGNMENT} bytes, got {found}");
             return Err(Refusal::new(message));
         }
         let shape = packed_shape(found);
-        Ok(Self { words: Matrix { dtype: DType::F32, ..Matrix::shaped(p, slot, shape, shape[1]) }, rows: found.shape()[0] })
+        Ok(Self {
+            words: Matrix { dtype: DType::F32, ..Matrix::shaped(p, slot, shape, shape[1]) },
+            rows: found.shape()[0],
+        })
     }
 
     pub fn band_count(&self) -> usize {
@@ -114,12 +118,14 @@ fn repack(p: &Problem, recipe: &mut Recipe, kernel: File, codes: Slot, packed: S
     let (is_packing, packed) = (*p.op() == fp6_pack::OP, Packed::of(p, packed)?);
     // The second dimension is a band's two ends.
     let byte_strides = [[packed.band_bytes(); 2], [BAND_ROWS * codes.stride.max(codes.width); 2]];
-    tiles(&recipe.capabilities, [packed.band_count(), 2], 1, &byte_strides).into_iter().try_for_each(|[bands, _]| {
-        let (words, rows) = packed.bands(&bands);
-        let dispatch = Dispatch::over_quads(&[wgsl!("ops/fp6"), kernel], [bands.len(), words.width], 1)
-            .quads("codes", codes.rows(&rows))
-            .quads("packed", words)
-            .count("first_row", rows.start);
-        recipe.push(if is_packing { dispatch.may_fault() } else { dispatch })
-    })
+    tiles(&recipe.capabilities, [packed.band_count(), 2], 1, &byte_strides).into_iter().try_for_each(
+        |[bands, _]| {
+            let (words, rows) = packed.bands(&bands);
+            let dispatch = Dispatch::over_quads(&[wgsl!("ops/fp6"), kernel], [bands.len(), words.width], 1)
+                .quads("codes", codes.rows(&rows))
+                .quads("packed", words)
+                .count("first_row", rows.start);
+            recipe.push(if is_packing { dispatch.may_fault() } else { dispatch })
+        },
+    )
 }

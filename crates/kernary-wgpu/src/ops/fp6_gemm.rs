@@ -31,8 +31,11 @@ fn choose(p: &Problem, recipe: &mut Recipe, has_few_rows: bool) -> Result<(), Re
 
     // The third dimension is the two ends of a row of x, of a band, and of a band's results.
     let (size, band) = (x.dtype.size(), packed.band_bytes());
-    let byte_strides =
-        [[x.stride * size, 0, x.width * size], [0, band, band], [y.stride * size, BAND_ROWS * size, BAND_ROWS * size]];
+    let byte_strides = [
+        [x.stride * size, 0, x.width * size],
+        [0, band, band],
+        [y.stride * size, BAND_ROWS * size, BAND_ROWS * size],
+    ];
     for [m, bands, _] in tiles(&recipe.capabilities, [x.rows, packed.band_count(), 2], 2, &byte_strides) {
         let (words, n) = packed.bands(&bands);
         let ([scales, bias], piece) = (rows_of(per_column, &n), [m.clone(), n.clone(), 0..x.width]);

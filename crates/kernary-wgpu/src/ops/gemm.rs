@@ -114,8 +114,11 @@ fn few_rows(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     pieces(p, recipe).iter().try_for_each(|piece @ [m, n, _]| {
         let dispatch = match transposed {
             Some(b) => over_dots(&[epilogue, wgsl!("ops/gemm_dots")], piece, 8).quads("b", b.rows(n)),
-            None => for_row_runs(sums::over_strips(&[PRODUCT, epilogue, wgsl!("ops/gemm_columns")], n.len()), piece)
-                .quads("b", Matrix::of(p, B)?.columns(n)),
+            None => for_row_runs(
+                sums::over_strips(&[PRODUCT, epilogue, wgsl!("ops/gemm_columns")], n.len()),
+                piece,
+            )
+            .quads("b", Matrix::of(p, B)?.columns(n)),
         };
         recipe.push(with_result(dispatch.quads("a", a.rows(m)), p, piece)?)
     })

@@ -31,13 +31,20 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     ]
 }
 
-fn choose(p: &Problem, recipe: &mut Recipe, data: [Option<Slot>; 4], [groups, eps]: [Slot; 2]) -> Result<(), Refusal> {
+fn choose(
+    p: &Problem,
+    recipe: &mut Recipe,
+    data: [Option<Slot>; 4],
+    [groups, eps]: [Slot; 2],
+) -> Result<(), Refusal> {
     let present: Vec<_> = data.into_iter().flatten().collect();
     p.require_contiguous(&present)?;
     let (layout, groups) = (p.layout(present[0]), p.integer(groups) as usize);
     let (channels, pixels) = (layout.shape()[1], layout.shape()[2..].iter().product::<usize>());
-    let (samples, group_channels) = (if layout.is_empty() { 0 } else { layout.shape()[0] }, channels / groups);
-    let in_rows_of = |count, width| data.map(|slot| slot.map(|slot| Matrix::shaped(p, slot, [count, width], width)));
+    let (samples, group_channels) =
+        (if layout.is_empty() { 0 } else { layout.shape()[0] }, channels / groups);
+    let in_rows_of =
+        |count, width| data.map(|slot| slot.map(|slot| Matrix::shaped(p, slot, [count, width], width)));
     let by_channel = in_rows_of(samples * channels, pixels);
 
     let sums = Matrix::each_named(p, ["dweight", "dbias"])?;

@@ -45,8 +45,17 @@ impl<const N: usize> Lists<N> {
             for (part, is_aligned) in [(0..whole, true), (whole..len, false)] {
                 for start in part.clone().step_by(longest) {
                     let len = longest.min(part.end - start);
-                    let segment = Segment { tensor, start, len, first_chunk: next_chunk, workgroups: len.div_ceil(CHUNK) };
-                    by_kind.entry((operands.map(|o| o.map(|o| o.layout.dtype())), is_aligned)).or_default().push(segment);
+                    let segment = Segment {
+                        tensor,
+                        start,
+                        len,
+                        first_chunk: next_chunk,
+                        workgroups: len.div_ceil(CHUNK),
+                    };
+                    by_kind
+                        .entry((operands.map(|o| o.map(|o| o.layout.dtype())), is_aligned))
+                        .or_default()
+                        .push(segment);
                     next_chunk += segment.workgroups;
                 }
             }
@@ -55,7 +64,8 @@ impl<const N: usize> Lists<N> {
         let family = |((dtypes, is_aligned), segments): (([Option<DType>; N], bool), _)| {
             // The shape stands for every segment's.
             let shape = [1, if is_aligned { 4 } else { 1 }];
-            let list = |i: usize| Some(Matrix::new(Home::List(slots[i]?), MAX_ALIGNMENT, dtypes[i]?, shape, 0));
+            let list =
+                |i: usize| Some(Matrix::new(Home::List(slots[i]?), MAX_ALIGNMENT, dtypes[i]?, shape, 0));
             Family { lists: std::array::from_fn(list), segments }
         };
         Ok(Self { families: by_kind.into_iter().map(family).collect(), chunks })

@@ -5,15 +5,14 @@ use kernary_core::ops::Casting;
 use kernary_core::{DType, Refusal};
 
 use super::sums;
-use crate::dispatch::{Dispatch, THREADS, team_for};
+use crate::dispatch::{Dispatch, THREADS, quads_each, team_for};
 use crate::matrix::{Matrix, rows_of};
 use crate::recipe::{Gpu, Recipe};
 use crate::shader::{File, wgsl};
 use crate::tiles::row_runs;
 
-/// Quads that a thread holds: what leaves registers for many threads, and what fits at all.
+/// Quads for a thread to hold, which leaves registers for many threads. Twice as many still fit.
 const HELD: usize = 4;
-const MAX_HELD: usize = 8;
 const MAX_TEAM: usize = 512;
 /// The most that the teams' parts of dweight take. It makes 768 workgroups, a few waves of a large GPU.
 const PARTS_BYTES: usize = 12 << 20;
@@ -29,7 +28,12 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![
         kernel!(gpu, rms_norm, forward, [X, Y, WEIGHT, EPS, OFFSET, CASTING]),
         kernel!(gpu, layer_norm, forward, [X, Y, WEIGHT, BIAS, EPS]),
-        kernel!(gpu, add_rms_norm, forward, [X, RESIDUAL, SUM, Y, WEIGHT, BRANCH_SCALE, EPS, OFFSET, CASTING]),
+        kernel!(
+            gpu,
+            add_rms_norm,
+            forward,
+            [X, RESIDUAL, SUM, Y, WEIGHT, BRANCH_SCALE, EPS, OFFSET, CASTING]
+        ),
         kernel!(gpu, add_layer_norm, forward, [X, RESIDUAL, SUM, Y, WEIGHT, BRANCH_SCALE, BIAS, EPS]),
         kernel!(gpu, rms_norm_backward, backward, [X, DY, DX, WEIGHT, DWEIGHT, EPS, OFFSET, CASTING]),
         kernel!(gpu, layer_norm_backward, backward, [X, DY, DX, WEIGHT, DWEIGHT, DBIAS, EPS]),
@@ -57,11 +61,12 @@ struct Teams {
 }
 
 impl Teams {
-    fn new(recipe: &Recipe, width: usize) -> Self {
-        let quads = width.div_ceil(4);
-        let size = team_for(quads, HELD, if recipe.capabilities.threads >= MAX_TEAM { MAX_TEAM } else { THREADS });
-        let fits = quads <= size * MAX_HELD;
-        Self { size, held: if fits { quads.div_ceil(size).max(1) } else { HELD }, fits }
+    fn new(recipe: &Recipe, x: Matrix) -> Self {
+        let (quads, wanted) = (x.width.div_ceil(4), quads_each([x.rows, x.width], HELD));
+        let size =
+            team_for(quads, wanted, if recipe.capabilities.threads >= MAX_TEAM { MAX_TEAM } else { THREADS });
+        let fits = quads <= size * 2 * wanted;
+        Self { size, held: if fits { quads.div_ceil(size).max(1) } else { wanted }, fits }
     }
 
     fn in_workgroup(self) -> usize {
@@ -71,7 +76,8 @@ impl Teams {
     /// What both passes share. The norms name their slots alike.
     fn dispatch(self, p: &Problem, kernel: File, count: usize, dtype: DType) -> Result<Dispatch, Refusal> {
         let slot = |name| p.op().slot(name);
-        let (weight, casting) = (Matrix::named(p, "weight")?, slot("casting").map(|slot| Casting::of(p, slot)));
+        let (weight, casting) =
+            (Matrix::named(p, "weight")?, slot("casting").map(|slot| Casting::of(p, slot)));
         Ok(Dispatch::in_teams(&[wgsl!("ops/norm_row"), kernel], count, self.size)
             .number("HELD", self.held)
             .flag("FITS", self.fits)
@@ -89,7 +95,7 @@ fn forward(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     const OPERANDS: [&str; 4] = ["x", "y", "residual", "sum"];
     let matrices = Matrix::each_named(p, OPERANDS)?;
     let Some(x) = matrices[0].filter(|x| !x.is_empty()) else { return Ok(()) };
-    let teams = Teams::new(recipe, x.width);
+    let teams = Teams::new(recipe, x);
     for run in row_runs(&recipe.capabilities, &matrices) {
         let dispatch = teams.dispatch(p, wgsl!("ops/norm"), run.len(), x.dtype)?;
         let dispatch = dispatch.each_by_quads(OPERANDS, rows_of(matrices, &run));
@@ -101,9 +107,12 @@ fn forward(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
 fn backward(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     const OPERANDS: [&str; 5] = ["x", "dx", "dy", "dsum", "dbranch"];
     let has_residual = p.op().slot("dresidual").is_some();
-    let matrices = Matrix::each_named(p, if has_residual { ["sum", "dresidual", "dy", "dsum", "dx"] } else { OPERANDS })?;
+    let matrices = Matrix::each_named(
+        p,
+        if has_residual { ["sum", "dresidual", "dy", "dsum", "dx"] } else { OPERANDS },
+    )?;
     let Some(x) = matrices[0].filter(|x| x.width > 0) else { return Ok(()) };
-    let (teams, sums) = (Teams::new(recipe, x.width), Matrix::each_named(p, ["dweight", "dbias"])?);
+    let (teams, sums) = (Teams::new(recipe, x), Matrix::each_named(p, ["dweight", "dbias"])?);
     let runs = row_runs(&recipe.capabilities, &matrices);
 
     let most = match sums {

@@ -42,7 +42,8 @@ impl<'a> Step<'a> {
     fn begin(p: &'a Problem, recipe: &mut Recipe, correction: BiasCorrection) -> Result<Self, Refusal> {
         let lists = Lists::new(p, &recipe.capabilities, LISTS.map(|name| p.op().slot(name)))?;
         let step = Self { p, lists, coefficients: recipe.scratch(1, 6) };
-        let mut begin = Dispatch { threads: 1, ..Dispatch::new(&[COEFFICIENTS, wgsl!("ops/optimizer_begin")], 1) };
+        let mut begin =
+            Dispatch { threads: 1, ..Dispatch::new(&[COEFFICIENTS, wgsl!("ops/optimizer_begin")], 1) };
         for name in ["grad_norm", "lr_factor", "loss_scale_factor"] {
             begin = begin.elements(name, Matrix::column(p, p.op().slot(name))?);
         }
@@ -106,13 +107,20 @@ fn choose_lamb(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     use lamb::*;
     let step = Step::begin(p, recipe, BiasCorrection::of(p, BIAS_CORRECTION))?;
     let squares = recipe.scratch(step.lists.chunk_count(), 2);
-    let ratios = Matrix::column(p, TRUST_RATIOS)?.unwrap_or_else(|| recipe.scratch(step.lists.chunks.len(), 1));
+    let ratios =
+        Matrix::column(p, TRUST_RATIOS)?.unwrap_or_else(|| recipe.scratch(step.lists.chunks.len(), 1));
     for family in &step.lists.families {
         let moments = step.pass(wgsl!("ops/lamb_moments"), family, &["copies"]);
         recipe.push(moments.team(THREADS).elements("squares", squares))?;
     }
     let tensors: Vec<_> = (step.lists.chunks.iter().enumerate())
-        .map(|(tensor, chunks)| Segment { tensor, start: 0, len: chunks.len(), first_chunk: chunks.start, workgroups: 1 })
+        .map(|(tensor, chunks)| Segment {
+            tensor,
+            start: 0,
+            len: chunks.len(),
+            first_chunk: chunks.start,
+            workgroups: 1,
+        })
         .collect();
     recipe.push(
         Dispatch::over_segments(&[COEFFICIENTS, wgsl!("ops/lamb_ratios")], &tensors, CHUNK)

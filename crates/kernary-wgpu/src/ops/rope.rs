@@ -25,7 +25,9 @@ fn outer_strides(p: &Problem, slot: Slot) -> Result<[usize; 3], Refusal> {
     let stride = |dim: usize| if layout.shape()[dim] == 1 { 0 } else { layout.strides()[dim] };
     let last = layout.shape().len() - 1;
     if layout.shape()[last] > 1 && stride(last) != 1 {
-        return Err(Refusal::new(format!("needs the last dimension of {slot} to be dense, got {layout}; copy it first")));
+        return Err(Refusal::new(format!(
+            "needs the last dimension of {slot} to be dense, got {layout}; copy it first"
+        )));
     }
     Ok(if last == 3 { [stride(0), stride(1), stride(2)] } else { [stride(0), 0, stride(1)] })
 }
@@ -38,7 +40,8 @@ fn turn(p: &Problem, recipe: &mut Recipe, [input, output]: [Slot; 2]) -> Result<
     if input != output {
         let mut passed = copy::axes(p, [input, output]);
         passed[3].size -= 2 * pairs;
-        let [from, to] = [input, output].map(|slot| copy::element(p, slot).advance(2 * pairs * p.layout(slot).strides()[3]));
+        let [from, to] = [input, output]
+            .map(|slot| copy::element(p, slot).advance(2 * pairs * p.layout(slot).strides()[3]));
         copy::push(recipe, Some(from), to, passed, None)?;
     }
     if pairs == 0 {
@@ -66,7 +69,8 @@ fn turn(p: &Problem, recipe: &mut Recipe, [input, output]: [Slot; 2]) -> Result<
             let (matrix, strides) = operands[index];
             Some(moves().fold(matrix, |matrix, (range, dim)| matrix.moving(range, strides[dim])))
         });
-        let (stride, heads) = (|index: usize, dim: usize| operands[index].1[dim], ranges.iter().map(|r| r.len()).product());
+        let (stride, heads) =
+            (|index: usize, dim: usize| operands[index].1[dim], ranges.iter().map(|r| r.len()).product());
         let axes = moves().map(|(range, dim)| [range.len(), stride(0, dim), stride(1, dim), 0]).collect();
         let direction = if p.has(BACKWARD) { -1.0 } else { 1.0 };
         recipe.push(
@@ -76,7 +80,10 @@ fn turn(p: &Problem, recipe: &mut Recipe, [input, output]: [Slot; 2]) -> Result<
                 .count("heads", heads)
                 .float("direction", move |_| direction)
                 .param("axes", Param::Table(axes))
-                .param("table_strides", Param::Table(order.map(|dim| [stride(2, dim), stride(3, dim), 0, 0]).into())),
+                .param(
+                    "table_strides",
+                    Param::Table(order.map(|dim| [stride(2, dim), stride(3, dim), 0, 0]).into()),
+                ),
         )?;
     }
     Ok(())

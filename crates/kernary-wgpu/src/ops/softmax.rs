@@ -4,7 +4,7 @@ use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::{softmax as forward, softmax_backward as backward};
 
-use crate::dispatch::{Dispatch, THREADS, team_for};
+use crate::dispatch::{Dispatch, THREADS, quads_each, team_for};
 use crate::matrix::{Matrix, rows_of};
 use crate::recipe::{Gpu, Recipe};
 use crate::shader::{File, wgsl};
@@ -31,8 +31,9 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
 
 /// For `exponentials.wgsl`.
 pub(super) fn over_rows(files: &[File], rows: usize, width: usize) -> Dispatch {
-    let team = team_for(width.div_ceil(4), 2 * TURNS, THREADS);
-    Dispatch::in_teams(&[&[wgsl!("ops/exponentials")], files].concat(), rows, team).number("TURNS", TURNS)
+    let turns = quads_each([rows, width], TURNS);
+    let team = team_for(width.div_ceil(4), 2 * turns, THREADS);
+    Dispatch::in_teams(&[&[wgsl!("ops/exponentials")], files].concat(), rows, team).number("TURNS", turns)
 }
 
 fn choose<const N: usize>(

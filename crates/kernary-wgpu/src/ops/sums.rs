@@ -24,7 +24,11 @@ pub(super) fn parts_for(recipe: &mut Recipe, sums: Option<Matrix>, rows: usize) 
 }
 
 /// Adds up the rows of `parts`, which came from [`parts_for`].
-pub(super) fn push_columns(recipe: &mut Recipe, parts: Option<Matrix>, sums: Option<Matrix>) -> Result<(), Refusal> {
+pub(super) fn push_columns(
+    recipe: &mut Recipe,
+    parts: Option<Matrix>,
+    sums: Option<Matrix>,
+) -> Result<(), Refusal> {
     let (Some(mut parts), Some(sums)) = (parts, sums) else { return Ok(()) };
     let dispatch = |parts: Matrix, sums: Matrix| {
         over_strips(&[wgsl!("ops/sum_columns")], sums.width).quads("parts", parts).quads("sums", sums)
@@ -33,7 +37,10 @@ pub(super) fn push_columns(recipe: &mut Recipe, parts: Option<Matrix>, sums: Opt
     let joined = (parts.rows / MAX_ROWS).next_power_of_two().min(1 << parts.rows.trailing_zeros().min(6));
     if parts.rows > MAX_ROWS && joined > 1 {
         let (width, shorter) = (joined * parts.stride, recipe.scratch(joined, parts.stride));
-        recipe.push(dispatch(Matrix { rows: parts.rows / joined, width, stride: width, ..parts }, shorter.joined()))?;
+        recipe.push(dispatch(
+            Matrix { rows: parts.rows / joined, width, stride: width, ..parts },
+            shorter.joined(),
+        ))?;
         parts = Matrix { width: parts.width, ..shorter };
     }
     recipe.push(dispatch(parts, sums))

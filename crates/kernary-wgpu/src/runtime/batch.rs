@@ -47,7 +47,8 @@ impl Batch {
         let usage = BufferUsages::UNIFORM | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let buffer = context.buffer(STAGED_BYTES + MAX_PARAMS_BYTES, usage)?;
         let size = wgpu::BufferSize::new(MAX_PARAMS_BYTES as u64);
-        let resource = wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer: &buffer, offset: 0, size });
+        let resource =
+            wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer: &buffer, offset: 0, size });
         let entries = &[wgpu::BindGroupEntry { binding: 0, resource }];
         let request = wgpu::BindGroupDescriptor { label: None, layout: &pipelines.params_layout, entries };
         let params = context.checked("create_bind_group", || context.device.create_bind_group(&request))?;
@@ -92,8 +93,10 @@ impl Batch {
             runtime.context.checked("write_buffer", || queue.write_buffer(&to, offset, bytes))?;
             return runtime.context.vital("submit", || _ = queue.submit([]));
         }
-        let (start, from, len) = (self.stage(runtime, bytes)? as u64, self.buffer.clone(), bytes.len() as u64);
-        let copy = move |encoder: &mut CommandEncoder| encoder.copy_buffer_to_buffer(&from, start, &to, offset, len);
+        let (start, from, len) =
+            (self.stage(runtime, bytes)? as u64, self.buffer.clone(), bytes.len() as u64);
+        let copy =
+            move |encoder: &mut CommandEncoder| encoder.copy_buffer_to_buffer(&from, start, &to, offset, len);
         self.commands.push(Command::Other(Box::new(copy)));
         Ok(())
     }
@@ -137,8 +140,9 @@ impl Batch {
         for command in self.commands.drain(..) {
             match command {
                 Command::Dispatch { job, params_offset } => {
-                    let pass =
-                        open.get_or_insert_with(|| encoder.begin_compute_pass(&Default::default()).forget_lifetime());
+                    let pass = open.get_or_insert_with(|| {
+                        encoder.begin_compute_pass(&Default::default()).forget_lifetime()
+                    });
                     pass.set_pipeline(&job.pipeline.raw);
                     pass.set_bind_group(0, &job.storage, &[]);
                     pass.set_bind_group(1, &self.params, &[params_offset]);

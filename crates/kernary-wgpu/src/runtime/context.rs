@@ -25,14 +25,17 @@ pub(crate) struct Context {
 /// wgpu's own message is a heading; its causes hold the facts.
 fn describe(error: &wgpu::Error) -> String {
     match error {
-        wgpu::Error::OutOfMemory { .. } => error.source().map_or(error.to_string(), |cause| format!("{error}: {cause}")),
+        wgpu::Error::OutOfMemory { .. } => {
+            error.source().map_or(error.to_string(), |cause| format!("{error}: {cause}"))
+        }
         _ => error.to_string(),
     }
 }
 
 impl Context {
     pub fn open(name: &str, adapter: &wgpu::Adapter, baseline: Option<Limits>) -> Result<Self> {
-        let mut wanted = Features::SHADER_F16 | Features::TIMESTAMP_QUERY | Features::TIMESTAMP_QUERY_INSIDE_ENCODERS;
+        let mut wanted =
+            Features::SHADER_F16 | Features::TIMESTAMP_QUERY | Features::TIMESTAMP_QUERY_INSIDE_ENCODERS;
         wanted.set(Features::SUBGROUP, adapter.get_info().subgroup_min_size >= 4);
         let (features, limits) = match baseline {
             Some(limits) => (Features::empty(), limits),
@@ -40,8 +43,9 @@ impl Context {
         };
         if limits.max_compute_workgroup_storage_size < WORKGROUP_STORAGE_BYTES {
             let found = limits.max_compute_workgroup_storage_size;
-            let reason =
-                format!("its max_compute_workgroup_storage_size is {found}, but must be {WORKGROUP_STORAGE_BYTES}");
+            let reason = format!(
+                "its max_compute_workgroup_storage_size is {found}, but must be {WORKGROUP_STORAGE_BYTES}"
+            );
             return Err(Error::unavailable(name, reason));
         }
         let capabilities = Capabilities::new(&limits, features);
@@ -68,7 +72,9 @@ impl Context {
     }
 
     pub fn require_alive(&self) -> Result<()> {
-        self.broken.get().map_or(Ok(()), |reason| Err(Error::driver("wgpu", format!("{}: {reason}", self.name))))
+        self.broken
+            .get()
+            .map_or(Ok(()), |reason| Err(Error::driver("wgpu", format!("{}: {reason}", self.name))))
     }
 
     /// Runs `work` and returns the first error that wgpu raises in it.
@@ -94,7 +100,8 @@ impl Context {
     }
 
     pub fn buffer(&self, bytes: usize, usage: BufferUsages) -> Result<Buffer> {
-        let request = wgpu::BufferDescriptor { label: None, size: bytes as u64, usage, mapped_at_creation: false };
+        let request =
+            wgpu::BufferDescriptor { label: None, size: bytes as u64, usage, mapped_at_creation: false };
         let result = self.catching(|| self.device.create_buffer(&request)).map_err(|error| match error {
             wgpu::Error::OutOfMemory { .. } => Error::out_of_memory(&self.name, bytes),
             _ => Error::driver("create_buffer", describe(&error)),
@@ -104,7 +111,8 @@ impl Context {
 
     /// `wgpu::Device::poll` panics on a lost device, and the layer under it does not.
     fn poll(&self, how: wgpu::wgt::PollType<u64>) -> Result<()> {
-        let device = self.device.as_core().ok_or_else(|| Error::driver("poll", "the device is not a native one"))?;
+        let device =
+            self.device.as_core().ok_or_else(|| Error::driver("poll", "the device is not a native one"))?;
         let result = device.poll(how).map(drop).map_err(|error| Error::driver("poll", error.to_string()));
         self.require_alive().and(result)
     }
@@ -132,7 +140,9 @@ impl Download {
     /// Call it once the copy into `buffer` is submitted.
     pub fn start(context: &Context, buffer: Buffer) -> Result<Self> {
         let (sender, mapped) = channel();
-        context.checked("map_async", || buffer.map_async(wgpu::MapMode::Read, .., move |result| _ = sender.send(result)))?;
+        context.checked("map_async", || {
+            buffer.map_async(wgpu::MapMode::Read, .., move |result| _ = sender.send(result))
+        })?;
         Ok(Self { buffer, mapped })
     }
 

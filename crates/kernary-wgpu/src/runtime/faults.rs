@@ -60,7 +60,9 @@ impl Faults {
 
     /// A report fails only with the device, which the next wait says.
     fn read_arrived(&self, reports: &mut VecDeque<Download>) {
-        let is_done = |report: &Download| !matches!(report.try_read(Duration::ZERO, |bytes| self.note(bytes)), Ok(None));
+        let is_done = |report: &Download| {
+            !matches!(report.try_read(Duration::ZERO, |bytes| self.note(bytes)), Ok(None))
+        };
         while reports.front().is_some_and(is_done) {
             reports.pop_front();
         }

@@ -60,7 +60,10 @@ impl Heap {
     pub fn alloc(&mut self, context: &Context, bytes: usize) -> Result<(u64, bool)> {
         let (size, limit) = (padded(bytes), self.capabilities.buffer_bytes);
         if size > limit {
-            return Err(Error::out_of_memory(format!("{}, whose max_buffer_size is {limit},", context.name), bytes));
+            return Err(Error::out_of_memory(
+                format!("{}, whose max_buffer_size is {limit},", context.name),
+                bytes,
+            ));
         }
         let largest = SHARED_BYTES.end.min(self.capabilities.binding_bytes / GRANULE * GRANULE);
         if size <= largest / 4 {
@@ -117,7 +120,9 @@ impl Heap {
 
     fn buffer(&self, block: usize) -> Result<&Buffer> {
         let found = self.blocks.get(block).and_then(Option::as_ref).map(|block| &block.buffer);
-        found.ok_or_else(|| Error::invalid("wgpu", "a tensor is freed or foreign, but must be this device's own"))
+        found.ok_or_else(|| {
+            Error::invalid("wgpu", "a tensor is freed or foreign, but must be this device's own")
+        })
     }
 
     pub fn locate(&self, mem: Mem) -> Result<(Buffer, u64)> {
@@ -169,8 +174,10 @@ impl<'a> Windows<'a> {
             Ok(wgpu::BindGroupEntry { binding, resource })
         };
         let entries = (0..).zip(windows).map(entry).collect::<Result<Vec<_>>>()?;
-        let request = wgpu::BindGroupDescriptor { label: None, layout: &pipeline.storage_layout, entries: &entries };
-        let group = self.context.checked("create_bind_group", || self.context.device.create_bind_group(&request))?;
+        let request =
+            wgpu::BindGroupDescriptor { label: None, layout: &pipeline.storage_layout, entries: &entries };
+        let group =
+            self.context.checked("create_bind_group", || self.context.device.create_bind_group(&request))?;
         if self.heap.groups.len() >= MAX_CACHED_GROUPS {
             self.heap.groups.clear();
         }

@@ -10,8 +10,8 @@ mod transfers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub(crate) use batch::{Job, MAX_PARAMS_BYTES};
 use batch::Batch;
+pub(crate) use batch::{Job, MAX_PARAMS_BYTES};
 use context::Context;
 use faults::Faults;
 use heap::Heap;

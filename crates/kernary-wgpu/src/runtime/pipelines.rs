@@ -24,7 +24,8 @@ pub(crate) struct Pipelines {
 fn layout(context: &Context, bindings: usize, ty: BufferBindingType) -> Result<BindGroupLayout> {
     let has_dynamic_offset = ty == BufferBindingType::Uniform;
     let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset, min_binding_size: None };
-    let entry = |binding| BindGroupLayoutEntry { binding, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None };
+    let entry =
+        |binding| BindGroupLayoutEntry { binding, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None };
     let entries: Vec<_> = (0..bindings as u32).map(entry).collect();
     let request = wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries };
     context.checked("create_bind_group_layout", || context.device.create_bind_group_layout(&request))
@@ -32,7 +33,10 @@ fn layout(context: &Context, bindings: usize, ty: BufferBindingType) -> Result<B
 
 impl Pipelines {
     pub(super) fn new(context: &Context) -> Result<Self> {
-        Ok(Self { params_layout: layout(context, 1, BufferBindingType::Uniform)?, by_source: Mutex::default() })
+        Ok(Self {
+            params_layout: layout(context, 1, BufferBindingType::Uniform)?,
+            by_source: Mutex::default(),
+        })
     }
 
     pub fn get(&self, context: &Context, name: &str, source: &str, bindings: usize) -> Result<Arc<Pipeline>> {
@@ -60,7 +64,8 @@ impl Pipelines {
         let label = Some(name);
         let shader = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
         // The counter that wgpu would add to each loop keeps drivers from unrolling it.
-        let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
+        let checks =
+            wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
         // SAFETY: the source is this crate's own, and each loop in it counts up to a size below 2³¹.
         let module = unsafe { device.create_shader_module_trusted(shader, checks) };
         let layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {

@@ -11,13 +11,18 @@ impl Runtime {
     pub fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
         self.synchronize()?;
         let context = &self.context;
-        if !context.device.features().contains(Features::TIMESTAMP_QUERY | Features::TIMESTAMP_QUERY_INSIDE_ENCODERS) {
+        if !context
+            .device
+            .features()
+            .contains(Features::TIMESTAMP_QUERY | Features::TIMESTAMP_QUERY_INSIDE_ENCODERS)
+        {
             let start = Instant::now();
             return work().and_then(|()| self.synchronize()).map(|()| start.elapsed());
         }
         let request = wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count: 2 };
         let stamps = context.checked("create_query_set", || context.device.create_query_set(&request))?;
-        let ticks = context.buffer(size_of::<[u64; 2]>(), BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC)?;
+        let ticks =
+            context.buffer(size_of::<[u64; 2]>(), BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC)?;
 
         let (first, resolved) = (stamps.clone(), ticks.clone());
         lock(&self.batch).rejuvenate();

@@ -48,7 +48,8 @@ impl Runtime {
         for (index, piece) in dst.chunks_mut(PIECE_BYTES).enumerate() {
             let (buffer, offset) = lock(&self.heap).locate(src.advance(index * PIECE_BYTES))?;
             let lead = offset as usize % WORD;
-            let download = self.download(buffer, offset - lead as u64, (lead + piece.len()).next_multiple_of(WORD))?;
+            let download =
+                self.download(buffer, offset - lead as u64, (lead + piece.len()).next_multiple_of(WORD))?;
             download.read(&self.context, |bytes| piece.copy_from_slice(&bytes[lead..][..piece.len()]))?;
         }
         self.synchronize()
@@ -57,7 +58,9 @@ impl Runtime {
     pub(super) fn download(&self, from: wgpu::Buffer, offset: u64, bytes: usize) -> Result<Download> {
         let staging = self.context.buffer(bytes, Download::USAGE)?;
         let (to, mut batch) = (staging.clone(), lock(&self.batch));
-        batch.encode(self, move |encoder| encoder.copy_buffer_to_buffer(&from, offset, &to, 0, bytes as u64))?;
+        batch.encode(self, move |encoder| {
+            encoder.copy_buffer_to_buffer(&from, offset, &to, 0, bytes as u64)
+        })?;
         batch.submit(self)?;
         Download::start(&self.context, staging)
     }

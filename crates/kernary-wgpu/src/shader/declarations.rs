@@ -6,7 +6,8 @@ use crate::launch::{MAX_LISTS, MAX_SEGMENTS};
 
 pub(super) fn of(dispatch: &Dispatch, capabilities: &Capabilities) -> String {
     let mut text = constants(dispatch, capabilities) + &params(dispatch);
-    let views: String = dispatch.tensors.iter().map(|tensor| format!("    {0} = p.{0};\n", tensor.name)).collect();
+    let views: String =
+        dispatch.tensors.iter().map(|tensor| format!("    {0} = p.{0};\n", tensor.name)).collect();
     text += &format!("fn view_tensors() {{\n{views}}}\n");
     if !dispatch.segments.is_empty() {
         text += &segments(dispatch);
@@ -18,17 +19,20 @@ fn constants(dispatch: &Dispatch, capabilities: &Capabilities) -> String {
     let mut numbers = vec![("THREADS", dispatch.threads)];
     numbers.extend(dispatch.team.map(|team| ("TEAM", team)));
     numbers.extend(dispatch.may_fault.then(|| ("FAULT_BINDING", dispatch.binding_count(capabilities) - 1)));
-    let numbers = numbers.iter().chain(&dispatch.numbers).map(|(name, value)| format!("const {name} = {value}u;\n"));
+    let numbers =
+        numbers.iter().chain(&dispatch.numbers).map(|(name, value)| format!("const {name} = {value}u;\n"));
 
     let aligned = [("ALIGNED", dispatch.is_aligned())];
-    let flags = aligned.iter().chain(&dispatch.flags).map(|(name, value)| format!("const {name} = {value};\n"));
+    let flags =
+        aligned.iter().chain(&dispatch.flags).map(|(name, value)| format!("const {name} = {value};\n"));
     let presence = (dispatch.tensors.iter())
         .map(|tensor| format!("const HAS_{} = {};\n", tensor.name.to_uppercase(), tensor.matrix.is_some()));
     numbers.chain(flags).chain(presence).collect()
 }
 
 fn params(dispatch: &Dispatch) -> String {
-    let mut fields: Vec<_> = dispatch.tensors.iter().map(|tensor| format!("{}: Tensor", tensor.name)).collect();
+    let mut fields: Vec<_> =
+        dispatch.tensors.iter().map(|tensor| format!("{}: Tensor", tensor.name)).collect();
     fields.extend(["workgroups: u32".into(), "segment_count: u32".into()]);
     fields.extend(dispatch.params.iter().map(|(name, param)| match param {
         Param::Count(_) => format!("{name}: u32"),
@@ -43,14 +47,21 @@ fn params(dispatch: &Dispatch) -> String {
 }
 
 fn segments(dispatch: &Dispatch) -> String {
-    let head = ["first_workgroup", "tensor", "start", "len", "first_chunk"].map(|name| format!("{name}: u32"));
+    let head =
+        ["first_workgroup", "tensor", "start", "len", "first_chunk"].map(|name| format!("{name}: u32"));
     let starts = (0..MAX_LISTS).map(|list| format!("start{list}: u32"));
     let views: String = (dispatch.listed().enumerate())
-        .map(|(list, (tensor, _))| format!("    {} = Tensor(segment.start{list}, 0u, 1u, segment.len);\n", tensor.name))
+        .map(|(list, (tensor, _))| {
+            format!("    {} = Tensor(segment.start{list}, 0u, 1u, segment.len);\n", tensor.name)
+        })
         .collect();
-    structure("Segment", head.into_iter().chain(starts)) + &format!("fn view_segment(segment: Segment) {{\n{views}}}\n")
+    structure("Segment", head.into_iter().chain(starts))
+        + &format!("fn view_segment(segment: Segment) {{\n{views}}}\n")
 }
 
 fn structure(name: &str, fields: impl IntoIterator<Item = String>) -> String {
-    format!("struct {name} {{\n{}}}\n", fields.into_iter().map(|field| format!("    {field},\n")).collect::<String>())
+    format!(
+        "struct {name} {{\n{}}}\n",
+        fields.into_iter().map(|field| format!("    {field},\n")).collect::<String>()
+    )
 }

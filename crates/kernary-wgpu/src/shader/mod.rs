@@ -21,7 +21,14 @@ macro_rules! wgsl {
     ($name:literal) => {
         $crate::shader::File {
             name: concat!($name, ".wgsl"),
-            text: include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/", env!("KERNELS"), "/", $name, ".wgsl")),
+            text: include_str!(concat!(
+                env!("CARGO_MANIFEST_DIR"),
+                "/",
+                env!("KERNELS"),
+                "/",
+                $name,
+                ".wgsl"
+            )),
         }
     };
 }
@@ -65,8 +72,8 @@ pub(crate) fn validate(
     source: &str,
     capabilities: &Capabilities,
 ) -> Result<(naga::Module, valid::ModuleInfo)> {
-    let module =
-        naga::front::wgsl::parse_str(source).map_err(|error| Error::compile(name, error.emit_to_string(source)))?;
+    let module = naga::front::wgsl::parse_str(source)
+        .map_err(|error| Error::compile(name, error.emit_to_string(source)))?;
     let mut offered = valid::Capabilities::empty();
     offered.set(valid::Capabilities::SUBGROUP, capabilities.subgroups);
     let info = valid::Validator::new(valid::ValidationFlags::all(), offered)

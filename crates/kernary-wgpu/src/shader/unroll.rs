@@ -15,7 +15,9 @@ fn write_lines(text: &mut String, mut lines: &[&str], numbers: &[(&str, usize)])
     while let Some((line, rest)) = lines.split_first() {
         let indent = &line[..line.len() - line.trim_start().len()];
         let end = || rest.iter().position(|line| line.strip_prefix(indent) == Some("}"));
-        let Some(((counter, count), end)) = marked_loop(line, numbers).and_then(|found| Some((found, end()?))) else {
+        let Some(((counter, count), end)) =
+            marked_loop(line, numbers).and_then(|found| Some((found, end()?)))
+        else {
             text.extend([line, "\n"]);
             lines = rest;
             continue;
@@ -42,6 +44,9 @@ mod tests {
         let source = "for (var i = 0u; i < N; i++) { // unrolled\r\n  for (var j = 0u; j < 1u; j++) { // unrolled\r\n    \
                       f(i, j);\r\n  }\r\n}\r\ng();\r\n";
         let inner = "  { const j = 0u;\n    f(i, j);\n  }\n}\n";
-        assert_eq!(super::expand(source, &[("N", 2)]), format!("{{ const i = 0u;\n{inner}{{ const i = 1u;\n{inner}g();\n"));
+        assert_eq!(
+            super::expand(source, &[("N", 2)]),
+            format!("{{ const i = 0u;\n{inner}{{ const i = 1u;\n{inner}g();\n")
+        );
     }
 }

@@ -32,7 +32,8 @@ fn transfers_start_and_end_at_any_byte() {
 #[ignore = "needs a Vulkan, Metal or DX12 adapter"]
 fn reused_memory_is_zero_and_earlier_work_on_it_is_not_disturbed() {
     let (device, _) = open(None);
-    let (table, indices) = (device.upload(&[5.0f32; 7], &[1, 7]).unwrap(), device.upload(&[0i32], &[1]).unwrap());
+    let (table, indices) =
+        (device.upload(&[5.0f32; 7], &[1, 7]).unwrap(), device.upload(&[0i32], &[1]).unwrap());
     let mut y = device.zeros(table.layout()).unwrap();
     device.run(Embedding::new(&table, &indices, &mut y)).unwrap();
     drop(table);
@@ -45,7 +46,9 @@ fn reused_memory_is_zero_and_earlier_work_on_it_is_not_disturbed() {
 #[ignore = "needs a Vulkan, Metal or DX12 adapter"]
 fn a_step_over_400_tensors_is_one_submission() {
     let (device, runtime) = open(None);
-    let list = || -> Vec<Tensor> { (0..400).map(|i| device.upload(&vec![1.0f32; 50 + i], &[50 + i]).unwrap()).collect() };
+    let list = || -> Vec<Tensor> {
+        (0..400).map(|i| device.upload(&vec![1.0f32; 50 + i], &[50 + i]).unwrap()).collect()
+    };
     let [mut params, grads, mut m, mut v] = [list(), list(), list(), list()];
     let mut step = device.upload(&[0i64], &[]).unwrap();
     device.synchronize().unwrap();
@@ -60,7 +63,8 @@ fn a_step_over_400_tensors_is_one_submission() {
 #[ignore = "needs a Vulkan, Metal or DX12 adapter"]
 fn a_fault_reaches_a_caller_who_never_waits() {
     let (device, _) = open(None);
-    let (table, indices) = (device.upload(&[5.0f32], &[1, 1]).unwrap(), device.upload(&[-9i64], &[1]).unwrap());
+    let (table, indices) =
+        (device.upload(&[5.0f32], &[1, 1]).unwrap(), device.upload(&[-9i64], &[1]).unwrap());
     device.run(Embedding::new(&table, &indices, &mut device.zeros(table.layout()).unwrap())).unwrap();
     let polls = (0..10_000).map(|_| std::thread::sleep(std::time::Duration::from_millis(1)));
     let error = polls.map(|()| device.check_faults()).find_map(Result::err).expect("the fault arrives");

@@ -26,7 +26,8 @@ fn a_query_names_the_limit_that_a_call_passes() {
 #[ignore = "needs a Vulkan, Metal or DX12 adapter"]
 fn split_work_conforms() {
     // The lists need half a binding to hold a chunk.
-    for (binding_bytes, filters) in [(4 << 10, &["=bf16["][..]), (36 << 10, &["lamb", "adamw", "grad_norm"])] {
+    for (binding_bytes, filters) in [(4 << 10, &["=bf16["][..]), (36 << 10, &["lamb", "adamw", "grad_norm"])]
+    {
         let (device, _) = open(Some(Limits {
             max_storage_buffer_binding_size: binding_bytes,
             max_compute_workgroups_per_dimension: 24,
@@ -48,7 +49,10 @@ fn split_work_conforms() {
 fn a_tensor_of_640_mb_runs_or_names_the_limit() {
     let layout = Layout::new(DType::F32, &[40_000, 4000]).unwrap();
     let error = open(Some(Limits::defaults())).0.zeros(layout).unwrap_err();
-    assert!(matches!(error, Error::OutOfMemory { .. }) && error.to_string().contains("max_buffer_size"), "{error}");
+    assert!(
+        matches!(error, Error::OutOfMemory { .. }) && error.to_string().contains("max_buffer_size"),
+        "{error}"
+    );
 
     let (device, _) = open(None);
     let (mut x, mut y) = (device.zeros(layout).unwrap(), device.zeros(layout).unwrap());

@@ -27,7 +27,10 @@ fn translate(name: &str, source: &str, capabilities: &Capabilities) -> Result<()
     (hlsl::Writer::new(&mut direct3d, &options, &Default::default()).write(&module, &info, None))
         .map_err(|error| Error::compile(name, format!("HLSL: {error}")))?;
     // A writer leaves out an entry point that it cannot translate.
-    assert!(metal.contains("kernel void main") && direct3d.contains("[numthreads("), "{name} lost its entry point");
+    assert!(
+        metal.contains("kernel void main") && direct3d.contains("[numthreads("),
+        "{name} lost its entry point"
+    );
     Ok(())
 }
 
@@ -41,13 +44,19 @@ fn translate_once(dispatch: &Dispatch, source: &str, capabilities: &Capabilities
 fn every_shader_translates_to_msl_and_hlsl() {
     for features in [Features::empty(), Features::SUBGROUP | Features::SHADER_F16] {
         let capabilities = Capabilities::new(&Limits::defaults(), features);
-        let target = crate::ops::target("webgpu", &Gpu { capabilities, builder: Builder::Offline(translate_once) });
+        let target =
+            crate::ops::target("webgpu", &Gpu { capabilities, builder: Builder::Offline(translate_once) });
         let report = compile(&target, Tier::Quick, "", |_| {}).unwrap();
-        assert!(report.is_success(), "{}", report.failures().map(|failure| format!("{failure}\n")).collect::<String>());
+        assert!(
+            report.is_success(),
+            "{}",
+            report.failures().map(|failure| format!("{failure}\n")).collect::<String>()
+        );
         translate("write_bytes", wgsl!("write_bytes").text, &capabilities).unwrap();
     }
     let files = FILES.lock().unwrap();
-    for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/", env!("KERNELS"), "/ops")).unwrap() {
+    for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/", env!("KERNELS"), "/ops")).unwrap()
+    {
         let name = format!("ops/{}", entry.unwrap().file_name().display());
         assert!(files.contains(&*name), "no case reaches {name}");
     }
