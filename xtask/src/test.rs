@@ -40,6 +40,8 @@ pub fn run(args: &Args) -> Result<()> {
                 _ => {}
             }
         }
+        // The full tier would take an interpreter hours, and many gigabytes.
+        suite.tier = "quick";
         suite.on_stand_ins(&mut list, args.full);
     }
     list.optional(

@@ -1,14 +1,18 @@
 //! The train example's loss curve on a device, against the CPU's.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::process::{Run, root};
+use crate::process::Run;
 use crate::subject::Subject;
 
-const STEPS: &str = "20";
-/// In bits per byte. The loss falls by about 3 in these steps, and is printed to 0.001.
+/// Emulated devices are slow, so the run is short, and so is the text, all of which each point of the curve reads.
+const STEPS: &str = "6";
+const TEXT: &str = "A kernel reads each row once, keeps it in registers, and writes it back normalized. \
+                    The same call gives the same bits on every run.";
+/// In bits per byte. The loss is printed to 0.001.
 const TOLERANCE: f64 = 0.01;
 
 /// A step or an FP6 format, with the training loss and the held-out one.
@@ -34,7 +38,9 @@ impl Training {
 }
 
 fn curve(example: &Path, subject: &Subject) -> Result<Curve> {
-    let output = subject.command(example, &["--steps", STEPS]).current_dir(root()).read()?;
+    let text = tempfile::NamedTempFile::new()?;
+    fs::write(&text, TEXT)?;
+    let output = subject.command(example, &["--steps", STEPS]).arg(text.path()).read()?;
     print!("{output}");
     parse(&output).context("the example printed no table of losses")
 }
