@@ -9,6 +9,8 @@ use crate::synapse::{self, CardInfo, Synapse, call, clean_up};
 
 /// The variable by which Intel's tools limit a process to some cards, as a list of module ids.
 const VISIBLE_MODULES: &str = "HABANA_VISIBLE_MODULES";
+/// The variable by which a launcher gives each of its processes one module.
+const OWN_MODULE: &str = "HLS_MODULE_ID";
 const PCI_VENDOR: &str = "0x1da3";
 
 struct Held {
@@ -93,17 +95,27 @@ pub(crate) fn modules(synapse: &Synapse) -> Result<Vec<u32>> {
     unsafe { call!(synapse, synDeviceGetModuleIDs(present.as_mut_ptr(), &mut count))? };
     present.truncate(count as usize);
     present.sort_unstable();
-    let Some(list) = std::env::var(VISIBLE_MODULES).ok().filter(|list| !list.is_empty()) else {
-        return if present.is_empty() {
-            Err(unavailable("Synapse names no card".into()))
-        } else {
-            Ok(present)
-        };
-    };
-    let module = |word: &str| word.trim().parse().ok().filter(|module| present.contains(module));
-    list.split(',').map(module).collect::<Option<_>>().ok_or_else(|| {
-        unavailable(format!("{VISIBLE_MODULES} is {list:?}, but must list modules among {present:?}"))
-    })
+    if present.is_empty() {
+        return Err(unavailable("Synapse names no card".into()));
+    }
+    let visible = chosen(VISIBLE_MODULES, present, usize::MAX, "list modules").map_err(unavailable)?;
+    chosen(OWN_MODULE, visible, 1, "name one module").map_err(unavailable)
+}
+
+/// Those of `modules` that `variable` lists, in its order, or all if it is unset. `rule` words the limit of `most`.
+fn chosen(variable: &str, modules: Vec<u32>, most: usize, rule: &str) -> Result<Vec<u32>, String> {
+    let Some(list) = std::env::var_os(variable).filter(|list| !list.is_empty()) else { return Ok(modules) };
+    let mut listed = Vec::new();
+    for word in list.to_string_lossy().split(',') {
+        match word.trim().parse() {
+            Ok(module) if listed.contains(&module) => {
+                return Err(format!("{variable} is {list:?}, but must not repeat module {module}"));
+            }
+            Ok(module) if modules.contains(&module) && listed.len() < most => listed.push(module),
+            _ => return Err(format!("{variable} is {list:?}, but must {rule} among {modules:?}")),
+        }
+    }
+    Ok(listed)
 }
 
 /// Linux lists a card even if it has no driver.

@@ -41,6 +41,8 @@ fn an_unusable_installation_says_what_is_wrong() {
         ("GC_KERNEL_PATH", "", "GC_KERNEL_PATH is unset"),
         ("SYNAPSE_STAND_IN_CARDS", "0", "finds no card"),
         ("HABANA_VISIBLE_MODULES", "0,7", "\"0,7\", but must list modules among [0]"),
+        ("HABANA_VISIBLE_MODULES", "0,0", "\"0,0\", but must not repeat module 0"),
+        ("HLS_MODULE_ID", "7", "\"7\", but must name one module among [0]"),
         ("SYNAPSE_STAND_IN_FAIL", "synDriverGetVersion:1:26", "synDriverGetVersion failed"),
         ("SYNAPSE_STAND_IN_FAIL", "synInitialize:1:26", "synInitialize failed"),
     ] {
@@ -69,6 +71,44 @@ fn a_process_holds_one_card_at_a_time() {
         assert_eq!(support::count("synDeviceAcquireByModuleId"), 2);
         assert_clean();
     });
+}
+
+#[test]
+fn intels_variables_choose_the_modules() {
+    for (visible, own, expected) in [
+        ("", "", Ok(&[0, 1, 2, 3][..])),
+        ("3,1", "", Ok(&[3, 1])),
+        ("", "2", Ok(&[2])),
+        ("3,1", "1", Ok(&[1])),
+        ("3,1", "2", Err("must name one module among [3, 1]")),
+        ("", "1,2", Err("must name one module")),
+    ] {
+        let cards = support::gaudi2().with("SYNAPSE_STAND_IN_CARDS", "4");
+        cards.with("HABANA_VISIBLE_MODULES", visible).with("HLS_MODULE_ID", own).run(|| match expected {
+            Err(cause) => assert!(device_count().unwrap_err().to_string().contains(cause)),
+            Ok(modules) => {
+                assert_eq!(device_count().unwrap(), modules.len());
+                for (ordinal, module) in modules.iter().enumerate() {
+                    support::fail("synDeviceAcquireByModuleId", 1, FAIL);
+                    let said = open(ordinal).unwrap_err().to_string();
+                    assert!(said.ends_with(&format!("may hold module {module}")), "{said}");
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn an_error_carries_what_synapse_says_of_it() {
+    let brief = "the stand-in's status 26 (Synapse status 26)";
+    for (version, message) in [("1.19.0", ""), ("1.21.0", ": an injected failure")] {
+        support::gaudi2().with("SYNAPSE_STAND_IN_VERSION", version).run(|| {
+            let device = open(0).unwrap();
+            support::fail("synStreamSynchronize", 1, FAIL);
+            let said = device.synchronize().unwrap_err().to_string();
+            assert!(said.ends_with(&format!("{brief}{message}")), "{said}");
+        });
+    }
 }
 
 #[test]
@@ -214,23 +254,17 @@ fn a_missing_wait_shows() {
 
 #[test]
 fn a_rejected_graph_leaves_the_device_usable_and_the_elementary_one_serves() {
-    // 1.19 has no last error message.
-    for version in ["1.19.0", "1.21.0"] {
-        let card = support::gaudi2().with("SYNAPSE_STAND_IN_VERSION", version);
-        card.with("SYNAPSE_STAND_IN_WITHOUT", "softmax_fwd").run(|| {
-            let device = open(0).unwrap();
-            let [x, mut y] = [(); 2].map(|()| zeros(&device, &[2]).unwrap());
-            let error = device.run(Softmax::new(&x, &mut y)).unwrap_err();
-            assert!(
-                matches!(error, Error::Compile { .. }) && error.to_string().contains("softmax_fwd_f32"),
-                "{error}"
-            );
-            device
-                .run(kernary_core::Call::from(Softmax::new(&x, &mut y)).using("softmax/elementary"))
-                .unwrap();
-            assert_eq!(device.download::<f32>(&y).unwrap(), [0.5; 2]);
-        });
-    }
+    support::gaudi2().with("SYNAPSE_STAND_IN_WITHOUT", "softmax_fwd").run(|| {
+        let device = open(0).unwrap();
+        let [x, mut y] = [(); 2].map(|()| zeros(&device, &[2]).unwrap());
+        let error = device.run(Softmax::new(&x, &mut y)).unwrap_err();
+        assert!(
+            matches!(error, Error::Compile { .. }) && error.to_string().contains("softmax_fwd_f32"),
+            "{error}"
+        );
+        device.run(kernary_core::Call::from(Softmax::new(&x, &mut y)).using("softmax/elementary")).unwrap();
+        assert_eq!(device.download::<f32>(&y).unwrap(), [0.5; 2]);
+    });
 }
 
 #[test]

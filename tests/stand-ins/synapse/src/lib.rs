@@ -15,7 +15,7 @@
 //! | Variable | Meaning | Default |
 //! | --- | --- | --- |
 //! | `SYNAPSE_STAND_IN_TARGET` | `gaudi2` or `gaudi3` | `gaudi2` |
-//! | `SYNAPSE_STAND_IN_VERSION` | the version that it reports | `1.21.0` |
+//! | `SYNAPSE_STAND_IN_VERSION` | the version that it reports; before 1.21 it keeps no last error | `1.21.0` |
 //! | `SYNAPSE_STAND_IN_CARDS` | how many cards there are | 1 |
 //! | `SYNAPSE_STAND_IN_MEMORY` | bytes on a card | 4 GiB |
 //! | `SYNAPSE_STAND_IN_FP32_LIMITED` | if set, the card has no f32 product | |

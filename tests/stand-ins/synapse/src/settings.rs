@@ -46,6 +46,11 @@ impl Settings {
         Self::read(|name| env::var(name).ok())
     }
 
+    /// The calls for a thread's last error came with 1.21. An export cannot be hidden, so before that they say nothing.
+    pub fn keeps_last_error(&self) -> bool {
+        self.version.split('.').map_while(|part| part.parse::<u32>().ok()).ge([1, 21])
+    }
+
     /// Panics on a malformed value: the test that set it must not pass.
     pub fn read(variable: impl Fn(&str) -> Option<String>) -> Self {
         let own = |name: &str| variable(&format!("SYNAPSE_STAND_IN_{name}"));

@@ -61,6 +61,7 @@ fn call_at_any_time(function: &'static str, body: &dyn Fn(&mut Runtime) -> Resul
         }),
     };
     let status = error.as_ref().map_or(0, |(status, _)| *status);
+    let error = error.filter(|_| runtime.settings.keeps_last_error());
     // A caller's destructors may run after this thread's own.
     _ = LAST_ERROR.try_with(|last| last.replace(error.map(|(status, reason)| (status, c_string(reason)))));
     status
