@@ -205,6 +205,8 @@ fn floats() -> Vec<Probe> {
         unary("rsqrt", |x| x.rsqrt(), |x| x.sqrt().recip()),
         unary("exp", |x| x.exp(), f64::exp),
         unary("expm1", |x| x.expm1(), f64::exp_m1),
+        // Bias corrections need the digits that `exp(x) − 1` would lose.
+        near("expm1_fwd_f32", [vector(F32, &[-1e-6, -1e-3])], |[x]| x.expm1() / x, &[0.9999995, 0.9995002]),
         unary("log", |x| x.log(), f64::ln),
         unary("tanh", |x| x.tanh(), f64::tanh),
         unary("sigmoid", |x| x.sigmoid(), |x| (1.0 + (-x).exp()).recip()),
