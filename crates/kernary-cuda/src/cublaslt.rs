@@ -24,11 +24,6 @@ const PREF_MAX_WORKSPACE_BYTES: c_int = 1;
 const PREF_REDUCTION_SCHEME_MASK: c_int = 3;
 const PREF_MIN_ALIGNMENTS: [c_int; 4] = [5, 6, 7, 8];
 const REDUCTION_IN_COMPUTE_TYPE: u32 = 2;
-const CONFIG_TILE_ID: c_int = 1;
-const TILE_64X8: u32 = 10;
-
-/// How many of cuBLASLt's suggestions are looked at.
-const CANDIDATES: usize = 8;
 
 /// What NVIDIA recommends for Hopper. A product asks for only as much as its algorithm uses.
 const MOST_WORKSPACE_BYTES: usize = 32 << 20;
@@ -38,32 +33,13 @@ type Destroy = unsafe extern "C" fn(Object) -> c_int;
 type SetAttribute = unsafe extern "C" fn(Object, c_int, *const c_void, usize) -> c_int;
 
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct Heuristic {
     algorithm: [u64; 8],
     workspace_bytes: usize,
     state: c_int,
     waves: f32,
     reserved: [c_int; 4],
-}
-
-impl Heuristic {
-    /// On sm_90, compute-sanitizer reports races in shared memory within cuBLASLt 13's kernels for 64×8 tiles.
-    /// No wrong result has been seen from them, but the next suggestion is taken where there is one.
-    fn is_suspect(&self, api: &Api) -> bool {
-        let (mut tile, mut written) = (0, 0);
-        // SAFETY: the algorithm is cuBLASLt's own, and the attribute is one u32.
-        unsafe {
-            (api.cublasLtMatmulAlgoConfigGetAttribute)(
-                &self.algorithm,
-                CONFIG_TILE_ID,
-                &mut tile,
-                size_of::<u32>(),
-                &mut written,
-            )
-        };
-        tile == TILE_64X8
-    }
 }
 
 c_functions!(Api {
@@ -81,7 +57,6 @@ c_functions!(Api {
     fn cublasLtMatmulAlgoGetHeuristic(
         Object, Object, Object, Object, Object, Object, Object, c_int, *mut Heuristic, *mut c_int,
     ) -> c_int;
-    fn cublasLtMatmulAlgoConfigGetAttribute(*const [u64; 8], c_int, *mut u32, usize, *mut usize) -> c_int;
     fn cublasLtMatmul(
         Object, Object, *const f32, u64, Object, u64, Object, *const f32, u64, Object, u64, Object,
         *const [u64; 8], u64, usize, CUstream,
@@ -173,8 +148,8 @@ impl Matmul {
         workspace_limit: usize,
     ) -> Result<Self> {
         let api = api()?;
-        let (mut candidates, mut found) = ([Heuristic::default(); CANDIDATES], 0);
-        // SAFETY: every object is live and goes to functions of its own type; there is room for every result.
+        let (mut heuristic, mut found) = (Heuristic::default(), 0);
+        // SAFETY: every object is live and goes to functions of its own type; there is room for one result.
         unsafe {
             let operation = Owned::new(api.cublasLtMatmulDescDestroy, |out| {
                 (api.cublasLtMatmulDescCreate)(out, COMPUTE_32F, data_type(DType::F32))
@@ -223,15 +198,14 @@ impl Matmul {
                 c,
                 c,
                 preference.raw(),
-                CANDIDATES as c_int,
-                candidates.as_mut_ptr(),
+                1,
+                &mut heuristic,
                 &mut found,
             );
             check("cublasLtMatmulAlgoGetHeuristic", status)?;
-            let candidates = &candidates[..found as usize];
-            let best = candidates.iter().find(|candidate| !candidate.is_suspect(api)).or(candidates.first());
-            let heuristic =
-                *best.ok_or_else(|| Error::driver("cublasLtMatmulAlgoGetHeuristic", "no algorithm fits"))?;
+            if found == 0 {
+                return Err(Error::driver("cublasLtMatmulAlgoGetHeuristic", "no algorithm fits"));
+            }
             Ok(Self { api, operation, layouts, heuristic })
         }
     }
