@@ -7,7 +7,8 @@ fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
 }
 
-fn switch(name: &str) -> bool {
+/// A backend's own switch, which is on unless it is unset or `0`.
+pub fn switch(name: &str) -> bool {
     variable(name).is_some_and(|value| value != "0")
 }
 
@@ -29,9 +30,4 @@ pub fn library_path() -> Vec<PathBuf> {
 /// `KERNARY_ELEMENTARY`, unless it is `0`: a backend that builds graphs leaves its vendor's fused kernels out.
 pub fn elementary() -> bool {
     switch("KERNARY_ELEMENTARY")
-}
-
-/// `KERNARY_WGPU_BASELINE`, unless it is `0`: wgpu devices have WebGPU's default limits and no optional feature.
-pub fn wgpu_baseline() -> bool {
-    switch("KERNARY_WGPU_BASELINE")
 }

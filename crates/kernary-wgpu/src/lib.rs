@@ -36,8 +36,11 @@ pub fn hardware_present() -> bool {
 
 /// Opens a new instance of a device, with its own queue. Adapters are numbered best first.
 pub fn open(index: usize) -> Result<Device> {
-    accelerator::Wgpu::open(index, kernary_core::env::wgpu_baseline().then(wgpu::Limits::defaults))
-        .map(Device::new)
+    accelerator::Wgpu::open(
+        index,
+        kernary_core::env::switch("KERNARY_WGPU_BASELINE").then(wgpu::Limits::defaults),
+    )
+    .map(Device::new)
 }
 
 /// The kernels of one of [`TARGETS`], with no adapter present. Compiling one validates its shaders.
