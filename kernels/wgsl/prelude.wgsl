@@ -3,8 +3,8 @@
 //
 // A loop marked `// unrolled` is written out by the host, so that the arrays it indexes stay in registers.
 //
-// WGSL lets an adapter assume that no infinity or NaN occurs. So wherever one means something (a mask, an
-// overflow, a bad label) it is recognized by its bits and made from its bits.
+// WGSL lets an adapter assume that no infinity or NaN occurs. So a mask, an infinite loss or the mark of a bad
+// label is recognized by its bits and made from its bits.
 
 // Dense rows, in elements from the start of the binding.
 struct Tensor {

@@ -114,10 +114,11 @@ impl Dispatch {
     /// For `grid.wgsl`: a thread for every `turns` quads of a large matrix.
     pub fn over_quads(files: &[File], [rows, width]: [usize; 2], turns: usize) -> Self {
         let (quads_in_row, turns) = (width.div_ceil(4), quads_each([rows, width], turns));
-        let workgroups = rows.saturating_mul(quads_in_row).div_ceil(THREADS * turns);
-        Self::new(&[&[wgsl!("grid")], files].concat(), workgroups)
+        let quads = rows.saturating_mul(quads_in_row);
+        Self::new(&[&[wgsl!("grid")], files].concat(), quads.div_ceil(THREADS * turns))
             .number("TURNS", turns)
             .flag("IS_ONE_ROW", rows == 1)
+            .count("quads", quads)
             .count("quads_in_row", quads_in_row)
     }
 

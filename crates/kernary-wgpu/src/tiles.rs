@@ -17,6 +17,9 @@ pub(crate) fn tiles<const D: usize>(
     cuttable: usize,
     strides: &[[usize; D]],
 ) -> Vec<[Range<usize>; D]> {
+    if sizes[..cuttable].contains(&0) {
+        return Vec::new();
+    }
     let limit = capabilities.span_bytes() - LARGEST_ELEMENT;
     let (mut done, mut pending) = (Vec::new(), vec![sizes.map(|size| 0..size)]);
     while let Some(tile) = pending.pop() {
@@ -53,11 +56,7 @@ pub(crate) fn row_runs(capabilities: &Capabilities, matrices: &[Option<Matrix>])
     // The second dimension is a row's two ends.
     let ends = |matrix: &Matrix| [byte_strides(matrix)[0], matrix.width * matrix.dtype.size()];
     let strides: Vec<_> = present().map(ends).collect();
-    tiles(capabilities, [rows, 2], 1, &strides)
-        .into_iter()
-        .map(|[run, _]| run)
-        .filter(|run| !run.is_empty())
-        .collect()
+    tiles(capabilities, [rows, 2], 1, &strides).into_iter().map(|[run, _]| run).collect()
 }
 
 /// Blocks of matrices of one shape, for work on each element by itself. Dense ones become a single row.

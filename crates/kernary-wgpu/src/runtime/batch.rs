@@ -131,7 +131,7 @@ impl Batch {
         })?;
         self.submissions += 1;
         self.rejuvenate();
-        report.map_or(Ok(()), |report| runtime.faults.expect(context, report))
+        report.map_or(Ok(()), |report| runtime.faults.expect(context, self.submissions, report))
     }
 
     /// Neighbouring dispatches share a pass.

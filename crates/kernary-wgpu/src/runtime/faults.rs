@@ -18,7 +18,8 @@ const RECORD_BYTES: usize = 24;
 pub(super) struct Faults {
     pub mem: Mem,
     record: Buffer,
-    reports: Mutex<VecDeque<Download>>,
+    /// Each with the number of its submission.
+    reports: Mutex<VecDeque<(u64, Download)>>,
     first: Mutex<Option<Fault>>,
 }
 
@@ -44,12 +45,12 @@ impl Faults {
     }
 
     /// Call it once `report` is submitted.
-    pub fn expect(&self, context: &Context, report: Buffer) -> Result<()> {
+    pub fn expect(&self, context: &Context, submission: u64, report: Buffer) -> Result<()> {
         let report = Download::start(context, report)?;
         let mut reports = lock(&self.reports);
         // Otherwise they would pile up under a caller who never waits.
         self.read_arrived(&mut reports);
-        reports.push_back(report);
+        reports.push_back((submission, report));
         Ok(())
     }
 
@@ -59,8 +60,8 @@ impl Faults {
     }
 
     /// A report fails only with the device, which the next wait says.
-    fn read_arrived(&self, reports: &mut VecDeque<Download>) {
-        let is_done = |report: &Download| {
+    fn read_arrived(&self, reports: &mut VecDeque<(u64, Download)>) {
+        let is_done = |(_, report): &(u64, Download)| {
             !matches!(report.try_read(Duration::ZERO, |bytes| self.note(bytes)), Ok(None))
         };
         while reports.front().is_some_and(is_done) {
@@ -68,8 +69,18 @@ impl Faults {
         }
     }
 
-    pub fn await_reports(&self, context: &Context) -> Result<()> {
-        lock(&self.reports).drain(..).try_for_each(|report| report.read(context, |bytes| self.note(bytes)))
+    /// Call it once submission `last` has finished. Another thread's poll may still be delivering its report.
+    pub fn await_reports(&self, context: &Context, last: u64) -> Result<()> {
+        loop {
+            let mut reports = lock(&self.reports);
+            self.read_arrived(&mut reports);
+            if reports.front().is_none_or(|(submission, _)| *submission > last) {
+                return Ok(());
+            }
+            drop(reports);
+            context.glance()?;
+            std::thread::yield_now();
+        }
     }
 
     pub fn take(&self, context: &Context) -> Option<Fault> {

@@ -25,6 +25,12 @@ struct Block {
     shares: Option<RangeAllocator<usize>>,
 }
 
+impl Block {
+    fn is_empty(&self) -> bool {
+        self.shares.as_ref().is_some_and(RangeAllocator::is_empty)
+    }
+}
+
 /// A handle is a block's number, from 1, above the offset in it.
 pub(super) struct Heap {
     capabilities: Capabilities,
@@ -109,11 +115,22 @@ impl Heap {
         if let Some(Block { shares: Some(shares), .. }) = &mut self.blocks[number] {
             shares.free_range(offset..offset + padded(bytes));
             // One empty block stays, so that a loop which allocates and frees makes no buffers.
-            let is_empty = |block: &&Block| block.shares.as_ref().is_some_and(RangeAllocator::is_empty);
-            if !shares.is_empty() || self.shared_blocks().filter(is_empty).count() == 1 {
+            if !shares.is_empty() || self.shared_blocks().filter(|block| block.is_empty()).count() == 1 {
                 return;
             }
         }
+        self.release(number);
+    }
+
+    pub fn release_empty_blocks(&mut self) {
+        for number in 0..self.blocks.len() {
+            if self.blocks[number].as_ref().is_some_and(Block::is_empty) {
+                self.release(number);
+            }
+        }
+    }
+
+    fn release(&mut self, number: usize) {
         self.blocks[number] = None;
         self.groups.retain(|windows, _| windows.iter().all(|window| window.block != number));
     }

@@ -8,6 +8,7 @@ mod pipelines;
 mod timing;
 mod transfers;
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use batch::Batch;
@@ -28,6 +29,8 @@ pub(crate) struct Runtime {
     faults: Faults,
     heap: Mutex<Heap>,
     batch: Mutex<Batch>,
+    /// Bytes since the last wait.
+    uploaded: AtomicUsize,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -41,7 +44,14 @@ impl Runtime {
         let mut heap = Heap::new(context.capabilities);
         let faults = Faults::new(&context, &mut heap)?;
         let batch = Batch::new(&context, &pipelines)?;
-        Ok(Self { context, pipelines, faults, heap: Mutex::new(heap), batch: Mutex::new(batch) })
+        Ok(Self {
+            context,
+            pipelines,
+            faults,
+            heap: Mutex::new(heap),
+            batch: Mutex::new(batch),
+            uploaded: 0.into(),
+        })
     }
 
     /// The handle of zeroed memory.
@@ -50,7 +60,10 @@ impl Runtime {
         let attempt = || lock(&self.heap).alloc(&self.context, bytes);
         let (handle, is_zeroed) = match attempt() {
             // Buffers that are freed but still in use go once the queue is empty.
-            Err(Error::OutOfMemory { .. }) => self.synchronize().and_then(|()| attempt())?,
+            Err(Error::OutOfMemory { .. }) => {
+                lock(&self.heap).release_empty_blocks();
+                self.synchronize().and_then(|()| attempt())?
+            }
             other => other?,
         };
         if !is_zeroed {
@@ -77,9 +90,14 @@ impl Runtime {
     }
 
     pub fn synchronize(&self) -> Result<()> {
-        lock(&self.batch).submit(self)?;
+        self.uploaded.store(0, Ordering::Relaxed);
+        let last = {
+            let mut batch = lock(&self.batch);
+            batch.submit(self)?;
+            batch.submissions
+        };
         self.context.wait()?;
-        self.faults.await_reports(&self.context)
+        self.faults.await_reports(&self.context, last)
     }
 
     #[cfg(test)]

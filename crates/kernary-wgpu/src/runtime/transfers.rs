@@ -1,5 +1,7 @@
 //! Copies between the host and the device, at any byte. wgpu's own are of whole words.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use kernary_core::Result;
 use kernary_core::backend::Mem;
 
@@ -9,6 +11,8 @@ use crate::shader::wgsl;
 
 /// A long copy goes in pieces, which bounds the staging memory.
 const PIECE_BYTES: usize = 64 << 20;
+/// An upload waits for the queue once this much has been staged since the last wait.
+const MAX_UPLOADED_BYTES: usize = 256 << 20;
 const WORD: usize = 4;
 
 impl Runtime {
@@ -17,8 +21,8 @@ impl Runtime {
         let (head, rest) = src.split_at((dst.address().wrapping_neg() as usize % WORD).min(src.len()));
         let (body, tail) = rest.split_at(rest.len() / WORD * WORD);
         for (index, piece) in body.chunks(PIECE_BYTES).enumerate() {
-            if index > 0 {
-                self.context.wait()?;
+            if self.uploaded.fetch_add(piece.len(), Relaxed) >= MAX_UPLOADED_BYTES {
+                self.synchronize()?;
             }
             let (buffer, offset) = lock(&self.heap).locate(dst.advance(head.len() + index * PIECE_BYTES))?;
             lock(&self.batch).upload(self, buffer, offset, piece)?;

@@ -1,7 +1,7 @@
 //! Work that passes a limit of the adapter is split, or refused by the limit's name.
 
 use kernary_conformance::{Tier, Verdict, run};
-use kernary_core::ops::{Fill, RmsNorm};
+use kernary_core::ops::{EmbeddingBackward, Fill, Gemm, RmsNorm};
 use kernary_core::{DType, Error, Layout};
 use wgpu::Limits;
 
@@ -19,6 +19,19 @@ fn a_query_names_the_limit_that_a_call_passes() {
     assert_eq!(answer(&[50_000, 1024]), "rms_norm/team");
     assert!(answer(&[1, 50 << 20]).contains(BINDING_LIMIT));
     assert!(answer(&[1 << 40, 1024]).contains("max_buffer_size"));
+}
+
+#[test]
+fn tensors_that_take_no_memory_cannot_overflow_a_count() {
+    let target = crate::target("webgpu").unwrap();
+    let [tall, none] = [[1 << 60, 0], [0, 0]].map(|shape| Layout::new(DType::F32, &shape).unwrap());
+    assert_eq!(target.query(Gemm::new(tall, none, tall)).unwrap().kernel(), Some("gemm/tiled"));
+
+    let dy = Layout::strided(DType::F32, &[1 << 22, 4096], &[0, 1]).unwrap();
+    let (indices, dtable) =
+        (Layout::new(DType::I32, &[1 << 22]).unwrap(), Layout::new(DType::F32, &[9, 4096]).unwrap());
+    let answer = target.query(EmbeddingBackward::new(dy, indices, dtable)).unwrap().to_string();
+    assert!(answer.contains("for `quads`"), "{answer}");
 }
 
 /// Limits so low that the suite's small cases are cut into many pieces.
