@@ -1,6 +1,6 @@
 //! The checks that run kernels: on the machine's devices, and on the stand-ins.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::checklist::Checklist;
 use crate::process::Run;
@@ -96,12 +96,29 @@ impl Suite<'_> {
                 list.missing(&self.all_of(name), handicap);
                 continue;
             }
-            self.run(list, &device.label(), Ok(()), || Ok(Subject::new(name)));
-            if backend.name == "wgpu" {
-                let label = format!("{} at WebGPU's baseline", device.label());
-                self.run(list, &label, Ok(()), || Ok(Subject::baseline(name)));
+            match &*backend.name {
+                "wgpu" => self.on_adapter(list, name, &device.label()),
+                _ => self.run(list, &device.label(), Ok(()), || Ok(Subject::new(name))),
             }
         }
+    }
+
+    /// A driver may compile on one core, as lavapipe does, so the two tiers run side by side.
+    fn on_adapter(&mut self, list: &mut Checklist, name: &str, label: &str) {
+        let (program, tier) = (self.program, self.tier);
+        list.check(
+            &format!("the {tier} tier on {label}, with every feature and at WebGPU's baseline"),
+            || {
+                let test = |subject: Subject| subject.command(&program.0, &["test", "--tier", tier]).run();
+                std::thread::scope(|scope| {
+                    let baseline = scope.spawn(|| test(Subject::baseline(name)).context("at the baseline"));
+                    test(Subject::new(name)).and(baseline.join().expect("a failed command does not panic"))
+                })
+            },
+        );
+        self.replay_and_train(list, label, Ok(()), || Ok(Subject::new(name)));
+        let label = format!("{label} at WebGPU's baseline");
+        self.replay_and_train(list, &label, Ok(()), || Ok(Subject::baseline(name)));
     }
 
     pub fn on_stand_ins(&mut self, list: &mut Checklist, is_full: bool) {
@@ -131,10 +148,21 @@ impl Suite<'_> {
         tools: Result<(), &str>,
         subject: impl Fn() -> Result<Subject>,
     ) {
-        let Self { program, training, tier } = self;
+        let Self { program, tier, .. } = self;
         list.optional(&format!("the {tier} tier on {name}"), tools, || {
             subject()?.command(&program.0, &["test", "--tier", tier]).run()
         });
+        self.replay_and_train(list, name, tools, subject);
+    }
+
+    fn replay_and_train(
+        &mut self,
+        list: &mut Checklist,
+        name: &str,
+        tools: Result<(), &str>,
+        subject: impl Fn() -> Result<Subject>,
+    ) {
+        let Self { program, training, .. } = self;
         list.optional(&format!("the recorded answers on {name}"), tools, || {
             answers::check(program, &subject()?)
         });

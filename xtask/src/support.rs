@@ -21,7 +21,7 @@ const EVIDENCE: &[[&str; 2]] = &[
         "Gaudi 2 and 3",
         "Written against the Synapse 1.21 headers, run on a stand-in, not yet on Gaudi hardware",
     ],
-    ["wgpu on Vulkan", "Run on lavapipe, with every feature and at WebGPU's baseline"],
+    ["wgpu on Vulkan", "Run on an H200 and on lavapipe, with every feature and at WebGPU's baseline"],
     ["wgpu on Metal and DX12", "Shaders translated to MSL and HLSL; not run"],
     ["Linux on Arm, macOS, Windows", "Not built"],
 ];
