@@ -48,9 +48,15 @@ fn a_query_agrees_with_a_run() {
 
     let columns = x.view().transpose(0, 1).unwrap();
     let support = dev.query(RmsNorm::new(columns.layout(), y.layout())).unwrap();
-    assert!(support.kernel().is_none() && !support.refusals().is_empty());
+    let outcome = dev.run(RmsNorm::new(columns, &mut y));
+    // Gaudi's compiler takes any strides.
+    assert_eq!(support.kernel().is_some(), dev.name().starts_with("hpu"));
+    if support.kernel().is_some() {
+        return outcome.unwrap();
+    }
     let reasons: Vec<_> = support.refusals().iter().map(|refusal| refusal.reason()).collect();
-    dev.rejects(dev.run(RmsNorm::new(columns, &mut y)), &reasons);
+    assert!(!reasons.is_empty());
+    dev.rejects(outcome, &reasons);
 }
 
 #[test]

@@ -35,7 +35,7 @@ pub fn open(name: &str) -> Result<Device> {
 
 /// Every backend of this build in order of preference, with its devices or the reason it has none.
 ///
-/// It opens each device, which on a GPU takes time and some memory.
+/// It opens each device, which on a GPU takes time and some memory. A Gaudi card is then held until the process ends.
 pub fn probe() -> Vec<Probe> {
     REGISTRY.probe()
 }
