@@ -30,7 +30,7 @@ impl<const N: usize> Lists<N> {
     pub fn new(p: &Problem, capabilities: &Capabilities, slots: [Option<Slot>; N]) -> Result<Self, Refusal> {
         p.require_contiguous(&slots.into_iter().flatten().collect::<Vec<_>>())?;
         // Within half a binding, so that segments of one buffer share windows.
-        let longest = (capabilities.span_bytes() / 2 / size_of::<f32>() / CHUNK).max(1) * CHUNK;
+        let longest = capabilities.span_bytes() / 2 / size_of::<f32>();
         let mut by_kind = BTreeMap::<([Option<DType>; N], bool), Vec<Segment>>::new();
         let (mut chunks, mut next_chunk) = (Vec::new(), 0);
         for (tensor, first) in slots[0].map_or(&[][..], |slot| p.operands(slot)).iter().enumerate() {

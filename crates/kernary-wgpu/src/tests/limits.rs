@@ -1,6 +1,6 @@
 //! Work that passes a limit of the adapter is split, or refused by the limit's name.
 
-use kernary_conformance::{Tier, Verdict, run};
+use kernary_conformance::{Tier, run};
 use kernary_core::ops::{EmbeddingBackward, Fill, Gemm, RmsNorm};
 use kernary_core::{DType, Error, Layout};
 use wgpu::Limits;
@@ -38,23 +38,15 @@ fn tensors_that_take_no_memory_cannot_overflow_a_count() {
 #[test]
 #[ignore = "needs a Vulkan, Metal or DX12 adapter"]
 fn split_work_conforms() {
-    // The lists need half a binding to hold a chunk.
-    for (binding_bytes, filters) in [(4 << 10, &["=bf16["][..]), (36 << 10, &["lamb", "adamw", "grad_norm"])]
-    {
-        let (device, _) = open(Some(Limits {
-            max_storage_buffer_binding_size: binding_bytes,
-            max_compute_workgroups_per_dimension: 24,
-            ..Limits::defaults()
-        }));
-        for filter in filters {
-            let report = run(&device, Tier::Quick, filter, |_| {}).unwrap();
-            for failure in report.failures() {
-                let is_refusal = |why: &str| why.contains("but the adapter's max_");
-                assert!(matches!(&failure.verdict, Verdict::Failed(why) if is_refusal(why)), "{failure}");
-            }
-            assert!(report.passed() > report.failed(), "{filter}: {report}");
-        }
-    }
+    let (device, _) = open(Some(Limits {
+        max_storage_buffer_binding_size: 4 << 10,
+        max_compute_workgroups_per_dimension: 24,
+        ..Limits::defaults()
+    }));
+    let report = run(&device, Tier::Quick, "bf16", |_| {}).unwrap();
+    let failures = report.failures().map(ToString::to_string);
+    let wrong: Vec<_> = failures.filter(|failure| !failure.contains("but the adapter's max_")).collect();
+    assert!(wrong.is_empty() && report.passed() > 2 * report.failed(), "{}\n{report}", wrong.join("\n"));
 }
 
 #[test]
