@@ -65,7 +65,8 @@ fn run(workgroup: u32) {
             others = with_quad(others, logits.z, is_left_out | (column + LANES == vec4(label)));
             if HAS_SMOOTHING {
                 let w = weights_of(column);
-                smoothed += vec3(dot(w, select(logits.z - pivot, ZEROS, is_left_out)), sum_of(w), f32(any(logits.is_masked)));
+                let above_pivot = select(logits.z - pivot, ZEROS, is_left_out);
+                smoothed += vec3(dot(w, above_pivot), sum_of(w), f32(any(logits.is_masked)));
             }
         }
     }

@@ -16,7 +16,8 @@ fn runs_of(band: u32, cell: u32) -> array<vec4u, 4> {
     let a = fetch_packed(3u * band, 4u * cell);
     let b = fetch_packed(3u * band + 1u, 4u * cell);
     let c = fetch_packed(3u * band + 2u, 4u * cell);
-    return array(a, b, c, merge_bits(0x18181818u, c >> vec4(2u), merge_bits(0x81818181u, rotate_left(a, 2u), b >> vec4(4u))));
+    let from_a_and_b = merge_bits(0x81818181u, rotate_left(a, 2u), b >> vec4(4u));
+    return array(a, b, c, merge_bits(0x18181818u, c >> vec4(2u), from_a_and_b));
 }
 
 fn put_runs(band: u32, cell: u32, runs: array<vec4u, 4>) {

@@ -10,7 +10,8 @@ fn run(workgroup: u32) {
             runs[i][lane] = ((bytes & 0x20202020u) << 2u) | (bytes & 0x1f1f1f1fu);
             let excess = bytes & 0xc0c0c0c0u;
             if excess != 0u {
-                report(BAD_CODE, p.first_row + row, vec2(extractBits(bytes, firstTrailingBit(excess) & 24u, 8u), 0u), 0u);
+                let code = extractBits(bytes, firstTrailingBit(excess) & 24u, 8u);
+                report(BAD_CODE, p.first_row + row, vec2(code, 0u), 0u);
             }
         }
     }

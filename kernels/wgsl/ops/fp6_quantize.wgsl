@@ -59,7 +59,8 @@ fn run(row: u32) {
     for (var column = thread * 4u; column < weight.width; column += THREADS * 4u) {
         let values = load_weight(row, column);
         let sizes = magnitude_bits(values);
-        let quotients = vec4(divide(sizes.x, scale), divide(sizes.y, scale), divide(sizes.z, scale), divide(sizes.w, scale));
+        let quotients =
+            vec4(divide(sizes.x, scale), divide(sizes.y, scale), divide(sizes.z, scale), divide(sizes.w, scale));
         let signs = (bitcast<vec4u>(values) >> vec4(26u)) & vec4(32u);
         let bytes = (signs | shorten(min(quotients, vec4(FP6_MAX_BITS)), MANTISSA_BITS, BIAS)) << (LANES * 8u);
         put_codes(row, column, vec4(bytes.x | bytes.y | bytes.z | bytes.w));

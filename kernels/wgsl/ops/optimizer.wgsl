@@ -22,7 +22,8 @@ struct Moments {
 
 fn new_moments(now: Step, column: u32) -> Moments {
     let g = load_grads(0u, column) * now.grad_factor;
-    return Moments(p.beta1 * load_m(0u, column) + p.grad_share * g, p.beta2 * load_v(0u, column) + p.square_share * g * g);
+    let first = p.beta1 * load_m(0u, column) + p.grad_share * g;
+    return Moments(first, p.beta2 * load_v(0u, column) + p.square_share * g * g);
 }
 
 // Adam's direction plus the weight decay.

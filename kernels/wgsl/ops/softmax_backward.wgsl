@@ -7,7 +7,7 @@ fn run(workgroup: u32) {
     for (var base = 0u; base < x.width + lead_of(row); base += SWEEP) {
         for (var turn = 0u; turn < TURNS; turn++) { // unrolled
             let column = column_of(row, base, turn);
-            if LOG { own += sum_of(load_dy(row, column)); } else { own += dot(load_dy(row, column), load_x(row, column)); }
+            own += dot(load_dy(row, column), select(load_x(row, column), vec4(1.0), LOG));
         }
     }
     let total = team_sum(own);
