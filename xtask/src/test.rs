@@ -7,9 +7,9 @@ use anyhow::Result;
 use crate::checklist::Checklist;
 use crate::devices::{self, Suite};
 use crate::process::{Run, cargo, command};
-use crate::program::{Backend, Machine, Program};
+use crate::program::{Machine, Program};
 use crate::training::Training;
-use crate::{builds, installs, rocm, stand_ins, support};
+use crate::{builds, installs, nvrtc, rocm, stand_ins, support};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,7 +35,7 @@ pub fn run(args: &Args) -> Result<()> {
         for backend in &machine.backends {
             suite.on_devices(&mut list, backend);
             match &*backend.name {
-                "cuda" => compile_with_nvrtc(&mut list, &program, backend, tier),
+                "cuda" => nvrtc::check(&mut list, &program, backend, args.full),
                 "rocm" => rocm::check_runtime(&mut list, &program, backend),
                 _ => {}
             }
@@ -81,26 +81,4 @@ fn build() -> Result<(Program, Training, Machine)> {
     let (program, train) = Program::build_with_example()?;
     let machine = program.machine()?;
     Ok((program, Training::new(train), machine))
-}
-
-fn compile_with_nvrtc(list: &mut Checklist, program: &Program, cuda: &Backend, tier: &str) {
-    match &cuda.compiler {
-        Some(compiler) if compiler.available => {
-            for target in &cuda.targets {
-                list.check(&format!("the {tier} tier's kernels compile for {target}"), || {
-                    cold(program.command().args(["compile", "--tier", tier, "--target", target]))
-                });
-            }
-        }
-        compiler => list.missing(
-            "CUDA kernels compile for each target",
-            compiler.as_ref().map_or("the program names no compiler", |compiler| &compiler.description),
-        ),
-    }
-}
-
-/// Runs with an empty kernel cache, so that everything is compiled.
-fn cold(command: &mut Command) -> Result<()> {
-    let cache = tempfile::tempdir()?;
-    command.env("KERNARY_CACHE_DIR", cache.path()).run()
 }
