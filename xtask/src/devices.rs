@@ -8,7 +8,7 @@ use crate::program::{Backend, Program};
 use crate::stand_ins::Variables;
 use crate::subject::Subject;
 use crate::training::Training;
-use crate::{answers, ignored, stand_ins};
+use crate::{answers, ignored, rocm, stand_ins};
 
 /// `cargo xtask test-backend`.
 #[derive(clap::Args)]
@@ -55,6 +55,9 @@ pub fn report(name: &str) -> Result<()> {
     let mut list = Checklist::new(true, "");
     if name.trim().to_ascii_lowercase().starts_with("hpu") {
         list.check("each vendor kernel singly", || try_vendor_kernels(&Variables::new()));
+    }
+    if name.trim().to_ascii_lowercase().starts_with("rocm") {
+        rocm::check_rocblas_declarations(&mut list);
     }
     let mut suite = Suite { program: &program, training: Training::new(train), tier: "full" };
     suite.run(&mut list, name, Ok(()), || Ok(Subject::new(name)));

@@ -53,14 +53,8 @@ pub fn check_code_objects(list: &mut Checklist, is_full: bool) {
     });
 }
 
-pub fn check_declarations(list: &mut Checklist, is_full: bool) {
-    let advice = "list the include folders of ROCm 6.2's HIP and comgr in KERNARY_TEST_HEADERS";
-    let tools =
-        find(HEADERS, &["hip/hip_deprecated.h", "hip/hiprtc.h"], advice).and(stand_ins::find_tools("rocm"));
-    let with_comgr = tools.and(find(HEADERS, &["amd_comgr/amd_comgr.h"], advice));
-    list.optional("HIP's declarations match AMD's headers", with_comgr, || {
-        ignored::run(&mut ignored::in_library("kernary-rocm", "headers:: --skip rocblas")?)
-    });
+/// For a card's report, since rocBLAS's headers come only with the card's software.
+pub fn check_rocblas_declarations(list: &mut Checklist) {
     let name = "rocBLAS's declarations match AMD's headers";
     match find(HEADERS, &["rocblas/rocblas.h"], "they come only with ROCm; list them in KERNARY_TEST_HEADERS")
     {
@@ -69,6 +63,16 @@ pub fn check_declarations(list: &mut Checklist, is_full: bool) {
         }
         Err(reason) => list.no_hardware(name, reason),
     }
+}
+
+pub fn check_declarations(list: &mut Checklist, is_full: bool) {
+    let advice = "list the include folders of ROCm 6.2's HIP and comgr in KERNARY_TEST_HEADERS";
+    let tools =
+        find(HEADERS, &["hip/hip_deprecated.h", "hip/hiprtc.h"], advice).and(stand_ins::find_tools("rocm"));
+    let with_comgr = tools.and(find(HEADERS, &["amd_comgr/amd_comgr.h"], advice));
+    list.optional("HIP's declarations match AMD's headers", with_comgr, || {
+        ignored::run(&mut ignored::in_library("kernary-rocm", "headers:: --skip rocblas")?)
+    });
     list.optional(
         &format!("the adapter for hip-rs {}", if is_full { "runs on the stand-in" } else { "builds" }),
         tools,
