@@ -53,10 +53,10 @@ pub fn report(name: &str) -> Result<()> {
     // One error for a device that does not open, instead of one for each check.
     Subject::new(name).command(&program.0, &["ops"]).read()?;
     let mut list = Checklist::new(true, "");
-    if name.trim().to_ascii_lowercase().starts_with("hpu") {
+    let device = name.trim().to_ascii_lowercase();
+    if device.starts_with("hpu") {
         list.check("each vendor kernel singly", || try_vendor_kernels(&Variables::new()));
-    }
-    if name.trim().to_ascii_lowercase().starts_with("rocm") {
+    } else if device.starts_with("rocm") {
         rocm::check_rocblas_declarations(&mut list);
     }
     let mut suite = Suite { program: &program, training: Training::new(train), tier: "full" };

@@ -42,10 +42,8 @@ pub(super) fn element(p: &Problem, slot: Slot) -> Matrix {
 }
 
 pub(super) fn axes(p: &Problem, slots: [Slot; 2]) -> Vec<Axis> {
-    let axis = |(dim, &size)| Axis {
-        size,
-        strides: slots.map(|slot| p.layout(slot).strides().get(dim).copied().unwrap_or(0)),
-    };
+    let axis =
+        |(dim, &size): (usize, _)| Axis { size, strides: slots.map(|slot| p.layout(slot).strides()[dim]) };
     p.layout(slots[1]).shape().iter().enumerate().map(axis).collect()
 }
 

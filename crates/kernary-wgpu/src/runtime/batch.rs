@@ -34,7 +34,6 @@ enum Command {
 pub(super) struct Batch {
     commands: Vec<Command>,
     staged: Vec<u8>,
-    may_fault: bool,
     /// Receives `staged` at each submission, after the one before has read it.
     buffer: Buffer,
     params: BindGroup,
@@ -53,7 +52,7 @@ impl Batch {
         let request = wgpu::BindGroupDescriptor { label: None, layout: &pipelines.params_layout, entries };
         let params = context.checked("create_bind_group", || context.device.create_bind_group(&request))?;
         let (commands, staged, last_submission) = (Vec::new(), Vec::new(), Instant::now());
-        Ok(Self { commands, staged, may_fault: false, buffer, params, last_submission, submissions: 0 })
+        Ok(Self { commands, staged, buffer, params, last_submission, submissions: 0 })
     }
 
     /// Makes room for one command and its bytes, and returns their offset in the buffer.
@@ -69,7 +68,6 @@ impl Batch {
 
     pub fn dispatch(&mut self, runtime: &Runtime, job: Job) -> Result<()> {
         let params_offset = self.stage(runtime, &job.params)? as u32;
-        self.may_fault |= job.may_fault;
         self.commands.push(Command::Dispatch { job, params_offset });
         Ok(())
     }
@@ -110,8 +108,12 @@ impl Batch {
         if self.last_submission.elapsed() >= MAX_AGE { self.submit(runtime) } else { Ok(()) }
     }
 
+    fn may_fault(&self) -> bool {
+        self.commands.iter().any(|command| matches!(command, Command::Dispatch { job, .. } if job.may_fault))
+    }
+
     pub fn submit_if_it_may_fault(&mut self, runtime: &Runtime) -> Result<()> {
-        if self.may_fault { self.submit(runtime) } else { Ok(()) }
+        if self.may_fault() { self.submit(runtime) } else { Ok(()) }
     }
 
     pub fn submit(&mut self, runtime: &Runtime) -> Result<()> {
@@ -119,7 +121,7 @@ impl Batch {
         if self.commands.is_empty() {
             return context.require_alive();
         }
-        let report = self.may_fault.then(|| runtime.faults.new_report(context)).transpose()?;
+        let report = self.may_fault().then(|| runtime.faults.new_report(context)).transpose()?;
         context.vital("submit", || {
             let mut encoder = context.device.create_command_encoder(&Default::default());
             self.encode_all(&mut encoder);
@@ -127,7 +129,6 @@ impl Batch {
             context.queue.write_buffer(&self.buffer, 0, &self.staged);
             context.queue.submit([encoder.finish()]);
             self.staged.clear();
-            self.may_fault = false;
         })?;
         self.submissions += 1;
         self.rejuvenate();
