@@ -1,0 +1,21 @@
+"""Fused training and inference kernels for PyTorch, on CUDA, ROCm and the CPU."""
+
+from kernary import functional, nn, optim
+from kernary._backend import synchronize
+from kernary._native import FaultError, UnsupportedError, __version__
+from kernary._patch import PatchReport, patch, unpatch
+from kernary._quantize import quantize
+
+__all__ = [
+    "FaultError",
+    "PatchReport",
+    "UnsupportedError",
+    "__version__",
+    "functional",
+    "nn",
+    "optim",
+    "patch",
+    "quantize",
+    "synchronize",
+    "unpatch",
+]

@@ -1,0 +1,88 @@
+"""The losses, each holding the options of its function."""
+
+from typing import TypedDict, Unpack
+
+import torch
+from torch import Tensor
+
+from kernary import functional
+
+
+class _CrossEntropyOptions(TypedDict, total=False):
+    reduction: functional.Reduction
+    ignore_index: int
+    label_smoothing: float
+    z_loss: float
+    softcap: float | None
+    logit_scale: float
+
+
+class _CrossEntropy(torch.nn.Module):
+    class_weight: Tensor | None
+
+    def __init__(self, *, class_weight: Tensor | None = None, **options: Unpack[_CrossEntropyOptions]) -> None:
+        super().__init__()
+        known = ["class_weight", *_CrossEntropyOptions.__annotations__]
+        for name in options.keys() - known:
+            raise TypeError(f"{type(self).__name__} has no option `{name}`, only {known}")
+        self.options = options
+        self.register_buffer("class_weight", class_weight)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.options.items())
+
+
+class CrossEntropyLoss(_CrossEntropy):
+    """`functional.cross_entropy`. The classes are the last dimension of the logits."""
+
+    def forward(self, logits: Tensor, labels: Tensor, *, divisor: Tensor | float | None = None) -> Tensor:
+        return functional.cross_entropy(logits, labels, class_weight=self.class_weight, divisor=divisor, **self.options)
+
+
+class LinearCrossEntropyLoss(_CrossEntropy):
+    """`functional.linear_cross_entropy`. The output layer keeps its weight, and passes it in."""
+
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        bias: Tensor | None = None,
+        *,
+        divisor: Tensor | float | None = None,
+        max_kept_rows: int | None = None,
+        scratch_budget: int | None = None,
+    ) -> Tensor:
+        return functional.linear_cross_entropy(
+            x,
+            weight,
+            labels,
+            bias,
+            class_weight=self.class_weight,
+            divisor=divisor,
+            max_kept_rows=max_kept_rows,
+            scratch_budget=scratch_budget,
+            **self.options,
+        )
+
+
+class KLDivLoss(torch.nn.Module):
+    """`functional.kl_div`."""
+
+    def __init__(self, *, reduction: functional.KlReduction = "batchmean", log_target: bool = False) -> None:
+        super().__init__()
+        self.reduction, self.log_target = reduction, log_target
+
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        return functional.kl_div(x, target, reduction=self.reduction, log_target=self.log_target)
+
+
+class JSDLoss(torch.nn.Module):
+    """`functional.jsd`."""
+
+    def __init__(self, *, beta: float = 0.5, ignore_index: int = -100) -> None:
+        super().__init__()
+        self.beta, self.ignore_index = beta, ignore_index
+
+    def forward(self, x: Tensor, log_target: Tensor, labels: Tensor | None = None) -> Tensor:
+        return functional.jsd(x, log_target, labels, beta=self.beta, ignore_index=self.ignore_index)

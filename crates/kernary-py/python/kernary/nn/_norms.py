@@ -1,0 +1,70 @@
+"""The norms, with the parameters of torch's own, so that state dicts travel both ways."""
+
+import torch
+from torch import Tensor
+
+from kernary import functional
+
+
+def _over_trailing(name: str, shape: tuple[int, ...], x: Tensor) -> Tensor:
+    """`x` with its normalized dimensions as one."""
+    if x.shape[-len(shape) :] != shape:
+        raise ValueError(f"{name}: `x` has shape {list(x.shape)}, but must end in {list(shape)}")
+    return x.flatten(-len(shape))
+
+
+def _flat(parameter: Tensor | None) -> Tensor | None:
+    return None if parameter is None else parameter.flatten()
+
+
+def _shaped_like(x: Tensor, y: Tensor) -> Tensor:
+    return y if y.dim() == x.dim() else y.view(x.shape)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """`torch.nn.RMSNorm`, with the `eps`, `offset` and `casting` of `functional.rms_norm`.
+
+    The weight starts at `1 - offset`, so a new layer only normalizes.
+    """
+
+    def __init__(
+        self,
+        normalized_shape: int | list[int] | torch.Size,
+        eps: float | None = 1e-6,
+        elementwise_affine: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        offset: float = 0.0,
+        casting: functional.Casting = "llama",
+    ) -> None:
+        self.offset, self.casting = offset, casting
+        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
+
+    def reset_parameters(self) -> None:
+        if self.elementwise_affine:
+            torch.nn.init.constant_(self.weight, 1 - self.offset)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = _over_trailing("rms_norm", self.normalized_shape, x)
+        eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
+        y = functional.rms_norm(rows, _flat(self.weight), eps=eps, offset=self.offset, casting=self.casting)
+        return _shaped_like(x, y)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, offset={self.offset}, casting={self.casting}"
+
+
+class LayerNorm(torch.nn.LayerNorm):
+    """`torch.nn.LayerNorm`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = _over_trailing("layer_norm", self.normalized_shape, input)
+        return _shaped_like(input, functional.layer_norm(rows, _flat(self.weight), _flat(self.bias), eps=self.eps))
+
+
+class GroupNorm(torch.nn.GroupNorm):
+    """`torch.nn.GroupNorm`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.group_norm(input, self.num_groups, self.weight, self.bias, eps=self.eps)

@@ -1,0 +1,48 @@
+"""AdamW."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from kernary.optim._base import FusedOptimizer, Slots, with_gradients
+from kernary.optim._state import Group
+
+
+class FusedAdamW(FusedOptimizer):
+    """`torch.optim.AdamW`, with its arguments and results.
+
+    `max_grad_norm` clips as `clip_grad_norm_` over all groups would, but leaves the gradients as they are.
+    `master_weights` steps bf16 parameters through a copy in f32, as f16 ones always are.
+    """
+
+    _op = "adamw"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        max_grad_norm: float | None = None,
+        master_weights: bool = False,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
+        more = {"maximize": maximize, "max_grad_norm": max_grad_norm, "master_weights": master_weights}
+        super().__init__(params, defaults | more)
+
+    def _options(self, group: Group) -> Slots:
+        return {"maximize": group["maximize"]}
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Steps each parameter that has a gradient, and returns what `closure` does."""
+        with torch.enable_grad():
+            loss = closure and closure()
+        self._run([with_gradients(group) for group in self.param_groups])
+        return loss

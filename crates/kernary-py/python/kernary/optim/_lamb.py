@@ -1,0 +1,140 @@
+"""LAMB."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from kernary import _native
+from kernary.optim._base import Batch, FusedOptimizer, Slots, Update
+from kernary.optim._state import Group
+
+_PRESETS = _native.lamb_presets()
+_Tensors = Iterable[Tensor | None] | Iterable[list[Tensor | None] | None]
+
+
+class FusedLamb(FusedOptimizer):
+    """DeepSpeed's `FusedLamb`, with its arguments and results, or the LAMB that `preset` names.
+
+    An argument left at `None` takes the preset's value; docs/optimizers.md lists them. `max_grad_norm` clips by the norm
+    of all groups' gradients, and 0 turns that off. `master_weights` steps bf16 parameters through a copy in f32, as f16
+    ones always are.
+    """
+
+    _op = "lamb"
+    _ratios: Iterable[tuple[list[Tensor], Tensor]] = ()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        bias_correction: bool = True,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float | None = None,
+        eps_inside_sqrt: bool = False,
+        weight_decay: float | None = None,
+        max_grad_norm: float | None = None,
+        max_coeff: float | None = None,
+        min_coeff: float | None = None,
+        amsgrad: bool = False,
+        *,
+        preset: Literal["deepspeed", "apex", "timm", "optax"] = "deepspeed",
+        always_adapt: bool | None = None,
+        grad_averaging: bool = True,
+        master_weights: bool = False,
+    ) -> None:
+        if preset not in _PRESETS:
+            raise ValueError(f"lamb: `preset` is {preset!r}, but must be one of {list(_PRESETS)}")
+        given = {
+            "lr": lr,
+            "bias_correction": bias_correction,
+            "betas": betas,
+            "eps": eps,
+            "eps_inside_sqrt": eps_inside_sqrt,
+            "weight_decay": weight_decay,
+            "max_grad_norm": max_grad_norm,
+            "max_coeff": max_coeff,
+            "min_coeff": min_coeff,
+            "amsgrad": amsgrad,
+            "always_adapt": always_adapt,
+            "grad_averaging": grad_averaging,
+            "master_weights": master_weights,
+        }
+        super().__init__(params, _PRESETS[preset] | {key: value for key, value in given.items() if value is not None})
+
+    def _options(self, group: Group) -> Slots:
+        if group["amsgrad"]:
+            raise ValueError("lamb: `amsgrad` is set, but LAMB has no such variant")
+        if "preset" in group:
+            raise ValueError("lamb: a group has a `preset`, but only the whole optimizer can")
+        correction = "moments" if group["corrects_moments"] else "step_size"
+        return {
+            "clip_eps": group["clip_eps"],
+            "min_trust": group["min_coeff"],
+            "max_trust": group["max_coeff"],
+            "bias_correction": correction if group["bias_correction"] else "none",
+            "eps_inside_sqrt": group["eps_inside_sqrt"],
+            "adapt_only_with_decay": not group["always_adapt"],
+            "no_grad_averaging": not group["grad_averaging"],
+        }
+
+    def _slots(self, batch: Batch) -> Slots:
+        # A step that is skipped leaves these as they are.
+        ratios = torch.ones(len(batch.updates), dtype=torch.float32, device=batch.updates[0].param.device)
+        return super()._slots(batch) | {"trust_ratios": ratios}
+
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        grads: _Tensors | None = None,
+        output_params: _Tensors | None = None,
+        scale: float = 1.0,
+        grad_norms: Iterable[float | list[float] | None] | None = None,
+    ) -> Any:
+        """Steps each parameter that has a gradient, and returns what `closure` does.
+
+        The other arguments are DeepSpeed's, with a list for each group, or one list if there is one group. `grads` take
+        the place of `.grad`, and are divided by `scale`. `output_params` receive the new values in 16 bits. `grad_norms`
+        are the norms to clip by, before that division: one for a group, or one for each of its parameters.
+        """
+        with torch.enable_grad():
+            loss = closure and closure()
+        if grad_norms is not None:
+            pairs = zip(self._for_each_group("grad_norms", list(grad_norms)), self.param_groups, strict=True)
+            grad_norms = [norm if isinstance(norm, list | None) else [norm] * len(g["params"]) for norm, g in pairs]
+        arguments = {"grads": grads, "output_params": output_params, "grad_norms": grad_norms}
+        columns = [self._for_each_param(name, values) for name, values in arguments.items()]
+        updates = [
+            [
+                Update(param, grad, copy, None if norm is None else float(norm))
+                for param, given, copy, norm in zip(group["params"], *its_columns, strict=True)
+                if (grad := param.grad if given is None else given) is not None
+            ]
+            for group, *its_columns in zip(self.param_groups, *columns, strict=True)
+        ]
+        calls = self._run(updates, scale)
+        self._ratios = [([update.param for update in batch.updates], slots["trust_ratios"]) for batch, slots in calls]
+        return loss
+
+    def get_lamb_coeffs(self) -> list[float]:
+        """The trust ratio of each parameter in the last step. It waits for the device."""
+        ratios = {p: ratio for params, values in self._ratios for p, ratio in zip(params, values.tolist(), strict=True)}
+        return [ratios[param] for group in self.param_groups for param in group["params"] if param in ratios]
+
+    def _for_each_group(self, name: str, values: list[Any]) -> list[Any]:
+        if len(values) != len(self.param_groups):
+            raise ValueError(f"lamb: `{name}` is for {len(values)} groups, but there are {len(self.param_groups)}")
+        return values
+
+    def _for_each_param(self, name: str, values: Iterable[Any] | None) -> list[list[Any]]:
+        lists = [None] * len(self.param_groups) if values is None else list(values)
+        if any(isinstance(entry, Tensor) for entry in lists):
+            lists = [lists]
+        sizes = [len(group["params"]) for group in self.param_groups]
+        pairs = zip(self._for_each_group(name, lists), sizes, strict=True)
+        lists = [[None] * size if entries is None else entries for entries, size in pairs]
+        if (found := [len(entries) for entries in lists]) != sizes:
+            raise ValueError(f"lamb: `{name}` has lists of {found} entries, but the groups have {sizes} parameters")
+        return lists

@@ -1,0 +1,110 @@
+//! Python's keyword arguments as the slots of an op.
+
+use kernary::backend::{Access, OpDef, Slot, SlotKind};
+use kernary::{Call, Layout, ops};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyString};
+
+use crate::device::Device;
+use crate::tensor::Tensor;
+
+enum Value<'py> {
+    Tensors(Vec<Tensor<'py>>),
+    Scalar(f64),
+    Integer(i64),
+    Name(Bound<'py, PyString>),
+}
+
+pub(crate) struct Arguments<'py> {
+    op: &'static OpDef,
+    values: Vec<(Slot, Value<'py>)>,
+}
+
+impl<'py> Arguments<'py> {
+    /// A slot that is `None` is left unset.
+    pub(crate) fn read(op: &str, slots: Option<&Bound<'py, PyDict>>, device: &'py Device) -> PyResult<Self> {
+        let Some(&op) = ops::ALL.iter().find(|known| known.name() == op) else {
+            return Err(PyValueError::new_err(format!("there is no op named {op:?}")));
+        };
+        let mut values = Vec::with_capacity(op.slots().len());
+        for (name, object) in slots.into_iter().flatten().filter(|(_, object)| !object.is_none()) {
+            let (py, name) = (object.py(), name.cast::<PyString>()?.to_str()?);
+            let Some(slot) = op.slot(name) else {
+                return Err(PyValueError::new_err(format!("{op:?} has no argument `{name}`")));
+            };
+            let named = |error: PyErr| {
+                PyErr::from_type(error.get_type(py), format!("{op:?}: {slot} {}", error.value(py)))
+            };
+            values.push((slot, Value::read(slot, object, device).map_err(named)?));
+        }
+        Ok(Self { op, values })
+    }
+
+    pub(crate) fn call(&self) -> PyResult<Call<'_>> {
+        self.values.iter().try_fold(Call::new(self.op), |call, &(slot, ref value)| {
+            Ok(match (value, slot.kind()) {
+                (Value::Tensors(one), SlotKind::Tensor(Access::Read)) => call.input(slot, one[0].view()?),
+                (Value::Tensors(one), SlotKind::Tensor(_)) => call.output(slot, one[0].view_mut()?),
+                (Value::Tensors(list), SlotKind::List(Access::Read)) => {
+                    call.inputs(slot, list.iter().map(Tensor::view).collect::<PyResult<Vec<_>>>()?)
+                }
+                (Value::Tensors(list), _) => {
+                    call.outputs(slot, list.iter().map(Tensor::view_mut).collect::<PyResult<Vec<_>>>()?)
+                }
+                (&Value::Scalar(value), _) => call.scalar(slot, value),
+                (&Value::Integer(value), _) => call.integer(slot, value),
+                (Value::Name(name), _) => call.choice(slot, name.to_str()?),
+            })
+        })
+    }
+
+    pub(crate) fn elements(&self) -> usize {
+        let tensors = self.values.iter().flat_map(|(_, value)| match value {
+            Value::Tensors(tensors) => tensors.as_slice(),
+            _ => &[],
+        });
+        tensors.fold(0, |sum, tensor| sum.saturating_add(tensor.layout.len()))
+    }
+
+    /// Replaces one strided input by a dense copy, after the kernels have refused. False if there is none left.
+    ///
+    /// Those that are not even rows go first, and small before large, so that a view which the kernels do take is
+    /// seldom copied for another's sake.
+    pub(crate) fn densify_an_input(&mut self) -> PyResult<bool> {
+        let is_strided = |layout: Layout| layout.packing().is_none() && !layout.is_contiguous();
+        let inputs = self.values.iter_mut().filter_map(|(slot, value)| match value {
+            Value::Tensors(tensors) if slot.access() == Some(Access::Read) => Some(tensors),
+            _ => None,
+        });
+        let strided = inputs.filter(|tensors| tensors.iter().any(|tensor| is_strided(tensor.layout)));
+        let order =
+            |tensors: &&mut Vec<Tensor>| (tensors[0].layout.rows().is_some(), tensors[0].layout.len());
+        let Some(tensors) = strided.min_by_key(order) else { return Ok(false) };
+        *tensors = tensors.iter().map(Tensor::contiguous).collect::<PyResult<_>>()?;
+        Ok(true)
+    }
+}
+
+impl<'py> Value<'py> {
+    /// The messages of errors read on from the slot's name.
+    fn read(slot: Slot, object: Bound<'py, PyAny>, device: &'py Device) -> PyResult<Self> {
+        let needs = |what: &str| PyValueError::new_err(format!("is {object:?}, but must be {what}"));
+        Ok(match slot.kind() {
+            SlotKind::Tensor(_) => Self::Tensors(vec![Tensor::read(object, device)?]),
+            SlotKind::List(_) => {
+                let tensors = object.try_iter()?.map(|item| Tensor::read(item?, device));
+                Self::Tensors(tensors.collect::<PyResult<_>>()?)
+            }
+            SlotKind::Scalar(..) => Self::Scalar(object.extract().map_err(|_| needs("a number"))?),
+            SlotKind::Choice(["false", "true"]) => {
+                Self::Integer(object.extract::<bool>().map_err(|_| needs("True or False"))?.into())
+            }
+            SlotKind::Choice(names) => match object.cast::<PyString>() {
+                Ok(name) => Self::Name(name.clone()),
+                Err(_) => return Err(needs(&format!("one of {names:?}"))),
+            },
+            _ => Self::Integer(object.extract().map_err(|_| needs("a 64-bit integer"))?),
+        })
+    }
+}

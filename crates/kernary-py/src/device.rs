@@ -1,0 +1,130 @@
+//! Launching on torch's stream, with scratch from its allocator.
+#![allow(unsafe_code, reason = "torch owns the stream and the memory")]
+
+use kernary::backend::Stream;
+use kernary::ops::{Fp6Pack, LinearCrossEntropy, RmsNorm};
+use kernary::{Call, DType, Error, Layout, Plan, ViewMut};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyDict;
+
+use crate::arguments::Arguments;
+use crate::error::raise;
+use crate::tensor::{self, Tensor};
+use crate::threads;
+
+/// A device of kernary's that is also one of torch's.
+#[pyclass(frozen, module = "kernary._native")]
+pub(crate) struct Device {
+    pub(crate) device: kernary::Device,
+    #[pyo3(get)]
+    pub(crate) torch_device: Py<PyAny>,
+    /// Gives the handle of the calling thread's current stream on this device. The CPU has none.
+    current_stream: Option<Py<PyAny>>,
+}
+
+#[pymethods]
+impl Device {
+    /// `name` and `torch_device` must be the same device.
+    #[new]
+    fn new(
+        py: Python<'_>,
+        name: &str,
+        torch_device: Py<PyAny>,
+        current_stream: Option<Py<PyAny>>,
+    ) -> PyResult<Self> {
+        threads::confine_global_pool();
+        Ok(Self { device: py.detach(|| kernary::open(name)).map_err(raise)?, torch_device, current_stream })
+    }
+
+    /// Queues the op with this name. The first call of its kind may compile; later ones only enqueue.
+    #[pyo3(signature = (op, /, **slots))]
+    fn run<'py>(&'py self, py: Python<'py>, op: &str, slots: Option<&Bound<'py, PyDict>>) -> PyResult<()> {
+        self.launch(py, &mut [Arguments::read(op, slots, self)?])
+    }
+
+    /// Queues several calls of an op, or on an error in the arguments of any, none.
+    fn run_all<'py>(&'py self, py: Python<'py>, op: &str, calls: Vec<Bound<'py, PyDict>>) -> PyResult<()> {
+        let calls = calls.iter().map(|slots| Arguments::read(op, Some(slots), self));
+        self.launch(py, &mut calls.collect::<PyResult<Vec<_>>>()?)
+    }
+
+    /// Raises a fault from work that has finished, once. Never waits.
+    fn check_faults(&self) -> PyResult<()> {
+        self.device.check_faults().map_err(raise)
+    }
+
+    /// Why a norm or an output layer's loss would be refused in this dtype, if either would.
+    fn refusal(&self, dtype: &Bound<'_, PyAny>) -> PyResult<Option<String>> {
+        let Some(data) = tensor::dtype(dtype)?.filter(|ours| DType::FLOATS.contains(ours)) else {
+            return Ok(Some(format!("the data is {dtype}, but must be float32, float16 or bfloat16")));
+        };
+        let ask = || {
+            let (matrix, labels) = (Layout::new(data, &[64, 64])?, Layout::new(DType::I64, &[64])?);
+            let loss = LinearCrossEntropy::new(matrix, matrix, labels, Layout::new(DType::F32, &[])?);
+            for call in [Call::from(RmsNorm::new(matrix, matrix)), loss.dx(matrix).dweight(matrix).into()] {
+                let support = self.device.query(call)?;
+                if support.kernel().is_none() {
+                    return Ok(Some(format!("{data} on {} is {support}", self.device)));
+                }
+            }
+            Ok(None)
+        };
+        dtype.py().detach(ask).map_err(raise)
+    }
+
+    /// The name of this device's arrangement of an FP6 matrix, and its size in bytes.
+    fn fp6_packing(&self, format: &str, shape: [usize; 2]) -> PyResult<(Option<&'static str>, usize)> {
+        let codes = Layout::new(tensor::fp6_format(format)?, &shape).map_err(raise)?;
+        let packed = Fp6Pack::layout(self.device.target(), codes).map_err(raise)?;
+        Ok((packed.packing(), packed.span_bytes()))
+    }
+}
+
+impl Device {
+    fn launch(&self, py: Python<'_>, calls: &mut [Arguments<'_>]) -> PyResult<()> {
+        let plans = calls.iter_mut().map(|call| self.plan(py, call)).collect::<PyResult<Vec<_>>>()?;
+        let bytes = plans.iter().map(Plan::scratch_bytes).max().filter(|&bytes| bytes > 0);
+        let scratch = bytes.map(|bytes| self.scratch(py, bytes)).transpose()?;
+        let mut scratch = scratch.as_ref().map(Tensor::view_mut).transpose()?;
+        let mut launch = |stream| {
+            // SAFETY: the stream is torch's current one on this device. The calls' tensors and the scratch live until
+            // the work is queued, and torch's allocator reuses their memory only for later work on that stream.
+            let launch =
+                |plan: &Plan| unsafe { plan.launch(stream, scratch.as_mut().map(ViewMut::view_mut)) };
+            plans.iter().try_for_each(launch)
+        };
+        let Some(current_stream) = &self.current_stream else {
+            let pool = threads::pool_for(py, calls.iter().map(Arguments::elements).max().unwrap_or(0))?;
+            let mut work = || launch(Stream::Own).and_then(|()| self.device.check_faults());
+            return py
+                .detach(|| if let Some(pool) = pool { pool.install(work) } else { work() })
+                .map_err(raise);
+        };
+        // Before the launch, so that a call which raises has changed nothing.
+        self.check_faults()?;
+        // Handle 0 is the vendor's default stream, which is torch's too.
+        let stream = Stream::Raw(current_stream.call0(py)?.extract(py)?);
+        py.detach(|| launch(stream)).map_err(raise)
+    }
+
+    fn plan(&self, py: Python<'_>, arguments: &mut Arguments<'_>) -> PyResult<Plan> {
+        loop {
+            let call = arguments.call()?;
+            match py.detach(|| self.device.plan(call)) {
+                Err(Error::Unsupported { .. }) if arguments.densify_an_input()? => {}
+                outcome => return outcome.map_err(raise),
+            }
+        }
+    }
+
+    fn scratch<'py>(&'py self, py: Python<'py>, bytes: usize) -> PyResult<Tensor<'py>> {
+        static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        static BYTE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let options = PyDict::new(py);
+        options.set_item(intern!(py, "dtype"), BYTE.import(py, "torch", "uint8")?)?;
+        options.set_item(intern!(py, "device"), &self.torch_device)?;
+        Tensor::read(EMPTY.import(py, "torch", "empty")?.call((bytes,), Some(&options))?, self)
+    }
+}

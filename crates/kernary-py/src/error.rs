@@ -1,0 +1,29 @@
+//! kernary's errors as Python's.
+
+use kernary::Error;
+use pyo3::exceptions::{PyMemoryError, PyNotImplementedError, PyRuntimeError, PyValueError};
+use pyo3::{PyErr, create_exception};
+
+create_exception!(
+    kernary,
+    UnsupportedError,
+    PyNotImplementedError,
+    "The arguments are valid, but this device cannot serve them, or lacks a library."
+);
+create_exception!(
+    kernary,
+    FaultError,
+    PyValueError,
+    "A kernel met bad data, such as a label out of range. On a GPU, a later call raises it."
+);
+
+pub(crate) fn raise(error: Error) -> PyErr {
+    let message = error.to_string();
+    match error {
+        Error::Invalid { .. } => PyValueError::new_err(message),
+        Error::Unsupported { .. } | Error::Unavailable { .. } => UnsupportedError::new_err(message),
+        Error::Fault(_) => FaultError::new_err(message),
+        Error::OutOfMemory { .. } => PyMemoryError::new_err(message),
+        _ => PyRuntimeError::new_err(message),
+    }
+}

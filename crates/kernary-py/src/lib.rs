@@ -1,0 +1,25 @@
+//! `kernary._native`: runs any op on the memory of torch's tensors.
+//!
+//! It is not linked against torch, and learns what it needs of a tensor through its Python methods. It allocates
+//! no device memory, and never uses kernary's own queue on a GPU.
+
+mod arguments;
+mod device;
+mod error;
+mod presets;
+mod tensor;
+mod threads;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::device::Device;
+    #[pymodule_export]
+    use crate::error::{FaultError, UnsupportedError};
+    #[pymodule_export]
+    use crate::presets::lamb_presets;
+
+    #[pymodule_export]
+    #[allow(non_upper_case_globals, reason = "Python's name for it")]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+}

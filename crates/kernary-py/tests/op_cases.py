@@ -1,0 +1,207 @@
+"""Each function of kernary.functional beside the same formula in plain torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import kernary.functional as K
+
+ROWS, WIDTH, CLASSES = (2, 5), 24, 37
+X, ROW, LOGITS, HEAD = (*ROWS, WIDTH), (WIDTH,), (*ROWS, CLASSES), (CLASSES, WIDTH)
+LABELS = [[3, -100, 36, 0, 7], [-100, -100, 12, 12, 30]]
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+@dataclass
+class Case:
+    shapes: list[tuple[int, ...]]
+    """Of the tensors that get gradients."""
+    fused: Callable
+    plain: Callable
+    constants: Callable = lambda device, dtype: []
+
+    def inputs(self, device, dtype=torch.float32):
+        leaves = [torch.randn(shape).to(device, dtype).requires_grad_() for shape in self.shapes]
+        return leaves + self.constants(device, dtype)
+
+
+def results(function, inputs):
+    """The outputs, then the gradients under upstream ones that every dtype holds exactly."""
+    outputs = function(*inputs)
+    outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
+    upstream = [(torch.arange(y.numel(), device=y.device) % 7 / 4 - 0.75).view(y.shape).to(y.dtype) for y in outputs]
+    gradients = torch.autograd.grad(outputs, [x for x in inputs if x.requires_grad], upstream)
+    return [y.detach() for y in outputs] + list(gradients)
+
+
+def in_f64(inputs):
+    return [
+        x.detach().cpu().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x.cpu() for x in inputs
+    ]
+
+
+def assert_near(found, expected, dtype=torch.float32):
+    for ours, theirs in zip(found, expected, strict=True):
+        atol = TOLERANCE[dtype] * theirs.abs().max().item()
+        torch.testing.assert_close(ours.cpu().double(), theirs.cpu().double(), rtol=0, atol=atol)
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(list(found), list(expected), rtol=0, atol=0)
+
+
+def labels(device, dtype=None):
+    return [torch.tensor(LABELS, device=device)]
+
+
+def labels_and_weights(device, dtype):
+    return [*labels(device), (torch.rand(CLASSES) + 0.5).to(device, dtype)]
+
+
+def log_probabilities(device, dtype):
+    return [torch.randn(LOGITS).log_softmax(-1).to(device, dtype)]
+
+
+def tables(interleaved, batch, rotary):
+    def make(device, dtype):
+        angles = 3 * torch.randn(batch, 5, rotary // 2)
+        angles = angles.repeat_interleave(2, -1) if interleaved else angles.repeat(1, 1, 2)
+        return [angles.cos().to(device, dtype), angles.sin().to(device, dtype)]
+
+    return make
+
+
+def rms_norm(x, weight=1.0, offset=0.0):
+    return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * (offset + weight)
+
+
+def layer_norm(x, *parameters):
+    return F.layer_norm(x, ROW, *parameters)
+
+
+def after_add(norm, scale):
+    return lambda x, residual, *parameters: (norm(residual + scale * x, *parameters), residual + scale * x)
+
+
+def gated(activation):
+    def plain(gate, up=None):
+        gate, up = gate.chunk(2, -1) if up is None else (gate, up)
+        return activation(gate) * up
+
+    return plain
+
+
+def rope(q, k, cos, sin, interleaved=False):
+    def turn(heads):
+        x, rest = heads[..., : cos.shape[-1]], heads[..., cos.shape[-1] :]
+        a, b = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+        partner = torch.stack([-b, a], -1).flatten(-2) if interleaved else torch.cat([-b, a], -1)
+        return torch.cat([x * cos[:, None] + partner * sin[:, None], rest], -1)
+
+    return turn(q), turn(k)
+
+
+def from_projections(function):
+    return lambda q, k, cos, sin: function(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+
+
+def cross_entropy(logits, labels, class_weight=None, reduction="mean", **options):
+    loss = F.cross_entropy(logits.flatten(0, -2), labels.flatten(), class_weight, reduction=reduction, **options)
+    return loss.view(labels.shape) if reduction == "none" else loss
+
+
+def capped_loss(logits, labels):
+    z = 3 * torch.tanh(logits * 0.5 / 3)
+    return (cross_entropy(z, labels, reduction="sum") + 0.01 * (z.logsumexp(-1).square() * (labels >= 0)).sum()) / 11
+
+
+def linear_loss(x, weight, labels, bias=None, **options):
+    return cross_entropy(F.linear(x, weight, bias), labels, **options)
+
+
+def jsd(x, log_target, labels):
+    mixture = (0.3 * log_target.exp() + 0.7 * x.exp()).log()
+    rows = (0.3 * log_target.exp() * (log_target - mixture) + 0.7 * x.exp() * (x - mixture)).sum(-1)
+    return rows[labels >= 0].mean()
+
+
+def _linear(**options):
+    return lambda x, weight, labels: K.linear_cross_entropy(x / 4, weight, labels, **options)
+
+
+CAPPED = {"softcap": 3.0, "logit_scale": 0.5, "z_loss": 0.01, "divisor": 11}
+CASES = {
+    "rms_norm": Case([X, ROW], K.rms_norm, rms_norm),
+    "rms_norm-bare": Case([X], K.rms_norm, rms_norm),
+    "rms_norm-gemma": Case([X, ROW], partial(K.rms_norm, offset=1.0, casting="gemma"), partial(rms_norm, offset=1.0)),
+    "add_rms_norm": Case([X, X, ROW], partial(K.add_rms_norm, branch_scale=0.22), after_add(rms_norm, 0.22)),
+    "add_rms_norm-unscaled": Case([X, X, ROW], K.add_rms_norm, after_add(rms_norm, 1)),
+    "add_rms_norm-y": Case([X, X], lambda x, r: K.add_rms_norm(x, r)[0], lambda x, r: rms_norm(x + r)),
+    "add_rms_norm-sum": Case([X, X], lambda x, r: K.add_rms_norm(x, r)[1], torch.add),
+    "layer_norm": Case([X, ROW, ROW], K.layer_norm, layer_norm),
+    "add_layer_norm": Case([X, X, ROW, ROW], partial(K.add_layer_norm, branch_scale=2.0), after_add(layer_norm, 2)),
+    "group_norm": Case(
+        [(2, 6, 3, 4), (6,), (6,)], lambda x, w, b: K.group_norm(x, 2, w, b), lambda x, w, b: F.group_norm(x, 2, w, b)
+    ),
+    "swiglu": Case([X, X], K.swiglu, gated(F.silu)),
+    "swiglu-halves": Case([X], K.swiglu, gated(F.silu)),
+    "geglu": Case([X, X], K.geglu, gated(F.gelu)),
+    "geglu-tanh-halves": Case([X], partial(K.geglu, approximate="tanh"), gated(partial(F.gelu, approximate="tanh"))),
+    "rope": Case([(2, 5, 4, 8), (2, 5, 2, 8)], from_projections(K.rope), from_projections(rope), tables(False, 1, 8)),
+    "rope-partial-interleaved": Case(
+        [(2, 4, 5, 8), (2, 1, 5, 8)],
+        partial(K.rope, interleaved=True),
+        partial(rope, interleaved=True),
+        tables(True, 2, 4),
+    ),
+    "softmax": Case([X], K.softmax, partial(F.softmax, dim=-1)),
+    "log_softmax-dim": Case([X], partial(K.log_softmax, dim=1), partial(F.log_softmax, dim=1)),
+    "cross_entropy": Case([LOGITS], K.cross_entropy, cross_entropy, labels),
+    "cross_entropy-capped": Case([LOGITS], partial(K.cross_entropy, **CAPPED), capped_loss, labels),
+    "cross_entropy-each": Case(
+        [LOGITS],
+        lambda x, y, w: K.cross_entropy(x, y, class_weight=w, reduction="none", label_smoothing=0.1),
+        partial(cross_entropy, reduction="none", label_smoothing=0.1),
+        labels_and_weights,
+    ),
+    "linear_cross_entropy": Case([X, HEAD], _linear(), lambda x, w, y: linear_loss(x / 4, w, y), labels),
+    "linear_cross_entropy-capped-kept": Case(
+        [X, HEAD], _linear(max_kept_rows=8, **CAPPED), lambda x, w, y: capped_loss(F.linear(x / 4, w), y), labels
+    ),
+    "linear_cross_entropy-each": Case(
+        [X, HEAD], _linear(reduction="none"), lambda x, w, y: linear_loss(x / 4, w, y, reduction="none"), labels
+    ),
+    "linear_cross_entropy-bias-sum": Case(
+        [X, HEAD, (CLASSES,)],
+        lambda x, w, b, y, c: K.linear_cross_entropy(x / 4, w, y, b, reduction="sum", class_weight=c),
+        lambda x, w, b, y, c: linear_loss(x / 4, w, y, b, reduction="sum", class_weight=c),
+        labels_and_weights,
+    ),
+    "kl_div": Case(
+        [LOGITS],
+        lambda x, t: K.kl_div(x, t, log_target=True),
+        lambda x, t: F.kl_div(x, t, reduction="sum", log_target=True) / 10,
+        log_probabilities,
+    ),
+    "kl_div-each": Case(
+        [LOGITS],
+        lambda x, t: K.kl_div(x, t.exp(), reduction="none"),
+        lambda x, t: F.kl_div(x, t.exp(), reduction="none"),
+        log_probabilities,
+    ),
+    "jsd": Case(
+        [LOGITS],
+        lambda x, t, y: K.jsd(x - 4, t, y, beta=0.3),
+        lambda x, t, y: jsd(x - 4, t, y),
+        lambda device, dtype: log_probabilities(device, dtype) + labels(device),
+    ),
+}
+
+every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+each_function = pytest.mark.parametrize(
+    "case", [pytest.param(case, id=name) for name, case in CASES.items() if "-" not in name]
+)

@@ -1,0 +1,133 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from op_cases import CASES, TOLERANCE, assert_near, assert_same, in_f64, results
+from safetensors.torch import load, save
+
+import kernary
+import kernary.functional as K
+from kernary.nn import Fp6Linear
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("RMSNorm", (4, 1e-3)), ("RMSNorm", ((6, 4), None)), ("LayerNorm", ((6, 4),)), ("GroupNorm", (2, 6))],
+)
+def test_a_norm_stands_in_for_torchs(name, arguments, device):
+    ours, theirs = (getattr(module, name)(*arguments, device=device) for module in (kernary.nn, torch.nn))
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter)
+    ours.load_state_dict(theirs.state_dict())
+    x = torch.randn(3, 6, 4, device=device, requires_grad=True)
+    found, expected = (results(lambda x, *_, norm=norm: norm(x), [x, *norm.parameters()]) for norm in (ours, theirs))
+    assert_near(found, expected)
+    with pytest.raises(ValueError, match="shape"):
+        ours(x.transpose(1, 2))
+
+
+def test_a_new_rms_norm_with_an_offset_only_normalizes():
+    x = torch.randn(3, 8)
+    assert_same([kernary.nn.RMSNorm(8, offset=1.0, casting="gemma")(x)], [K.rms_norm(x)])
+
+
+def test_the_losses_pass_their_options_on(device):
+    x, weight, labels = CASES["linear_cross_entropy"].inputs(device)
+    logits = F.linear(x, weight)
+    p, q = logits.log_softmax(-1), (logits.detach() / 2).log_softmax(-1)
+    weighted = {"class_weight": torch.rand(len(weight)), "softcap": 2.0}
+    for module, function, inputs, options in [
+        (kernary.nn.CrossEntropyLoss, K.cross_entropy, (logits, labels), weighted),
+        (kernary.nn.LinearCrossEntropyLoss, K.linear_cross_entropy, (x, weight, labels), weighted),
+        (kernary.nn.KLDivLoss, K.kl_div, (p, q), {"log_target": True, "reduction": "sum"}),
+        (kernary.nn.JSDLoss, K.jsd, (p, q, labels), {"beta": 0.1, "ignore_index": 12}),
+    ]:
+        moved = {name: value.to(device) if torch.is_tensor(value) else value for name, value in options.items()}
+        assert_same([module(**options).to(device)(*inputs)], [function(*inputs, **moved)])
+    with pytest.raises(TypeError, match="no option `weight`"):
+        kernary.nn.CrossEntropyLoss(weight=weight)
+
+
+@pytest.mark.parametrize(("format", "largest", "error"), [("e3m2", 28, 2 / 28), ("e2m3", 7.5, 0.25 / 7.5)])
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+def test_fp6_multiplies_by_its_rounded_weight(format, largest, error, dtype, device):
+    linear = torch.nn.Linear(100, 70, device=device, dtype=dtype)
+    layer = Fp6Linear.from_linear(linear, format=format)
+    weight, peaks = layer.dequantize(), linear.weight.detach().float().abs().amax(1, keepdim=True)
+    assert len(layer.codes().unique()) == 64
+    torch.testing.assert_close(layer.scales, peaks[:, 0] / largest)
+    assert ((weight - linear.weight).abs() <= 1.001 * error * peaks).all()
+    inputs = [torch.randn(2, 3, 100, device=device, dtype=dtype, requires_grad=True), layer.bias]
+    expected = results(lambda x, bias: F.linear(x, weight.cpu().double(), bias), in_f64(inputs))
+    assert_near(results(lambda x, _: layer(x), inputs), expected, dtype)
+
+
+def test_fp6_travels_between_devices_dtypes_and_files(device):
+    layer, x = Fp6Linear.from_linear(torch.nn.Linear(100, 70)), torch.randn(3, 100)
+    state = load(save(layer.state_dict()))
+    assert {key: value.shape for key, value in state.items()} == {
+        "codes": (70, 100),
+        "scales": (70,),
+        "bias": (70,),
+        "format": (3,),
+    }
+    loaded = [Fp6Linear(100, 70, device=device), Fp6Linear(100, 70, device="meta").to_empty(device=device)]
+    for other in loaded:
+        other.load_state_dict(state)
+    assigned = Fp6Linear(100, 70, device="meta")
+    assigned.load_state_dict(state, assign=True)
+    for other in [*loaded, assigned.to(device), copy.deepcopy(layer).to(device)]:
+        assert_near([other(x.to(device))], [layer(x)])
+        assert_same([other.bfloat16().cpu().dequantize()], [layer.dequantize()])
+    with torch.autocast(device.type, torch.bfloat16):
+        assert layer.to(device)(x.to(device)).dtype == torch.bfloat16
+
+
+def test_fp6_refuses_what_does_not_fit():
+    layer = Fp6Linear.from_linear(torch.nn.Linear(8, 4))
+    before, zeros = copy.deepcopy(layer.state_dict()), Fp6Linear(8, 4).state_dict()
+    for message, state in {
+        r"format is \[1, 2, 3\]": Fp6Linear(8, 4, format="e2m3").state_dict(),
+        r"format is \[2, 3, 2\]": zeros | {"format": torch.tensor([2, 3, 2])},
+        r"shape \[4, 9\]": Fp6Linear(9, 4).state_dict(),
+        "holds 64": zeros | {"codes": zeros["codes"] + 64},
+    }.items():
+        with pytest.raises(RuntimeError, match=message):
+            layer.load_state_dict(state)
+        assert_same(layer.state_dict().values(), before.values())
+    with pytest.raises(ValueError, match="`x` has shape"):
+        layer(torch.ones(2, 9))
+    layer.packed = layer.packed[:-1]
+    with pytest.raises(kernary.UnsupportedError, match="packed as"):
+        layer(torch.ones(2, 8))
+
+
+def test_quantize_leaves_what_it_would_break(device):
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(8, 8) for name in ("plain", "hooked", "tied", "twin", "head")})
+    model["kept"], model["encoder"] = (
+        torch.nn.Sequential(torch.nn.Linear(8, 8)),
+        torch.nn.TransformerEncoderLayer(8, 2, 8),
+    )
+    model["hooked"].register_forward_hook(lambda *_: None)
+    model["twin"].weight = model["tied"].weight
+    model.get_output_embeddings = lambda: model["head"]
+    with pytest.raises(ValueError, match="no module's name matches"):
+        kernary.quantize(model, exclude=["kpet"])
+    assert kernary.quantize(model.to(device), exclude=["kept"]) == ["plain"]
+    assert isinstance(model["plain"], Fp6Linear)
+
+
+def test_quantize_names_a_bad_weight_and_changes_nothing(device):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).to(device)
+    model[1].weight.data[2, 3] = float("nan")
+    with pytest.raises(kernary.FaultError, match=r"cannot quantize 1: .* row 2"):
+        kernary.quantize(model)
+    assert [type(layer) for layer in model] == [torch.nn.Linear] * 2
+
+
+def test_importing_loads_no_transformers():
+    check = "import sys, kernary; assert 'transformers' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], check=True)
