@@ -2,7 +2,7 @@
 
 Usage: python peers.py OUT.json [GROUP ...]     (groups: the keys of GROUPS; default all)
 Needs torch, timm, transformers and nvcc, and from PyPI liger-kernel, cut-cross-entropy,
-humming-kernels and deepspeed.
+humming-kernels and deepspeed. The granite group also needs kernary's wheel.
 
 Each figure is the median of 9 replays of a CUDA graph that rotates over input sets larger
 than the L2 cache. A peer that cannot be captured is timed with events and marked "events".
@@ -306,6 +306,7 @@ def humming() -> None:
 
 def granite() -> None:
     """One bf16 training step of a Granite 3 2B with random weights. Liger goes last: its patch is global."""
+    import kernary
     from liger_kernel.transformers import apply_liger_kernel_to_granite
     from transformers import GraniteConfig, GraniteForCausalLM
 
@@ -331,6 +332,8 @@ def granite() -> None:
         if peer == "compile":
             for block in model.model.layers:
                 block.compile()
+        if peer == "kernary":
+            print(kernary.patch(model), flush=True)
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
         def step() -> None:
@@ -350,7 +353,7 @@ def granite() -> None:
             peak_mib=torch.cuda.max_memory_allocated() >> 20,
         )
 
-    for peer in ("torch", "compile", "liger"):
+    for peer in ("torch", "compile", "kernary", "liger"):
         if peer == "liger":
             apply_liger_kernel_to_granite()
         measure(peer)

@@ -1,0 +1,39 @@
+"""Switches one transformers model to the fused ops, and back."""
+
+from torch import nn
+
+from .forward import uninstall
+from .report import PatchReport
+
+__all__ = ["PatchReport", "patch", "unpatch"]
+
+
+def patch(model: nn.Module) -> PatchReport:
+    """Makes `model` use the fused norms, residual adds, gated activation, RoPE and loss.
+
+    `model` is a Granite, Llama, Mistral, Qwen2, Qwen3, Gemma 2, Phi-3 or OLMo 2 from transformers, or a wrapper of one
+    such as a `PeftModel`. Only this instance changes, and its classes, parameters and checkpoints do not. A fusion
+    that would bypass a hook, an adapter or an unknown forward is left out, as is one on a device that is not served.
+    The report says which and why. Patching again reviews every fusion.
+
+    Raises:
+        TypeError: `model` holds no transformers model.
+        ValueError: its architecture is not one of those above.
+    """
+    require_module("patch", model)
+    # transformers is optional, and slow to import.
+    from .model import patch_model
+
+    return patch_model(model)
+
+
+def unpatch(model: nn.Module) -> None:
+    """Undoes `patch`. It does nothing to a model that is not patched."""
+    require_module("unpatch", model)
+    for module in model.modules():
+        uninstall(module)
+
+
+def require_module(caller: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{caller}: `model` is a {type(model).__name__}, but needs to be a torch.nn.Module")

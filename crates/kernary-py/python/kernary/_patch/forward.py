@@ -1,0 +1,140 @@
+"""A forward that lives on one module instance, and how it gets there and away again."""
+
+import inspect
+import sys
+from collections.abc import Collection
+from functools import cache
+from types import MethodType
+from typing import Any, ClassVar
+
+from torch import nn
+
+from .architectures import Architecture
+from .guards import Function, has_class_forward, origin, refusal
+
+RECORD = "_kernary_forward"
+REPLICATE = "_replicate_for_data_parallel"
+
+
+class FusedForward:
+    """Answers the calls of one module's forward, and hands any that it cannot serve to the class's forward.
+
+    It keeps nothing of the module's state, so later changes to the module are seen.
+    """
+
+    op: ClassVar[str]
+    class_suffix: ClassVar[str]
+
+    def __init__(self, module: nn.Module, architecture: Architecture) -> None:
+        # Unpickling and deepcopy get here before the module has its state, so only its class may be read.
+        self.module: Any = module
+        self.architecture = architecture
+        forward = type(module).forward
+        self.known: Function | None = forward if self.recognises(forward) else None
+        self.entry = entry_like(forward)
+
+    def __reduce__(self) -> tuple[Function, tuple[object, ...]]:
+        return reinstalled, (type(self), self.module, self.architecture)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(MethodType(self.entry, self.module))
+
+    @classmethod
+    def target(cls, architecture: Architecture) -> type[nn.Module]:
+        """The class of transformers whose instances this serves."""
+        found: type[nn.Module] = getattr(sys.modules[architecture.source], architecture.name + cls.class_suffix)
+        return found
+
+    def vocabulary(self) -> Collection[str | None]:
+        """Every attribute and global that the forward uses as far as the fusion knows it."""
+        raise NotImplementedError
+
+    def recognises(self, forward: Function) -> bool:
+        """A release of transformers that gives a forward a new step or option gives it a new name, and is refused."""
+        return origin(forward) == self.architecture.source and set(forward.__code__.co_names) <= set(self.vocabulary())
+
+    def obstacle(self) -> str | None:
+        """What stands in the way of this kind of fusion now."""
+        return None
+
+    def outcomes(self) -> dict[str, str | None]:
+        """For the report: each op that was considered, with the reason if it cannot run."""
+        return {self.op: self.module_obstacle() or self.obstacle()}
+
+    def module_obstacle(self) -> str | None:
+        module = self.module
+        if not (has_class_forward(module) or reaches_entry(module)):
+            return "its forward was replaced on the instance, as accelerate's hooks do"
+        if self.known is None or type(module).forward is not self.known:
+            return f"the forward of {type(module).__name__} is not one that kernary knows"
+        for weight in module.parameters():
+            if weight.is_floating_point() and (reason := refusal(weight.device, weight.dtype)):
+                return f"{weight.dtype} on {weight.device} is not served: {reason}"
+        return None
+
+    def is_active(self) -> bool:
+        return type(self.module).forward is self.known
+
+    def unfused(self, *args: Any, **kwargs: Any) -> Any:
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def install(self) -> None:
+        state = vars(self.module)
+        state[RECORD] = self
+        state[REPLICATE] = self.replicate
+        if "forward" not in state or has_class_forward(self.module) or is_entry(state["forward"]):
+            # It must follow the record: see `reinstalled`.
+            state.pop("forward", None)
+            state["forward"] = MethodType(self.entry, self.module)
+
+    def replicate(self) -> nn.Module:
+        """DataParallel copies a module's attributes, so its replicas would all run the original's weights."""
+        replica: nn.Module = getattr(type(self.module), REPLICATE)(self.module)
+        type(self)(replica, self.architecture).install()
+        return replica
+
+
+def reinstalled(kind: type[FusedForward], module: nn.Module, architecture: Architecture) -> FusedForward:
+    """Pickle stores a bound method as a lookup by name, which must find the entry when its turn comes after this."""
+    fused = kind(module, architecture)
+    vars(module)["forward"] = MethodType(fused.entry, module)
+    return fused
+
+
+def uninstall(module: nn.Module) -> None:
+    """A wrapper that was put around the entry belongs to someone else. It stays, and its calls now pass through."""
+    state = vars(module)
+    if state.pop(RECORD, None) is not None:
+        del state[REPLICATE]
+    if is_entry(state.get("forward")):
+        del state["forward"]
+
+
+@cache
+def entry_like(stock: Function) -> Function:
+    """What `module.forward` is bound to.
+
+    accelerate rebinds it, and torch.compile shares code between layers only if it is a method of a shared function.
+    """
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        fused = getattr(self, RECORD, None)
+        return type(self).forward(self, *args, **kwargs) if fused is None else fused.run(*args, **kwargs)
+
+    # torch.compile limits the recompilations of a code object, so each class gets its own.
+    forward.__code__ = forward.__code__.replace()
+    forward.__doc__ = stock.__doc__
+    # Trainer and `generate` decide from it what to pass.
+    vars(forward)["__signature__"] = inspect.signature(stock)
+    return forward
+
+
+def is_entry(forward: object) -> bool:
+    return origin(forward) == __name__
+
+
+def reaches_entry(module: nn.Module) -> bool:
+    return is_entry(inspect.unwrap(module.forward, stop=is_entry))

@@ -1,0 +1,34 @@
+"""What `patch` returns."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fusion:
+    """One place in a model where a fused op can stand."""
+
+    op: str
+    """`rms_norm`, `add_rms_norm`, `gated_activation`, `rope`, `linear_cross_entropy` or `cross_entropy`."""
+    module: str
+    """The module's name, as `named_modules` gives it."""
+    reason: str | None = None
+    """Why the fusion was left out, or None if it was made."""
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class PatchReport:
+    """The fusions that `patch` made, and those that it left out. Print it for a summary."""
+
+    architecture: str
+    replaced: tuple[Fusion, ...]
+    left: tuple[Fusion, ...]
+
+    def __repr__(self) -> str:
+        groups: dict[tuple[str, str | None], list[str]] = {}
+        for fusion in self.replaced + self.left:
+            groups.setdefault((fusion.op, fusion.reason), []).append(fusion.module or "the model")
+        lines = [f"{self.architecture}: {len(self.replaced)} replaced, {len(self.left)} left"]
+        for (op, reason), (first, *others) in groups.items():
+            where = f"{first} and {len(others)} more" if others else first
+            lines.append(f"  replaced {op} in {where}" if reason is None else f"  left {op} in {where}: {reason}")
+        return "\n".join(lines)

@@ -1,0 +1,206 @@
+"""Nothing that changes a model is bypassed, whether it came before the patch or after it."""
+
+import copy
+import functools
+
+import kernary
+import peft
+import pytest
+import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
+from tiny_models import LAYERS, assert_same_step, batch, build, pair, reasons, step
+from transformers.models.granite import modeling_granite
+
+either_order = pytest.mark.parametrize("patch_first", [False, True])
+
+# Each module that a fusion would not call, with that fusion and its place.
+BYPASSED = {
+    "model.layers.0.post_attention_layernorm": ("add_rms_norm", "model.layers.0"),
+    "model.layers.0.mlp.act_fn": ("gated_activation", "model.layers.0.mlp"),
+    "lm_head": ("linear_cross_entropy", ""),
+}
+
+
+class Doubling(ModelHook):
+    def post_forward(self, module, output):
+        return 2 * output
+
+
+def subclass(module):
+    class Doubled(type(module)):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    module.__class__ = Doubled
+
+
+def replace_forward(module):
+    inner = module.forward
+    module.forward = lambda x: 2 * inner(x)
+
+
+CHANGES = {
+    "hook": lambda module: module.register_forward_hook(lambda _, args, output: 2 * output),
+    "pre-hook": lambda module: module.register_forward_pre_hook(lambda _, args: args[0] + 1),
+    "backward hook": lambda module: module.register_full_backward_hook(lambda _, dx, dy: (2 * dx[0],)),
+    "backward pre-hook": lambda module: module.register_full_backward_pre_hook(lambda _, dy: (2 * dy[0],)),
+    "accelerate": lambda module: add_hook_to_module(module, Doubling()),
+    "forward": replace_forward,
+    "subclass": subclass,
+}
+
+
+def changed_pair(change, patch_first, device="cpu"):
+    stock, patched = build("Granite", device), build("Granite", device)
+    report = kernary.patch(patched) if patch_first else None
+    change(stock)
+    change(patched)
+    return stock, patched, report or kernary.patch(patched)
+
+
+@either_order
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("name", BYPASSED)
+def test_a_changed_module_is_still_called(name, change, patch_first, calls):
+    stock, patched, report = changed_pair(lambda model: CHANGES[change](model.get_submodule(name)), patch_first)
+    assert_same_step(stock, patched, batch("cpu"))
+    assert calls["rope"] == LAYERS
+    assert name.rpartition(".")[2] in reasons(kernary.patch(patched) if patch_first else report)[BYPASSED[name]]
+
+
+def test_a_global_hook_sees_every_module():
+    seen = []
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(type(module))):
+        for model in pair("Granite", "cpu"):
+            model(**batch("cpu"))
+    assert seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+
+
+@either_order
+@pytest.mark.parametrize("suffix", ["RMSNorm", "MLP", "Attention", "DecoderLayer", "ForCausalLM"])
+def test_a_forward_replaced_on_the_class_still_runs(suffix, patch_first, monkeypatch):
+    cls, model, ran = getattr(modeling_granite, f"Granite{suffix}"), build("Granite", "cpu"), []
+    inner = cls.forward
+
+    @functools.wraps(inner)
+    def forward(self, *args, **kwargs):
+        ran.append(self)
+        return inner(self, *args, **kwargs)
+
+    if patch_first:
+        kernary.patch(model)
+    monkeypatch.setattr(cls, "forward", forward)
+    if not patch_first:
+        assert any(cls.__name__ in fusion.reason for fusion in kernary.patch(model).left)
+    model(**batch("cpu"))
+    assert set(ran) == {module for module in model.modules() if isinstance(module, cls)}
+
+
+def test_a_forward_with_a_step_that_is_new_to_us_is_left(monkeypatch):
+    scope = dict(vars(modeling_granite))
+    exec("def forward(self, x): return self.down_proj(self.new_step(x))", scope)
+    monkeypatch.setattr(modeling_granite.GraniteMLP, "forward", scope["forward"])
+    assert "GraniteMLP" in reasons(kernary.patch(build("Granite", "cpu")))["gated_activation", "model.layers.0.mlp"]
+
+
+@either_order
+def test_a_replaced_rotation_still_runs(patch_first, monkeypatch, calls):
+    def change(_):
+        monkeypatch.setattr(modeling_granite, "apply_rotary_pos_emb", lambda q, k, cos, sin: (2 * q, k))
+
+    stock, patched, _ = changed_pair(change, patch_first)
+    assert_same_step(stock, patched, batch("cpu"))
+    assert not calls["rope"]
+    assert ("rope", "model.layers.0.self_attn") in reasons(kernary.patch(patched))
+
+
+def test_unknown_rotary_tables_are_left():
+    class Uneven(modeling_granite.GraniteRotaryEmbedding):
+        def forward(self, x, position_ids):
+            cos, sin = super().forward(x, position_ids)
+            return cos.cumsum(-1), sin
+
+    stock, patched, report = changed_pair(lambda model: setattr(model.model.rotary_emb, "__class__", Uneven), False)
+    assert_same_step(stock, patched, batch("cpu"))
+    assert "Uneven" in reasons(report)["rope", "model.layers.0.self_attn"]
+
+
+@either_order
+def test_a_loss_function_of_its_own(patch_first):
+    def change(model):
+        model.loss_function = lambda logits, **_: logits.square().mean()
+
+    stock, patched, _ = changed_pair(change, patch_first)
+    assert_same_step(stock, patched, batch("cpu"))
+    assert "loss_function" in reasons(kernary.patch(patched))["linear_cross_entropy", ""]
+
+
+def test_a_module_of_another_class_is_reported():
+    def change(model):
+        model.model.layers[1].post_attention_layernorm = torch.nn.RMSNorm(32)
+
+    stock, patched, report = changed_pair(change, False)
+    assert_same_step(stock, patched, batch("cpu"))
+    norm = ("rms_norm", "model.layers.1.post_attention_layernorm")
+    assert reasons(report).keys() == {norm, ("add_rms_norm", "model.layers.1")}
+
+
+@either_order
+@pytest.mark.parametrize(
+    ("options", "loss"),
+    [
+        ({"target_modules": "all-linear"}, "linear_cross_entropy"),
+        ({"target_modules": ["lm_head", "gate_proj"]}, "cross_entropy"),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "post_attention_layernorm"]}, "cross_entropy"),
+    ],
+)
+def test_lora(options, loss, patch_first, device, calls):
+    def adapted(model):
+        torch.manual_seed(3)
+        return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options))
+
+    stock, patched = pair("Granite", device) if patch_first else (build("Granite", device), build("Granite", device))
+    stock, patched = adapted(stock), adapted(patched)
+    if not patch_first:
+        left = {fusion.op for fusion in kernary.patch(patched).left}
+        assert ("linear_cross_entropy" in left) == (loss == "cross_entropy")
+    assert_same_step(stock, patched, batch(device))
+    assert (calls[loss], calls["swiglu"]) == (1, LAYERS)
+    kernary.unpatch(patched)
+    calls.clear()
+    step(patched, batch(device))
+    assert not calls
+
+
+def test_a_device_that_is_not_served_is_named_and_left():
+    model = build("Granite", "meta")
+    report = kernary.patch(model)
+    assert not report.replaced
+    assert all("meta" in fusion.reason for fusion in report.left)
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_moving_to_what_is_not_served(calls):
+    stock, patched = pair("Granite", "cpu")
+    tokens = batch("meta")["input_ids"]
+    on_meta = copy.deepcopy(patched).to("meta")
+    assert on_meta(tokens, labels=tokens).logits.is_meta
+    assert_same_step(stock.double(), patched.double(), batch("cpu"))
+    assert not calls
+
+
+def test_a_weight_of_a_tensor_subclass_is_left_to_it(calls):
+    class Doubled(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function is not torch.nn.functional.linear:
+                return super().__torch_function__(function, types, args, kwargs)
+            with torch._C.DisableTorchFunctionSubclass():
+                return 2 * function(*args)
+
+    def change(model):
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.data.as_subclass(Doubled), requires_grad=False)
+
+    stock, patched, report = changed_pair(change, False)
+    assert_same_step(stock, patched, batch("cpu"))
+    assert "Doubled" in reasons(report)["linear_cross_entropy", ""]

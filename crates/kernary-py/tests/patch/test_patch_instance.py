@@ -1,0 +1,125 @@
+"""A patch belongs to one instance, leaves no mark on what is saved, and comes off again."""
+
+import copy
+import inspect
+import io
+import subprocess
+import sys
+
+import kernary
+import pytest
+import torch
+import transformers
+from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
+from tiny_models import LAYERS, OPTIONS, assert_close, assert_same_step, batch, build, pair, reasons, step
+from transformers.models.granite import modeling_granite
+
+
+def attributes(model):
+    return {name: (type(module), dict(vars(module))) for name, module in model.named_modules()}
+
+
+def test_no_class_or_global_changes():
+    def snapshot():
+        classes = [each for each in vars(modeling_granite).values() if isinstance(each, type)]
+        return dict(vars(modeling_granite)), [dict(vars(each)) for each in classes]
+
+    model = build("Granite", "cpu")
+    before = snapshot()
+    kernary.patch(model)
+    assert snapshot() == before
+
+
+def test_unpatch_restores_everything_after_two_patches(calls):
+    model = build("Granite", "cpu")
+    expected, before = step(model, batch("cpu")), attributes(model)
+    assert kernary.patch(model) == kernary.patch(model)
+    step(model, batch("cpu"))
+    assert calls["rope"] == LAYERS
+    calls.clear()
+    kernary.unpatch(model)
+    kernary.unpatch(model)
+    assert attributes(model) == before
+    assert_close(step(model, batch("cpu")), expected, share=0)
+    assert not calls
+
+
+def test_unpatch_reaches_under_a_later_wrapper(calls):
+    stock, patched = pair("Granite", "cpu")
+    for module in patched.modules():
+        add_hook_to_module(module, ModelHook())
+    assert_same_step(stock, patched, batch("cpu"))
+    assert calls["rope"] == LAYERS
+    calls.clear()
+    kernary.unpatch(patched)
+    assert_same_step(stock, patched, batch("cpu"))
+    assert not calls
+    assert ("rope", "model.layers.0.self_attn") not in reasons(kernary.patch(patched))
+    remove_hook_from_module(patched, recurse=True)
+    assert not kernary.patch(patched).left
+    assert_same_step(stock, patched, batch("cpu"))
+    assert calls["linear_cross_entropy"] == 1
+
+
+def test_signatures_names_and_checkpoints_are_unchanged(tmp_path):
+    stock, patched = pair("Granite", "cpu", tie_word_embeddings=True)
+    assert repr(patched) == repr(stock)
+    for ours, theirs in zip(patched.modules(), stock.modules(), strict=True):
+        assert inspect.signature(ours.forward) == inspect.signature(theirs.forward)
+    saved = []
+    for index, model in enumerate((stock, patched)):
+        model.save_pretrained(tmp_path / str(index))
+        saved.append({path.name: path.read_bytes() for path in (tmp_path / str(index)).iterdir()})
+    assert saved[0] == saved[1]
+    assert "model.safetensors" in saved[0]
+
+
+def pickled(model):
+    stored = io.BytesIO()
+    torch.save(model, stored)
+    return torch.load(io.BytesIO(stored.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_copy_is_patched_and_runs_its_own_weights(duplicate, calls):
+    stock, patched = pair("Granite", "cpu")
+    twin = duplicate(patched)
+    kernary.unpatch(patched)
+    for parameter in patched.parameters():
+        parameter.data.zero_()
+    assert_same_step(stock, twin, batch("cpu"))
+    assert calls["rope"] == calls["add_rms_norm"] == LAYERS
+    kernary.unpatch(twin)
+    assert not any("forward" in vars(module) for module in twin.modules())
+
+
+def test_a_replica_for_data_parallel_runs_its_own_weights(calls):
+    norm = pair("Llama", "cpu")[1].model.norm
+    replica = norm._replicate_for_data_parallel()
+    replica.weight = 2 * norm.weight
+    x = torch.randn(3, 32)
+    torch.testing.assert_close(replica(x), 2 * norm(x))
+    assert calls["rms_norm"] == 2
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_only_olmo_leaves_anything(name):
+    report = kernary.patch(build(name, "cpu"))
+    assert report.architecture == name
+    assert {fusion.op for fusion in report.left} == ({"add_rms_norm"} if name == "Olmo2" else set())
+    assert "replaced rope in model.layers.0.self_attn and 1 more" in str(report)
+
+
+def test_what_cannot_be_patched_gets_a_clear_error():
+    gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1))
+    with pytest.raises(ValueError, match=r"GPT2LMHeadModel.*Granite, Llama"):
+        kernary.patch(gpt2)
+    with pytest.raises(TypeError, match=r"Linear.*transformers model"):
+        kernary.patch(torch.nn.Linear(1, 1))
+    for function in (kernary.patch, kernary.unpatch):
+        with pytest.raises(TypeError, match=r"str.*torch\.nn\.Module"):
+            function("ibm-granite/granite-3.0-2b-base")
+
+
+def test_importing_kernary_does_not_import_transformers():
+    subprocess.run([sys.executable, "-c", "import sys, kernary; sys.exit('transformers' in sys.modules)"], check=True)
