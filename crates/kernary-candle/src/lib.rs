@@ -1,0 +1,16 @@
+// `candle.md` is a link to the checkout's docs/candle.md, which `cargo package` replaces by the file.
+#![doc = include_str!("../candle.md")]
+
+mod bridge;
+mod fp6_linear;
+mod ops;
+pub mod optim;
+
+pub use bridge::synchronize;
+pub use fp6_linear::Fp6Linear;
+/// The crate whose types appear in this one's functions.
+pub use kernary;
+pub use kernary::ops::{Casting, Reduction};
+pub use ops::{
+    CrossEntropy, LayerNorm, LinearCrossEntropy, RmsNorm, Rope, log_softmax, softmax, swiglu, swiglu_halves,
+};

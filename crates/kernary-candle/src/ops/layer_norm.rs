@@ -1,0 +1,66 @@
+//! LayerNorm.
+
+use candle_core::{Module, Result, Tensor};
+use kernary::ops::{layer_norm as forward, layer_norm_backward as backward};
+
+use crate::bridge::{Backend, Launch, record};
+
+/// LayerNorm over the last dimension, with gradients for the input, the weight and the bias. See
+/// [`kernary::ops::LayerNorm`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct LayerNorm {
+    weight: Option<Tensor>,
+    bias: Option<Tensor>,
+    eps: Option<f64>,
+}
+
+impl LayerNorm {
+    /// A norm with no weight or bias.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A gain for each column, in the input's dtype or f32.
+    pub fn weight(self, weight: Tensor) -> Self {
+        Self { weight: Some(weight), ..self }
+    }
+
+    /// A shift for each column, in the input's dtype or f32.
+    pub fn bias(self, bias: Tensor) -> Self {
+        Self { bias: Some(bias), ..self }
+    }
+
+    /// Added to the variance; 1e-5 by default.
+    pub fn eps(self, eps: f64) -> Self {
+        Self { eps: Some(eps), ..self }
+    }
+}
+
+impl Module for LayerNorm {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let (weight, bias) = (self.weight.as_ref(), self.bias.as_ref());
+        let backend = Backend::of(forward::OP.name(), x.device())?;
+        let y = backend.output_like(x)?;
+        (Launch::new(&forward::OP).input(forward::X, x).output(forward::Y, &y))
+            .input(forward::WEIGHT, weight)
+            .input(forward::BIAS, bias)
+            .scalar(forward::EPS, self.eps)
+            .run(&backend)?;
+
+        let (norm, saved) = (self.clone(), x.clone());
+        record(backend, y, (x, weight, bias), move |backend, _, dy| {
+            let dx = backend.output_like(&saved)?;
+            let dweight = backend.gradient_for(norm.weight.as_ref())?;
+            let dbias = backend.gradient_for(norm.bias.as_ref())?;
+            (Launch::new(&backward::OP).input(backward::X, &saved).input(backward::DY, dy))
+                .input(backward::WEIGHT, norm.weight.as_ref())
+                .scalar(backward::EPS, norm.eps)
+                .output(backward::DX, &dx)
+                .output(backward::DWEIGHT, dweight.as_ref())
+                .output(backward::DBIAS, dbias.as_ref())
+                .run(backend)?;
+            Ok([saved.track_op().then_some(dx), dweight, dbias])
+        })
+    }
+}

@@ -1,0 +1,80 @@
+//! An output layer fused with its loss.
+
+use candle_core::{Result, Tensor};
+use kernary::ops::linear_cross_entropy::{
+    BIAS, DBIAS, DLOSS, DWEIGHT, DX, LOSS, MAX_KEPT_ROWS, OP, SCRATCH_BUDGET, WEIGHT, X,
+};
+
+use super::CrossEntropy;
+use crate::bridge::{Backend, Launch, record};
+
+/// A linear layer and its cross-entropy, which never hold all the logits. See
+/// [`kernary::ops::LinearCrossEntropy`].
+///
+/// The backward pass forms the logits again, and computes only the gradients that lead to a variable.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct LinearCrossEntropy {
+    weight: Tensor,
+    bias: Option<Tensor>,
+    loss: CrossEntropy,
+    scratch_budget: Option<usize>,
+    max_kept_rows: Option<usize>,
+}
+
+impl LinearCrossEntropy {
+    /// `weight` is `[V, H]`, as in `candle_nn::Linear`.
+    pub fn new(weight: Tensor) -> Self {
+        Self { weight, bias: None, loss: CrossEntropy::new(), scratch_budget: None, max_kept_rows: None }
+    }
+
+    /// A bias for each class.
+    pub fn bias(self, bias: Tensor) -> Self {
+        Self { bias: Some(bias), ..self }
+    }
+
+    /// The options of the loss.
+    pub fn loss(self, loss: CrossEntropy) -> Self {
+        Self { loss, ..self }
+    }
+
+    /// The most scratch memory that a pass may take.
+    pub fn scratch_budget(self, bytes: usize) -> Self {
+        Self { scratch_budget: Some(bytes), ..self }
+    }
+
+    /// A bound on the rows that are not ignored. Only that many are multiplied, and more are a fault.
+    pub fn max_kept_rows(self, rows: usize) -> Self {
+        Self { max_kept_rows: Some(rows), ..self }
+    }
+
+    /// The f32 loss of `x`, `[.., H]`, for `labels`, `[..]` of u32, i32 or i64.
+    pub fn forward(&self, x: &Tensor, labels: &Tensor) -> Result<Tensor> {
+        let backend = Backend::of(OP.name(), x.device())?;
+        let loss = self.loss.output(&OP, &backend, labels)?;
+        self.launch(x, labels, &loss).run(&backend)?;
+
+        let (layer, saved, labels) = (self.clone(), x.clone(), labels.clone());
+        record(backend, loss, (x, Some(&self.weight), self.bias.as_ref()), move |backend, loss, dloss| {
+            let loss_again = backend.output_like(loss)?;
+            let dx = backend.gradient_for(Some(&saved))?;
+            let dweight = backend.gradient_for(Some(&layer.weight))?;
+            let dbias = backend.gradient_for(layer.bias.as_ref())?;
+            (layer.launch(&saved, &labels, &loss_again).input(DLOSS, dloss))
+                .output(DX, dx.as_ref())
+                .output(DWEIGHT, dweight.as_ref())
+                .output(DBIAS, dbias.as_ref())
+                .run(backend)?;
+            Ok([dx, dweight, dbias])
+        })
+    }
+
+    fn launch<'t>(&'t self, x: &'t Tensor, labels: &'t Tensor, loss: &'t Tensor) -> Launch<'t> {
+        let limit = |value: Option<usize>| value.map(|value| i64::try_from(value).unwrap_or(i64::MAX));
+        (self.loss.launch(&OP, labels).input(X, x).input(WEIGHT, &self.weight))
+            .input(BIAS, self.bias.as_ref())
+            .integer(SCRATCH_BUDGET, limit(self.scratch_budget))
+            .integer(MAX_KEPT_ROWS, limit(self.max_kept_rows))
+            .output(LOSS, loss)
+    }
+}

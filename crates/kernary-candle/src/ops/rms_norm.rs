@@ -1,0 +1,71 @@
+//! RMSNorm.
+
+use candle_core::{Module, Result, Tensor};
+use kernary::backend::OpDef;
+use kernary::ops::{Casting, rms_norm as forward, rms_norm_backward as backward};
+
+use crate::bridge::{Backend, Launch, record};
+
+/// RMSNorm over the last dimension, with gradients for the input and the weight. See [`kernary::ops::RmsNorm`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct RmsNorm {
+    weight: Option<Tensor>,
+    eps: Option<f64>,
+    offset: Option<f64>,
+    casting: Casting,
+}
+
+impl RmsNorm {
+    /// A norm with no weight.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A gain for each column, in the input's dtype or f32.
+    pub fn weight(self, weight: Tensor) -> Self {
+        Self { weight: Some(weight), ..self }
+    }
+
+    /// Added to the mean square; 1e-6 by default.
+    pub fn eps(self, eps: f64) -> Self {
+        Self { eps: Some(eps), ..self }
+    }
+
+    /// Added to the weight, as Gemma adds 1.
+    pub fn offset(self, offset: f64) -> Self {
+        Self { offset: Some(offset), ..self }
+    }
+
+    /// Where a 16-bit result is rounded.
+    pub fn casting(self, casting: Casting) -> Self {
+        Self { casting, ..self }
+    }
+
+    /// What both passes take.
+    fn launch<'t>(&'t self, op: &'static OpDef, x: &'t Tensor) -> Launch<'t> {
+        let slot = |name| op.slot(name).expect("both ops have this slot");
+        (Launch::new(op).input(slot("x"), x).input(slot("weight"), self.weight.as_ref()))
+            .scalar(slot("eps"), self.eps)
+            .scalar(slot("offset"), self.offset)
+            .integer(slot("casting"), self.casting as i64)
+    }
+}
+
+impl Module for RmsNorm {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let backend = Backend::of(forward::OP.name(), x.device())?;
+        let y = backend.output_like(x)?;
+        self.launch(&forward::OP, x).output(forward::Y, &y).run(&backend)?;
+
+        let (norm, saved) = (self.clone(), x.clone());
+        record(backend, y, (x, self.weight.as_ref(), None), move |backend, _, dy| {
+            let (dx, dweight) = (backend.output_like(&saved)?, backend.gradient_for(norm.weight.as_ref())?);
+            (norm.launch(&backward::OP, &saved).input(backward::DY, dy))
+                .output(backward::DX, &dx)
+                .output(backward::DWEIGHT, dweight.as_ref())
+                .run(backend)?;
+            Ok([saved.track_op().then_some(dx), dweight, None])
+        })
+    }
+}

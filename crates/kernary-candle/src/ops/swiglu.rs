@@ -1,0 +1,63 @@
+//! SwiGLU.
+
+use candle_core::{D, Result, Tensor};
+use kernary::ops::{swiglu as forward, swiglu_backward as backward};
+
+use crate::bridge::{Backend, Launch, invalid, record};
+
+/// `silu(gate) · up`, for two tensors of one shape. See [`kernary::ops::Swiglu`].
+pub fn swiglu(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    let saved = [gate.clone(), up.clone()];
+    let (backend, y) = run_forward(&saved)?;
+    record(backend, y, (gate, Some(up), None), move |backend, _, dy| {
+        let gradients = [backend.output_like(dy)?, backend.output_like(dy)?];
+        run_backward(backend, &saved, dy, &gradients)?;
+        let [dgate, dup] = gradients;
+        Ok([saved[0].track_op().then_some(dgate), saved[1].track_op().then_some(dup), None])
+    })
+}
+
+/// [`swiglu`] of one tensor whose rows hold the gate first, as `candle_nn::ops::swiglu` takes it.
+///
+/// Its gradient is written in one piece, which splitting the tensor yourself would not allow.
+pub fn swiglu_halves(gate_up: &Tensor) -> Result<Tensor> {
+    let saved = gate_up.detach();
+    let (backend, y) = run_forward(&halves(&saved)?)?;
+    record(backend, y, (gate_up, None, None), move |backend, _, dy| {
+        let dgate_up = backend.output_like(&saved)?;
+        run_backward(backend, &halves(&saved)?, dy, &halves(&dgate_up)?)?;
+        Ok([Some(dgate_up), None, None])
+    })
+}
+
+fn halves(gate_up: &Tensor) -> Result<[Tensor; 2]> {
+    let Some(width) = gate_up.dims().last().filter(|width| width.is_multiple_of(2)) else {
+        let message = format!("`gate_up` has shape {:?}, but must have rows of even length", gate_up.dims());
+        return Err(invalid(forward::OP.name(), message));
+    };
+    Ok([gate_up.narrow(D::Minus1, 0, width / 2)?, gate_up.narrow(D::Minus1, width / 2, width / 2)?])
+}
+
+fn run_forward([gate, up]: &[Tensor; 2]) -> Result<(Backend, Tensor)> {
+    let backend = Backend::of(forward::OP.name(), gate.device())?;
+    let y = backend.output_like(gate)?;
+    Launch::new(&forward::OP)
+        .input(forward::GATE, gate)
+        .input(forward::UP, up)
+        .output(forward::Y, &y)
+        .run(&backend)?;
+    Ok((backend, y))
+}
+
+fn run_backward(
+    backend: &Backend,
+    [gate, up]: &[Tensor; 2],
+    dy: &Tensor,
+    [dgate, dup]: &[Tensor; 2],
+) -> Result<()> {
+    (Launch::new(&backward::OP).input(backward::GATE, gate).input(backward::UP, up))
+        .input(backward::DY, dy)
+        .output(backward::DGATE, dgate)
+        .output(backward::DUP, dup)
+        .run(backend)
+}

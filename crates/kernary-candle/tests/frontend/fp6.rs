@@ -1,0 +1,103 @@
+//! The FP6 layer.
+
+use candle_core::{DType, Device, Module, Result, Tensor, Var};
+use kernary_candle::Fp6Linear;
+use kernary_candle::kernary::DType::{self as Format, E2m3, E3m2};
+
+use crate::memory::late_ones;
+use crate::support::{FLOATS, assert_close, assert_error, on_each_device, place, random, tolerance, values};
+
+fn decode(code: u8, format: Format) -> f64 {
+    let (mantissa_bits, bias) = if format == E3m2 { (2, 3) } else { (3, 1) };
+    let (exponent, steps) = (i32::from((code & 31) >> mantissa_bits), 1 << mantissa_bits);
+    let significand = f64::from(code % steps) / f64::from(steps) + f64::from(exponent > 0);
+    significand * 2f64.powi(exponent.max(1) - bias) * if code < 32 { 1.0 } else { -1.0 }
+}
+
+fn dequantize((codes, scales): &(Tensor, Tensor), format: Format) -> Result<Tensor> {
+    let decoded = codes.flatten_all()?.to_vec1::<u8>()?.into_iter().map(|code| decode(code, format));
+    Tensor::from_vec(decoded.collect(), codes.shape(), &Device::Cpu)?
+        .broadcast_mul(&scales.to_dtype(DType::F64)?.unsqueeze(1)?)
+}
+
+#[test]
+fn the_layer_is_candles_linear_on_the_rounded_weight() -> Result<()> {
+    let (weight, bias, x) = (random(&[50, 21], 0), random(&[21], 1), random(&[2, 3, 53], 2));
+    on_each_device(|device| {
+        for (format, half_a_step) in [(E3m2, 2.0 / 28.0), (E2m3, 0.25 / 7.5)] {
+            for dtype in FLOATS {
+                let layer = Fp6Linear::quantize(&place(&weight, dtype, device)?.t()?, format)?;
+                let rounded = dequantize(&layer.to_codes()?, format)?;
+                assert_close(&rounded, &weight.t()?, half_a_step + 1e-6, "weight");
+
+                let y = layer
+                    .bias(place(&bias, dtype, device)?)
+                    .forward(&place(&x, dtype, device)?.narrow(2, 3, 50)?)?;
+                let expected = candle_nn::Linear::new(rounded, Some(bias.clone()))
+                    .forward(&x.narrow(2, 3, 50)?.contiguous()?)?;
+                assert_eq!(y.dtype(), dtype);
+                assert_close(
+                    &y,
+                    &expected,
+                    tolerance(dtype),
+                    &format!("{format} and {dtype:?} on {device:?}"),
+                );
+            }
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn codes_from_any_device_come_back_as_they_were() -> Result<()> {
+    let saved = (
+        Tensor::arange(0u8, 64, &Device::Cpu)?.reshape((2, 32))?,
+        Tensor::new(&[0.5f32, 4.0], &Device::Cpu)?,
+    );
+    on_each_device(|device| {
+        let layer = Fp6Linear::from_codes(&saved.0.to_device(device)?, &saved.1.to_device(device)?, E3m2)?;
+        let (codes, scales) = layer.to_codes()?;
+        assert_eq!((values(&codes)?, values(&scales)?), (values(&saved.0)?, values(&saved.1)?));
+        let identity = Tensor::eye(32, DType::F32, &Device::Cpu)?.to_device(device)?;
+        assert_close(&layer.forward(&identity)?, &dequantize(&saved, E3m2)?.t()?, 0.0, "product");
+        Ok(())
+    })
+}
+
+#[test]
+fn making_and_dropping_a_layer_keep_candles_order() -> Result<()> {
+    on_each_device(|device| {
+        for scale in [7.5, 15.0] {
+            let layer = Fp6Linear::quantize(&(late_ones((4, 8), device)? * scale)?, E2m3)?;
+            let y = layer.forward(&late_ones((2, 8), device)?)?;
+            drop(layer);
+            assert_eq!(values(&y)?, [8.0 * scale; 8]);
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn bad_input_is_an_error() -> Result<()> {
+    on_each_device(|device| {
+        let (weight, scales) =
+            (Tensor::ones((2, 4), DType::F32, device)?, Tensor::ones(2, DType::F32, device)?);
+        let codes = Tensor::new(&[[0u8, 1], [64, 3]], device)?;
+        assert_error(Fp6Linear::quantize(&weight, Format::F16), "fp6_quantize: `format` is f16");
+        assert_error(Fp6Linear::quantize(&scales, E3m2), "fp6_quantize: `weight` ");
+        assert_error(
+            Fp6Linear::quantize(&Tensor::new(&[[f32::NAN]], device)?, E3m2),
+            "row 0 of `weight` holds",
+        );
+        assert_error(Fp6Linear::from_codes(&weight, &scales, E3m2), "fp6_pack: `codes` is f32");
+        assert_error(Fp6Linear::from_codes(&codes, &scales, Format::U8), "fp6_pack: `format` is u8");
+        assert_error(Fp6Linear::from_codes(&codes, &weight, E3m2), "fp6_pack: `scales` is");
+        assert_error(Fp6Linear::from_codes(&codes, &scales, E3m2), "row 1 of `codes` holds 64");
+
+        let layer = Fp6Linear::quantize(&weight, E3m2)?;
+        assert_error(layer.forward(&scales), "fp6_gemm: `x` ");
+        assert_error(layer.forward(&weight.to_dtype(DType::F64)?), "fp6_gemm: `x` is f64");
+        assert_error(layer.forward(Var::from_tensor(&weight)?.as_tensor())?.backward(), "no backward pass");
+        Ok(())
+    })
+}
