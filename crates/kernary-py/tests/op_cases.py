@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import kernary.functional as K
 import pytest
 import torch
 import torch.nn.functional as F
-
-import kernary.functional as K
 
 ROWS, WIDTH, CLASSES = (2, 5), 24, 37
 X, ROW, LOGITS, HEAD = (*ROWS, WIDTH), (WIDTH,), (*ROWS, CLASSES), (CLASSES, WIDTH)

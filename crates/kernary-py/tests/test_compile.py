@@ -1,12 +1,11 @@
 """The registered operators: what the compiler and other tracers see."""
 
+import kernary
+import kernary.functional as K
 import pytest
 import torch
 from op_cases import CASES, Case, assert_near, assert_same, each_function, every_case, results
 from torch.utils._python_dispatch import TorchDispatchMode
-
-import kernary
-import kernary.functional as K
 
 
 class Recorder(TorchDispatchMode):

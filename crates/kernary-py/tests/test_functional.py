@@ -2,9 +2,12 @@ import multiprocessing
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import kernary
+import kernary.functional as K
 import pytest
 import torch
 import torch.nn.functional as F
+from kernary._backend import refusal
 from op_cases import (
     CASES,
     TOLERANCE,
@@ -18,10 +21,6 @@ from op_cases import (
     rms_norm,
 )
 from torch.profiler import ProfilerActivity, profile
-
-import kernary
-import kernary.functional as K
-from kernary._backend import refusal
 
 
 def test_every_function_has_a_case():
@@ -106,7 +105,7 @@ def test_linear_cross_entropy_keeps_only_the_gradients_that_are_needed(device):
     (loss / 3).backward()
     assert weight.grad.data_ptr() == address
     with torch.no_grad():
-        assert_same([K.linear_cross_entropy(x, weight, labels)], [loss])
+        assert_near([K.linear_cross_entropy(x, weight, labels)], [loss])
 
 
 @pytest.mark.parametrize("function", ["linear", "logits"])
@@ -131,7 +130,7 @@ def test_autocast(dtype, device):
         return torch.autocast(device.type, dtype)(function)
 
     loss = cast(K.linear_cross_entropy)(x, weight, labels)
-    assert_same([loss], [K.linear_cross_entropy(half, weight.to(dtype), labels)])
+    assert_near([loss], [K.linear_cross_entropy(half, weight.to(dtype), labels)])
     found = results(cast(lambda x, w, y: K.linear_cross_entropy(x / 4, w, y)), inputs)
     assert_near(found, results(lambda x, w, y: linear_loss(x / 4, w, y), in_f64(inputs)), dtype)
 

@@ -1,16 +1,17 @@
 import copy
+import re
 import subprocess
 import sys
-
-import pytest
-import torch
-import torch.nn.functional as F
-from op_cases import CASES, TOLERANCE, assert_near, assert_same, in_f64, results
-from safetensors.torch import load, save
+from pathlib import Path
 
 import kernary
 import kernary.functional as K
+import pytest
+import torch
+import torch.nn.functional as F
 from kernary.nn import Fp6Linear
+from op_cases import CASES, TOLERANCE, assert_near, assert_same, in_f64, results
+from safetensors.torch import load, save
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def test_the_losses_pass_their_options_on(device):
 @pytest.mark.parametrize(("format", "largest", "error"), [("e3m2", 28, 2 / 28), ("e2m3", 7.5, 0.25 / 7.5)])
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def test_fp6_multiplies_by_its_rounded_weight(format, largest, error, dtype, device):
-    linear = torch.nn.Linear(100, 70, device=device, dtype=dtype)
+    linear = torch.nn.Linear(100, 70).to(device, dtype)
     layer = Fp6Linear.from_linear(linear, format=format)
     weight, peaks = layer.dequantize(), linear.weight.detach().float().abs().amax(1, keepdim=True)
     assert len(layer.codes().unique()) == 64
@@ -126,6 +127,14 @@ def test_quantize_names_a_bad_weight_and_changes_nothing(device):
     with pytest.raises(kernary.FaultError, match=r"cannot quantize 1: .* row 2"):
         kernary.quantize(model)
     assert [type(layer) for layer in model] == [torch.nn.Linear] * 2
+
+
+def test_the_package_ships_its_types():
+    folder = Path(kernary.__file__).parent
+    assert (folder / "py.typed").exists()
+    stubs = (folder / "_native.pyi").read_text()
+    for name in [*kernary._native.__all__, *(name for name in vars(kernary._native.Device) if name[0] != "_")]:
+        assert re.search(rf"^ *(class |def )?{name}\b", stubs, re.MULTILINE), name
 
 
 def test_importing_loads_no_transformers():

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from kernary.optim import FusedAdamW, FusedLamb
 from op_cases import assert_same
 from safetensors import safe_open
-
-from kernary.optim import FusedAdamW, FusedLamb
 
 ANSWERS = Path(__file__).resolve().parents[3] / "tests/data/answers.safetensors"
 with safe_open(ANSWERS, "pt") as file:

@@ -1,12 +1,11 @@
 """What only a GPU has: streams, graphs, and faults that arrive late."""
 
-import pytest
-import torch
-from op_cases import CASES, assert_same, every_case, results
-
 import kernary
 import kernary.functional as K
+import pytest
+import torch
 from kernary.optim import FusedAdamW, FusedLamb
+from op_cases import CASES, assert_same, every_case, results
 
 SPIN_CYCLES = 100_000_000
 

@@ -41,7 +41,7 @@ class Operator(Generic[Result]):
         def refuse(*_: object) -> Gradients:
             raise NotImplementedError(f"kernary's {name} has no gradient, so its op cannot be differentiated twice")
 
-        self._name, self._launch = name, launch
+        self._name, self._body = name, body
         self._definition = torch.library.custom_op(f"kernary::{name}", launch, mutates_args=(), schema=schema)
         self._definition.register_fake(partial(body, lambda *_, **__: None))
         self._registered: Callable[..., Result] = getattr(torch.ops.kernary, name).default
@@ -49,7 +49,7 @@ class Operator(Generic[Result]):
 
     def differentiate(self, save: Callable[[Context, Any, Result], None], backward: Callable[..., Gradients]) -> None:
         """`save(ctx, tensors, result)` keeps what `backward(ctx, *gradients)` needs to give one for each tensor."""
-        launch = self._launch
+        body = self._body
 
         def set_up(ctx: Context, inputs: Any, output: Result, keyword_only_inputs: object = None) -> None:
             ctx.options, ctx.is_direct = keyword_only_inputs or {}, False
@@ -57,7 +57,7 @@ class Operator(Generic[Result]):
 
         def forward(ctx: Context, *arguments: Any) -> Result:
             tensors, options = arguments[:-1], arguments[-1]
-            result = launch(*tensors, **options)
+            result = body(DEVICES[tensors[0].device].run, *tensors, **options)
             ctx.options, ctx.is_direct = options, True
             save(ctx, tensors, result)
             return result
@@ -68,7 +68,8 @@ class Operator(Generic[Result]):
             "backward": staticmethod(lambda ctx, *gradients: (*backward(ctx, *gradients), None)),
         }
         function: Any = type(f"Kernary{self._name.title().replace('_', '')}", (torch.autograd.Function,), methods)
-        self._record: Callable[..., Result] = function.apply
+        # `Function.apply` spends microseconds on functorch, which `__call__` has ruled out, before it calls this one.
+        self._record: Callable[..., Result] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def __call__(self, *tensors: Tensor | None, **options: object) -> Result:
         first = tensors[0]
@@ -85,7 +86,7 @@ class Operator(Generic[Result]):
             return self._registered(*tensors, **options)
         if torch.is_grad_enabled():
             return self._record(*tensors, options)
-        return self._launch(*tensors, **options)  # type: ignore[arg-type]
+        return self._body(DEVICES[first.device].run, *tensors, **options)
 
 
 def operator(schema: str) -> Callable[[Callable[..., Result]], Operator[Result]]:

@@ -88,9 +88,10 @@ class Fp6Linear(torch.nn.Module):
         packed = self.packed
         self._buffers.update(packed=None, scales=None)
         try:
-            return super()._apply(fn, recurse)
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
             self.packed, self.scales = packed, scales
+        return self
 
     def _tag(self) -> list[int]:
         return [_VERSION, *fp6.FORMATS[self.format]]

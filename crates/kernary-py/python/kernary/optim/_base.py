@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from kernary._backend import DEVICES
@@ -66,7 +67,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._check(self.defaults | param_group)
         super().add_param_group(param_group)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     @torch.no_grad()
     def _run(self, updates: list[list[Update]], loss_scale: float = 1.0) -> list[tuple[Batch, Slots]]:
         """Takes a step with each group's updates, and returns the calls. A device's are all checked before any runs."""
@@ -104,7 +105,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return list(batches.values())
 
     def _separate_counts(self, batches: list[Batch]) -> None:
-        """Gives a batch its own step count if it shares one with another, or with a parameter that sits this step out."""
+        """Gives a batch its own step count if it shares one with another, or with a parameter that is left out."""
         stepping = {id(state) for batch in batches for state in batch.states}
         taken = {id(state["step"]) for state in self.state.values() if state and id(state) not in stepping}
         for batch in batches:

@@ -18,9 +18,9 @@ _Tensors = Iterable[Tensor | None] | Iterable[list[Tensor | None] | None]
 class FusedLamb(FusedOptimizer):
     """DeepSpeed's `FusedLamb`, with its arguments and results, or the LAMB that `preset` names.
 
-    An argument left at `None` takes the preset's value; docs/optimizers.md lists them. `max_grad_norm` clips by the norm
-    of all groups' gradients, and 0 turns that off. `master_weights` steps bf16 parameters through a copy in f32, as f16
-    ones always are.
+    An argument left at `None` takes the preset's value; docs/optimizers.md lists them. `max_grad_norm` clips by the
+    norm of all groups' gradients, and 0 turns that off. `master_weights` steps bf16 parameters through a copy in f32,
+    as f16 ones always are.
     """
 
     _op = "lamb"
@@ -96,8 +96,8 @@ class FusedLamb(FusedOptimizer):
         """Steps each parameter that has a gradient, and returns what `closure` does.
 
         The other arguments are DeepSpeed's, with a list for each group, or one list if there is one group. `grads` take
-        the place of `.grad`, and are divided by `scale`. `output_params` receive the new values in 16 bits. `grad_norms`
-        are the norms to clip by, before that division: one for a group, or one for each of its parameters.
+        the place of `.grad`, and are divided by `scale`. `output_params` receive the new values in 16 bits.
+        `grad_norms` are the norms to clip by, before that division: one for a group, or one for each of its parameters.
         """
         with torch.enable_grad():
             loss = closure and closure()
@@ -129,7 +129,7 @@ class FusedLamb(FusedOptimizer):
         return values
 
     def _for_each_param(self, name: str, values: Iterable[Any] | None) -> list[list[Any]]:
-        lists = [None] * len(self.param_groups) if values is None else list(values)
+        lists: list[Any] = [None] * len(self.param_groups) if values is None else list(values)
         if any(isinstance(entry, Tensor) for entry in lists):
             lists = [lists]
         sizes = [len(group["params"]) for group in self.param_groups]
