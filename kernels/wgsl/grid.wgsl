@@ -1,4 +1,4 @@
-// For work on each quad of a matrix by itself. A thread takes TURNS of them, and loads all before it stores any.
+// For work on each quad of a matrix by itself. A thread takes TURNS of them, and fetches all before it unpacks any.
 
 struct Place {
     row: u32,

@@ -9,6 +9,9 @@ use crate::shader::{File, wgsl};
 
 /// WebGPU's default limit.
 pub(crate) const THREADS: usize = 256;
+/// Teams that hold stripes need many registers, and small workgroups fit more of them: 77% of copy against 68% for
+/// `layer_norm.fwd 16384x4096` on an H200.
+pub(crate) const STRIPE_THREADS: usize = 128;
 /// Elements that make 256 workgroups at a quad a thread.
 const LARGE: usize = 1 << 18;
 /// Counts stay below this, so that a shader can step past one without wrapping.
@@ -18,6 +21,8 @@ const MAX_COUNT: usize = i32::MAX as usize;
 pub(crate) enum Access {
     /// `load_x` and `store_x`, or `fetch_x` and `put_x` for bits. They check their bounds.
     Quads,
+    /// `load_x`, and `fetch_stripe_x` and `put_stripe_x` for bits.
+    Stripes,
     /// `get_x` and `set_x`, `bits_x` and `set_bits_x`, or `index_x`.
     Elements,
 }
@@ -26,6 +31,13 @@ pub(crate) struct Tensor {
     pub name: &'static str,
     pub matrix: Option<Matrix>,
     pub access: Access,
+}
+
+impl Tensor {
+    /// The matrix, if it is taken in stripes and has 16-bit elements.
+    pub fn short_stripes(&self) -> Option<Matrix> {
+        self.matrix.filter(|matrix| self.access == Access::Stripes && matrix.dtype.size() == 2)
+    }
 }
 
 /// How a tensor is bound. `kernels/wgsl/tensor` has a file for each.
@@ -107,7 +119,19 @@ impl Dispatch {
 
     /// `count` teams of `team` threads.
     pub fn in_teams(files: &[File], count: usize, team: usize) -> Self {
-        let threads = team.max(THREADS);
+        Self::in_workgroups_of(team.max(THREADS), files, count, team)
+    }
+
+    /// For `team/stripes.wgsl`: `count` teams on rows of `width`, whose members hold `held` quads at a time.
+    pub fn in_stripes(files: &[File], [count, width]: [usize; 2], team: usize, held: usize) -> Self {
+        let files = [&[wgsl!("team/stripes")], files].concat();
+        Self::in_workgroups_of(team.max(STRIPE_THREADS), &files, count, team)
+            .number("HELD", held)
+            .number("PAIRS", held / 2)
+            .flag("FULL", width.is_multiple_of(team * held * 4))
+    }
+
+    fn in_workgroups_of(threads: usize, files: &[File], count: usize, team: usize) -> Self {
         Self { threads, ..Self::new(files, count.div_ceil(threads / team)).team(team) }
     }
 
@@ -164,6 +188,17 @@ impl Dispatch {
     }
 
     /// See [`quads`](Self::quads).
+    pub fn each_by_stripes<const N: usize>(
+        mut self,
+        names: [&'static str; N],
+        matrices: [Option<Matrix>; N],
+    ) -> Self {
+        let tensor = |(name, matrix)| Tensor { name, matrix, access: Access::Stripes };
+        self.tensors.extend(names.into_iter().zip(matrices).map(tensor));
+        self
+    }
+
+    /// See [`quads`](Self::quads).
     pub fn elements(mut self, name: &'static str, matrix: impl Into<Option<Matrix>>) -> Self {
         self.tensors.push(Tensor { name, matrix: matrix.into(), access: Access::Elements });
         self
@@ -210,8 +245,15 @@ impl Dispatch {
 
     /// One answer for all tensors, so that a kernel may shift its quads to suit any of them.
     pub fn is_aligned(&self) -> bool {
-        let by_quads = self.tensors.iter().filter(|tensor| tensor.access == Access::Quads);
-        by_quads.filter_map(|tensor| tensor.matrix).all(|matrix| matrix.is_empty() || matrix.is_aligned())
+        let by_quads = self.tensors.iter().filter(|tensor| tensor.access != Access::Elements);
+        by_quads.filter_map(|tensor| tensor.matrix).all(|matrix| matrix.is_empty() || matrix.is_aligned(4))
+    }
+
+    /// Whether stripes have 16-bit tensors, all of which can move two quads at once.
+    pub fn is_paired(&self) -> bool {
+        let mut short = self.tensors.iter().filter_map(Tensor::short_stripes).peekable();
+        let holds_pairs = self.numbers.iter().any(|&(name, held)| name == "HELD" && held.is_multiple_of(2));
+        holds_pairs && self.is_aligned() && short.peek().is_some() && short.all(|matrix| matrix.is_aligned(8))
     }
 
     /// Unaligned tensors get a second binding, first come first served, while the adapter has one to spare.
@@ -222,8 +264,9 @@ impl Dispatch {
         let is_aligned = self.is_aligned();
         let binding = |tensor| match Some(tensor).filter(is_bound).map(|tensor| tensor.access) {
             None => Binding::None,
-            Some(Access::Quads) if is_aligned => Binding::Quads,
-            Some(Access::Quads) if spare > 0 => {
+            Some(Access::Elements) => Binding::Words,
+            Some(_) if is_aligned => Binding::Quads,
+            Some(_) if spare > 0 => {
                 spare -= 1;
                 Binding::QuadsAndWords
             }

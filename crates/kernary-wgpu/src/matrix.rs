@@ -128,10 +128,10 @@ impl Matrix {
         last_row.saturating_add(self.width).saturating_add(self.travel).saturating_mul(self.dtype.size())
     }
 
-    /// Whether every quad is whole and can be loaded at once.
-    pub fn is_aligned(&self) -> bool {
-        let starts = self.alignment >= (4 * self.dtype.size()).min(MAX_ALIGNMENT);
-        starts && self.width.is_multiple_of(4) && (self.rows <= 1 || self.stride.is_multiple_of(4))
+    /// Whether rows are made of whole runs of `run` elements, each of which can be loaded at once.
+    pub fn is_aligned(&self, run: usize) -> bool {
+        let starts = self.alignment >= (run * self.dtype.size()).min(MAX_ALIGNMENT);
+        starts && self.width.is_multiple_of(run) && (self.rows <= 1 || self.stride.is_multiple_of(run))
     }
 
     pub fn is_written(&self) -> bool {

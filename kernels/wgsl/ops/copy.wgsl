@@ -21,11 +21,11 @@ fn run(workgroup: u32) {
         let offsets = offsets_of(place.row);
         src.start = p.src.start + offsets.x;
         dst_starts[turn] = p.dst.start + offsets.y;
-        quads[turn] = converted(fetch_src(0u, place.column));
+        quads[turn] = fetch_src(0u, place.column);
     }
     for (var turn = 0u; turn < TURNS; turn++) { // unrolled
         let place = place_of(workgroup, turn);
         dst.start = dst_starts[turn];
-        if place.row < p.rows { put_dst(0u, place.column, quads[turn]); }
+        if place.row < p.rows { put_dst(0u, place.column, converted(quads[turn])); }
     }
 }

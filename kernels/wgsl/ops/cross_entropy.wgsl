@@ -27,8 +27,8 @@ struct Logits {
 fn transform(raw: vec4f) -> Logits {
     let is_masked = are_minus_infinity(raw);
     if !HAS_SOFTCAP {
-        let scaled = select(raw, raw * p.logit_scale, HAS_LOGIT_SCALE);
-        return Logits(select(scaled, vec4(-F32_MAX), is_masked), vec4(1.0), is_masked);
+        let scaled = select(raw * p.logit_scale, raw, is_masked);
+        return Logits(select(raw, scaled, HAS_LOGIT_SCALE), vec4(1.0), is_masked);
     }
     let inner = raw * (p.logit_scale / p.softcap);
     let is_flat = (magnitude_bits(raw) == vec4(INFINITY_BITS)) | (abs(inner) > vec4(20.0));
@@ -48,21 +48,22 @@ fn run(workgroup: u32) {
     let counts = row < x.rows && is_kept(raw_label);
     let label = select(0u, raw_label.x, counts);
     let at_label = transform(vec4(load_x(row, label & ~3u)[label % 4u]));
-    let z_label = at_label.z.x;
     let label_is_masked = at_label.is_masked.x;
+    let z_label = select(at_label.z.x, -F32_MAX, label_is_masked);
     // Smoothing sums logits relative to this, so that a large common offset does not cancel.
     let pivot = select(z_label, 0.0, label_is_masked);
 
     var others = Exponentials(z_label, 0.0);
     // Σ w·(z − pivot), Σ w, and the number of masked classes.
     var smoothed = vec3f();
-    for (var base = 0u; counts && base < x.width + lead_of(row); base += SWEEP) {
-        let quads = sweep(row, base);
-        for (var turn = 0u; turn < TURNS; turn++) { // unrolled
-            let column = column_of(row, base, turn);
-            let logits = transform(quads[turn]);
+    for (var stripe = 0u; counts && stripe < stripes_of(row); stripe++) {
+        let first = start_of(row, stripe);
+        let held = fetch_stripe_x(row, first);
+        for (var k = 0u; k < HELD; k++) { // unrolled
+            let column = column_of(first, k);
+            let logits = transform(unpack_as_x(held[k]));
             let is_left_out = logits.is_masked | !in_row(column, x.width);
-            others = with_quad(others, logits.z, is_left_out | (column + LANES == vec4(label)));
+            others = with_quad(others, logits.z, is_left_out | (vec4(label - column) == LANES));
             if HAS_SMOOTHING {
                 let w = weights_of(column);
                 let above_pivot = select(logits.z - pivot, ZEROS, is_left_out);
@@ -101,16 +102,20 @@ fn run(workgroup: u32) {
     let per_exponential = per_total * (loss_share * hard + apart_from_hard);
     let of_label = per_total * (apart_from_hard * own - loss_share * hard * rest);
     let per_weight = upstream * loss_share * spread;
-    for (var base = 0u; base < x.width + lead_of(row); base += SWEEP) {
-        var quads: array<vec4f, TURNS>;
-        if counts { quads = sweep(row, base); }
-        for (var turn = 0u; turn < TURNS; turn++) { // unrolled
-            let column = column_of(row, base, turn);
-            let logits = transform(quads[turn]);
-            var gradient = per_exponential * exp_below(logits.z, top, logits.is_masked);
-            gradient = select(gradient, vec4(of_label), column + LANES == vec4(label));
-            if HAS_SMOOTHING { gradient -= per_weight * weights_of(column); }
-            store_dx(row, column, select(ZEROS, gradient * logits.slope, counts));
+    for (var left = stripes_of(row); left > 0u; left--) {
+        let first = start_of(row, left - 1u);
+        var held = Held();
+        if counts {
+            held = fetch_stripe_x(row, first);
+            for (var k = 0u; k < HELD; k++) { // unrolled
+                let column = column_of(first, k);
+                let logits = transform(unpack_as_x(held[k]));
+                var gradient = per_exponential * exp_below(logits.z, top, logits.is_masked);
+                gradient = select(gradient, vec4(of_label), vec4(label - column) == LANES);
+                if HAS_SMOOTHING { gradient -= per_weight * weights_of(column); }
+                held[k] = pack_as_dx(gradient * logits.slope);
+            }
         }
+        put_stripe_dx(row, first, held);
     }
 }

@@ -40,12 +40,12 @@ fn terms_of(log_q: vec4f, goal: vec4f) -> Terms {
 }
 
 fn run(workgroup: u32) {
-    var log_qs: array<vec4f, TURNS>;
-    var goals: array<vec4f, TURNS>;
+    var log_qs: array<vec4u, TURNS>;
+    var goals: array<vec4u, TURNS>;
     for (var turn = 0u; turn < TURNS; turn++) { // unrolled
         let at = place_of(workgroup, turn);
-        log_qs[turn] = load_x(at.row, at.column);
-        goals[turn] = load_goal(at.row, at.column);
+        log_qs[turn] = fetch_x(at.row, at.column);
+        goals[turn] = fetch_goal(at.row, at.column);
     }
     let share = select(p.share, get_counted_share(0u, 0u), HAS_COUNTED_SHARE);
     let factor = share * p.grad_scale * select(1.0, get_dloss(0u, 0u), HAS_DLOSS);
@@ -54,7 +54,7 @@ fn run(workgroup: u32) {
         let at = place_of(workgroup, turn);
         var counts = at.row < x.rows;
         if HAS_LABELS && counts { counts = any(index_labels(at.row) != p.ignore_index); }
-        let terms = terms_of(log_qs[turn], goals[turn]);
+        let terms = terms_of(unpack_as_x(log_qs[turn]), unpack_as_goal(goals[turn]));
         let upstream = factor * select(vec4(1.0), load_dlosses(at.row, at.column), HAS_DLOSSES);
         store_dx(at.row, at.column, select(ZEROS, upstream * terms.slope, counts));
         store_losses(at.row, at.column, terms.loss);

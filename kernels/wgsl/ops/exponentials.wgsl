@@ -1,18 +1,10 @@
-// What softmax and cross-entropy share. A team owns a row of `x` and reads it twice, TURNS quads a member at a time.
-
-const SWEEP = TEAM * TURNS * 4u;
+// What softmax and cross-entropy share. A team owns a row of `x` and reads it twice, the second time from its end,
+// which is the likeliest to be still in cache.
 
 // Quads start where those of memory do, so the first may begin before the row.
 fn lead_of(row: u32) -> u32 { return select((x.start + row * x.stride) % 4u, 0u, ALIGNED); }
-fn column_of(row: u32, base: u32, turn: u32) -> u32 { return base + (turn * TEAM + member()) * 4u - lead_of(row); }
-
-fn sweep(row: u32, base: u32) -> array<vec4f, TURNS> {
-    var quads: array<vec4f, TURNS>;
-    for (var turn = 0u; turn < TURNS; turn++) { // unrolled
-        quads[turn] = load_x(row, column_of(row, base, turn));
-    }
-    return quads;
-}
+fn stripes_of(row: u32) -> u32 { return div_ceil(x.width + lead_of(row), STRIPE); }
+fn start_of(row: u32, stripe: u32) -> u32 { return stripe * STRIPE - lead_of(row); }
 
 // exp(z − top) for z ≤ top. Masked lanes, and those that would underflow, are 0 without any arithmetic.
 fn exp_below(z: vec4f, top: f32, is_masked: vec4<bool>) -> vec4f {

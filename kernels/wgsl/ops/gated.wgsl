@@ -45,20 +45,22 @@ fn activation(a: vec4f) -> Activation {
 }
 
 fn run(workgroup: u32) {
-    var gates: array<vec4f, TURNS>;
-    var ups: array<vec4f, TURNS>;
-    var dys: array<vec4f, TURNS>;
+    var gates: array<vec4u, TURNS>;
+    var ups: array<vec4u, TURNS>;
+    var dys: array<vec4u, TURNS>;
     for (var turn = 0u; turn < TURNS; turn++) { // unrolled
         let at = place_of(workgroup, turn);
-        gates[turn] = load_gate(at.row, at.column);
-        ups[turn] = load_up(at.row, at.column);
-        dys[turn] = load_dy(at.row, at.column);
+        gates[turn] = fetch_gate(at.row, at.column);
+        ups[turn] = fetch_up(at.row, at.column);
+        dys[turn] = fetch_dy(at.row, at.column);
     }
     for (var turn = 0u; turn < TURNS; turn++) { // unrolled
         let at = place_of(workgroup, turn);
-        let f = activation(gates[turn]);
-        store_y(at.row, at.column, round_as_y(f.value) * ups[turn]);
-        store_dgate(at.row, at.column, dys[turn] * (ups[turn] * f.slope));
-        store_dup(at.row, at.column, dys[turn] * f.value);
+        let f = activation(unpack_as_gate(gates[turn]));
+        let multiplier = unpack_as_up(ups[turn]);
+        let upstream = unpack_as_dy(dys[turn]);
+        store_y(at.row, at.column, round_as_y(f.value) * multiplier);
+        store_dgate(at.row, at.column, upstream * (multiplier * f.slope));
+        store_dup(at.row, at.column, upstream * f.value);
     }
 }

@@ -1,10 +1,11 @@
 // y = x̂ · gain + bias, where x is first added to a residual if there is one. Limited by memory bandwidth.
 
-fn hold(row: u32, stripe: u32) {
+fn hold(row: u32, first: u32) {
+    let inputs = fetch_stripe_x(row, first);
+    let residuals = fetch_stripe_residual(row, first);
     for (var k = 0u; k < HELD; k++) { // unrolled
-        let column = column_of(stripe, k);
-        xs[k] = load_x(row, column);
-        if HAS_RESIDUAL { xs[k] = round_as_x(load_residual(row, column) + p.branch_scale * xs[k]); }
+        xs[k] = unpack_as_x(inputs[k]);
+        if HAS_RESIDUAL { xs[k] = round_as_x(unpack_as_residual(residuals[k]) + p.branch_scale * xs[k]); }
     }
 }
 
@@ -14,23 +15,29 @@ fn run(workgroup: u32) {
     let mean = mean_of(row);
 
     var squares = 0.0;
-    for (var stripe = 0u; stripe < stripes(); stripe++) {
-        revisit(row, stripe);
+    for (var first = 0u; first < row_end(); first += STRIPE) {
+        revisit(row, first);
         for (var k = 0u; k < HELD; k++) { // unrolled
-            let c = centered(xs[k], column_of(stripe, k), mean);
+            let c = centered(xs[k], column_of(first, k), mean);
             squares += dot(c, c);
         }
     }
     let rho = inverseSqrt(team_sum(squares) / f32(x.width) + p.eps);
 
-    for (var stripe = 0u; stripe < stripes(); stripe++) {
-        revisit(row, stripe);
+    for (var first = 0u; first < row_end(); first += STRIPE) {
+        let weights = fetch_stripe_weight(0u, first);
+        revisit(row, first);
+        var results: Held;
         for (var k = 0u; k < HELD; k++) { // unrolled
-            let column = column_of(stripe, k);
-            var result = after_casting((xs[k] - mean) * rho) * gain(column);
-            if HAS_BIAS { result += load_bias(0u, column); }
-            store_sum(row, column, xs[k]);
-            store_y(row, column, result);
+            results[k] = pack_as_sum(xs[k]);
+            xs[k] = after_casting((xs[k] - mean) * rho) * gain_of(weights[k]);
         }
+        put_stripe_sum(row, first, results);
+        let biases = fetch_stripe_bias(0u, first);
+        for (var k = 0u; k < HELD; k++) { // unrolled
+            if HAS_BIAS { xs[k] += unpack_as_bias(biases[k]); }
+            results[k] = pack_as_y(xs[k]);
+        }
+        put_stripe_y(row, first, results);
     }
 }

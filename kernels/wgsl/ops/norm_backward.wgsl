@@ -1,71 +1,102 @@
-// dx = ρ · (a − mean(a) − x̂ · mean(a·x̂)) + dsum, for a = dy · gain. A fixed number of teams walk all the rows, and
-// each leaves its own part of the sums for dweight and dbias. Limited by memory bandwidth.
+// dx = ρ · (a − mean(a) − x̂ · mean(a·x̂)) + dsum, for a = dy · gain. A fixed number of workgroups walk all the rows,
+// and each leaves its own part of the sums for dweight and dbias. Where a row FITS, the next one is on its way from
+// memory while this one is worked on. Limited by memory bandwidth.
 
+var<private> fetched_xs: Held;
+var<private> fetched_dys: Held;
+var<private> weights: Held;
 var<private> dys: array<vec4f, HELD>;
 // The team's parts, while they fit registers.
 var<private> dweights: array<vec4f, HELD>;
 var<private> dbiases: array<vec4f, HELD>;
 
-fn hold(row: u32, stripe: u32) {
+fn fetch_operands(row: u32, first: u32) {
+    fetched_xs = fetch_stripe_x(row, first);
+    fetched_dys = fetch_stripe_dy(row, first);
+}
+
+fn unpack_operands() {
     for (var k = 0u; k < HELD; k++) { // unrolled
-        xs[k] = load_x(row, column_of(stripe, k));
-        dys[k] = load_dy(row, column_of(stripe, k));
+        xs[k] = unpack_as_x(fetched_xs[k]);
+        dys[k] = unpack_as_dy(fetched_dys[k]);
     }
 }
 
-fn load_parts(team: u32, stripe: u32, is_first: bool) {
+fn hold(row: u32, first: u32) {
+    fetch_operands(row, first);
+    weights = fetch_stripe_weight(0u, first);
+    unpack_operands();
+}
+
+fn load_parts(workgroup: u32, first: u32, is_first_row: bool) {
     for (var k = 0u; k < HELD; k++) { // unrolled
-        dweights[k] = select(load_dweight_parts(team, column_of(stripe, k)), ZEROS, is_first);
-        dbiases[k] = select(load_dbias_parts(team, column_of(stripe, k)), ZEROS, is_first);
+        dweights[k] = select(load_dweight_parts(workgroup, column_of(first, k)), ZEROS, is_first_row);
+        dbiases[k] = select(load_dbias_parts(workgroup, column_of(first, k)), ZEROS, is_first_row);
     }
 }
 
-fn store_parts(team: u32, stripe: u32) {
+fn store_parts(workgroup: u32, first: u32) {
     for (var k = 0u; k < HELD; k++) { // unrolled
-        store_dweight_parts(team, column_of(stripe, k), dweights[k]);
-        store_dbias_parts(team, column_of(stripe, k), dbiases[k]);
+        if HAS_DWEIGHT_PARTS { dweights[k] = sum_shares(dweights[k]); }
+        if HAS_DBIAS_PARTS { dbiases[k] = sum_shares(dbiases[k]); }
+        if own_share() == 0u {
+            store_dweight_parts(workgroup, column_of(first, k), dweights[k]);
+            store_dbias_parts(workgroup, column_of(first, k), dbiases[k]);
+        }
     }
 }
 
-fn differentiate(row: u32, team: u32) {
-    if FITS { hold(row, 0u); }
+fn differentiate(row: u32, workgroup: u32) {
     let mean = mean_of(row);
 
     var sums = vec3f();
-    for (var stripe = 0u; stripe < stripes(); stripe++) {
-        revisit(row, stripe);
+    for (var first = 0u; first < row_end(); first += STRIPE) {
+        revisit(row, first);
         for (var k = 0u; k < HELD; k++) { // unrolled
-            let c = centered(xs[k], column_of(stripe, k), mean);
-            let a = dys[k] * gain(column_of(stripe, k));
+            let c = centered(xs[k], column_of(first, k), mean);
+            let a = dys[k] * gain_of(weights[k]);
             sums += vec3(dot(c, c), dot(a, c), select(0.0, sum_of(a), CENTERED));
         }
     }
-    let means = team_sums(sums) / f32(x.width);
+    let means = team_reduce(sums, select(2u, 3u, CENTERED), false) / f32(x.width);
     let rho = inverseSqrt(means.x + p.eps);
     let along = means.y * rho;
     let level = select(0.0, means.z, CENTERED);
 
-    for (var stripe = 0u; stripe < stripes() && row < x.rows; stripe++) {
-        revisit(row, stripe);
-        if !FITS { load_parts(team, stripe, row == team); }
+    for (var first = 0u; first < row_end() && row < x.rows; first += STRIPE) {
+        let dsums = fetch_stripe_dsum(row, first);
+        revisit(row, first);
+        if !FITS { load_parts(workgroup, first, row == workgroup); }
+        var dxs: Held;
+        var dbranches: Held;
         for (var k = 0u; k < HELD; k++) { // unrolled
-            let column = column_of(stripe, k);
             let unit = (xs[k] - mean) * rho;
-            var gradient = rho * (dys[k] * gain(column) - level - unit * along);
-            if HAS_DSUM { gradient += load_dsum(row, column); }
-            store_dx(row, column, gradient);
-            store_dbranch(row, column, p.branch_scale * gradient);
+            var gradient = rho * (dys[k] * gain_of(weights[k]) - level - unit * along);
+            if HAS_DSUM { gradient += unpack_as_dsum(dsums[k]); }
+            dxs[k] = pack_as_dx(gradient);
+            dbranches[k] = pack_as_dbranch(p.branch_scale * gradient);
             dweights[k] += dys[k] * after_casting(unit);
             dbiases[k] += dys[k];
         }
-        if !FITS { store_parts(team, stripe); }
+        put_stripe_dx(row, first, dxs);
+        put_stripe_dbranch(row, first, dbranches);
+        if !FITS { store_parts(workgroup, first); }
     }
 }
 
 fn run(workgroup: u32) {
-    let team = team_number(workgroup);
-    for (var first = workgroup * TEAMS; first < x.rows; first += p.workgroups * TEAMS) {
-        differentiate(first + thread / TEAM, team);
+    let step = p.workgroups * TEAMS;
+    if FITS {
+        fetch_operands(team_number(workgroup), 0u);
+        weights = fetch_stripe_weight(0u, 0u);
     }
-    if FITS { store_parts(team, 0u); }
+    for (var top = workgroup * TEAMS; top < x.rows; top += step) {
+        let row = top + thread / TEAM;
+        if FITS {
+            unpack_operands();
+            fetch_operands(row + step, 0u);
+        }
+        differentiate(row, workgroup);
+    }
+    if FITS { store_parts(workgroup, 0u); }
 }

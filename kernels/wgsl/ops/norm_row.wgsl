@@ -1,23 +1,20 @@
 // What the passes of RMSNorm and, with CENTERED, LayerNorm share. A team owns a row and holds a stripe of it in
-// registers, HELD quads a member. A row that FITS one stripe is read once; a wider one once for each step.
+// registers. A row that FITS one stripe is read once; a wider one once for each step.
 
-const STRIPE = TEAM * HELD * 4u;
-
-fn stripes() -> u32 { return select(div_ceil(x.width, STRIPE), 1u, FITS); }
-fn column_of(stripe: u32, k: u32) -> u32 { return stripe * STRIPE + (k * TEAM + member()) * 4u; }
+fn row_end() -> u32 { return select(x.width, 1u, FITS); }
 
 // The kernel's `hold` loads a stripe into this.
 var<private> xs: array<vec4f, HELD>;
 
-fn revisit(row: u32, stripe: u32) {
-    if !FITS { hold(row, stripe); }
+fn revisit(row: u32, first: u32) {
+    if !FITS { hold(row, first); }
 }
 
 fn mean_of(row: u32) -> f32 {
     if !CENTERED { return 0.0; }
     var sum = 0.0;
-    for (var stripe = 0u; stripe < stripes(); stripe++) {
-        revisit(row, stripe);
+    for (var first = 0u; first < row_end(); first += STRIPE) {
+        revisit(row, first);
         for (var k = 0u; k < HELD; k++) { // unrolled
             sum += sum_of(xs[k]);
         }
@@ -27,13 +24,13 @@ fn mean_of(row: u32) -> f32 {
 
 fn centered(values: vec4f, column: u32, mean: f32) -> vec4f {
     if !CENTERED { return values; }
-    return select(ZEROS, values - mean, in_row(column, x.width));
+    return select(ZEROS, values - mean, vec4(FULL) | in_row(column, x.width));
 }
 
-fn gain(column: u32) -> vec4f {
+fn gain_of(words: vec4u) -> vec4f {
     if !HAS_WEIGHT { return vec4(1.0); }
-    if !HAS_OFFSET { return load_weight(0u, column); }
-    return load_weight(0u, column) + p.offset;
+    if !HAS_OFFSET { return unpack_as_weight(words); }
+    return unpack_as_weight(words) + p.offset;
 }
 
 // x̂ as it meets the weight.

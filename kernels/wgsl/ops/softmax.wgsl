@@ -3,25 +3,28 @@
 fn run(workgroup: u32) {
     let row = team_number(workgroup);
     var e = Exponentials(-F32_MAX, 0.0);
-    for (var base = 0u; base < x.width + lead_of(row); base += SWEEP) {
-        let quads = sweep(row, base);
-        for (var turn = 0u; turn < TURNS; turn++) { // unrolled
-            let exists = in_row(column_of(row, base, turn), x.width);
-            e = with_quad(e, quads[turn], are_minus_infinity(quads[turn]) | !exists);
+    for (var stripe = 0u; stripe < stripes_of(row); stripe++) {
+        let first = start_of(row, stripe);
+        let held = fetch_stripe_x(row, first);
+        for (var k = 0u; k < HELD; k++) { // unrolled
+            let z = unpack_as_x(held[k]);
+            e = with_quad(e, z, are_minus_infinity(z) | !in_row(column_of(first, k), x.width));
         }
     }
     e = of_team(e);
     let is_all_masked = e.sum == 0.0;
     let factor = select(1.0 / e.sum, log(e.sum), LOG);
 
-    for (var base = 0u; base < x.width + lead_of(row); base += SWEEP) {
-        let quads = sweep(row, base);
-        for (var turn = 0u; turn < TURNS; turn++) { // unrolled
-            let z = quads[turn];
+    for (var left = stripes_of(row); left > 0u; left--) {
+        let first = start_of(row, left - 1u);
+        var held = fetch_stripe_x(row, first);
+        for (var k = 0u; k < HELD; k++) { // unrolled
+            let z = unpack_as_x(held[k]);
             let is_masked = are_minus_infinity(z);
             var result = exp_below(z, e.top, is_masked) * factor;
             if LOG { result = select((z - e.top) - factor, z, is_masked & vec4(is_finite(factor))); }
-            store_y(row, column_of(row, base, turn), select(result, vec4(from_bits(NAN_BITS)), is_all_masked));
+            held[k] = pack_as_y(select(result, vec4(from_bits(NAN_BITS)), is_all_masked));
         }
+        put_stripe_y(row, first, held);
     }
 }

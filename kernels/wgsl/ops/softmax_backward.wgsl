@@ -4,22 +4,25 @@
 fn run(workgroup: u32) {
     let row = team_number(workgroup);
     var own = 0.0;
-    for (var base = 0u; base < x.width + lead_of(row); base += SWEEP) {
-        for (var turn = 0u; turn < TURNS; turn++) { // unrolled
-            let column = column_of(row, base, turn);
-            own += dot(load_dy(row, column), select(load_x(row, column), vec4(1.0), LOG));
+    for (var stripe = 0u; stripe < stripes_of(row); stripe++) {
+        let ys = fetch_stripe_x(row, start_of(row, stripe));
+        let dys = fetch_stripe_dy(row, start_of(row, stripe));
+        for (var k = 0u; k < HELD; k++) { // unrolled
+            own += dot(unpack_as_dy(dys[k]), select(unpack_as_x(ys[k]), vec4(1.0), LOG));
         }
     }
     let total = team_sum(own);
 
-    for (var base = 0u; base < x.width + lead_of(row); base += SWEEP) {
-        let ys = sweep(row, base);
-        for (var turn = 0u; turn < TURNS; turn++) { // unrolled
-            let column = column_of(row, base, turn);
-            let y = ys[turn];
-            let upstream = load_dy(row, column);
+    for (var left = stripes_of(row); left > 0u; left--) {
+        let first = start_of(row, left - 1u);
+        let ys = fetch_stripe_x(row, first);
+        var held = fetch_stripe_dy(row, first);
+        for (var k = 0u; k < HELD; k++) { // unrolled
+            let y = unpack_as_x(ys[k]);
+            let upstream = unpack_as_dy(held[k]);
             let of_log = upstream - exp_below(y, 0.0, are_minus_infinity(y)) * total;
-            store_dx(row, column, select(y * (upstream - total), of_log, LOG));
+            held[k] = pack_as_dx(select(y * (upstream - total), of_log, LOG));
         }
+        put_stripe_dx(row, first, held);
     }
 }

@@ -8,6 +8,7 @@ fn own_share() -> u32 { return thread / ACROSS; }
 
 // The result is for share 0 alone.
 fn sum_shares(own: vec4f) -> vec4f {
+    if SHARES == 1u { return own; }
     workgroupBarrier();
     shares[thread] = own;
     workgroupBarrier();

@@ -71,7 +71,8 @@ fn choose(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
         let rows = softmax::over_rows(&[SHARED, wgsl!("ops/cross_entropy")], run.len(), logits.width);
         recipe.push(
             with_labels(rows, labels, own_dloss.or(dloss))
-                .each_by_quads(["dx", "x", "class_weight"], [dx, x, class_weight])
+                .each_by_stripes(["dx", "x"], [dx, x])
+                .quads("class_weight", class_weight)
                 .elements("row_losses", row_losses)
                 .flag("HAS_SMOOTHING", p.has(LABEL_SMOOTHING))
                 .flag("HAS_Z_LOSS", p.has(Z_LOSS))

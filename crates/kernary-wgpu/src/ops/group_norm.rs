@@ -79,5 +79,5 @@ fn choose(
             )?;
         }
     }
-    parts.into_iter().zip(sums).try_for_each(|(parts, sums)| sums::push_columns(recipe, parts, sums))
+    sums::push_columns(recipe, parts, sums)
 }

@@ -5,16 +5,23 @@ use kernary_core::ops::Casting;
 use kernary_core::{DType, Refusal};
 
 use super::sums;
-use crate::dispatch::{Dispatch, THREADS, quads_each, team_for};
+use crate::dispatch::{Dispatch, STRIPE_THREADS, THREADS, quads_each, team_for};
 use crate::matrix::{Matrix, rows_of};
 use crate::recipe::{Gpu, Recipe};
 use crate::shader::{File, wgsl};
 use crate::tiles::row_runs;
 
-/// Quads for a thread to hold, which leaves registers for many threads. Twice as many still fit.
+/// The most quads for a thread to hold while its team can grow. The backward pass keeps four times as much for each.
+const FORWARD_HELD: usize = 8;
+const BACKWARD_HELD: usize = 6;
+/// What a thread holds of a narrow row, and of each stripe of one that is too wide.
 const HELD: usize = 4;
+/// So many neighbours read a whole cache line of 16-bit data.
+const NARROW_TEAM: usize = 8;
 const MAX_TEAM: usize = 512;
-/// The most that the teams' parts of dweight take. It makes 768 workgroups, a few waves of a large GPU.
+/// The backward pass's threads at [`HELD`] quads each, and half as many at more: one wave of an H200.
+const BACKWARD_THREADS: usize = 1 << 16;
+/// The most that the workgroups' parts of dweight take.
 const PARTS_BYTES: usize = 12 << 20;
 
 macro_rules! kernel {
@@ -61,33 +68,35 @@ struct Teams {
 }
 
 impl Teams {
-    fn new(recipe: &Recipe, x: Matrix) -> Self {
-        let (quads, wanted) = (x.width.div_ceil(4), quads_each([x.rows, x.width], HELD));
-        let size =
-            team_for(quads, wanted, if recipe.capabilities.threads >= MAX_TEAM { MAX_TEAM } else { THREADS });
-        let fits = quads <= size * 2 * wanted;
-        Self { size, held: if fits { quads.div_ceil(size).max(1) } else { wanted }, fits }
-    }
-
-    fn in_workgroup(self) -> usize {
-        (THREADS / self.size).max(1)
+    fn new(recipe: &Recipe, x: Matrix, most_held: usize) -> Self {
+        let (quads, each) = (x.width.div_ceil(4), |wanted| quads_each([x.rows, x.width], wanted));
+        let largest = if recipe.capabilities.threads >= MAX_TEAM { MAX_TEAM } else { THREADS };
+        let size = team_for(quads, each(most_held), largest).max(team_for(quads, HELD, NARROW_TEAM));
+        let (needed, fits) = (quads.div_ceil(size), quads <= size * 2 * each(HELD));
+        // An even number can move in pairs.
+        let held = if needed > 1 { needed.next_multiple_of(2) } else { 1 };
+        Self { size, held: if fits { held } else { each(HELD) }, fits }
     }
 
     /// What both passes share. The norms name their slots alike.
-    fn dispatch(self, p: &Problem, kernel: File, count: usize, dtype: DType) -> Result<Dispatch, Refusal> {
+    fn dispatch(self, p: &Problem, files: &[File], count: usize, x: Matrix) -> Result<Dispatch, Refusal> {
         let slot = |name| p.op().slot(name);
         let (weight, casting) =
             (Matrix::named(p, "weight")?, slot("casting").map(|slot| Casting::of(p, slot)));
-        Ok(Dispatch::in_teams(&[wgsl!("ops/norm_row"), kernel], count, self.size)
-            .number("HELD", self.held)
-            .flag("FITS", self.fits)
-            .flag("CENTERED", casting.is_none())
-            .flag("HAS_OFFSET", slot("offset").is_some_and(|slot| p.has(slot)))
-            .flag("ROUNDS_EARLY", casting == Some(Casting::Llama) && weight.is_some() && dtype != DType::F32)
-            .scalar_or("eps", slot("eps"), 0.0)
-            .scalar_or("offset", slot("offset"), 0.0)
-            .scalar_or("branch_scale", slot("branch_scale"), 1.0)
-            .quads("weight", weight))
+        Ok(Dispatch::in_stripes(
+            &[&[wgsl!("ops/norm_row")], files].concat(),
+            [count, x.width],
+            self.size,
+            self.held,
+        )
+        .flag("FITS", self.fits)
+        .flag("CENTERED", casting.is_none())
+        .flag("HAS_OFFSET", slot("offset").is_some_and(|slot| p.has(slot)))
+        .flag("ROUNDS_EARLY", casting == Some(Casting::Llama) && weight.is_some() && x.dtype != DType::F32)
+        .scalar_or("eps", slot("eps"), 0.0)
+        .scalar_or("offset", slot("offset"), 0.0)
+        .scalar_or("branch_scale", slot("branch_scale"), 1.0)
+        .each_by_stripes(["weight"], [weight]))
     }
 }
 
@@ -95,11 +104,11 @@ fn forward(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     const OPERANDS: [&str; 4] = ["x", "y", "residual", "sum"];
     let matrices = Matrix::each_named(p, OPERANDS)?;
     let Some(x) = matrices[0].filter(|x| !x.is_empty()) else { return Ok(()) };
-    let teams = Teams::new(recipe, x);
+    let teams = Teams::new(recipe, x, FORWARD_HELD);
     for run in row_runs(&recipe.capabilities, &matrices) {
-        let dispatch = teams.dispatch(p, wgsl!("ops/norm"), run.len(), x.dtype)?;
-        let dispatch = dispatch.each_by_quads(OPERANDS, rows_of(matrices, &run));
-        recipe.push(dispatch.quads("bias", Matrix::named(p, "bias")?))?;
+        let dispatch = teams.dispatch(p, &[wgsl!("ops/norm")], run.len(), x)?;
+        let dispatch = dispatch.each_by_stripes(OPERANDS, rows_of(matrices, &run));
+        recipe.push(dispatch.each_by_stripes(["bias"], [Matrix::named(p, "bias")?]))?;
     }
     Ok(())
 }
@@ -112,25 +121,26 @@ fn backward(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
         if has_residual { ["sum", "dresidual", "dy", "dsum", "dx"] } else { OPERANDS },
     )?;
     let Some(x) = matrices[0].filter(|x| x.width > 0) else { return Ok(()) };
-    let (teams, sums) = (Teams::new(recipe, x), Matrix::each_named(p, ["dweight", "dbias"])?);
+    let (teams, sums) = (Teams::new(recipe, x, BACKWARD_HELD), Matrix::each_named(p, ["dweight", "dbias"])?);
     let runs = row_runs(&recipe.capabilities, &matrices);
 
-    let most = match sums {
-        [None, None] => usize::MAX,
-        _ => (PARTS_BYTES / size_of::<f32>() / x.width.next_multiple_of(4) / runs.len().max(1)).max(1),
-    };
-    let count_for = |rows: usize| rows.min(most).next_multiple_of(teams.in_workgroup());
-    let part_rows = runs.iter().map(|run| count_for(run.len())).sum();
+    let in_workgroup = (STRIPE_THREADS / teams.size).max(1);
+    let affordable = PARTS_BYTES / size_of::<f32>() / x.width.next_multiple_of(4) / runs.len().max(1);
+    let most =
+        (BACKWARD_THREADS / teams.held.div_ceil(HELD) / (in_workgroup * teams.size)).min(affordable).max(1);
+    let workgroups_for = |rows: usize| rows.div_ceil(in_workgroup).min(most);
+    let part_rows = runs.iter().map(|run| workgroups_for(run.len())).sum();
     let parts = sums.map(|sums| sums::parts_for(recipe, sums, part_rows));
-    let mut first = 0;
+    let (files, mut first) = ([wgsl!("team/columns"), wgsl!("ops/norm_backward")], 0);
     for run in runs {
-        let own = first..first + count_for(run.len());
+        let own = first..first + workgroups_for(run.len());
         recipe.push(
-            (teams.dispatch(p, wgsl!("ops/norm_backward"), own.len(), x.dtype)?)
-                .each_by_quads(OPERANDS, rows_of(matrices, &run))
+            (teams.dispatch(p, &files, own.len() * in_workgroup, x)?)
+                .number("ACROSS", teams.size)
+                .each_by_stripes(OPERANDS, rows_of(matrices, &run))
                 .each_by_quads(["dweight_parts", "dbias_parts"], rows_of(parts, &own)),
         )?;
         first = own.end;
     }
-    parts.into_iter().zip(sums).try_for_each(|(parts, sums)| sums::push_columns(recipe, parts, sums))
+    sums::push_columns(recipe, parts, sums)
 }

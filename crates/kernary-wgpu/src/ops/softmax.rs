@@ -4,13 +4,13 @@ use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::{softmax as forward, softmax_backward as backward};
 
-use crate::dispatch::{Dispatch, THREADS, quads_each, team_for};
+use crate::dispatch::{Dispatch, STRIPE_THREADS, quads_each, team_for};
 use crate::matrix::{Matrix, rows_of};
 use crate::recipe::{Gpu, Recipe};
 use crate::shader::{File, wgsl};
 use crate::tiles::row_runs;
 
-const TURNS: usize = 4;
+const HELD: usize = 4;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![
@@ -31,9 +31,9 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
 
 /// For `exponentials.wgsl`.
 pub(super) fn over_rows(files: &[File], rows: usize, width: usize) -> Dispatch {
-    let turns = quads_each([rows, width], TURNS);
-    let team = team_for(width.div_ceil(4), 2 * turns, THREADS);
-    Dispatch::in_teams(&[&[wgsl!("ops/exponentials")], files].concat(), rows, team).number("TURNS", turns)
+    let held = quads_each([rows, width], HELD);
+    let team = team_for(width.div_ceil(4), 2 * held, STRIPE_THREADS);
+    Dispatch::in_stripes(&[&[wgsl!("ops/exponentials")], files].concat(), [rows, width], team, held)
 }
 
 fn choose<const N: usize>(
@@ -48,6 +48,6 @@ fn choose<const N: usize>(
     let Some(x) = matrices[0].filter(|x| !x.is_empty()) else { return Ok(()) };
     row_runs(&recipe.capabilities, &matrices).into_iter().try_for_each(|run| {
         let dispatch = over_rows(&[kernel], run.len(), x.width).flag("LOG", p.has(log));
-        recipe.push(dispatch.each_by_quads(names, rows_of(matrices, &run)))
+        recipe.push(dispatch.each_by_stripes(names, rows_of(matrices, &run)))
     })
 }

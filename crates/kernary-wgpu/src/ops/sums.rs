@@ -2,7 +2,7 @@
 
 use kernary_core::Refusal;
 
-use crate::dispatch::{Dispatch, THREADS};
+use crate::dispatch::{Dispatch, THREADS, quads_each};
 use crate::matrix::Matrix;
 use crate::recipe::Recipe;
 use crate::shader::{File, wgsl};
@@ -23,27 +23,30 @@ pub(super) fn parts_for(recipe: &mut Recipe, sums: Option<Matrix>, rows: usize) 
     sums.map(|sums| Matrix { width: sums.width, ..recipe.scratch(rows, sums.width.next_multiple_of(4)) })
 }
 
-/// Adds up the rows of `parts`, which came from [`parts_for`].
+/// Adds up the rows of the parts of dweight and dbias, which came from [`parts_for`].
 pub(super) fn push_columns(
     recipe: &mut Recipe,
-    parts: Option<Matrix>,
-    sums: Option<Matrix>,
+    mut parts: [Option<Matrix>; 2],
+    sums: [Option<Matrix>; 2],
 ) -> Result<(), Refusal> {
-    let (Some(mut parts), Some(sums)) = (parts, sums) else { return Ok(()) };
-    let dispatch = |parts: Matrix, sums: Matrix| {
-        over_strips(&[wgsl!("ops/sum_columns")], sums.width).quads("parts", parts).quads("sums", sums)
+    let Some(Matrix { rows, width, stride, .. }) = parts[0].or(parts[1]) else { return Ok(()) };
+    let dispatch = |parts, sums, width| {
+        over_strips(&[wgsl!("ops/sum_columns")], width)
+            .number("TURNS", quads_each([rows, width], 8))
+            .each_by_quads(["dweight_parts", "dbias_parts"], parts)
+            .each_by_quads(["dweight", "dbias"], sums)
     };
     // Seen as fewer and longer rows, a tall matrix keeps more workgroups busy, and leaves a short one.
-    let joined = (parts.rows / MAX_ROWS).next_power_of_two().min(1 << parts.rows.trailing_zeros().min(6));
-    if parts.rows > MAX_ROWS && joined > 1 {
-        let (width, shorter) = (joined * parts.stride, recipe.scratch(joined, parts.stride));
-        recipe.push(dispatch(
-            Matrix { rows: parts.rows / joined, width, stride: width, ..parts },
-            shorter.joined(),
-        ))?;
-        parts = Matrix { width: parts.width, ..shorter };
+    let joined = (rows / MAX_ROWS).next_power_of_two().min(1 << rows.trailing_zeros().min(6));
+    if rows > MAX_ROWS && joined > 1 {
+        let long = joined * stride;
+        let wide =
+            parts.map(|parts| Some(Matrix { rows: rows / joined, width: long, stride: long, ..parts? }));
+        let shorter = parts.map(|parts| parts.map(|_| recipe.scratch(joined, stride)));
+        recipe.push(dispatch(wide, shorter.map(|sums| sums.map(Matrix::joined)), long))?;
+        parts = shorter.map(|parts| Some(Matrix { width, ..parts? }));
     }
-    recipe.push(dispatch(parts, sums))
+    recipe.push(dispatch(parts, sums, width))
 }
 
 /// `result = earlier + factor · Σ terms`, where `device_factor` stands in for `factor`.

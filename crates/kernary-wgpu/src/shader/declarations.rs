@@ -22,7 +22,7 @@ fn constants(dispatch: &Dispatch, capabilities: &Capabilities) -> String {
     let numbers =
         numbers.iter().chain(&dispatch.numbers).map(|(name, value)| format!("const {name} = {value}u;\n"));
 
-    let aligned = [("ALIGNED", dispatch.is_aligned())];
+    let aligned = [("ALIGNED", dispatch.is_aligned()), ("PAIRED", dispatch.is_paired())];
     let flags =
         aligned.iter().chain(&dispatch.flags).map(|(name, value)| format!("const {name} = {value};\n"));
     let presence = (dispatch.tensors.iter())

@@ -12,7 +12,7 @@ pub(super) fn accessors(dispatch: &Dispatch, capabilities: &Capabilities) -> Str
         let dtype = tensor.matrix.map_or(DType::F32, |matrix| matrix.dtype);
         let format = if DType::FLOATS.contains(&dtype) { dtype } else { DType::F32 };
         text += &format!("var<private> {}: Tensor;\n", tensor.name);
-        for file in templates(tensor, binding, dtype) {
+        for file in templates(tensor, binding, dtype, dispatch.is_paired()) {
             text += &(file.text.replace("NAME", tensor.name))
                 .replace("FORMAT", format.name())
                 .replace("SIZE", &dtype.size().to_string())
@@ -23,21 +23,29 @@ pub(super) fn accessors(dispatch: &Dispatch, capabilities: &Capabilities) -> Str
     text
 }
 
-fn templates(tensor: &Tensor, binding: Binding, dtype: DType) -> Vec<File> {
+fn templates(tensor: &Tensor, binding: Binding, dtype: DType, is_paired: bool) -> Vec<File> {
     let shares_words = dtype.size() < 4 && tensor.matrix.is_some_and(|matrix| matrix.is_written());
     let words = if shares_words { wgsl!("tensor/shared_words") } else { wgsl!("tensor/words") };
-    let (quads, gather) = (wgsl!("tensor/quads"), wgsl!("tensor/gather"));
-    let mut files = match (tensor.access, binding) {
-        (Access::Quads, Binding::None) => vec![wgsl!("tensor/absent_quads")],
-        (Access::Quads, Binding::Quads) => vec![quads, wgsl!("tensor/aligned")],
-        (Access::Quads, Binding::QuadsAndWords) => vec![quads, words, gather, wgsl!("tensor/mixed")],
-        (Access::Quads, Binding::Words) => vec![words, gather, wgsl!("tensor/ragged")],
-        (Access::Elements, Binding::None) => vec![wgsl!("tensor/absent_elements")],
-        (Access::Elements, _) => vec![words],
-    };
-    match tensor.access {
-        Access::Quads => files.push(wgsl!("tensor/float_quads")),
-        Access::Elements => files.extend([wgsl!("tensor/float_elements"), wgsl!("tensor/indices")]),
+    if tensor.access == Access::Elements {
+        let words = if binding == Binding::None { wgsl!("tensor/absent_elements") } else { words };
+        return vec![words, wgsl!("tensor/float_elements"), wgsl!("tensor/indices")];
     }
+    let (quads, gather, floats) =
+        (wgsl!("tensor/quads"), wgsl!("tensor/gather"), wgsl!("tensor/float_quads"));
+    let mut files = match binding {
+        Binding::None => vec![wgsl!("tensor/absent_quads")],
+        Binding::Quads if is_paired && tensor.short_stripes().is_some() => {
+            return vec![wgsl!("tensor/pairs"), floats];
+        }
+        Binding::Quads => vec![quads, wgsl!("tensor/aligned")],
+        Binding::QuadsAndWords => vec![quads, words, gather, wgsl!("tensor/mixed")],
+        Binding::Words => vec![words, gather, wgsl!("tensor/ragged")],
+    };
+    let access = match (tensor.access, binding) {
+        (Access::Stripes, Binding::QuadsAndWords) => wgsl!("tensor/mixed_stripes"),
+        (Access::Stripes, _) => wgsl!("tensor/stripes"),
+        _ => wgsl!("tensor/float_stores"),
+    };
+    files.extend([floats, access]);
     files
 }

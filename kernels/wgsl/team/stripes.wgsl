@@ -1,0 +1,12 @@
+// A team takes a row in stripes, and each member HELD quads of a stripe. A member fetches all of its quads before it
+// unpacks any: a driver that checks bounds makes each load a branch, and moves no instruction across one.
+
+const STRIPE = TEAM * HELD * 4u;
+// A member's quads as they lie in memory.
+alias Held = array<vec4u, HELD>;
+
+// With FULL, rows end where a stripe does. With PAIRED, quads are neighbours two by two.
+fn column_of(first: u32, k: u32) -> u32 {
+    const RUN = select(1u, 2u, PAIRED);
+    return first + ((k / RUN * TEAM + member()) * RUN + k % RUN) * 4u;
+}
