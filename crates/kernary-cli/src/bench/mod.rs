@@ -218,7 +218,8 @@ impl<'a> Session<'a> {
         let Problem { benchmark, shape, dims } = problem;
         self.progress.show(self.rows.len() + self.failed + self.skipped, self.problems, &problem.name());
         let dtype = benchmark.dtype(self.on_cpu);
-        let result = match workload::time(self.device, &mut self.noise, benchmark.build, dtype, dims) {
+        let timing = workload::time(self.device, &mut self.noise, benchmark.build, dtype, dims, self.on_cpu);
+        let result = match timing {
             Ok(timing) => {
                 calibrate(&mut self.ceilings, &timing);
                 let share = self.ceilings.share(&timing);

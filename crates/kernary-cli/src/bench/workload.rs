@@ -15,6 +15,8 @@ const REPLAYS: usize = 9;
 /// A problem that has taken this long gets no more warm-ups, and no more replays than `MIN_REPLAYS`.
 const PATIENCE: Duration = Duration::from_secs(1);
 const MIN_REPLAYS: usize = 3;
+/// A graphics driver lowers the clock while the host prepares a problem, to half on an H200, and raises it under load.
+const CLOCK_RAMP: Duration = Duration::from_millis(800);
 
 /// Builds a problem. It owns every tensor that it hands out, so they outlive the plans that point at them.
 pub struct Workload<'a> {
@@ -56,6 +58,7 @@ pub fn time(
     build: Build,
     dtype: DType,
     dims: &[usize],
+    on_cpu: bool,
 ) -> Result<Timing> {
     let tensors = &Arena::new();
     let mut workload =
@@ -66,15 +69,31 @@ pub fn time(
     let scratch_bytes = plans.iter().map(Plan::scratch_bytes).max().unwrap_or(0);
 
     let mut graph = device.capture(plans)?;
+    let may_idle = !on_cpu && !graph.is_recorded();
     #[allow(unsafe_code)]
     // SAFETY: the plans point only into `tensors`, which outlives the graph and is this thread's alone.
-    let mut replay = || device.time(|| unsafe { graph.replay() });
+    let mut replay_times = |count| device.time(|| (0..count).try_for_each(|_| unsafe { graph.replay() }));
+    if may_idle {
+        keep_busy(&mut replay_times)?;
+    }
+    let mut replay = || replay_times(1);
     sample(&mut replay, 1, WARM_UPS)?;
     let mut times = sample(&mut replay, MIN_REPLAYS, REPLAYS)?;
     device.synchronize()?;
     times.sort();
     let us = times[times.len() / 2].as_secs_f64() * 1e6 / repeats as f64;
     Ok(Timing { us, replays: times.len(), kernels, scratch_bytes, in_graph: graph.is_recorded(), cost })
+}
+
+/// Replays for [`CLOCK_RAMP`], in runs long enough that the waits between them hardly count.
+fn keep_busy(mut replay_times: impl FnMut(usize) -> Result<Duration>) -> Result<()> {
+    let (start, mut count) = (Instant::now(), 1);
+    while start.elapsed() < CLOCK_RAMP {
+        let run = Instant::now();
+        replay_times(count)?;
+        count *= if run.elapsed() < CLOCK_RAMP / 16 { 2 } else { 1 };
+    }
+    Ok(())
 }
 
 fn sample(mut replay: impl FnMut() -> Result<Duration>, least: usize, most: usize) -> Result<Vec<Duration>> {
