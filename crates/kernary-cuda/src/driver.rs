@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "the driver's C interface")]
 
 use std::ffi::CStr;
+use std::iter::once;
 use std::path::{Path, PathBuf};
 
 use cudarc::driver::sys::{self, CUresult};
@@ -70,22 +71,23 @@ pub(crate) fn get() -> Result<&'static Driver> {
     DRIVER.as_ref().map_err(|reason| Error::unavailable("cuda", reason))
 }
 
-fn is_installed() -> bool {
-    // SAFETY: this only tries to load the driver's library.
-    let is_present = || unsafe { sys::is_culib_present() };
-    // cudarc tries bare names only, but they match a library that is loaded already.
-    let mut folders = Library::preferred_folders().into_iter().chain(FOLDERS.map(Into::into));
-    // SAFETY: this is NVIDIA's library, whose initializers have no preconditions.
-    let loads = |folder: PathBuf| unsafe { Library::open(&folder.join(FILE_NAME)) }.is_ok();
-    is_present() || (folders.any(loads) && is_present())
+/// The driver's library. cudarc has no handle to it where another dependency, such as candle, has it linked.
+pub(crate) fn library() -> Option<&'static Library> {
+    static LIBRARY: Lazy<Option<Library>> = Lazy::new(|| {
+        // cudarc tries bare names only, but they match a library that is loaded already.
+        let folders = Library::preferred_folders().into_iter().chain(FOLDERS.map(Into::into));
+        let mut paths = once(FILE_NAME.into()).chain(folders.map(|folder| folder.join(FILE_NAME)));
+        // SAFETY: this is NVIDIA's library, whose initializers have no preconditions.
+        paths.find_map(|path: PathBuf| unsafe { Library::open(&path) }.ok())
+    });
+    LIBRARY.as_ref()
 }
 
 fn load() -> Result<Driver, String> {
-    if !is_installed() {
-        return Err(format!("the driver's library, {FILE_NAME}, was not found. {ADVICE}"));
-    }
-    // SAFETY: the library is present, and the symbols are only looked up.
-    let lacks = |name: &&str| unsafe { sys::culib().get::<*const ()>(name.as_bytes()) }.is_err();
+    let library =
+        library().ok_or_else(|| format!("the driver's library, {FILE_NAME}, was not found. {ADVICE}"))?;
+    // SAFETY: the symbols are only looked up.
+    let lacks = |name: &&str| unsafe { library.symbol::<*const ()>(name) }.is_err();
     let mut number = 0;
     if !lacks(&"cuDriverGetVersion") {
         // SAFETY: the function exists and writes one integer.
@@ -113,7 +115,8 @@ pub(crate) fn hardware_present() -> bool {
         std::env::var_os("CUDA_VISIBLE_DEVICES").is_some_and(|list| list.is_empty() || list == "-1");
     let has_device_file =
         ["/dev/nvidiactl", "/proc/driver/nvidia/version"].iter().any(|path| Path::new(path).exists());
-    !is_hidden && (get().is_ok() || has_device_file || is_on_the_bus() || (cfg!(windows) && is_installed()))
+    !is_hidden
+        && (get().is_ok() || has_device_file || is_on_the_bus() || (cfg!(windows) && library().is_some()))
 }
 
 /// Whether Linux lists a display controller of NVIDIA's, which it does even with no driver.

@@ -213,9 +213,8 @@ unsafe impl Runtime for Cuda {
 
         let mut milliseconds = 0.0;
         call!(cuEventSynchronize(end.cast()))?;
-        let elapsed = sys::culib()
-            .get::<ElapsedTime>(NAME.as_bytes())
-            .map_err(|e| Error::driver(NAME, e.to_string()))?;
+        let library = driver::library().expect("a device is open");
+        let elapsed = library.symbol::<ElapsedTime>(NAME).map_err(|reason| Error::driver(NAME, reason))?;
         driver::check(NAME, elapsed(&mut milliseconds, start.cast(), end.cast()))?;
         Ok(milliseconds)
     }
