@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use kernary_core::backend::{Choice, Frame, Kernel, KernelDef, Problem, Slot};
+use kernary_core::backend::{Choice, Frame, Kernel, KernelDef, Problem, Slot, Stream};
 use kernary_core::ops::gemm::{A, ALPHA, B, BETA, C, OP, SCRATCH_LIMIT};
 use kernary_core::{DType, Refusal, Result};
 use kernary_simt::blas::{Stored, arrange};
@@ -73,7 +73,10 @@ impl Kernel for Product {
             instance.get().expect("started by the build").lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the frame matches the problem that the matrices describe, and scratch has room for the aligned
         // workspace.
-        unsafe { instance.multiply(operands, scalars, (workspace, self.workspace_bytes), stream) }
+        let queued =
+            unsafe { instance.multiply(operands, scalars, (workspace, self.workspace_bytes), stream) };
+        // Only the device's own queue is sure to outlive the instance.
+        if matches!(frame.stream(), Stream::Raw(_)) { queued.and(instance.leave_stream()) } else { queued }
     }
 }
 

@@ -146,6 +146,13 @@ impl Instance {
             )
         }
     }
+
+    /// Lets go of the last product's stream, which must be done before that is destroyed: rocBLAS looks at its old
+    /// stream when it is given a new one, and ROCm 7 does not check that a stream still exists.
+    pub fn leave_stream(&mut self) -> Result<()> {
+        // SAFETY: the handle is live, and the null stream always is.
+        unsafe { call!(self.api, rocblas_set_stream(self.handle.0, null_mut())) }
+    }
 }
 
 impl Drop for Instance {

@@ -49,11 +49,18 @@ fn a_failure_during_work_is_returned() {
         hipModuleLoadData hipModuleGetFunction hipModuleLaunchKernel \
         hipEventCreate hipEventRecord hipEventSynchronize hipEventElapsedTime \
         hipStreamCreateWithFlags hipStreamBeginCapture hipStreamEndCapture hipGraphInstantiate hipGraphLaunch \
-        rocblas_create_handle rocblas_set_atomics_mode rocblas_set_workspace rocblas_set_stream rocblas_gemm_ex";
+        rocblas_create_handle rocblas_set_atomics_mode rocblas_set_workspace rocblas_gemm_ex";
     cards("gfx942").run(|| {
         for function in functions.split_whitespace() {
             leaves_nothing(|| fail_each_call(function, |outcome| assert_is_injected(outcome, function)));
         }
+        // Only its first call: rocBLAS cannot fail the second, which goes back to the null stream.
+        leaves_nothing(|| {
+            let device = kernary_rocm::open(1).unwrap();
+            hip::fail("rocblas_set_stream", 1, UNKNOWN);
+            assert_is_injected(work(&device), "rocblas_set_stream");
+            work(&device).unwrap();
+        });
     });
     cards("gfx942").with("HIP_STAND_IN_VERSION", "6.1").run(|| {
         leaves_nothing(|| fail_each_call("hipMalloc", |outcome| assert_is_injected(outcome, "hipMalloc")));

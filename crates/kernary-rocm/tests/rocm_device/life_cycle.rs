@@ -83,6 +83,31 @@ fn plans_go_to_the_callers_stream_with_no_allocation_wait_or_load() {
 
 #[test]
 #[ignore = "needs g++"]
+fn rocblas_keeps_no_stream_that_may_be_destroyed() {
+    cards("gfx942").run(|| {
+        let (device, framework, mut stream) = (kernary_rocm::open(0).unwrap(), framework(), 0);
+        let [x, y] = [X, NORMALIZED].map(|values| device.upload(&values, &[2, 2]).unwrap());
+        let mut z = device.zeros(square()).unwrap();
+        let product = device.plan(Gemm::new(&y, &x, &mut z)).unwrap();
+        let mut scratch = device.zeros(Layout::new(DType::U8, &[product.scratch_bytes()]).unwrap()).unwrap();
+        device.synchronize().unwrap();
+        // SAFETY: the tensors outlive the wait, and the stream is not used after its end.
+        unsafe {
+            assert_eq!((framework.hipStreamCreateWithFlags)(&mut stream, 1), 0);
+            product.launch(Stream::Raw(stream), Some(scratch.view_mut())).unwrap();
+            assert_eq!((framework.hipStreamSynchronize)(stream), 0);
+            assert_eq!((framework.hipStreamDestroy)(stream), 0);
+        }
+        // This captures a product, on a stream that ends with the capture.
+        work(&device).unwrap();
+        device.run(Gemm::new(&y, &x, &mut z)).unwrap();
+        assert_close(&device.download(&z).unwrap(), PRODUCT);
+        assert_eq!(hip::refusals(), 0);
+    });
+}
+
+#[test]
+#[ignore = "needs g++"]
 fn memory_outlives_the_work_that_is_queued_on_it() {
     for version in ["7.0", "6.1"] {
         cards("gfx942").with("HIP_STAND_IN_VERSION", version).run(|| {

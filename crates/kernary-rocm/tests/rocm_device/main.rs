@@ -24,6 +24,7 @@ c_functions!(Framework {
     fn hipGetLastError() -> c_int;
     fn hipStreamCreateWithFlags(*mut u64, c_uint) -> c_int;
     fn hipStreamSynchronize(u64) -> c_int;
+    fn hipStreamDestroy(u64) -> c_int;
 });
 
 /// Another user of the same runtime.

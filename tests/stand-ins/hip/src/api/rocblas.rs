@@ -58,10 +58,13 @@ pub(crate) extern "C" fn rocblas_destroy_handle(handle: Handle) -> Status {
     })
 }
 
+/// rocBLAS asks whether the handle's old stream is capturing, which in ROCm 7 reads a destroyed one's freed memory.
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn rocblas_set_stream(handle: Handle, stream: Handle) -> Status {
     call("rocblas_set_stream", |runtime| {
-        runtime.stream(stream).map_err(|failure| failure.renumbered(INVALID_VALUE))?;
+        for stream in [find(runtime, handle)?.stream, stream] {
+            runtime.stream(stream).map_err(|failure| failure.renumbered(INVALID_VALUE))?;
+        }
         find(runtime, handle).map(|blas| blas.stream = stream)
     })
 }
