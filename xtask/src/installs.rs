@@ -35,15 +35,24 @@ fn from_packages() -> Result<()> {
 }
 
 fn from_git() -> Result<()> {
+    let (url, commit) = last_commit()?;
+    let url = serde_json::to_string(&url)?;
+    run_snippet(&Workspace::read()?, &format!("kernary = {{ git = {url}, rev = \"{commit}\" }}\n"))
+}
+
+/// The checkout's URL, and the commit that it is at.
+pub fn last_commit() -> Result<(String, String)> {
     let commit = command("git", "rev-parse HEAD").read()?;
     let path = root().to_string_lossy().replace('\\', "/").replace('%', "%25").replace('#', "%23");
-    let url = serde_json::to_string(&format!("file:///{}", path.trim_start_matches('/')))?;
-    run_snippet(&Workspace::read()?, &format!("kernary = {{ git = {url}, rev = \"{}\" }}\n", commit.trim()))
+    Ok((format!("file:///{}", path.trim_start_matches('/')), commit.trim().into()))
+}
+
+pub fn readme() -> Result<String> {
+    fs::read_to_string(root().join("README.md")).context("cannot read README.md")
 }
 
 fn run_snippet(workspace: &Workspace, dependency: &str) -> Result<()> {
-    let readme = fs::read_to_string(root().join("README.md")).context("cannot read README.md")?;
-    let main = program_in(&readme).context("README.md has no block of Rust")?;
+    let main = program_in(&readme()?).context("README.md has no block of Rust")?;
     let folder = tempfile::tempdir()?;
     let manifest = "[package]\nname = \"snippet\"\nedition = \"2024\"\n\n[workspace]\n\n[dependencies]\n";
     fs::write(folder.path().join("Cargo.toml"), format!("{manifest}{dependency}"))?;
@@ -54,11 +63,15 @@ fn run_snippet(workspace: &Workspace, dependency: &str) -> Result<()> {
     workspace.side_cargo("run").current_dir(folder.path()).run()
 }
 
+pub fn first_block(markdown: &str, language: &str) -> Option<String> {
+    let mut lines = markdown.lines().skip_while(|line| !line.starts_with(&format!("```{language}")));
+    lines.next()?;
+    Some(lines.take_while(|line| !line.starts_with("```")).collect::<Vec<_>>().join("\n"))
+}
+
 /// The first block of Rust in `markdown`, within a `main` if it has none.
 fn program_in(markdown: &str) -> Option<String> {
-    let mut lines = markdown.lines().skip_while(|line| !line.starts_with("```rust"));
-    lines.next()?;
-    let code = lines.take_while(|line| !line.starts_with("```")).collect::<Vec<_>>().join("\n");
+    let code = first_block(markdown, "rust")?;
     if code.contains("fn main(") {
         return Some(code);
     }

@@ -9,6 +9,7 @@ mod installs;
 mod nvrtc;
 mod process;
 mod program;
+mod python;
 mod rocm;
 mod stand_ins;
 mod subject;

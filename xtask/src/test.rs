@@ -9,7 +9,7 @@ use crate::devices::{self, Suite};
 use crate::process::{Run, cargo, command};
 use crate::program::{Machine, Program};
 use crate::training::Training;
-use crate::{builds, installs, nvrtc, rocm, stand_ins, support};
+use crate::{builds, installs, nvrtc, python, rocm, stand_ins, support};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -52,6 +52,7 @@ pub fn run(args: &Args) -> Result<()> {
     rocm::check_on_stand_in(&mut list, args.full);
     rocm::check_code_objects(&mut list, args.full);
     rocm::check_declarations(&mut list, args.full);
+    python::check(&mut list, args.full);
     if args.full {
         builds::check(&mut list);
         installs::check(&mut list);

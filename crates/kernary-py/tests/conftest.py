@@ -1,21 +1,19 @@
 import pytest
 import torch
 
-
-def _cuda():
-    if not torch.cuda.is_available():
-        pytest.skip("torch has no GPU here")
-    return torch.device("cuda", 0)
+GPU = pytest.param(
+    "cuda:0", id="cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="torch finds no GPU")
+)
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=["cpu", GPU])
 def device(request):
-    return _cuda() if request.param == "cuda" else torch.device("cpu")
+    return torch.device(request.param)
 
 
-@pytest.fixture
-def cuda():
-    return _cuda()
+@pytest.fixture(params=[GPU])
+def cuda(request):
+    return torch.device(request.param)
 
 
 @pytest.fixture(autouse=True)

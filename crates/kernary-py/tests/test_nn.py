@@ -9,6 +9,7 @@ import kernary.functional as K
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from kernary.nn import Fp6Linear
 from op_cases import CASES, TOLERANCE, assert_near, assert_same, in_f64, results
 from safetensors.torch import load, save
@@ -119,6 +120,16 @@ def test_quantize_leaves_what_it_would_break(device):
         kernary.quantize(model, exclude=["kpet"])
     assert kernary.quantize(model.to(device), exclude=["kept"]) == ["plain"]
     assert isinstance(model["plain"], Fp6Linear)
+
+
+def test_a_quantized_language_model_stays_close_and_generates(device):
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_hidden_layers=1)).to(device).eval()
+    tokens = torch.randint(50, (1, 6), device=device)
+    before = model(tokens).logits
+    assert len(kernary.quantize(model)) == 7 and type(model.lm_head) is torch.nn.Linear
+    assert 0 < (model(tokens).logits - before).norm() < 0.05 * before.norm()
+    assert model.generate(tokens, min_new_tokens=2, max_new_tokens=2).shape == (1, 8)
 
 
 def test_quantize_names_a_bad_weight_and_changes_nothing(device):

@@ -1,8 +1,9 @@
-"""From a torch device to kernary's."""
+"""From a torch device to kernary's.
 
-import ctypes
-from functools import cache, partial
-from pathlib import Path
+Importing torch loads its NVRTC and cuBLASLt, so kernary finds them by name. hipRTC lies beside torch's HIP runtime.
+"""
+
+from functools import partial
 
 import torch
 
@@ -21,7 +22,6 @@ class _Devices(dict[torch.device, _native.Device]):
             # Not remembered, since the current device may change.
             return self[torch.device("cuda", torch.cuda.current_device())]
         else:
-            _load_torchs_compiler()
             name = f"{'rocm' if torch.version.hip else 'cuda'}:{device.index}"
             # What torch's own compiled code calls: `current_stream` would take microseconds to build a `Stream`.
             opened = _native.Device(name, device, partial(torch._C._cuda_getCurrentRawStream, device.index))
@@ -30,20 +30,6 @@ class _Devices(dict[torch.device, _native.Device]):
 
 DEVICES = _Devices()
 """Opens each device on first use, or raises `UnsupportedError`."""
-
-
-@cache
-def _load_torchs_compiler() -> None:
-    """Loads the NVRTC that pip installed for torch, so that kernary finds it by name in any environment.
-
-    torch has loaded cuBLASLt itself, and in a ROCm build hipRTC lies beside the runtime, where kernary looks.
-    """
-    if torch.version.cuda is None:
-        return
-    packages, major = Path(torch.__file__).parents[1], torch.version.cuda.partition(".")[0]
-    for pattern in (f"libnvrtc-builtins.so.{major}.*", f"libnvrtc.so.{major}"):
-        for library in packages.glob(f"nvidia/*/lib/{pattern}"):
-            ctypes.CDLL(str(library))
 
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
