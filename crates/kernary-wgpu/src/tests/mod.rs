@@ -2,6 +2,7 @@
 
 mod device;
 mod limits;
+mod stripes;
 mod translation;
 
 use std::sync::Arc;
