@@ -40,6 +40,15 @@ def test_a_compiled_backward_pass_and_its_logits(device):
     assert_same_step(stock, patched, batch(device), loss_of=lambda output: output.loss + output.logits.square().mean())
 
 
+def test_logits_can_be_read_inside_compiled_code(graphs):
+    def spread(model):
+        return model(**inputs).logits.std()
+
+    inputs = batch("cpu")
+    stock, patched = pair("Granite", "cpu", num_hidden_layers=1, use_cache=False)
+    torch.testing.assert_close(torch.compile(spread, backend=graphs, fullgraph=True)(patched), spread(stock))
+
+
 def test_blocks_share_compiled_code_but_not_with_unpatched_ones(graphs):
     stock, patched = pair("Granite", "cpu", use_cache=False)
     for block in (*stock.model.layers, *patched.model.layers):

@@ -9,7 +9,9 @@ import pytest
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
 from tiny_models import LAYERS, assert_same_step, batch, build, pair, reasons, step
+from transformers.loss import loss_utils
 from transformers.models.granite import modeling_granite
+from transformers.utils.deprecation import deprecate_kwarg
 
 either_order = pytest.mark.parametrize("patch_first", [False, True])
 
@@ -103,6 +105,20 @@ def test_a_forward_with_a_step_that_is_new_to_us_is_left(monkeypatch):
     assert "GraniteMLP" in reasons(kernary.patch(build("Granite", "cpu")))["gated_activation", "model.layers.0.mlp"]
 
 
+@pytest.mark.parametrize("name", ["model.layers.0", "model.layers.0.self_attn"])
+def test_a_retired_keyword_reaches_its_decorator(name, monkeypatch, calls):
+    model, x = build("Granite", "cpu"), torch.randn(1, 4, 32)
+    module, tables = model.get_submodule(name), model.model.rotary_emb(x, torch.arange(4)[None])
+    decorate = deprecate_kwarg("tables", "99", new_name="position_embeddings")
+    monkeypatch.setattr(type(module), "forward", decorate(type(module).forward))
+    assert not kernary.patch(model).left
+    expected = module(x, position_embeddings=tables)[0]
+    assert calls["rope"] == 1
+    with pytest.warns(FutureWarning, match="tables"):
+        torch.testing.assert_close(module(x, tables=tables)[0], expected)
+    assert calls["rope"] == 2
+
+
 @either_order
 def test_a_replaced_rotation_still_runs(patch_first, monkeypatch, calls):
     def change(_):
@@ -133,6 +149,12 @@ def test_a_loss_function_of_its_own(patch_first):
     stock, patched, _ = changed_pair(change, patch_first)
     assert_same_step(stock, patched, batch("cpu"))
     assert "loss_function" in reasons(kernary.patch(patched))["linear_cross_entropy", ""]
+
+
+def test_a_replaced_step_of_the_loss_still_runs(monkeypatch):
+    stock, patched = pair("Granite", "cpu")
+    monkeypatch.setattr(loss_utils, "fixed_cross_entropy", lambda logits, *_, **__: logits.square().mean())
+    assert_same_step(stock, patched, batch("cpu"))
 
 
 def test_a_module_of_another_class_is_reported():

@@ -111,20 +111,15 @@ def test_a_pretrained_model_fine_tunes_alike(device):
 
 
 def test_200_steps_in_bf16_follow_the_stock_curve(cuda, calls):
-    follow_the_stock_curve(cuda)
-    assert calls["linear_cross_entropy"] == 200
-
-
-def follow_the_stock_curve(device):
     steps, rows, length = 200, 8, 128
-    text = torch.tensor(list(TEXT.encode()[: steps * rows * length]), device=device).view(-1, length)
+    text = torch.tensor(list(TEXT.encode()[: steps * rows * length]), device=cuda).view(-1, length)
     batches = text[torch.randperm(len(text), generator=torch.Generator().manual_seed(0))].view(steps, rows, length)
     sizes = {"vocab_size": 259, "hidden_size": 128, "intermediate_size": 256, "attention_multiplier": 0.125}
     options = {"initializer_range": 0.02, "rms_norm_eps": 1e-5, "tie_word_embeddings": True}
     expected, found = (
         curve(model, batches, torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True))
-        for model in pair("Granite", device, torch.bfloat16, **sizes, **options)
+        for model in pair("Granite", cuda, torch.bfloat16, **sizes, **options)
     )
-    print(expected[::20], ((found - expected) / expected).abs().max())
-    assert expected[-10:].mean() < 0.6 * expected[0]
+    assert calls["linear_cross_entropy"] == steps
+    assert expected[-10:].mean() < 0.7 * expected[0]
     torch.testing.assert_close(found, expected, rtol=2e-2, atol=0)

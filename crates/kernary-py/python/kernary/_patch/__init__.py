@@ -2,7 +2,6 @@
 
 from torch import nn
 
-from .forward import uninstall
 from .report import PatchReport
 
 __all__ = ["PatchReport", "patch", "unpatch"]
@@ -21,7 +20,7 @@ def patch(model: nn.Module) -> PatchReport:
         ValueError: its architecture is not one of those above.
     """
     require_module("patch", model)
-    # transformers is optional, and slow to import.
+    # transformers is optional, and both it and torch's compiler are slow to import.
     from .model import patch_model
 
     return patch_model(model)
@@ -30,6 +29,8 @@ def patch(model: nn.Module) -> PatchReport:
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`. It does nothing to a model that is not patched."""
     require_module("unpatch", model)
+    from .forward import uninstall
+
     for module in model.modules():
         uninstall(module)
 

@@ -1,7 +1,6 @@
 """RoPE, by running the code of transformers' own attention with one of its globals bound anew."""
 
 import builtins
-import inspect
 import sys
 from functools import cache
 from types import FunctionType, ModuleType
@@ -13,26 +12,27 @@ from torch import Tensor, nn
 from kernary import functional
 
 from .architectures import Architecture
+from .decorators import HUB_KERNELS, redecorated, undecorated
 from .forward import FusedForward
 from .guards import Function, has_class_forward, is_plain, is_served, origin
 
 ROTATE = "apply_rotary_pos_emb"
-# When it is installed, this package wraps attention and ROTATE so that it can swap in a kernel on request.
-HUB_KERNELS = "kernels."
 
 
 class Rebound:
     """A function's code with globals of its own, in which ROTATE is fused. The function's module is not touched."""
 
-    def __init__(self, forward: Function) -> None:
+    def __init__(self, decorated: Function) -> None:
+        forward = undecorated(decorated)
         self.source: ModuleType = sys.modules[origin(forward)]
         names = forward.__code__.co_names
         self.used = {name: value for name, value in forward.__globals__.items() if name in names}
         # No `__name__`: given one, torch.compile would look the globals up in the module of that name.
         scope = {**self.used, ROTATE: self.rotate, "__builtins__": builtins}
         # torch.compile caches by code object, so this gets its own.
-        self.forward = FunctionType(forward.__code__.replace(), scope, None, forward.__defaults__, forward.__closure__)
-        self.forward.__kwdefaults__ = forward.__kwdefaults__
+        body = FunctionType(forward.__code__.replace(), scope, None, forward.__defaults__, forward.__closure__)
+        body.__kwdefaults__ = forward.__kwdefaults__
+        self.forward = redecorated(decorated, body)
 
     def is_current(self) -> bool:
         """False once somebody has replaced one of the globals in the module."""
@@ -56,20 +56,16 @@ def can_rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
     )
 
 
-def without_hub_kernels(forward: Function) -> Function:
-    inner: Function = inspect.unwrap(forward, stop=lambda each: not origin(each).startswith(HUB_KERNELS))
-    return inner
-
-
 @cache
 def rebind(forward: Function, _rotate: object) -> Rebound:
     """One for all layers, so that they can share compiled code."""
-    return Rebound(without_hub_kernels(forward))
+    return Rebound(forward)
 
 
 class FusedAttention(FusedForward):
     op = "rope"
     class_suffix = "Attention"
+    keeps_decorators = True
 
     def __init__(self, module: nn.Module, architecture: Architecture) -> None:
         super().__init__(module, architecture)
@@ -84,7 +80,7 @@ class FusedAttention(FusedForward):
         return getattr(sys.modules[self.architecture.source], ROTATE, None)
 
     def recognises(self, forward: Function) -> bool:
-        forward, rotate, source = without_hub_kernels(forward), self.rotation(), self.architecture.source
+        rotate, source = self.rotation(), self.architecture.source
         is_stock = origin(rotate) == source or type(rotate).__module__.startswith(HUB_KERNELS)
         return is_stock and origin(forward) == source and ROTATE in forward.__code__.co_names
 

@@ -10,9 +10,14 @@ from torch import Tensor, nn
 from kernary import functional
 
 from .architectures import Architecture
+from .decorators import redecorated, undecorated
 from .forward import RECORD, FusedForward
-from .guards import are_alike, has_hooks, is_method_of
+from .guards import Function, are_alike, has_hooks, is_method_of
 from .norm import FusedNorm
+
+# A parameter besides these may change what the block returns, as `output_attentions` does.
+CACHING = ("cache", "past_key_values", "use_cache", "cache_position")
+PARAMETERS = {"self", "hidden_states", "attention_mask", "position_ids", "position_embeddings", *CACHING, "kwargs"}
 
 
 class FusedBlock(FusedForward):
@@ -20,17 +25,33 @@ class FusedBlock(FusedForward):
 
     op = "add_rms_norm"
     class_suffix = "DecoderLayer"
+    keeps_decorators = True
 
     def __init__(self, module: nn.Module, architecture: Architecture) -> None:
         super().__init__(module, architecture)
         # A block hands all its other arguments on to attention, which has no default for some.
-        parameters = self.signature().parameters.values()
+        parameters = inspect.signature(self.body).parameters.values()
         self.defaults = {each.name: each.default for each in parameters if each.default is not inspect.Parameter.empty}
+        self.forward = self.within(type(module).forward)
+
+    def within(self, decorated: Function) -> Function:
+        def body(_: nn.Module, stream: Tensor, **kwargs: Any) -> Tensor:
+            return self.branches(stream, kwargs)
+
+        return redecorated(decorated, body)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_active() and self.known is not None and not torch.compiler.is_compiling():
+            # FSDP moves a block to a subclass, whose forward transformers may have decorated once more.
+            forward = type(self.module).forward
+            if undecorated(forward) is self.body:
+                self.known, self.forward = forward, self.within(forward)
         if len(args) != 1 or not self.is_active() or self.obstacle() is not None:
             return self.unfused(*args, **kwargs)
-        block, row, stream = self.module, self.architecture, args[0]
+        return self.forward(self.module, *args, **kwargs)
+
+    def branches(self, stream: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        block, row = self.module, self.architecture
         multiplier = 1.0 if row.residual_multiplier is None else getattr(block, row.residual_multiplier)
 
         normed = self.through(row.before_attention, stream)
@@ -59,6 +80,9 @@ class FusedBlock(FusedForward):
         row = self.architecture
         around = (row.before_attention, row.after_attention, row.before_mlp, row.after_mlp)
         return ("self_attn", "mlp", *around, row.residual_multiplier)
+
+    def recognises(self, forward: Function) -> bool:
+        return super().recognises(forward) and inspect.signature(forward).parameters.keys() <= PARAMETERS
 
     def obstacle(self) -> str | None:
         norm = self.middle_norm()

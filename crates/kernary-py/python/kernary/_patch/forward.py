@@ -7,9 +7,11 @@ from functools import cache
 from types import MethodType
 from typing import Any, ClassVar
 
+import torch
 from torch import nn
 
 from .architectures import Architecture
+from .decorators import undecorated
 from .guards import Function, has_class_forward, origin, refusal
 
 RECORD = "_kernary_forward"
@@ -24,13 +26,16 @@ class FusedForward:
 
     op: ClassVar[str]
     class_suffix: ClassVar[str]
+    keeps_decorators: ClassVar[bool] = False
+    """Whether `run` goes through transformers' decorators. If not, a decorated forward is an unknown one."""
 
     def __init__(self, module: nn.Module, architecture: Architecture) -> None:
         # Unpickling and deepcopy get here before the module has its state, so only its class may be read.
         self.module: Any = module
         self.architecture = architecture
         forward = type(module).forward
-        self.known: Function | None = forward if self.recognises(forward) else None
+        self.body = undecorated(forward) if self.keeps_decorators else forward
+        self.known: Function | None = forward if self.recognises(self.body) else None
         self.entry = entry_like(forward)
 
     def __reduce__(self) -> tuple[Function, tuple[object, ...]]:
@@ -38,9 +43,6 @@ class FusedForward:
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
-
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(MethodType(self.entry, self.module))
 
     @classmethod
     def target(cls, architecture: Architecture) -> type[nn.Module]:
@@ -71,8 +73,10 @@ class FusedForward:
         if self.known is None or type(module).forward is not self.known:
             return f"the forward of {type(module).__name__} is not one that kernary knows"
         for weight in module.parameters():
-            if weight.is_floating_point() and (reason := refusal(weight.device, weight.dtype)):
-                return f"{weight.dtype} on {weight.device} is not served: {reason}"
+            # A quantized weight says nothing of the dtype of the data.
+            dtype = weight.dtype if weight.is_floating_point() and weight.element_size() > 1 else torch.float32
+            if reason := refusal(weight.device, dtype):
+                return f"{dtype} on {weight.device} is not served: {reason}"
         return None
 
     def is_active(self) -> bool:

@@ -1,5 +1,6 @@
 """Logits that a fused loss never formed, computed if the caller reads them."""
 
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,18 +98,31 @@ class OutputWithDeferredLogits(CausalLMOutputWithPast):
     """
 
     @property
-    def logits(self) -> Any:
+    def logits(self) -> Any:  # type: ignore[misc]
         return resolved(self.held_logits)
 
-    @logits.setter
-    def logits(self, value: Any) -> None:
+    # Not a setter: torch.compile would remember the value under the property's name, and skip the getter.
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "logits":
+            self[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key != "logits":
+            super().__setitem__(key, value)
+            return
         self.held_logits = value
+        # Some releases fill the dictionary only after all fields are set, and the loss must stay first.
+        for name, each in (("loss", self.loss), (key, value)):
+            if each is not None:
+                OrderedDict.__setitem__(self, name, each)
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
-            return resolved(dict(self.items())[key])
+            return resolved(super().__getitem__(key))
         found = tuple(self.values())[key]
         return tuple(resolved(value) for value in found) if isinstance(key, slice) else resolved(found)
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return resolved(dict(self.items()).get(key, default))
+        return resolved(super().get(key, default))

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection
+from types import MethodType
 from typing import Any
 
 import torch
@@ -11,11 +12,14 @@ from transformers.loss import loss_utils
 from kernary import functional
 
 from .forward import FusedForward
-from .guards import Function, bypass_obstacle, is_plain, is_served, library_forwards, origin
+from .guards import bypass_obstacle, is_plain, is_served, library_forwards, origin
 from .logits import DeferredLogits, OutputWithDeferredLogits, WithoutHead, head_logits
 
 HEADS = library_forwards(nn.Linear)
-CAUSAL_LOSS = loss_utils.ForCausalLMLoss if origin(loss_utils.ForCausalLMLoss) == loss_utils.__name__ else None
+CAUSAL_LOSS, INNER_LOSS = (
+    function if origin(function) == loss_utils.__name__ else None
+    for function in (loss_utils.ForCausalLMLoss, loss_utils.fixed_cross_entropy)
+)
 
 # The bound on kept rows is part of a plan's key, so it moves in steps.
 ROW_STEP = 128
@@ -26,11 +30,13 @@ MOST_KEPT = 7 / 8
 class FusedLoss(FusedForward):
     op = "linear_cross_entropy"
     class_suffix = "ForCausalLM"
+    keeps_decorators = True
 
     def run(self, *args: Any, skip_logits: bool | None = None, **kwargs: Any) -> Any:
         model = self.module
         if len(args) > 1:
-            names = [each.name for each in self.signature().parameters.values() if each.kind != each.VAR_KEYWORD]
+            parameters = inspect.signature(MethodType(self.entry, model)).parameters.values()
+            names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
             if len(args) <= len(names) and kwargs.keys().isdisjoint(names[: len(args)]):
                 args, kwargs = (), {**dict(zip(names, args, strict=False)), **kwargs}
         if kwargs.get("labels") is None or not self.is_active() or self.obstacle() is not None:
@@ -64,7 +70,7 @@ class FusedLoss(FusedForward):
             logits = head_logits(forward, model, hidden)
             return type(output)(**{**output, "loss": self.loss_of(logits, labels, inputs), "logits": logits})
 
-        loss = functional.linear_cross_entropy(
+        loss: Any = functional.linear_cross_entropy(
             hidden,
             weight,
             target.to(hidden.device).reshape(hidden.shape[:-1]),
@@ -98,17 +104,16 @@ class FusedLoss(FusedForward):
 
     def vocabulary(self) -> Collection[str | None]:
         row = self.architecture
-        decoder = ("model", "last_hidden_state", "past_key_values", "hidden_states", "attentions")
-        head = ("isinstance", "int", "slice", "lm_head", "config", row.logit_divisor)
+        decoder = ("model", "last_hidden_state", "cache", "past_key_values", "hidden_states", "attentions")
+        requests = ("output_attentions", "output_hidden_states")
+        head = ("isinstance", "int", "slice", "slice_logits_to_keep", "lm_head", "config", row.logit_divisor)
         softcap = () if row.logit_softcap is None else (row.logit_softcap, "torch", "tanh")
-        return (*decoder, *head, *softcap, "loss_function", "vocab_size", "CausalLMOutputWithPast")
-
-    def recognises(self, forward: Function) -> bool:
-        inner = inspect.unwrap(forward, stop=lambda each: not origin(each).startswith("transformers.utils."))
-        return super().recognises(inner)
+        return (*decoder, *requests, *head, *softcap, "loss_function", "vocab_size", "CausalLMOutputWithPast")
 
     def obstacle(self) -> str | None:
-        return None if self.module.loss_function is CAUSAL_LOSS else "it has a loss_function of its own"
+        if self.module.loss_function is CAUSAL_LOSS and loss_utils.fixed_cross_entropy is INNER_LOSS:
+            return None
+        return "its loss_function is not transformers' own"
 
     def head_obstacle(self) -> str | None:
         head = self.module.lm_head
