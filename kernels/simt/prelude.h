@@ -47,7 +47,12 @@ DEVICE u32 round_to_bf16_bits(f32 x) {
 // For a loop of guarded loads, each of which holds a mask of lanes in scalar registers.
 #define UNROLL_GUARDED(count) UNROLL_BY(4)
 DEVICE f32 shuffle_xor(f32 x, int mask) { return __shfl_xor(x, mask, WAVE); }
+// Clang up to 16 lacks the builtin, and so does the hipRTC of ROCm 5.2.
+#if defined(__clang__) && !__has_builtin(__builtin_amdgcn_exp2f)
+DEVICE f32 fast_exp2(f32 x) { return exp2f(x); }
+#else
 DEVICE f32 fast_exp2(f32 x) { return __builtin_amdgcn_exp2f(x); }
+#endif
 DEVICE f32 fast_reciprocal(f32 x) { return __builtin_amdgcn_rcpf(x); }
 DEVICE f32 unfused_product(f32 a, f32 b) {
 #pragma clang fp contract(off)
