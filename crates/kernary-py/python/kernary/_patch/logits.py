@@ -97,8 +97,8 @@ class OutputWithDeferredLogits(CausalLMOutputWithPast):
     `items` and `values` give the `DeferredLogits` itself, since DDP and accelerate walk every output through them.
     """
 
-    @property
-    def logits(self) -> Any:  # type: ignore[misc]
+    @property  # type: ignore[misc]
+    def logits(self) -> Any:  # type: ignore[override]
         return resolved(self.held_logits)
 
     # Not a setter: torch.compile would remember the value under the property's name, and skip the getter.
@@ -106,11 +106,11 @@ class OutputWithDeferredLogits(CausalLMOutputWithPast):
         if name == "logits":
             self[name] = value
         else:
-            super().__setattr__(name, value)
+            super().__setattr__(name, value)  # type: ignore[no-untyped-call]
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key != "logits":
-            super().__setitem__(key, value)
+            super().__setitem__(key, value)  # type: ignore[no-untyped-call]
             return
         self.held_logits = value
         # Some releases fill the dictionary only after all fields are set, and the loss must stay first.
@@ -120,7 +120,7 @@ class OutputWithDeferredLogits(CausalLMOutputWithPast):
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
-            return resolved(super().__getitem__(key))
+            return resolved(super().__getitem__(key))  # type: ignore[no-untyped-call]
         found = tuple(self.values())[key]
         return tuple(resolved(value) for value in found) if isinstance(key, slice) else resolved(found)
 
