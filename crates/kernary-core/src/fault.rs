@@ -18,15 +18,25 @@ pub enum FaultKind {
     Code = 5,
     /// More kept rows than the caller's bound.
     KeptRows = 6,
+    /// A byte of 255, which means NaN, among block scales.
+    BlockScale = 7,
 }
 
 impl FaultKind {
     /// The kind with this number.
     #[doc(hidden)]
     pub fn from_code(code: u32) -> Option<Self> {
-        [Self::Label, Self::Index, Self::NonFiniteWeight, Self::Scale, Self::Code, Self::KeptRows]
-            .into_iter()
-            .find(|kind| *kind as u32 == code)
+        [
+            Self::Label,
+            Self::Index,
+            Self::NonFiniteWeight,
+            Self::Scale,
+            Self::Code,
+            Self::KeptRows,
+            Self::BlockScale,
+        ]
+        .into_iter()
+        .find(|kind| *kind as u32 == code)
     }
 }
 
@@ -88,6 +98,10 @@ impl fmt::Display for Fault {
             FaultKind::Code => {
                 write!(f, "fp6_pack: row {row} of `codes` holds {found}, but an FP6 code must be in 0..64")
             }
+            FaultKind::BlockScale => write!(
+                f,
+                "fp6_pack: row {row} of `block_scales` holds 255, which means NaN, but a scale must be in 0..255"
+            ),
         }
     }
 }

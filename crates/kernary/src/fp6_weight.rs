@@ -1,9 +1,45 @@
 //! A weight matrix in FP6, ready to multiply by.
 
-use crate::ops::{CopyInto, Fp6Gemm, Fp6Pack, Fp6Quantize, Fp6Unpack};
+use crate::ops::fp6_pack::{block_scales_layout, has_block_scales};
+use crate::ops::{CopyInto, Fp6Gemm, Fp6Pack, Fp6Quantize, Fp6Unpack, ScaleRule};
 use crate::{DType, Error, Input, Layout, Output, Result, Tensor, View};
 
-/// An `[N, K]` weight packed for its device's [`Fp6Gemm`], with a scale for each of its `N` rows.
+/// How [`Fp6Weight::quantize`] rounds a weight. A bare format converts to [`per_channel`](Self::per_channel).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Fp6Scheme {
+    format: DType,
+    scale_rule: Option<ScaleRule>,
+}
+
+impl Fp6Scheme {
+    /// Codes of `format`, [`DType::E3m2`] or [`DType::E2m3`], with an f32 scale for each row.
+    pub const fn per_channel(format: DType) -> Self {
+        Self { format, scale_rule: None }
+    }
+
+    /// OCP MXFP6: codes of `format` with a power of two, chosen by `rule`, for each 32 values of a row.
+    pub const fn mx(format: DType, rule: ScaleRule) -> Self {
+        Self { format, scale_rule: Some(rule) }
+    }
+
+    /// The format of the codes.
+    pub const fn format(self) -> DType {
+        self.format
+    }
+
+    /// The rule for block scales, if the scheme has them.
+    pub const fn scale_rule(self) -> Option<ScaleRule> {
+        self.scale_rule
+    }
+}
+
+impl From<DType> for Fp6Scheme {
+    fn from(format: DType) -> Self {
+        Self::per_channel(format)
+    }
+}
+
+/// An `[N, K]` weight packed for its device's [`Fp6Gemm`], with a scale for each row or for each block of 32 values.
 ///
 /// To store one, save its [`codes`](Self::codes) and [`scales`](Self::scales), which every device takes.
 ///
@@ -25,10 +61,11 @@ pub struct Fp6Weight {
 }
 
 impl Fp6Weight {
-    /// Rounds a float matrix to `format`, [`DType::E3m2`] or [`DType::E2m3`], as [`Fp6Quantize`] does.
+    /// Rounds a float matrix as [`Fp6Quantize`] does. `scheme` is an [`Fp6Scheme`], or just a format.
     ///
     /// It waits for the device, so that a weight that is not finite is an error here and not later.
-    pub fn quantize<'a>(weight: impl Into<View<'a>>, format: DType) -> Result<Self> {
+    pub fn quantize<'a>(weight: impl Into<View<'a>>, scheme: impl Into<Fp6Scheme>) -> Result<Self> {
+        let Fp6Scheme { format, scale_rule } = scheme.into();
         if !DType::FP6.contains(&format) {
             return Err(Error::invalid(
                 "fp6_quantize",
@@ -38,21 +75,28 @@ impl Fp6Weight {
         let weight = weight.into();
         let (device, layout) = (weight.device(), weight.layout());
         let mut codes = device.zeros(Layout::new(format, layout.shape())?)?;
-        let mut scales = zero_scales(weight)?;
-        device.run(Fp6Quantize::new(weight, &mut codes, &mut scales))?;
+        let mut scales = zero_scales(weight, scale_rule.is_some())?;
+        device.run(match scale_rule {
+            Some(rule) => Fp6Quantize::block_scaled(weight, &mut codes, &mut scales).scale_rule(rule),
+            None => Fp6Quantize::new(weight, &mut codes, &mut scales),
+        })?;
         Self::pack(codes.view(), scales)
     }
 
-    /// Packs `codes`, `[N, K]` of e3m2 or e2m3, and copies `scales`, `[N]` of any float dtype.
+    /// Packs `codes`, `[N, K]` of e3m2 or e2m3, and copies `scales`: `[N]` of any float dtype, or block scales,
+    /// `[N, ⌈K / 32⌉]` of u8.
     ///
-    /// It waits for the device, so that a byte that is no FP6 code is an error here and not later.
+    /// It waits for the device, so that a byte that is no FP6 code or no scale is an error here and not later.
     pub fn from_codes<'c, 's>(codes: impl Into<View<'c>>, scales: impl Into<View<'s>>) -> Result<Self> {
         let (codes, given) = (codes.into(), scales.into());
-        let mut scales = zero_scales(codes)?;
-        let is_float = DType::FLOATS.contains(&given.layout().dtype());
-        if !is_float || given.layout().shape() != scales.shape() || given.device() != codes.device() {
-            let message =
-                format!("`scales` is {given:?}, but must be a float for each row of `codes`, {codes:?}");
+        let dtype = given.layout().dtype();
+        let mut scales = zero_scales(codes, dtype == DType::U8)?;
+        let is_scale = dtype == DType::U8 || DType::FLOATS.contains(&dtype);
+        if !is_scale || given.layout().shape() != scales.shape() || given.device() != codes.device() {
+            let message = format!(
+                "`scales` is {given:?}, but must be a float for each row, or a u8 for each 32 values in a row, \
+                 of `codes`, {codes:?}"
+            );
             return Err(Error::invalid("fp6_pack", message));
         }
         codes.device().run(CopyInto::new(given, &mut scales))?;
@@ -61,15 +105,26 @@ impl Fp6Weight {
 
     fn pack(codes: View<'_>, scales: Tensor) -> Result<Self> {
         let device = codes.device();
-        let mut packed = device.zeros(Fp6Pack::layout(device.target(), codes.layout())?)?;
-        device.run(Fp6Pack::new(codes, &mut packed))?;
+        let in_blocks = scales.dtype() == DType::U8;
+        let layout = if in_blocks { Fp6Pack::block_scaled_layout } else { Fp6Pack::layout };
+        let mut packed = device.zeros(layout(device.target(), codes.layout())?)?;
+        let pack = Fp6Pack::new(codes, &mut packed);
+        device.run(if in_blocks { pack.block_scales(&scales) } else { pack })?;
         device.synchronize()?;
         Ok(Self { packed, scales })
     }
 
     /// The call `y = x · selfᵀ`, which can still take a [`bias`](Fp6Gemm::bias).
     pub fn gemm<'a>(&'a self, x: impl Into<Input<'a>>, y: impl Into<Output<'a>>) -> Fp6Gemm<'a> {
-        Fp6Gemm::new(x, &self.packed, &self.scales, y)
+        match self.has_block_scales() {
+            true => Fp6Gemm::block_scaled(x, &self.packed, y),
+            false => Fp6Gemm::new(x, &self.packed, &self.scales, y),
+        }
+    }
+
+    /// Whether this is MXFP6.
+    pub fn has_block_scales(&self) -> bool {
+        has_block_scales(self.packed.layout())
     }
 
     /// Unpacks the codes into a new `[N, K]` tensor, one in each byte.
@@ -80,19 +135,21 @@ impl Fp6Weight {
         Ok(codes)
     }
 
-    /// The scales, `[N]` of f32.
+    /// The scales: `[N]` of f32, or `[N, ⌈K / 32⌉]` of u8 if they are block scales.
     pub fn scales(&self) -> &Tensor {
         &self.scales
     }
 
-    /// The packed codes. Their dtype is the format, and their shape `[N, K]`.
+    /// The packed codes, with any block scales. The dtype is the format, and the shape `[N, K]`.
     pub fn packed(&self) -> &Tensor {
         &self.packed
     }
 }
 
-/// One for each row. The op that follows rejects anything but a matrix.
-fn zero_scales(matrix: View<'_>) -> Result<Tensor> {
+/// One for each block or for each row. The op that follows rejects anything but a matrix.
+fn zero_scales(matrix: View<'_>, in_blocks: bool) -> Result<Tensor> {
     let rows = matrix.layout().shape().first().copied().unwrap_or(0);
-    matrix.device().zeros(Layout::new(DType::F32, &[rows])?)
+    let layout =
+        if in_blocks { block_scales_layout(matrix.layout()) } else { Layout::new(DType::F32, &[rows]) };
+    matrix.device().zeros(layout?)
 }

@@ -35,7 +35,7 @@ mod fp6_weight;
 pub mod optim;
 
 pub use devices::{Probe, best, open, probe, target, target_names};
-pub use fp6_weight::Fp6Weight;
+pub use fp6_weight::{Fp6Scheme, Fp6Weight};
 pub use kernary_core::{
     Call, DType, Device, Element, Error, Fault, FaultKind, Graph, Input, Layout, Output, Plan, Refusal,
     Result, Rows, Support, Target, Tensor, View, ViewMut, backend, bf16, f16,

@@ -74,7 +74,7 @@ pub use embedding_backward::EmbeddingBackward;
 pub use fill::Fill;
 pub use fp6_gemm::Fp6Gemm;
 pub use fp6_pack::Fp6Pack;
-pub use fp6_quantize::Fp6Quantize;
+pub use fp6_quantize::{Fp6Quantize, ScaleRule};
 pub use fp6_unpack::Fp6Unpack;
 pub use geglu::{Approximate, Geglu};
 pub use geglu_backward::GegluBackward;

@@ -1,6 +1,7 @@
 //! The vocabulary of shape rules. Each passes over an unset slot, and says what it found and needs.
 
 use super::Reduction;
+use super::fp6_pack::BLOCK;
 use crate::backend::{Operand, Problem, Slot};
 use crate::{DType, Layout, Result};
 
@@ -174,6 +175,13 @@ pub(super) fn packed_fp6(p: &Problem, slot: Slot) -> Result<[usize; 2]> {
         return Err(p.invalid(format!("{slot} is {layout}, but must have the layout from `Fp6Pack::layout`")));
     }
     dims(p, slot)
+}
+
+/// `slot` has a byte for each block of the matrix in `of`.
+pub(super) fn block_scales(p: &Problem, slot: Slot, of: Slot) -> Result<()> {
+    let [n, k] = dims(p, of)?;
+    dtype(p, slot, &[DType::U8])?;
+    shape(p, slot, &[n, k.div_ceil(BLOCK)], format_args!("one byte for each {BLOCK} values in a row of {of}"))
 }
 
 pub(super) fn at_least(p: &Problem, slot: Slot, least: i64) -> Result<()> {

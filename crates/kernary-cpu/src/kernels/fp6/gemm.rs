@@ -5,11 +5,12 @@
 
 use kernary_core::backend::{Problem, Slot};
 use kernary_core::ops::fp6_gemm::{BIAS, OP, SCALES, WEIGHT, X, Y};
+use kernary_core::ops::fp6_pack::BLOCK;
 use kernary_core::{Refusal, Result};
 
 use super::Format;
-use super::packing::{self, CELL_DEPTH, Cell, Panels};
-use crate::blocks::{Reader, Writer, ZEROS, blocks, pieces};
+use super::packing::{self, CELL_DEPTH, Cell, Panels, Scales};
+use crate::blocks::{ONES, Reader, Writer, ZEROS, blocks, pieces};
 use crate::kernels::{CpuKernel, Needs, dense, gemm};
 use crate::operands::{Matrix, Operands, Tile};
 use crate::parallel;
@@ -23,6 +24,11 @@ const FEW: usize = 32;
 const GROUP: usize = 4;
 /// The output channels in a task.
 const CHANNELS: usize = 8 * LANES;
+const CELLS_PER_BLOCK: usize = BLOCK / CELL_DEPTH;
+
+/// Codes are below this, so with a block scale under [`LARGE_SCALE`] they stay finite in f32.
+const HEADROOM: f32 = 32.0;
+const LARGE_SCALE: u8 = 251;
 
 pub(crate) static FEW_ROWS: CpuKernel = CpuKernel {
     name: "fp6_gemm/few_rows",
@@ -48,23 +54,24 @@ struct Layer<'a> {
     x: Matrix<'a>,
     format: Format,
     weight: Panels<'a>,
-    scales: &'a [f32],
+    scales: Option<Matrix<'a>>,
     bias: Option<Matrix<'a>>,
 }
 
 impl<'a> Layer<'a> {
     fn new(isa: Isa, operands: &Operands<'a>) -> Self {
         let (x, format) = (operands.rows(X), Format::of(operands.problem.layout(WEIGHT).dtype()));
-        let weight = Panels::new(operands.slice(WEIGHT), x.width());
-        Self { isa, x, format, weight, scales: operands.slice(SCALES), bias: operands.optional(BIAS) }
+        let weight = Panels::of(operands, WEIGHT);
+        Self { isa, x, format, weight, scales: operands.optional(SCALES), bias: operands.optional(BIAS) }
     }
 
     /// Scales the sums for each row of `y`, adds the bias and rounds.
     fn finish<'s>(&self, sums: impl Iterator<Item = &'s [f32]>, y: Tile<'_>) {
         let (rows, cols) = (y.rows(), y.cols());
+        let mut scales = Reader::or(self.isa, self.scales, &ONES);
         let (mut bias, mut y) = (Reader::or(self.isa, self.bias, &ZEROS), Writer::new(self.isa, y));
         for (row, sums) in rows.zip(sums) {
-            let given = [&sums[..cols.len()], &self.scales[cols.clone()], bias.get(0, cols.clone())];
+            let given = [&sums[..cols.len()], scales.get(0, cols.clone()), bias.get(0, cols.clone())];
             y.put(row, cols.clone(), |y| scale_and_shift(self.isa, given, y));
         }
     }
@@ -87,10 +94,11 @@ fn few_rows(isa: Isa, operands: &Operands<'_>) -> Result<()> {
                 given[rows.len()..].fill(first);
                 for (panel, channels) in pieces(y.cols(), LANES).enumerate() {
                     let cells = weight.cells(channels.start, depth.clone());
+                    let scales = weight.scales(channels.start, depth.clone());
                     let sums = sums.each_mut().map(|sums| &mut sums.as_chunks_mut().0[panel]);
                     match rows.len() {
-                        1 => add_one_row(isa, format, cells, first, sums[0]),
-                        _ => add_group(isa, format, cells, given, sums),
+                        1 => add_one_row(isa, format, cells, scales, first, sums[0]),
+                        _ => add_group(isa, format, cells, scales, given, sums),
                     }
                 }
             }
@@ -105,26 +113,78 @@ fn blocked(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     let Layer { x, format, weight, .. } = layer;
     gemm::for_each_tile(operands.rows_mut(Y), x.width(), &|y| {
         let (width, padded) = (y.cols().len(), y.cols().len().next_multiple_of(LANES));
-        let sums = gemm::product(isa, x.part(y.rows(), 0..x.width()), width, &|depth, buffer| {
+        // Channels whose weights could overflow are decoded smaller, and their sums are enlarged again.
+        let mut headroom = vec![[1.0; LANES]; padded / LANES];
+        for (headroom, channels) in headroom.iter_mut().zip(pieces(y.cols(), LANES)) {
+            for scales in weight.scales(channels.start, 0..x.width()).unwrap_or_default() {
+                let large = headroom.iter_mut().zip(scales).filter(|(_, scale)| **scale >= LARGE_SCALE);
+                large.for_each(|(headroom, _)| *headroom = HEADROOM);
+            }
+        }
+        let mut sums = gemm::product(isa, x.part(y.rows(), 0..x.width()), width, &|depth, buffer| {
             for (panel, channels) in pieces(y.cols(), LANES).enumerate() {
                 let cells = weight.cells(channels.start, depth.clone());
-                decode_panel(isa, format, cells, &mut buffer[panel * LANES..], padded);
+                let scales = weight.scales(channels.start, depth.clone());
+                decode_panel(
+                    isa,
+                    format,
+                    cells,
+                    scales,
+                    &headroom[panel],
+                    &mut buffer[panel * LANES..],
+                    padded,
+                );
             }
             Matrix::of(buffer, [depth.len(), padded]).part(0..depth.len(), 0..width)
         })?;
+        if layer.scales.is_none() {
+            for sums in sums.chunks_exact_mut(width) {
+                sums.iter_mut().zip(headroom.as_flattened()).for_each(|(sum, headroom)| *sum *= headroom);
+            }
+        }
         layer.finish(sums.chunks_exact(width), y);
         Ok(())
     })
 }
 
-/// Adds the products of `ROWS` rows with a panel. Each sum has `CHAINS` independent parts, to hide latency.
+/// Adds the products of `ROWS` rows with a panel.
 #[inline(always)]
 fn add_products<V: Vector, const ROWS: usize, const CHAINS: usize>(
     format: Format,
     cells: &[Cell],
+    scales: Option<&[Scales]>,
     x: [&[f32]; ROWS],
     totals: [&mut [f32; LANES]; ROWS],
 ) {
+    let step = if scales.is_some() { BLOCK } else { x[0].len() };
+    for (block, cols) in pieces(0..x[0].len(), step).enumerate() {
+        let scale = match scales {
+            Some(scales) => packing::decode_scales(&scales[block]),
+            None => V::splat(1.0),
+        };
+        let sums = products::<V, ROWS, CHAINS>(
+            format,
+            &cells[cols.start / CELL_DEPTH..],
+            x.map(|x| &x[cols.clone()]),
+        );
+        for row in 0..ROWS {
+            let mut sum = sums[row][0];
+            for chain in 1..CHAINS {
+                sum = sum + sums[row][chain];
+            }
+            *totals[row] =
+                (sum * packing::unit(format)).mul_add(scale, V::from_array(*totals[row])).to_array();
+        }
+    }
+}
+
+/// Sums of products with what [`packing::decode`] gives. Each has `CHAINS` independent parts, to hide latency.
+#[inline(always)]
+fn products<V: Vector, const ROWS: usize, const CHAINS: usize>(
+    format: Format,
+    cells: &[Cell],
+    x: [&[f32]; ROWS],
+) -> [[V; CHAINS]; ROWS] {
     let mut sums = [[V::zero(); CHAINS]; ROWS];
     let whole = x[0].len() / CELL_DEPTH;
     let chunks = x.map(|x| &x.as_chunks::<CELL_DEPTH>().0[..whole]);
@@ -147,27 +207,41 @@ fn add_products<V: Vector, const ROWS: usize, const CHAINS: usize>(
             sums[0] = weights.mul_add(V::splat(x[col]), sums[0]);
         }
     }
-    for row in 0..ROWS {
-        for sum in sums[row] {
-            *totals[row] = sum.mul_add(packing::unit(format), V::from_array(*totals[row])).to_array();
-        }
-    }
+    sums
 }
 
 vectorized! {
-    fn add_one_row(format: Format, cells: &[Cell], x: &[f32], sums: &mut [f32; LANES]) {
-        add_products::<V, 1, 2>(format, cells, [x], [sums]);
+    fn add_one_row(format: Format, cells: &[Cell], scales: Option<&[Scales]>, x: &[f32], sums: &mut [f32; LANES]) {
+        add_products::<V, 1, 2>(format, cells, scales, [x], [sums]);
     }
 
-    fn add_group(format: Format, cells: &[Cell], x: [&[f32]; GROUP], sums: [&mut [f32; LANES]; GROUP]) {
-        add_products::<V, GROUP, 1>(format, cells, x, sums);
+    fn add_group(
+        format: Format,
+        cells: &[Cell],
+        scales: Option<&[Scales]>,
+        x: [&[f32]; GROUP],
+        sums: [&mut [f32; LANES]; GROUP],
+    ) {
+        add_products::<V, GROUP, 1>(format, cells, scales, x, sums);
     }
 
-    /// Writes each column of `cells` as a vector, `stride` apart.
-    fn decode_panel(format: Format, cells: &[Cell], values: &mut [f32], stride: usize) {
+    /// Writes each column of `cells`, scaled and divided by `headroom`, as a vector, `stride` apart.
+    fn decode_panel(
+        format: Format,
+        cells: &[Cell],
+        scales: Option<&[Scales]>,
+        headroom: &[f32; LANES],
+        values: &mut [f32],
+        stride: usize,
+    ) {
+        let unit = packing::unit::<V>(format) / V::from_array(*headroom);
         for (at, cell) in cells.iter().enumerate() {
+            let scale = match scales {
+                Some(scales) => packing::decode_scales(&scales[at / CELLS_PER_BLOCK]),
+                None => V::splat(1.0),
+            };
             for (col, column) in packing::columns(cell).into_iter().enumerate() {
-                let weights = packing::decode::<V>(format, column) * packing::unit(format);
+                let weights = packing::decode::<V>(format, column) * unit * scale;
                 weights.store(&mut values[(at * CELL_DEPTH + col) * stride..][..LANES]);
             }
         }

@@ -13,13 +13,15 @@ struct Format {
     mantissa_bits: u32,
     bias: u32,
     largest: f32,
+    /// The exponent of `largest`.
+    emax: u32,
 }
 
 impl Format {
     fn of(dtype: DType) -> Self {
         match dtype {
-            DType::E3m2 => Self { mantissa_bits: 2, bias: 3, largest: 28.0 },
-            _ => Self { mantissa_bits: 3, bias: 1, largest: 7.5 },
+            DType::E3m2 => Self { mantissa_bits: 2, bias: 3, largest: 28.0, emax: 4 },
+            _ => Self { mantissa_bits: 3, bias: 1, largest: 7.5, emax: 2 },
         }
     }
 }

@@ -1,6 +1,8 @@
-//! Rounding to FP6: one pass over a row for its largest magnitude, and one for its codes.
+//! Rounding to FP6: one pass over a row or a block for its largest magnitude, and one for its codes.
 
-use kernary_core::ops::fp6_quantize::{CODES, GIVEN_SCALES, OP, SCALES, WEIGHT};
+use kernary_core::ops::ScaleRule;
+use kernary_core::ops::fp6_pack::BLOCK;
+use kernary_core::ops::fp6_quantize::{BLOCK_SCALES, CODES, GIVEN_SCALES, OP, SCALE_RULE, SCALES, WEIGHT};
 use kernary_core::{Fault, FaultKind, Result};
 
 use super::{Format, power_of_two};
@@ -13,12 +15,43 @@ use crate::simd::{Isa, vectorized};
 pub(crate) static KERNEL: CpuKernel = CpuKernel {
     name: "fp6_quantize/rows",
     op: &OP,
-    slots: &[WEIGHT, CODES, SCALES, GIVEN_SCALES],
-    accept: |p| dense(p, &[WEIGHT, CODES], &[SCALES, GIVEN_SCALES]),
-    run,
+    slots: &[WEIGHT, CODES, SCALES, GIVEN_SCALES, BLOCK_SCALES, SCALE_RULE],
+    accept: |p| dense(p, &[WEIGHT, CODES, BLOCK_SCALES], &[SCALES, GIVEN_SCALES]),
+    run: |isa, operands| match operands.problem.has(BLOCK_SCALES) {
+        true => by_block(isa, operands),
+        false => by_row(isa, operands),
+    },
 };
 
-fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
+fn by_block(isa: Isa, operands: &Operands<'_>) -> Result<()> {
+    let (weight, codes) = (operands.rows(WEIGHT), operands.rows_mut(CODES));
+    let (format, carry) = (Format::of(codes.dtype()), ScaleRule::of(operands.problem).carry(codes.dtype()));
+    let height = parallel::rows_per_task(weight.width());
+    let tasks = codes.bands(height).zip(operands.rows_mut(BLOCK_SCALES).bands(height));
+    parallel::try_for_each(weight.len(), tasks, |(mut codes, mut scales)| {
+        let (mut weight, mut fault) = (Reader::new(isa, weight), None);
+        for row in codes.rows() {
+            let mut scales = scales.row_mut::<u8>(row, scales.cols()).iter_mut();
+            for cols in blocks(codes.cols()) {
+                let values = weight.get(row, cols.clone()).chunks(BLOCK);
+                for ((values, codes), scale) in
+                    values.zip(codes.row_mut(row, cols).chunks_mut(BLOCK)).zip(&mut scales)
+                {
+                    let largest = largest_magnitude_bits(isa, values);
+                    if !f32::from_bits(largest).is_finite() {
+                        fault.get_or_insert(Fault::new(FaultKind::NonFiniteWeight, row as u64, 0, 0));
+                    }
+                    let exponent = ((largest + carry) >> 23).saturating_sub(format.emax);
+                    *scale = exponent as u8;
+                    encode(isa, format, f32::from_bits((exponent << 23).max(1 << 22)), values, codes);
+                }
+            }
+        }
+        fault.map_or(Ok(()), |fault| Err(fault.into()))
+    })
+}
+
+fn by_row(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     let (weight, codes) = (operands.rows(WEIGHT), operands.rows_mut(CODES));
     let (given, computed) = (operands.slice::<f32>(GIVEN_SCALES), operands.slice_mut::<f32>(SCALES));
     let (format, width) = (Format::of(codes.dtype()), weight.width());
