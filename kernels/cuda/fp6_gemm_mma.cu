@@ -2,6 +2,8 @@
 // one. A block owns TILES tiles of rows by OCTETS × 8 tokens, and its warps take turns along K. Weights and
 // activations go from memory straight to registers, DEPTH steps ahead: the packed form orders K so that a
 // lane's fragment of x is 16 neighbouring bytes. Limited by memory bandwidth at few tokens.
+//
+// A run is one block of scales, so with those its products are summed apart and then scaled in f32.
 
 constexpr int WARPS = THREADS / 32;
 constexpr bool IS_F16 = same_type<T, f16>;
@@ -28,8 +30,20 @@ DEVICE void multiply_add(f32 (&sums)[4], const u32 (&a)[4], const u32* b) {
     else MMA("bf16");
 }
 
+// The four lanes of a row need the same scales, so each holds and decodes those of one tile.
+DEVICE void add_scaled(f32 (&sums)[OCTETS][4], const f32 (&terms)[OCTETS][4], Vec<u32, 2> scales, int t,
+                       int run) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        f32 scale = block_scale<T>(scales.w[half], run);
+        if (TILES > 1) scale = __shfl_sync(~0u, scale, t, 4);
+        UNROLL for (int octet = 0; octet < OCTETS; octet++)
+            UNROLL for (int i = 2 * half; i < 2 * half + 2; i++) sums[octet][i] += terms[octet][i] * scale;
+    }
+}
+
 struct Stage {
     LaneWords weights[TILES];
+    Vec<u32, 2> scales;
     Vec<T, 8> x[OCTETS][RUNS];
 };
 
@@ -39,10 +53,12 @@ KERNEL(fp6_gemm, THREADS, BLOCKS) {
     const i64 first_token = (i64)(blockIdx.x % batches) * OCTETS * 8,
               first_tile = (i64)(blockIdx.x / batches) * TILES;
     const int k_tiles = (p.k + TILE_COLUMNS - 1) / TILE_COLUMNS;
-    const u32* weights[TILES];
     // Tiles past the end repeat the last one, and their results are dropped.
-    UNROLL for (int t = 0; t < TILES; t++)
-        weights[t] = p.weight + least(first_tile + t, (p.n - 1) / TILE_ROWS) * k_tiles * TILE_WORDS;
+    auto tile_row = [&](int t) {
+        return p.weight + least(first_tile + t, (p.n - 1) / TILE_ROWS) * k_tiles * TILE_WORDS;
+    };
+    const u32* weights[TILES];
+    UNROLL for (int t = 0; t < TILES; t++) weights[t] = tile_row(t);
 
     // The first weights are on their way while the kernel before drains.
     const int lines = least(k_tiles, WARPS * PREFETCH) * TILE_WORDS / 32;
@@ -55,6 +71,7 @@ KERNEL(fp6_gemm, THREADS, BLOCKS) {
         if (tile >= k_tiles) return;
         UNROLL for (int t = 0; t < TILES; t++)
             stage.weights[t] = LaneWords::load(weights[t] + (i64)tile * TILE_WORDS, lane);
+        stage.scales = load_lane_scales(tile_row(lane % TILES) + (i64)tile * TILE_WORDS, lane);
         UNROLL for (int octet = 0; octet < OCTETS; octet++)
             UNROLL for (int run = 0; run < RUNS; run++)
                 stage.x[octet][run] = load_activations(p, first_token + octet * 8 + lane / 4,
@@ -70,12 +87,15 @@ KERNEL(fp6_gemm, THREADS, BLOCKS) {
                 UNROLL for (int t = 0; t < TILES; t++) {
                     u32 quads[4];
                     split_run(stages[s].weights[t].w + 3 * run, quads);
+                    f32 unscaled[OCTETS][4] = {};
                     UNROLL for (int i = 0; i < 4; i += 2) {
                         u32 a[4] = {decode(quads[i], 0), decode(quads[i], 1), decode(quads[i + 1], 0),
                                     decode(quads[i + 1], 1)};
                         UNROLL for (int octet = 0; octet < OCTETS; octet++)
-                            multiply_add(sums[t][octet], a, stages[s].x[octet][run].w + i);
+                            multiply_add(BLOCK_SCALES ? unscaled[octet] : sums[t][octet], a,
+                                         stages[s].x[octet][run].w + i);
                     }
+                    if (BLOCK_SCALES) add_scaled(sums[t], unscaled, stages[s].scales, t, run);
                 }
             load(stages[s], tile + DEPTH * WARPS);
         }

@@ -10,6 +10,8 @@ constexpr int WAVES = THREADS / WAVE, PARTS = 4 / GROUPS, ROWS = PAIRS * 2 * TIL
 
 struct Step {
     LaneWords weights[PAIRS][PARTS];
+    // With BLOCK_SCALES, those of the rows in this lane's sums, which are not the rows that it decodes.
+    u32 scales[PAIRS][2][SUMS];
     Share x[BATCHES][RUNS][PARTS];
 };
 
@@ -26,8 +28,12 @@ DEVICE void multiply_add(WaveSums& sums, const Step& step) {
                 split_run(step.weights[pair][part].w + 3 * run, quads);
                 UNROLL for (int half = 0; half < 2; half++) {
                     const Operand weights = Operand::from_own(decode_run(quads, half));
-                    UNROLL for (int batch = 0; batch < BATCHES; batch++)
-                        multiply_add(sums[batch][pair][half], weights, x[batch]);
+                    UNROLL for (int batch = 0; batch < BATCHES; batch++) {
+                        Sums& own = sums[batch][pair][half];
+                        if (BLOCK_SCALES)
+                            multiply_add_scaled(own, weights, x[batch], step.scales[pair][half], run);
+                        else multiply_add(own, weights, x[batch]);
+                    }
                 }
             }
         }
@@ -40,11 +46,12 @@ DEVICE void add_tiles(WaveSums& sums, const Params& p, i64 first_token, i64 firs
     i64 tile = k_tiles - 1 - wave_in_block();
     if (tile < 0) return;
 
-    // Tiles and tokens past the end repeat the last one, and their results are dropped.
-    const u32* weights[PAIRS];
+    // Tokens past the end repeat the last one, and their results are dropped.
+    const u32 *weights[PAIRS], *scales[PAIRS];
     UNROLL for (int pair = 0; pair < PAIRS; pair++) {
-        const i64 row_tile = least(first_tile + 2 * pair + left_row() / 8, (p.n - 1) / TILE_ROWS);
-        weights[pair] = p.weight + row_tile * k_tiles * TILE_WORDS;
+        weights[pair] = tiles_of(p, first_tile + 2 * pair + left_row() / 8);
+        scales[pair] =
+            tiles_of(p, first_tile + 2 * pair + first_sum_row() / 8) + scale_word(first_sum_row() % 8);
     }
     const i64 token = first_token + right_row();
     const T* tokens[BATCHES];
@@ -53,6 +60,10 @@ DEVICE void add_tiles(WaveSums& sums, const Params& p, i64 first_token, i64 firs
 
     auto load = [&](bool is_whole) __attribute__((always_inline)) {
         Step step;
+        UNROLL for (int pair = 0; pair < PAIRS; pair++) {
+            const auto words = Vec<u32, 2 * SUMS>::load_if(BLOCK_SCALES, scales[pair] + tile * TILE_WORDS);
+            UNROLL for (int i = 0; i < 2 * SUMS; i++) step.scales[pair][i % 2][i / 2] = words.w[i];
+        }
         UNROLL for (int part = 0; part < PARTS; part++) {
             const int t = lane_group() * PARTS + part, lane = left_row() % 8 * 4 + t;
             UNROLL for (int pair = 0; pair < PAIRS; pair++)

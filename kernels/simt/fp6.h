@@ -1,4 +1,4 @@
-// FP6 codes with MANTISSA_BITS of 2 or 3, and the packed form "simt/1".
+// FP6 codes with MANTISSA_BITS of 2 or 3, and the packed forms "simt/1" and, with BLOCK_SCALES, "simt/1+mx".
 //
 // A weight is padded with zeros to tiles of 16 rows by 128 columns, stored along K first. A tile is 12 words
 // for each of 32 lanes, in three planes of 16 bytes a lane, so that a wave's loads are dense. Lane 4g + t
@@ -8,8 +8,14 @@
 // of row g + 8 in bytes 0 and 2. In its byte a code has its sign in bit 7 and the rest in bits 4 to 0, which
 // for e3m2 is the high byte of an f16. Quads 0 to 2 are the three words, and quad 3 is spread over their bits
 // 6 and 5.
+//
+// A run lies in one block of 32. With block scales a tile ends in 16 more words: word 2g has the four scales
+// of row g, that of run 0 lowest, and word 2g + 1 those of row g + 8. After the last tile comes a word for
+// each padded row, with its greatest scale in bits 0 to 7 and its least in bits 8 to 15. Those count only
+// blocks that hold a value other than ±0, and are both 0 if there is none.
 
-constexpr int TILE_ROWS = 16, TILE_COLUMNS = 128, TILE_WORDS = 384, LANES = 32, RUNS = 4;
+constexpr int TILE_ROWS = 16, TILE_COLUMNS = 128, LANES = 32, RUNS = 4;
+constexpr int CODE_WORDS = 384, TILE_WORDS = CODE_WORDS + (BLOCK_SCALES ? TILE_ROWS : 0);
 constexpr int EXPONENT_BIAS = MANTISSA_BITS == 2 ? 3 : 1;
 constexpr f32 FP6_MAX = MANTISSA_BITS == 2 ? 28.0f : 7.5f;
 constexpr u32 CODE_BITS = 0x9f9f9f9fu;
@@ -41,6 +47,21 @@ template <int FLOAT_MANTISSA> DEVICE u32 widen_pair(u32 quad, int half) {
 }
 
 constexpr f32 F16_CORRECTION = 1 << (15 - EXPONENT_BIAS);
+
+// Where in a tile the scales of one of its rows are.
+DEVICE int scale_word(int row) { return CODE_WORDS + row % 8 * 2 + row / 8; }
+
+// The power of two that scales a run, for activations of type X. The least, 2^-127, is subnormal and takes
+// one more instruction. In f16 no sum is large enough to show through it, so there it is 0.
+template <class X> DEVICE f32 block_scale(u32 scales, int run) {
+    const u32 bits = (run < 3 ? scales << (23 - 8 * run) : scales >> 1) & 0x7f800000u;
+    return same_type<X, f16> ? __uint_as_float(bits) : fmaxf(__uint_as_float(bits), 0x1p-127f);
+}
+
+// The scales of a lane's two rows.
+DEVICE Vec<u32, 2> load_lane_scales(const u32* tile, int lane) {
+    return Vec<u32, 2>::load_if(BLOCK_SCALES, tile + scale_word(lane / 4));
+}
 
 struct LaneWords {
     u32 w[12];

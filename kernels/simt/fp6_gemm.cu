@@ -11,7 +11,9 @@ KERNEL(fp6_gemm, THREADS, 1) {
 
     f32 sums[TOKENS][2] = {};
     for (i64 tile = set; tile < k_tiles; tile += SETS) {
-        LaneWords words = LaneWords::load(p.weight + (row_tile * k_tiles + tile) * TILE_WORDS, lane);
+        const u32* packed = p.weight + (row_tile * k_tiles + tile) * TILE_WORDS;
+        const LaneWords words = LaneWords::load(packed, lane);
+        const auto scales = load_lane_scales(packed, lane);
         UNROLL for (int run = 0; run < RUNS; run++) {
             u32 quads[4];
             split_run(words.w + 3 * run, quads);
@@ -23,7 +25,7 @@ KERNEL(fp6_gemm, THREADS, 1) {
                     UNROLL for (int i = 0; i < 8; i++)
                         sum +=
                             Vec<f16, 2>{{widen_pair<10>(quads[i / 2], half)}}[i % 2] * F16_CORRECTION * x[i];
-                    sums[token][half] += sum;
+                    sums[token][half] += BLOCK_SCALES ? sum * block_scale<T>(scales.w[half], run) : sum;
                 }
             }
             UNROLL for (int i = 0; i < 2 * TOKENS; i++) compute_now(sums[i / 2][i % 2]);

@@ -4,7 +4,7 @@ struct Params {
     Rows<const T> x;
     Rows<T> y;
     const u32* weight;
-    const f32* scales;
+    const f32* scales;  // Null with BLOCK_SCALES.
     const BIAS_T* bias;
     i64 m, n, k;
 };
@@ -17,5 +17,5 @@ DEVICE Vec<T, 8> load_activations(const Params& p, i64 token, i64 k) {
 
 DEVICE void write_result(const Params& p, i64 token, i64 row, f32 sum) {
     if (token < p.m && row < p.n)
-        write(p.y[token] + row, sum * p.scales[row] + (p.bias ? read(p.bias + row) : 0));
+        write(p.y[token] + row, sum * (BLOCK_SCALES ? 1 : p.scales[row]) + (p.bias ? read(p.bias + row) : 0));
 }

@@ -1,11 +1,14 @@
-// One block quantizes a row: its largest magnitude, then its codes.
+// One block quantizes a row: its largest magnitude, then its codes. With BLOCK_SCALES, each set of 32 threads
+// does that for one block of values at a time.
 
 struct Params {
     Rows<const T> weight;
     Rows<u8> codes;
+    Rows<u8> block_scales;
     f32* scales;
     Fault* fault;
     i64 width, scales_are_given;
+    u64 carry;  // Added to the bits of a block's largest magnitude before its exponent is taken.
 };
 
 DEVICE u8 encode(f32 x) {
@@ -16,6 +19,28 @@ DEVICE u8 encode(f32 x) {
     int steps = __float2int_rn(size * __uint_as_float((u32)(127 + MANTISSA_BITS - binade) << 23));
     return (__float_as_uint(x) >> 31 << 5) | (((binade + EXPONENT_BIAS - 1) << MANTISSA_BITS) + steps);
 }
+
+#if BLOCK_SCALES
+
+KERNEL(quantize, THREADS, 1) {
+    await_earlier_kernels();
+    constexpr int EMAX = MANTISSA_BITS == 2 ? 4 : 2;
+    const i64 row = blockIdx.x;
+    bool is_bad = false;
+    for (i64 first = 0; first < p.width; first += THREADS) {
+        const i64 k = first + threadIdx.x;
+        const f32 x = k < p.width ? read(p.weight[row] + k) : 0;
+        is_bad |= !is_finite(x);
+        const f32 largest = Reducer<32, THREADS>().max(fabsf(x));
+        const int scale = max((int)((__float_as_uint(largest) + (u32)p.carry) >> 23) - EMAX, 0);
+        if (k >= p.width) continue;
+        if (k % 32 == 0) p.block_scales[row][k / 32] = scale;
+        p.codes[row][k] = encode(x * __uint_as_float((u32)(254 - scale) << 23));
+    }
+    if (is_bad) report(p.fault, NON_FINITE_WEIGHT, row);
+}
+
+#else
 
 KERNEL(quantize, THREADS, 1) {
     await_earlier_kernels();
@@ -37,3 +62,5 @@ KERNEL(quantize, THREADS, 1) {
     UNROLL_BY(4) for (i64 k = threadIdx.x; k < p.width; k += THREADS)
         p.codes[row][k] = encode(read(p.weight[row] + k) / scale);
 }
+
+#endif

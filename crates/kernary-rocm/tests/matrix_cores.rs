@@ -11,6 +11,7 @@ use stand_in_setup::hip;
 const CHIPS: [(&str, usize); 3] = [("gfx90a", 110 * 128), ("gfx1100", 48 * 128), ("gfx1201", 32 * 128)];
 /// Codes of e3m2 with their values.
 const CODES: [(u8, f32); 5] = [(0, 0.0), (0o01, 0.0625), (0o14, 1.0), (0o54, -1.0), (0o62, -3.0)];
+const BLOCK_SCALES: [(u8, f32); 3] = [(126, 0.5), (127, 1.0), (129, 4.0)];
 
 fn on_each_chip(test: fn(&Device, usize)) {
     for (target, filling) in CHIPS {
@@ -58,18 +59,36 @@ fn check_gemm(device: &Device, [m, n, k]: [usize; 3], transposed: [bool; 2]) {
 fn check_fp6_gemm(device: &Device, [m, n, k]: [usize; 3], kernel: &str) {
     let (codes, weight): (Vec<_>, Vec<_>) = drawn(&CODES, n * k, 1).into_iter().unzip();
     let (x, scales, bias) = (small_integers(m * k, 2), small_integers(n, 3), small_integers(n, 4));
-    let sums = product(&x, &weight, k).into_iter().zip(scales.iter().zip(&bias).cycle());
-    let expected = sums.map(|(sum, (scale, bias))| bf16::from_f32(sum * scale + bias));
+    let blocks = k.div_ceil(32);
+    let (bytes, powers): (Vec<_>, Vec<_>) = drawn(&BLOCK_SCALES, n * blocks, 5).into_iter().unzip();
+    let expected = |scale_at: &dyn Fn(usize, usize) -> f32| {
+        let weight = Vec::from_iter((0..n * k).map(|at| weight[at] * scale_at(at / k, at % k)));
+        let sums = product(&x, &weight, k).into_iter().zip(bias.iter().cycle());
+        Vec::from_iter(sums.map(|(sum, bias)| bf16::from_f32(sum + bias)))
+    };
+    let expected =
+        [expected(&|row, _| scales[row]), expected(&|row, column| powers[row * blocks + column / 32])];
 
     let mut unpacked = device.zeros(Layout::new(DType::E3m2, &[n, k]).unwrap()).unwrap();
     device.write(&mut unpacked, &codes).unwrap();
-    let mut packed = device.zeros(Fp6Pack::layout(device.target(), unpacked.layout()).unwrap()).unwrap();
+    let [mut packed, mut block_scaled] = [Fp6Pack::layout, Fp6Pack::block_scaled_layout]
+        .map(|layout| device.zeros(layout(device.target(), unpacked.layout()).unwrap()).unwrap());
+    let bytes = device.upload(&bytes, &[n, blocks]).unwrap();
     device.run(Fp6Pack::new(&unpacked, &mut packed)).unwrap();
+    device.run(Fp6Pack::new(&unpacked, &mut block_scaled).block_scales(&bytes)).unwrap();
     let [scales, bias] = [&scales, &bias].map(|values| device.upload(values, &[n]).unwrap());
     let x = upload(device, &x, k, false);
-    let mut y = device.zeros(Layout::new(DType::Bf16, &[m, n]).unwrap()).unwrap();
-    device.run(Call::from(Fp6Gemm::new(&x, &packed, &scales, &mut y).bias(&bias)).using(kernel)).unwrap();
-    assert!(expected.eq(device.download::<bf16>(&y).unwrap()), "{kernel} on {m}×{n}×{k}");
+    let mut found = [(); 2].map(|()| device.zeros(Layout::new(DType::Bf16, &[m, n]).unwrap()).unwrap());
+    let [y, mx_y] = &mut found;
+    for gemm in [Fp6Gemm::new(&x, &packed, &scales, y), Fp6Gemm::block_scaled(&x, &block_scaled, mx_y)] {
+        device.run(Call::from(gemm.bias(&bias)).using(kernel)).unwrap();
+    }
+    for ((found, expected), kind) in found.iter().zip(expected).zip(["channel", "block"]) {
+        assert!(
+            device.download::<bf16>(found).unwrap() == expected,
+            "{kernel} on {m}×{n}×{k} with {kind} scales"
+        );
+    }
 }
 
 #[test]

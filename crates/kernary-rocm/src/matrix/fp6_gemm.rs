@@ -27,7 +27,9 @@ pub(super) fn narrow(gpu: &Gpu, cores: MatrixCores) -> KernelDef {
 }
 
 fn narrow_recipe(arch: &Arch, cores: MatrixCores, product: Product) -> Recipe {
-    let batches = product.tokens().div_ceil(BATCH_TOKENS).clamp(1, MOST_BATCHES);
+    // In a wave of 32, block scales take the registers of the second batch.
+    let most_batches = if product.has_block_scales() && arch.wave == 32 { 1 } else { MOST_BATCHES };
+    let batches = product.tokens().div_ceil(BATCH_TOKENS).clamp(1, most_batches);
     let blocks_of = |pairs: usize| {
         product.row_tiles().div_ceil(2 * pairs) * product.tokens().div_ceil(batches * BATCH_TOKENS)
     };

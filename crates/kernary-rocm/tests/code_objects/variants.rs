@@ -95,11 +95,14 @@ fn build_large_products(target: &Target) -> Result<()> {
             target.compile(Gemm::new(a, b, wide))?;
         }
         for (&format, channels) in DType::FP6.iter().flat_map(|f| [(f, 4 * SIDE), (f, 16 * SIDE)]) {
-            let weight = Fp6Pack::layout(target, Layout::new(format, &[channels, SIDE])?)?;
+            let codes = Layout::new(format, &[channels, SIDE])?;
+            let (weight, block_scaled) =
+                (Fp6Pack::layout(target, codes)?, Fp6Pack::block_scaled_layout(target, codes)?);
             let scales = Layout::new(DType::F32, &[channels])?;
             for tokens in [1, 32, 4096] {
                 let (x, y) = (Layout::new(dtype, &[tokens, SIDE])?, Layout::new(dtype, &[tokens, channels])?);
                 target.compile(Fp6Gemm::new(x, weight, scales, y))?;
+                target.compile(Fp6Gemm::block_scaled(x, block_scaled, y))?;
             }
         }
     }

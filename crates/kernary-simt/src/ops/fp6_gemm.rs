@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::fp6_gemm::*;
+use kernary_core::ops::fp6_pack;
 use kernary_core::{DType, Refusal};
 
 use super::{Matrix, fp6};
@@ -46,6 +47,7 @@ pub struct Product {
     y: Matrix,
     format: DType,
     bias: DType,
+    has_block_scales: bool,
 }
 
 impl Product {
@@ -54,12 +56,18 @@ impl Product {
         fp6::require_packed(p, WEIGHT)?;
         p.require_contiguous(&[SCALES, BIAS])?;
         let (x, y) = (Matrix::of(p, X)?, Matrix::of(p, Y)?);
-        Ok(Self { x, y, format: p.layout(WEIGHT).dtype(), bias: p.dtype(BIAS).unwrap_or(x.dtype) })
+        let (weight, bias) = (p.layout(WEIGHT), p.dtype(BIAS).unwrap_or(x.dtype));
+        Ok(Self { x, y, format: weight.dtype(), bias, has_block_scales: fp6_pack::has_block_scales(weight) })
     }
 
     /// The dtype of the activations.
     pub fn dtype(&self) -> DType {
         self.x.dtype
+    }
+
+    /// Whether the weight holds block scales, which sources see as `BLOCK_SCALES`.
+    pub fn has_block_scales(&self) -> bool {
+        self.has_block_scales
     }
 
     /// The rows of `x`.
@@ -84,7 +92,7 @@ impl Product {
 
     /// The shared headers and then `files`.
     pub fn source(&self, files: &[SourceFile]) -> Source {
-        fp6::source(self.format, &[&[source_file!("fp6_gemm.h")], files].concat())
+        fp6::source(self.format, self.has_block_scales, &[&[source_file!("fp6_gemm.h")], files].concat())
             .dtype("T", self.x.dtype)
             .dtype("BIAS_T", self.bias)
             .flag("X_ALIGNED", self.x.is_aligned(8) && self.k().is_multiple_of(8))
