@@ -4,6 +4,7 @@ use std::iter::once;
 use std::ops::Range;
 
 use kernary_core::backend::Slot;
+use kernary_core::ops::fp6_pack::{block_scales_layout, has_block_scales};
 use kernary_core::ops::{CopyInto, Fp6Pack, Fp6Unpack};
 use kernary_core::{Call, DType, Device, Layout, Result, Tensor, ViewMut};
 
@@ -205,7 +206,10 @@ fn held(
         (true, _) if is_written(slot) => Array::filled(DType::U8, &[layout.span_bytes()], 0xff),
         (true, _) => {
             let mut bytes = device.zeros(byte_layout(layout.span_bytes())?)?;
-            device.run(Fp6Pack::new(&data.upload(device)?, bytes.view_mut().reinterpret(0, layout)?))?;
+            let [codes, scales] = data.split_at(layout.shape()[1]);
+            let (codes, scales) = (codes.upload(device)?, scales.upload(device)?);
+            let pack = Fp6Pack::new(&codes, bytes.view_mut().reinterpret(0, layout)?);
+            device.run(if has_block_scales(layout) { pack.block_scales(&scales) } else { pack })?;
             Array::download(&bytes)?
         }
         (false, 1) => return Ok((data.clone(), layout)),
@@ -219,8 +223,15 @@ fn held(
 
 fn unpack(device: &Device, bytes: &Array, packed: Layout) -> Result<Array> {
     let mut codes = device.zeros(Layout::new(packed.dtype(), packed.shape())?)?;
-    device.run(Fp6Unpack::new(bytes.upload(device)?.view().reinterpret(0, packed)?, &mut codes))?;
-    Array::download(&codes)
+    let bytes = bytes.upload(device)?;
+    let unpack = Fp6Unpack::new(bytes.view().reinterpret(0, packed)?, &mut codes);
+    if !has_block_scales(packed) {
+        device.run(unpack)?;
+        return Array::download(&codes);
+    }
+    let mut scales = device.zeros(block_scales_layout(packed)?)?;
+    device.run(unpack.block_scales(&mut scales))?;
+    Ok(Array::download(&codes)?.beside(&Array::download(&scales)?))
 }
 
 /// The first and last block, some between, and those where a 32-bit count of bytes or elements wraps.

@@ -26,6 +26,25 @@ impl Array {
         Self::of(dtype, &self.shape, self.values())
     }
 
+    /// The rows of this matrix of bytes, each followed by that of `right`.
+    pub(crate) fn beside(&self, right: &Self) -> Self {
+        let rows = (0..self.shape[0]).flat_map(|row| [self, right].map(|part| part.byte_row(row)));
+        let shape = vec![self.shape[0], self.shape[1] + right.shape[1]];
+        Self { dtype: self.dtype, shape, bytes: rows.flatten().copied().collect() }
+    }
+
+    /// The inverse of [`beside`](Self::beside): the first `width` columns, and the others as u8.
+    pub(crate) fn split_at(&self, width: usize) -> [Self; 2] {
+        [(self.dtype, 0..width), (DType::U8, width..self.shape[1])].map(|(dtype, columns)| {
+            let rows = (0..self.shape[0]).flat_map(|row| &self.byte_row(row)[columns.clone()]);
+            Self { dtype, shape: vec![self.shape[0], columns.len()], bytes: rows.copied().collect() }
+        })
+    }
+
+    fn byte_row(&self, row: usize) -> &[u8] {
+        &self.bytes[row * self.shape[1]..][..self.shape[1]]
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.bytes.len() / self.dtype.size()
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use kernary_core::backend::{MAX_ALIGNMENT, Operand};
 use kernary_core::ops::Fp6Pack;
+use kernary_core::ops::fp6_pack::BLOCK;
 use kernary_core::{DType, Layout, Result, Target};
 use rayon::prelude::*;
 
@@ -50,6 +51,8 @@ pub(crate) struct Spec {
     pub(crate) offset: usize,
     /// The device holds what `Fp6Pack` makes of the codes.
     pub(crate) packed: bool,
+    /// The block scales that are packed with the codes. On the host each row's follow its codes.
+    pub(crate) block_scales: Option<Fill>,
     /// The tensor is this many copies of one block, which is all that the host holds.
     pub(crate) repeats: usize,
     pub(crate) fill: Option<Fill>,
@@ -63,7 +66,15 @@ pub(crate) fn tensor(dtype: DType, shape: &[usize]) -> Spec {
 
 impl From<Layout> for Spec {
     fn from(layout: Layout) -> Self {
-        Self { layout, offset: 0, packed: false, repeats: 1, fill: None, patches: Vec::new() }
+        Self {
+            layout,
+            offset: 0,
+            packed: false,
+            block_scales: None,
+            repeats: 1,
+            fill: None,
+            patches: Vec::new(),
+        }
     }
 }
 
@@ -123,6 +134,10 @@ impl Spec {
         Self { packed: true, ..self }
     }
 
+    pub(crate) fn packed_with(self, block_scales: Fill) -> Self {
+        Self { block_scales: Some(block_scales), ..self.packed() }
+    }
+
     /// Stacks `repeats` copies of this dense tensor along its first dimension.
     pub(crate) fn tiled(self, repeats: usize) -> Self {
         let mut shape = self.layout.shape().to_vec();
@@ -136,12 +151,19 @@ impl Spec {
         if let Some(first) = shape.first_mut() {
             *first /= self.repeats;
         }
+        if let (Some(_), [_, width]) = (&self.block_scales, &mut shape[..]) {
+            *width += width.div_ceil(BLOCK);
+        }
         shape
     }
 
     /// What a kernel of `target` is shown.
     pub(crate) fn operand(&self, target: &Target) -> Result<Operand> {
-        let layout = if self.packed { Fp6Pack::layout(target, self.layout)? } else { self.layout };
+        let layout = match (self.packed, &self.block_scales) {
+            (false, _) => self.layout,
+            (true, None) => Fp6Pack::layout(target, self.layout)?,
+            (true, Some(_)) => Fp6Pack::block_scaled_layout(target, self.layout)?,
+        };
         let mut operand = Operand::from(layout);
         operand.alignment = 1 << ((self.offset * layout.dtype().size()) | MAX_ALIGNMENT).trailing_zeros();
         Ok(operand)
@@ -149,6 +171,14 @@ impl Spec {
 
     pub(crate) fn generate(&self, seed: u64) -> Array {
         const CHUNK: usize = 1 << 14;
+        if let (Some(scales), &[n, k]) = (&self.block_scales, self.layout.shape()) {
+            if let Some(Fill::Given(both)) = &self.fill {
+                return Array { dtype: self.layout.dtype(), ..Array::clone(both) };
+            }
+            let codes = Self { block_scales: None, ..self.clone() }.generate(seed);
+            return codes
+                .beside(&tensor(DType::U8, &[n, k.div_ceil(BLOCK)]).fill(scales.clone()).generate(!seed));
+        }
         let (dtype, size) = (self.layout.dtype(), self.layout.dtype().size());
         let mut array = Array::filled(dtype, &self.block_shape(), 0xff);
         array.bytes.par_chunks_mut(CHUNK * size).enumerate().for_each(|(chunk, bytes)| {
@@ -183,6 +213,7 @@ impl Spec {
 }
 
 /// `bf16[3,275]`, then `/` and the strides unless it is dense, and `+` and the offset unless it is aligned.
+/// `:mx` marks block scales.
 impl fmt::Display for Spec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let joined = |numbers: &[usize]| numbers.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
@@ -192,6 +223,9 @@ impl fmt::Display for Spec {
         }
         if self.offset > 0 {
             write!(f, "+{}", self.offset)?;
+        }
+        if self.block_scales.is_some() {
+            f.write_str(":mx")?;
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use kernary::ops::fp6_pack::block_scales_layout;
 use kernary::ops::{Fp6Pack, Fp6Quantize};
 use kernary::{Call, DType, Device, Error, Layout, Plan, Result, Tensor, View, ViewMut};
 use typed_arena::Arena;
@@ -218,6 +219,26 @@ impl<'a> Workload<'a> {
             Ok(Tensor::view(packed))
         };
         Ok(((0..copies).map(pack).collect::<Result<_>>()?, Tensor::view(scales)))
+    }
+
+    /// `copies` separate packings of one random MXFP6 matrix.
+    pub fn mxfp6_weights(
+        &mut self,
+        format: DType,
+        shape: [usize; 2],
+        copies: usize,
+    ) -> Result<Vec<View<'a>>> {
+        let dense = self.input(&shape)?;
+        let mut codes = self.zeros(format, &shape)?;
+        let scales = self.keep(block_scales_layout(codes.layout())?)?;
+        self.device.run(Fp6Quantize::block_scaled(dense, codes.view_mut(), &mut *scales))?;
+        let layout = Fp6Pack::block_scaled_layout(self.device.target(), codes.layout())?;
+        let pack = |_| {
+            let packed = self.keep(layout)?;
+            self.device.run(Fp6Pack::new(codes.view(), &mut *packed).block_scales(&*scales))?;
+            Ok(Tensor::view(packed))
+        };
+        (0..copies).map(pack).collect()
     }
 
     fn keep(&mut self, layout: Layout) -> Result<&'a mut Tensor> {

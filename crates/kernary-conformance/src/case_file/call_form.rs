@@ -26,10 +26,13 @@ pub(super) fn save(trial: &Trial<'_>, outcome: &Outcome) -> Entry {
     let (case, mut entry, mut tensors) = (trial.args.case, Entry::default(), Map::new());
     for ((slot, index, spec), data) in case.specs().zip(trial.args.data.iter().flatten()) {
         let (name, layout) = (tensor_name(slot, index), spec.layout);
-        let description = json!({
+        let mut description = json!({
             "dtype": layout.dtype().name(), "shape": layout.shape(), "strides": layout.strides(),
             "offset": spec.offset, "packed": spec.packed, "repeats": spec.repeats,
         });
+        if spec.block_scales.is_some() {
+            description["block_scales"] = json!(true);
+        }
         tensors.insert(name.clone(), description);
         if !(matches!(spec.fill, Some(Fill::Poison)) && slot.access() == Some(Access::Write)) {
             entry.inputs.insert(name.clone(), data.clone().into());
@@ -180,6 +183,12 @@ fn read_spec(
     });
     spec.offset = description.take("offset", "a size", size)?.unwrap_or(0);
     spec.packed = description.flag("packed")?.unwrap_or(false);
+    if description.flag("block_scales")?.unwrap_or(false) {
+        if !spec.packed {
+            return Err(failed(format!("`{name}` has `block_scales`, so it must be `packed`")));
+        }
+        spec = spec.packed_with(Fill::Poison);
+    }
     spec.repeats =
         description.take("repeats", "above 0", |value| size(value).filter(|&n| n > 0))?.unwrap_or(1);
     description.finish()?;

@@ -1,11 +1,12 @@
 use kernary_core::DType::{self, Bf16, E2m3, E3m2, F16, F32};
 use kernary_core::ops::fp6_gemm::*;
+use kernary_core::ops::fp6_pack::BLOCK;
 
 use super::OpSuite;
-use super::fp6::{code_values, codes};
+use super::fp6::{code_values, codes, scale_value};
 use super::shapes::{for_floats, pick};
 use crate::Tier::{Full, Quick};
-use crate::approx::dot;
+use crate::approx::{dot, exact};
 use crate::case::Case;
 use crate::oracle::{Args, Expected, by_row};
 use crate::spec::Place::{Dense, Padded, Ragged, Shifted};
@@ -15,24 +16,61 @@ pub(super) static SUITE: OpSuite = OpSuite { op: &OP, cases, oracle };
 
 fn oracle(args: &Args<'_>) -> Expected {
     let ((m, k), (n, _), values) = (args.rows(X), args.rows(WEIGHT), code_values(args.dtype(WEIGHT)));
-    let (x, scales, bias) = (args.values(X), args.values(SCALES), args.values_or(BIAS, 0.0, n));
+    let (x, scales, bias) = (args.values(X), args.values_or(SCALES, 1.0, n), args.values_or(BIAS, 0.0, n));
+    let [codes, block_scales] = args.array(WEIGHT).split_at(k);
+    let blocks = block_scales.shape[1];
     let [by_channel] = by_row(n, |channel| {
-        let codes = &args.array(WEIGHT).bytes[channel * k..][..k];
-        let weight: Vec<_> = codes.iter().map(|&code| values[usize::from(code % 64)]).collect();
-        [(0..m).map(|row| dot(&x[row * k..][..k], &weight) * scales[channel] + bias[channel]).collect()]
+        let block_scales = &block_scales.bytes[channel * blocks..][..blocks];
+        let value = |(column, code): (usize, &u8)| {
+            values[usize::from(code % 64)]
+                * block_scales.get(column / BLOCK).copied().map_or(1.0, scale_value)
+        };
+        let weight: Vec<_> = codes.bytes[channel * k..][..k].iter().enumerate().map(value).collect();
+        let result = |row: usize| {
+            let x = &x[row * k..][..k];
+            let result = dot(x, &weight) * scales[channel] + bias[channel];
+            // One power of two among zeros picks a weight, which leaves nothing to round but the result.
+            let mut picks = x.iter().filter(|x| **x != 0.0);
+            let picks_one = picks.next().is_some_and(|x| x.to_bits() << 12 == 0) && picks.next().is_none();
+            let is_exact = picks_one && scales[channel] == 1.0 && bias[channel] == 0.0;
+            if is_exact && (result.value as f32).is_normal() { exact(result.value) } else { result }
+        };
+        [(0..m).map(result).collect()]
     });
     Expected::default().near(Y, (0..m * n).map(|at| by_channel[at % n * m + at / n]).collect())
 }
 
-fn case(dtype: DType, format: DType, [m, n, k]: [usize; 3]) -> Case {
+fn unscaled(dtype: DType, format: DType, [m, n, k]: [usize; 3]) -> Case {
     Case::new(&OP)
         .tensor(X, tensor(dtype, &[m, k]))
         .tensor(WEIGHT, codes(format, [n, k]).packed())
-        .tensor(SCALES, tensor(F32, &[n]).uniform(0.001, 0.02))
         .tensor(Y, tensor(dtype, &[m, n]))
 }
 
+fn per_channel(dtype: DType, format: DType, size: [usize; 3]) -> Case {
+    unscaled(dtype, format, size).tensor(SCALES, tensor(F32, &[size[1]]).uniform(0.001, 0.02))
+}
+
+fn block_scaled(dtype: DType, format: DType, size: [usize; 3]) -> Case {
+    with_block_scales(unscaled(dtype, format, size), Fill::Uniform(117.0, 122.0))
+}
+
+fn with_block_scales(case: Case, scales: Fill) -> Case {
+    case.map(WEIGHT, |weight| weight.packed_with(scales.clone()))
+}
+
 fn cases() -> Vec<Case> {
+    [
+        shapes(per_channel),
+        per_channel_values(),
+        shapes(block_scaled),
+        exact_block_scales(),
+        extreme_block_scales(),
+    ]
+    .concat()
+}
+
+fn shapes(case: fn(DType, DType, [usize; 3]) -> Case) -> Vec<Case> {
     let sizes = [
         (Quick, [1, 1, 1], Dense),
         (Quick, [3, 37, 129], Ragged),
@@ -60,10 +98,27 @@ fn cases() -> Vec<Case> {
             .map(|dtype| tensor(dtype, &[size[1]]).offset(turn % 2));
         bias.into_iter().fold(case, |case, bias| case.tensor(BIAS, bias))
     });
+    let small = || case(F16, E3m2, [3, 32, 128]);
+    let special = [
+        case(F16, E3m2, [2, 100, 3424]).named("pitfall-any-n-and-k"),
+        case(F16, E3m2, [0, 8, 64]).named("pitfall-empty"),
+        case(Bf16, E2m3, [2, 0, 64]).named("pitfall-empty"),
+        case(F16, E3m2, [2, 8, 0]).tensor(BIAS, tensor(F16, &[8])).named("pitfall-empty"),
+        case(F16, E3m2, [70000, 3, 8]).named("pitfall-many-rows").tier(Full),
+        small().tensor(X, tensor(F16, &[2, 3, 128])).tensor(Y, tensor(F16, &[2, 3, 32])),
+        small().map(X, |x| x.with([130], f64::NAN)).named("nan-stays-in-its-row"),
+        small().map(Y, |y| y.placed(Ragged)),
+        small().map(X, |x| x.strides(&[1, 3])).may_refuse(),
+        small().map(WEIGHT, |weight| weight.offset(1)).may_refuse(),
+    ];
+    sized.chain(special).collect()
+}
+
+fn per_channel_values() -> Vec<Case> {
     // Row `i` of `x` picks column `i`, and the cycle of 65 puts every code in every column.
     let cycle: Vec<_> = (0..65).map(|code| f64::from(code % 64)).collect();
     let every_code = for_floats(DType::FP6).map(|(_, dtype, &format)| {
-        case(dtype, format, [16, 65, 64])
+        per_channel(dtype, format, [16, 65, 64])
             .map(X, |x| x.values(&[0.0]).with((0..16).map(|row| row * 68 + row % 4), 1.0))
             .map(WEIGHT, |weight| weight.values(&cycle))
             .map(SCALES, |scales| scales.values(&[1.0]))
@@ -74,27 +129,74 @@ fn cases() -> Vec<Case> {
         [(F16, 2e-7, 1e3), (F16, 2e4, 1e-4), (Bf16, 1e-30, 3e38), (Bf16, 1e33, 2e-38), (F32, 1e-30, 3e38)];
     let extremes = extremes.into_iter().flat_map(|(dtype, activation, scale)| {
         [E3m2, E2m3].map(|format| {
-            case(dtype, format, [3, 32, 128])
+            per_channel(dtype, format, [3, 32, 128])
                 .map(X, |x| x.normal(0.0, activation))
                 .map(SCALES, |scales| scales.values(&[scale]))
                 .named("extreme-magnitudes")
         })
     });
-    let small = || case(F16, E3m2, [3, 32, 128]);
-    let special = [
-        case(F16, E3m2, [2, 100, 3424]).named("pitfall-any-n-and-k"),
-        case(F16, E3m2, [0, 8, 64]).named("pitfall-empty"),
-        case(Bf16, E2m3, [2, 0, 64]).named("pitfall-empty"),
-        case(F16, E3m2, [2, 8, 0]).tensor(BIAS, tensor(F16, &[8])).named("pitfall-empty"),
-        case(F16, E3m2, [70000, 3, 8]).named("pitfall-many-rows").tier(Full),
-        small()
-            .map(SCALES, |scales| scales.fill(Fill::Magnitudes(1e-12, 1e6)).offset(1))
-            .named("extreme-scales"),
-        small().tensor(X, tensor(F16, &[2, 3, 128])).tensor(Y, tensor(F16, &[2, 3, 32])),
-        small().map(X, |x| x.with([130], f64::NAN)).named("nan-stays-in-its-row"),
-        small().map(Y, |y| y.placed(Ragged)),
-        small().map(X, |x| x.strides(&[1, 3])).may_refuse(),
-        small().map(WEIGHT, |weight| weight.offset(1)).may_refuse(),
+    let spread = per_channel(F16, E3m2, [3, 32, 128])
+        .map(SCALES, |scales| scales.fill(Fill::Magnitudes(1e-12, 1e6)).offset(1))
+        .named("extreme-scales");
+    every_code.chain(extremes).chain([spread]).collect()
+}
+
+/// Each row of `x` picks one column, with a power of two that brings the product into the range of its dtype as far
+/// as one can.
+fn exact_block_scales() -> Vec<Case> {
+    let table = |[rows, columns]: [usize; 2], entry: &dyn Fn(usize, usize) -> f64| -> Vec<f64> {
+        (0..rows * columns).map(|at| entry(at / columns, at % columns)).collect()
+    };
+    let cases = for_floats(DType::FP6).flat_map(|(_, dtype, &format)| {
+        // For the lower half of the scales, and for the upper.
+        let powers = if dtype == F16 { [15, -24] } else { [20, -20] }.map(|exponent| 2f64.powi(exponent));
+        let case = |[m, n, k]: [usize; 3], half_of_block: &dyn Fn(usize) -> usize, step: usize| {
+            let pick = |row, column| match column == row * k / m {
+                true => powers[half_of_block(column / BLOCK)],
+                false => 0.0,
+            };
+            let scale = |row, block| (half_of_block(block) * 127 + (row + block * step) % 128) as f64;
+            with_block_scales(unscaled(dtype, format, [m, n, k]), Fill::Cycle(table([n, k / BLOCK], &scale)))
+                .map(X, |x| x.values(&table([m, k], &pick)))
+                .map(WEIGHT, |weight| {
+                    weight.values(&table([n, k], &|row, column| ((row + column) % 64) as f64))
+                })
+        };
+        [
+            case([64, 128, 64], &|_| 0, 0).named("every-code-and-scale"),
+            case([64, 128, 64], &|_| 1, 0).named("every-code-and-scale"),
+            case([16, 128, 160], &|block| block % 2, 127).named("far-apart-scales"),
+        ]
+    });
+    cases.collect()
+}
+
+fn extreme_block_scales() -> Vec<Case> {
+    let extremes = [
+        (F16, 2e-7, 134.0..139.0),
+        (F16, 2e4, 108.0..114.0),
+        (Bf16, 1e-30, 249.0..255.0),
+        (Bf16, 1e33, 0.0..5.0),
+        (F32, 1e-30, 249.0..255.0),
+        (F32, 1e33, 0.0..5.0),
+        (F16, 1.0, 90.0..130.0),
+        (Bf16, 1.0, 60.0..200.0),
     ];
-    sized.chain(every_code).chain(extremes).chain(special).collect()
+    let extremes = extremes.into_iter().flat_map(|(dtype, activation, scales)| {
+        [E3m2, E2m3].map(|format| {
+            with_block_scales(unscaled(dtype, format, [3, 32, 128]), Fill::Uniform(scales.start, scales.end))
+                .map(X, |x| x.normal(0.0, activation))
+                .named("extreme-magnitudes")
+        })
+    });
+    // The scale of a block of zeros, of either sign, has no bearing on the other blocks of its row.
+    let zero_blocks = [F16, Bf16].map(|dtype| {
+        let zeros = |block: usize| {
+            (0..32).flat_map(move |row| (0..BLOCK).map(move |i| row * 128 + block * BLOCK + i))
+        };
+        with_block_scales(unscaled(dtype, E3m2, [3, 32, 128]), Fill::Cycle(vec![120.0, 0.0, 254.0, 118.0]))
+            .map(WEIGHT, |weight| weight.with(zeros(1), 0.0).with(zeros(2), 32.0).with(0..128, 0.0))
+            .named("zero-blocks")
+    });
+    extremes.chain(zero_blocks).collect()
 }
