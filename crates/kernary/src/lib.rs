@@ -14,6 +14,7 @@
 //! - [`best`], [`open`] and [`probe`] find a [`Device`], which holds [`Tensor`]s and runs calls in order.
 //! - [`ops`] has a builder for each call, and an example of each.
 //! - [`optim`] has optimizers that own their state, and [`Fp6Weight`] is a weight in six bits.
+//! - [`checkpoint`] quantizes a model's files to FP6, and loads them.
 //! - [`Device::query`] and [`target`] say which kernel would run a call, or why none would.
 //!
 //! # Features
@@ -30,9 +31,11 @@
 //! | `pin-cudarc` | A choice of CUDA version for `cudarc`. Turn it off if another of your dependencies makes one. |
 
 mod backends;
+pub mod checkpoint;
 mod devices;
 mod fp6_weight;
 pub mod optim;
+mod tensor_file;
 
 pub use devices::{Probe, best, open, probe, target, target_names};
 pub use fp6_weight::{Fp6Scheme, Fp6Weight};

@@ -1,6 +1,7 @@
 //! The public API, on `kernary::best()`, so that the same binary checks a GPU.
 
 mod adamw;
+mod checkpoint;
 mod edge_values;
 mod errors;
 mod fp6_weight;

@@ -6,11 +6,11 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
-use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::tensor::Metadata;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::tensor_file::{Header, file_dtype, read_header, swap_if_big_endian};
 use crate::{DType, Device, Error, Layout, Result, View, ViewMut};
 
 const VERSION: u64 = 1;
@@ -18,26 +18,8 @@ const VERSION: u64 = 1;
 /// The limit of the safetensors crate, which leaves room for 300,000 parameter tensors.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-fn file_dtype(dtype: DType) -> Dtype {
-    match dtype {
-        DType::F32 => Dtype::F32,
-        DType::F16 => Dtype::F16,
-        DType::Bf16 => Dtype::BF16,
-        DType::I32 => Dtype::I32,
-        DType::I64 => Dtype::I64,
-        _ => Dtype::U8,
-    }
-}
-
 fn as_bytes(layout: Layout) -> Result<Layout> {
     Layout::new(DType::U8, &[layout.span_bytes()])
-}
-
-/// Files are little-endian.
-fn swap_if_big_endian(bytes: &mut [u8], dtype: DType) {
-    if cfg!(target_endian = "big") {
-        bytes.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
-    }
 }
 
 /// Replaces the file at `path`, or leaves it as it was. The host holds one tensor at a time.
@@ -61,7 +43,6 @@ pub(super) fn save(
 
     let mut writer = BufWriter::new(temporary.as_file());
     let mut write = |bytes: &[u8]| writer.write_all(bytes).map_err(|error| failed(&error));
-    write(&(header.len() as u64).to_le_bytes())?;
     write(&header)?;
     for (_, view) in tensors {
         let mut bytes = view.device().download(view.reinterpret(0, as_bytes(view.layout())?)?)?;
@@ -79,23 +60,10 @@ fn header(format: &str, settings: &impl Serialize, tensors: &[(String, View<'_>)
         ("version".into(), VERSION.to_string()),
         ("settings".into(), serde_json::to_string(settings)?),
     ]);
-    let mut end = 0;
     let infos = tensors.iter().map(|(name, view)| {
-        let (layout, start) = (view.layout(), end);
-        end += layout.span_bytes();
-        let (dtype, shape) = (file_dtype(layout.dtype()), layout.shape().to_vec());
-        (name.clone(), TensorInfo { dtype, shape, data_offsets: (start, end) })
+        (name.clone(), file_dtype(view.layout().dtype()), view.layout().shape().to_vec())
     });
-    let metadata = Metadata::new(Some(notes), infos.collect()).map_err(io::Error::other)?;
-    // Going through a `Value` orders the keys, so that equal states give equal files.
-    let mut sorted = serde_json::to_value(&metadata)?;
-    sorted.sort_all_objects();
-    let mut header = serde_json::to_vec(&sorted)?;
-    header.resize(header.len().next_multiple_of(8), b' ');
-    if header.len() as u64 > MAX_HEADER_BYTES {
-        return Err(io::Error::other(format!("its header would exceed {MAX_HEADER_BYTES} bytes")));
-    }
-    Ok(header)
+    Ok(Header::new(notes, infos.collect(), MAX_HEADER_BYTES)?.bytes)
 }
 
 /// A file whose header has been read and found sound.
@@ -108,7 +76,8 @@ pub(super) struct StateFile<'p> {
 
 impl<'p> StateFile<'p> {
     pub fn open(path: &'p Path, format: &str) -> Result<Self> {
-        let (file, metadata) = read_header(path).map_err(|error| Error::file(path, error))?;
+        let (file, metadata) =
+            read_header(path, MAX_HEADER_BYTES).map_err(|error| Error::file(path, error))?;
         let this = Self { path, file, metadata };
         if this.note("format") != Some(format) {
             let found = this.note("format").map_or("missing".into(), |found| format!("{found:?}"));
@@ -185,40 +154,5 @@ impl<'p> StateFile<'p> {
             None => "missing".into(),
         };
         Err(self.error(format_args!("`{name}` is {found}, but this optimizer needs {needed}")))
-    }
-}
-
-/// Reads no more than the header, so that a large file of the wrong kind is refused at once.
-fn read_header(path: &Path) -> io::Result<(File, Metadata)> {
-    let refuse = |message: String| Err(io::Error::other(message));
-    let facts = fs::metadata(path)?;
-    if !facts.is_file() {
-        return refuse("is not a regular file".into());
-    }
-    let len = facts.len();
-    let truncated =
-        |needed: u64| refuse(format!("is truncated: it has {len} bytes, but needs {needed} or more"));
-    if len < 8 {
-        return truncated(8);
-    }
-    let (mut file, mut prefix) = (File::open(path)?, [0; 8]);
-    file.read_exact(&mut prefix)?;
-    let header_bytes = u64::from_le_bytes(prefix);
-    if header_bytes > MAX_HEADER_BYTES {
-        return refuse("is not a safetensors file".into());
-    }
-    if len < 8 + header_bytes {
-        return truncated(8 + header_bytes);
-    }
-    let mut header = vec![0; header_bytes as usize];
-    file.read_exact(&mut header)?;
-    let metadata: Metadata = match serde_json::from_slice(&header) {
-        Ok(metadata) => metadata,
-        Err(error) => return refuse(format!("is damaged or not a safetensors file: {error}")),
-    };
-    match (8 + header_bytes).saturating_add(metadata.data_len() as u64) {
-        needed if len < needed => truncated(needed),
-        needed if len > needed => refuse(format!("is damaged: it has {len} bytes, but should have {needed}")),
-        _ => Ok((file, metadata)),
     }
 }

@@ -1,0 +1,111 @@
+//! Safetensors files, a tensor at a time. The safetensors crate checks the headers, but wants whole files in memory.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::Path;
+
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use crate::DType;
+
+pub(crate) fn file_dtype(dtype: DType) -> Dtype {
+    match dtype {
+        DType::F32 => Dtype::F32,
+        DType::F16 => Dtype::F16,
+        DType::Bf16 => Dtype::BF16,
+        DType::I32 => Dtype::I32,
+        DType::I64 => Dtype::I64,
+        _ => Dtype::U8,
+    }
+}
+
+pub(crate) fn tensor_dtype(dtype: Dtype) -> Option<DType> {
+    let known = [DType::FLOATS, DType::INDICES, &[DType::U8]];
+    known.into_iter().flatten().copied().find(|&known| file_dtype(known) == dtype)
+}
+
+/// Files are little-endian.
+pub(crate) fn swap_if_big_endian(bytes: &mut [u8], dtype: DType) {
+    if cfg!(target_endian = "big") {
+        bytes.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
+    }
+}
+
+/// All that comes before a file's data.
+pub(crate) struct Header {
+    pub bytes: Vec<u8>,
+    /// Where each tensor starts in the file.
+    pub starts: HashMap<String, u64>,
+}
+
+impl Header {
+    /// The data will be in the order of `tensors`, each a name, a type and a shape.
+    pub fn new(
+        notes: HashMap<String, String>,
+        tensors: Vec<(String, Dtype, Vec<usize>)>,
+        limit: u64,
+    ) -> io::Result<Self> {
+        let mut end = 0;
+        let infos = tensors.into_iter().map(|(name, dtype, shape)| {
+            let start = end;
+            end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
+            (name, TensorInfo { dtype, shape, data_offsets: (start, end) })
+        });
+        let metadata = Metadata::new(Some(notes), infos.collect()).map_err(io::Error::other)?;
+        // Going through a `Value` orders the keys, so that equal contents give equal files.
+        let mut sorted = serde_json::to_value(&metadata)?;
+        sorted.sort_all_objects();
+        let mut text = serde_json::to_vec(&sorted)?;
+        text.resize(text.len().next_multiple_of(8), b' ');
+        if text.len() as u64 > limit {
+            return Err(io::Error::other(format!("its header would exceed {limit} bytes")));
+        }
+        let bytes = [&(text.len() as u64).to_le_bytes()[..], &text].concat();
+        let start = |info: &TensorInfo| (bytes.len() + info.data_offsets.0) as u64;
+        let starts = metadata.tensors().into_iter().map(|(name, info)| (name, start(info))).collect();
+        Ok(Self { bytes, starts })
+    }
+}
+
+/// Reads no more than the header, so that a large file of the wrong kind is refused at once. The file is
+/// left at the start of its data.
+pub(crate) fn read_header(path: &Path, limit: u64) -> io::Result<(File, Metadata)> {
+    let refuse = |message: String| Err(io::Error::other(message));
+    let facts = fs::metadata(path)?;
+    if !facts.is_file() {
+        return refuse("is not a regular file".into());
+    }
+    let len = facts.len();
+    let truncated =
+        |needed: u64| refuse(format!("is truncated: it has {len} bytes, but needs {needed} or more"));
+    if len < 8 {
+        return truncated(8);
+    }
+    let (mut file, mut prefix) = (File::open(path)?, [0; 8]);
+    file.read_exact(&mut prefix)?;
+    let header_bytes = u64::from_le_bytes(prefix);
+    if &prefix == b"version " {
+        return refuse("is not a safetensors file, but Git LFS's pointer to one; run `git lfs pull`".into());
+    }
+    if header_bytes > limit {
+        return refuse(format!(
+            "is not a safetensors file, or its header is over the limit of {limit} bytes"
+        ));
+    }
+    if len < 8 + header_bytes {
+        return truncated(8 + header_bytes);
+    }
+    let mut header = vec![0; header_bytes as usize];
+    file.read_exact(&mut header)?;
+    let metadata: Metadata = match serde_json::from_slice(&header) {
+        Ok(metadata) => metadata,
+        Err(error) => return refuse(format!("is damaged or not a safetensors file: {error}")),
+    };
+    match (8 + header_bytes).saturating_add(metadata.data_len() as u64) {
+        needed if len < needed => truncated(needed),
+        needed if len > needed => refuse(format!("is damaged: it has {len} bytes, but should have {needed}")),
+        _ => Ok((file, metadata)),
+    }
+}
