@@ -5,13 +5,14 @@ mod devices;
 mod kind;
 mod ops;
 mod output;
+mod quantize;
 mod suite;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-/// Lists devices, tests and times kernary's kernels on them, and replays case files.
+/// Lists devices, tests and times kernary's kernels on them, replays case files, and quantizes models.
 #[derive(Parser)]
 #[command(name = "kernary", version, after_help = AFTER_HELP)]
 struct Cli {
@@ -26,6 +27,7 @@ Examples:
   kernary test --device cuda rms_norm bf16
   kernary bench --device cuda 'rms_norm' --shape 4096x5120
   kernary replay failures.safetensors --device cpu
+  kernary quantize model model-fp6 --format e2m3 --scales block
 
 Environment:
   KERNARY_LIBRARY_PATH  Folders searched first for vendor libraries
@@ -48,6 +50,8 @@ enum Command {
     Replay(suite::ReplayArgs),
     /// Compile the kernels that the tests use for a named target, with no device
     Compile(suite::CompileArgs),
+    /// Store the linear layers of a model or a safetensors file in FP6
+    Quantize(quantize::Args),
 }
 
 fn main() -> ExitCode {
@@ -60,6 +64,7 @@ fn main() -> ExitCode {
         Command::Bench(args) => bench::run(&args),
         Command::Replay(args) => suite::replay(&args),
         Command::Compile(args) => suite::compile(&args),
+        Command::Quantize(args) => quantize::run(&args).map(|()| true),
     };
     let succeeded = succeeded.unwrap_or_else(|error| {
         output::note(format_args!("error: {error:#}"));

@@ -83,6 +83,11 @@ fn bad_arguments_are_named_and_leave_no_file() {
         ("ops", 2, "--device"),
         ("ops --device cpu --target sm_90", 2, "cannot be used with"),
         ("ops --target sm_1", 1, "sm_90"),
+        ("quantize in", 2, "<OUT>"),
+        ("quantize in out --format e4m1", 2, "e3m2, e2m3"),
+        ("quantize in out --scale-rule floor", 1, "--scales block"),
+        ("quantize in out --device gpu", 1, "cuda"),
+        ("quantize in out", 1, "in: cannot be read"),
         ("test", 2, "--device"),
         ("test --device cpu --tier slow", 2, "quick, full, huge"),
         ("test --device gpu --save a --json b", 1, "cuda"),
@@ -242,4 +247,60 @@ fn a_closed_pipe_changes_neither_the_status_nor_the_files() {
 fn rust_log_shows_the_choice_of_kernel() {
     let finished = finish(Folder::new().command("test --device cpu swiglu f32").env("RUST_LOG", "debug"));
     assert!(finished.stderr.contains("takes swiglu"), "{}", finished.stderr);
+}
+
+/// Writes `in`, whose `embed.weight` and layers `0.up.weight` and on are each `[rows, 32]` of f32.
+fn model_file(folder: &Folder, layers: usize, rows: usize) {
+    let (mut header, bytes) = (json!({}), rows * 32 * 4);
+    for at in 0..=layers {
+        let name = if at < layers { format!("{at}.up.weight") } else { "embed.weight".into() };
+        header[name] =
+            json!({ "dtype": "F32", "shape": [rows, 32], "data_offsets": [at * bytes, (at + 1) * bytes] });
+    }
+    let row: Vec<_> = (0..32u8).flat_map(|column| f32::from(column).to_le_bytes()).collect();
+    let (header, data) = (header.to_string(), row.repeat(rows * (layers + 1)));
+    let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat();
+    fs::write(folder.path().join("in"), file).unwrap();
+}
+
+#[test]
+fn quantize_reports_each_tensor_and_replaces_nothing() {
+    let folder = Folder::new();
+    model_file(&folder, 2, 2);
+    let table = folder.run("quantize in out", 0).stdout;
+    for text in ["0.up.weight", "2x32", "256 B", "56 B", "%", "left: embedding", "2 of 3 tensors in FP6"] {
+        assert!(table.contains(text), "{text:?} is not in {table}");
+    }
+    assert!(folder.run("quantize in out", 1).stderr.contains("it exists"));
+    assert!(folder.run("quantize in new --exclude nope", 1).stderr.contains("matches no tensor"));
+
+    // The largest weight is 31. `floor` saturates it to 30, and `even` rounds it to 32.
+    for (rule, scale) in [("floor", 129), ("even", 130)] {
+        let line =
+            format!("quantize in {rule} --format e2m3 --scales block --scale-rule {rule} --include 1 --json");
+        let report: Value = serde_json::from_str(&folder.run(&line, 0).stdout).unwrap();
+        let settings = ["version", "format", "scales", "scale_rule", "output_bytes"].map(|key| &report[key]);
+        assert_eq!(json!(settings), json!([1, "e2m3", "block", rule, 562]));
+        assert_eq!(find(&report["tensors"], "name", "0.up.weight")["left"], "not included");
+        let layer = find(&report["tensors"], "name", "1.up.weight");
+        assert_eq!(json!([layer["left"], layer["output_bytes"], layer["max_error"]]), json!([null, 50, 1.0]));
+        assert!(fs::read(folder.path().join(rule)).unwrap().ends_with(&[scale, scale]));
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn an_interrupted_quantize_removes_what_it_wrote() {
+    let folder = Folder::new();
+    model_file(&folder, 1000, 512);
+    // The shell is ready before the run starts, so that the signal comes in time.
+    let script = r#""$0" quantize in out & until [ -d kernary-partial-* ] || [ -e out ]; do :; done; kill $!; wait $!"#;
+    let mut shell = Command::new("sh");
+    let output = shell
+        .args(["-c", script, env!("CARGO_BIN_EXE_kernary")])
+        .current_dir(folder.path())
+        .output()
+        .unwrap();
+    assert_eq!(output.status.code(), Some(128 + 15), "{output:?}");
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
 }
