@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use candle_core::{Device, Module, Result, Tensor};
+use kernary::checkpoint::Checkpoint;
 use kernary::ops::{fp6_gemm, fp6_pack, fp6_quantize};
-use kernary::{DType, Fp6Weight, Layout};
+use kernary::{DType, Fp6Scheme, Fp6Weight, Layout};
 
 use crate::bridge::{Arg, Backend, Resident, invalid, record};
+use crate::checkpoint::load_tensor;
 
 /// A linear layer for inference, whose weight takes six bits a value. See [`kernary::Fp6Weight`].
 ///
@@ -19,17 +21,18 @@ pub struct Fp6Linear {
 }
 
 impl Fp6Linear {
-    /// Rounds `weight`, `[N, K]` as in `candle_nn::Linear`, to `format`: [`DType::E3m2`] or [`DType::E2m3`].
-    pub fn quantize(weight: &Tensor, format: DType) -> Result<Self> {
+    /// Rounds `weight`, `[N, K]` as in `candle_nn::Linear`, by an [`Fp6Scheme`] or to a bare format.
+    pub fn quantize(weight: &Tensor, scheme: impl Into<Fp6Scheme>) -> Result<Self> {
         let backend = Backend::of(fp6_quantize::OP.name(), weight.device())?;
         let weight = weight.detach().contiguous()?;
         Resident::new(backend, &[Arg::new("weight", &weight)], |_, views| {
-            Fp6Weight::quantize(views[0], format)
+            Fp6Weight::quantize(views[0], scheme)
         })
         .map(Self::of)
     }
 
-    /// The layer of `codes`, `[N, K]` of u8 with one code of `format` in each, and `scales`, `[N]` of floats.
+    /// The layer of `codes`, `[N, K]` of u8 with one code of `format` in each, and `scales`: `[N]` of floats,
+    /// or block scales, `[N, ⌈K / 32⌉]` of u8.
     pub fn from_codes(codes: &Tensor, scales: &Tensor, format: DType) -> Result<Self> {
         let op = fp6_pack::OP.name();
         if codes.dtype() != candle_core::DType::U8 {
@@ -45,6 +48,18 @@ impl Fp6Linear {
         .map(Self::of)
     }
 
+    /// The layer named `layer`, such as `model.layers.0.mlp.up_proj`, with its bias if the checkpoint has one.
+    pub fn load(checkpoint: &Checkpoint, layer: &str, device: &Device) -> Result<Self> {
+        let name = |part| if layer.is_empty() { String::from(part) } else { format!("{layer}.{part}") };
+        let backend = Backend::of(fp6_pack::OP.name(), device)?;
+        let weight = Resident::new(backend, &[], |device, _| checkpoint.fp6_weight(device, &name("weight")))?;
+        // f32 goes with any input.
+        let bias = checkpoint
+            .entry(&name("bias"))
+            .map(|bias| load_tensor(checkpoint, bias, device)?.to_dtype(candle_core::DType::F32));
+        Ok(Self { bias: bias.transpose()?, ..Self::of(weight) })
+    }
+
     fn of(weight: Resident<Fp6Weight>) -> Self {
         Self { weight: Arc::new(weight.for_op(fp6_gemm::OP.name())), bias: None }
     }
@@ -56,13 +71,16 @@ impl Fp6Linear {
 
     /// The codes and scales that [`from_codes`](Self::from_codes) takes, on the CPU. This is the form to save.
     pub fn to_codes(&self) -> Result<(Tensor, Tensor)> {
-        let packed = self.weight.host().packed();
+        let (packed, scales) = (self.weight.host().packed(), self.weight.host().scales());
         let (codes, scales) = self.weight.inspect(|weight| {
             let device = packed.device();
-            Ok((device.download::<u8>(&weight.codes()?)?, device.download::<f32>(weight.scales())?))
+            let scales = match weight.has_block_scales() {
+                true => Tensor::from_vec(device.download::<u8>(scales)?, scales.shape(), &Device::Cpu),
+                false => Tensor::from_vec(device.download::<f32>(scales)?, scales.shape(), &Device::Cpu),
+            };
+            Ok((device.download::<u8>(&weight.codes()?)?, scales))
         })?;
-        let scales = Tensor::from_vec(scales, self.weight.host().scales().shape(), &Device::Cpu)?;
-        Ok((Tensor::from_vec(codes, packed.shape(), &Device::Cpu)?, scales))
+        Ok((Tensor::from_vec(codes, packed.shape(), &Device::Cpu)?, scales?))
     }
 }
 

@@ -2,11 +2,13 @@
 #![doc = include_str!("../candle.md")]
 
 mod bridge;
+mod checkpoint;
 mod fp6_linear;
 mod ops;
 pub mod optim;
 
 pub use bridge::synchronize;
+pub use checkpoint::load_tensors;
 pub use fp6_linear::Fp6Linear;
 /// The crate whose types appear in this one's functions.
 pub use kernary;

@@ -1,8 +1,13 @@
 //! The FP6 layer.
 
+use std::collections::HashMap;
+
 use candle_core::{DType, Device, Module, Result, Tensor, Var};
-use kernary_candle::Fp6Linear;
 use kernary_candle::kernary::DType::{self as Format, E2m3, E3m2};
+use kernary_candle::kernary::checkpoint::{Checkpoint, Quantizer};
+use kernary_candle::kernary::ops::ScaleRule;
+use kernary_candle::kernary::{self, Fp6Scheme};
+use kernary_candle::{Fp6Linear, load_tensors};
 
 use crate::memory::late_ones;
 use crate::support::{FLOATS, assert_close, assert_error, on_each_device, place, random, tolerance, values};
@@ -16,8 +21,13 @@ fn decode(code: u8, format: Format) -> f64 {
 
 fn dequantize((codes, scales): &(Tensor, Tensor), format: Format) -> Result<Tensor> {
     let decoded = codes.flatten_all()?.to_vec1::<u8>()?.into_iter().map(|code| decode(code, format));
-    Tensor::from_vec(decoded.collect(), codes.shape(), &Device::Cpu)?
-        .broadcast_mul(&scales.to_dtype(DType::F64)?.unsqueeze(1)?)
+    let decoded = Tensor::from_vec(decoded.collect(), codes.shape(), &Device::Cpu)?;
+    if scales.dtype() != DType::U8 {
+        return decoded.broadcast_mul(&scales.to_dtype(DType::F64)?.unsqueeze(1)?);
+    }
+    let (blocks, (n, k)) = (scales.to_vec2::<u8>()?, codes.dims2()?);
+    let scales = (0..n * k).map(|at| 2f64.powi(i32::from(blocks[at / k][at % k / 32]) - 127));
+    decoded * Tensor::from_vec(scales.collect(), (n, k), &Device::Cpu)?
 }
 
 #[test]
@@ -62,6 +72,53 @@ fn codes_from_any_device_come_back_as_they_were() -> Result<()> {
         assert_close(&layer.forward(&identity)?, &dequantize(&saved, E3m2)?.t()?, 0.0, "product");
         Ok(())
     })
+}
+
+#[test]
+fn block_scales_multiply_and_come_back() -> Result<()> {
+    let (weight, x) = (random(&[5, 70], 0), random(&[3, 70], 1));
+    on_each_device(|device| {
+        let scheme = Fp6Scheme::mx(E2m3, ScaleRule::Even);
+        let saved = Fp6Linear::quantize(&place(&weight, DType::F32, device)?, scheme)?.to_codes()?;
+        assert_eq!((saved.1.dtype(), saved.1.dims()), (DType::U8, &[5, 3][..]));
+        let rounded = dequantize(&saved, E2m3)?;
+        assert_close(&rounded, &weight, 1.0 / 16.0, "weight");
+        let layer = Fp6Linear::from_codes(&saved.0.to_device(device)?, &saved.1.to_device(device)?, E2m3)?;
+        let y = layer.forward(&place(&x, DType::F32, device)?)?;
+        assert_close(&y, &x.matmul(&rounded.t()?)?, tolerance(DType::F32), "product");
+        Ok(())
+    })
+}
+
+#[test]
+fn a_checkpoint_gives_its_layers_and_its_other_tensors() -> anyhow::Result<()> {
+    let (folder, x) = (tempfile::tempdir()?, random(&[3, 64], 3));
+    let tensor = |shape, seed| random(shape, seed).to_dtype(DType::BF16);
+    let model = HashMap::from([
+        ("up.weight", tensor(&[5, 64], 0)?),
+        ("up.bias", tensor(&[5], 1)?),
+        ("embed.weight", tensor(&[7, 64], 2)?),
+    ]);
+    let input = folder.path().join("in");
+    candle_core::safetensors::save(&model, &input)?;
+    for (name, scheme) in [("channel", E3m2.into()), ("mx", Fp6Scheme::mx(E2m3, ScaleRule::Floor))] {
+        Quantizer::new(scheme).run(&kernary::open("cpu")?, &input, folder.path().join(name))?;
+        let checkpoint = Checkpoint::open(folder.path().join(name))?;
+        on_each_device(|device| {
+            let x = place(&x, DType::F16, device)?;
+            let expected = Fp6Linear::quantize(&model["up.weight"].to_device(device)?, scheme)?
+                .bias(model["up.bias"].to_dtype(DType::F32)?.to_device(device)?);
+            let layer = Fp6Linear::load(&checkpoint, "up", device)?;
+            assert_eq!(values(&layer.forward(&x)?)?, values(&expected.forward(&x)?)?);
+            assert_error(Fp6Linear::load(&checkpoint, "embed", device), "not an FP6 weight");
+
+            let others = load_tensors(&checkpoint, device)?;
+            assert_eq!((others.len(), others["embed.weight"].dtype()), (2, DType::BF16));
+            assert_eq!(values(&others["embed.weight"])?, values(&model["embed.weight"])?);
+            Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 #[test]
