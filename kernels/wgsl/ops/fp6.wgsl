@@ -5,6 +5,9 @@
 //
 // A row's 16 codes are four runs of four, one code a byte: its sign in bit 7 and the rest in bits 4 to 0, which for
 // e3m2 is the high byte of an f16. Runs 0 to 2 are the three words, and run 3 is spread over their bits 6 and 5.
+//
+// In "wgsl/1+mx", `packed_scales` follows the cells. It has a row for each band of 4 rows, with a word for each block
+// of two cells, and a byte is a row.
 
 const CODE_BITS = vec4(0x9f9f9f9fu);
 
@@ -24,4 +27,12 @@ fn put_runs(band: u32, cell: u32, runs: array<vec4u, 4>) {
     put_packed(3u * band, 4u * cell, merge_bits(CODE_BITS.x, runs[0], rotate_left(runs[3], 30u)));
     put_packed(3u * band + 1u, 4u * cell, merge_bits(CODE_BITS.x, runs[1], runs[3] << vec4(4u)));
     put_packed(3u * band + 2u, 4u * cell, merge_bits(CODE_BITS.x, runs[2], runs[3] << vec4(2u)));
+}
+
+fn has_scales_at(band: u32, block: u32) -> bool {
+    return HAS_PACKED_SCALES && band < packed_scales.rows && block < packed_scales.width;
+}
+
+fn scales_of(band: u32, block: u32) -> vec4u {
+    return (vec4(bits_packed_scales(band, block)) >> (LANES * 8u)) & vec4(255u);
 }

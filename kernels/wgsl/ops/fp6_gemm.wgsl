@@ -1,7 +1,9 @@
-// y = (x · weightᵀ) · scales + bias.
+// y = (x · weightᵀ) · scales + bias, where the weight may hold block scales in place of `scales`.
 
 // A code's exponent lands in the low end of an f16's, so the f16 is its value over this, subnormals too.
 const F16_CORRECTION = select(16384.0, 4096.0, MANTISSA_BITS == 2u);
+// What of that is left to a kernel. With block scales, `after_cell` makes up for it.
+const CORRECTION = select(F16_CORRECTION, 1.0, HAS_PACKED_SCALES);
 
 // The codes in bytes 1 and 3 as two f16.
 fn as_f16_pair(bytes: u32) -> u32 {
@@ -11,6 +13,28 @@ fn as_f16_pair(bytes: u32) -> u32 {
 
 fn decode(run: u32) -> vec4f { return unpack_f16(vec4(as_f16_pair(run << 8u), as_f16_pair(run), 0u, 0u)).xzyw; }
 
+// What sums over one cell are to be multiplied by, one factor after the other. Both are normal, since an adapter may
+// flush the least block scale, and their product may overflow.
+struct Factors {
+    first: vec4f,
+    second: vec4f,
+}
+
+fn factors_of(band: u32, cell: u32) -> Factors {
+    var bytes = vec4(127u);
+    if has_scales_at(band, cell / 2u) { bytes = scales_of(band, cell / 2u); }
+    let first = select(vec4(F16_CORRECTION), vec4(F16_CORRECTION / 2.0), bytes == vec4(0u));
+    return Factors(first, bitcast<vec4f>(max(bytes, vec4(1u)) << vec4(23u)));
+}
+
+// The products of a cell are added to `start_of_cell`. Without block scales they go straight to the sums.
+fn start_of_cell(sums: vec4f) -> vec4f { return select(sums, ZEROS, HAS_PACKED_SCALES); }
+
+fn after_cell(sums: vec4f, cell_sums: vec4f, factors: Factors) -> vec4f {
+    if HAS_PACKED_SCALES { return cell_sums * factors.first * factors.second + sums; }
+    return cell_sums;
+}
+
 fn finish(row: u32, column: u32, sum: f32) {
-    set_y(row, column, sum * get_scales(column, 0u) + get_bias(column, 0u));
+    set_y(row, column, sum * select(1.0, get_scales(column, 0u), HAS_SCALES) + get_bias(column, 0u));
 }

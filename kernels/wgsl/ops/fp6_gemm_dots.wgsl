@@ -7,15 +7,23 @@ fn run(workgroup: u32) {
     var sums: array<vec4f, ROWS>;
     for (var cell = member(); cell * 16u < p.k; cell += TEAM) {
         let runs = runs_of(band, cell);
+        let factors = factors_of(band, cell);
+        var cell_sums: array<vec4f, ROWS>;
+        for (var r = 0u; r < ROWS; r++) { // unrolled
+            cell_sums[r] = start_of_cell(sums[r]);
+        }
         for (var i = 0u; i < 4u; i++) { // unrolled
             let weights = mat4x4(decode(runs[i].x), decode(runs[i].y), decode(runs[i].z), decode(runs[i].w));
             for (var r = 0u; r < ROWS; r++) { // unrolled
-                sums[r] += load_x(top + r, cell * 16u + i * 4u) * weights;
+                cell_sums[r] += load_x(top + r, cell * 16u + i * 4u) * weights;
             }
+        }
+        for (var r = 0u; r < ROWS; r++) { // unrolled
+            sums[r] = after_cell(sums[r], cell_sums[r], factors);
         }
     }
     for (var r = 0u; r < ROWS; r++) { // unrolled
         let total = vec4(team_sums(sums[r].xyz), team_sum(sums[r].w));
-        if member() == 0u { finish_quad(top + r, band * 4u, total * F16_CORRECTION); }
+        if member() == 0u { finish_quad(top + r, band * 4u, total * CORRECTION); }
     }
 }

@@ -1,4 +1,16 @@
-// A thread packs one cell.
+// A thread packs one cell, and the scales of any block that starts there.
+
+const BAD_BLOCK_SCALE = 7u;
+
+fn pack_scales(band: u32, block: u32) {
+    var word = 0u;
+    for (var row = 4u * band; row < min(4u * band + 4u, block_scales.rows); row++) {
+        let scale = bits_block_scales(row, block);
+        if scale == 255u { report(BAD_BLOCK_SCALE, p.first_row + row, vec2u(), 0u); }
+        word |= min(scale, 254u) << (row % 4u * 8u);
+    }
+    set_bits_packed_scales(band, block, word);
+}
 
 fn run(workgroup: u32) {
     let at = place_of(workgroup, 0u);
@@ -16,4 +28,5 @@ fn run(workgroup: u32) {
         }
     }
     put_runs(at.row, at.column / 4u, runs);
+    if at.column % 8u == 0u && has_scales_at(at.row, at.column / 8u) { pack_scales(at.row, at.column / 8u); }
 }

@@ -1,4 +1,11 @@
-// A thread unpacks one cell.
+// A thread unpacks one cell, and the scales of any block that starts there.
+
+fn unpack_scales(band: u32, block: u32) {
+    let bytes = scales_of(band, block);
+    for (var row = 4u * band; row < min(4u * band + 4u, block_scales.rows); row++) {
+        set_bits_block_scales(row, block, bytes[row % 4u]);
+    }
+}
 
 fn run(workgroup: u32) {
     let at = place_of(workgroup, 0u);
@@ -8,5 +15,8 @@ fn run(workgroup: u32) {
         for (var lane = 0u; lane < 4u; lane++) { // unrolled
             put_codes(4u * at.row + lane, 4u * (at.column + i), vec4(bytes[lane]));
         }
+    }
+    if HAS_BLOCK_SCALES && at.column % 8u == 0u && has_scales_at(at.row, at.column / 8u) {
+        unpack_scales(at.row, at.column / 8u);
     }
 }

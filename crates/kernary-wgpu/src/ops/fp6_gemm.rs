@@ -27,7 +27,7 @@ fn choose(p: &Problem, recipe: &mut Recipe, has_few_rows: bool) -> Result<(), Re
     let per_column = [Matrix::column(p, SCALES)?, Matrix::column(p, BIAS)?];
     let mut files = shader::format_files(DType::F16, &recipe.capabilities);
     files.extend([wgsl!("ops/fp6"), wgsl!("ops/fp6_gemm")]);
-    files.push(if has_few_rows { wgsl!("ops/fp6_gemm_dots") } else { wgsl!("ops/fp6_gemm_operands") });
+    files.push(if has_few_rows { wgsl!("ops/fp6_gemm_dots") } else { wgsl!("ops/fp6_gemm_tiles") });
 
     // The third dimension is the two ends of a row of x, of a band, and of a band's results.
     let (size, band) = (x.dtype.size(), packed.band_bytes());
@@ -37,15 +37,17 @@ fn choose(p: &Problem, recipe: &mut Recipe, has_few_rows: bool) -> Result<(), Re
         [y.stride * size, BAND_ROWS * size, BAND_ROWS * size],
     ];
     for [m, bands, _] in tiles(&recipe.capabilities, [x.rows, packed.band_count(), 2], 2, &byte_strides) {
-        let (words, n) = packed.bands(&bands);
+        let (words, packed_scales, n) = packed.bands(&bands);
         let ([scales, bias], piece) = (rows_of(per_column, &n), [m.clone(), n.clone(), 0..x.width]);
         let dispatch = match has_few_rows {
-            true => gemm::over_dots(&files, &piece, CELL_COLUMNS).quads("x", x.rows(&m)),
-            false => gemm::over_tiles(&files, &piece, [true; 2]).elements("x", x.rows(&m)),
+            true => gemm::over_dots(&files, &piece, CELL_COLUMNS),
+            false => gemm::over_tiles(&files, &piece),
         };
         recipe.push(
             (dispatch.number("MANTISSA_BITS", fp6::mantissa_bits(p.layout(WEIGHT).dtype())))
+                .quads("x", x.rows(&m))
                 .quads("packed", words)
+                .elements("packed_scales", packed_scales)
                 .elements("scales", scales)
                 .elements("bias", bias)
                 .elements("y", y.rows(&m).columns(&n)),

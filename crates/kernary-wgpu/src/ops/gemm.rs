@@ -33,11 +33,10 @@ fn sized(dispatch: Dispatch, [m, n, k]: &Piece) -> Dispatch {
     dispatch.count("m", m.len()).count("n", n.len()).count("k", k.len())
 }
 
-/// For `product_tiles.wgsl`. The flags say for each operand whether its terms are neighbours in memory.
-pub(super) fn over_tiles(files: &[File], piece: &Piece, [a, b]: [bool; 2]) -> Dispatch {
+/// A workgroup for each square of [`SIDE`] by [`SIDE`] results.
+pub(super) fn over_tiles(files: &[File], piece: &Piece) -> Dispatch {
     let workgroups = piece[0].len().div_ceil(SIDE) * piece[1].len().div_ceil(SIDE);
-    let dispatch = Dispatch::new(&[files, &[PRODUCT, wgsl!("ops/product_tiles")]].concat(), workgroups);
-    sized(dispatch, piece).number("DEPTH", DEPTH).flag("A_TERMS_ARE_NEAR", a).flag("B_TERMS_ARE_NEAR", b)
+    sized(Dispatch::new(&[&[PRODUCT], files].concat(), workgroups), piece)
 }
 
 pub(super) fn require_few_rows(rows: usize) -> Result<(), Refusal> {
@@ -95,9 +94,11 @@ fn with_result(dispatch: Dispatch, p: &Problem, [m, n, _]: &Piece) -> Result<Dis
 }
 
 fn tiled(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
-    let terms_are_near = [strides(p, A)[1] == 1, strides(p, B)[0] == 1];
+    let files = [wgsl!("ops/gemm"), wgsl!("ops/gemm_operands"), wgsl!("ops/product_tiles")];
     pieces(p, recipe).iter().try_for_each(|piece @ [m, n, k]| {
-        let dispatch = over_tiles(&[wgsl!("ops/gemm"), wgsl!("ops/gemm_operands")], piece, terms_are_near);
+        let dispatch = (over_tiles(&files, piece).number("DEPTH", DEPTH))
+            .flag("A_TERMS_ARE_NEAR", strides(p, A)[1] == 1)
+            .flag("B_TERMS_ARE_NEAR", strides(p, B)[0] == 1);
         let dispatch = with_strided(dispatch, p, A, ["a_row_stride", "a_column_stride"], [m, k]);
         let dispatch = with_strided(dispatch, p, B, ["b_row_stride", "b_column_stride"], [k, n]);
         recipe.push(with_result(dispatch, p, piece)?)
