@@ -58,7 +58,7 @@ impl Formula for LambConfig {
 
 /// A [`kernary::optim::Optimizer`] that updates candle's variables in place. Use it as [`AdamW`] or [`Lamb`].
 ///
-/// The variables are on one device, and each needs a gradient in every step. Integer variables are left out.
+/// The variables are on one device. Integer variables are left out.
 /// A step never waits for the device, but making the optimizer and dropping it do.
 #[derive(Debug)]
 pub struct Optimizer<C> {
@@ -149,7 +149,8 @@ impl<C: Config> Optimizer<C> {
 }
 
 impl Lamb {
-    /// Each variable's trust ratio in the latest step that was not skipped. Waits for the device.
+    /// Each variable's trust ratio in the latest step that was not skipped, or 1 if it had no gradient then. Waits
+    /// for the device.
     pub fn trust_ratios(&self) -> Result<Vec<f32>> {
         self.state.inspect(|state| state.trust_ratios())
     }
@@ -162,23 +163,20 @@ impl<C: Config> candle_nn::Optimizer for Optimizer<C> {
         Self::with_groups(vars.into_iter().map(|var| (var, 0)), &[config])
     }
 
-    /// Queues one step. On an error nothing is changed.
+    /// Queues one step, which passes over a variable that has no gradient. On an error nothing is changed.
     fn step(&mut self, grads: &GradStore) -> Result<()> {
-        let grad_of = |(index, var): (usize, &Var)| {
-            grads.get(var).ok_or_else(|| {
-                let message = format!(
-                    "`params[{index}]`, of shape {:?}, has no gradient, but every variable needs one; leave it out \
-                     of the optimizer, or insert zeros",
-                    var.dims()
-                );
-                invalid(C::NAME, message)
-            })
-        };
         // Only a gradient that was inserted by hand can be strided.
-        let grads = self.vars.iter().enumerate().map(|var| grad_of(var)?.detach().contiguous());
+        let grads =
+            self.vars.iter().map(|var| grads.get(var).map(|grad| grad.detach().contiguous()).transpose());
         let grads = grads.collect::<Result<Vec<_>>>()?;
-        self.state.run_mut(&Arg::list("grads", &grads), &params(&self.vars), |state, grads, params| {
-            state.plans(params, grads, None)
+        let given = Arg::sparse_list("grads", grads.iter().map(Option::as_ref));
+        self.state.run_mut(&given, &params(&self.vars), |state, views, params| {
+            let mut views = views.into_iter();
+            state.partial_plans(
+                params,
+                grads.iter().map(|grad| grad.as_ref().and_then(|_| views.next())),
+                None,
+            )
         })
     }
 

@@ -21,11 +21,14 @@ impl<'t> Arg<'t> {
     }
 
     pub fn list(name: &'static str, tensors: impl IntoIterator<Item = &'t Tensor>) -> Vec<Self> {
-        tensors
-            .into_iter()
-            .enumerate()
-            .map(|(index, tensor)| Self { name, index: Some(index), tensor })
-            .collect()
+        Self::sparse_list(name, tensors.into_iter().map(Some))
+    }
+
+    /// The entries that are there, each under its index in the whole list.
+    pub fn sparse_list(name: &'static str, tensors: impl Iterator<Item = Option<&'t Tensor>>) -> Vec<Self> {
+        let arg =
+            |(index, tensor): (usize, Option<_>)| Some(Self { name, index: Some(index), tensor: tensor? });
+        tensors.enumerate().filter_map(arg).collect()
     }
 
     fn dtype(&self) -> Option<kernary::DType> {

@@ -74,6 +74,54 @@ fn adamw_matches_candles_with_a_schedule_and_clipping() -> Result<()> {
 }
 
 #[test]
+fn adamw_passes_over_a_variable_with_no_gradient_as_candles_does() -> Result<()> {
+    fn train(optimizer: &mut impl Optimizer, vars: &[Var]) -> Result<()> {
+        for (missing, step) in [&[0][..], &[], &[0, 1, 2], &[1, 2], &[]].into_iter().zip(0..) {
+            let mut store = grads(vars, step, 1.0)?;
+            missing.iter().for_each(|&index: &usize| drop(store.remove(&vars[index])));
+            optimizer.step(&store)?;
+        }
+        Ok(())
+    }
+    let expected = vars(DType::F64, &Device::Cpu)?;
+    let params = ParamsAdamW { lr: 0.3, weight_decay: 0.5, ..ParamsAdamW::default() };
+    train(&mut candle_nn::AdamW::new(expected.clone(), params)?, &expected)?;
+
+    // The limit is never reached, but has the norm of the gradients computed.
+    let config = AdamWConfig::default().lr(0.3).weight_decay(0.5).max_grad_norm(Some(1e3));
+    on_each_device(|device| {
+        for dtype in FLOATS {
+            let found = vars(dtype, device)?;
+            train(&mut AdamW::with_groups(found.iter().cloned().zip([0, 1, 0]), &[config; 2])?, &found)?;
+            for (found, expected) in found.iter().zip(&expected) {
+                assert_close(found, expected, tolerance(dtype), &format!("{dtype:?} on {device:?}"));
+            }
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_variable_that_never_has_a_gradient_is_as_if_left_out() -> Result<()> {
+    on_each_device(|device| {
+        for pure_bf16 in [false, true] {
+            let (all, fewer) = (vars(DType::BF16, device)?, vars(DType::BF16, device)?);
+            let builder = Lamb::builder(&[LambConfig::apex().lr(0.1)]).pure_bf16(pure_bf16);
+            let make =
+                |vars: &[Var]| Lamb::from_builder(vars.iter().map(|var| (var.clone(), 0)), builder.clone());
+            let (mut of_all, mut of_fewer) = (make(&all)?, make(&fewer[1..])?);
+            // As BatchNorm sets its running statistics. The master weight must not come back.
+            [&all[0], &fewer[0]].into_iter().try_for_each(|var| var.set(&var.ones_like()?))?;
+            of_all.step(&grads(&all[1..], 0, 1.0)?)?;
+            of_fewer.step(&grads(&fewer[1..], 0, 1.0)?)?;
+            assert_eq!(all_values(&all)?, all_values(&fewer)?);
+            assert_eq!(of_all.trust_ratios()?, [vec![1.0], of_fewer.trust_ratios()?].concat());
+        }
+        Ok(())
+    })
+}
+
+#[test]
 fn lamb_matches_kernarys_own_with_groups() -> anyhow::Result<()> {
     let (cpu, start) = (kernary::open("cpu")?, vars(DType::F32, &Device::Cpu)?);
     let upload =
@@ -174,8 +222,9 @@ fn a_step_that_fails_or_is_skipped_changes_nothing() -> Result<()> {
         let vars = vars(DType::F32, device)?;
         let (before, mut lamb) = (all_values(&vars)?, Lamb::new(vars.clone(), LambConfig::apex())?);
         let mut store = grads(&vars, 0, 1.0)?;
-        store.remove(&vars[1]);
-        assert_error(lamb.step(&store), "lamb: `params[1]`, of shape [5], has no gradient");
+        store.remove(&vars[0]);
+        store.insert(&vars[1], Tensor::ones(5, DType::F64, device)?);
+        assert_error(lamb.step(&store), "lamb: `grads[1]` is f64");
         store.insert(&vars[1], Tensor::ones(4, DType::F32, device)?);
         assert_error(lamb.step(&store), "lamb: `grads[1]` is f32[4]");
         store.insert(&vars[1], vars[1].detach());

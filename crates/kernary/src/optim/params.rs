@@ -35,6 +35,21 @@ fn has_master(layout: Layout, pure_bf16: bool) -> bool {
     layout.dtype() != state_dtype(layout, pure_bf16)
 }
 
+/// A tensor for each parameter, made empty where that has no gradient. So an op passes over it, and every other
+/// keeps its place, on which its trust ratio's slot and its rounding noise depend.
+pub(super) fn stepping<'a>(
+    tensors: Vec<ViewMut<'a>>,
+    grads: &[Option<View<'_>>],
+) -> Result<Vec<ViewMut<'a>>> {
+    let emptied = |tensor: ViewMut<'a>| {
+        let nothing = Layout::new(tensor.layout().dtype(), &[0])?;
+        tensor.reinterpret(0, nothing)
+    };
+    (tensors.into_iter().zip(grads))
+        .map(|(tensor, grad)| if grad.is_some() { Ok(tensor) } else { emptied(tensor) })
+        .collect()
+}
+
 impl Params {
     /// Each parameter comes with its group, of which there are `count`.
     pub fn new(
@@ -104,17 +119,17 @@ impl Params {
 
     /// The ops check this too, but know a tensor only by its place within a group.
     pub fn check_params<'a>(&self, params: impl ExactSizeIterator<Item = View<'a>>) -> Result<()> {
-        self.check_list("params", params, |found, known| found == known)
+        self.check_list("params", params.map(Some), |found, known| found == known)
     }
 
-    pub fn check_grads(&self, grads: &[View<'_>]) -> Result<()> {
+    pub fn check_grads(&self, grads: &[Option<View<'_>>]) -> Result<()> {
         self.check_list("grads", grads.iter().copied(), |_, _| true)
     }
 
     fn check_list<'a>(
         &self,
         list: &str,
-        tensors: impl ExactSizeIterator<Item = View<'a>>,
+        tensors: impl ExactSizeIterator<Item = Option<View<'a>>>,
         dtype_fits: fn(DType, DType) -> bool,
     ) -> Result<()> {
         let (found, needed) = (tensors.len(), self.layouts.len());
@@ -123,6 +138,7 @@ impl Params {
             return Err(Error::invalid(self.op, message));
         }
         for (index, (tensor, known)) in tensors.zip(&self.layouts).enumerate() {
+            let Some(tensor) = tensor else { continue };
             check_float(self.op, &self.device, list, index, tensor)?;
             let found = tensor.layout();
             if found.shape() != known.shape() || !dtype_fits(found.dtype(), known.dtype()) {
@@ -134,9 +150,13 @@ impl Params {
     }
 
     /// The weights of each part. A parameter with a master gives way to it, and becomes the copy.
-    pub fn weights<'a>(&'a mut self, params: Vec<ViewMut<'a>>) -> Result<Vec<Weights<'a>>> {
-        let spares = self.masters.views_mut()?.into_iter().zip(self.no_copies.views_mut()?);
-        let pairs = params.into_iter().zip(spares).map(|(param, (master, no_copy))| {
+    pub fn weights<'a>(
+        &'a mut self,
+        params: Vec<ViewMut<'a>>,
+        grads: &[Option<View<'_>>],
+    ) -> Result<Vec<Weights<'a>>> {
+        let spares = stepping(self.masters.views_mut()?, grads)?.into_iter().zip(self.no_copies.views_mut()?);
+        let pairs = stepping(params, grads)?.into_iter().zip(spares).map(|(param, (master, no_copy))| {
             if has_master(param.layout(), self.pure_bf16) { (master, param) } else { (param, no_copy) }
         });
         let weights = |part: Vec<(_, _)>| {

@@ -49,6 +49,7 @@ impl<C: Config> Builder<C> {
             steps: Arena::zeros(device, groups.parts.iter().map(|_| (DType::I64, [1])))?,
             trust_ratios: Arena::zeros(device, groups.sizes().map(|size| (DType::F32, [size])))?,
             grad_norm: device.zeros(Layout::new(DType::F32, &[])?)?,
+            no_grad: device.zeros(Layout::new(DType::F32, &[0])?)?,
             measured: None,
             prepared: None,
             params,

@@ -9,7 +9,7 @@ use std::{fmt, mem};
 pub use self::builder::Builder;
 use self::settings::Settings;
 use super::arena::Arena;
-use super::params::Params;
+use super::params::{Params, stepping};
 use super::prepared::{Arguments, PreparedStep};
 use super::rule::{Config, Required};
 use crate::ops::GradNorm;
@@ -33,6 +33,8 @@ pub struct Optimizer<C> {
     trust_ratios: Arena,
     /// The norm of the gradients before unscaling.
     grad_norm: Tensor,
+    /// Empty. It stands in for a gradient that is missing.
+    no_grad: Tensor,
     /// How to read `grad_norm`, if the latest step computed it.
     measured: Option<Measured>,
     prepared: Option<(PreparedStep, Settings<C>)>,
@@ -121,7 +123,8 @@ impl<C: Config> Optimizer<C> {
         let mut step = match self.reuse(&arguments) {
             Some(step) => step,
             None => {
-                let plans = self.plan(&mut arguments, None)?;
+                let grads: Vec<_> = arguments.grads.iter().copied().map(Some).collect();
+                let plans = self.plan(&mut arguments.params, &grads, None)?;
                 PreparedStep::new(self.params.device(), plans, &arguments)?
             }
         };
@@ -156,17 +159,38 @@ impl<C: Config> Optimizer<C> {
         grads: impl IntoIterator<Item: Into<View<'g>>>,
         lr_factor: Option<View<'_>>,
     ) -> Result<Vec<Plan>> {
-        let plans = self.plan(&mut Arguments::new(params, grads), lr_factor)?;
+        self.partial_plans(params, grads.into_iter().map(|grad| Some(grad.into())), lr_factor)
+    }
+
+    /// As [`plans`](Self::plans), but a parameter whose gradient is `None` is passed over: it keeps its value and
+    /// moments, and its trust ratio is 1.
+    ///
+    /// The step counts for it too, so its later bias correction is that of the others. That is candle's rule, while
+    /// PyTorch keeps a count for each parameter.
+    pub fn partial_plans<'p, 'g>(
+        &mut self,
+        params: impl IntoIterator<Item: Into<ViewMut<'p>>>,
+        grads: impl IntoIterator<Item = Option<View<'g>>>,
+        lr_factor: Option<View<'_>>,
+    ) -> Result<Vec<Plan>> {
+        let mut params: Vec<_> = params.into_iter().map(Into::into).collect();
+        let plans = self.plan(&mut params, &Vec::from_iter(grads), lr_factor)?;
         self.measured = self.settings.measured();
         Ok(plans)
     }
 
     /// The gradient norm if any group needs it, then a plan for each part.
-    fn plan(&mut self, arguments: &mut Arguments<'_>, lr_factor: Option<View<'_>>) -> Result<Vec<Plan>> {
-        let (device, grads) = (self.params.device().clone(), &arguments.grads);
+    fn plan(
+        &mut self,
+        params: &mut [ViewMut<'_>],
+        given: &[Option<View<'_>>],
+        lr_factor: Option<View<'_>>,
+    ) -> Result<Vec<Plan>> {
+        let device = self.params.device().clone();
         self.settings.check(&device, self.params.is_pure_bf16())?;
-        self.params.check_params(arguments.params.iter().map(ViewMut::view))?;
-        self.params.check_grads(grads)?;
+        self.params.check_params(params.iter().map(ViewMut::view))?;
+        self.params.check_grads(given)?;
+        let grads: Vec<_> = given.iter().map(|grad| grad.unwrap_or(self.no_grad.view())).collect();
 
         let mut plans = Vec::new();
         if self.settings.measured().is_some() {
@@ -174,11 +198,12 @@ impl<C: Config> Optimizer<C> {
         }
         let (groups, parts) = (self.params.groups(), self.params.groups().parts.clone());
         let mut grads = groups.split(grads.iter().copied());
-        let (mut m, mut v) = (groups.split(self.m.views_mut()?), groups.split(self.v.views_mut()?));
-        let max_v = self.max_v.as_mut().map(Arena::views_mut).transpose()?;
+        let mut m = groups.split(stepping(self.m.views_mut()?, given)?);
+        let mut v = groups.split(stepping(self.v.views_mut()?, given)?);
+        let max_v = self.max_v.as_mut().map(|max_v| stepping(max_v.views_mut()?, given)).transpose()?;
         let mut max_v = max_v.map(|max_v| groups.split::<Output<'_>>(max_v));
         let counters = self.steps.views_mut()?.into_iter().zip(self.trust_ratios.views_mut()?);
-        let weights = self.params.weights(arguments.params.iter_mut().map(ViewMut::view_mut).collect())?;
+        let weights = self.params.weights(params.iter_mut().map(ViewMut::view_mut).collect(), given)?;
         for (index, (weights, (step, ratios))) in weights.into_iter().zip(counters).enumerate() {
             let required = Required {
                 params: weights.values.into_iter().map(Into::into).collect(),
