@@ -157,15 +157,16 @@ def test_master_weights_add_up_small_steps_and_follow_edits(kind, device):
     assert_same(halves, [optimizers[0].state[p]["master"].bfloat16() for p in halves])
 
 
-def test_adamw_takes_over_from_torch(device):
-    ours, theirs = parameters(device), parameters(device)
-    fused, plain = FusedAdamW(ours), torch.optim.AdamW(theirs, lr=0.1)
-    train(plain, theirs, range(3))
-    torch._foreach_copy_([p.detach() for p in ours], [p.detach() for p in theirs])
-    fused.load_state_dict(plain.state_dict())
-    train(plain, theirs, [3])
-    train(fused, ours, [3])
-    torch.testing.assert_close(ours, theirs)
+@pytest.mark.parametrize("kinds", [(torch.optim.AdamW, FusedAdamW), (FusedAdamW, torch.optim.AdamW)])
+def test_adamw_takes_over_from_torch_and_hands_back(kinds, device):
+    params, copies = parameters(device), parameters(device)
+    first, second = kinds[0](params, lr=0.1), kinds[1](copies)
+    train(first, params, range(3))
+    torch._foreach_copy_([p.detach() for p in copies], [p.detach() for p in params])
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    train(first, params, [3])
+    train(second, copies, [3])
+    torch.testing.assert_close(copies, params)
 
 
 @both
@@ -186,6 +187,17 @@ def test_a_state_that_does_not_fit_changes_nothing(kind):
             optimizer.load_state_dict(saved)
         assert optimizer.state_dict()["param_groups"] == good["param_groups"]
         assert_same([optimizer.state_dict()["state"]], [good["state"]])
+
+
+@pytest.mark.parametrize("option", ["amsgrad", "master_weights"])
+@pytest.mark.parametrize("at_first", [False, True])
+def test_an_option_that_shaped_the_state_cannot_change(option, at_first):
+    params = parameters("cpu", torch.bfloat16)
+    optimizer = FusedAdamW(params, **{option: at_first})
+    train(optimizer, params, [1])
+    optimizer.param_groups[0][option] = not at_first
+    with pytest.raises(ValueError, match=f"`{option}` is {not at_first}, but must stay"):
+        optimizer.step()
 
 
 @both

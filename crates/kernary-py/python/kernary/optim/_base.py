@@ -120,6 +120,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _slots(self, batch: Batch) -> Slots:
         params, grads, copies, _ = zip(*batch.updates, strict=True)
         first, slots = batch.states[0], self._settings(batch.group)
+        _state.require_unchanged(self._op, params[0], batch.group, first)
         lists: Slots = {"params": params, "grads": grads}
         lists |= {slot: [state[key] for state in batch.states] for slot, key in _state.MOMENTS.items() if key in first}
         if copies[0] is not None:
@@ -171,6 +172,15 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _require_no_capture(self, tensor: Tensor, what: str) -> None:
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(f"{type(self).__name__} cannot {what} during graph capture; take such a step before")
+
+    def state_dict(self) -> dict[str, Any]:
+        """torch's `AdamW` loads that of `FusedAdamW`. Reading the step counts waits for the device."""
+
+        def separate_counts(_: object, saved: dict[str, Any]) -> None:
+            saved["state"] = {key: _state.exported(state) for key, state in saved["state"].items()}
+
+        with self.register_state_dict_post_hook(separate_counts, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of torch's `AdamW` and DeepSpeed's `FusedLamb`. On an error, nothing changes."""

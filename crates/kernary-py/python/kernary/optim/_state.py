@@ -31,12 +31,31 @@ class Counts:
         return self._tensors[param.device, steps]
 
 
+def needs_master(param: Tensor, group: Group) -> bool:
+    return param.dtype == torch.float16 or (param.dtype == torch.bfloat16 and bool(group["master_weights"]))
+
+
+def require_unchanged(op: str, param: Tensor, group: Group, state: State) -> None:
+    """Refuses a change to an option that decided which tensors `fresh` made."""
+    for option, is_set, key in (
+        ("amsgrad", bool(group.get("amsgrad")), MOMENTS["max_v"]),
+        ("master_weights", needs_master(param, group), "master"),
+    ):
+        if is_set != (key in state):
+            raise ValueError(f"{op}: `{option}` is {is_set}, but must stay {not is_set}, as in the first step")
+
+
 def fresh(param: Tensor, group: Group, step: Tensor) -> State:
-    has_master = param.dtype == torch.float16 or (param.dtype == torch.bfloat16 and group["master_weights"])
+    has_master = needs_master(param, group)
     weights = param.detach().float() if has_master else param
     keys = list(MOMENTS.values())[: 3 if group.get("amsgrad") else 2]
     state = {"step": step} | {key: torch.zeros_like(weights) for key in keys}
     return state | {"master": weights} if has_master else state
+
+
+def exported(state: State) -> State:
+    """With a count of its own, as a float on the host. torch would add to a shared one once for each parameter."""
+    return state and state | {"step": state["step"].to("cpu", torch.float64)}
 
 
 def restored(saved: dict[str, Any], param: Tensor, group: Group, counts: Counts, name: str) -> State:
