@@ -3,7 +3,7 @@
 Importing torch loads its NVRTC and cuBLASLt, so kernary finds them by name. hipRTC lies beside torch's HIP runtime.
 """
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 
@@ -35,9 +35,15 @@ DEVICES = _Devices()
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the ops cannot run on `device` with data of `dtype`, or `None` if they can."""
     try:
-        return DEVICES[device].refusal(dtype)
+        return _verdict(DEVICES[device], dtype)
     except RuntimeError as error:
         return str(error)
+
+
+@cache
+def _verdict(opened: _native.Device, dtype: torch.dtype) -> str | None:
+    """A patched model asks before every op, and the query takes almost half as long as a call."""
+    return opened.refusal(dtype)
 
 
 def synchronize(device: torch.device | str | None = None) -> None:
