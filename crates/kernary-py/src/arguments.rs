@@ -90,10 +90,14 @@ impl<'py> Value<'py> {
     /// The messages of errors read on from the slot's name.
     fn read(slot: Slot, object: Bound<'py, PyAny>, device: &'py Device) -> PyResult<Self> {
         let needs = |what: &str| PyValueError::new_err(format!("is {object:?}, but must be {what}"));
+        let tensor = |object| {
+            let tensor = Tensor::read(object, device)?;
+            if slot.access() == Some(Access::Read) { tensor.with_sign_resolved() } else { Ok(tensor) }
+        };
         Ok(match slot.kind() {
-            SlotKind::Tensor(_) => Self::Tensors(vec![Tensor::read(object, device)?]),
+            SlotKind::Tensor(_) => Self::Tensors(vec![tensor(object)?]),
             SlotKind::List(_) => {
-                let tensors = object.try_iter()?.map(|item| Tensor::read(item?, device));
+                let tensors = object.try_iter()?.map(|item| tensor(item?));
                 Self::Tensors(tensors.collect::<PyResult<_>>()?)
             }
             SlotKind::Scalar(..) => Self::Scalar(object.extract().map_err(|_| needs("a number"))?),

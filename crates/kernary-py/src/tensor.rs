@@ -80,6 +80,15 @@ impl<'py> Tensor<'py> {
         Self::read(self.object.call_method0(intern!(self.object.py(), "contiguous"))?, self.device)
     }
 
+    /// A copy if torch has put off negating the elements, as for the imaginary part of a conjugate.
+    pub(crate) fn with_sign_resolved(self) -> PyResult<Self> {
+        let py = self.object.py();
+        if !self.object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+            return Ok(self);
+        }
+        Self::read(self.object.call_method0(intern!(py, "resolve_neg"))?, self.device)
+    }
+
     pub(crate) fn view(&self) -> PyResult<View<'_>> {
         // SAFETY: torch keeps a tensor's elements within its storage, which `object` holds and which is on `device`.
         // The work goes to torch's current stream, so it is ordered like that of torch's own ops.

@@ -73,6 +73,19 @@ def test_a_second_derivative_is_right_or_an_error(case, device):
             second(case.fused, inputs)
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_forward_mode_is_an_error(grad):
+    x = torch.randn(2, 3)
+    with torch.set_grad_enabled(grad), pytest.raises(NotImplementedError, match="rms_norm has no forward-mode"):
+        torch.func.jvp(K.rms_norm, (x,), (x,))
+
+
+def test_a_negation_that_torch_has_put_off_is_seen(device):
+    x = torch.randn(3, 1, dtype=torch.cfloat, device=device).conj().imag
+    assert x.is_neg()
+    assert_same([K.rms_norm(x)], [K.rms_norm(x.resolve_neg())])
+
+
 def copies_in(work):
     with profile(activities=[ProfilerActivity.CPU]) as trace:
         work()

@@ -8,7 +8,7 @@ import peft
 import pytest
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
-from tiny_models import LAYERS, assert_same_step, batch, build, pair, reasons, step
+from tiny_models import LAYERS, assert_close, assert_same_step, batch, build, pair, reasons, step
 from transformers.loss import loss_utils
 from transformers.models.granite import modeling_granite
 from transformers.utils.deprecation import deprecate_kwarg
@@ -191,6 +191,19 @@ def test_lora(options, loss, patch_first, device, calls):
     kernary.unpatch(patched)
     calls.clear()
     step(patched, batch(device))
+    assert not calls
+
+
+def test_per_example_gradients_come_from_transformers_code(calls):
+    def gradients(model):
+        def loss(weights, tokens):
+            return torch.func.functional_call(model, weights, tokens, {"labels": tokens}).loss
+
+        weights = dict(model.named_parameters())
+        return torch.vmap(torch.func.grad(loss), (None, 0))(weights, batch("cpu")["input_ids"][:, None])
+
+    stock, patched = pair("Granite", "cpu", attn_implementation="eager")
+    assert_close(gradients(patched), gradients(stock))
     assert not calls
 
 

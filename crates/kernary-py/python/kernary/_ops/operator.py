@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from kernary._backend import DEVICES
 
@@ -75,6 +76,9 @@ class Operator(Generic[Result]):
         first = tensors[0]
         if not isinstance(first, Tensor):
             raise TypeError(f"{self._name}: the first argument is a {type(first).__name__}, but must be a tensor")
+        # torch would take the tangent of a registered operator to be zero.
+        if forward_ad._current_level >= 0:
+            raise NotImplementedError(f"kernary's {self._name} has no forward-mode derivative; use torch's own op")
         if (
             torch.compiler.is_compiling()
             or not _PLAIN.issuperset(map(type, tensors))

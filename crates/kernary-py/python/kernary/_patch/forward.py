@@ -12,7 +12,7 @@ from torch import nn
 
 from .architectures import Architecture
 from .decorators import undecorated
-from .guards import Function, has_class_forward, origin, refusal
+from .guards import Function, has_class_forward, is_transformed, origin, refusal
 
 RECORD = "_kernary_forward"
 REPLICATE = "_replicate_for_data_parallel"
@@ -80,7 +80,7 @@ class FusedForward:
         return None
 
     def is_active(self) -> bool:
-        return type(self.module).forward is self.known
+        return type(self.module).forward is self.known and not is_transformed()
 
     def unfused(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.module).forward(self.module, *args, **kwargs)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules import module as every_module
 
 from kernary import _backend
@@ -61,6 +62,13 @@ def bypass_obstacle(module: nn.Module, known: dict[type[nn.Module], Function]) -
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     return _backend.refusal(device, dtype)
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work, for which the ops have no rules."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_plain(tensor: Tensor) -> bool:
