@@ -75,9 +75,15 @@ impl Device {
     }
 
     /// The name of this device's arrangement of an FP6 matrix, and its size in bytes.
-    fn fp6_packing(&self, format: &str, shape: [usize; 2]) -> PyResult<(Option<&'static str>, usize)> {
+    fn fp6_packing(
+        &self,
+        format: &str,
+        shape: [usize; 2],
+        has_block_scales: bool,
+    ) -> PyResult<(Option<&'static str>, usize)> {
         let codes = Layout::new(tensor::fp6_format(format)?, &shape).map_err(raise)?;
-        let packed = Fp6Pack::layout(self.device.target(), codes).map_err(raise)?;
+        let layout = if has_block_scales { Fp6Pack::block_scaled_layout } else { Fp6Pack::layout };
+        let packed = layout(self.device.target(), codes).map_err(raise)?;
         Ok((packed.packing(), packed.span_bytes()))
     }
 }

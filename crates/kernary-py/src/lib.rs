@@ -4,6 +4,7 @@
 //! no device memory, and never uses kernary's own queue on a GPU.
 
 mod arguments;
+mod checkpoint;
 mod device;
 mod error;
 mod presets;
@@ -12,6 +13,8 @@ mod threads;
 
 #[pyo3::pymodule]
 mod _native {
+    #[pymodule_export]
+    use crate::checkpoint::Checkpoint;
     #[pymodule_export]
     use crate::device::Device;
     #[pymodule_export]

@@ -29,8 +29,8 @@ def opcheck(function, inputs):
         torch.library.opcheck(op, args, kwargs)
 
 
-def fp6_case(device):
-    layer = kernary.nn.Fp6Linear.from_linear(torch.nn.Linear(24, 10, device=device))
+def fp6_case(device, scales="channel"):
+    layer = kernary.nn.Fp6Linear.from_linear(torch.nn.Linear(24, 10, device=device), scales=scales)
     return Case([(2, 5, 24)], layer, None)
 
 
@@ -40,7 +40,7 @@ def test_opcheck(case, device):
 
 
 def test_opcheck_of_the_other_operators(device):
-    for case in (fp6_case(device), CASES["linear_cross_entropy-each"]):
+    for case in (fp6_case(device), fp6_case(device, "block"), CASES["linear_cross_entropy-each"]):
         opcheck(case.fused, case.inputs(device))
 
 
@@ -54,7 +54,7 @@ def test_the_registered_operators_give_the_same_bits(case, device):
 
 
 def test_every_case_compiles_into_one_graph(device):
-    cases = [*CASES.values(), fp6_case(device)]
+    cases = [*CASES.values(), fp6_case(device), fp6_case(device, "block")]
     inputs = [case.inputs(device) for case in cases]
     sizes = [len(its_inputs) for its_inputs in inputs]
 

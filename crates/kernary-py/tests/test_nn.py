@@ -2,6 +2,7 @@ import copy
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import kernary
@@ -67,19 +68,48 @@ def test_fp6_multiplies_by_its_rounded_weight(format, largest, error, dtype, dev
     assert_near(results(lambda x, _: layer(x), inputs), expected, dtype)
 
 
-def test_fp6_travels_between_devices_dtypes_and_files(device):
-    layer, x = Fp6Linear.from_linear(torch.nn.Linear(100, 70)), torch.randn(3, 100)
+@pytest.mark.parametrize(("format", "error"), [("e3m2", 1 / 8), ("e2m3", 1 / 16)])
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+def test_mxfp6_follows_each_blocks_own_size(format, error, dtype, device):
+    linear = torch.nn.Linear(100, 70).to(device, dtype)
+    sizes = torch.tensor([1, 2**-8, 0, 4], device=device).repeat_interleave(32)[:100]
+    linear.weight.data *= sizes.to(dtype)
+    layer = Fp6Linear.from_linear(linear, format=format, scales="block")
+    weight = layer.dequantize()
+    assert layer.has_block_scales and layer.scales.shape == (70, 4)
+    assert ((weight - linear.weight).abs() <= error * 0.1 * sizes).all()
+    inputs = [torch.randn(2, 3, 100, device=device, dtype=dtype, requires_grad=True), layer.bias]
+    expected = results(lambda x, bias: F.linear(x, weight.cpu().double(), bias), in_f64(inputs))
+    assert_near(results(lambda x, _: layer(x), inputs), expected, dtype)
+
+
+def test_quantize_takes_a_scale_rule_for_blocks_alone():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    model[0].weight.data = torch.tensor([[31, -1], [2**-127, 0]])
+    for options, message in [({"scale_rule": "floor"}, "is for block scales"), ({"scales": "mx"}, "`scales` is 'mx'")]:
+        with pytest.raises(ValueError, match=message):
+            kernary.quantize(model, **options)
+    for rule, largest in [(None, 32), ("even", 32), ("floor", 28)]:
+        quantized = copy.deepcopy(model)
+        kernary.quantize(quantized, scales="block", scale_rule=rule)
+        assert quantized[0].dequantize().tolist() == [[largest, -1], [2**-127, 0]]
+
+
+@pytest.mark.parametrize(("scales", "shape"), [("channel", (70,)), ("block", (70, 4))])
+def test_fp6_travels_between_devices_dtypes_and_files(scales, shape, device):
+    layer, x = Fp6Linear.from_linear(torch.nn.Linear(100, 70), scales=scales), torch.randn(3, 100)
+    blank = partial(Fp6Linear, 100, 70, scales=scales)
     state = load(save(layer.state_dict()))
     assert {key: value.shape for key, value in state.items()} == {
         "codes": (70, 100),
-        "scales": (70,),
+        "scales": shape,
         "bias": (70,),
         "format": (3,),
     }
-    loaded = [Fp6Linear(100, 70, device=device), Fp6Linear(100, 70, device="meta").to_empty(device=device)]
+    loaded = [blank(device=device), blank(device="meta").to_empty(device=device)]
     for other in loaded:
         other.load_state_dict(state)
-    assigned = Fp6Linear(100, 70, device="meta")
+    assigned = blank(device="meta")
     assigned.load_state_dict(state, assign=True)
     for other in [*loaded, assigned.to(device), copy.deepcopy(layer).to(device)]:
         assert_near([other(x.to(device))], [layer(x)])
@@ -95,6 +125,7 @@ def test_fp6_refuses_what_does_not_fit():
         r"format is \[1, 2, 3\]": Fp6Linear(8, 4, format="e2m3").state_dict(),
         r"format is \[2, 3, 2\]": zeros | {"format": torch.tensor([2, 3, 2])},
         r"shape \[4, 9\]": Fp6Linear(9, 4).state_dict(),
+        r"scales is torch.uint8": Fp6Linear(8, 4, scales="block").state_dict(),
         "holds 64": zeros | {"codes": zeros["codes"] + 64},
     }.items():
         with pytest.raises(RuntimeError, match=message):
@@ -105,6 +136,19 @@ def test_fp6_refuses_what_does_not_fit():
     layer.packed = layer.packed[:-1]
     with pytest.raises(kernary.UnsupportedError, match="packed as"):
         layer(torch.ones(2, 8))
+
+
+def test_mxfp6_refuses_scales_that_it_would_not_multiply_by():
+    layer = Fp6Linear(8, 4, scales="block")
+    state = layer.state_dict()
+    for message, bad in {
+        "means NaN": state | {"scales": torch.full_like(state["scales"], 255)},
+        "scales is torch.float32": state | {"scales": state["scales"].float()},
+        "must come with them": {"scales": state["scales"] + 1},
+    }.items():
+        with pytest.raises(RuntimeError, match=message):
+            layer.load_state_dict(bad, strict=False)
+    assert (layer.scales == 127).all()
 
 
 def test_quantize_leaves_what_it_would_break(device):

@@ -2,8 +2,10 @@
 
 from kernary import functional, nn, optim
 from kernary._backend import synchronize
+from kernary._checkpoint import load_checkpoint
 from kernary._native import FaultError, UnsupportedError, __version__
 from kernary._patch import PatchReport, patch, unpatch
+from kernary._pretrained import from_pretrained
 from kernary._quantize import quantize
 
 __all__ = [
@@ -11,7 +13,9 @@ __all__ = [
     "PatchReport",
     "UnsupportedError",
     "__version__",
+    "from_pretrained",
     "functional",
+    "load_checkpoint",
     "nn",
     "optim",
     "patch",

@@ -10,25 +10,45 @@ from kernary._ops.operator import Context, Gradients, Run, operator
 
 FORMATS = {"e3m2": (3, 2), "e2m3": (2, 3)}
 """The bits of exponent and of mantissa."""
+BLOCK = 32
+"""The weights of a row that share a block scale."""
+NAN_SCALE = 255
 
 
-def quantize(weight: Tensor, format: str) -> tuple[Tensor, Tensor]:
-    """A code for each element and a scale for each row. It waits, so that a weight that is not finite raises here."""
-    codes, scales = (
-        weight.new_empty(weight.shape, dtype=torch.uint8),
-        weight.new_empty(len(weight), dtype=torch.float32),
-    )
-    DEVICES[weight.device].run("fp6_quantize", weight=weight, codes=(codes, format, codes.shape, None), scales=scales)
+def are_block_scales(scales: Tensor) -> bool:
+    return scales.dtype == torch.uint8
+
+
+def unit_scales(rows: int, columns: int, in_blocks: bool, device: torch.device | str | None) -> Tensor:
+    if in_blocks:
+        return torch.full((rows, -(-columns // BLOCK)), 127, dtype=torch.uint8, device=device)
+    return torch.ones(rows, dtype=torch.float32, device=device)
+
+
+def quantize(weight: Tensor, format: str, scale_rule: str | None) -> tuple[Tensor, Tensor]:
+    """A code for each element, and a scale for each row or, by `scale_rule`, for each block.
+
+    It waits, so that a weight that is not finite raises here.
+    """
+    codes = weight.new_empty(weight.shape, dtype=torch.uint8)
+    scales = unit_scales(weight.shape[0], weight.shape[1], scale_rule is not None, weight.device)
+    slots = {"scales": scales} if scale_rule is None else {"block_scales": scales, "scale_rule": scale_rule}
+    DEVICES[weight.device].run("fp6_quantize", weight=weight, codes=(codes, format, codes.shape, None), **slots)
     synchronize(weight.device)
     return codes, scales
 
 
-def pack(codes: Tensor, format: str) -> tuple[Tensor, str]:
-    """`codes` as their device's kernels read them, and the name of that arrangement."""
-    device, shape = DEVICES[codes.device], (codes.shape[0], codes.shape[1])
-    packing, size = device.fp6_packing(format, shape)
+def pack(codes: Tensor, scales: Tensor, format: str) -> tuple[Tensor, str]:
+    """`codes` and any block scales as their device's kernels read them, and the name of that arrangement."""
+    device, shape, in_blocks = DEVICES[codes.device], (codes.shape[0], codes.shape[1]), are_block_scales(scales)
+    packing, size = device.fp6_packing(format, shape, in_blocks)
     packed = codes.new_empty(size)
-    device.run("fp6_pack", codes=(codes.contiguous(), format, shape, None), packed=(packed, format, shape, packing))
+    device.run(
+        "fp6_pack",
+        codes=(codes.contiguous(), format, shape, None),
+        block_scales=scales if in_blocks else None,
+        packed=(packed, format, shape, packing),
+    )
     return packed, packing
 
 
@@ -47,7 +67,9 @@ def fp6_gemm(
     run: Run, x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, *, format: str, shape: Any, packing: str
 ) -> Tensor:
     y = x.new_empty((*x.shape[:-1], shape[0]))
-    run("fp6_gemm", x=x, weight=(packed, format, shape, packing), scales=scales, bias=bias, y=y)
+    # `packed` has its own copy of block scales.
+    row_scales = None if are_block_scales(scales) else scales
+    run("fp6_gemm", x=x, weight=(packed, format, shape, packing), scales=row_scales, bias=bias, y=y)
     return y
 
 
@@ -57,7 +79,12 @@ def dequantize(codes: Tensor, scales: Tensor, format: str) -> Tensor:
     # Moved into the fields of an f16, a code keeps its value but for the difference of the exponents' biases.
     bits = codes.to(torch.int16)
     shifted = ((bits & 31) << (10 - mantissa_bits) | (bits & 32) << 10).view(torch.float16)
-    return shifted * float(1 << (16 - (1 << (exponent_bits - 1)))) * scales.unsqueeze(1)
+    values = shifted * float(1 << (16 - (1 << (exponent_bits - 1))))
+    if not are_block_scales(scales):
+        return values * scales.unsqueeze(1)
+    # A block scale is the exponent field of an f32, but for 0, which means the subnormal 2^-127.
+    powers = (scales.to(torch.int32) << 23).clamp_min(1 << 22).view(torch.float32)
+    return values * powers.repeat_interleave(BLOCK, 1)[:, : codes.shape[1]]
 
 
 def _gradients(ctx: Context, dy: Tensor) -> Gradients:

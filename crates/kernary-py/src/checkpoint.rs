@@ -1,0 +1,67 @@
+//! A checkpoint's tensors as bytes, which Python hands to torch.
+
+use std::path::PathBuf;
+
+use kernary::{DType, Error, Layout, checkpoint};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
+
+use crate::{error, threads};
+
+/// A name, the type in the file, the shape, any FP6 format, and whether the weight was `[K, N]`.
+type Entry<'a> = (&'a str, &'a str, &'a [usize], Option<&'static str>, bool);
+
+/// A safetensors file or a model's folder whose headers have been checked.
+#[pyclass(frozen, module = "kernary._native")]
+pub(crate) struct Checkpoint(checkpoint::Checkpoint);
+
+#[pymethods]
+impl Checkpoint {
+    #[new]
+    fn new(py: Python<'_>, path: PathBuf, ignore_activations: bool) -> PyResult<Self> {
+        let open = || match ignore_activations {
+            true => checkpoint::Checkpoint::open_ignoring_activations(path),
+            false => checkpoint::Checkpoint::open(path),
+        };
+        py.detach(open).map(Self).map_err(raise)
+    }
+
+    fn entries(&self) -> Vec<Entry<'_>> {
+        let entries = self.0.entries().map(|entry| {
+            let format = entry.fp6_format().map(DType::name);
+            (entry.name(), entry.stored_dtype(), entry.shape(), format, entry.was_transposed())
+        });
+        entries.collect()
+    }
+
+    /// The bytes of a tensor that is not in FP6.
+    fn read<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyByteArray>> {
+        Ok(PyByteArray::new(py, &py.detach(|| self.0.bytes(name)).map_err(raise)?))
+    }
+
+    /// The codes of an FP6 weight, one in each byte, the bytes of its scales, and whether those are block scales.
+    fn read_fp6<'py>(
+        &self,
+        py: Python<'py>,
+        name: &str,
+    ) -> PyResult<(Bound<'py, PyByteArray>, Bound<'py, PyByteArray>, bool)> {
+        threads::confine_global_pool();
+        let read = || {
+            let host = kernary::open("cpu")?;
+            let (codes, scales) = self.0.codes(&host, name)?;
+            let as_bytes = Layout::new(DType::U8, &[scales.layout().span_bytes()])?;
+            let scale_bytes = host.download::<u8>(scales.view().reinterpret(0, as_bytes)?)?;
+            Ok((host.download::<u8>(&codes)?, scale_bytes, scales.dtype() == DType::U8))
+        };
+        let (codes, scales, has_block_scales) = py.detach(read).map_err(raise)?;
+        Ok((PyByteArray::new(py, &codes), PyByteArray::new(py, &scales), has_block_scales))
+    }
+}
+
+fn raise(error: Error) -> PyErr {
+    match error {
+        Error::File { .. } => PyValueError::new_err(error.to_string()),
+        _ => error::raise(error),
+    }
+}
