@@ -116,7 +116,9 @@ impl Scheme {
     }
 
     fn parse_own(config: &Value) -> Result<Self, String> {
-        match config["version"].as_u64() {
+        // Some writers spell 1 as 1.0.
+        let whole = config["version"].as_f64().filter(|version| version.fract() == 0.0);
+        match whole.map(|version| version as u64) {
             Some(1..=VERSION) => {}
             Some(newer) if newer > VERSION => {
                 return Err(format!(

@@ -42,6 +42,8 @@ fn a_newer_version_and_unknown_schemes_are_told_apart() {
     let folder = Folder::new();
     for (key, value, message) in [
         ("version", json!(2), "format version 2, but this kernary reads up to 1; upgrade"),
+        ("version", json!(3.0), "format version 3"),
+        ("version", json!(1.5), "`version` is 1.5"),
         ("version", json!("1"), "`version` is \"1\""),
         ("version", json!(null), "`version` is missing"),
         ("quant_method", json!("gptq"), "unknown scheme: `quant_method` is \"gptq\""),
