@@ -159,7 +159,8 @@ impl Head<'_> {
 
     /// A budget that holds the logits of one in `chunks` of `rows`, and a little more.
     fn in_chunks(self, case: Case, rows: usize, chunks: usize) -> Case {
-        let per_row = (self.classes.next_multiple_of(64) + self.hidden) * self.dtype.size();
+        let dx_sum = if self.classes >= 1024 { 4 * self.hidden } else { 0 };
+        let per_row = (self.classes.next_multiple_of(64) + self.hidden) * self.dtype.size() + dx_sum;
         let has = |slot| usize::from(case.specs_in(slot).is_some());
         let compacted = if rows < self.rows() { rows * (4 * self.hidden + 32) } else { 0 };
         let budget = 4096 + has(DBIAS) * 4 * self.classes + compacted + per_row * rows.div_ceil(chunks);
@@ -297,11 +298,19 @@ fn cases() -> Vec<Case> {
         let head = Head { dtype, tokens: &[2000], hidden: 8, classes: 64 };
         head.in_chunks(head.with_option(option), head.rows(), 30).named("f32-accumulator")
     };
+    // Some labels are among the classes past the last whole vector.
+    let odd_vocabulary = |dtype, option| {
+        let case = Head { dtype, tokens: &[6], hidden: 8, classes: 1027 }.with_option(option);
+        case.map(LABELS, |labels| labels.with([0], 1026.0).with([3], 1024.0)).named("odd-vocabulary")
+    };
     let no_rows =
         |dtype, option| Head { dtype, tokens: &[0], ..SMALL }.with_option(option).named("pitfall-empty");
     let mut cases = vec![
         long(Bf16, 0),
         long(F16, 15).tier(Full),
+        odd_vocabulary(Bf16, 0),
+        odd_vocabulary(F16, 14).tier(Full),
+        odd_vocabulary(F32, 22).tier(Full),
         bounded(bf16, 0, 96).named("loose-bound").tier(Full),
         bounded(f32, 0, 1000).named("loose-bound").tier(Full),
         bounded(f32, 0, f32.kept() - 1).named("low-bound"),

@@ -3,15 +3,17 @@
 use super::chunking::{Chunking, Needs};
 use super::sequence::{BUFFER_ALIGNMENT, Composed, Place, Sequence, Step};
 use crate::DType::{F16, F32, I32, I64};
-use crate::backend::{Choice, Kernel, KernelDef, Problem, Slot};
+use crate::backend::{Choice, Kernel, KernelDef, MAX_ALIGNMENT, Problem, Slot};
 use crate::ops::linear_cross_entropy::*;
 use crate::ops::{Reduction, copy, cross_entropy as ce, embedding, fill, gemm, kept_rows};
 use crate::{DType, Error, Refusal, Result, Target};
 
-/// The buffers whose size follows the chunk's: logits, gathered rows, ones and the f32 `dweight`.
-const CHUNK_BUFFERS: usize = 4;
+/// The buffers whose size follows the chunk's: logits, gathered rows, ones, and `dx` and `dweight` in f32.
+const CHUNK_BUFFERS: usize = 5;
 /// Every plan leaves this much for the steps' own scratch.
 const STEP_SCRATCH: usize = gemm::LEAST_SCRATCH_LIMIT as usize;
+/// Smaller vocabularies are not worth arranging for the matrix units.
+const MANY_CLASSES: usize = 1024;
 
 pub(super) fn kernel() -> KernelDef {
     KernelDef::composed("linear_cross_entropy/composed", &OP, |p, target| {
@@ -154,7 +156,23 @@ impl<'a> Layer<'a> {
 
     /// Rows of logits are padded, so that an odd vocabulary keeps the GEMM's fast kernels.
     fn logits_stride(&self) -> usize {
-        self.classes.next_multiple_of(if self.classes < 1024 { 8 } else { 64 })
+        self.classes.next_multiple_of(if self.classes < MANY_CLASSES { 8 } else { 64 })
+    }
+
+    /// The start and length of each range of classes that is multiplied on its own.
+    ///
+    /// Padding is not enough for cuBLASLt, whose fast kernels need the length in whole 16 bytes too: with 49155
+    /// classes in one product, an H200 takes 18 times as long as with 49152.
+    fn class_ranges(&self) -> Vec<(usize, usize)> {
+        match self.classes % (MAX_ALIGNMENT / self.dtype.size()) {
+            rest if rest == 0 || self.classes < MANY_CLASSES => vec![(0, self.classes)],
+            rest => vec![(0, self.classes - rest), (self.classes - rest, rest)],
+        }
+    }
+
+    /// Whether the ranges' parts of `dx` are summed in scratch, so that it is rounded only once.
+    fn sums_dx(&self) -> bool {
+        self.class_ranges().len() > 1 && self.p.dtype(DX).is_some_and(|dtype| dtype != F32)
     }
 
     fn compact(&mut self, bound: usize) -> Result<()> {
@@ -188,9 +206,10 @@ impl<'a> Layer<'a> {
         let elements =
             self.logits_stride().saturating_add(gathered).saturating_add(self.dbias.is_some().into());
         let rounded = self.p.optional(DWEIGHT).filter(|dweight| dweight.dtype() != F32);
+        let dx_bytes = if self.sums_dx() { self.hidden().saturating_mul(F32.size()) } else { 0 };
         Needs {
             rows: self.rows(),
-            per_row: elements.saturating_mul(self.dtype.size()),
+            per_row: elements.saturating_mul(self.dtype.size()).saturating_add(dx_bytes),
             fixed: self.steps.buffer_bytes() + CHUNK_BUFFERS * BUFFER_ALIGNMENT + STEP_SCRATCH,
             accumulator: rounded.map_or(0, |dweight| dweight.len().saturating_mul(F32.size())),
         }
@@ -207,7 +226,7 @@ impl<'a> Layer<'a> {
     fn multiply(&mut self, chunking: Chunking, workspace: i64) -> Result<()> {
         let product = |a, b, c, adds| product(a, b, c, adds).integer(gemm::SCRATCH_LIMIT, workspace);
         let (p, most, stride) = (self.p, chunking.rows.min(self.rows()), self.logits_stride());
-        let weight = Place::of(p, WEIGHT).expect("required");
+        let (weight, ranges) = (Place::of(p, WEIGHT).expect("required"), self.class_ranges());
         let logits =
             self.steps.buffer(self.dtype, &[most, stride])?.seen_as(&[most, self.classes], &[stride, 1])?;
         let gathered =
@@ -218,6 +237,7 @@ impl<'a> Layer<'a> {
         }
         let accumulator =
             chunking.uses_accumulator.then(|| self.steps.buffer(F32, weight.layout().shape())).transpose()?;
+        let dx_sum = self.sums_dx().then(|| self.steps.buffer(F32, &[most, self.hidden()])).transpose()?;
         let sums = [accumulator.zip(Place::of(p, DWEIGHT)), self.dbias.zip(Place::of(p, DBIAS))];
         if p.has(ACCUMULATE) {
             sums.into_iter().flatten().for_each(|(sum, result)| self.steps.push(copy(result, sum)));
@@ -236,23 +256,33 @@ impl<'a> Layer<'a> {
             if let Some(bias) = Place::of(p, BIAS) {
                 self.steps.push(copy(bias.seen_as(&[len, self.classes], &[0, 1])?, logits));
             }
-            self.steps.push(product(x, weight.transposed()?, logits, p.has(BIAS)));
+            let columns = |first, count| logits.transposed()?.rows(first, count)?.transposed();
+            for &(first, count) in &ranges {
+                let weight = weight.rows(first, count)?.transposed()?;
+                self.steps.push(product(x, weight, columns(first, count)?, p.has(BIAS)));
+            }
             let logits_slot = if has_gradient { ce::LOGITS_IN_PLACE } else { ce::LOGITS };
             self.steps.push(
                 self.loss(index, start, len)?.tensor(logits_slot, logits).tensor(ce::GRADIENT_UNIT, unit),
             );
 
+            let dx = self.tokens.dx.map(|dx| dx.rows(start, len)).transpose()?;
+            let dx_sum = dx_sum.map(|sum| sum.rows(0, len)).transpose()?;
             let mut gradient =
                 |a, b, c, adds| self.steps.push(product(a, b, c, adds).tensor(gemm::DEVICE_ALPHA, unit));
-            if let Some(dx) = self.tokens.dx {
-                gradient(logits, weight, dx.rows(start, len)?, false);
+            for (part, &(first, count)) in ranges.iter().enumerate() {
+                let g = columns(first, count)?;
+                if let Some(dx) = dx_sum.or(dx) {
+                    gradient(g, weight.rows(first, count)?, dx, part > 0);
+                }
+                if let Some(dweight) = accumulator.or(Place::of(p, DWEIGHT)) {
+                    gradient(g.transposed()?, x, dweight.rows(first, count)?, adds);
+                }
+                if let Some(dbias) = self.dbias {
+                    gradient(g.transposed()?, ones.rows(0, len)?, as_table(dbias.rows(first, count)?)?, adds);
+                }
             }
-            if let Some(dweight) = accumulator.or(Place::of(p, DWEIGHT)) {
-                gradient(logits.transposed()?, x, dweight, adds);
-            }
-            if let Some(dbias) = self.dbias {
-                gradient(logits.transposed()?, ones.rows(0, len)?, as_table(dbias)?, adds);
-            }
+            dx_sum.zip(dx).into_iter().for_each(|(sum, dx)| self.steps.push(copy(sum, dx)));
         }
         sums.into_iter().flatten().for_each(|(sum, result)| self.steps.push(copy(sum, result)));
         Ok(())

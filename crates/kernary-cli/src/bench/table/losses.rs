@@ -24,7 +24,7 @@ const LOGITS: Shapes = Shapes {
 };
 const HEADS: Shapes = Shapes {
     forms: &["{tokens}x{hidden}x{classes}"],
-    accelerator: &[&["8192x4096x128256", "8192x2304x256000", "16384x576x49152"]],
+    accelerator: &[&["8192x4096x128256", "8192x2304x256000", "16384x576x49152", "8192x2048x49155"]],
     cpu: &[&["512x256x32000"]],
 };
 const DISTRIBUTIONS: Shapes =
