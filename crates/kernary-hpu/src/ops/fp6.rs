@@ -3,39 +3,58 @@
 //! A row of codes is padded to a multiple of 16 and cut into 16 runs of equal length. It is stored as three runs of
 //! 32-bit words: the low four bits of the first eight runs of codes, those of the last eight, and the high two
 //! bits of all. So decoding is the same shift and mask on every lane of a vector, and moves nothing between lanes.
+//! Block scales end the row in the same way: four runs of them, in the bytes of one run of words.
 
 use kernary_core::backend::{Problem, Slot};
+use kernary_core::ops::fp6_pack::{BLOCK, has_block_scales};
 use kernary_core::ops::{fp6_gemm, fp6_pack, fp6_quantize, fp6_unpack};
 use kernary_core::{DType, FaultKind, Layout, Refusal};
 
 use super::{OpGraph, countable};
-use crate::graph::{Elem, Float, Int, Wide};
+use crate::graph::{Elem, Float, Int, Raw, Wide};
 use crate::program::Step;
 
 const PACKING: &str = "gaudi-runs-1";
+const BLOCK_SCALED_PACKING: &str = "gaudi-runs-1+mx";
 const CODE_RUNS: usize = 16;
 const WORD_RUNS: usize = 3;
+const SCALE_RUNS: usize = 4;
 const SIGN: i32 = 32;
+/// Of an f32, whose bias is that of a block scale too.
+const FRACTION_BITS: i32 = 23;
+const BIAS: i32 = 127;
 
 pub(super) fn graphs() -> [OpGraph; 4] {
     [
         {
             use fp6_quantize::*;
-            OpGraph::new("fp6_quantize/elementary", &OP, &[WEIGHT, CODES, SCALES, GIVEN_SCALES], quantize)
-                .only_if(|p| countable(WEIGHT, "rows", p.layout(WEIGHT).shape()[0]))
+            OpGraph::new(
+                "fp6_quantize/elementary",
+                &OP,
+                &[WEIGHT, CODES, SCALES, GIVEN_SCALES, BLOCK_SCALES, SCALE_RULE],
+                quantize,
+            )
+            .only_if(|p| countable(WEIGHT, "rows", p.layout(WEIGHT).shape()[0]))
         },
         {
             use fp6_pack::*;
-            let graph = OpGraph::new("fp6_pack/elementary", &OP, &[CODES, PACKED], pack).only_if(|p| {
-                countable(CODES, "rows", p.layout(CODES).shape()[0])?;
-                is_packed_here(p, PACKED)
-            });
-            OpGraph { packed_layout: |p| packed_layout(p.layout(CODES)), ..graph }
+            let graph = OpGraph::new("fp6_pack/elementary", &OP, &[CODES, PACKED, BLOCK_SCALES], pack)
+                .only_if(|p| {
+                    countable(CODES, "rows", p.layout(CODES).shape()[0])?;
+                    is_packed_here(p, PACKED)
+                });
+            OpGraph { packed_layout: |p| packed_layout(p.layout(CODES), p.has(BLOCK_SCALES)), ..graph }
         },
         {
             use fp6_unpack::*;
-            let describe = |s: &Step<'_>| s.put(&s.region(CODES), unpack(s, PACKED).cast(Elem::U8));
-            OpGraph::new("fp6_unpack/elementary", &OP, &[PACKED, CODES], describe)
+            let describe = |s: &Step<'_>| {
+                let (codes, scales) = unpack(s, PACKED);
+                s.put(&s.region(CODES), codes.cast(Elem::U8));
+                if let Some(scales) = scales.filter(|_| s.p.has(BLOCK_SCALES)) {
+                    s.put(&s.region(BLOCK_SCALES), scales.cast(Elem::U8));
+                }
+            };
+            OpGraph::new("fp6_unpack/elementary", &OP, &[PACKED, CODES, BLOCK_SCALES], describe)
                 .only_if(|p| is_packed_here(p, PACKED))
         },
         {
@@ -46,15 +65,26 @@ pub(super) fn graphs() -> [OpGraph; 4] {
     ]
 }
 
-fn packed_layout(codes: Layout) -> Option<Layout> {
-    let words = codes.shape()[0].checked_mul(codes.shape()[1].div_ceil(CODE_RUNS) * WORD_RUNS)?;
-    Layout::packed(codes.dtype(), codes.shape(), PACKING, words.checked_mul(Elem::I32.size())?).ok()
+/// The words of codes and of scales in a row of `k` codes.
+fn row_words(k: usize, block_scaled: bool) -> [usize; 2] {
+    [k.div_ceil(CODE_RUNS) * WORD_RUNS, if block_scaled { k.div_ceil(BLOCK * SCALE_RUNS) } else { 0 }]
+}
+
+fn packed_layout(codes: Layout, block_scaled: bool) -> Option<Layout> {
+    let words = codes.shape()[0].checked_mul(row_words(codes.shape()[1], block_scaled).iter().sum())?;
+    let name = if block_scaled { BLOCK_SCALED_PACKING } else { PACKING };
+    Layout::packed(codes.dtype(), codes.shape(), name, words.checked_mul(Elem::I32.size())?).ok()
 }
 
 fn is_packed_here(p: &Problem, slot: Slot) -> Result<(), Refusal> {
     match p.operands(slot).first() {
-        Some(packed) if packed_layout(packed.layout) != Some(packed.layout) => {
-            Err(Refusal::new(format!("needs {slot} to be packed as {PACKING}, got {}", packed.layout)))
+        Some(packed)
+            if packed_layout(packed.layout, has_block_scales(packed.layout)) != Some(packed.layout) =>
+        {
+            Err(Refusal::new(format!(
+                "needs {slot} to be packed as {PACKING} or {BLOCK_SCALED_PACKING}, got {}",
+                packed.layout
+            )))
         }
         Some(packed) if packed.alignment < Elem::I32.size() => {
             Err(Refusal::new(format!("needs {slot} to be aligned to 4 bytes, got {}", packed.alignment)))
@@ -68,35 +98,65 @@ fn field_starts<'g>(s: &'g Step<'_>, bits: usize) -> Int<'g> {
     (s.range(32 / bits) * bits as i32).reshape(&[1, 1, 32 / bits, 1])
 }
 
+/// Joins fields of `bits` bits, along axis 2 of 4, into the words of each row.
+fn join_fields<'g>(s: &'g Step<'_>, fields: Int<'g>, bits: usize) -> Int<'g> {
+    let (shape, mut fields) = (fields.shape(), fields << field_starts(s, bits));
+    while let half @ 1.. = fields.shape()[2] / 2 {
+        fields = fields.slice(2, 0..half) | fields.slice(2, half..2 * half);
+    }
+    fields.reshape(&[shape[0], shape[1] * shape[3]])
+}
+
 fn pack(s: &Step<'_>) {
     use fp6_pack::*;
     let shape @ [n, k] = s.matrix_shape(CODES);
     let (codes, run) = (s.load(&s.region(CODES), &shape).int(), k.div_ceil(CODE_RUNS));
-    let greatest = codes.max(&[1]).flat();
-    s.report_value(FaultKind::Code, greatest.greater(63), greatest.into(), 64);
-
-    let words = |start, bits: usize| {
+    let code_words = |start, bits: usize| {
         let fields = codes.padded(1, run * CODE_RUNS - k).field(start, bits as i32);
-        let mut fields = fields.reshape(&[n, bits / 2, 32 / bits, run]) << field_starts(s, bits);
-        while let half @ 1.. = fields.shape()[2] / 2 {
-            fields = fields.slice(2, 0..half) | fields.slice(2, half..2 * half);
-        }
-        fields
+        join_fields(s, fields.reshape(&[n, bits / 2, 32 / bits, run]), bits)
     };
+    let (mut words, greatest) = (vec![code_words(0, 4), code_words(4, 2)], codes.max(&[1]).flat());
+    let has_bad_code = greatest.greater(63);
+    if s.p.has(BLOCK_SCALES) {
+        let (blocks, [_, run]) = (k.div_ceil(BLOCK), row_words(k, true));
+        let scales = s.load(&s.region(BLOCK_SCALES), &[n, blocks]).int();
+        let fields = scales.at_most(254).padded(1, run * SCALE_RUNS - blocks);
+        words.push(join_fields(s, fields.reshape(&[n, 1, SCALE_RUNS, run]), 8));
+        let kinds = has_bad_code.select(FaultKind::Code as i32, FaultKind::BlockScale as i32);
+        let is_bad = has_bad_code | scales.max(&[1]).flat().greater(254);
+        s.report(is_bad, 64, |row| (kinds.gather(row), greatest.gather(row).into()));
+    } else {
+        s.report_value(FaultKind::Code, has_bad_code, greatest.into(), 64);
+    }
     if s.p.has(PACKED) {
-        s.put(&s.region(PACKED), Int::concat(1, &[words(0, 4), words(4, 2)]).raw());
+        s.put(&s.region(PACKED), Int::concat(1, &words).raw());
     }
 }
 
-/// The codes, `[N, K]`.
-fn unpack<'g>(s: &'g Step<'_>, packed: Slot) -> Int<'g> {
-    let [n, k] = s.matrix_shape(packed);
-    let run = k.div_ceil(CODE_RUNS);
-    let words = s.load(&s.region(packed), &[n, WORD_RUNS, 1, run]).int();
-    let fields = |runs, bits| {
-        (words.slice(1, runs) >> field_starts(s, bits)).field(0, bits as i32).reshape(&[n, CODE_RUNS * run])
+/// The codes, `[N, K]`, and any block scales.
+fn unpack<'g>(s: &'g Step<'_>, packed: Slot) -> (Int<'g>, Option<Int<'g>>) {
+    let ([n, k], block_scaled) = (s.matrix_shape(packed), has_block_scales(s.p.layout(packed)));
+    let (run, [code_words, scale_words]) = (k.div_ceil(CODE_RUNS), row_words(k, block_scaled));
+    let words = s.load(&s.region(packed), &[n, code_words + scale_words]).int();
+    let fields = |start: usize, [runs, run]: [usize; 2], bits: usize| {
+        let words = words.slice(1, start..start + runs * run).reshape(&[n, runs, 1, run]);
+        (words >> field_starts(s, bits)).field(0, bits as i32).reshape(&[n, runs * run * 32 / bits])
     };
-    (fields(0..2, 4) | (fields(2..3, 2) << 4)).slice(1, 0..k)
+    let codes = (fields(0, [2, run], 4) | (fields(2 * run, [1, run], 2) << 4)).slice(1, 0..k);
+    (codes, block_scaled.then(|| fields(code_words, [1, scale_words], 8).slice(1, 0..k.div_ceil(BLOCK))))
+}
+
+/// `[N, K]` as `[N, blocks, 32]`, padded with zeros.
+fn in_blocks(matrix: Float<'_>) -> Float<'_> {
+    let (n, k) = (matrix.shape()[0], matrix.shape()[1]);
+    matrix.padded(1, k.next_multiple_of(BLOCK) - k).reshape(&[n, k.div_ceil(BLOCK), BLOCK])
+}
+
+/// Multiplies each block of `matrix` by the f32 whose exponent's field is in `exponents`, `[N, blocks]`.
+fn scale_blocks<'g>(matrix: Float<'g>, exponents: Int<'g>) -> Float<'g> {
+    let (n, blocks) = (exponents.shape()[0], exponents.shape()[1]);
+    let scaled = in_blocks(matrix) * Float::from_bits(exponents << FRACTION_BITS).reshape(&[n, blocks, 1]);
+    scaled.reshape(&[n, blocks * BLOCK]).slice(1, 0..matrix.shape()[1])
 }
 
 /// A magnitude is `unit · (code − doublings · 2^mantissa_bits) · 2^doublings`, where `doublings` is one less than
@@ -105,13 +165,15 @@ struct Format {
     mantissa_bits: i32,
     unit: f32,
     largest: f32,
+    /// The exponent of `largest`.
+    emax: i32,
 }
 
 impl Format {
     fn of(layout: Layout) -> Self {
         match layout.dtype() {
-            DType::E3m2 => Self { mantissa_bits: 2, unit: 1.0 / 16.0, largest: 28.0 },
-            _ => Self { mantissa_bits: 3, unit: 1.0 / 8.0, largest: 7.5 },
+            DType::E3m2 => Self { mantissa_bits: 2, unit: 1.0 / 16.0, largest: 28.0, emax: 4 },
+            _ => Self { mantissa_bits: 3, unit: 1.0 / 8.0, largest: 7.5, emax: 2 },
         }
     }
 
@@ -124,27 +186,40 @@ impl Format {
 
     /// The code, without a sign, that is nearest to `magnitude`. NaN saturates.
     fn encode<'g>(&self, magnitude: Float<'g>) -> Int<'g> {
-        const FRACTION_BITS: i32 = 23;
-        const BIAS: i32 = 127;
         let units = magnitude.less(self.largest).select(magnitude, self.largest) * self.unit.recip();
         let doublings = ((units.to_bits() >> FRACTION_BITS) - (BIAS + self.mantissa_bits)).at_least(0);
         let mantissa = Float::from_bits(units.to_bits() - (doublings << FRACTION_BITS)).int();
         mantissa + (doublings << self.mantissa_bits)
+    }
+
+    /// Writes the codes that have the signs of `weight` and are nearest to `magnitudes`.
+    fn write<'g>(&self, s: &'g Step<'_>, weight: Float<'g>, magnitudes: Float<'g>) {
+        let codes = self.encode(magnitudes) + weight.to_bits().less(0).select(SIGN, 0);
+        s.put(&s.region(fp6_quantize::CODES), codes.cast(Elem::U8));
     }
 }
 
 fn quantize(s: &Step<'_>) {
     use fp6_quantize::*;
     let (weight, format) = (s.matrix(WEIGHT), Format::of(s.p.layout(CODES)));
+    let has_bad_weight = weight.is_finite().select(0, 1).max(&[1]).flat().greater(0);
+    if s.p.has(BLOCK_SCALES) {
+        let largest = in_blocks(weight.abs()).to_bits().max(&[2]).reshape(&s.matrix_shape(BLOCK_SCALES));
+        let carry = ScaleRule::of(s.p).carry(s.p.layout(CODES).dtype()).cast_signed();
+        let scales = (((largest + carry) >> FRACTION_BITS) - format.emax).at_least(0);
+        s.put(&s.region(BLOCK_SCALES), scales.cast(Elem::U8));
+        format.write(s, weight, scale_blocks(weight.abs(), scales * -1 + 2 * BIAS));
+        return s.report(has_bad_weight, 0, |_| {
+            (s.constant(FaultKind::NonFiniteWeight as i32), Wide::constant(s, 0))
+        });
+    }
     let scales = s.vector(GIVEN_SCALES).unwrap_or_else(|| {
         let largest = weight.abs().max(&[1]).flat();
         largest.greater(0.0).select((largest / format.largest).at_least(f32::MIN_POSITIVE), 1.0)
     });
     s.write(SCALES, scales);
-    let codes = format.encode(weight.abs() / scales.column()) + weight.to_bits().less(0).select(SIGN, 0);
-    s.put(&s.region(CODES), codes.cast(Elem::U8));
+    format.write(s, weight, weight.abs() / scales.column());
 
-    let has_bad_weight = weight.is_finite().select(0, 1).max(&[1]).flat().greater(0);
     let has_bad_scale = !(scales.is_finite() & scales.greater(0.0));
     let kinds = has_bad_weight.select(FaultKind::NonFiniteWeight as i32, FaultKind::Scale as i32);
     s.report(has_bad_weight | has_bad_scale, 0, |row| (kinds.gather(row), Wide::constant(s, 0)));
@@ -152,8 +227,31 @@ fn quantize(s: &Step<'_>) {
 
 fn product(s: &Step<'_>) {
     use fp6_gemm::*;
-    let x = s.load(&s.region(X), &s.matrix_shape(X));
-    let weight = Format::of(s.p.layout(WEIGHT)).decode(unpack(s, WEIGHT)).cast(x.elem());
-    let y = Float::product(x, weight, [false, true]) * s.floats(SCALES, &weight.shape()[..1]);
+    let (x, (codes, block_scales)) = (s.load(&s.region(X), &s.matrix_shape(X)), unpack(s, WEIGHT));
+    let weight = Format::of(s.p.layout(WEIGHT)).decode(codes);
+    let y = match block_scales {
+        Some(scales) => block_scaled_product(x, weight, scales),
+        None => {
+            Float::product(x, weight.cast(x.elem()), [false, true]) * s.floats(SCALES, &weight.shape()[..1])
+        }
+    };
     s.write(Y, s.vector(BIAS).map_or(y, |bias| y + bias));
+}
+
+/// Scaled weights span more than f32's normal numbers. So a row with a scale near the top is multiplied at a
+/// fraction of its size, and blocks near the bottom get a product of their own, at a multiple of theirs.
+fn block_scaled_product<'g>(x: Raw<'g>, weight: Float<'g>, scales: Int<'g>) -> Float<'g> {
+    /// In doublings. Every code is within so many of 1.
+    const MARGIN: i32 = 5;
+    // f16 has no room for the scales, and no result in it is small enough to show the lowest blocks.
+    let is_f16 = x.elem() == Elem::F16;
+    let x = if is_f16 { x.cast(Elem::F32) } else { x };
+    let product =
+        |exponents| Float::product(x, scale_blocks(weight, exponents).cast(x.elem()), [false, true]);
+
+    let (is_low, shifts) =
+        (scales.less(2 * MARGIN), scales.max(&[1]).greater(2 * BIAS - MARGIN).select(MARGIN, 0));
+    let y = product(is_low.select(0, scales - shifts))
+        * Float::from_bits((shifts + BIAS) << FRACTION_BITS).flat();
+    if is_f16 { y } else { y + product(is_low.select(scales + MARGIN, 0)) * 2f32.powi(-MARGIN) }
 }
