@@ -5,8 +5,9 @@
 //! ```
 //! use std::fs::{read_dir, read_to_string};
 //!
-//! // docs/ops.md runs with the `kernary` crate, whose docs include it.
-//! let listed = read_to_string("src/lib.rs")? + &read_to_string("../crates/kernary/src/lib.rs")?;
+//! // ops.md and candle.md run with the crates whose docs include them.
+//! let crates = [".", "../crates/kernary", "../crates/kernary-candle"];
+//! let listed: String = crates.map(|folder| read_to_string(format!("{folder}/src/lib.rs")).unwrap()).concat();
 //! let pages = read_dir("..")?.chain(read_dir("../docs")?).map(|entry| entry.unwrap().path());
 //! for page in pages.filter(|page| page.extension().is_some_and(|extension| extension == "md")) {
 //!     let is_listed = listed.contains(&format!("/{}\")]", page.file_name().unwrap().display()));
