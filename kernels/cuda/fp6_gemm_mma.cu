@@ -1,34 +1,11 @@
 // The FP6 product on tensor cores, transposed: decoded weights are the 16×16 operand and 8 tokens the narrow
 // one. A block owns TILES tiles of rows by OCTETS × 8 tokens, and its warps take turns along K. Weights and
-// activations go from memory straight to registers, DEPTH steps ahead: the packed form orders K so that a
-// lane's fragment of x is 16 neighbouring bytes. Limited by memory bandwidth at few tokens.
+// activations go from memory straight to registers, DEPTH steps ahead. Limited by memory bandwidth at few
+// tokens.
 //
 // A run is one block of scales, so with those its products are summed apart and then scaled in f32.
 
 constexpr int WARPS = THREADS / 32;
-constexpr bool IS_F16 = same_type<T, f16>;
-
-// f16 weights stay 2^12 or 2^14 too small until the epilogue. In bf16 that would underflow, so they are
-// corrected here.
-DEVICE u32 decode(u32 quad, int half) {
-    if (IS_F16) return widen_pair<10>(quad, half);
-    constexpr u32 CORRECTION = (254 - EXPONENT_BIAS) * 0x00800080u, MINUS_ZEROS = 0x80008000u;
-    u32 pair = widen_pair<7>(quad, half);
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(CORRECTION), "r"(MINUS_ZEROS));
-    return pair;
-}
-
-#define MMA(type)                                                    \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "        \
-        "{%0, %1, %2, %3};"                                          \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-
-DEVICE void multiply_add(f32 (&sums)[4], const u32 (&a)[4], const u32* b) {
-    if constexpr (IS_F16) MMA("f16");
-    else MMA("bf16");
-}
 
 // The four lanes of a row need the same scales, so each holds and decodes those of one tile.
 DEVICE void add_scaled(f32 (&sums)[OCTETS][4], const f32 (&terms)[OCTETS][4], Vec<u32, 2> scales, int t,
@@ -74,8 +51,8 @@ KERNEL(fp6_gemm, THREADS, BLOCKS) {
         stage.scales = load_lane_scales(tile_row(lane % TILES) + (i64)tile * TILE_WORDS, lane);
         UNROLL for (int octet = 0; octet < OCTETS; octet++)
             UNROLL for (int run = 0; run < RUNS; run++)
-                stage.x[octet][run] = load_activations(p, first_token + octet * 8 + lane / 4,
-                                                       tile * TILE_COLUMNS + run * 32 + lane % 4 * 8);
+                stage.x[octet][run] = load_run_activations(p, first_token + octet * 8 + lane / 4,
+                                                           tile * TILE_COLUMNS + run * 32, lane);
     };
     UNROLL for (int s = 0; s < DEPTH; s++) load(stages[s], warp + s * WARPS);
 
@@ -85,16 +62,9 @@ KERNEL(fp6_gemm, THREADS, BLOCKS) {
             if (tile >= k_tiles) break;
             UNROLL for (int run = 0; run < RUNS; run++)
                 UNROLL for (int t = 0; t < TILES; t++) {
-                    u32 quads[4];
-                    split_run(stages[s].weights[t].w + 3 * run, quads);
                     f32 unscaled[OCTETS][4] = {};
-                    UNROLL for (int i = 0; i < 4; i += 2) {
-                        u32 a[4] = {decode(quads[i], 0), decode(quads[i], 1), decode(quads[i + 1], 0),
-                                    decode(quads[i + 1], 1)};
-                        UNROLL for (int octet = 0; octet < OCTETS; octet++)
-                            multiply_add(BLOCK_SCALES ? unscaled[octet] : sums[t][octet], a,
-                                         stages[s].x[octet][run].w + i);
-                    }
+                    multiply_run(BLOCK_SCALES ? unscaled : sums[t], stages[s].weights[t].w + 3 * run,
+                                 [&](int octet) { return stages[s].x[octet][run]; });
                     if (BLOCK_SCALES) add_scaled(sums[t], unscaled, stages[s].scales, t, run);
                 }
             load(stages[s], tile + DEPTH * WARPS);

@@ -1,13 +1,13 @@
-// FP6 codes with MANTISSA_BITS of 2 or 3, and the packed forms "simt/1" and, with BLOCK_SCALES, "simt/1+mx".
+// FP6 codes with MANTISSA_BITS of 2 or 3, and their packed forms.
 //
 // A weight is padded with zeros to tiles of 16 rows by 128 columns, stored along K first. A tile is 12 words
 // for each of 32 lanes, in three planes of 16 bytes a lane, so that a wave's loads are dense. Lane 4g + t
-// holds rows g and g + 8, in four runs: run q is columns 32q + 8t to 32q + 8t + 7, in words 3q to 3q + 2.
+// holds rows g and g + 8, in four runs: run q is eight of columns 32q to 32q + 31, in words 3q to 3q + 2.
 //
-// A run is four quads of four codes. Quad i has columns 2i and 2i + 1: those of row g in bytes 1 and 3, those
-// of row g + 8 in bytes 0 and 2. In its byte a code has its sign in bit 7 and the rest in bits 4 to 0, which
-// for e3m2 is the high byte of an f16. Quads 0 to 2 are the three words, and quad 3 is spread over their bits
-// 6 and 5.
+// A run is four quads of four codes. A quad has two neighbouring columns, from quad_column() on: those of row g
+// in bytes 1 and 3, those of row g + 8 in bytes 0 and 2. In its byte a code has its sign in bit 7 and the rest
+// in bits 4 to 0, which for e3m2 is the high byte of an f16. Quads 0 to 2 are the three words, and quad 3 is
+// spread over their bits 6 and 5.
 //
 // A run lies in one block of 32. With block scales a tile ends in 16 more words: word 2g has the four scales
 // of row g, that of run 0 lowest, and word 2g + 1 those of row g + 8. After the last tile comes a word for
@@ -19,6 +19,12 @@ constexpr int CODE_WORDS = 384, TILE_WORDS = CODE_WORDS + (BLOCK_SCALES ? TILE_R
 constexpr int EXPONENT_BIAS = MANTISSA_BITS == 2 ? 3 : 1;
 constexpr f32 FP6_MAX = MANTISSA_BITS == 2 ? 28.0f : 7.5f;
 constexpr u32 CODE_BITS = 0x9f9f9f9fu;
+
+// Where the lanes fetch x, each takes eight neighbouring columns, which is one load. Matrix units that fetch it
+// themselves pair a lane's quads with every fourth pair of columns.
+DEVICE int quad_column(int lane, int quad) {
+    return COLUMN_ORDER ? 8 * quad + lane % 4 * 2 : lane % 4 * 8 + 2 * quad;
+}
 
 DEVICE u32 rotate_left(u32 x, int by) { return x << by | x >> (32 - by); }
 DEVICE u32 select_bits(u32 mask, u32 set, u32 clear) { return (set & mask) | (clear & ~mask); }

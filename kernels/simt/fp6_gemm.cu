@@ -19,7 +19,7 @@ KERNEL(fp6_gemm, THREADS, 1) {
             split_run(words.w + 3 * run, quads);
             UNROLL for (int token = 0; token < TOKENS; token++) {
                 Vec<T, 8> x =
-                    load_activations(p, first_token + token, tile * TILE_COLUMNS + run * 32 + lane % 4 * 8);
+                    load_run_activations(p, first_token + token, tile * TILE_COLUMNS + run * 32, lane);
                 UNROLL for (int half = 0; half < 2; half++) {
                     f32 sum = 0;
                     UNROLL for (int i = 0; i < 8; i++)

@@ -28,10 +28,10 @@ DEVICE i64 tiles_across(const Params& p) { return (p.k + TILE_COLUMNS - 1) / TIL
 template <class Visit> DEVICE void each_code(const Params& p, Visit visit) {
     i64 across = tiles_across(p);
     i64 top = blockIdx.x / across * TILE_ROWS + threadIdx.x % LANES / 4;
-    i64 left = blockIdx.x % across * TILE_COLUMNS + threadIdx.x / LANES * 32 + threadIdx.x % 4 * 8;
+    i64 left = blockIdx.x % across * TILE_COLUMNS + threadIdx.x / LANES * 32;
     UNROLL for (int quad = 0; quad < 4; quad++)
         UNROLL for (int byte = 0; byte < 4; byte++) {
-            i64 row = top + (byte % 2 ? 0 : 8), column = left + 2 * quad + byte / 2;
+            i64 row = top + (byte % 2 ? 0 : 8), column = left + quad_column(threadIdx.x % 4, quad) + byte / 2;
             if (row < p.n && column < p.k) visit(quad, 8 * byte, row, column);
         }
 }

@@ -35,6 +35,7 @@ impl Architecture {
             cluster_blocks: if capability >= HOPPER { 8 } else { 1 },
             parameter_bytes: if cuda_version >= Version(12, 1) { 32764 } else { 4096 },
             grid_threads: u64::MAX,
+            fp6_in_column_order: capability == HOPPER,
         };
         Self { capability, limits }
     }

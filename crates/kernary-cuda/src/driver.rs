@@ -34,7 +34,7 @@ used_functions! {
     cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamBeginCapture_v2 cuStreamEndCapture
     cuMemAlloc_v2 cuMemFree_v2 cuMemAllocAsync cuMemFreeAsync cuMemsetD8Async cuMemsetD32Async cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2
     cuMemHostAlloc cuMemHostGetDevicePointer_v2 cuMemFreeHost cuPointerGetAttributes
-    cuModuleLoadData cuModuleGetFunction cuFuncGetAttribute cuFuncSetAttribute cuLaunchKernelEx
+    cuModuleLoadData cuModuleGetFunction cuFuncGetAttribute cuFuncSetAttribute cuLaunchKernelEx cuTensorMapEncodeTiled
     cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy
     cuEventCreate cuEventRecord cuEventSynchronize cuEventDestroy_v2
 }

@@ -12,6 +12,7 @@ mod gemm;
 mod library;
 mod nvrtc;
 mod runtime;
+mod tensor_map;
 mod toolchain;
 
 use std::sync::Arc;
@@ -59,7 +60,8 @@ fn kernels(name: &str, architecture: Architecture, context: Option<Arc<Context>>
         arch: Arc::new(architecture.limits),
         driver: Arc::new(Modules::new(CudaToolchain { capability }, context.clone())),
     };
-    let mut kernels = vec![fp6_gemm::kernel(&gpu, capability), gemm::kernel(capability, context)];
+    let mut kernels = fp6_gemm::kernels(&gpu, capability, context.clone());
+    kernels.push(gemm::kernel(capability, context));
     kernels.extend(kernary_simt::kernels(&gpu));
     Target::new(name, kernels)
 }

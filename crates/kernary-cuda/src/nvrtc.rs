@@ -10,6 +10,7 @@ use kernary_core::{Error, Result, c_functions};
 use kernary_simt::device::{Getter, Object, Rtc, Texts, Version};
 use once_cell::sync::Lazy;
 
+use crate::architecture::HOPPER;
 use crate::library::Component;
 
 const COMPONENT: Component = Component {
@@ -102,6 +103,10 @@ impl Nvrtc {
     pub fn compile(&self, name: &str, text: &str, capability: u32) -> Result<Vec<u8>> {
         let api = &self.api;
         let (architecture, code): (_, Getter) = match self.output_for(capability)? {
+            // The suffix adds the instructions that only this chip has, such as wgmma.
+            Output::Cubin(_) if capability == HOPPER => {
+                ("-arch=sm_90a".into(), (api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN))
+            }
             Output::Cubin(known) => (format!("-arch=sm_{known}"), (api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)),
             Output::Ptx(known) => (format!("-arch=compute_{known}"), (api.nvrtcGetPTXSize, api.nvrtcGetPTX)),
         };

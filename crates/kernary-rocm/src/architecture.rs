@@ -47,6 +47,7 @@ impl Architecture {
             // HIP documents no limit. This is CUDA's older one, which ported programs rely on.
             parameter_bytes: 4096,
             grid_threads: u32::MAX.into(),
+            fp6_in_column_order: false,
         };
         Self { target_id: target_id.into(), matrix_cores: typical(name).map(|row| row.0), limits }
     }

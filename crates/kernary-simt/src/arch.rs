@@ -17,4 +17,6 @@ pub struct Arch {
     pub parameter_bytes: usize,
     /// The most threads in a launch, however they are divided into blocks.
     pub grid_threads: u64,
+    /// Whether FP6 is packed for matrix units that read the activations themselves; see `fp6.h`.
+    pub fp6_in_column_order: bool,
 }

@@ -36,6 +36,16 @@ impl Recipe {
         Self::default().then(source, launches, params)
     }
 
+    /// [`of`](Self::of), for parameters that take a call of the driver to make.
+    pub fn try_of<P: Pod>(
+        source: Source,
+        launches: &[Launch],
+        params: impl Fn(&Args<'_>) -> Result<P> + Send + Sync + 'static,
+    ) -> Self {
+        let pack: Pack = Box::new(move |args, launch| launch(bytemuck::bytes_of(&params(args)?)));
+        Self::default().push(source, launches, size_of::<P>(), pack)
+    }
+
     /// Adds a pass. `P` mirrors the source's `Params`, and a difference in size is a compile error.
     pub fn then<P: Pod>(
         self,
@@ -146,7 +156,7 @@ pub struct Args<'a> {
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, bytemuck::Zeroable)]
 pub(crate) struct RowsParam {
-    data: u64,
+    pub data: u64,
     stride: u64,
 }
 

@@ -15,7 +15,7 @@ const MOST_BATCHES: usize = 2;
 
 pub(super) fn narrow(gpu: &Gpu, cores: MatrixCores) -> KernelDef {
     gpu.kernel("fp6_gemm/matrix_narrow", &OP, SLOTS, move |arch, p| {
-        let product = Product::of(p)?;
+        let product = Product::of(arch, p)?;
         require_16_bits(product.dtype())?;
         // Beyond that it reads the weight again, which is worth it only to keep the chip busy.
         let (tokens, most) = (product.tokens(), MOST_BATCHES * BATCH_TOKENS);
@@ -46,7 +46,7 @@ fn narrow_recipe(arch: &Arch, cores: MatrixCores, product: Product) -> Recipe {
 
 pub(super) fn tiled(gpu: &Gpu, cores: MatrixCores) -> KernelDef {
     gpu.kernel("fp6_gemm/matrix", &OP, SLOTS, move |arch, p| {
-        let product = Product::of(p)?;
+        let product = Product::of(arch, p)?;
         require_16_bits(product.dtype())?;
         let tiles = Tiles::over(arch, product.tokens(), product.channels());
         let files = [MATRIX_CORE, UNALIGNED, TILE_PRODUCT, DECODE, source_file!("fp6_gemm_matrix.cu")];

@@ -8,55 +8,43 @@ use kernary_core::{DType, Layout, Refusal};
 
 use super::Matrix;
 use crate::recipe::RowsParam;
-use crate::{Gpu, Launch, Recipe, Source, SourceFile, source_file};
+use crate::{Arch, Gpu, Launch, Recipe, Source, SourceFile, source_file};
 
-const PACKING: &str = "simt/1";
-const BLOCK_SCALED_PACKING: &str = "simt/1+mx";
-pub(super) const TILE_ROWS: usize = 16;
-const TILE_COLUMNS: usize = 128;
-const TILE_BYTES: usize = TILE_ROWS * TILE_COLUMNS * 6 / 8;
+/// The output channels in a tile of a packed weight.
+pub const TILE_ROWS: usize = 16;
+/// The values along K in a tile.
+pub const TILE_COLUMNS: usize = 128;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![
         {
             use fp6_quantize::*;
-            gpu.kernel(
-                "fp6_quantize/row",
-                &OP,
-                &[WEIGHT, CODES, SCALES, GIVEN_SCALES, BLOCK_SCALES, SCALE_RULE],
-                |_, p| quantize(p),
-            )
+            let slots = &[WEIGHT, CODES, SCALES, GIVEN_SCALES, BLOCK_SCALES, SCALE_RULE];
+            gpu.kernel("fp6_quantize/row", &OP, slots, quantize)
         },
         {
             use fp6_pack::*;
-            gpu.kernel("fp6_pack/tiles", &OP, &[CODES, PACKED, BLOCK_SCALES], |_, p| {
-                let (layout, block_scaled) = (p.layout(CODES), p.has(BLOCK_SCALES));
-                let ranges = if block_scaled { row_tiles(layout) } else { 0 };
+            gpu.kernel("fp6_pack/tiles", &OP, &[CODES, PACKED, BLOCK_SCALES], |arch, p| {
+                let (layout, packing) = (p.layout(CODES), Packing::new(arch, p.has(BLOCK_SCALES)));
+                let ranges = if packing.has_block_scales { row_tiles(layout) } else { 0 };
                 let entries = [("pack", tiles(layout)), ("find_ranges", ranges)];
-                let recipe = repack(p, &entries, block_scaled, [CODES, BLOCK_SCALES, PACKED])?;
-                Ok(recipe.packs_into(packed_layout(layout, block_scaled)?))
+                let recipe = repack(packing, p, &entries, [CODES, BLOCK_SCALES, PACKED])?;
+                Ok(recipe.packs_into(packing.layout(layout)?))
             })
         },
         {
             use fp6_unpack::*;
-            gpu.kernel("fp6_unpack/tiles", &OP, &[PACKED, CODES, BLOCK_SCALES], |_, p| {
+            gpu.kernel("fp6_unpack/tiles", &OP, &[PACKED, CODES, BLOCK_SCALES], |arch, p| {
                 let packed = p.layout(PACKED);
                 repack(
+                    Packing::of(arch, packed),
                     p,
                     &[("unpack", tiles(packed))],
-                    has_block_scales(packed),
                     [CODES, BLOCK_SCALES, PACKED],
                 )
             })
         },
     ]
-}
-
-/// `fp6.h` for codes of `format`, and then `files`.
-pub(super) fn source(format: DType, block_scaled: bool, files: &[SourceFile]) -> Source {
-    Source::new(&[&[source_file!("fp6.h")], files].concat())
-        .number("MANTISSA_BITS", if format == DType::E3m2 { 2 } else { 3 })
-        .flag("BLOCK_SCALES", block_scaled)
 }
 
 fn row_tiles(weight: Layout) -> usize {
@@ -67,34 +55,72 @@ fn tiles(weight: Layout) -> usize {
     row_tiles(weight) * weight.shape()[1].div_ceil(TILE_COLUMNS)
 }
 
-fn packed_layout(weight: Layout, block_scaled: bool) -> Result<Layout, Refusal> {
-    let (name, scale_bytes, range_bytes) = match block_scaled {
-        true => (BLOCK_SCALED_PACKING, TILE_ROWS * TILE_COLUMNS / BLOCK, TILE_ROWS * size_of::<u32>()),
-        false => (PACKING, 0, 0),
-    };
-    let bytes = (tiles(weight).saturating_mul(TILE_BYTES + scale_bytes))
-        .saturating_add(row_tiles(weight).saturating_mul(range_bytes));
-    Layout::packed(weight.dtype(), weight.shape(), name, bytes)
-        .map_err(|error| Refusal::new(format!("cannot pad the weight to whole tiles: {error}")))
+/// One of the packed forms of `fp6.h`.
+#[derive(Clone, Copy)]
+pub(super) struct Packing {
+    is_in_column_order: bool,
+    pub has_block_scales: bool,
 }
 
-/// Refuses a tensor in `slot` that is not in this backend's packed form.
-pub(super) fn require_packed(p: &Problem, slot: Slot) -> Result<(), Refusal> {
-    for found in p.operands(slot) {
-        let needed = packed_layout(found.layout, has_block_scales(found.layout))?;
-        if found.layout != needed {
-            let (name, bytes, found) =
-                (needed.packing().unwrap_or_default(), needed.span_bytes(), found.layout);
-            return Err(Refusal::new(format!("needs {slot} packed as {name} in {bytes} bytes, got {found}")));
+impl Packing {
+    fn new(arch: &Arch, has_block_scales: bool) -> Self {
+        Self { is_in_column_order: arch.fp6_in_column_order, has_block_scales }
+    }
+
+    /// The one that `arch` needs `packed` to have.
+    pub fn of(arch: &Arch, packed: Layout) -> Self {
+        Self::new(arch, has_block_scales(packed))
+    }
+
+    /// Refuses a tensor in `slot` that is not in this form.
+    pub fn require(self, p: &Problem, slot: Slot) -> Result<(), Refusal> {
+        for found in p.operands(slot) {
+            let needed = self.layout(found.layout)?;
+            if found.layout != needed {
+                let (name, bytes, found) = (self.name(), needed.span_bytes(), found.layout);
+                return Err(Refusal::new(format!(
+                    "needs {slot} packed as {name} in {bytes} bytes, got {found}"
+                )));
+            }
+            if found.alignment < MAX_ALIGNMENT {
+                return Err(Refusal::new(format!("needs {slot} aligned to {MAX_ALIGNMENT} bytes")));
+            }
         }
-        if found.alignment < MAX_ALIGNMENT {
-            return Err(Refusal::new(format!("needs {slot} aligned to {MAX_ALIGNMENT} bytes")));
+        Ok(())
+    }
+
+    fn name(self) -> &'static str {
+        match (self.is_in_column_order, self.has_block_scales) {
+            (false, false) => "simt/1",
+            (false, true) => "simt/1+mx",
+            (true, false) => "simt-columns/1",
+            (true, true) => "simt-columns/1+mx",
         }
     }
-    Ok(())
+
+    pub fn tile_bytes(self) -> usize {
+        let values = TILE_ROWS * TILE_COLUMNS;
+        values * 6 / 8 + if self.has_block_scales { values / BLOCK } else { 0 }
+    }
+
+    fn layout(self, weight: Layout) -> Result<Layout, Refusal> {
+        let range_bytes = if self.has_block_scales { TILE_ROWS * size_of::<u32>() } else { 0 };
+        let bytes = (tiles(weight).saturating_mul(self.tile_bytes()))
+            .saturating_add(row_tiles(weight).saturating_mul(range_bytes));
+        Layout::packed(weight.dtype(), weight.shape(), self.name(), bytes)
+            .map_err(|error| Refusal::new(format!("cannot pad the weight to whole tiles: {error}")))
+    }
+
+    /// `fp6.h` for codes of `format`, and then `files`.
+    pub fn source(self, format: DType, files: &[SourceFile]) -> Source {
+        Source::new(&[&[source_file!("fp6.h")], files].concat())
+            .number("MANTISSA_BITS", if format == DType::E3m2 { 2 } else { 3 })
+            .flag("BLOCK_SCALES", self.has_block_scales)
+            .flag("COLUMN_ORDER", self.is_in_column_order)
+    }
 }
 
-fn quantize(p: &Problem) -> Result<Recipe, Refusal> {
+fn quantize(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
     use fp6_quantize::*;
     const THREADS: usize = 256;
 
@@ -115,7 +141,7 @@ fn quantize(p: &Problem) -> Result<Recipe, Refusal> {
     let (weight, codes, given) = (Matrix::of(p, WEIGHT)?, Matrix::of(p, CODES)?, p.has(GIVEN_SCALES));
     let (block_scales, carry) = (Matrix::optional(p, BLOCK_SCALES)?, ScaleRule::of(p).carry(codes.dtype));
     let files = [source_file!("fault.h"), source_file!("fp6_quantize.cu")];
-    let source = source(codes.dtype, block_scales.is_some(), &files)
+    let source = (Packing::new(arch, block_scales.is_some()).source(codes.dtype, &files))
         .dtype("T", weight.dtype)
         .number("THREADS", THREADS);
     Ok(Recipe::of(source, &[Launch::new("quantize", weight.rows.count, THREADS)], move |args| Params {
@@ -132,9 +158,9 @@ fn quantize(p: &Problem) -> Result<Recipe, Refusal> {
 
 /// Launches each of `entries` with its number of blocks.
 fn repack(
+    packing: Packing,
     p: &Problem,
     entries: &[(&'static str, usize)],
-    block_scaled: bool,
     [codes, block_scales, packed]: [Slot; 3],
 ) -> Result<Recipe, Refusal> {
     #[repr(C)]
@@ -148,9 +174,9 @@ fn repack(
         k: u64,
     }
 
-    require_packed(p, packed)?;
+    packing.require(p, packed)?;
     let (codes, block_scales) = (Matrix::of(p, codes)?, Matrix::optional(p, block_scales)?);
-    let source = source(codes.dtype, block_scaled, &[source_file!("fault.h"), source_file!("fp6_pack.cu")]);
+    let source = packing.source(codes.dtype, &[source_file!("fault.h"), source_file!("fp6_pack.cu")]);
     let launches: Vec<_> = entries.iter().map(|&(entry, blocks)| Launch::new(entry, blocks, 128)).collect();
     Ok(Recipe::of(source, &launches, move |args| Params {
         codes: args.rows(codes),

@@ -3,12 +3,13 @@
 use bytemuck::{Pod, Zeroable};
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::fp6_gemm::*;
-use kernary_core::ops::fp6_pack;
 use kernary_core::{DType, Refusal};
 
-use super::{Matrix, fp6};
+use super::Matrix;
+use super::fp6::Packing;
+pub use super::fp6::{TILE_COLUMNS, TILE_ROWS};
 use crate::recipe::RowsParam;
-use crate::{Gpu, Launch, Recipe, Source, SourceFile, source_file};
+use crate::{Arch, Args, Gpu, Launch, Recipe, Source, SourceFile, source_file};
 
 /// The slots that `fp6_gemm.h` implements.
 pub const SLOTS: &[Slot] = &[X, WEIGHT, SCALES, Y, BIAS];
@@ -16,8 +17,8 @@ pub const SLOTS: &[Slot] = &[X, WEIGHT, SCALES, Y, BIAS];
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     const THREADS: usize = 256;
     const TOKENS: usize = 4;
-    vec![gpu.kernel("fp6_gemm/plain", &OP, SLOTS, |_, p| {
-        let product = Product::of(p)?;
+    vec![gpu.kernel("fp6_gemm/plain", &OP, SLOTS, |arch, p| {
+        let product = Product::of(arch, p)?;
         let source = product
             .source(&[source_file!("fp6_gemm.cu")])
             .number("THREADS", THREADS)
@@ -27,9 +28,10 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     })]
 }
 
+/// The `Params` of `fp6_gemm.h`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Params {
+pub struct Params {
     x: RowsParam,
     y: RowsParam,
     weight: u64,
@@ -40,6 +42,13 @@ struct Params {
     k: u64,
 }
 
+impl Params {
+    /// The addresses of `x` and of the weight.
+    pub fn operands(&self) -> [u64; 2] {
+        [self.x.data, self.weight]
+    }
+}
+
 /// An FP6 product whose operands are as `fp6_gemm.h` needs them.
 #[derive(Clone, Copy)]
 pub struct Product {
@@ -47,17 +56,18 @@ pub struct Product {
     y: Matrix,
     format: DType,
     bias: DType,
-    has_block_scales: bool,
+    packing: Packing,
 }
 
 impl Product {
     /// Reads the problem.
-    pub fn of(p: &Problem) -> Result<Self, Refusal> {
-        fp6::require_packed(p, WEIGHT)?;
+    pub fn of(arch: &Arch, p: &Problem) -> Result<Self, Refusal> {
+        let packing = Packing::of(arch, p.layout(WEIGHT));
+        packing.require(p, WEIGHT)?;
         p.require_contiguous(&[SCALES, BIAS])?;
         let (x, y) = (Matrix::of(p, X)?, Matrix::of(p, Y)?);
         let (weight, bias) = (p.layout(WEIGHT), p.dtype(BIAS).unwrap_or(x.dtype));
-        Ok(Self { x, y, format: weight.dtype(), bias, has_block_scales: fp6_pack::has_block_scales(weight) })
+        Ok(Self { x, y, format: weight.dtype(), bias, packing })
     }
 
     /// The dtype of the activations.
@@ -67,7 +77,23 @@ impl Product {
 
     /// Whether the weight holds block scales, which sources see as `BLOCK_SCALES`.
     pub fn has_block_scales(&self) -> bool {
-        self.has_block_scales
+        self.packing.has_block_scales
+    }
+
+    /// The size of a tile of the packed weight.
+    pub fn tile_bytes(&self) -> usize {
+        self.packing.tile_bytes()
+    }
+
+    /// The elements from one row of `x` to the next, if every row is aligned to eight.
+    pub fn aligned_x_stride(&self) -> Option<usize> {
+        let stride = if self.tokens() == 1 { self.k().next_multiple_of(8) } else { self.x.rows.stride };
+        self.x.is_aligned(8).then_some(stride)
+    }
+
+    /// Whether the rows of `y` are whole, aligned vectors of eight.
+    pub fn is_y_aligned(&self) -> bool {
+        self.y.is_aligned(8) && self.channels().is_multiple_of(8)
     }
 
     /// The rows of `x`.
@@ -87,12 +113,12 @@ impl Product {
 
     /// The tiles of 16 output channels.
     pub fn row_tiles(&self) -> usize {
-        self.channels().div_ceil(fp6::TILE_ROWS)
+        self.channels().div_ceil(TILE_ROWS)
     }
 
     /// The shared headers and then `files`.
     pub fn source(&self, files: &[SourceFile]) -> Source {
-        fp6::source(self.format, self.has_block_scales, &[&[source_file!("fp6_gemm.h")], files].concat())
+        (self.packing.source(self.format, &[&[source_file!("fp6_gemm.h")], files].concat()))
             .dtype("T", self.x.dtype)
             .dtype("BIAS_T", self.bias)
             .flag("X_ALIGNED", self.x.is_aligned(8) && self.k().is_multiple_of(8))
@@ -100,7 +126,12 @@ impl Product {
 
     /// The recipe for one launch of `source`.
     pub fn recipe(self, source: Source, launch: Launch) -> Recipe {
-        Recipe::of(source, &[launch], move |args| Params {
+        Recipe::of(source, &[launch], move |args| self.params(args))
+    }
+
+    /// The parameters of a launch.
+    pub fn params(&self, args: &Args<'_>) -> Params {
+        Params {
             x: args.rows(self.x),
             y: args.rows(self.y),
             weight: args.address(WEIGHT),
@@ -109,6 +140,6 @@ impl Product {
             m: self.tokens() as u64,
             n: self.channels() as u64,
             k: self.k() as u64,
-        })
+        }
     }
 }

@@ -1,30 +1,21 @@
-//! The FP6 product on tensor cores.
+//! The host side of `fp6_gemm_mma.cu`.
 
+use kernary_core::Refusal;
 use kernary_core::backend::KernelDef;
 use kernary_core::ops::fp6_gemm::OP;
-use kernary_core::{DType, Refusal};
 use kernary_simt::fp6_gemm::{Product, SLOTS};
 use kernary_simt::{Arch, Gpu, Launch, Recipe, source_file};
 
 use crate::architecture::AMPERE;
 
 const WARPS: usize = 8;
-/// Columns are 32-bit numbers in the kernel, with room to step past the end.
-const MAX_K: usize = 1 << 30;
 
-pub(crate) fn kernel(gpu: &Gpu, capability: u32) -> KernelDef {
+pub(super) fn kernel(gpu: &Gpu, capability: u32) -> KernelDef {
     gpu.kernel("fp6_gemm/mma", &OP, SLOTS, move |arch, p| {
-        let product = Product::of(p)?;
         if capability < AMPERE {
             return Err(Refusal::new(format!("needs sm_{AMPERE} or later")));
         }
-        if product.dtype() == DType::F32 {
-            return Err(Refusal::new("needs f16 or bf16 activations"));
-        }
-        if product.k() > MAX_K {
-            return Err(Refusal::new(format!("takes K up to {MAX_K}, got {}", product.k())));
-        }
-        Ok(recipe(arch, product))
+        Ok(recipe(arch, super::product(arch, p)?))
     })
 }
 
@@ -40,7 +31,7 @@ fn recipe(arch: &Arch, product: Product) -> Recipe {
     // With more blocks than multiprocessors, two shallow blocks on each beat one deep one. On an H200, m16n28672k8192
     // takes 50 µs against 58; m16n8192k28672, which has 128 blocks, 54 against 47.
     let is_crowded = blocks > arch.multiprocessors && octets < 4;
-    let source = (product.source(&[source_file!("fp6_gemm_mma.cu")]))
+    let source = (product.source(&[source_file!("fp6_mma.h"), source_file!("fp6_gemm_mma.cu")]))
         .number("THREADS", 32 * WARPS)
         .number("BLOCKS", if is_crowded { 2 } else { 1 })
         .number("TILES", tiles)

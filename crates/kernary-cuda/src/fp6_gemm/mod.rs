@@ -1,0 +1,33 @@
+//! The FP6 product on tensor cores.
+
+mod mma;
+mod tiling;
+mod wgmma;
+
+use std::sync::Arc;
+
+use kernary_core::backend::{KernelDef, Problem};
+use kernary_core::{DType, Refusal};
+use kernary_simt::fp6_gemm::Product;
+use kernary_simt::{Arch, Gpu};
+
+use crate::runtime::Context;
+
+/// Columns are 32-bit numbers in the kernels, with room to step past the end.
+const MAX_LEN: usize = 1 << 30;
+
+pub(crate) fn kernels(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>) -> Vec<KernelDef> {
+    vec![wgmma::kernel(gpu, capability, context), mma::kernel(gpu, capability)]
+}
+
+/// The problem, if tensor cores can take it.
+fn product(arch: &Arch, p: &Problem) -> Result<Product, Refusal> {
+    let product = Product::of(arch, p)?;
+    if product.dtype() == DType::F32 {
+        return Err(Refusal::new("needs f16 or bf16 activations"));
+    }
+    if product.k() > MAX_LEN {
+        return Err(Refusal::new(format!("takes K up to {MAX_LEN}, got {}", product.k())));
+    }
+    Ok(product)
+}
