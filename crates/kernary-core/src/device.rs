@@ -30,7 +30,9 @@ impl Device {
         Self(Arc::new(Shared { idle_scratch: Mutex::default(), accelerator: Box::new(accelerator) }))
     }
 
-    pub(crate) fn accelerator(&self) -> &dyn Accelerator {
+    /// The backend, for kernary's own crates.
+    #[doc(hidden)]
+    pub fn accelerator(&self) -> &dyn Accelerator {
         &*self.0.accelerator
     }
 

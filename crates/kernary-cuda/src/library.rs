@@ -68,6 +68,18 @@ impl Component {
     }
 }
 
+/// NCCL, whose file name does not tell which CUDA it was built for, or what was wrong and what to install.
+pub(crate) fn nccl(driver_major: i32) -> Result<Library, String> {
+    // SAFETY: this is NVIDIA's library, whose initializers have no preconditions.
+    unsafe { INSTALLATIONS.load(&["libnccl.so.2"], None, Ok) }.map_err(|found| {
+        format!(
+            "{found}. Run `pip install nvidia-nccl-cu{}`, which is for Linux; if it is in an unusual folder, name \
+             that in KERNARY_LIBRARY_PATH",
+            driver_major.min(MAJORS[0])
+        )
+    })
+}
+
 #[cfg(all(test, unix))]
 mod tests {
     use super::*;

@@ -7,6 +7,7 @@ use std::ptr;
 use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdevice_attribute, CUevent, CUresult};
+use kernary_core::backend::Library;
 use kernary_core::{Error, Result};
 use kernary_simt::device::{self, Handle, Object, Runtime, Version};
 
@@ -90,6 +91,10 @@ unsafe impl Runtime for Cuda {
             }
             Ok(Entered { pushed })
         }
+    }
+
+    fn collective_library(&self) -> Result<Library> {
+        crate::library::nccl(self.driver_version.0).map_err(|reason| Error::unavailable("NCCL", reason))
     }
 
     unsafe fn create_stream(&self) -> Result<Object> {

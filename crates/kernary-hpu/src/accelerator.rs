@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use kernary_core::backend::{Accelerator, Allocation, DeviceInfo, DeviceKind, Mem};
+use kernary_core::backend::{Accelerator, Allocation, DeviceInfo, DeviceKind, Library, Mem};
 use kernary_core::{Error, Fault, Result, Target};
 
 use crate::card::Card;
@@ -95,5 +95,14 @@ unsafe impl Accelerator for Gaudi {
 
     fn take_fault(&self) -> Option<Fault> {
         self.queue.take_fault()
+    }
+
+    fn with_queue(&self, work: &mut dyn FnMut(u64) -> Result<()>) -> Result<()> {
+        work(self.queue.stream.handle() as u64)
+    }
+
+    /// Synapse exports HCCL's functions.
+    fn collective_library(&self) -> Result<Library> {
+        Ok(self.queue.stream.card.synapse.library.clone())
     }
 }

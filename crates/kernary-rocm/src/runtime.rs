@@ -4,10 +4,12 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::null_mut;
 
+use kernary_core::backend::Library;
 use kernary_core::{Error, Result};
 use kernary_simt::device::{self, Object, Runtime, Version};
 
 use crate::hip::{self, Address, Hip, call};
+use crate::library::load_beside;
 
 /// Before this release, destroying a graph does not let a replay finish, and memory pools are off by default.
 const GRAPHS_AND_POOLS: Version = Version(6, 2);
@@ -88,6 +90,12 @@ unsafe impl Runtime for Rocm {
             }
             Ok(Entered { hip: self.hip, previous })
         }
+    }
+
+    fn collective_library(&self) -> Result<Library> {
+        load_beside(&self.hip.library, "rccl", &[1], Ok).map_err(|reason| {
+            Error::unavailable("RCCL", format!("{reason}. Install it from ROCm {}", self.hip.version))
+        })
     }
 
     unsafe fn create_stream(&self) -> Result<Object> {

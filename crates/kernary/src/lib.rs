@@ -15,11 +15,12 @@
 //! - [`ops`] has a builder for each call, and an example of each.
 //! - [`optim`] has optimizers that own their state, and [`Fp6Weight`] is a weight in six bits.
 //! - [`checkpoint`] quantizes a model's files to FP6, and loads them.
+//! - [`collective`] moves and reduces tensors between devices.
 //! - [`Device::query`] and [`target`] say which kernel would run a call, or why none would.
 //!
 //! # Features
 //!
-//! All are on by default, and none needs a vendor's toolkit to build.
+//! All but `mpi` are on by default, and none of those needs a vendor's toolkit to build.
 //!
 //! | Feature | Adds |
 //! | --- | --- |
@@ -28,6 +29,7 @@
 //! | `rocm` | The backend for AMD GPUs. HIP is found at run time. |
 //! | `hpu` | The backend for Intel Gaudi. Synapse is found at run time. |
 //! | `wgpu` | The backend for any Vulkan, Metal or DX12 adapter. It takes the longest to build. |
+//! | `mpi` | Collectives between CPUs, and set-up by `mpirun`. It needs MPI and libclang to build. |
 //! | `pin-cudarc` | A choice of CUDA version for `cudarc`. Turn it off if another of your dependencies makes one. |
 
 mod backends;
@@ -39,6 +41,8 @@ mod tensor_file;
 
 pub use devices::{Probe, best, open, probe, target, target_names};
 pub use fp6_weight::{Fp6Scheme, Fp6Weight};
+#[doc(inline)]
+pub use kernary_collective as collective;
 pub use kernary_core::{
     Call, DType, Device, Element, Error, Fault, FaultKind, Graph, Input, Layout, Output, Plan, Refusal,
     Result, Rows, Support, Target, Tensor, View, ViewMut, backend, bf16, f16,

@@ -18,7 +18,7 @@ pub use library::{Installations, Library};
 
 pub use crate::problem::{Operand, Problem};
 pub use crate::slot::{Access, Domain, OpDef, Slot, SlotKind};
-use crate::{Fault, Result, Target};
+use crate::{Error, Fault, Result, Target};
 
 /// A device: memory, one in-order queue and a list of kernels.
 ///
@@ -70,6 +70,18 @@ pub unsafe trait Accelerator: Send + Sync + 'static {
         work()?;
         self.synchronize()?;
         Ok(start.elapsed())
+    }
+
+    /// Calls `work` with the device current and the vendor's handle of its queue, for a library that queues work.
+    fn with_queue(&self, work: &mut dyn FnMut(u64) -> Result<()>) -> Result<()> {
+        let _ = work;
+        Err(Error::unavailable(format!("the queue of {}", self.info().name), "its backend does not lend it"))
+    }
+
+    /// The vendor's library of collectives between devices, or what to install.
+    fn collective_library(&self) -> Result<Library> {
+        let what = format!("a library of collectives for {}", self.info().name);
+        Err(Error::unavailable(what, "its backend has none"))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use kernary_core::backend::{Accelerator, Allocation, DeviceInfo, Mem, Recording, Stream};
+use kernary_core::backend::{Accelerator, Allocation, DeviceInfo, Library, Mem, Recording, Stream};
 use kernary_core::{Error, Fault, Result, Target};
 
 use super::graph::{self, Graph};
@@ -72,5 +72,14 @@ unsafe impl<R: Runtime> Accelerator for GpuAccelerator<R> {
 
     fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
         graph::time(&self.context, work)
+    }
+
+    fn with_queue(&self, work: &mut dyn FnMut(u64) -> Result<()>) -> Result<()> {
+        let _entered = self.context.enter()?;
+        work(self.context.queue() as u64)
+    }
+
+    fn collective_library(&self) -> Result<Library> {
+        self.context.runtime().collective_library()
     }
 }

@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::fmt;
 
 use kernary_core::Result;
+use kernary_core::backend::Library;
 
 /// One of a vendor's opaque objects: a stream, an event, a graph or a module.
 pub type Object = *mut c_void;
@@ -41,6 +42,9 @@ pub unsafe trait Runtime: Send + Sync + 'static {
 
     /// Makes the device current.
     fn enter(&self) -> Result<Self::Entered>;
+
+    /// The library of collectives that goes with this runtime, or what to install.
+    fn collective_library(&self) -> Result<Library>;
 
     /// A stream that does not wait for the default one.
     unsafe fn create_stream(&self) -> Result<Object>;
