@@ -26,12 +26,12 @@ KERNEL(lamb_moments, THREADS, BLOCKS) {
     if (threadIdx.x == 0) write(p.partials + 2ll * blockIdx.x, squares);
 }
 
-// One block for each tensor.
+// One block for each tensor. On shards it ends the first call with the sums, and starts the second from them.
 KERNEL(lamb_ratios, THREADS, 1) {
     await_earlier_kernels();
     if (p.step->skip) return;
     const Entry& tensor = p.table[blockIdx.x];
-    const int chunks = (tensor.count + CHUNK - 1) / CHUNK;
+    const int chunks = p.whole_squares ? 0 : (tensor.count + CHUNK - 1) / CHUNK;
     LongSum params, updates;
     UNROLL_BY(16) for (int chunk = threadIdx.x; chunk < chunks; chunk += THREADS) {
         auto squares = Vec<f32, 2>::load(p.partials + 2ll * (tensor.first_chunk + chunk));
@@ -40,6 +40,12 @@ KERNEL(lamb_ratios, THREADS, 1) {
     }
     f32 squares[2] = {params.total, updates.total};
     Reducer<THREADS>().sum(squares);
+    UNROLL for (int i = 0; i < 2; i++) {
+        const i64 at = 2ll * (p.first_tensor + blockIdx.x) + i;
+        if (p.whole_squares) squares[i] = p.whole_squares[at];
+        if (p.shard_squares && threadIdx.x == 0) p.shard_squares[at] = squares[i];
+    }
+    if (p.shard_squares) return;
     f32 ratio = sqrtf(squares[0]) / sqrtf(squares[1]);
     ratio = ratio < p.min_trust ? p.min_trust : ratio > p.max_trust ? p.max_trust : ratio;
     if (threadIdx.x == 0) p.ratios[blockIdx.x] = !p.adapts || squares[0] == 0 || squares[1] == 0 ? 1 : ratio;

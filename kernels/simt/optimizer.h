@@ -23,6 +23,9 @@ enum : u32 { CORRECT_MOMENTS, CORRECT_STEP_SIZE };
 struct Params {
     Step* step;
     f32 *partials, *ratios;
+    // On shards, LAMB is two calls. The first writes each tensor's sums of squares, and the second reads them.
+    f32* shard_squares;
+    const f32* whole_squares;
     i64* steps_taken;
     const f32 *grad_norm, *lr_factor, *loss_scale_factor;
     double log_beta1, log_beta2;
@@ -59,7 +62,7 @@ KERNEL(begin_step, WAVE, 1) {
     if (p.bias_correction == CORRECT_MOMENTS) step.m_factor = 1 / c1, step.v_factor = 1 / c2;
     if (p.bias_correction == CORRECT_STEP_SIZE) step.lr *= sqrt(c2) / c1;
     step.noise_key = extend_key(extend_key(extend_key(0, p.seed), p.seed >> 32), t);
-    if (!step.skip) *p.steps_taken = t;
+    if (!step.skip && !p.shard_squares) *p.steps_taken = t;
     *p.step = step;
 }
 

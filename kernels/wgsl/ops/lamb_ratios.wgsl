@@ -1,4 +1,5 @@
-// A workgroup finds one tensor's trust ratio. Here a segment is the tensor's run of chunks.
+// A workgroup finds one tensor's trust ratio. Here a segment is the tensor's run of chunks. On shards,
+// the first call ends here with the sums.
 
 fn run(workgroup: u32) {
     let chunks = enter_chunk(workgroup);
@@ -8,6 +9,11 @@ fn run(workgroup: u32) {
     }
     sums = team_sums(sums);
     if thread > 0u || is_skipped() { return; }
+    if HAS_SHARD_SQUARES {
+        set_shard_squares(chunks.tensor, 0u, sums.x);
+        set_shard_squares(chunks.tensor, 1u, sums.y);
+        return;
+    }
     var ratio = 1.0;
     if ADAPTS && sums.x != 0.0 && sums.y != 0.0 {
         ratio = sqrt(sums.x) / sqrt(sums.y);

@@ -36,7 +36,7 @@ fn run(workgroup: u32) {
     set_coefficients(0u, V_FACTOR, select(1.0, 1.0 / c2, CORRECTS_MOMENTS));
     set_bits_coefficients(0u, IS_SKIPPED, u32(skips));
     set_bits_coefficients(0u, NOISE_KEY, extend_key(extend_key(extend_key(0u, p.seed.x), p.seed.y), t.x));
-    if !skips {
+    if COUNTS && !skips {
         set_bits_steps(0u, 0u, t.x);
         set_bits_steps(0u, 1u, t.y);
     }

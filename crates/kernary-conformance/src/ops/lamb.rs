@@ -1,12 +1,12 @@
-use kernary_core::DType::{self, F16, F32};
+use kernary_core::DType::{self, Bf16, F16, F32};
 use kernary_core::ops::lamb::*;
 use rayon::prelude::*;
 
 use super::OpSuite;
 use super::optimizer::{self, Step, quotient, with_copies};
 use super::shapes::{for_floats, pick, single, tensor_lists};
-use crate::Tier::Quick;
-use crate::approx::{Approx, exact, repeated_sum};
+use crate::Tier::{Full, Quick};
+use crate::approx::{exact, repeated_sum};
 use crate::case::Case;
 use crate::oracle::{Args, Expected};
 use crate::spec::{Fill, tensor};
@@ -27,26 +27,46 @@ fn oracle(args: &Args<'_>) -> Expected {
     let (eps_inside, adapts) =
         (args.flag(EPS_INSIDE_SQRT), decay.value != 0.0 || !args.flag(ADAPT_ONLY_WITH_DECAY));
 
-    let (mut expected, mut ratios) = (Expected::default(), Vec::new());
+    let whole_squares = args.has(WHOLE_SQUARES).then(|| args.exact_values(WHOLE_SQUARES));
+    let (is_first, is_second) = (args.has(SHARD_SQUARES), whole_squares.is_some());
+
+    let (mut expected, mut ratios, mut shard_squares) = (Expected::default(), Vec::new(), Vec::new());
     for index in 0..args.list(PARAMS).len() {
         let [p, grad, m, v] = [PARAMS, GRADS, M, V].map(|slot| args.list(slot)[index].values());
         let stored = step.storing(args, index);
         let advance = (0..p.len()).into_par_iter().with_min_len(1024).map(|at| {
-            let (m, v) = step.moments(grad[at], m[at], v[at]);
-            let (m, v) = (stored(m, at, 1), stored(v, at, 2));
+            let (m, v) = if is_second {
+                (exact(m[at]), exact(v[at]))
+            } else {
+                let (m, v) = step.moments(grad[at], m[at], v[at]);
+                (stored(m, at, 1), stored(v, at, 2))
+            };
             let denominator = if eps_inside { (v / c2 + eps).sqrt() } else { (v / c2).sqrt() + eps };
             ((m, v), quotient(m / c1, denominator) + decay * p[at])
         });
         let ((m, v), u): ((Vec<_>, Vec<_>), Vec<_>) = advance.unzip();
         let p: Vec<_> = p.into_iter().map(exact).collect();
-        let norm = |x: &[Approx]| repeated_sum(x.iter().map(|&x| x * x), args.repeats(PARAMS, index)).sqrt();
-        let ratio = match (norm(&p), norm(&u)) {
+        let squares = match &whole_squares {
+            Some(sums) => [sums[2 * index], sums[2 * index + 1]],
+            None => {
+                expected = expected.near(M, m).near(V, v);
+                [&p, &u].map(|x| repeated_sum(x.iter().map(|&x| x * x), args.repeats(PARAMS, index)))
+            }
+        };
+        if is_first {
+            shard_squares.extend(squares);
+            continue;
+        }
+        let ratio = match (squares[0].sqrt(), squares[1].sqrt()) {
             (p, u) if !adapts || p.value == 0.0 || u.value == 0.0 => one,
             (p, u) => (p / u).clamp(args.scalar(MIN_TRUST).value, args.scalar(MAX_TRUST).value),
         };
         let p: Vec<_> = (0..p.len()).map(|at| stored(p[at] - lr * ratio * u[at], at, 0)).collect();
-        expected = expected.near(COPIES, p.clone()).near(PARAMS, p).near(M, m).near(V, v);
+        expected = expected.near(COPIES, p.clone()).near(PARAMS, p);
         ratios.push(ratio);
+    }
+    if is_first {
+        return expected.near(SHARD_SQUARES, shard_squares);
     }
     expected.near(TRUST_RATIOS, ratios).near(STEP, vec![exact(step.t)])
 }
@@ -93,6 +113,36 @@ fn with_options(case: Case, turn: usize) -> Case {
     }
 }
 
+/// Each of the two calls of a step on shards. Outputs that a call must leave alone hold numbers.
+fn on_shards(case: Case) -> [Case; 2] {
+    let squares = tensor(F32, &[case.specs_in(PARAMS).map_or(0, <[_]>::len), 2]).offset(1);
+    let case = case.map(COPIES, |copy| copy.normal(0.0, 1.0));
+    [
+        case.clone().tensor(SHARD_SQUARES, squares.clone().fill(Fill::Poison)),
+        case.tensor(WHOLE_SQUARES, squares.uniform(1.0, 900.0)),
+    ]
+    .map(|case| case.named("shards"))
+}
+
+fn shard_cases() -> impl Iterator<Item = Case> {
+    let (lens, many) = ([4099, 0, 33, 1], Vec::from_iter((0..1500).map(|index| index * 37 % 211)));
+    let plain = |lens: &[usize]| case(lens, |_| F32, |_| 0);
+    let pure = observed(optimizer::case(&OP, Bf16, &[275, 0, 7], |_| Bf16, |_| 0));
+    let steps = [
+        with_options(with_copies(plain(&lens), &lens, 0), 1),
+        with_options(pure.flag(STOCHASTIC_ROUNDING), 4),
+        single(plain(&[33]), GRAD_NORM, f64::NAN).flag(SKIP_NON_FINITE),
+        with_options(plain(&lens), 5).tier(Full),
+        plain(&many).tier(Full),
+        plain(&[3_000_001, 1024]).tier(Full),
+        plain(&[0]).tier(Full),
+        plain(&[]).tier(Full),
+    ];
+    let zero_norms = tensor(F32, &[2, 2]).values(&[0.0, 4.0, 9.0, 0.0]);
+    let zero_norms = plain(&[33, 7]).tensor(WHOLE_SQUARES, zero_norms).scalar(MIN_TRUST, 2.0).named("shards");
+    steps.into_iter().flat_map(on_shards).chain([zero_norms])
+}
+
 fn cases() -> Vec<Case> {
     let lists = tensor_lists();
     let sized = for_floats(&lists).map(|(turn, dtype, (tier, lens))| {
@@ -117,5 +167,5 @@ fn cases() -> Vec<Case> {
         first_step(&[1.0, -2.0, 0.5], &[0.0], F16).scalar(EPS, 1e-8).named("pitfall-tiny-eps"),
         optimizer::case(&OP, F32, &lens, |_| F32, |_| 0),
     ];
-    sized.chain(options).chain(shared).chain(special).collect()
+    sized.chain(options).chain(shared).chain(special).chain(shard_cases()).collect()
 }

@@ -59,6 +59,11 @@ pub const SKIP_NON_FINITE: Slot = Slot::flag(24, "skip_non_finite");
 pub const STOCHASTIC_ROUNDING: Slot = Slot::flag(25, "stochastic_rounding");
 /// The seed of that noise.
 pub const SEED: Slot = Slot::integer(26, "seed", 0);
+/// Makes this the first of two calls on shards: it moves only `m` and `v`, and this receives `Σp²` and `Σu²` of each
+/// tensor, `[tensors, 2]` in f32.
+pub const SHARD_SQUARES: Slot = Slot::updated(27, "shard_squares").optional();
+/// Makes this the second call, which does the rest of the step. It holds `shard_squares` summed over all shards.
+pub const WHOLE_SQUARES: Slot = Slot::input(28, "whole_squares").optional();
 
 /// The op's definition.
 pub static OP: OpDef = OpDef::new(
@@ -91,6 +96,8 @@ pub static OP: OpDef = OpDef::new(
         SKIP_NON_FINITE,
         STOCHASTIC_ROUNDING,
         SEED,
+        SHARD_SQUARES,
+        WHOLE_SQUARES,
     ],
     check,
 )
@@ -114,6 +121,9 @@ builder! {
     ///
     /// The first quotient in `u` is 0 where its denominator is. In bf16, `u` is formed from the moments as they are
     /// stored, after rounding.
+    ///
+    /// On shards of tensors, a step is two calls that differ only in [`shard_squares`](Self::shard_squares) and
+    /// [`whole_squares`](Self::whole_squares), so that `r` is that of the whole tensors.
     ///
     /// Implementations of LAMB differ, and
     /// [`LambConfig`] has a preset for each.
@@ -183,6 +193,17 @@ impl<'a> Lamb<'a> {
     pub fn stochastic_rounding(self, seed: u64) -> Self {
         Self(self.0.integer(STOCHASTIC_ROUNDING, 1).integer(SEED, seed as i64))
     }
+
+    /// Makes this the first of two calls on shards: it moves only `m` and `v`, and this receives `Σp²` and `Σu²`
+    /// of each tensor, `[tensors, 2]` in f32.
+    pub fn shard_squares(self, shard_squares: impl Into<Output<'a>>) -> Self {
+        Self(self.0.output(SHARD_SQUARES, shard_squares))
+    }
+
+    /// Makes this the second call, which does the rest of the step. It holds `shard_squares` summed over all shards.
+    pub fn whole_squares(self, whole_squares: impl Into<Input<'a>>) -> Self {
+        Self(self.0.input(WHOLE_SQUARES, whole_squares))
+    }
 }
 
 fn check_trust_bounds(frame: &Frame<'_>) -> Result<()> {
@@ -198,6 +219,16 @@ fn check_trust_bounds(frame: &Frame<'_>) -> Result<()> {
 
 fn check(p: &Problem) -> Result<()> {
     super::optimizer_rules::check(p)?;
+    let tensors = p.operands(PARAMS).len();
+    for slot in [SHARD_SQUARES, WHOLE_SQUARES] {
+        rules::dtype(p, slot, &[DType::F32])?;
+        rules::shape(p, slot, &[tensors, 2], "two sums for each tensor")?;
+    }
+    if p.has(SHARD_SQUARES) && p.has(WHOLE_SQUARES) {
+        return Err(p.invalid(format!(
+            "{SHARD_SQUARES} and {WHOLE_SQUARES} are both set, but each needs its own call"
+        )));
+    }
     rules::dtype(p, TRUST_RATIOS, &[DType::F32])?;
-    rules::shape(p, TRUST_RATIOS, &[p.operands(PARAMS).len()], "one value for each tensor")
+    rules::shape(p, TRUST_RATIOS, &[tensors], "one value for each tensor")
 }

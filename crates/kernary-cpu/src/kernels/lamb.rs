@@ -46,8 +46,10 @@ pub(super) static KERNEL: CpuKernel = CpuKernel {
         SKIP_NON_FINITE,
         STOCHASTIC_ROUNDING,
         SEED,
+        SHARD_SQUARES,
+        WHOLE_SQUARES,
     ],
-    accept: |p| dense(p, &[], &[PARAMS, GRADS, M, V, COPIES, TRUST_RATIOS]),
+    accept: |p| dense(p, &[], &[PARAMS, GRADS, M, V, COPIES, TRUST_RATIOS, SHARD_SQUARES, WHOLE_SQUARES]),
     run,
 };
 
@@ -57,15 +59,27 @@ const LARGE: usize = 8 * GRAIN;
 fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     let Some(step) = Step::begin(isa, operands, operands.scalar(CLIP_EPS)) else { return Ok(()) };
     let lamb = Variant::new(step, operands);
-    let mut tensors =
-        Parameter::all(operands).zip(or_none(Some(operands.slice_mut(TRUST_RATIOS).iter_mut())));
+    let mut tensors = Parameter::all(operands)
+        .zip(or_none(Some(operands.slice_mut(TRUST_RATIOS).iter_mut())))
+        .zip(or_none(Some(operands.slice_mut::<f32>(SHARD_SQUARES).chunks_exact_mut(2))))
+        .zip(or_none(Some(operands.slice::<f32>(WHOLE_SQUARES).chunks_exact(2))));
 
     let both_small = |a: &Operand, b: &Operand| a.layout.len().max(b.layout.len()) <= LARGE;
     for group in operands.problem.operands(PARAMS).chunk_by(both_small) {
         let (tensors, alone) = (tensors.by_ref().take(group.len()), group.len() == 1);
         let work = group.iter().map(|param| param.layout.len()).sum::<usize>().saturating_mul(COST);
-        parallel::for_each(work, tensors, |(tensor, trust_ratio)| {
-            let ratio = lamb.apply_to(tensor, alone);
+        parallel::for_each(work, tensors, |(((mut tensor, trust_ratio), shard_squares), whole_squares)| {
+            // A tensor stays on this thread unless it has the others to itself.
+            let work = if alone { work } else { 0 };
+            let squares = match whole_squares {
+                Some(squares) => [squares[0], squares[1]].map(f64::from),
+                None => lamb.move_moments(tensor.reborrow(), work),
+            };
+            if let Some(shard_squares) = shard_squares {
+                return shard_squares.copy_from_slice(&squares.map(|sum| sum as f32));
+            }
+            let ratio = lamb.trust_ratio(squares);
+            lamb.update(tensor, ratio, work);
             if let Some(trust_ratio) = trust_ratio {
                 *trust_ratio = ratio as f32;
             }
@@ -100,13 +114,11 @@ impl Variant {
         Self { step, trust_bounds: adapts.then(|| [MIN_TRUST, MAX_TRUST].map(|slot| operands.scalar(slot))) }
     }
 
-    /// Steps one tensor, on this thread alone unless it has the others to itself, and returns its trust ratio.
-    fn apply_to(&self, mut tensor: Parameter<'_>, has_threads: bool) -> f64 {
-        let Step { isa, lr, moments, direction, .. } = self.step;
+    /// The first pass, which gives the sums of the squares of `p` and `u`.
+    fn move_moments(&self, tensor: Parameter<'_>, work: usize) -> [f64; 2] {
+        let Step { isa, moments, direction, .. } = self.step;
         let part = parallel::part_len(tensor.len(), GRAIN);
-        let work = if has_threads { tensor.len().saturating_mul(COST) } else { 0 };
-
-        let squares = parallel::sum(work, tensor.reborrow().split(part), |part| {
+        parallel::sum(work, tensor.split(part), |part| {
             let State { cols, mut grad, mut p, mut m, mut v, .. } = State::new(&self.step, part);
             sum_blocks(cols, |cols| {
                 advance(isa, moments, grad.get(0, cols.clone()), [m.get(&cols), v.get(&cols)]);
@@ -114,14 +126,22 @@ impl Variant {
                 v.keep(&cols);
                 measure(isa, direction, [p.get(&cols), m.get(&cols), v.get(&cols)])
             })
-        });
-        let ratio = match self.trust_bounds {
+        })
+    }
+
+    fn trust_ratio(&self, squares: [f64; 2]) -> f64 {
+        match self.trust_bounds {
             Some([least, most]) if !squares.contains(&0.0) => {
                 (squares[0] / squares[1]).sqrt().clamp(least, most)
             }
             _ => 1.0,
-        };
+        }
+    }
 
+    /// The second pass.
+    fn update(&self, tensor: Parameter<'_>, ratio: f64, work: usize) {
+        let Step { isa, lr, direction, .. } = self.step;
+        let part = parallel::part_len(tensor.len(), GRAIN);
         parallel::for_each(work, tensor.split(part), |part| {
             let State { cols, mut p, mut m, mut v, .. } = State::new(&self.step, part);
             for cols in blocks(cols) {
@@ -129,7 +149,6 @@ impl Variant {
                 p.keep(&cols);
             }
         });
-        ratio
     }
 }
 

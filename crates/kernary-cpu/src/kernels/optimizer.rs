@@ -65,11 +65,15 @@ impl Step {
         if operands.flag(slot("skip_non_finite")) && !single("grad_norm").is_some_and(f64::is_finite) {
             return None;
         }
-        let count = &mut operands.slice_mut::<i64>(slot("step"))[0];
-        *count = (*count).max(0).saturating_add(1);
+        let taken = &mut operands.slice_mut::<i64>(slot("step"))[0];
+        let count = (*taken).max(0).saturating_add(1);
+        // The first of LAMB's two calls on shards leaves the counting to the second.
+        if !operands.problem.op().slot("shard_squares").is_some_and(|slot| operands.problem.has(slot)) {
+            *taken = count;
+        }
 
         let betas = ["beta1", "beta2"].map(scalar);
-        let bias = betas.map(|beta| 1.0 - beta.powf(*count as f64));
+        let bias = betas.map(|beta| 1.0 - beta.powf(count as f64));
         let loss_scale = scalar("loss_scale") * single("loss_scale_factor").unwrap_or(1.0);
         let clip = single("grad_norm")
             .map_or(1.0, |norm| ((norm / loss_scale + clip_eps) / scalar("max_grad_norm")).max(1.0));
@@ -89,7 +93,7 @@ impl Step {
                 weight_decay: scalar("weight_decay") as f32,
             },
             seed: operands.flag(slot("stochastic_rounding")).then(|| operands.problem.integer(slot("seed"))),
-            count: *count,
+            count,
         })
     }
 }

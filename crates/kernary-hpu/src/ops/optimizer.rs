@@ -10,7 +10,7 @@ use kernary_core::ops::{adamw, lamb};
 use super::noise::{self, Lane};
 use super::tensor_list::batches;
 use super::{OpGraph, countable};
-use crate::graph::{Elem, Float, Int, Mask, Region, Wide};
+use crate::graph::{Elem, Float, Home, Int, Mask, Region, Wide};
 use crate::program::Step;
 
 pub(super) fn graphs() -> [OpGraph; 2] {
@@ -44,8 +44,13 @@ pub(super) fn graphs() -> [OpGraph; 2] {
             SKIP_NON_FINITE,
             STOCHASTIC_ROUNDING,
             SEED,
+            SHARD_SQUARES,
+            WHOLE_SQUARES,
         ];
-        OpGraph::new("lamb/elementary", &OP, slots, |s| optimize(s, lamb_rates, lamb_update))
+        OpGraph::new("lamb/elementary", &OP, slots, |s| optimize(s, lamb_rates, lamb_update)).only_if(|p| {
+            p.require_contiguous(&[SHARD_SQUARES, WHOLE_SQUARES])?;
+            has_countable_noise(p)
+        })
     };
     let adamw = {
         use adamw::*;
@@ -73,8 +78,9 @@ pub(super) fn graphs() -> [OpGraph; 2] {
             SEED,
         ];
         OpGraph::new("adamw/elementary", &OP, slots, |s| optimize(s, adamw_rates, adamw_update))
+            .only_if(has_countable_noise)
     };
-    [lamb, adamw].map(|graph| graph.only_if(has_countable_noise))
+    [lamb, adamw]
 }
 
 fn has_countable_noise(p: &Problem) -> Result<(), Refusal> {
@@ -203,7 +209,13 @@ fn optimize(s: &Step<'_>, rates: for<'g> fn(&'g Step<'_>, Float<'g>) -> Rates<'g
     s.earlier(|s| {
         let taken = s.integers(step);
         let t = Wide::select(taken.high.less(0), Wide::constant(s, 0), taken).successor();
-        s.put(&s.region(step), is_taken(s).map_or(t, |is_taken| Wide::select(is_taken, t, taken)).words());
+        // The first of LAMB's two calls on shards leaves the counting to the second.
+        if !s.p.op().slot("shard_squares").is_some_and(|slot| s.p.has(slot)) {
+            s.put(
+                &s.region(step),
+                is_taken(s).map_or(t, |is_taken| Wide::select(is_taken, t, taken)).words(),
+            );
+        }
         s.put(&shared, rates(s, t.float()).joined().raw());
         if let Some(keys) = &keys {
             s.put(keys, noise::keys(s.p.integer(seed), t.low, s.range(keys.len())).raw());
@@ -241,12 +253,27 @@ fn lamb_update(member: &Member<'_>) {
     use lamb::*;
     let Rates { corrections: [c1, c2], lr, eps, weight_decay, trust_bounds: [least, most], .. } =
         member.rates;
-    let (s, p, [m, v]) = (member.s, member.read(PARAMS), member.moments());
-    let (m, v) = (member.update(M, Lane::M, m), member.update(V, Lane::V, v));
+    let (s, p) = (member.s, member.read(PARAMS));
+    let [m, v] = if s.p.has(WHOLE_SQUARES) {
+        [M, V].map(|list| member.read(list))
+    } else {
+        let [m, v] = member.moments();
+        [member.update(M, Lane::M, m), member.update(V, Lane::V, v)]
+    };
     let denominator = if s.flag(EPS_INSIDE_SQRT) { (v / c2 + eps).sqrt() } else { (v / c2).sqrt() + eps };
     let u = (m / c1).over(denominator) + weight_decay * p;
 
-    let [p_norm, u_norm] = [p, u].map(|x| x.square().total().sqrt());
+    let row = |slot| Region::dense(Home::Operand(slot, 0), member.index * 2 * Elem::F32.size(), Elem::F32, 2);
+    let squares = if s.p.has(WHOLE_SQUARES) {
+        let sums = s.load(&row(WHOLE_SQUARES), &[2]).float();
+        [0, 1].map(|at| sums.slice(0, at..at + 1))
+    } else {
+        [p, u].map(|x| x.square().total())
+    };
+    if s.p.has(SHARD_SQUARES) {
+        return member.write(&row(SHARD_SQUARES), Float::concat(0, &squares));
+    }
+    let [p_norm, u_norm] = squares.map(Float::sqrt);
     let mut is_plain = p_norm.equals(0.0) | u_norm.equals(0.0);
     if s.flag(ADAPT_ONLY_WITH_DECAY) {
         is_plain = is_plain | weight_decay.equals(0.0);

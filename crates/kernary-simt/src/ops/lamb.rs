@@ -36,6 +36,8 @@ const SLOTS: &[Slot] = &[
     SKIP_NON_FINITE,
     STOCHASTIC_ROUNDING,
     SEED,
+    SHARD_SQUARES,
+    WHOLE_SQUARES,
 ];
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
@@ -43,10 +45,13 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
 }
 
 fn choose(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
-    p.require_contiguous(&[TRUST_RATIOS])?;
+    p.require_contiguous(&[TRUST_RATIOS, SHARD_SQUARES, WHOLE_SQUARES])?;
     let step = Step::new(arch, p, source_file!("lamb.cu"))?;
     let launches = |batch: &Batch| {
-        [("lamb_moments", batch.chunks), ("lamb_ratios", batch.tensors.len()), ("lamb_update", batch.chunks)]
+        // A launch of no blocks is left out.
+        let [moments, update] =
+            [WHOLE_SQUARES, SHARD_SQUARES].map(|slot| if p.has(slot) { 0 } else { batch.chunks });
+        [("lamb_moments", moments), ("lamb_ratios", batch.tensors.len()), ("lamb_update", update)]
             .map(|(entry, blocks)| Launch::new(entry, blocks, THREADS))
     };
     // The batches run one after another, so they share the room for two sums a chunk.
@@ -61,6 +66,8 @@ fn choose(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
         Head {
             partials: args.scratch(STEP_BYTES),
             ratios: ratios + u64::from(head.first_tensor) * size_of::<f32>() as u64,
+            shard_squares: args.address(SHARD_SQUARES),
+            whole_squares: args.address(WHOLE_SQUARES),
             clip_eps: args.scalar(CLIP_EPS),
             grad_share: if no_averaging { 1.0 } else { head.grad_share },
             eps_inside: if eps_inside { head.eps_outside } else { 0.0 },

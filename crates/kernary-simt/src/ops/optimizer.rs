@@ -19,6 +19,8 @@ pub(super) struct Head {
     pub step: u64,
     pub partials: u64,
     pub ratios: u64,
+    pub shard_squares: u64,
+    pub whole_squares: u64,
     pub steps_taken: u64,
     pub grad_norm: u64,
     pub lr_factor: u64,

@@ -24,7 +24,7 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
         }};
     }
     let of_lamb = slots!(lamb: TRUST_RATIOS, CLIP_EPS, MIN_TRUST, MAX_TRUST, BIAS_CORRECTION, EPS_INSIDE_SQRT,
-        ADAPT_ONLY_WITH_DECAY, NO_GRAD_AVERAGING);
+        ADAPT_ONLY_WITH_DECAY, NO_GRAD_AVERAGING, SHARD_SQUARES, WHOLE_SQUARES);
     vec![
         gpu.kernel("lamb/two_pass", &lamb::OP, of_lamb, choose_lamb),
         gpu.kernel("adamw/one_pass", &adamw::OP, slots!(adamw: MAX_V, MAXIMIZE), choose_adamw),
@@ -51,6 +51,7 @@ impl<'a> Step<'a> {
         recipe.push(
             (begin.elements("steps", Matrix::column(p, p.op().slot("step"))?))
                 .elements("coefficients", step.coefficients)
+                .flag("COUNTS", !step.has("shard_squares"))
                 .flag("CLIPS", step.has("max_grad_norm"))
                 .flag("SKIPS_NON_FINITE", step.has("skip_non_finite"))
                 .flag("CORRECTS_MOMENTS", correction == BiasCorrection::Moments)
@@ -106,14 +107,17 @@ fn choose_adamw(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
 fn choose_lamb(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     use lamb::*;
     let step = Step::begin(p, recipe, BiasCorrection::of(p, BIAS_CORRECTION))?;
-    let squares = recipe.scratch(step.lists.chunk_count(), 2);
+    let whole_squares = Matrix::optional(p, WHOLE_SQUARES)?;
+    let squares = whole_squares.unwrap_or_else(|| recipe.scratch(step.lists.chunk_count(), 2));
     let ratios =
         Matrix::column(p, TRUST_RATIOS)?.unwrap_or_else(|| recipe.scratch(step.lists.chunks.len(), 1));
-    for family in &step.lists.families {
+    for family in step.lists.families.iter().filter(|_| whole_squares.is_none()) {
         let moments = step.pass(wgsl!("ops/lamb_moments"), family, &["copies"]);
         recipe.push(moments.team(THREADS).elements("squares", squares))?;
     }
     let tensors: Vec<_> = (step.lists.chunks.iter().enumerate())
+        // Whole sums are as if each tensor were one chunk.
+        .map(|(tensor, chunks)| (tensor, whole_squares.map_or(chunks.clone(), |_| tensor..tensor + 1)))
         .map(|(tensor, chunks)| Segment {
             tensor,
             start: 0,
@@ -129,11 +133,12 @@ fn choose_lamb(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
             .flag("HAS_MAX_TRUST", p.has(MAX_TRUST))
             .elements("coefficients", step.coefficients)
             .elements("squares", squares)
+            .elements("shard_squares", Matrix::optional(p, SHARD_SQUARES)?)
             .elements("ratios", ratios)
             .scalar(MIN_TRUST)
             .scalar(MAX_TRUST),
     )?;
-    (step.lists.families.iter()).try_for_each(|family| {
+    (step.lists.families.iter().filter(|_| !p.has(SHARD_SQUARES))).try_for_each(|family| {
         recipe.push(step.pass(wgsl!("ops/lamb_update"), family, &["grads"]).elements("ratios", ratios))
     })
 }
