@@ -27,7 +27,7 @@ pub fn library_path() -> Vec<PathBuf> {
     variable("KERNARY_LIBRARY_PATH").map_or_else(Vec::new, |paths| std::env::split_paths(&paths).collect())
 }
 
-/// `KERNARY_ELEMENTARY`, unless it is `0`: a backend that builds graphs leaves its vendor's fused kernels out.
-pub fn elementary() -> bool {
-    switch("KERNARY_ELEMENTARY")
+/// `KERNARY_POLICY`: the file of [`Overrides`](crate::policy::Overrides).
+pub(crate) fn policy() -> Option<PathBuf> {
+    variable("KERNARY_POLICY").map(PathBuf::from)
 }

@@ -96,7 +96,7 @@ pub(crate) fn explain(refusals: &[Refusal]) -> String {
 /// One kernel's reason for not taking a problem.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
-    pub(crate) kernel: &'static str,
+    kernel: &'static str,
     reason: Cow<'static, str>,
 }
 
@@ -104,6 +104,10 @@ impl Refusal {
     /// A reason that reads on from the kernel's name, such as `needs f16 or bf16, got f32`.
     pub fn new(reason: impl Into<Cow<'static, str>>) -> Self {
         Self { kernel: "", reason: reason.into() }
+    }
+
+    pub(crate) fn by(self, kernel: &'static str) -> Self {
+        Self { kernel, ..self }
     }
 
     /// The kernel that refused.

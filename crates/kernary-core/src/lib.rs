@@ -18,6 +18,7 @@ mod fault;
 mod layout;
 pub mod ops;
 mod plan;
+pub mod policy;
 mod problem;
 mod slot;
 mod target;

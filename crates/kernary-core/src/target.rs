@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use lru::LruCache;
 
-use crate::backend::{Choice, Kernel, KernelDef, Problem};
+use crate::backend::{Choice, Kernel, KernelDef, PolicyDefaults, Problem};
+use crate::policy::{self, Policy};
 use crate::{Call, Error, Layout, Refusal, Result};
 
 /// Built kernels kept per target. Compiled modules outlive them, so an eviction costs no compile.
@@ -18,6 +19,9 @@ type Cache = LruCache<Problem, Arc<Built>, foldhash::fast::RandomState>;
 pub struct Target {
     name: String,
     kernels: Vec<KernelDef>,
+    policy: Policy,
+    /// For each kernel, why the policy rules it out.
+    exclusions: Vec<Option<String>>,
     cache: Mutex<Cache>,
 }
 
@@ -64,7 +68,22 @@ impl Target {
     pub fn new(name: impl Into<String>, mut kernels: Vec<KernelDef>) -> Self {
         kernels.extend(crate::compose::kernels());
         let cache = Mutex::new(Cache::with_hasher(CACHED_PROBLEMS, Default::default()));
-        Self { name: name.into(), kernels, cache }
+        let (policy, exclusions) = (PolicyDefaults::new("").unchanged(), vec![None; kernels.len()]);
+        Self { name: name.into(), kernels, policy, exclusions, cache }
+    }
+
+    /// For backends: as [`new`](Self::new), with the policy that `kernels` were made to obey.
+    ///
+    /// The target itself applies `force` and `forbid`, and fails if they name a kernel that it lacks.
+    pub fn with_policy(name: impl Into<String>, kernels: Vec<KernelDef>, policy: Policy) -> Result<Self> {
+        let target = Self::new(name, kernels);
+        let exclusions = policy::exclusions(&policy, &target.name, &target.kernels)?;
+        Ok(Self { policy, exclusions, ..target })
+    }
+
+    /// The settings in effect.
+    pub fn policy(&self) -> &Policy {
+        &self.policy
     }
 
     /// The name of the device or architecture.
@@ -100,14 +119,20 @@ impl Target {
         problem: &Problem,
     ) -> Result<impl Iterator<Item = (&'static str, Result<Choice, Refusal>)>> {
         problem.validate()?;
-        let of_op = self.kernels.iter().filter(|kernel| kernel.op() == problem.op());
+        let of_op =
+            self.kernels.iter().zip(&self.exclusions).filter(|(kernel, _)| kernel.op() == problem.op());
         let forced = problem.forced_kernel.as_deref();
-        if let Some(forced) = forced.filter(|forced| of_op.clone().all(|kernel| kernel.name() != *forced)) {
-            let known: Vec<_> = of_op.map(KernelDef::name).collect();
+        if let Some(forced) =
+            forced.filter(|forced| of_op.clone().all(|(kernel, _)| kernel.name() != *forced))
+        {
+            let known: Vec<_> = of_op.map(|(kernel, _)| kernel.name()).collect();
             return Err(problem.invalid(format!("{} has no kernel {forced:?}, only {known:?}", self.name)));
         }
-        let considered = of_op.filter(move |kernel| forced.is_none_or(|forced| forced == kernel.name()));
-        Ok(considered.map(|kernel| (kernel.name(), kernel.choose(problem, self))))
+        let considered = of_op.filter(move |(kernel, _)| forced.is_none_or(|forced| forced == kernel.name()));
+        Ok(considered.map(|(kernel, exclusion)| match exclusion {
+            Some(why) => (kernel.name(), Err(Refusal::new(why.clone()).by(kernel.name()))),
+            None => (kernel.name(), kernel.choose(problem, self)),
+        }))
     }
 
     pub(crate) fn choose(&self, problem: &Problem) -> Result<(&'static str, Choice)> {

@@ -7,12 +7,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use kernary_core::backend::{
     Accelerator, Allocation, Choice, DeviceInfo, Frame, Kernel, KernelDef, Mem, Problem, Stream,
 };
+use kernary_core::policy::Policy;
 use kernary_core::{Error, Fault, Result, Target};
 
 use crate::kernels::{self, CpuKernel};
 use crate::operands::Operands;
 use crate::simd::Isa;
-use crate::{NAME, memory};
+use crate::threads::Threads;
+use crate::{NAME, memory, policy};
 
 type FirstFault = Arc<Mutex<Option<Fault>>>;
 
@@ -23,29 +25,29 @@ pub(crate) struct Cpu {
 }
 
 impl Cpu {
-    pub(crate) fn new(isa: Isa) -> Self {
-        let threads = rayon::current_num_threads();
-        let model = format!("{} processor, {threads} threads", std::env::consts::ARCH);
+    pub(crate) fn new(policy: Policy) -> Result<Self> {
+        let (isa, threads) = (policy::isa(&policy)?, policy::threads(&policy)?);
+        let model = format!("{} processor, {} threads", std::env::consts::ARCH, threads.count());
         let mut info = DeviceInfo::new(NAME, model, isa.name());
         info.memory_bytes = memory::usable_bytes();
-        info.details.push(("threads".into(), threads.to_string()));
+        info.details.push(("threads".into(), threads.count().to_string()));
         let fault = FirstFault::default();
-        Self { info, target: target(isa, &fault), fault }
+        Ok(Self { info, target: Target::with_policy(NAME, kernels(isa, threads, &fault), policy)?, fault })
     }
 }
 
-pub(crate) fn target(isa: Isa, fault: &FirstFault) -> Target {
+pub(crate) fn kernels(isa: Isa, threads: Threads, fault: &FirstFault) -> Vec<KernelDef> {
     let define = |&kernel: &&'static CpuKernel| {
         let fault = Arc::clone(fault);
         KernelDef::new(kernel.name, kernel.op, kernel.slots, move |problem| {
             let needs = (kernel.accept)(problem)?;
             let (problem, fault) = (problem.clone(), Arc::clone(&fault));
-            let built = Built { kernel, problem, scratch_bytes: needs.scratch_bytes, isa, fault };
+            let built = Built { kernel, problem, scratch_bytes: needs.scratch_bytes, isa, threads, fault };
             let choice = Choice::new(|| Ok(built));
             Ok(needs.packed_layout.into_iter().fold(choice, Choice::with_packed_layout))
         })
     };
-    Target::new(NAME, kernels::ALL.iter().map(define).collect())
+    kernels::ALL.iter().map(define).collect()
 }
 
 struct Built {
@@ -53,6 +55,7 @@ struct Built {
     problem: Problem,
     scratch_bytes: usize,
     isa: Isa,
+    threads: Threads,
     fault: FirstFault,
 }
 
@@ -68,7 +71,7 @@ impl Kernel for Built {
         }
         // SAFETY: our caller vouches that the frame matches this problem and has this much scratch.
         let operands = unsafe { Operands::new(&self.problem, frame, self.scratch_bytes) };
-        match (self.kernel.run)(self.isa, &operands) {
+        match self.threads.enter(|| (self.kernel.run)(self.isa, &operands)) {
             Err(Error::Fault(fault)) => {
                 self.fault.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(fault);
                 Ok(())

@@ -1,8 +1,8 @@
 //! The CPU backend of kernary.
 //!
 //! Kernels use AVX2 where the processor has it, and otherwise portable code that the compiler maps to the
-//! target's own SIMD. Large problems run on the current rayon pool, so
-//! `RAYON_NUM_THREADS` or `ThreadPool::install` sets the number of threads; small ones stay on the calling
+//! target's own SIMD. Unless the policy sets `threads`, large problems run on the current rayon pool, so
+//! `RAYON_NUM_THREADS` or `ThreadPool::install` sets their number; small ones stay on the calling
 //! thread. Results are bit-identical for any number of threads.
 //!
 //! ```
@@ -23,27 +23,36 @@ mod kernels;
 mod memory;
 mod operands;
 mod parallel;
+mod policy;
 mod simd;
+mod threads;
 
+use kernary_core::policy::Overrides;
 use kernary_core::{Device, Result, Target};
 
 use crate::device::Cpu;
 use crate::simd::Isa;
+use crate::threads::Threads;
 
 const NAME: &str = "cpu";
 
-/// Opens the CPU as a device named `cpu`.
+/// Opens the CPU as a device named `cpu`, under the policy that `KERNARY_POLICY` names.
 pub fn open() -> Result<Device> {
-    Ok(Device::new(Cpu::new(Isa::best())))
+    open_with(&Overrides::from_env()?)
 }
 
-/// As [`open`], with the kernels that a processor without AVX2 would run. Dense matrix products still pick
-/// their own instructions.
-pub fn open_portable() -> Result<Device> {
-    Ok(Device::new(Cpu::new(Isa::PORTABLE)))
+/// As [`open`], with these overrides instead.
+pub fn open_with(overrides: &Overrides) -> Result<Device> {
+    Cpu::new(policy::resolve(overrides)?).map(Device::new)
 }
 
 /// The CPU's kernels, for capability queries. They accept the same calls on every processor.
 pub fn target() -> Target {
-    device::target(Isa::PORTABLE, &Default::default())
+    target_with(&Overrides::new()).expect("the defaults are valid")
+}
+
+/// As [`target`], with overrides of its default policy. They need not suit this processor.
+pub fn target_with(overrides: &Overrides) -> Result<Target> {
+    let kernels = device::kernels(Isa::PORTABLE, Threads::Callers, &Default::default());
+    Target::with_policy(NAME, kernels, policy::resolve(overrides)?)
 }

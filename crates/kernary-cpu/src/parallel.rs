@@ -7,6 +7,8 @@ use std::sync::{Mutex, PoisonError};
 
 use kernary_core::{Error, Result};
 
+use crate::threads::Threads;
+
 /// Elements in a task: enough to dwarf the cost of taking it from the queue.
 pub(crate) const GRAIN: usize = 1 << 15;
 
@@ -34,11 +36,11 @@ pub(crate) fn or_none<I: Iterator>(mut items: Option<I>) -> impl Iterator<Item =
 
 /// Runs every task, on the calling thread alone unless they add up to many `elements`.
 pub(crate) fn for_each<T>(elements: usize, tasks: impl Iterator<Item = T> + Send, run: impl Fn(T) + Sync) {
-    let threads = if elements < WORTH_THREADS { 1 } else { rayon::current_num_threads() };
+    let threads = if elements < WORTH_THREADS { 1 } else { Threads::current().count() };
     let threads = threads.min(tasks.size_hint().1.unwrap_or(usize::MAX)).min(elements / GRAIN);
     let queue = Mutex::new(tasks);
     let take = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
-    on_threads(threads, &|| {
+    Threads::current().run(threads, &|| {
         while let Some(task) = take() {
             run(task);
         }
@@ -73,17 +75,6 @@ pub(crate) fn sum<T, const N: usize>(
     for_each(elements, parts.iter_mut().zip(&mut tasks), |(part, task)| *part = run(task));
     assert!(tasks.next().is_none(), "a reduction has more than {MAX_PARTS} parts");
     std::array::from_fn(|which| parts.iter().map(|part| part[which]).sum())
-}
-
-/// Not generic, so that rayon's machinery is compiled once.
-fn on_threads(threads: usize, work: &(dyn Fn() + Sync)) {
-    if threads <= 1 {
-        return work();
-    }
-    rayon::in_place_scope(|scope| {
-        (1..threads).for_each(|_| scope.spawn(|_| work()));
-        work();
-    });
 }
 
 #[cfg(test)]

@@ -16,5 +16,6 @@ fn the_best_instruction_set_conforms() {
 
 #[test]
 fn the_portable_path_conforms() {
-    passes_the_quick_tier(&kernary_cpu::open_portable().unwrap());
+    let portable = kernary_core::policy::Overrides::new().set("cpu", "simd", "portable");
+    passes_the_quick_tier(&kernary_cpu::open_with(&portable).unwrap());
 }

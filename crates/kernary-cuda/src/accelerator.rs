@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::CUdevice_attribute::*;
 use kernary_core::backend::DeviceInfo;
+use kernary_core::policy::Overrides;
 use kernary_core::{Error, Result};
 use kernary_simt::device::GpuAccelerator;
 
@@ -11,7 +12,7 @@ use crate::architecture::{Architecture, OLDEST_CAPABILITY};
 use crate::nvrtc;
 use crate::runtime::Cuda;
 
-pub(crate) fn open(ordinal: usize) -> Result<GpuAccelerator<Cuda>> {
+pub(crate) fn open(ordinal: usize, overrides: &Overrides) -> Result<GpuAccelerator<Cuda>> {
     let context = Arc::new(Cuda::open(ordinal)?);
     let cuda = context.runtime();
     let major = cuda.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
@@ -35,7 +36,7 @@ pub(crate) fn open(ordinal: usize) -> Result<GpuAccelerator<Cuda>> {
     info.handicap =
         compiler.and_then(|compiler| compiler.require_support(capability)).err().map(|e| e.to_string());
     Ok(GpuAccelerator {
-        target: crate::kernels(&context.name, architecture, Some(Arc::clone(&context))),
+        target: crate::kernels(&context.name, architecture, Some(Arc::clone(&context)), overrides)?,
         has_pools: cuda.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0,
         context,
         info,

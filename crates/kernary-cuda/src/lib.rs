@@ -11,6 +11,7 @@ mod fp6_gemm;
 mod gemm;
 mod library;
 mod nvrtc;
+mod policy;
 mod runtime;
 mod tensor_map;
 mod toolchain;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 
 use architecture::Architecture;
 pub use architecture::TARGETS;
+use kernary_core::policy::Overrides;
 use kernary_core::{Device, Error, Result, Target};
 use kernary_simt::Gpu;
 use kernary_simt::device::Modules;
@@ -35,17 +37,27 @@ pub fn hardware_present() -> bool {
     driver::hardware_present()
 }
 
-/// Opens a new instance of a device, with its own queue.
+/// Opens a new instance of a device, with its own queue, under the policy that `KERNARY_POLICY` names.
 pub fn open(ordinal: usize) -> Result<Device> {
-    accelerator::open(ordinal).map(Device::new)
+    open_with(ordinal, &Overrides::from_env()?)
+}
+
+/// As [`open`], with these overrides instead.
+pub fn open_with(ordinal: usize, overrides: &Overrides) -> Result<Device> {
+    accelerator::open(ordinal, overrides).map(Device::new)
 }
 
 /// The kernels of one of [`TARGETS`], with no card present. Its answers assume NVRTC and cuBLASLt.
 pub fn target(name: &str) -> Result<Target> {
+    target_with(name, &Overrides::new())
+}
+
+/// As [`target`], with overrides of its default policy.
+pub fn target_with(name: &str, overrides: &Overrides) -> Result<Target> {
     let architecture = Architecture::named(name).ok_or_else(|| {
         Error::invalid("target", format!("`name` is {name:?}, but must be one of {TARGETS:?}"))
     })?;
-    Ok(kernels(name, architecture, None))
+    kernels(name, architecture, None, overrides)
 }
 
 /// The version and path of the NVRTC that compiles kernels, or what to install.
@@ -54,14 +66,20 @@ pub fn compiler() -> Result<String> {
 }
 
 /// NVIDIA's own kernels, and then the portable ones.
-fn kernels(name: &str, architecture: Architecture, context: Option<Arc<Context>>) -> Target {
-    let capability = architecture.capability;
+fn kernels(
+    name: &str,
+    architecture: Architecture,
+    context: Option<Arc<Context>>,
+    overrides: &Overrides,
+) -> Result<Target> {
+    let (capability, policy) = (architecture.capability, policy::resolve(overrides)?);
+    let toolchain = CudaToolchain { capability, flags: policy.options(policy::COMPILER_FLAGS) };
     let gpu = Gpu {
         arch: Arc::new(architecture.limits),
-        driver: Arc::new(Modules::new(CudaToolchain { capability }, context.clone())),
+        driver: Arc::new(Modules::new(toolchain, context.clone())),
     };
     let mut kernels = fp6_gemm::kernels(&gpu, capability, context.clone());
     kernels.push(gemm::kernel(capability, context));
     kernels.extend(kernary_simt::kernels(&gpu));
-    Target::new(name, kernels)
+    Target::with_policy(name, kernels, policy)
 }

@@ -100,7 +100,7 @@ impl Nvrtc {
     }
 
     /// The code for `text`, from the disk cache if it is there.
-    pub fn compile(&self, name: &str, text: &str, capability: u32) -> Result<Vec<u8>> {
+    pub fn compile(&self, name: &str, text: &str, capability: u32, flags: &[String]) -> Result<Vec<u8>> {
         let api = &self.api;
         let (architecture, code): (_, Getter) = match self.output_for(capability)? {
             // The suffix adds the instructions that only this chip has, such as wgmma.
@@ -119,10 +119,14 @@ impl Nvrtc {
             log: (api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog),
             code,
         };
-        let options = [&*architecture, "-std=c++17", "-default-device"];
+        let mut options = vec![&*architecture, "-std=c++17", "-default-device"];
+        options.extend(flags.iter().map(String::as_str));
         // SAFETY: the functions are NVRTC's, which checks its options.
         let compile = || unsafe { rtc.run(name, text, &options) };
-        self.cache.get_or_compile(&[text, &options.join(" "), &self.version.to_string()], compile)
+        let (line, version) = (options.join(" "), self.version.to_string());
+        // Each flag is also a part of its own, since the line does not show where one ends.
+        let key = [text, &line, &version].into_iter().chain(flags.iter().map(String::as_str));
+        self.cache.get_or_compile(&Vec::from_iter(key), compile)
     }
 }
 

@@ -21,6 +21,8 @@ use crate::runtime::{Context, Cuda};
 
 pub(crate) struct CudaToolchain {
     pub capability: u32,
+    /// The policy's.
+    pub flags: Vec<String>,
 }
 
 // SAFETY: the code is NVRTC's.
@@ -32,7 +34,7 @@ unsafe impl Toolchain for CudaToolchain {
     }
 
     fn compile(&self, name: &str, text: &str) -> Result<Vec<u8>> {
-        nvrtc::get()?.compile(name, text, self.capability)
+        nvrtc::get()?.compile(name, text, self.capability, &self.flags)
     }
 
     unsafe fn prepare(
@@ -130,7 +132,7 @@ mod tests {
             return writeln!(std::io::stderr(), "skipped a failing compile: {error}").unwrap();
         }
         let (modules, launch) =
-            (Modules::new(CudaToolchain { capability: 80 }, None), Launch::new("k", 1, 1));
+            (Modules::new(CudaToolchain { capability: 80, flags: Vec::new() }, None), Launch::new("k", 1, 1));
         let kernel = |body| format!("extern \"C\" __global__ void k() {{ {body} }}");
         let for_hopper =
             modules.load("hopper.cu", &kernel("asm volatile(\"barrier.cluster.arrive;\");"), launch);

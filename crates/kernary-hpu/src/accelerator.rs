@@ -4,13 +4,13 @@
 use std::sync::Arc;
 
 use kernary_core::backend::{Accelerator, Allocation, DeviceInfo, DeviceKind, Library, Mem};
+use kernary_core::policy::Overrides;
 use kernary_core::{Error, Fault, Result, Target};
 
 use crate::card::Card;
 use crate::generation::Generation;
 use crate::memory::Block;
 use crate::queue::Queue;
-use crate::recipe::Recipes;
 
 pub(crate) struct Gaudi {
     info: DeviceInfo,
@@ -19,7 +19,7 @@ pub(crate) struct Gaudi {
 }
 
 impl Gaudi {
-    pub fn open(ordinal: usize) -> Result<Self> {
+    pub fn open(ordinal: usize, overrides: &Overrides) -> Result<Self> {
         let card = Card::acquire(ordinal)?;
         let (facts, synapse) = (card.info()?, card.synapse);
         let generation = Generation::of(facts.device_type).ok_or_else(|| {
@@ -35,7 +35,7 @@ impl Gaudi {
             info.kind = DeviceKind::StandIn;
         }
         let queue = Arc::new(Queue::new(card, facts.dram_bytes as usize)?);
-        let target = crate::ops::target(&info.name, Recipes::new(generation), Some(Arc::clone(&queue)));
+        let target = crate::ops::target(&info.name, generation, Some(Arc::clone(&queue)), overrides)?;
         Ok(Self { info, target, queue })
     }
 }

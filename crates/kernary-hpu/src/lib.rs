@@ -8,12 +8,14 @@
 mod accelerator;
 mod card;
 mod compiler;
+mod configuration;
 mod faults;
 mod generation;
 mod graph;
 mod launch;
 mod memory;
 mod ops;
+mod policy;
 mod program;
 mod queue;
 mod recipe;
@@ -24,8 +26,8 @@ mod vendor_kernels;
 
 use generation::Generation;
 pub use generation::TARGETS;
+use kernary_core::policy::Overrides;
 use kernary_core::{Device, Error, Result, Target};
-use recipe::Recipes;
 
 /// How many cards Synapse offers, which is at least one, or why there is none. None is acquired.
 pub fn device_count() -> Result<usize> {
@@ -37,18 +39,28 @@ pub fn hardware_present() -> bool {
     card::hardware_present()
 }
 
-/// Opens a new instance of a device, with its own queue.
+/// Opens a new instance of a device, with its own queue, under the policy that `KERNARY_POLICY` names.
 ///
 /// Synapse gives a process one card at a time. Instances of that one share it, and another can be opened once
 /// they and their tensors are gone.
 pub fn open(ordinal: usize) -> Result<Device> {
-    accelerator::Gaudi::open(ordinal).map(Device::new)
+    open_with(ordinal, &Overrides::from_env()?)
+}
+
+/// As [`open`], with these overrides instead.
+pub fn open_with(ordinal: usize, overrides: &Overrides) -> Result<Device> {
+    accelerator::Gaudi::open(ordinal, overrides).map(Device::new)
 }
 
 /// The kernels of one of [`TARGETS`], with no card present. Compiling them needs Synapse, and a query does not.
 pub fn target(name: &str) -> Result<Target> {
+    target_with(name, &Overrides::new())
+}
+
+/// As [`target`], with overrides of its default policy.
+pub fn target_with(name: &str, overrides: &Overrides) -> Result<Target> {
     let generation = Generation::named(name).ok_or_else(|| {
         Error::invalid("target", format!("`name` is {name:?}, but must be one of {TARGETS:?}"))
     })?;
-    Ok(ops::target(name, Recipes::new(generation), None))
+    ops::target(name, generation, None, overrides)
 }

@@ -11,6 +11,7 @@ use kernary_core::backend::DiskCache;
 use kernary_core::{Error, Result};
 
 use crate::compiler::{compile, tensor_name};
+use crate::configuration::Configuration;
 use crate::generation::Generation;
 use crate::graph::Blueprint;
 use crate::graph::wire::DIMS;
@@ -77,13 +78,14 @@ impl Recipe {
 /// theirs too.
 pub(crate) struct Recipes {
     generation: Generation,
+    configuration: Configuration,
     in_use: Mutex<HashMap<Blueprint, Weak<Recipe>>>,
     on_disk: DiskCache,
 }
 
 impl Recipes {
-    pub fn new(generation: Generation) -> Self {
-        Self { generation, in_use: Mutex::default(), on_disk: DiskCache::for_backend("hpu") }
+    pub fn new(generation: Generation, configuration: Configuration) -> Self {
+        Self { generation, configuration, in_use: Mutex::default(), on_disk: DiskCache::for_backend("hpu") }
     }
 
     /// `kernel` names what the graph is for.
@@ -103,12 +105,16 @@ impl Recipes {
     /// Trouble with the disk costs a compilation, and nothing more.
     fn fetch(&self, synapse: &'static Synapse, kernel: &str, blueprint: &Blueprint) -> Result<Owner> {
         let compile = || {
-            compile(synapse, self.generation, kernel, blueprint).map_err(|error| {
-                let guids = BTreeSet::from_iter(blueprint.nodes.iter().map(|node| &node.guid));
-                Error::compile(kernel, format!("{error}\nIts graph uses the kernels {guids:?}."))
+            self.configuration.during(synapse, || {
+                compile(synapse, self.generation, kernel, blueprint).map_err(|error| {
+                    let guids = BTreeSet::from_iter(blueprint.nodes.iter().map(|node| &node.guid));
+                    Error::compile(kernel, format!("{error}\nIts graph uses the kernels {guids:?}."))
+                })
             })
         };
-        let key = [self.generation.name, &synapse.version, &synapse.kernel_path, &format!("{blueprint:?}")];
+        let graph = format!("{blueprint:?}");
+        let mut key = vec![self.generation.name, &synapse.version, &synapse.kernel_path, &graph];
+        key.extend(self.configuration.key());
         let mut compiled = None;
         let stored = self.on_disk.get_or_compile(&key, || {
             serialize(synapse, compiled.insert(compile()).as_ref().map_err(Error::clone)?)

@@ -177,7 +177,7 @@ fn load() -> Result<Synapse, String> {
 }
 
 /// What a function wrote to a buffer, up to the first NUL.
-fn text(buffer: &[u8]) -> String {
+pub(crate) fn text(buffer: &[u8]) -> String {
     String::from_utf8_lossy(buffer.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
 }
 

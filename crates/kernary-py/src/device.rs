@@ -4,6 +4,7 @@
 use kernary::backend::Stream;
 use kernary::ops::{Fp6Pack, LinearCrossEntropy, RmsNorm};
 use kernary::{Call, DType, Error, Layout, Plan, ViewMut};
+use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -35,7 +36,12 @@ impl Device {
         current_stream: Option<Py<PyAny>>,
     ) -> PyResult<Self> {
         threads::confine_global_pool();
-        Ok(Self { device: py.detach(|| kernary::open(name)).map_err(raise)?, torch_device, current_stream })
+        let device = py.detach(|| kernary::open(name)).map_err(|error| match error {
+            // The policy's file. A patched model would take a `RuntimeError` as a cue to do without the device.
+            Error::File { .. } => PyValueError::new_err(error.to_string()),
+            _ => raise(error),
+        })?;
+        Ok(Self { device, torch_device, current_stream })
     }
 
     /// Queues the op with this name. The first call of its kind may compile; later ones only enqueue.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use kernary_core::backend::{DeviceInfo, DeviceKind};
+use kernary_core::policy::Overrides;
 use kernary_core::{Error, Result};
 use kernary_simt::device::GpuAccelerator;
 
@@ -10,7 +11,7 @@ use crate::architecture::Architecture;
 use crate::runtime::Rocm;
 use crate::{hip, hiprtc};
 
-pub(crate) fn open(ordinal: usize) -> Result<GpuAccelerator<Rocm>> {
+pub(crate) fn open(ordinal: usize, overrides: &Overrides) -> Result<GpuAccelerator<Rocm>> {
     let context = Arc::new(Rocm::open(ordinal)?);
     let (name, rocm) = (&context.name, context.runtime());
     let wave = rocm.attribute(hip::hipDeviceAttributeWarpSize)?;
@@ -42,6 +43,6 @@ pub(crate) fn open(ordinal: usize) -> Result<GpuAccelerator<Rocm>> {
         architecture.matrix_cores = None;
     }
     info.handicap = support.flatten().err().map(|error| error.to_string());
-    let target = crate::kernels(name, architecture, Some(Arc::clone(&context)));
+    let target = crate::kernels(name, architecture, Some(Arc::clone(&context)), overrides)?;
     Ok(GpuAccelerator { has_pools: rocm.has_pools()?, context, info, target })
 }

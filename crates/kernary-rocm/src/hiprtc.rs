@@ -13,7 +13,7 @@ use crate::architecture::without_features;
 use crate::hip::{self, ADVICE, Hip};
 use crate::library::load_beside;
 
-/// What every kernel is compiled with, besides its architecture.
+/// What every kernel is compiled with, besides its architecture and the policy's flags.
 #[doc(hidden)]
 pub const COMPILE_OPTIONS: [&str; 2] = ["-O3", "-std=c++17"];
 
@@ -113,13 +113,16 @@ impl Hiprtc {
     }
 
     /// The code object for `text`, from the disk cache if it is there.
-    pub fn compile(&self, name: &str, text: &str, target_id: &str) -> Result<Vec<u8>> {
+    pub fn compile(&self, name: &str, text: &str, target_id: &str, flags: &[String]) -> Result<Vec<u8>> {
         self.require_support(target_id)?;
         let architecture = format!("--offload-arch={target_id}");
-        let options = [&[&*architecture][..], &COMPILE_OPTIONS].concat();
-        // SAFETY: the functions are hipRTC's, and it knows the architecture.
+        let flags = Vec::from_iter(flags.iter().map(String::as_str));
+        let options = [&[&*architecture][..], &COMPILE_OPTIONS, &flags].concat();
+        // SAFETY: the functions are hipRTC's, it knows the architecture, and the policy vouches for the flags.
         let compile = || unsafe { self.rtc.run(name, text, &options) };
-        self.cache.get_or_compile(&[text, &options.join(" "), &self.identity], compile)
+        // Each flag is also a part of its own, since the line does not show where one ends.
+        let line = options.join(" ");
+        self.cache.get_or_compile(&[&[text, &line, &self.identity][..], &flags].concat(), compile)
     }
 }
 

@@ -12,6 +12,7 @@ mod hip;
 mod hiprtc;
 mod library;
 mod matrix;
+mod policy;
 mod rocblas;
 mod runtime;
 mod toolchain;
@@ -22,6 +23,7 @@ use architecture::Architecture;
 pub use architecture::TARGETS;
 pub use hiprtc::COMPILE_OPTIONS;
 use kernary_core::backend::KernelDef;
+use kernary_core::policy::Overrides;
 use kernary_core::{Device, Result, Target};
 use kernary_simt::device::Modules;
 use kernary_simt::{Driver, Gpu};
@@ -38,14 +40,24 @@ pub fn hardware_present() -> bool {
     hip::hardware_present()
 }
 
-/// Opens a new instance of a device, with its own queue.
+/// Opens a new instance of a device, with its own queue, under the policy that `KERNARY_POLICY` names.
 pub fn open(ordinal: usize) -> Result<Device> {
-    accelerator::open(ordinal).map(Device::new)
+    open_with(ordinal, &Overrides::from_env()?)
+}
+
+/// As [`open`], with these overrides instead.
+pub fn open_with(ordinal: usize, overrides: &Overrides) -> Result<Device> {
+    accelerator::open(ordinal, overrides).map(Device::new)
 }
 
 /// The kernels of one of [`TARGETS`], with no card present. Its answers assume hipRTC and rocBLAS.
 pub fn target(name: &str) -> Result<Target> {
-    Ok(kernels(name, Architecture::named(name)?, None))
+    target_with(name, &Overrides::new())
+}
+
+/// As [`target`], with overrides of its default policy.
+pub fn target_with(name: &str, overrides: &Overrides) -> Result<Target> {
+    kernels(name, Architecture::named(name)?, None, overrides)
 }
 
 /// For tests that read the compiled code: the kernels of [`target`] that have a source, built by `driver`.
@@ -57,7 +69,7 @@ pub fn target_with_driver(name: &str, driver: Arc<dyn Driver>) -> Result<Target>
 /// For tests that read the compiled code: what hipRTC makes of `text` for one of [`TARGETS`].
 #[doc(hidden)]
 pub fn compile(target: &str, name: &str, text: &str) -> Result<Vec<u8>> {
-    hiprtc::get()?.compile(name, text, &Architecture::named(target)?.target_id)
+    hiprtc::get()?.compile(name, text, &Architecture::named(target)?.target_id, &[])
 }
 
 /// The release and path of the hipRTC that compiles kernels, or what to install.
@@ -66,12 +78,19 @@ pub fn compiler() -> Result<String> {
 }
 
 /// rocBLAS comes first, but only on a listed architecture: it ends the process on one that it has no kernels for.
-fn kernels(name: &str, architecture: Architecture, context: Option<Arc<Context>>) -> Target {
+fn kernels(
+    name: &str,
+    architecture: Architecture,
+    context: Option<Arc<Context>>,
+    overrides: &Overrides,
+) -> Result<Target> {
+    let policy = policy::resolve(overrides)?;
     let mut kernels =
         Vec::from_iter(architecture.matrix_cores.map(|cores| gemm::kernel(cores, context.clone())));
-    let toolchain = RocmToolchain { target_id: architecture.target_id.clone() };
+    let flags = policy.options(policy::COMPILER_FLAGS);
+    let toolchain = RocmToolchain { target_id: architecture.target_id.clone(), flags };
     kernels.extend(compiled_kernels(architecture, Arc::new(Modules::new(toolchain, context))));
-    Target::new(name, kernels)
+    Target::with_policy(name, kernels, policy)
 }
 
 /// The kernels for AMD's matrix cores, and then the portable ones.

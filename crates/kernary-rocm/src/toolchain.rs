@@ -16,6 +16,8 @@ use crate::runtime::{Context, Rocm, made};
 
 pub(crate) struct RocmToolchain {
     pub target_id: String,
+    /// The policy's.
+    pub flags: Vec<String>,
 }
 
 // SAFETY: the code is hipRTC's.
@@ -27,7 +29,7 @@ unsafe impl Toolchain for RocmToolchain {
     }
 
     fn compile(&self, name: &str, text: &str) -> Result<Vec<u8>> {
-        hiprtc::get()?.compile(name, text, &self.target_id)
+        hiprtc::get()?.compile(name, text, &self.target_id, &self.flags)
     }
 
     unsafe fn prepare(

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kernary_core::backend::{Accelerator, Allocation, DeviceInfo, DeviceKind, Mem};
+use kernary_core::policy::Overrides;
 use kernary_core::{Error, Fault, Result, Target};
 
 use crate::recipe::{Builder, Gpu};
@@ -19,7 +20,7 @@ pub(crate) struct Wgpu {
 
 impl Wgpu {
     /// With `baseline`, the device has those limits and no optional feature.
-    pub fn open(index: usize, baseline: Option<wgpu::Limits>) -> Result<Self> {
+    pub fn open(index: usize, baseline: Option<wgpu::Limits>, overrides: &Overrides) -> Result<Self> {
         let (name, all) = (format!("wgpu:{index}"), adapters::all()?);
         let Some(adapter) = all.get(index) else {
             return Err(Error::unavailable(name, format!("this machine has {} adapters", all.len())));
@@ -42,8 +43,11 @@ impl Wgpu {
             ("max_storage_buffer_binding_size", capabilities.binding_bytes.to_string()),
         ];
         info.details = details.map(|(key, value)| (key.into(), value)).into();
-        let target =
-            ops::target(&name, &Gpu { capabilities, builder: Builder::Device(Arc::clone(&runtime)) });
+        let target = ops::target(
+            &name,
+            &Gpu { capabilities, builder: Builder::Device(Arc::clone(&runtime)) },
+            overrides,
+        )?;
         Ok(Self { info, target, runtime })
     }
 }

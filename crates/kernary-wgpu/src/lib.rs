@@ -18,6 +18,7 @@ mod tests;
 mod tiles;
 
 use capabilities::Capabilities;
+use kernary_core::policy::Overrides;
 use kernary_core::{Device, Error, Result, Target};
 use recipe::{Builder, Gpu};
 
@@ -34,17 +35,26 @@ pub fn hardware_present() -> bool {
     adapters::all().is_ok_and(|all| !all.iter().all(adapters::is_software))
 }
 
-/// Opens a new instance of a device, with its own queue. Adapters are numbered best first.
+/// Opens a new instance of a device, with its own queue, under the policy that `KERNARY_POLICY` names.
+///
+/// Adapters are numbered best first.
 pub fn open(index: usize) -> Result<Device> {
-    accelerator::Wgpu::open(
-        index,
-        kernary_core::env::switch("KERNARY_WGPU_BASELINE").then(wgpu::Limits::defaults),
-    )
-    .map(Device::new)
+    open_with(index, &Overrides::from_env()?)
+}
+
+/// As [`open`], with these overrides instead.
+pub fn open_with(index: usize, overrides: &Overrides) -> Result<Device> {
+    let baseline = kernary_core::env::switch("KERNARY_WGPU_BASELINE").then(wgpu::Limits::defaults);
+    accelerator::Wgpu::open(index, baseline, overrides).map(Device::new)
 }
 
 /// The kernels of one of [`TARGETS`], with no adapter present. Compiling one validates its shaders.
 pub fn target(name: &str) -> Result<Target> {
+    target_with(name, &Overrides::new())
+}
+
+/// As [`target`], with overrides of its default policy.
+pub fn target_with(name: &str, overrides: &Overrides) -> Result<Target> {
     if !TARGETS.contains(&name) {
         return Err(Error::invalid("target", format!("`name` is {name:?}, but must be one of {TARGETS:?}")));
     }
@@ -52,5 +62,5 @@ pub fn target(name: &str) -> Result<Target> {
     let builder = Builder::Offline(|dispatch, source, offered| {
         shader::validate(dispatch.name(), source, offered).map(drop)
     });
-    Ok(ops::target(name, &Gpu { capabilities, builder }))
+    ops::target(name, &Gpu { capabilities, builder }, overrides)
 }

@@ -1,5 +1,6 @@
 //! The table of backends. A new one is a row here and a feature in the manifest.
 
+use crate::policy::Overrides;
 use crate::{Device, Result, Target};
 
 /// How to find and open the devices of one backend.
@@ -11,10 +12,10 @@ pub(crate) struct Backend {
     /// Whether the machine seems to have this backend's accelerator, usable or not.
     pub hardware_present: fn() -> bool,
     /// Opens a new instance of a device.
-    pub open: fn(usize) -> Result<Device>,
+    pub open: fn(usize, &Overrides) -> Result<Device>,
     /// The names that `target` takes.
     pub targets: &'static [&'static str],
-    pub target: fn(&str) -> Result<Target>,
+    pub target: fn(&str, &Overrides) -> Result<Target>,
 }
 
 /// The row of a crate that has the usual items.
@@ -25,9 +26,9 @@ macro_rules! backend {
             name: $name,
             device_count: $krate::device_count,
             hardware_present: $krate::hardware_present,
-            open: $krate::open,
+            open: $krate::open_with,
             targets: $krate::TARGETS,
-            target: $krate::target,
+            target: $krate::target_with,
         }
     };
 }
@@ -47,9 +48,9 @@ pub(crate) static BUILT_IN: &[Backend] = &[
         name: "cpu",
         device_count: || Ok(1),
         hardware_present: || false,
-        open: |_| kernary_cpu::open(),
+        open: |_, overrides| kernary_cpu::open_with(overrides),
         targets: &["cpu"],
-        target: |_| Ok(kernary_cpu::target()),
+        target: |_, overrides| kernary_cpu::target_with(overrides),
     },
 ];
 

@@ -17,6 +17,7 @@
 //! - [`checkpoint`] quantizes a model's files to FP6, and loads them.
 //! - [`collective`] moves and reduces tensors between devices.
 //! - [`Device::query`] and [`target`] say which kernel would run a call, or why none would.
+//! - [`policy`] shows and overrides compiler flags, threads, kernels and collectives, for each backend.
 //!
 //! # Features
 //!
@@ -37,6 +38,7 @@ pub mod checkpoint;
 mod devices;
 mod fp6_weight;
 pub mod optim;
+pub mod policy;
 mod tensor_file;
 
 pub use devices::{Probe, best, open, probe, target, target_names};

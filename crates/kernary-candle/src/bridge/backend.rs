@@ -28,7 +28,7 @@ impl Backend {
     pub fn of(op: &'static str, candle: &Device) -> Result<Self> {
         thread_local! {
             /// An instance has one record of faults, so threads that shared it would get each other's errors.
-            static CPU: kernary::Result<kernary::Device> = kernary_cpu::open();
+            static CPU: kernary::Result<kernary::Device> = kernary::policy::installed().and_then(|overrides| kernary::policy::open_with("cpu", overrides));
         }
         let device = match candle {
             Device::Cpu => CPU.with(Clone::clone),

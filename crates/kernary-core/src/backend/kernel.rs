@@ -93,9 +93,6 @@ impl KernelDef {
             Some(slot) => Err(Refusal::new(format!("does not implement {slot}"))),
             None => (self.choose)(problem, target),
         };
-        verdict.map_err(|mut refusal| {
-            refusal.kernel = self.name;
-            refusal
-        })
+        verdict.map_err(|refusal| refusal.by(self.name))
     }
 }

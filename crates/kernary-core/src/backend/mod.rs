@@ -16,6 +16,7 @@ pub use frame::{Frame, MAX_ALIGNMENT, Mem, Stream};
 pub use kernel::{Choice, Kernel, KernelDef};
 pub use library::{Installations, Library};
 
+pub use crate::policy::defaults::PolicyDefaults;
 pub use crate::problem::{Operand, Problem};
 pub use crate::slot::{Access, Domain, OpDef, Slot, SlotKind};
 use crate::{Error, Fault, Result, Target};

@@ -21,8 +21,10 @@ mod tensor_list;
 use std::sync::Arc;
 
 use kernary_core::backend::{Choice, KernelDef, OpDef, Problem, Slot};
-use kernary_core::{Layout, Refusal, Target};
+use kernary_core::policy::Overrides;
+use kernary_core::{Layout, Refusal, Result, Target};
 
+use crate::generation::Generation;
 use crate::graph::wire::MAX_RANK;
 use crate::graph::{Home, Region};
 use crate::launch::Loaded;
@@ -30,8 +32,14 @@ use crate::program::{Program, Step};
 use crate::queue::Queue;
 use crate::recipe::Recipes;
 
-/// The kernels for `recipes`' generation. With no queue they compile, but cannot be launched.
-pub(crate) fn target(name: &str, recipes: Recipes, queue: Option<Arc<Queue>>) -> Target {
+/// The kernels of a generation. With no queue they compile, but cannot be launched.
+pub(crate) fn target(
+    name: &str,
+    generation: Generation,
+    queue: Option<Arc<Queue>>,
+    overrides: &Overrides,
+) -> Result<Target> {
+    let (policy, configuration) = crate::policy::resolve(overrides)?;
     let graphs = [
         &norm::graphs()[..],
         &group_norm::graphs(),
@@ -48,12 +56,12 @@ pub(crate) fn target(name: &str, recipes: Recipes, queue: Option<Arc<Queue>>) ->
         &kept_rows::graphs(),
         &moves::graphs(),
     ];
-    let (recipes, mut kernels) = (Arc::new(recipes), Vec::new());
+    let (recipes, mut kernels) = (Arc::new(Recipes::new(generation, configuration)), Vec::new());
     for graph in graphs.concat() {
         let forms = graph.fused_name.map(|name| (name, true)).into_iter().chain([(graph.name, false)]);
         kernels.extend(forms.map(|(name, is_fused)| graph.kernel(name, is_fused, &recipes, &queue)));
     }
-    Target::new(name, kernels)
+    Target::with_policy(name, kernels, policy)
 }
 
 type Check = fn(&Problem) -> Result<(), Refusal>;
@@ -106,11 +114,7 @@ impl OpGraph {
         queue: &Option<Arc<Queue>>,
     ) -> KernelDef {
         let (recipes, queue) = (Arc::clone(recipes), queue.clone());
-        let is_turned_off = is_fused && kernary_core::env::elementary();
         KernelDef::new(name, self.op, self.slots, move |p| {
-            if is_turned_off {
-                return Err(Refusal::new("is turned off by KERNARY_ELEMENTARY"));
-            }
             check_layouts(p, is_fused)?;
             (self.check)(p)?;
             if is_fused {

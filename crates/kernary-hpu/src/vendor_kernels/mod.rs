@@ -77,7 +77,8 @@ impl Probe {
             self.guid
         );
 
-        let recipes = Recipes::new(Generation::named(&device.info().architecture).unwrap());
+        let recipes =
+            Recipes::new(Generation::named(&device.info().architecture).unwrap(), Default::default());
         let loaded = Loaded::new("probe", program, &recipes, Some(Arc::clone(queue)))?;
         let inputs = self.inputs.iter().map(|data| data.upload(device)).collect::<Result<Vec<_>>>()?;
         let output =
@@ -105,7 +106,7 @@ impl Probe {
 
 /// Prints a line for each probe, and returns the kernels that failed theirs.
 fn failing_kernels() -> Vec<String> {
-    let gaudi = Gaudi::open(0).unwrap();
+    let gaudi = Gaudi::open(0, &Default::default()).unwrap();
     let (queue, device) = (Arc::clone(&gaudi.queue), Device::new(gaudi));
     println!("{device}, {:?}: {:?}", device.info().kind, device.info().details);
     let fails = |probe: &Probe| {

@@ -18,11 +18,15 @@ mod rope;
 mod softmax;
 mod sums;
 
-use kernary_core::Target;
+use kernary_core::backend::PolicyDefaults;
+use kernary_core::policy::Overrides;
+use kernary_core::{Result, Target};
 
 use crate::recipe::Gpu;
 
-pub(crate) fn target(name: &str, gpu: &Gpu) -> Target {
+pub(crate) fn target(name: &str, gpu: &Gpu, overrides: &Overrides) -> Result<Target> {
+    // wgpu takes no compiler flags and has no collectives, so only the choice of kernels is left.
+    let policy = PolicyDefaults::new("wgpu").resolve(overrides)?;
     let families = [
         copy::kernels,
         cross_entropy::kernels,
@@ -40,5 +44,5 @@ pub(crate) fn target(name: &str, gpu: &Gpu) -> Target {
         rope::kernels,
         softmax::kernels,
     ];
-    Target::new(name, families.into_iter().flat_map(|kernels| kernels(gpu)).collect())
+    Target::with_policy(name, families.into_iter().flat_map(|kernels| kernels(gpu)).collect(), policy)
 }

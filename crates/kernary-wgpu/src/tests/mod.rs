@@ -13,7 +13,7 @@ use crate::accelerator::Wgpu;
 use crate::runtime::Runtime;
 
 fn open(baseline: Option<wgpu::Limits>) -> (Device, Arc<Runtime>) {
-    let accelerator = Wgpu::open(0, baseline).unwrap();
+    let accelerator = Wgpu::open(0, baseline, &Default::default()).unwrap();
     let runtime = Arc::clone(&accelerator.runtime);
     (Device::new(accelerator), runtime)
 }

@@ -44,8 +44,12 @@ fn translate_once(dispatch: &Dispatch, source: &str, capabilities: &Capabilities
 fn every_shader_translates_to_msl_and_hlsl() {
     for features in [Features::empty(), Features::SUBGROUP | Features::SHADER_F16] {
         let capabilities = Capabilities::new(&Limits::defaults(), features);
-        let target =
-            crate::ops::target("webgpu", &Gpu { capabilities, builder: Builder::Offline(translate_once) });
+        let target = crate::ops::target(
+            "webgpu",
+            &Gpu { capabilities, builder: Builder::Offline(translate_once) },
+            &Default::default(),
+        )
+        .unwrap();
         let report = compile(&target, Tier::Quick, "", |_| {}).unwrap();
         assert!(
             report.is_success(),

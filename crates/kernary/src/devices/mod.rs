@@ -12,14 +12,15 @@ use once_cell::sync::Lazy;
 use crate::{Device, Error, Result, Target, backends};
 use registry::Registry;
 
-static REGISTRY: Lazy<Registry> = Lazy::new(|| Registry::new(backends::BUILT_IN));
+pub(crate) static REGISTRY: Lazy<Registry> = Lazy::new(|| Registry::new(backends::BUILT_IN));
 
 /// The best device that works: one of CUDA, ROCm or Gaudi, else a hardware adapter of wgpu, else the CPU.
 ///
 /// A software adapter or a stand-in is used only when it is named.
 ///
 /// If `KERNARY_DEVICE` is set, this is the device it names or an error, never another device. Passing over a
-/// GPU, for want of a driver or a compiler, logs a warning; with no logger it goes to stderr, once.
+/// GPU, for want of a driver or a compiler, logs a warning; with no logger it goes to stderr, once. A mistake
+/// in the [`policy`](crate::policy) is an error.
 pub fn best() -> Result<Device> {
     REGISTRY.best(kernary_core::env::device().as_deref(), &mut warn)
 }
@@ -28,7 +29,7 @@ pub fn best() -> Result<Device> {
 ///
 /// The backends are `cuda`, `rocm`, `hpu`, `wgpu` and `cpu`. wgpu's adapters are numbered from the best down.
 /// Case and surrounding spaces do not matter. Each device is opened once in a process, so tensors made
-/// through different calls mix freely.
+/// through different calls mix freely. It obeys the [`policy`](crate::policy) of the process.
 pub fn open(name: &str) -> Result<Device> {
     REGISTRY.open(name)
 }

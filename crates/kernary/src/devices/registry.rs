@@ -8,28 +8,69 @@ use once_cell::sync::OnceCell;
 use super::Probe;
 use crate::backend::DeviceKind;
 use crate::backends::{Backend, FEATURES};
+use crate::policy::Overrides;
 use crate::{Device, Error, Result, Target};
 
 /// A backend's name and a device's index.
 type Key = (&'static str, usize);
 
-pub(super) struct Registry {
+pub(crate) struct Registry {
     backends: &'static [Backend],
+    /// Fixed before the first device is opened, since every caller shares that.
+    overrides: OnceCell<Overrides>,
     /// A cell for each device, so that opening one never waits for another.
     opened: Mutex<HashMap<Key, Arc<OnceCell<Device>>>>,
 }
 
 impl Registry {
-    pub fn new(backends: &'static [Backend]) -> Self {
-        Self { backends, opened: Mutex::default() }
+    pub(super) fn new(backends: &'static [Backend]) -> Self {
+        Self { backends, overrides: OnceCell::new(), opened: Mutex::default() }
+    }
+
+    pub fn install(&self, overrides: Overrides) -> Result<()> {
+        self.check(&overrides)?;
+        self.overrides.set(overrides).map_err(|_| {
+            let message = "the policy of this process is already fixed; `install` must come once, before any \
+                           device or target is asked for. `open_with` makes a separate device";
+            Error::invalid("policy", message)
+        })
+    }
+
+    pub fn overrides(&self) -> Result<&Overrides> {
+        self.overrides.get_or_try_init(|| {
+            let overrides = Overrides::from_env()?;
+            self.check(&overrides).map(|()| overrides)
+        })
+    }
+
+    /// Checks every section, so that a mistake shows on the machine where the file is written.
+    fn check(&self, overrides: &Overrides) -> Result<()> {
+        overrides.require_backends_among(FEATURES)?;
+        for backend in self.backends.iter().filter(|backend| overrides.has_section(backend.name)) {
+            // Not every architecture has every kernel, so it is enough to suit one.
+            let verdicts = backend.targets.iter().map(|name| (backend.target)(name, overrides).map(drop));
+            verdicts.reduce(Result::or).transpose()?;
+        }
+        Ok(())
     }
 
     pub fn open(&self, name: &str) -> Result<Device> {
         self.open_as(name, "`name`")
     }
 
-    /// `source` says where the name came from.
+    pub fn open_with(&self, name: &str, overrides: &Overrides) -> Result<Device> {
+        self.check(overrides)?;
+        let (backend, index) = self.find(name, "`name`")?;
+        (backend.open)(index, overrides)
+    }
+
     fn open_as(&self, name: &str, source: &str) -> Result<Device> {
+        let (backend, index) = self.find(name, source)?;
+        self.device(backend, index)
+    }
+
+    /// `source` says where the name came from.
+    fn find(&self, name: &str, source: &str) -> Result<(&Backend, usize)> {
         let typed = name.to_ascii_lowercase();
         let (prefix, index) = typed.split_once(':').unwrap_or((&typed, "0"));
         let prefix = prefix.trim();
@@ -53,7 +94,7 @@ impl Registry {
             let reason = format!("this machine has only {}", names.join(", "));
             return Err(Error::unavailable(format!("{prefix}:{index}"), reason));
         }
-        self.device(backend, index)
+        Ok((backend, index))
     }
 
     /// A failure is not remembered, since it may pass: another process may be holding all the memory.
@@ -61,7 +102,7 @@ impl Registry {
         let mut opened = self.opened.lock().unwrap_or_else(PoisonError::into_inner);
         let cell = Arc::clone(opened.entry((backend.name, index)).or_default());
         drop(opened);
-        cell.get_or_try_init(|| (backend.open)(index)).cloned()
+        cell.get_or_try_init(|| (backend.open)(index, self.overrides()?)).cloned()
     }
 
     /// Each device of `backend`, opened on demand, or the one reason that it has none.
@@ -74,7 +115,7 @@ impl Registry {
     pub fn best(&self, forced: Option<&str>, warn: &mut dyn FnMut(&str)) -> Result<Device> {
         if let Some(name) = forced {
             return self.open_as(name, "KERNARY_DEVICE").map_err(|error| match error {
-                Error::Invalid { .. } => error,
+                Error::Invalid { .. } | Error::File { .. } => error,
                 _ => Error::unavailable(format!("KERNARY_DEVICE={}", name.trim()), error.to_string()),
             });
         }
@@ -82,6 +123,8 @@ impl Registry {
         for backend in self.backends {
             for found in self.devices(backend) {
                 let (reason, is_hardware) = match found {
+                    // A mistake in the policy, which must not quietly cost the user this device.
+                    Err(error @ (Error::Invalid { .. } | Error::File { .. })) => return Err(error),
                     Err(error) => (error.to_string(), (backend.hardware_present)()),
                     Ok(device) if device.info().kind != DeviceKind::Hardware => {
                         (format!("{device} is not hardware, so it is used only when named"), false)
@@ -127,10 +170,15 @@ impl Registry {
     }
 
     pub fn target(&self, name: &str) -> Result<Target> {
+        self.target_with(name, self.overrides()?)
+    }
+
+    pub fn target_with(&self, name: &str, overrides: &Overrides) -> Result<Target> {
+        self.check(overrides)?;
         let plain = |name: &str| name.trim().to_ascii_lowercase().replace(['_', '-', ' '], "");
         for backend in self.backends {
             if let Some(known) = backend.targets.iter().find(|known| plain(known) == plain(name)) {
-                return (backend.target)(known);
+                return (backend.target)(known, overrides);
             }
         }
         let names = self.target_names();

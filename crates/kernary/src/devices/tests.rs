@@ -47,15 +47,15 @@ const HOST: Backend = Backend {
     name: "host",
     device_count: || Ok(1),
     hardware_present: || false,
-    open: |_| device("host", None),
+    open: |_, _| device("host", None),
     targets: &["host"],
-    target: |name| Ok(Target::new(name, Vec::new())),
+    target: |name, _| Ok(Target::new(name, Vec::new())),
 };
 const TWO_CARDS: Backend = Backend {
     name: "card",
     device_count: || Ok(2),
     hardware_present: || true,
-    open: |index| device(&format!("card:{index}"), None),
+    open: |index, _| device(&format!("card:{index}"), None),
     targets: &["gen_1", "gen_2"],
     ..HOST
 };
@@ -63,18 +63,22 @@ const NO_DRIVER: Backend =
     Backend { device_count: || Err(Error::unavailable("card", "install the driver")), ..TWO_CARDS };
 const NO_CARD: Backend = Backend { hardware_present: || false, ..NO_DRIVER };
 const NO_COMPILER: Backend =
-    Backend { open: |index| device(&format!("card:{index}"), Some("install the compiler")), ..TWO_CARDS };
+    Backend { open: |index, _| device(&format!("card:{index}"), Some("install the compiler")), ..TWO_CARDS };
 const FIRST_CARD_BUSY: Backend = Backend {
-    open: |index| if index == 0 { Err(Error::unavailable("card:0", "busy")) } else { device("card:1", None) },
+    open: |index, _| {
+        if index == 0 { Err(Error::unavailable("card:0", "busy")) } else { device("card:1", None) }
+    },
     ..TWO_CARDS
 };
 const STAND_IN: Backend = Backend {
-    open: |index| device_of_kind(DeviceKind::StandIn, &format!("card:{index}"), Some("install the compiler")),
+    open: |index, _| {
+        device_of_kind(DeviceKind::StandIn, &format!("card:{index}"), Some("install the compiler"))
+    },
     ..TWO_CARDS
 };
-const ADAPTER: Backend = Backend { name: "adapter", open: |_| device("adapter:0", None), ..HOST };
+const ADAPTER: Backend = Backend { name: "adapter", open: |_, _| device("adapter:0", None), ..HOST };
 const SOFTWARE: Backend =
-    Backend { open: |_| device_of_kind(DeviceKind::Software, "adapter:0", None), ..ADAPTER };
+    Backend { open: |_, _| device_of_kind(DeviceKind::Software, "adapter:0", None), ..ADAPTER };
 
 /// The chosen device's name or the error, and the warnings.
 fn best(backends: &'static [Backend], forced: Option<&str>) -> (String, String) {
@@ -133,6 +137,22 @@ fn the_override_is_obeyed_and_never_substituted() {
         let (error, _) = best(&[NO_DRIVER, HOST], Some(name));
         assert!(error.contains("KERNARY_DEVICE") && error.contains(name), "{error}");
     }
+}
+
+#[test]
+fn a_policy_that_does_not_suit_the_card_is_no_reason_to_take_the_host() {
+    const UNSUITED: Backend =
+        Backend { open: |_, _| Err(Error::file("p.toml", "no such kernel")), ..TWO_CARDS };
+    assert_eq!(best(&[UNSUITED, HOST], None).0, "p.toml: no such kernel");
+}
+
+#[test]
+fn overrides_cannot_change_under_a_shared_device() {
+    let (registry, overrides) = (Registry::new(&[HOST]), crate::policy::Overrides::new());
+    let shared = registry.open("host").unwrap();
+    assert_ne!(registry.open_with("host", &overrides).unwrap(), shared);
+    assert!(registry.install(overrides).unwrap_err().to_string().contains("already fixed"));
+    assert_eq!(registry.open("host").unwrap(), shared);
 }
 
 #[test]

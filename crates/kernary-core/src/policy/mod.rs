@@ -1,0 +1,110 @@
+//! The choices that tune a backend: each has a default with a reason, and can be overridden.
+//!
+//! A backend lists its settings in [`PolicyDefaults`](crate::backend::PolicyDefaults). A user's [`Overrides`] make
+//! those the [`Policy`] of a target, which never changes afterwards.
+
+pub(crate) mod defaults;
+mod file;
+mod kernels;
+mod overrides;
+mod setting;
+
+pub(crate) use kernels::exclusions;
+pub use overrides::Overrides;
+pub use setting::{Origin, Setting, Value};
+
+const FORCE: &str = "force";
+const FORBID: &str = "forbid";
+const GRADIENT_COLLECTIVE: &str = "gradient_collective";
+const BUCKET_BYTES: &str = "bucket_bytes";
+/// Starts the key of a list whose items go to a compiler unchecked.
+const UNSAFE_PREFIX: &str = "unsafe_";
+
+const DEFAULT_BUCKET_BYTES: usize = 25 << 20;
+
+/// The settings in effect on a target. Two are equal if their values are, wherever those came from.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    backend: &'static str,
+    settings: Vec<Setting>,
+}
+
+/// How data-parallel ranks sum their gradients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum GradientCollective {
+    /// Every rank receives the whole sum, and keeps its shard.
+    AllReduce,
+    /// Each rank receives only its shard of the sum.
+    ReduceScatter,
+    /// Both are timed at the start, and every rank takes the faster.
+    Auto,
+}
+
+impl GradientCollective {
+    const ALL: [Self; 3] = [Self::AllReduce, Self::ReduceScatter, Self::Auto];
+    const NAMES: [&str; 3] = ["all_reduce", "reduce_scatter", "auto"];
+
+    /// Its spelling in a policy file.
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+}
+
+impl Policy {
+    /// The backend, which is also the section of a file that overrides this policy.
+    pub fn backend(&self) -> &'static str {
+        self.backend
+    }
+
+    /// Every setting of the backend.
+    pub fn settings(&self) -> &[Setting] {
+        &self.settings
+    }
+
+    /// The setting with this key, if the backend has it.
+    pub fn get(&self, key: &str) -> Option<&Setting> {
+        self.settings.iter().find(|setting| setting.key() == key)
+    }
+
+    /// How gradients are summed over ranks.
+    pub fn gradient_collective(&self) -> GradientCollective {
+        let named = self.get(GRADIENT_COLLECTIVE).and_then(|setting| setting.value().as_word());
+        let found = GradientCollective::ALL.into_iter().find(|collective| Some(collective.name()) == named);
+        found.unwrap_or(GradientCollective::ReduceScatter)
+    }
+
+    /// How many bytes of gradients go into one collective. It is at least 4.
+    pub fn bucket_bytes(&self) -> usize {
+        self.get(BUCKET_BYTES).and_then(|setting| setting.value().as_count()).unwrap_or(DEFAULT_BUCKET_BYTES)
+    }
+
+    /// For backends: the items of a list made by [`options`](defaults::PolicyDefaults::options), and then those of its unsafe twin.
+    pub fn options(&self, key: &str) -> Vec<String> {
+        let lists = [key, &format!("{UNSAFE_PREFIX}{key}")].map(|key| self.get(key)?.value().as_list());
+        lists.into_iter().flatten().flatten().cloned().collect()
+    }
+}
+
+impl PartialEq for Policy {
+    fn eq(&self, other: &Self) -> bool {
+        let same = |ours: &Setting| other.get(ours.key()).map(Setting::value) == Some(ours.value());
+        self.backend == other.backend && self.settings.iter().all(same)
+    }
+}
+
+impl Eq for Policy {}
+
+/// The end of a message about a misspelt name: the one of `valid` that is spelt most like it.
+fn nearest<'a>(typed: &str, valid: impl IntoIterator<Item = &'a str>) -> String {
+    let typed = typed.to_lowercase();
+    let distance = |name: &&str| {
+        let name = name.to_lowercase();
+        // A key cut short, such as `flags`, is many edits from the one that was meant.
+        (!name.contains(&typed), strsim::damerau_levenshtein(&typed, &name))
+    };
+    valid
+        .into_iter()
+        .min_by_key(distance)
+        .map_or_else(String::new, |name| format!("; the nearest is `{name}`"))
+}
