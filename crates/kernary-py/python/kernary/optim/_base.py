@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -12,7 +12,8 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from kernary._backend import DEVICES
-from kernary.optim import _state
+from kernary.optim import _sharding, _state
+from kernary.optim._sharding import Sharding
 from kernary.optim._state import Group, State
 
 Slots = dict[str, Any]
@@ -31,9 +32,10 @@ class Update(NamedTuple):
 
 @dataclass
 class Batch:
-    """The updates of one call, which share a group, a step count, a device and a dtype."""
+    """The updates of one call, which share a group, a step count, a device, a dtype and a sharding."""
 
     group: Group
+    sharding: Sharding | None
     updates: list[Update]
     states: list[State]
 
@@ -74,15 +76,18 @@ class FusedOptimizer(torch.optim.Optimizer):
         batches = self._batches(updates)
         calls = [(batch, self._slots(batch) | {"loss_scale": loss_scale}) for batch in batches]
         self._scale_and_clip(calls)
+        self._launch(calls)
+        written = [tensor for group in updates for u in group for tensor in (u.param, u.copy) if tensor is not None]
+        torch.autograd.graph.increment_version(written)
+        self._versions = {id(param): param._version for param in written}
+        return calls
+
+    def _launch(self, calls: list[tuple[Batch, Slots]]) -> None:
         by_device = defaultdict(list)
         for batch, slots in calls:
             by_device[batch.updates[0].param.device].append(slots)
         for device, its_calls in by_device.items():
             DEVICES[device].run_all(self._op, its_calls)
-        written = [tensor for group in updates for u in group for tensor in (u.param, u.copy) if tensor is not None]
-        torch.autograd.graph.increment_version(written)
-        self._versions = {id(param): param._version for param in written}
-        return calls
 
     def _batches(self, updates: list[list[Update]]) -> list[Batch]:
         batches: dict[object, Batch] = {}
@@ -90,15 +95,16 @@ class FusedOptimizer(torch.optim.Optimizer):
         for group, its_updates in zip(self.param_groups, updates, strict=True):
             for update in its_updates:
                 param, state = update.param, self.state.get(update.param)
-                self._require_plain(update)
+                self._require_dense(update.grad)
+                sharding = _sharding.of(self._op, param)
                 if not state:
                     self._require_no_capture(param, "take its first step")
                     state = self.state[param] = _state.fresh(param, group, counts.of(param, 0))
                 elif "master" in state and versions.get(id(param)) != param._version:
                     _state.follow_edits(param, state["master"])
-                key = (id(group), id(state["step"]), param.dtype, update.copy is None, update.grad_norm)
+                key = (id(group), id(state["step"]), param.dtype, update.copy is None, update.grad_norm, sharding)
                 if key not in batches:
-                    batches[key] = Batch(group, [], [])
+                    batches[key] = Batch(group, sharding, [], [])
                 batches[key].updates.append(update)
                 batches[key].states.append(state)
         self._separate_counts(list(batches.values()))
@@ -129,6 +135,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             lists["copies"] = copies
         elif "master" in first:
             lists |= {"params": [state["master"] for state in batch.states], "copies": params}
+        if batch.sharding is not None:
+            for slot, tensors in lists.items():
+                lists[slot] = list(map(partial(_sharding.matching_part, self._op, slot), tensors, params))
+            params = lists["params"]
         if not all(map(Tensor.is_contiguous, params)):
             lists = {slot: list(map(_in_memory_order, tensors, params)) for slot, tensors in lists.items()}
         if isinstance(slots["lr"], Tensor) and slots["lr"].is_cuda:
@@ -142,7 +152,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             device, given = batch.updates[0].param.device, batch.updates[0].grad_norm
             if slots["max_grad_norm"] is not None and given is None:
                 if global_norm is None:
-                    global_norm = self._gradient_norm(grad for _, slots in calls for grad in slots["grads"])
+                    global_norm = self._gradient_norm(calls)
                 slots["grad_norm"] = global_norm.to(device)
             elif slots["max_grad_norm"] is not None or found_inf is not None:
                 slots["grad_norm"] = torch.full((), given or 0.0, dtype=torch.float32, device=device)
@@ -153,21 +163,19 @@ class FusedOptimizer(torch.optim.Optimizer):
                 slots["grad_norm"] = torch.where(found_inf.to(device) != 0, math.inf, slots["grad_norm"])
                 slots["skip_non_finite"] = True
 
-    def _gradient_norm(self, grads: Iterable[Tensor]) -> Tensor:
-        by_device, norms = defaultdict(list), []
-        for grad in grads:
-            by_device[grad.device].append(grad)
-        for device, its_grads in by_device.items():
-            norms.append(torch.empty((), dtype=torch.float32, device=device))
-            DEVICES[device].run("grad_norm", grads=its_grads, norm=norms[-1])
+    def _gradient_norm(self, calls: list[tuple[Batch, Slots]]) -> Tensor:
+        by_place, norms = defaultdict(list), []
+        for batch, slots in calls:
+            by_place[batch.updates[0].param.device, batch.sharding].extend(slots["grads"])
+        for (device, sharding), grads in by_place.items():
+            norm = torch.empty((), dtype=torch.float32, device=device)
+            DEVICES[device].run("grad_norm", grads=grads, norm=norm)
+            norms.append(norm if sharding is None else sharding.add_up(norm.square()).sqrt())
         return norms[0] if len(norms) == 1 else torch.stack([norm.to(norms[0].device) for norm in norms]).norm()
 
-    def _require_plain(self, update: Update) -> None:
-        if update.grad.layout != torch.strided:
-            raise ValueError(f"{self._op}: a gradient is {update.grad.layout}, but must be dense")
-        kind = type(update.param)
-        if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise TypeError(f"{self._op}: a parameter is a {kind.__name__}, but must be a plain tensor")
+    def _require_dense(self, grad: Tensor) -> None:
+        if grad.layout != torch.strided:
+            raise ValueError(f"{self._op}: a gradient is {grad.layout}, but must be dense")
 
     def _require_no_capture(self, tensor: Tensor, what: str) -> None:
         if tensor.is_cuda and torch.cuda.is_current_stream_capturing():

@@ -85,6 +85,21 @@ class FusedLamb(FusedOptimizer):
         ratios = torch.ones(len(batch.updates), dtype=torch.float32, device=batch.updates[0].param.device)
         return super()._slots(batch) | {"trust_ratios": ratios}
 
+    def _launch(self, calls: list[tuple[Batch, Slots]]) -> None:
+        """A step on shards is two calls, between which the ranks add up each tensor's sums of squares."""
+        first_calls, unfinished = [], []
+        for batch, slots in calls:
+            if batch.sharding is None or not batch.sharding.dims:
+                first_calls.append((batch, slots))
+            else:
+                squares = slots["trust_ratios"].new_zeros(len(batch.updates), 2)
+                first_calls.append((batch, slots | {"shard_squares": squares}))
+                unfinished.append((batch, slots, batch.sharding, squares))
+        super()._launch(first_calls)
+        super()._launch(
+            [(batch, slots | {"whole_squares": ranks.add_up(squares)}) for batch, slots, ranks, squares in unfinished]
+        )
+
     def step(
         self,
         closure: Callable[[], Any] | None = None,

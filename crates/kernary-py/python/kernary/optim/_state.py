@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernary.optim import _sharding
+
 Group = dict[str, Any]
 State = dict[str, Tensor]
 
@@ -69,10 +71,11 @@ def restored(saved: dict[str, Any], param: Tensor, group: Group, counts: Counts,
         if not isinstance(value, Tensor) or value.shape != param.shape:
             found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else "no tensor"
             raise ValueError(f"{name} has {found} for `{key}`, but needs shape {list(param.shape)}")
-        state[key].copy_(value.detach())
+        state[key].copy_(_sharding.placed_like(value.detach(), param))
     return state
 
 
 def follow_edits(param: Tensor, master: Tensor) -> None:
     """Takes over the elements of `param` that are no longer the rounded master weight."""
+    param, master = _sharding.local(param), _sharding.local(master)
     torch.where(master.to(param.dtype) == param, master, param, out=master)
