@@ -21,5 +21,9 @@
 mod optimizers {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/policy.md")]
+mod policy {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 mod readme {}

@@ -5,12 +5,16 @@ mod devices;
 mod kind;
 mod ops;
 mod output;
+mod policy;
 mod quantize;
 mod suite;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anyhow::Result;
 use clap::{Parser, Subcommand};
+use kernary::policy::Overrides;
 
 /// Lists devices, tests and times kernary's kernels on them, replays case files, and quantizes models.
 #[derive(Parser)]
@@ -18,6 +22,9 @@ use clap::{Parser, Subcommand};
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// Override the backends' defaults with this TOML file, instead of the one that KERNARY_POLICY names
+    #[arg(long, value_name = "FILE", global = true, display_order = 100)]
+    policy: Option<PathBuf>,
 }
 
 const AFTER_HELP: &str = "\
@@ -26,12 +33,15 @@ Examples:
   kernary ops --target sm_90
   kernary test --device cuda rms_norm bf16
   kernary bench --device cuda 'rms_norm' --shape 4096x5120
+  kernary policy --target gaudi2
+  kernary bench --device cuda --against flags.toml
   kernary replay failures.safetensors --device cpu
   kernary quantize model model-fp6 --format e2m3 --scales block
 
 Environment:
   KERNARY_LIBRARY_PATH  Folders searched first for vendor libraries
   KERNARY_CACHE_DIR     Where compiled kernels are kept
+  KERNARY_POLICY        The policy file
   RUST_LOG=debug        Log each problem, the kernel chosen and the refusals
 
 Exit status: 0 on success, 1 on a failure, 2 for a command line that cannot be parsed.";
@@ -42,6 +52,8 @@ enum Command {
     Devices(devices::Args),
     /// Show the kernels for each op and dtype, on a device or a named target
     Ops(ops::Args),
+    /// Show each setting in effect on a device or a named target, where it came from, and why the default is so
+    Policy(policy::Args),
     /// Check a device's kernels against f64 oracles
     Test(suite::TestArgs),
     /// Time ops, against the copy bandwidth and matrix rate measured in the same run
@@ -54,19 +66,24 @@ enum Command {
     Quantize(quantize::Args),
 }
 
-fn main() -> ExitCode {
-    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn")).init();
-    // `Ok(false)` is a failure that the command's own output has explained.
-    let succeeded = match Cli::parse().command {
+/// `Ok(false)` is a failure that the command's own output has explained.
+fn run(cli: Cli) -> Result<bool> {
+    kernary::policy::install(cli.policy.map_or_else(Overrides::from_env, Overrides::read)?)?;
+    match cli.command {
         Command::Devices(args) => devices::run(&args).map(|()| true),
         Command::Ops(args) => ops::run(&args).map(|()| true),
+        Command::Policy(args) => policy::run(&args).map(|()| true),
         Command::Test(args) => suite::test(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Replay(args) => suite::replay(&args),
         Command::Compile(args) => suite::compile(&args),
         Command::Quantize(args) => quantize::run(&args).map(|()| true),
-    };
-    let succeeded = succeeded.unwrap_or_else(|error| {
+    }
+}
+
+fn main() -> ExitCode {
+    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn")).init();
+    let succeeded = run(Cli::parse()).unwrap_or_else(|error| {
         output::note(format_args!("error: {error:#}"));
         false
     });

@@ -1,5 +1,7 @@
 //! `kernary bench`.
 
+mod against;
+mod difference;
 mod noise;
 mod shape;
 mod table;
@@ -30,11 +32,14 @@ pub struct Args {
     /// Time these shapes instead of the default ones, for each op that spells its shapes that way
     #[arg(long, value_name = "SHAPE,..", value_delimiter = ',')]
     shape: Vec<String>,
-    /// Also write the timings to this file, in the form that benches/targets.py reads
+    /// Time the current policy and the one in this file in turn, and flag each difference beyond the noise
+    #[arg(long, value_name = "FILE")]
+    against: Option<PathBuf>,
+    /// Also write the results to this file; benches/targets.py reads those made without --against
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
     /// Print the problems without timing them
-    #[arg(long, conflicts_with = "json")]
+    #[arg(long, conflicts_with_all = ["json", "against"])]
     list: bool,
 }
 
@@ -107,6 +112,9 @@ impl Ceilings {
 
 pub fn run(args: &Args) -> Result<bool> {
     let file = args.json.as_deref().map(OutputFile::new).transpose()?;
+    if let Some((file, against)) = file.as_ref().zip(args.against.as_ref()) {
+        file.require_distinct(against)?;
+    }
     let device = kernary::open(&args.device)?;
     let on_cpu = device.name() == "cpu" || device.info().kind == DeviceKind::Software;
     let selected = select(args, on_cpu)?;
@@ -117,6 +125,9 @@ pub fn run(args: &Args) -> Result<bool> {
     }
     let is_stand_in = device.info().kind == DeviceKind::StandIn;
     ensure!(!is_stand_in, "{device} is a stand-in, whose timings would mean nothing");
+    if let Some(path) = &args.against {
+        return against::run(&device, path, &selected, on_cpu, file);
+    }
 
     let copy = Problem::ceiling(&table::COPY, on_cpu)?;
     let needs_gemm = selected.iter().any(|problem| problem.benchmark.multiplies);

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use kernary::ops::fp6_pack::block_scales_layout;
 use kernary::ops::{Fp6Pack, Fp6Quantize};
-use kernary::{Call, DType, Device, Error, Layout, Plan, Result, Tensor, View, ViewMut};
+use kernary::{Call, DType, Device, Error, Graph, Layout, Plan, Result, Tensor, View, ViewMut};
 use typed_arena::Arena;
 
 use super::noise::{Distribution, Noise};
@@ -27,7 +27,8 @@ pub struct Workload<'a> {
     device: &'a Device,
     noise: &'a mut Noise,
     tensors: &'a Arena<Tensor>,
-    allocated: u64,
+    /// The bytes that it may still allocate.
+    room: u64,
     plans: Vec<Plan>,
     repeats: usize,
 }
@@ -52,6 +53,64 @@ pub struct Timing {
 /// Adds a benchmark's calls to a workload.
 pub type Build = fn(&mut Workload<'_>) -> Result<Cost>;
 
+/// A problem's calls as a graph, with their tensors.
+pub struct Prepared {
+    pub kernels: Vec<&'static str>,
+    scratch_bytes: usize,
+    cost: Cost,
+    repeats: usize,
+    device: Device,
+    graph: Graph,
+    _tensors: Arena<Tensor>,
+}
+
+impl Prepared {
+    /// `tenants` is how many such problems are to be in the device's memory at once.
+    pub fn new(
+        device: &Device,
+        noise: &mut Noise,
+        build: Build,
+        dtype: DType,
+        dims: &[usize],
+        tenants: u64,
+    ) -> Result<Self> {
+        let arena = Arena::new();
+        let room = device.info().memory_bytes.map_or(u64::MAX, |total| total / 4 * 3 / tenants);
+        let mut workload =
+            Workload { dtype, dims, device, noise, tensors: &arena, room, plans: Vec::new(), repeats: 1 };
+        let cost = build(&mut workload)?;
+        let Workload { plans, repeats, .. } = workload;
+        let kernels = plans[..plans.len() / repeats].iter().map(Plan::kernel).collect();
+        let scratch_bytes = plans.iter().map(Plan::scratch_bytes).max().unwrap_or(0);
+        let graph = device.capture(plans)?;
+        // So that filling these tensors does not overlap a timing on another instance's queue.
+        device.synchronize()?;
+        Ok(Self { kernels, scratch_bytes, cost, repeats, device: device.clone(), graph, _tensors: arena })
+    }
+
+    #[allow(unsafe_code)]
+    pub fn replay(&mut self, count: usize) -> Result<Duration> {
+        // SAFETY: the plans point only into the tensors, which outlive the graph and are reached by nothing else.
+        self.device.time(|| (0..count).try_for_each(|_| unsafe { self.graph.replay() }))
+    }
+
+    pub fn us_per_call(&self, replay: Duration) -> f64 {
+        replay.as_secs_f64() * 1e6 / self.repeats as f64
+    }
+
+    /// Where the clock may have dropped, replays for [`CLOCK_RAMP`], in runs so long that the waits hardly count.
+    pub fn raise_clock(&mut self, on_cpu: bool) -> Result<()> {
+        let may_idle = !on_cpu && !self.graph.is_recorded();
+        let (start, mut count) = (Instant::now(), 1);
+        while may_idle && start.elapsed() < CLOCK_RAMP {
+            let run = Instant::now();
+            self.replay(count)?;
+            count *= if run.elapsed() < CLOCK_RAMP / 16 { 2 } else { 1 };
+        }
+        Ok(())
+    }
+}
+
 /// Builds one problem, and returns the median time of a repeat.
 pub fn time(
     device: &Device,
@@ -61,40 +120,15 @@ pub fn time(
     dims: &[usize],
     on_cpu: bool,
 ) -> Result<Timing> {
-    let tensors = &Arena::new();
-    let mut workload =
-        Workload { dtype, dims, device, noise, tensors, allocated: 0, plans: Vec::new(), repeats: 1 };
-    let cost = build(&mut workload)?;
-    let Workload { plans, repeats, .. } = workload;
-    let kernels = plans[..plans.len() / repeats].iter().map(Plan::kernel).collect();
-    let scratch_bytes = plans.iter().map(Plan::scratch_bytes).max().unwrap_or(0);
-
-    let mut graph = device.capture(plans)?;
-    let may_idle = !on_cpu && !graph.is_recorded();
-    #[allow(unsafe_code)]
-    // SAFETY: the plans point only into `tensors`, which outlives the graph and is this thread's alone.
-    let mut replay_times = |count| device.time(|| (0..count).try_for_each(|_| unsafe { graph.replay() }));
-    if may_idle {
-        keep_busy(&mut replay_times)?;
-    }
-    let mut replay = || replay_times(1);
-    sample(&mut replay, 1, WARM_UPS)?;
-    let mut times = sample(&mut replay, MIN_REPLAYS, REPLAYS)?;
+    let mut prepared = Prepared::new(device, noise, build, dtype, dims, 1)?;
+    prepared.raise_clock(on_cpu)?;
+    sample(|| prepared.replay(1), 1, WARM_UPS)?;
+    let mut times = sample(|| prepared.replay(1), MIN_REPLAYS, REPLAYS)?;
     device.synchronize()?;
     times.sort();
-    let us = times[times.len() / 2].as_secs_f64() * 1e6 / repeats as f64;
-    Ok(Timing { us, replays: times.len(), kernels, scratch_bytes, in_graph: graph.is_recorded(), cost })
-}
-
-/// Replays for [`CLOCK_RAMP`], in runs long enough that the waits between them hardly count.
-fn keep_busy(mut replay_times: impl FnMut(usize) -> Result<Duration>) -> Result<()> {
-    let (start, mut count) = (Instant::now(), 1);
-    while start.elapsed() < CLOCK_RAMP {
-        let run = Instant::now();
-        replay_times(count)?;
-        count *= if run.elapsed() < CLOCK_RAMP / 16 { 2 } else { 1 };
-    }
-    Ok(())
+    let (us, in_graph) = (prepared.us_per_call(times[times.len() / 2]), prepared.graph.is_recorded());
+    let Prepared { kernels, scratch_bytes, cost, .. } = prepared;
+    Ok(Timing { us, replays: times.len(), kernels, scratch_bytes, in_graph, cost })
 }
 
 fn sample(mut replay: impl FnMut() -> Result<Duration>, least: usize, most: usize) -> Result<Vec<Duration>> {
@@ -243,10 +277,8 @@ impl<'a> Workload<'a> {
 
     fn keep(&mut self, layout: Layout) -> Result<&'a mut Tensor> {
         // A host that overcommits would grant the memory and kill the process once it was touched.
-        self.allocated = self.allocated.saturating_add(layout.span_bytes() as u64);
-        if self.device.info().memory_bytes.is_some_and(|total| self.allocated > total / 4 * 3) {
-            return Err(Error::out_of_memory(self.device.name(), layout.span_bytes()));
-        }
+        let left = self.room.checked_sub(layout.span_bytes() as u64);
+        self.room = left.ok_or_else(|| Error::out_of_memory(self.device.name(), layout.span_bytes()))?;
         Ok(self.tensors.alloc(self.device.zeros(layout)?))
     }
 }

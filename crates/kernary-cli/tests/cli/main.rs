@@ -1,5 +1,7 @@
 //! The program as a user meets it: exit statuses, messages and files.
 
+mod policy;
+
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -28,6 +30,7 @@ impl Folder {
     fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_kernary"));
         command.args(line.split_whitespace()).current_dir(self.path()).env_remove("RUST_LOG");
+        command.env_remove("KERNARY_POLICY");
         command
     }
 
