@@ -28,6 +28,8 @@ pub struct Batch {
     pub contexts: Tensor,
     /// The byte at each position, `[rows]`.
     pub targets: Tensor,
+    /// What the summed loss is divided by. It is the same on every rank, even if their shares differ by a row.
+    pub divisor: Tensor,
 }
 
 impl Corpus {
@@ -79,8 +81,17 @@ impl Corpus {
         shares.map(|share| share * share.recip().log2()).sum()
     }
 
-    pub fn random_batch(&self, dev: &Device, rows: usize, rng: &mut fastrand::Rng) -> Result<Batch> {
-        self.batch(dev, (0..rows).map(|_| rng.u32(..self.training().end as u32) as usize))
+    /// One rank's share of a batch. Every rank draws the whole of it, to stay in step.
+    pub fn random_batch(
+        &self,
+        dev: &Device,
+        rows: usize,
+        (rank, ranks): (usize, usize),
+        rng: &mut fastrand::Rng,
+    ) -> Result<Batch> {
+        let positions = Vec::from_iter((0..rows).map(|_| rng.u32(..self.training().end as u32) as usize));
+        let share = self.batch(dev, positions.into_iter().skip(rank).step_by(ranks))?;
+        Ok(Batch { divisor: dev.upload(&[rows as f32 / ranks as f32], &[])?, ..share })
     }
 
     /// Evenly spaced positions of the training text, and of the held-out text.
@@ -100,6 +111,7 @@ impl Corpus {
         Ok(Batch {
             contexts: dev.upload(&contexts, &[targets.len(), CONTEXT])?,
             targets: dev.upload(&targets, &[targets.len()])?,
+            divisor: dev.upload(&[targets.len() as f32], &[])?,
         })
     }
 }

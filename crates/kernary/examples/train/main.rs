@@ -2,15 +2,18 @@
 //!
 //! ```text
 //! cargo run --release --example train [-- TEXT_FILE --device D]
+//! cargo build --release --example train --features mpi && mpirun -n 2 target/release/examples/train --mpi
 //! ```
 //!
 //! `corpus` turns text into batches, `layers` wraps each op with its backward pass, and `model` stacks them.
+//! `trainer` holds the optimizer, which with `--mpi` is sharded over ranks that each take a share of a batch.
 
 mod corpus;
 mod layers;
 mod model;
 #[cfg(test)]
 mod tests;
+mod trainer;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -19,12 +22,12 @@ use std::time::Instant;
 
 use anyhow::Result;
 use clap::Parser;
-use kernary::DType;
 use kernary::backend::DeviceKind;
-use kernary::optim::{Lamb, LambConfig};
+use kernary::{DType, View};
 
 use corpus::Corpus;
 use model::Model;
+use trainer::Trainer;
 
 const BATCH: usize = 256;
 const PEAK_LR: f64 = 0.02;
@@ -41,6 +44,9 @@ struct Options {
     /// How many batches to train on
     #[arg(long, default_value_t = 400, value_parser = clap::value_parser!(u32).range(1..))]
     steps: u32,
+    /// Share each batch and the optimizer's state among the ranks that mpirun has started
+    #[arg(long)]
+    mpi: bool,
 }
 
 fn main() -> ExitCode {
@@ -50,51 +56,56 @@ fn main() -> ExitCode {
 }
 
 fn train(options: &Options, out: &mut impl Write) -> Result<()> {
-    let dev = options.device.as_deref().map_or_else(kernary::best, kernary::open)?;
+    let device = options.device.as_deref();
+    let ranks = options.mpi.then(|| trainer::join_ranks(device)).transpose()?;
+    let dev = match &ranks {
+        Some(ranks) => ranks.device().clone(),
+        None => device.map_or_else(kernary::best, kernary::open)?,
+    };
+    let place = ranks.as_ref().map_or((0, 1), |ranks| (ranks.rank(), ranks.ranks()));
     let corpus = options.text_file.as_deref().map_or_else(Corpus::project_docs, Corpus::read)?;
     // Weights and batches come from the host, so every device starts from the same numbers.
     let mut rng = fastrand::Rng::with_seed(0);
-    let mut model = Model::new(&dev, &mut rng)?;
+    let (mut model, params) = Model::new(&dev, &mut rng)?;
+    let size: usize = params.iter().map(|param| param.layout().len()).sum();
+    let mut trainer = Trainer::new(&dev, ranks.as_ref(), params)?;
 
-    // Matrices decay, strongly since the text is short, and gains do not. Clipping sees both groups.
-    let config = LambConfig::optax().max_grad_norm(Some(1.0));
-    let params = model.params();
-    let size: usize = params.iter().map(|param| param.value.layout().len()).sum();
-    let grouped = params.iter().map(|param| (&param.value, usize::from(param.value.shape().len() == 1)));
-    let mut lamb = Lamb::with_groups(&dev, grouped, &[config.weight_decay(0.5), config])?;
-
+    // Every rank has the same parameters, so the first speaks for all.
+    let out: &mut dyn Write = if place.0 == 0 { out } else { &mut std::io::sink() };
     writeln!(out, "device   {dev}")?;
+    if let (Some(ranks), Trainer::Sharded(lamb)) = (&ranks, &trainer) {
+        let (count, engine, collective) = (ranks.ranks(), ranks.engine(), lamb.gradient_collective().name());
+        writeln!(out, "ranks    {count} over {engine}, which sum their gradients by {collective}")?;
+    }
     writeln!(out, "text     {corpus}")?;
     writeln!(out, "model    {size} parameters, reading {} bytes to predict the next", model::CONTEXT)?;
     writeln!(out, "entropy  {:.3} bits per byte, from byte frequencies alone", corpus.entropy())?;
     writeln!(out, "\nloss in bits per byte\n{:<10} {:>8} {:>9}", "step", "training", "held out")?;
 
     let samples = corpus.samples(&dev)?;
-    let mut report = |label: &str, model: &Model| -> Result<()> {
-        let [training, held_out] = [model.bits_per_byte(&samples[0])?, model.bits_per_byte(&samples[1])?];
+    let mut report = |label: &str, model: &Model, params: &[View]| -> Result<()> {
+        let [training, held_out] =
+            [model.bits_per_byte(params, &samples[0])?, model.bits_per_byte(params, &samples[1])?];
         Ok(writeln!(out, "{label:<10} {training:>8.3} {held_out:>9.3}")?)
     };
 
     let start = Instant::now();
-    report("0", &model)?;
+    report("0", &model, &trainer.params_and_grads()?.0)?;
     for step in 1..=options.steps {
-        model.compute_gradients(&corpus.random_batch(&dev, BATCH, &mut rng)?)?;
-        for config in lamb.configs_mut() {
-            config.lr = learning_rate(step, options.steps);
-        }
-        let (values, grads): (Vec<_>, Vec<_>) =
-            model.params().into_iter().map(|param| (&mut param.value, &param.grad)).unzip();
-        lamb.step(values, grads)?;
+        let (params, mut grads) = trainer.params_and_grads()?;
+        model.compute_gradients(&params, &mut grads, &corpus.random_batch(&dev, BATCH, place, &mut rng)?)?;
+        trainer.step(learning_rate(step, options.steps))?;
 
         if step % options.steps.div_ceil(10) == 0 || step == options.steps {
-            report(&step.to_string(), &model)?;
+            report(&step.to_string(), &model, &trainer.params_and_grads()?.0)?;
         }
     }
     let seconds = start.elapsed().as_secs_f64();
 
+    let (params, _) = trainer.params_and_grads()?;
     for format in [DType::E3m2, DType::E2m3] {
-        model.quantize(format)?;
-        report(&format!("FP6 {format}"), &model)?;
+        model.quantize(&params, format)?;
+        report(&format!("FP6 {format}"), &model, &params)?;
     }
     if dev.info().kind == DeviceKind::StandIn {
         return Ok(writeln!(out, "\ntrained on a stand-in, whose speed means nothing")?);

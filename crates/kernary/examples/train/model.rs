@@ -2,10 +2,10 @@
 
 use fastrand::Rng;
 use kernary::ops::{CrossEntropy, Swiglu, SwigluBackward};
-use kernary::{DType, Device, Layout, Result, Tensor};
+use kernary::{DType, Device, Layout, Result, Tensor, View, ViewMut};
 
 use crate::corpus::Batch;
-use crate::layers::{AddNorm, Linear, Param, Stream, Table, zeros_like};
+use crate::layers::{AddNorm, Init, Linear, Stream, Table, zeros_like};
 
 /// How many bytes the model sees.
 pub const CONTEXT: usize = 8;
@@ -31,39 +31,35 @@ struct Activations {
 }
 
 impl Model {
-    pub fn new(dev: &Device, rng: &mut Rng) -> Result<Self> {
-        Ok(Self {
-            table: Table::new(dev, EMBEDDING, rng)?,
-            projection: Linear::new(dev, CONTEXT * EMBEDDING, WIDTH, rng)?,
-            norm: AddNorm::new(dev, WIDTH)?,
-            blocks: (0..BLOCKS).map(|_| Block::new(dev, rng)).collect::<Result<_>>()?,
-            head: Linear::new(dev, WIDTH, 256, rng)?,
-        })
-    }
-
-    pub fn params(&mut self) -> Vec<&mut Param> {
-        let mut params =
-            vec![&mut self.table.0, &mut self.projection.weight, &mut self.norm.0, &mut self.head.weight];
-        for Block { gate_up, down, norm } in &mut self.blocks {
-            params.extend([&mut gate_up.weight, &mut down.weight, &mut norm.0]);
-        }
-        params
+    /// The layers, and the first values of their parameters.
+    pub fn new(dev: &Device, rng: &mut Rng) -> Result<(Self, Vec<Tensor>)> {
+        let mut init = Init { dev, rng, params: Vec::new() };
+        let model = Self {
+            table: Table::new(&mut init, EMBEDDING)?,
+            projection: Linear::new(&mut init, CONTEXT * EMBEDDING, WIDTH)?,
+            norm: AddNorm::new(&mut init, WIDTH)?,
+            blocks: (0..BLOCKS).map(|_| Block::new(&mut init)).collect::<Result<_>>()?,
+            head: Linear::new(&mut init, WIDTH, 256)?,
+        };
+        Ok((model, init.params))
     }
 
     /// Makes every linear layer multiply by an FP6 copy of its weight.
-    pub fn quantize(&mut self, format: DType) -> Result<()> {
+    pub fn quantize(&mut self, params: &[View], format: DType) -> Result<()> {
         let in_blocks = self.blocks.iter_mut().flat_map(|b| [&mut b.gate_up, &mut b.down]);
-        in_blocks.chain([&mut self.projection, &mut self.head]).try_for_each(|linear| linear.quantize(format))
+        in_blocks
+            .chain([&mut self.projection, &mut self.head])
+            .try_for_each(|linear| linear.quantize(params, format))
     }
 
-    fn forward(&self, contexts: &Tensor) -> Result<Activations> {
-        let embedded = self.table.forward(contexts)?;
+    fn forward(&self, params: &[View], contexts: &Tensor) -> Result<Activations> {
+        let embedded = self.table.forward(params, contexts)?;
         // The projection is the first branch, added to an empty stream.
-        let projected = self.projection.forward(&embedded)?;
-        let mut stream = self.norm.forward(&projected, &zeros_like(&projected)?)?;
+        let projected = self.projection.forward(params, &embedded)?;
+        let mut stream = self.norm.forward(params, &projected, &zeros_like(&projected)?)?;
         let mut blocks = Vec::new();
         for block in &self.blocks {
-            let (output, kept) = block.forward(stream)?;
+            let (output, kept) = block.forward(params, stream)?;
             stream = output;
             blocks.push(kept);
         }
@@ -71,29 +67,29 @@ impl Model {
     }
 
     /// The mean loss. Reading it waits for the device.
-    pub fn bits_per_byte(&self, batch: &Batch) -> Result<f32> {
+    pub fn bits_per_byte(&self, params: &[View], batch: &Batch) -> Result<f32> {
         let dev = batch.targets.device();
         let mut loss = dev.zeros(Layout::new(DType::F32, &[])?)?;
         // The head runs on its own here, since it may be in FP6.
-        let logits = self.head.forward(&self.forward(&batch.contexts)?.last.normed)?;
+        let logits = self.head.forward(params, &self.forward(params, &batch.contexts)?.last.normed)?;
         dev.run(CrossEntropy::new(&logits, &batch.targets, &mut loss))?;
         Ok(dev.download::<f32>(&loss)?[0] / std::f32::consts::LN_2)
     }
 
-    /// Leaves the gradient of the mean loss in each parameter's `grad`.
-    pub fn compute_gradients(&mut self, batch: &Batch) -> Result<()> {
-        let kept = self.forward(&batch.contexts)?;
+    /// Leaves the gradient of the mean loss in `grads`.
+    pub fn compute_gradients(&self, params: &[View], grads: &mut [ViewMut], batch: &Batch) -> Result<()> {
+        let kept = self.forward(params, &batch.contexts)?;
         let mut stream = &kept.last;
-        let mut dnormed = self.head.backward_from_loss(&stream.normed, &batch.targets)?;
+        let mut dnormed = self.head.backward_from_loss(params, grads, &stream.normed, batch)?;
         let mut dsum = zeros_like(&dnormed)?;
-        for (block, kept) in self.blocks.iter_mut().zip(&kept.blocks).rev() {
-            dsum = block.norm.backward(stream, &dsum, &dnormed)?;
-            dnormed = block.branch_backward(kept, &dsum)?;
+        for (block, kept) in self.blocks.iter().zip(&kept.blocks).rev() {
+            dsum = block.norm.backward(params, grads, stream, &dsum, &dnormed)?;
+            dnormed = block.branch_backward(params, grads, kept, &dsum)?;
             stream = &kept.input;
         }
-        let dprojected = self.norm.backward(stream, &dsum, &dnormed)?;
-        let dembedded = self.projection.backward(&kept.embedded, &dprojected)?;
-        self.table.backward(&batch.contexts, &dembedded)
+        let dprojected = self.norm.backward(params, grads, stream, &dsum, &dnormed)?;
+        let dembedded = self.projection.backward(params, grads, &kept.embedded, &dprojected)?;
+        self.table.backward(grads, &batch.contexts, &dembedded)
     }
 }
 
@@ -111,26 +107,33 @@ struct BlockActivations {
 }
 
 impl Block {
-    fn new(dev: &Device, rng: &mut Rng) -> Result<Self> {
+    fn new(init: &mut Init) -> Result<Self> {
         Ok(Self {
-            gate_up: Linear::new(dev, WIDTH, 2 * HIDDEN, rng)?,
-            down: Linear::new(dev, HIDDEN, WIDTH, rng)?,
-            norm: AddNorm::new(dev, WIDTH)?,
+            gate_up: Linear::new(init, WIDTH, 2 * HIDDEN)?,
+            down: Linear::new(init, HIDDEN, WIDTH)?,
+            norm: AddNorm::new(init, WIDTH)?,
         })
     }
 
-    fn forward(&self, input: Stream) -> Result<(Stream, BlockActivations)> {
-        let (dev, gate_up) = (input.sum.device(), self.gate_up.forward(&input.normed)?);
+    fn forward(&self, params: &[View], input: Stream) -> Result<(Stream, BlockActivations)> {
+        let (dev, gate_up) = (input.sum.device(), self.gate_up.forward(params, &input.normed)?);
         let mut gated = dev.zeros(Layout::new(DType::F32, &[gate_up.shape()[0], HIDDEN])?)?;
         dev.run(Swiglu::halves(&gate_up, &mut gated))?;
-        let output = self.norm.forward(&self.down.forward(&gated)?, &input.sum)?;
+        let output = self.norm.forward(params, &self.down.forward(params, &gated)?, &input.sum)?;
         Ok((output, BlockActivations { input, gate_up, gated }))
     }
 
     /// From the gradient of the branch to that of the input's norm.
-    fn branch_backward(&mut self, kept: &BlockActivations, dbranch: &Tensor) -> Result<Tensor> {
-        let (dgated, mut dgate_up) = (self.down.backward(&kept.gated, dbranch)?, zeros_like(&kept.gate_up)?);
+    fn branch_backward(
+        &self,
+        params: &[View],
+        grads: &mut [ViewMut],
+        kept: &BlockActivations,
+        dbranch: &Tensor,
+    ) -> Result<Tensor> {
+        let (dgated, mut dgate_up) =
+            (self.down.backward(params, grads, &kept.gated, dbranch)?, zeros_like(&kept.gate_up)?);
         dbranch.device().run(SwigluBackward::halves(&kept.gate_up, &dgated, &mut dgate_up))?;
-        self.gate_up.backward(&kept.input.normed, &dgate_up)
+        self.gate_up.backward(params, grads, &kept.input.normed, &dgate_up)
     }
 }

@@ -1,10 +1,13 @@
 use std::path::Path;
 
+use kernary::Tensor;
+
+use super::layers::zeros_like;
 use super::{Corpus, Model, Options, train};
 
 fn output(text_file: Option<&Path>, steps: u32) -> anyhow::Result<String> {
     let mut out = Vec::new();
-    train(&Options { text_file: text_file.map(Into::into), device: None, steps }, &mut out)?;
+    train(&Options { text_file: text_file.map(Into::into), device: None, steps, mpi: false }, &mut out)?;
     Ok(String::from_utf8(out)?)
 }
 
@@ -27,18 +30,20 @@ fn a_short_run_beats_the_entropy_and_survives_fp6() {
 #[test]
 fn gradients_match_finite_differences() -> anyhow::Result<()> {
     let (dev, mut rng) = (kernary::best()?, fastrand::Rng::with_seed(1));
-    let mut model = Model::new(&dev, &mut rng)?;
-    let batch = Corpus::project_docs()?.random_batch(&dev, 8, &mut rng)?;
-    model.compute_gradients(&batch)?;
-    for index in 0..model.params().len() {
-        let value: Vec<f32> = dev.download(&model.params()[index].value)?;
-        let grad: Vec<f32> = dev.download(&model.params()[index].grad)?;
+    let (model, mut params) = Model::new(&dev, &mut rng)?;
+    let mut grads = params.iter().map(zeros_like).collect::<Result<Vec<_>, _>>()?;
+    let batch = Corpus::project_docs()?.random_batch(&dev, 8, (0, 1), &mut rng)?;
+    let mut places = Vec::from_iter(grads.iter_mut().map(Tensor::view_mut));
+    model.compute_gradients(&Vec::from_iter(params.iter().map(Tensor::view)), &mut places, &batch)?;
+    for (index, grad) in grads.iter().enumerate() {
+        let (value, grad): (Vec<f32>, Vec<f32>) = (dev.download(&params[index])?, dev.download(grad)?);
         // Along its own direction, the slope is the gradient's norm.
         let norm = grad.iter().map(|g| g * g).sum::<f32>().sqrt();
         let mut loss_at = |distance: f32| {
             let moved: Vec<_> = value.iter().zip(&grad).map(|(v, g)| v + distance * g / norm).collect();
-            dev.write(&mut model.params()[index].value, &moved)?;
-            model.bits_per_byte(&batch).map(|bits| bits * std::f32::consts::LN_2)
+            dev.write(&mut params[index], &moved)?;
+            let params = Vec::from_iter(params.iter().map(Tensor::view));
+            model.bits_per_byte(&params, &batch).map(|bits| bits * std::f32::consts::LN_2)
         };
         let slope = (loss_at(0.02)? - loss_at(-0.02)?) / 0.04;
         loss_at(0.0)?;

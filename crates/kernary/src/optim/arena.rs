@@ -35,6 +35,15 @@ impl Arena {
         self.bytes.view().reinterpret(offset, layout)
     }
 
+    pub fn view_mut(&mut self, index: usize) -> Result<ViewMut<'_>> {
+        let (offset, layout) = self.parts[index];
+        self.bytes.view_mut().reinterpret(offset, layout)
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes.layout().len()
+    }
+
     /// Every tensor at once.
     pub fn views_mut(&mut self) -> Result<Vec<ViewMut<'_>>> {
         let (mut views, mut rest) = (Vec::with_capacity(self.parts.len()), self.bytes.view_mut());
@@ -44,15 +53,5 @@ impl Arena {
             rest = after;
         }
         Ok(views)
-    }
-
-    /// Every tensor, under the name `prefix.index`.
-    pub fn named(&self, prefix: &str) -> Result<Vec<(String, View<'_>)>> {
-        (0..self.parts.len()).map(|index| Ok((format!("{prefix}.{index}"), self.view(index)?))).collect()
-    }
-
-    /// See [`named`](Self::named).
-    pub fn named_mut(&mut self, prefix: &str) -> Result<Vec<(String, ViewMut<'_>)>> {
-        Ok((0..).map(|index| format!("{prefix}.{index}")).zip(self.views_mut()?).collect())
     }
 }

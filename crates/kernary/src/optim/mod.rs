@@ -2,7 +2,7 @@
 
 // `optimizer` is written once, over a `rule` that `adamw` and `lamb` each supply. Its parts are `params` (dtypes
 // and master weights), `groups`, `arena` (state), `prepared` (a step that is queued whole or not at all) and
-// `state_file`.
+// `state_file`. `optimizer/sharded` runs one on each rank's share of the parameters.
 
 mod adamw;
 mod arena;
@@ -16,7 +16,7 @@ mod state_file;
 
 pub use adamw::AdamW;
 pub use lamb::Lamb;
-pub use optimizer::{Builder, Optimizer, StepReport};
+pub use optimizer::{Builder, Optimizer, Sharded, StepReport};
 pub use rule::Config;
 
 pub use crate::ops::{AdamWConfig, BiasCorrection, LambConfig};

@@ -94,6 +94,10 @@ impl Params {
         &self.device
     }
 
+    pub fn layouts(&self) -> &[Layout] {
+        &self.layouts
+    }
+
     pub fn groups(&self) -> &Groups {
         &self.groups
     }
@@ -167,7 +171,13 @@ impl Params {
     }
 }
 
-fn check_float(op: &'static str, device: &Device, list: &str, index: usize, tensor: View<'_>) -> Result<()> {
+pub(super) fn check_float(
+    op: &'static str,
+    device: &Device,
+    list: &str,
+    index: usize,
+    tensor: View<'_>,
+) -> Result<()> {
     let layout = tensor.layout();
     let needed = if tensor.device() != device {
         format!("on the optimizer's instance of {}", device.name())

@@ -8,8 +8,11 @@ pub(super) struct PreparedStep {
     pub plans: Vec<Plan>,
     /// The caller's tensors that the plans point at.
     bound: Vec<(Mem, Layout)>,
-    scratch: Tensor,
+    scratch: Scratch,
 }
+
+/// Enough for any one of some plans.
+pub(super) struct Scratch(Tensor);
 
 /// The caller's tensors for one step.
 pub(super) struct Arguments<'a> {
@@ -39,15 +42,14 @@ impl<'a> Arguments<'a> {
 
 impl PreparedStep {
     pub fn new(device: &Device, plans: Vec<Plan>, arguments: &Arguments<'_>) -> Result<Self> {
-        let bytes = plans.iter().map(Plan::scratch_bytes).max().unwrap_or(0);
-        let scratch = device.zeros(Layout::new(DType::U8, &[bytes])?)?;
+        let scratch = Scratch::new(device, &plans)?;
         Ok(Self { plans, bound: arguments.places().collect(), scratch })
     }
 
     /// Whether `arguments` are the very tensors that the plans were made from.
     pub fn is_bound_to(&self, arguments: &Arguments<'_>) -> bool {
         arguments.params.len() == arguments.grads.len()
-            && arguments.views().all(|view| view.device() == self.scratch.device())
+            && arguments.views().all(|view| view.device() == self.scratch.0.device())
             && arguments.places().eq(self.bound.iter().copied())
     }
 
@@ -57,10 +59,27 @@ impl PreparedStep {
     /// The caller must hold borrows of all the plans' tensors, exclusive where they are written.
     #[allow(unsafe_code)]
     pub unsafe fn launch(&mut self) -> Result<()> {
-        for plan in &self.plans {
+        // SAFETY: the contract is the same.
+        unsafe { self.scratch.launch(&self.plans) }
+    }
+}
+
+impl Scratch {
+    pub fn new<'a>(device: &Device, plans: impl IntoIterator<Item = &'a Plan>) -> Result<Self> {
+        let bytes = plans.into_iter().map(Plan::scratch_bytes).max().unwrap_or(0);
+        device.zeros(Layout::new(DType::U8, &[bytes])?).map(Self)
+    }
+
+    /// Queues `plans` on the device's own queue.
+    ///
+    /// # Safety
+    /// The caller must hold borrows of all their tensors, exclusive where they are written.
+    #[allow(unsafe_code)]
+    pub unsafe fn launch(&mut self, plans: &[Plan]) -> Result<()> {
+        for plan in plans {
             // SAFETY: the borrows last until the work is queued, and later uses and frees of the tensors and
             // the scratch follow it on the device's own queue.
-            unsafe { plan.launch(Stream::Own, Some(self.scratch.view_mut()))? };
+            unsafe { plan.launch(Stream::Own, Some(self.0.view_mut()))? };
         }
         Ok(())
     }

@@ -3,7 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::Path;
 
 use safetensors::tensor::Metadata;
@@ -11,23 +12,31 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::tensor_file::{Header, file_dtype, read_header, swap_if_big_endian};
-use crate::{DType, Device, Error, Layout, Result, View, ViewMut};
+use crate::{DType, Error, Layout, Result, View};
 
 const VERSION: u64 = 1;
 
 /// The limit of the safetensors crate, which leaves room for 300,000 parameter tensors.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-fn as_bytes(layout: Layout) -> Result<Layout> {
+pub(super) fn as_bytes(layout: Layout) -> Result<Layout> {
     Layout::new(DType::U8, &[layout.span_bytes()])
 }
 
-/// Replaces the file at `path`, or leaves it as it was. The host holds one tensor at a time.
+/// A tensor as the file holds it. Waits for the device.
+pub(super) fn bytes_of(tensor: View<'_>) -> Result<Vec<u8>> {
+    let mut bytes = tensor.device().download(tensor.reinterpret(0, as_bytes(tensor.layout())?)?)?;
+    swap_if_big_endian(&mut bytes, tensor.layout().dtype());
+    Ok(bytes)
+}
+
+/// Replaces the file at `path`, or leaves it as it was. `data` gives the [`bytes_of`] one tensor at a time.
 pub(super) fn save(
     path: &Path,
     format: &str,
     settings: &impl Serialize,
-    tensors: &[(String, View<'_>)],
+    tensors: &[(String, Layout)],
+    data: &mut dyn Iterator<Item = Result<Vec<u8>>>,
 ) -> Result<()> {
     let failed = |error: &dyn Display| Error::file(path, format_args!("cannot be written: {error}"));
     let header = header(format, settings, tensors).map_err(|error| failed(&error))?;
@@ -44,25 +53,23 @@ pub(super) fn save(
     let mut writer = BufWriter::new(temporary.as_file());
     let mut write = |bytes: &[u8]| writer.write_all(bytes).map_err(|error| failed(&error));
     write(&header)?;
-    for (_, view) in tensors {
-        let mut bytes = view.device().download(view.reinterpret(0, as_bytes(view.layout())?)?)?;
-        swap_if_big_endian(&mut bytes, view.layout().dtype());
-        write(&bytes)?;
+    for bytes in data {
+        write(&bytes?)?;
     }
     let file = writer.into_inner().map_err(|error| failed(&error))?;
     file.sync_all().map_err(|error| failed(&error))?;
     temporary.persist(&target).map(drop).map_err(|error| failed(&error.error))
 }
 
-fn header(format: &str, settings: &impl Serialize, tensors: &[(String, View<'_>)]) -> io::Result<Vec<u8>> {
+fn header(format: &str, settings: &impl Serialize, tensors: &[(String, Layout)]) -> io::Result<Vec<u8>> {
     let notes = HashMap::from([
         ("format".into(), format.into()),
         ("version".into(), VERSION.to_string()),
         ("settings".into(), serde_json::to_string(settings)?),
     ]);
-    let infos = tensors.iter().map(|(name, view)| {
-        (name.clone(), file_dtype(view.layout().dtype()), view.layout().shape().to_vec())
-    });
+    let infos = tensors
+        .iter()
+        .map(|(name, layout)| (name.clone(), file_dtype(layout.dtype()), layout.shape().to_vec()));
     Ok(Header::new(notes, infos.collect(), MAX_HEADER_BYTES)?.bytes)
 }
 
@@ -107,30 +114,36 @@ impl<'p> StateFile<'p> {
         serde_json::from_str(json).map_err(|error| self.error(format_args!("has bad `settings`: {error}")))
     }
 
-    /// Fills `tensors`, which must be exactly those of the file. None is touched until all is read.
-    pub fn read_into(self, device: &Device, tensors: Vec<(String, ViewMut<'_>)>) -> Result<()> {
-        let ranges = tensors.iter().map(|(name, view)| self.range(name, view.layout()));
-        let ranges = ranges.collect::<Result<Vec<_>>>()?;
+    /// One run of the elements of each of `tensors`, which must be exactly those of the file.
+    pub fn read(
+        self,
+        tensors: &[(String, Layout)],
+        runs: impl Iterator<Item = Range<usize>>,
+    ) -> Result<Vec<Vec<u8>>> {
+        let starts = tensors.iter().map(|(name, layout)| self.start(name, *layout));
+        let starts = starts.collect::<Result<Vec<_>>>()?;
         let known: HashSet<_> = tensors.iter().map(|(name, _)| name).collect();
         if let Some(extra) = self.metadata.offset_keys().iter().find(|name| !known.contains(name)) {
             return Err(self.error(format_args!("holds `{extra}`, which this optimizer has no use for")));
         }
 
-        let bytes = self.metadata.data_len();
-        let mut data =
-            bytemuck::try_zeroed_vec(bytes).map_err(|()| Error::out_of_memory("the host", bytes))?;
-        (&self.file).read_exact(&mut data).map_err(|error| self.error(error))?;
-        for ((name, view), range) in tensors.iter().zip(&ranges) {
-            if view.layout().dtype() == DType::I64 {
-                self.check_counts(name, &data[range.clone()])?;
+        let mut file = &self.file;
+        let data_start = file.stream_position().map_err(|error| self.error(error))?;
+        let mut data = Vec::new();
+        for (((name, layout), start), run) in tensors.iter().zip(starts).zip(runs) {
+            let (dtype, len) = (layout.dtype(), run.len() * layout.dtype().size());
+            let mut bytes =
+                bytemuck::try_zeroed_vec(len).map_err(|()| Error::out_of_memory("the host", len))?;
+            (file.seek(SeekFrom::Start(data_start + (start + run.start * dtype.size()) as u64)))
+                .and_then(|_| file.read_exact(&mut bytes))
+                .map_err(|error| self.error(error))?;
+            if dtype == DType::I64 {
+                self.check_counts(name, &bytes)?;
             }
+            swap_if_big_endian(&mut bytes, dtype);
+            data.push(bytes);
         }
-        for ((_, view), range) in tensors.into_iter().zip(ranges) {
-            let layout = view.layout();
-            swap_if_big_endian(&mut data[range.clone()], layout.dtype());
-            device.write(view.reinterpret(0, as_bytes(layout)?)?, &data[range])?;
-        }
-        Ok(())
+        Ok(data)
     }
 
     /// The integers of a state are step counts. The next step after a negative or full one would be NaN.
@@ -144,11 +157,11 @@ impl<'p> StateFile<'p> {
         })
     }
 
-    /// Where the tensor lies in the data, if it has this layout.
-    fn range(&self, name: &str, needed: Layout) -> Result<std::ops::Range<usize>> {
+    /// Where the tensor starts in the data, if it has this layout.
+    fn start(&self, name: &str, needed: Layout) -> Result<usize> {
         let found = match self.metadata.info(name) {
             Some(info) if info.dtype == file_dtype(needed.dtype()) && info.shape == needed.shape() => {
-                return Ok(info.data_offsets.0..info.data_offsets.1);
+                return Ok(info.data_offsets.0);
             }
             Some(info) => format!("{}{:?}", info.dtype.to_string().to_lowercase(), info.shape),
             None => "missing".into(),

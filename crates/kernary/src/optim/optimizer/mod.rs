@@ -3,17 +3,19 @@
 mod builder;
 mod saved;
 mod settings;
+mod sharded;
 
 use std::{fmt, mem};
 
 pub use self::builder::Builder;
 use self::settings::Settings;
+pub use self::sharded::Sharded;
 use super::arena::Arena;
 use super::params::{Params, stepping};
 use super::prepared::{Arguments, PreparedStep};
 use super::rule::{Config, Required};
 use crate::ops::GradNorm;
-use crate::{Device, Output, Plan, Result, Tensor, View, ViewMut};
+use crate::{Call, Device, Output, Plan, Result, Tensor, View, ViewMut};
 
 /// The state and parameter groups around an optimizer's op. Use it as [`AdamW`](super::AdamW) or [`Lamb`](super::Lamb).
 ///
@@ -139,13 +141,18 @@ impl<C: Config> Optimizer<C> {
     /// The last step with the present learning rates, if nothing else has changed.
     fn reuse(&mut self, arguments: &Arguments<'_>) -> Option<PreparedStep> {
         let (mut step, mut settings) = self.prepared.take()?;
-        let of_parts = step.plans.iter_mut().skip(settings.measured().is_some().into());
-        for (plan, part) in of_parts.zip(&self.params.groups().parts) {
+        self.follow_rates(&mut step.plans[usize::from(settings.measured().is_some())..], &mut settings)?;
+        (settings == self.settings && step.is_bound_to(arguments)).then_some(step)
+    }
+
+    /// Gives the present learning rates to a plan for each part, and to the `settings` that they were made with.
+    fn follow_rates(&mut self, plans: &mut [Plan], settings: &mut Settings<C>) -> Option<()> {
+        for (plan, part) in plans.iter_mut().zip(&self.params.groups().parts) {
             let lr = *self.settings.configs[part.group].lr_mut();
             plan.set_scalar(C::slot("lr"), lr).ok()?;
             *settings.configs[part.group].lr_mut() = lr;
         }
-        (settings == self.settings && step.is_bound_to(arguments)).then_some(step)
+        Some(())
     }
 
     /// One step as plans for [`Device::capture`], with nothing queued.
@@ -190,20 +197,37 @@ impl<C: Config> Optimizer<C> {
         self.settings.check(&device, self.params.is_pure_bf16())?;
         self.params.check_params(params.iter().map(ViewMut::view))?;
         self.params.check_grads(given)?;
-        let grads: Vec<_> = given.iter().map(|grad| grad.unwrap_or(self.no_grad.view())).collect();
 
         let mut plans = Vec::new();
         if self.settings.measured().is_some() {
-            plans.push(device.plan(GradNorm::new(grads.iter().copied(), &mut self.grad_norm))?);
+            let grads = given.iter().map(|grad| grad.unwrap_or(self.no_grad.view()));
+            plans.push(device.plan(GradNorm::new(grads, &mut self.grad_norm))?);
         }
+        let params = params.iter_mut().map(ViewMut::view_mut).collect();
+        for call in self.calls(&self.settings.clone(), params, given, lr_factor)? {
+            plans.push(device.plan(call)?);
+        }
+        Ok(plans)
+    }
+
+    /// The op's call for each part.
+    fn calls<'a>(
+        &'a mut self,
+        settings: &Settings<C>,
+        params: Vec<ViewMut<'a>>,
+        given: &[Option<View<'a>>],
+        lr_factor: Option<View<'a>>,
+    ) -> Result<Vec<Call<'a>>> {
         let (groups, parts) = (self.params.groups(), self.params.groups().parts.clone());
-        let mut grads = groups.split(grads.iter().copied());
+        let no_grad = self.no_grad.view();
+        let mut grads = groups.split(given.iter().map(|grad| grad.unwrap_or(no_grad)));
         let mut m = groups.split(stepping(self.m.views_mut()?, given)?);
         let mut v = groups.split(stepping(self.v.views_mut()?, given)?);
         let max_v = self.max_v.as_mut().map(|max_v| stepping(max_v.views_mut()?, given)).transpose()?;
         let mut max_v = max_v.map(|max_v| groups.split::<Output<'_>>(max_v));
         let counters = self.steps.views_mut()?.into_iter().zip(self.trust_ratios.views_mut()?);
-        let weights = self.params.weights(params.iter_mut().map(ViewMut::view_mut).collect(), given)?;
+        let weights = self.params.weights(params, given)?;
+        let mut calls = Vec::new();
         for (index, (weights, (step, ratios))) in weights.into_iter().zip(counters).enumerate() {
             let required = Required {
                 params: weights.values.into_iter().map(Into::into).collect(),
@@ -212,7 +236,7 @@ impl<C: Config> Optimizer<C> {
                 v: mem::take(&mut v[index]),
                 step: step.into(),
             };
-            let mut call = self.settings.call(parts[index], required, self.grad_norm.view().into());
+            let mut call = settings.call(parts[index], required, self.grad_norm.view().into());
             if let Some(copies) = weights.copies {
                 call = call.outputs(C::slot("copies"), copies);
             }
@@ -225,9 +249,9 @@ impl<C: Config> Optimizer<C> {
             if let Some(lr_factor) = lr_factor {
                 call = call.input(C::slot("lr_factor"), lr_factor);
             }
-            plans.push(device.plan(call)?);
+            calls.push(call);
         }
-        Ok(plans)
+        Ok(calls)
     }
 
     /// The steps taken, not counting skipped ones. Waits for the device.

@@ -1,6 +1,6 @@
 //! What an optimizer puts in its state file. The record below is a stored format, so it does not follow the API.
 
-use std::ops::Not;
+use std::ops::{Not, Range};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,48 @@ use serde::{Deserialize, Serialize};
 use super::{Optimizer, Settings};
 use crate::optim::rule::Config;
 use crate::optim::state_file::{self, StateFile};
-use crate::{Error, Result};
+use crate::{Error, Layout, Result, View};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Step,
+    M,
+    V,
+    MaxV,
+    Master,
+}
+
+/// A tensor of the file.
+pub(super) struct Entry {
+    kind: Kind,
+    index: usize,
+    /// Of the whole tensor, even if the optimizer holds only a run of it.
+    pub layout: Layout,
+}
+
+impl Entry {
+    /// The parameter that it belongs to.
+    pub fn param(&self) -> Option<usize> {
+        (self.kind != Kind::Step).then_some(self.index)
+    }
+
+    fn described(&self) -> (String, Layout) {
+        let prefix = ["step", "m", "v", "max_v", "master"][self.kind as usize];
+        (format!("{prefix}.{}", self.index), self.layout)
+    }
+}
+
+/// What a file holds for an optimizer, read and checked.
+pub(super) struct Saved<C> {
+    pub settings: Settings<C>,
+    tensors: Vec<(Entry, Vec<u8>)>,
+}
+
+impl<C> Saved<C> {
+    pub fn step_count(&self) -> i64 {
+        bytemuck::pod_read_unaligned(&self.tensors[0].1)
+    }
+}
 
 impl<C: Config> Optimizer<C> {
     fn format() -> String {
@@ -18,6 +59,51 @@ impl<C: Config> Optimizer<C> {
     /// Writes the moments, master weights, step count and hyperparameters to a safetensors file, but not the
     /// parameters. Waits for the device. A file already at `path` is replaced whole or not at all.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let entries = self.entries(self.params.layouts())?;
+        let mut data = entries.iter().map(|entry| state_file::bytes_of(self.tensor(entry)?));
+        self.write(path.as_ref(), &entries, &mut data)
+    }
+
+    /// The tensors of the file for parameters of these shapes, with the step counts first.
+    pub(super) fn entries(&self, params: &[Layout]) -> Result<Vec<Entry>> {
+        let mut entries = Vec::new();
+        for index in 0..self.params.groups().parts.len() {
+            entries.push(Entry { kind: Kind::Step, index, layout: self.steps.view(index)?.layout() });
+        }
+        for kind in [Kind::M, Kind::V, Kind::MaxV, Kind::Master] {
+            for (index, param) in params.iter().enumerate() {
+                let is_kept = match kind {
+                    Kind::MaxV => self.max_v.is_some(),
+                    Kind::Master => self.params.master(index).is_some() && !param.is_empty(),
+                    _ => true,
+                };
+                if is_kept {
+                    let layout = Layout::new(self.m.view(index)?.layout().dtype(), param.shape())?;
+                    entries.push(Entry { kind, index, layout });
+                }
+            }
+        }
+        Ok(entries)
+    }
+
+    pub(super) fn tensor(&self, entry: &Entry) -> Result<View<'_>> {
+        let arena = match entry.kind {
+            Kind::Step => &self.steps,
+            Kind::M => &self.m,
+            Kind::V => &self.v,
+            Kind::MaxV => self.max_v.as_ref().expect("only AMSGrad has these entries"),
+            Kind::Master => &self.params.masters,
+        };
+        arena.view(entry.index)
+    }
+
+    /// Writes the settings, and an item of `data` for each of `entries`.
+    pub(super) fn write(
+        &self,
+        path: &Path,
+        entries: &[Entry],
+        data: &mut dyn Iterator<Item = Result<Vec<u8>>>,
+    ) -> Result<()> {
         self.settings.check(self.params.device(), self.params.is_pure_bf16())?;
         let record = SettingsRecord {
             groups: self.settings.configs.iter().map(C::to_record).collect::<Result<_>>()?,
@@ -28,13 +114,8 @@ impl<C: Config> Optimizer<C> {
             pure_bf16: self.params.is_pure_bf16(),
             stochastic_rounding: self.settings.rounding_seed,
         };
-        let masters = self.params.masters.named("master")?;
-        let mut tensors = [self.steps.named("step")?, self.m.named("m")?, self.v.named("v")?].concat();
-        if let Some(max_v) = &self.max_v {
-            tensors.extend(max_v.named("max_v")?);
-        }
-        tensors.extend(masters.into_iter().filter(|(_, master)| !master.layout().is_empty()));
-        state_file::save(path.as_ref(), &Self::format(), &record, &tensors)
+        let tensors: Vec<_> = entries.iter().map(Entry::described).collect();
+        state_file::save(path, &Self::format(), &record, &tensors, data)
     }
 
     /// Restores what [`save`](Self::save) wrote, from any device, with the hyperparameters and rounding seed.
@@ -43,7 +124,19 @@ impl<C: Config> Optimizer<C> {
     /// the same choice of `pure_bf16` and `amsgrad`. If the file is unreadable, damaged or does not fit, the
     /// optimizer is unchanged.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        let (file, device) = (StateFile::open(path.as_ref(), &Self::format())?, self.params.device().clone());
+        let params = self.params.layouts();
+        let saved = self.read(path.as_ref(), params, |index| 0..params[index].len())?;
+        self.restore(saved)
+    }
+
+    /// Reads a file for parameters of these shapes, and keeps the elements that `run` gives for each.
+    pub(super) fn read(
+        &self,
+        path: &Path,
+        params: &[Layout],
+        run: impl Fn(usize) -> Range<usize>,
+    ) -> Result<Saved<C>> {
+        let file = StateFile::open(path, &Self::format())?;
         let record: SettingsRecord<C::Record> = file.settings()?;
         if let Some(difference) = self.difference(&record) {
             return Err(file.error(difference));
@@ -56,16 +149,28 @@ impl<C: Config> Optimizer<C> {
             skip_non_finite: record.skip_non_finite,
             rounding_seed: record.stochastic_rounding,
         };
-        settings.check(&device, record.pure_bf16).map_err(bad_settings)?;
+        settings.check(self.params.device(), record.pure_bf16).map_err(bad_settings)?;
 
-        let masters = self.params.masters.named_mut("master")?;
-        let mut tensors = self.steps.named_mut("step")?;
-        tensors.extend(self.m.named_mut("m")?.into_iter().chain(self.v.named_mut("v")?));
-        if let Some(max_v) = &mut self.max_v {
-            tensors.extend(max_v.named_mut("max_v")?);
+        let entries = self.entries(params)?;
+        let tensors: Vec<_> = entries.iter().map(Entry::described).collect();
+        let data = file.read(&tensors, entries.iter().map(|entry| entry.param().map_or(0..1, &run)))?;
+        Ok(Saved { settings, tensors: entries.into_iter().zip(data).collect() })
+    }
+
+    pub(super) fn restore(&mut self, Saved { settings, tensors }: Saved<C>) -> Result<()> {
+        let device = self.params.device().clone();
+        for (entry, bytes) in tensors {
+            let arena = match entry.kind {
+                Kind::Step => &mut self.steps,
+                Kind::M => &mut self.m,
+                Kind::V => &mut self.v,
+                Kind::MaxV => self.max_v.as_mut().expect("only AMSGrad has these entries"),
+                Kind::Master => &mut self.params.masters,
+            };
+            let tensor = arena.view_mut(entry.index)?;
+            let as_bytes = state_file::as_bytes(tensor.layout())?;
+            device.write(tensor.reinterpret(0, as_bytes)?, &bytes)?;
         }
-        tensors.extend(masters.into_iter().filter(|(_, master)| !master.layout().is_empty()));
-        file.read_into(&device, tensors)?;
         self.settings = settings;
         Ok(())
     }

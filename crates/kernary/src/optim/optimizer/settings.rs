@@ -28,6 +28,13 @@ impl<C: Config> Settings<C> {
         self.configs.iter().any(|config| self.needs_norm(config)).then_some(measured)
     }
 
+    /// For one of `ranks`, whose gradients are a sum over them all, and whose shards need noise of their own.
+    pub fn for_rank(&self, rank: usize, ranks: usize) -> Self {
+        let earlier_seeds = SEED_STRIDE.wrapping_mul((rank * self.configs.len()) as u64);
+        let rounding_seed = self.rounding_seed.map(|seed| seed.wrapping_add(earlier_seeds));
+        Self { loss_scale: self.loss_scale * ranks as f64, rounding_seed, ..self.clone() }
+    }
+
     pub fn call<'a>(&self, part: Part, required: Required<'a>, grad_norm: Input<'a>) -> Call<'a> {
         let config = &self.configs[part.group];
         let mut call = (config.call(required).scalar(C::slot("loss_scale"), self.loss_scale))
