@@ -1,7 +1,7 @@
-//! A stand-in for HIP, hipRTC and rocBLAS that runs kernel source on the CPU, for tests.
+//! A stand-in for HIP, hipRTC, rocBLAS and RCCL that runs kernel source on the CPU, for tests.
 //!
 //! It needs Linux on x86-64 and g++ 12 or later. `stand-in-setup` links it under AMD's file names, and a test
-//! goes without rocBLAS by leaving that link out.
+//! goes without rocBLAS or RCCL by leaving that link out. RCCL's ranks are threads, each with a device of its own.
 //!
 //! Its hipRTC compiles a kernel's source for the host, against `builtins.h`. Each thread of a block is then a
 //! fiber, and barriers, shuffles and matrix instructions are where they meet, in waves of 64 or 32.
@@ -46,7 +46,7 @@
 //! | `kernary_stand_in_fail(function, nth, status)` | fails the `nth` call from now, where 1 is the next |
 //! | `kernary_stand_in_calls(function)` | counts the calls so far |
 //! | `kernary_stand_in_refusals()` | counts the calls that failed, other than by injection or a compile error |
-//! | `kernary_stand_in_live(kind)` | counts `allocations`, `host allocations`, `streams`, `events`, `graphs`, `modules`, `programs` or `rocblas handles` |
+//! | `kernary_stand_in_live(kind)` | counts `allocations`, `host allocations`, `streams`, `events`, `graphs`, `modules`, `programs`, `communicators` or `rocblas handles` |
 #![cfg(all(target_os = "linux", target_arch = "x86_64"))]
 #![allow(unsafe_code, reason = "a C interface, and a machine that runs foreign code")]
 

@@ -8,6 +8,7 @@ use std::thread::{self, ThreadId};
 use std::time::Instant;
 
 use crate::api::hiprtc::Program;
+use crate::api::rccl::Communicator;
 use crate::api::rocblas::Blas;
 use crate::chip::Chip;
 use crate::machine::Function;
@@ -134,6 +135,7 @@ pub(crate) struct Runtime {
     pub functions: Table<Arc<Function>>,
     pub programs: Table<Program>,
     pub blas: Table<Blas>,
+    pub communicators: Table<Communicator>,
 }
 
 impl Runtime {
@@ -157,6 +159,7 @@ impl Runtime {
             functions: Table::default(),
             programs: Table::default(),
             blas: Table::default(),
+            communicators: Table::default(),
         })
     }
 
@@ -212,17 +215,23 @@ impl Runtime {
     /// Runs a stream's work until `is_enough` or the end. This is the only place where work runs.
     pub fn advance(&mut self, handle: Handle, is_enough: impl Fn() -> bool) -> Result {
         let (handle, timeout) = (self.resolve(handle)?, self.settings.timeout);
-        let Stream { device, queue, .. } = self.streams.get(handle)?;
-        let (lost, mut has_launched) = (&mut self.devices[*device].lost, false);
+        let (device, mut has_launched) = (self.streams.get(handle)?.device, false);
         while !is_enough()
-            && let Some(work) = queue.pop_front()
+            && let Some(work) = self.streams.get(handle)?.queue.pop_front()
         {
+            if let Work::Take(seat) = &work {
+                for (stream, has_given) in seat.streams().filter(|(_, has_given)| !has_given()) {
+                    self.advance(stream, has_given)?;
+                }
+            }
+            let lost = &mut self.devices[device].lost;
             if lost.is_none() || matches!(work, Work::Free(_)) {
                 has_launched |= matches!(work, Work::Launch(_));
-                let failure = work.run(&mut self.memory, *device, timeout).err();
+                let failure = work.run(&mut self.memory, device, timeout).err();
                 *lost = lost.take().or(failure);
             }
         }
+        let lost = &mut self.devices[device].lost;
         if has_launched && lost.is_none() {
             *lost = self.memory.check_slacks().err();
         }

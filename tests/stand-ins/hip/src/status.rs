@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-/// A status of HIP, hipRTC or rocBLAS, all of which take 0 for success.
+/// A status of HIP, hipRTC, rocBLAS or RCCL, all of which take 0 for success.
 pub(crate) type Status = c_int;
 
 pub(crate) const INVALID_VALUE: Status = 1;

@@ -3,11 +3,13 @@
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use stand_in_shared::Seat;
+
 use crate::float::Element;
 use crate::machine::Launch;
 use crate::memory::Memory;
 use crate::pages::fill_with_garbage;
-use crate::status::{ILLEGAL_ADDRESS, Result};
+use crate::status::{Failure, ILLEGAL_ADDRESS, LAUNCH_FAILURE, Result};
 
 #[derive(Clone)]
 pub(crate) enum Work {
@@ -27,6 +29,9 @@ pub(crate) enum Work {
     Gemm(Gemm),
     Stamp(Arc<OnceLock<Instant>>),
     Free(usize),
+    /// The two steps of a collective. The second first runs the other ranks' streams as far as their first.
+    Give(Arc<Seat>),
+    Take(Arc<Seat>),
 }
 
 impl Work {
@@ -40,6 +45,9 @@ impl Work {
                 .into_iter()
                 .chain([gemm.workspace])
                 .collect(),
+            Self::Give(ref seat) | Self::Take(ref seat) => {
+                [seat.input(), seat.output()].map(|(address, bytes)| (address as usize, bytes)).into()
+            }
             _ => Vec::new(),
         };
         let mut used = ranges.into_iter().filter(|&(_, bytes)| bytes > 0);
@@ -69,6 +77,20 @@ impl Work {
             },
             // SAFETY: the matrices and the workspace have just been checked.
             Self::Gemm(gemm) => unsafe { gemm.run() },
+            Self::Give(ref seat) => {
+                let (from, bytes) = seat.input();
+                // SAFETY: the range has just been checked, unless it is empty.
+                seat.give(if bytes == 0 {
+                    &[]
+                } else {
+                    unsafe { std::slice::from_raw_parts(from as _, bytes) }
+                });
+            }
+            Self::Take(ref seat) => {
+                let result = seat.result().map_err(|detail| Failure { status: LAUNCH_FAILURE, detail })?;
+                // SAFETY: the range has just been checked, and the result has its size.
+                unsafe { std::ptr::copy(result.as_ptr(), seat.output().0 as _, result.len()) };
+            }
         }
         Ok(())
     }

@@ -23,6 +23,13 @@ pub fn stand_in(target: &str, rocblas: bool) -> StandIn {
     StandIn::new("hip-stand-in", &file_names).with("HIP_STAND_IN_TARGET", target)
 }
 
+/// Cards of `target` with RCCL, and without rocBLAS.
+pub fn stand_in_with_rccl(target: &str) -> StandIn {
+    let mut stand_in = stand_in(target, false);
+    stand_in.file_names.push("librccl.so");
+    stand_in
+}
+
 /// Makes the `nth` call of `function` from now, where 1 is the next, fail with `status`.
 pub fn fail(function: &str, nth: u64, status: c_int) {
     type Fail = unsafe extern "C" fn(*const c_char, u64, c_int);

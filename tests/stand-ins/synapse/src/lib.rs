@@ -12,6 +12,8 @@
 //! Each node computes in f64 and rounds once to its output's dtype. So a pass says nothing of a card's rounding,
 //! denormals, memory use or speed, nor that the real compiler accepts a graph.
 //!
+//! It also has HCCL's four collectives. Their ranks are threads that share the card, each with its own stream.
+//!
 //! | Variable | Meaning | Default |
 //! | --- | --- | --- |
 //! | `SYNAPSE_STAND_IN_TARGET` | `gaudi2` or `gaudi3` | `gaudi2` |

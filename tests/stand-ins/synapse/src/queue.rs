@@ -5,6 +5,8 @@ use std::ffi::c_int;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use stand_in_shared::Seat;
+
 use crate::abi::{DRAM_TO_DRAM, DRAM_TO_HOST, EVENT_COLLECT_TIME, HOST_TO_DRAM, Handle, Status};
 use crate::launch::Launch;
 use crate::memory::HostRange;
@@ -21,6 +23,8 @@ pub enum Work {
     Launch(Launch),
     Reach(Arc<Mark>),
     Await(Arc<Mark>),
+    Give(Arc<Seat>),
+    Take(Arc<Seat>),
 }
 
 /// A place in a stream.
@@ -162,6 +166,14 @@ impl Runtime {
             Work::Launch(launch) => self.execute(&launch)?,
             Work::Reach(mark) => _ = mark.reached.set(Instant::now()),
             Work::Await(mark) => self.reach(&mark)?,
+            Work::Give(seat) => seat.give(memory.get(seat.input().0, seat.input().1)?),
+            Work::Take(seat) => {
+                seat.streams()
+                    .filter(|(_, has_given)| !has_given())
+                    .try_for_each(|(stream, has_given)| self.run_until(stream, has_given))?;
+                let result = seat.result().map_err(|reason| Status::Fail.misuse(reason))?;
+                self.memory.get_mut(seat.output().0, result.len())?.copy_from_slice(&result);
+            }
         }
         Ok(())
     }

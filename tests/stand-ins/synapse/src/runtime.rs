@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::Arc;
 
+use stand_in_shared::Member;
+
 use crate::abi::{DEVICE_ANY, Status};
 use crate::graph::{Graph, Section, Tensor};
 use crate::handles::Table;
@@ -25,6 +27,7 @@ pub struct Runtime {
     pub sections: Table<Section>,
     pub tensors: Table<Tensor>,
     pub recipes: Table<Arc<Recipe>>,
+    pub communicators: Table<Member>,
     /// How many nodes of each kernel have been compiled.
     pub kernel_uses: BTreeMap<String, u64>,
 }
@@ -42,6 +45,7 @@ impl Runtime {
             sections: Table::new("Section", Status::InvalidArgument),
             tensors: Table::new("Tensor", Status::InvalidArgument),
             recipes: Table::new("Recipe", Status::InvalidArgument),
+            communicators: Table::new("Communicator", Status::InvalidArgument),
             kernel_uses: BTreeMap::new(),
             settings,
         }
@@ -79,7 +83,7 @@ impl Runtime {
     }
 
     /// How many objects of each kind are alive.
-    pub fn census(&self) -> [(&'static str, usize); 10] {
+    pub fn census(&self) -> [(&'static str, usize); 11] {
         [
             ("Device", self.is_acquired.into()),
             ("DeviceMemory", self.memory.buffers.len()),
@@ -91,6 +95,7 @@ impl Runtime {
             self.sections.census(),
             self.tensors.census(),
             self.recipes.census(),
+            self.communicators.census(),
         ]
     }
 }

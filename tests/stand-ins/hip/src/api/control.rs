@@ -48,6 +48,7 @@ pub(crate) unsafe extern "C" fn kernary_stand_in_live(kind: *const c_char) -> i6
         "modules" => runtime.modules.count(),
         "programs" => runtime.programs.count(),
         "rocblas handles" => runtime.blas.count(),
+        "communicators" => runtime.communicators.count(),
         _ => return -1,
     };
     count as i64

@@ -6,6 +6,7 @@ pub(crate) mod device;
 pub(crate) mod hiprtc;
 pub(crate) mod memory;
 pub(crate) mod module;
+pub(crate) mod rccl;
 pub(crate) mod rocblas;
 pub(crate) mod stream;
 

@@ -6,6 +6,7 @@
 
 mod device;
 mod graphs;
+mod hccl;
 mod memory;
 mod probes;
 mod recipes;
