@@ -1,4 +1,5 @@
 // Hopper's copy engine, and the barriers on which its copies complete. Shared memory is named by 32-bit addresses.
+// The host defines STAGES.
 
 DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
 

@@ -8,6 +8,8 @@
 // Guaranteed by choose: at least SPLIT tiles along K, and a cluster for each patch if SPLIT is above 1.
 
 static_assert(COLUMN_ORDER, "the tensor cores read x in its own order");
+static_assert(STAGES >= 2, "a stage is given back only during the next");
+static_assert(!SHIFTS_REGISTERS || (THREADS == 384 && BLOCKS == 1), "the counts of registers are for one such block");
 
 namespace mapped {
 

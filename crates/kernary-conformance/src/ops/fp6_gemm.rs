@@ -150,19 +150,28 @@ fn exact_block_scales() -> Vec<Case> {
     let cases = for_floats(DType::FP6).flat_map(|(_, dtype, &format)| {
         // For the lower half of the scales, and for the upper.
         let powers = if dtype == F16 { [15, -24] } else { [20, -20] }.map(|exponent| 2f64.powi(exponent));
-        let case = |[m, n, k]: [usize; 3], half_of_block: &dyn Fn(usize) -> usize, step: usize| {
+        let scaled = |[m, n, k]: [usize; 3], half_of_block: &dyn Fn(usize) -> usize, scale: &dyn Fn(usize, usize) -> f64| {
             let pick = |row, column| match column == row * k / m {
                 true => powers[half_of_block(column / BLOCK)],
                 false => 0.0,
             };
-            let scale = |row, block| (half_of_block(block) * 127 + (row + block * step) % 128) as f64;
-            with_block_scales(unscaled(dtype, format, [m, n, k]), Fill::Cycle(table([n, k / BLOCK], &scale)))
+            with_block_scales(unscaled(dtype, format, [m, n, k]), Fill::Cycle(table([n, k / BLOCK], scale)))
                 .map(X, |x| x.values(&table([m, k], &pick)))
                 .map(WEIGHT, |weight| {
                     weight.values(&table([n, k], &|row, column| ((row + column) % 64) as f64))
                 })
         };
+        let case = |size, half_of_block: &dyn Fn(usize) -> usize, step: usize| {
+            scaled(size, half_of_block, &|row, block| (half_of_block(block) * 127 + (row + block * step) % 128) as f64)
+        };
+        // Around the most that f16 can span, for kernels that apply the scales to the weights.
+        let apart = |distance: usize| {
+            let scale = |_, block| (120 - block * distance) as f64;
+            scaled([8, 64, 64], &|_| 0, &scale).named("scales-at-the-span-of-f16").tier(Full)
+        };
         [
+            apart(22),
+            apart(23),
             case([64, 128, 64], &|_| 0, 0).named("every-code-and-scale"),
             case([64, 128, 64], &|_| 1, 0).named("every-code-and-scale"),
             case([16, 128, 160], &|block| block % 2, 127).named("far-apart-scales"),

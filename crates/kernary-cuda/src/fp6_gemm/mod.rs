@@ -1,6 +1,8 @@
 //! The FP6 product on tensor cores.
 
 mod mma;
+#[cfg(test)]
+mod tests;
 mod tiling;
 mod wgmma;
 

@@ -19,6 +19,7 @@ use crate::tensor_map::{Boxes, Form, STRIDE_LIMIT, TensorMap};
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Params {
     product: fp6_gemm::Params,
+    /// The maps are aligned to 64 bytes.
     padding: [u8; 48],
     maps: [TensorMap; 2],
 }

@@ -1,0 +1,118 @@
+//! The tensor-core products at sizes for which the conformance suite's oracle is too slow. Every sum is exact in f32,
+//! so the results must equal the plain kernel's. These need an sm_90 card.
+#![allow(clippy::explicit_write, reason = "the test harness would swallow `eprintln!`")]
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use kernary_core::ops::{CopyInto, Fp6Gemm, Fp6Pack};
+use kernary_core::policy::Overrides;
+use kernary_core::{Call, DType, Device, Layout, Result, Tensor};
+use kernary_simt::Arch;
+
+use super::tiling::Tiling;
+use crate::accelerator;
+use crate::architecture::Architecture;
+
+/// The card with the limits of the named target, so that the tilings are known.
+fn hopper(test: &str, fp6_in_column_order: bool) -> Option<(Device, Arch)> {
+    let skip = |why: &dyn std::fmt::Display| writeln!(std::io::stderr(), "skipped {test}: {why}").unwrap();
+    let mut card = accelerator::open(0, &Overrides::new()).inspect_err(|error| skip(error)).ok()?;
+    if card.info.architecture != "sm_90" {
+        skip(&"the card is not sm_90");
+        return None;
+    }
+    let mut architecture = Architecture::named("sm_90").unwrap();
+    architecture.limits.fp6_in_column_order = fp6_in_column_order;
+    let arch = architecture.limits.clone();
+    card.target = crate::kernels("cuda:0", architecture, Some(card.context.clone()), &Overrides::new()).unwrap();
+    Some((Device::new(card), arch))
+}
+
+/// Random values with a prime period, which is quicker than drawing them all.
+fn noise<T: Copy>(len: usize, mut draw: impl FnMut(&mut fastrand::Rng) -> T) -> Vec<T> {
+    let mut random = fastrand::Rng::with_seed(len as u64);
+    let period = Vec::from_iter((0..100_003).map(|_| draw(&mut random)));
+    let mut values = period.repeat(len.div_ceil(period.len()));
+    values.truncate(len);
+    values
+}
+
+fn check(device: &Device, kernel: &str, [m, n, k]: [usize; 3], [dtype, format]: [DType; 2], is_mx: bool) -> Result<()> {
+    let converted = |from: &Tensor, dtype| -> Result<Tensor> {
+        let mut to = device.zeros(Layout::new(dtype, from.shape())?)?;
+        device.run(CopyInto::new(from, &mut to)).map(|()| to)
+    };
+    // Some rows' first block has a scale far below the others. It meets zeros, so that the sums stay exact.
+    let blocks = k.div_ceil(32);
+    let mut block_scales = noise(n * blocks, |random| random.u8(126..128));
+    block_scales.iter_mut().step_by(333 * blocks).for_each(|scale| *scale = 60);
+    let mut x = noise(m * k, |random| f32::from(random.i8(-1..=1)));
+    x.chunks_mut(k).for_each(|row| row[..32].fill(0.0));
+
+    let x = converted(&device.upload(&x, &[m, k])?, dtype)?;
+    let block_scales = device.upload(&block_scales, &[n, blocks])?;
+    let scales = device.upload(&noise(n, |random| 2f32.powi(random.i32(-3..1))), &[n])?;
+    let bias = device.upload(&noise(n, |random| f32::from(random.i8(..))), &[n])?;
+    let mut codes = device.zeros(Layout::new(format, &[n, k])?)?;
+    device.write(&mut codes, &noise(n * k, |random| random.u8(..64)))?;
+    let layout = if is_mx { Fp6Pack::block_scaled_layout } else { Fp6Pack::layout };
+    let mut weight = device.zeros(layout(device.target(), codes.layout())?)?;
+    let pack = Fp6Pack::new(&codes, &mut weight);
+    device.run(if is_mx { pack.block_scales(&block_scales) } else { pack })?;
+
+    let product = |kernel| -> Result<Vec<f32>> {
+        let mut y = device.zeros(Layout::new(dtype, &[m, n])?)?;
+        let gemm = match is_mx {
+            true => Fp6Gemm::block_scaled(&x, &weight, &mut y),
+            false => Fp6Gemm::new(&x, &weight, &scales, &mut y),
+        };
+        device.run(Call::from(gemm.bias(&bias)).using(kernel))?;
+        device.download(&converted(&y, DType::F32)?)
+    };
+    let (found, expected) = (product(kernel)?, product("fp6_gemm/plain")?);
+    let wrong = (0..m * n).find(|&at| found[at] != expected[at]).map(|at| (at / n, at % n, found[at], expected[at]));
+    assert_eq!(wrong, None, "{kernel} {m}x{n}x{k}, {dtype} by {format}, block scales: {is_mx}");
+    Ok(())
+}
+
+fn check_each(device: &Device, kernel: &str, sizes: impl IntoIterator<Item = [usize; 3]>) {
+    let variants = [DType::F16, DType::Bf16].map(|dtype| [(dtype, false), (dtype, true)]);
+    std::thread::scope(|scope| {
+        for (turn, size) in sizes.into_iter().enumerate() {
+            scope.spawn(move || {
+                for &(dtype, is_mx) in variants.as_flattened() {
+                    check(device, kernel, size, [dtype, DType::FP6[turn % 2]], is_mx).unwrap();
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn every_tiling_of_wgmma_gives_the_plain_kernels_result() {
+    let Some((device, arch)) = hopper("the tilings of wgmma", true) else { return };
+    let mut sizes = Vec::new();
+    for m in [1, 17, 33, 65, 129, 257, 513] {
+        for n in [40, 577, 1000, 2048, 4400, 8192, 11008, 14336, 28672] {
+            sizes.extend([264, 1024, 3080, 8192, 16384].map(|k| [m, n, k]));
+        }
+    }
+    // The smallest of each tiling is entered last.
+    sizes.sort_by_key(|size| std::cmp::Reverse(size.iter().product::<usize>()));
+    let by_tiling = BTreeMap::from_iter(sizes.into_iter().map(|size| {
+        let tiling = Tiling::best(&arch, size);
+        ([tiling.block_tiles(), tiling.tokens, tiling.split], size)
+    }));
+    let several_patches_a_block = [[64, 70001, 256], [1100, 9000, 1160], [20000, 72, 128]];
+    check_each(&device, "fp6_gemm/wgmma", by_tiling.into_values().chain(several_patches_a_block));
+}
+
+/// Row order is what every other architecture runs.
+#[test]
+fn mma_gives_the_plain_kernels_result_in_either_order() {
+    for in_column_order in [false, true] {
+        let Some((device, _)) = hopper("mma in either order", in_column_order) else { return };
+        check_each(&device, "fp6_gemm/mma", [[1, 4096, 4096], [5, 1001, 2051], [16, 28672, 384], [70, 8192, 2048]]);
+    }
+}
