@@ -135,8 +135,10 @@ fn quantize(quantizer: &Quantizer, args: &Args) -> Result<Report> {
         progress.show(done, total, name);
         if signal().is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
-    if let (Err(error), Some(signal)) = (&report, signal()) {
-        output::note(format_args!("error: {error}"));
+    if let Some(signal) = signal() {
+        if let Err(error) = &report {
+            output::note(format_args!("error: {error}"));
+        }
         // A shell's loop ends only if its command dies of the signal.
         signal_hook::low_level::emulate_default_handler(signal)?;
     }

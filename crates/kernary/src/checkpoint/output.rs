@@ -10,6 +10,8 @@ use tempfile::{TempDir, TempPath};
 use super::files::{Files, list, unreadable};
 use crate::{Error, Result};
 
+const PARTIAL: &str = "kernary-partial-";
+
 /// Other copies of a model's weights, which would outweigh the FP6 ones and might be loaded in their place.
 const WEIGHT_EXTENSIONS: &[&str] = &[
     "safetensors",
@@ -54,7 +56,17 @@ impl Staging {
             }
             Ok(_) if target.is_dir() && list(target)?.is_empty() => Target::EmptyFolder,
             Ok(_) => {
-                return refuse("it exists, and nothing is ever replaced; remove it or give another name");
+                let inside = if target.is_dir() { list(target)? } else { Vec::new() };
+                return match &inside[..] {
+                    [left] if is_partial(left) => {
+                        refuse(&format!("it holds {}, from a run that did not end; remove that", left.display()))
+                    }
+                    _ => refuse("it exists, and nothing is ever replaced; remove it or give another name"),
+                };
+            }
+            // Inside a model's folder, it would be taken for that model's weights.
+            Err(_) if is_folder && trimmed.extension().is_some_and(|extension| extension == "safetensors") => {
+                return refuse("it is named like a file, but the output of a folder is a folder");
             }
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(unwritable(target, error)),
             Err(_) if is_folder => Target::NewFolder,
@@ -69,7 +81,7 @@ impl Staging {
         if !parent.is_dir() {
             return refuse(&format!("there is no folder {}", parent.display()));
         }
-        let folder = tempfile::Builder::new().prefix("kernary-partial-").tempdir_in(parent);
+        let folder = tempfile::Builder::new().prefix(PARTIAL).tempdir_in(parent);
         Ok(Self { folder: folder.map_err(|error| unwritable(target, error))?, target: trimmed, kind })
     }
 
@@ -110,6 +122,10 @@ impl Staging {
     }
 }
 
+fn is_partial(path: &Path) -> bool {
+    file_name(path).to_string_lossy().starts_with(PARTIAL)
+}
+
 fn unwritable(path: &Path, cause: impl Display) -> Error {
     Error::file(path, format_args!("cannot be written: {cause}"))
 }
@@ -137,7 +153,7 @@ impl OtherFiles {
             if rewritten.contains(&&path) {
                 continue;
             }
-            if last.starts_with('.') || last.starts_with("kernary-partial-") || holds_weights(&path) {
+            if last.starts_with('.') || is_partial(&path) || holds_weights(&path) {
                 others.skipped.push(name);
                 continue;
             }

@@ -93,7 +93,7 @@ impl Quantizer {
     }
 
     /// As [`run`](Self::run), but before each tensor calls `progress` with how many are done, how many there are,
-    /// and its name. A `Break` ends the run with an error, and leaves nothing.
+    /// and its name, and after the last with no name. A `Break` ends the run with an error, and leaves nothing.
     pub fn run_with_progress(
         &self,
         device: &Device,
@@ -140,8 +140,13 @@ fn require_unquantized(files: &Files) -> Result<()> {
         return refuse(&shard.path, format!("it has a `{KEY}`"));
     }
     let signs = [".weight_scale", ".weight_scale_inv", ".qweight", ".weight.absmax"];
-    match files.tensors.keys().find(|name| signs.iter().any(|sign| name.ends_with(sign))) {
-        Some(name) => refuse(&files.path, format!("it has `{name}`")),
+    // A reader would take these for FP6 codes.
+    let looks_packed = |name: &str, stored: &Stored| {
+        stored.info.dtype == Dtype::U8 && (name.ends_with(".weight") || files.tensors.contains_key(&scale_name(name)))
+    };
+    let is_sign = |name: &str, stored| signs.iter().any(|sign| name.ends_with(sign)) || looks_packed(name, stored);
+    match files.tensors.iter().find(|(name, stored)| is_sign(name, stored)) {
+        Some((name, stored)) => refuse(&files.path, format!("it has `{name}`, which is {stored}")),
         None => Ok(()),
     }
 }
@@ -176,7 +181,12 @@ impl Job<'_> {
         let headers = by_shard.iter().enumerate().map(|(shard, names)| self.header(shard, names));
         let headers = headers.collect::<Result<Vec<_>>>()?;
 
-        // Headers and the index come last, so that what a killed run leaves opens as nothing.
+        let mut proceed = |done, name| match progress(done, files.tensors.len(), name) {
+            ControlFlow::Break(()) => Err(self.staging.error("the run was stopped")),
+            ControlFlow::Continue(()) => Ok(()),
+        };
+
+        // A shard's header comes after its data and the index after all, so that what a killed run leaves opens as nothing.
         for name in &others.copied {
             let path = files.path.join(name);
             self.staging.write(name, File::open(&path).map_err(|error| unreadable(&path, error))?)?;
@@ -188,14 +198,13 @@ impl Job<'_> {
         for ((shard, names), header) in files.shards.iter().zip(by_shard).zip(&headers) {
             let file = self.staging.create(file_name(&shard.path))?;
             for name in names {
-                if progress(reports.len(), files.tensors.len(), name).is_break() {
-                    return Err(self.staging.error("the run was stopped"));
-                }
+                proceed(reports.len(), name)?;
                 reports.push(self.write_tensor(&file, header, name)?);
             }
             self.write_at(&file, 0, &header.bytes[..], header.bytes.len())?;
             file.sync_all().map_err(|error| self.staging.error(error))?;
         }
+        proceed(reports.len(), "")?;
         let entry_point = file_name(files.index.as_ref().map_or(&files.shards[0].path, |index| &index.path));
         if let Some(index) = &files.index {
             let index = self.index(index.fields.clone(), &headers, &reports);

@@ -128,12 +128,22 @@ fn nothing_opens_until_the_run_ends_and_a_stopped_run_leaves_nothing() {
                 let made: Vec<_> =
                     made.filter(|name| name != "in").map(|name| name.into_string().unwrap()).collect();
                 assert!(made.len() == 1 && made[0].starts_with("kernary-partial-"), "{made:?}");
-                assert!(folder.open(&made[0]).is_err());
-                if done + 1 == total { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+                assert!(done == total || folder.open(&made[0]).is_err());
+                if done == total { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             },
         );
         folder.dev.rejects(result, &["stopped"]);
         assert_eq!(folder.listing(""), before);
+    }
+}
+
+#[test]
+fn bytes_that_would_be_read_as_codes_are_refused() {
+    let folder = Folder::new();
+    for [name, other] in [["b.weight", "b.bias"], ["m", "m_scale"]] {
+        let bytes = Raw::zeros(Dtype::U8, &[2, 24]);
+        folder.save("in", &[("up.weight", Raw::random(&[2, 32])), (name, bytes), (other, Raw::random(&[2]))]);
+        folder.refuses(&Quantizer::new(MX), "in", "out", &[&format!("`{name}`"), "U8"]);
     }
 }
 
@@ -147,6 +157,9 @@ fn nothing_that_exists_is_replaced() {
     folder.refuses(&quantizer, "in/a.safetensors", "in/a.safetensors", &["it exists"]);
     folder.refuses(&quantizer, "in/a.safetensors", "out/", &["it is a folder"]);
     folder.refuses(&quantizer, "in", "no/out", &["there is no folder"]);
+    folder.refuses(&quantizer, "in", "in/model.safetensors", &["named like a file"]);
+    fs::create_dir_all(folder.path("killed/kernary-partial-1")).unwrap();
+    folder.refuses(&quantizer, "in", "killed", &["kernary-partial-1", "remove that"]);
     #[cfg(unix)]
     for (link, target) in [("alias", "in"), ("file", "in/a.safetensors"), ("dangling", "nowhere")] {
         std::os::unix::fs::symlink(target, folder.path(link)).unwrap();
