@@ -98,3 +98,45 @@ impl Store for Synapse {
         self.check("synConfigurationSet", status)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    /// As Synapse's source has it: any known setting can be read, but a private one is set only with the switch on.
+    struct Settings(RefCell<BTreeMap<String, String>>);
+
+    impl Store for Settings {
+        fn get(&self, name: &str) -> Result<String> {
+            self.0.borrow().get(name).cloned().ok_or_else(|| Error::driver("get", "unknown"))
+        }
+
+        fn set(&self, name: &str, value: &str) -> Result<()> {
+            if name != EXPERIMENTAL && self.get(EXPERIMENTAL)? != "true" {
+                return Err(Error::driver("set", "private"));
+            }
+            self.0.borrow_mut().insert(name.into(), value.into());
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn settings_hold_during_a_compilation_and_are_put_back_whatever_happens() {
+        let defaults = BTreeMap::from([(EXPERIMENTAL.into(), "0".into()), ("FUSE".into(), "1".into())]);
+        let (store, mut configuration) = (Settings(defaults.clone().into()), Configuration::default());
+        configuration.add("FUSE = false").unwrap();
+        assert_eq!(configuration.during(&store, || store.get("FUSE")).unwrap(), "false");
+        assert_eq!(*store.0.borrow(), defaults);
+
+        assert!(configuration.during(&store, || store.get("a failing compilation")).is_err());
+        assert_eq!(*store.0.borrow(), defaults);
+
+        configuration.add("UNKNOWN=1").unwrap();
+        let error = configuration.during(&store, || Ok(())).unwrap_err();
+        assert!(error.to_string().contains("refuses UNKNOWN=1"), "{error}");
+        assert_eq!(*store.0.borrow(), defaults);
+    }
+}

@@ -6,6 +6,7 @@ use kernary_core::ops::{
     AdamW, AdamWConfig, CopyInto, Embedding, EmbeddingBackward, Fill, Fp6Pack, GradNorm, Lamb, LambConfig,
     LinearCrossEntropy, RmsNorm, RmsNormBackward, SwigluBackward,
 };
+use kernary_core::policy::Overrides;
 use kernary_core::{DType, Device, Layout, Result, Tensor};
 use kernary_hpu::{open, target};
 use support::{Handle, count};
@@ -150,4 +151,19 @@ fn a_query_needs_no_library_and_gives_its_reasons() {
     }
     let packed = Fp6Pack::layout(&target, Layout::new(DType::E3m2, &[64, 4096]).unwrap()).unwrap();
     assert_eq!(packed.span_bytes(), 64 * 4096 * 6 / 8);
+}
+
+/// The stand-in has no settings, so a compilation that needs one fails.
+#[test]
+fn a_recipe_on_disk_does_not_serve_other_settings_of_the_compiler() {
+    support::gaudi2().run(|| {
+        let compile = |overrides: Overrides| {
+            let row = layout(&[1, 8]);
+            kernary_hpu::target_with("gaudi2", &overrides)?.compile(RmsNorm::new(row, row))
+        };
+        compile(Overrides::new()).unwrap();
+        assert!(!support::called().iter().any(|function| function.starts_with("synConfiguration")));
+        let error = compile(Overrides::new().set("hpu", "graph_compiler", ["RUN_TPC_FUSER=false"]));
+        assert!(error.unwrap_err().to_string().contains("Synapse refuses"));
+    });
 }

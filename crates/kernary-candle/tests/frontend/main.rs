@@ -7,4 +7,5 @@ mod losses;
 mod memory;
 mod ops;
 mod optim;
+mod policy;
 mod support;

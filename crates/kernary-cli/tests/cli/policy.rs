@@ -150,17 +150,16 @@ fn compile(folder: &Folder, target: &str, backend: &str, setting: &str) -> Resul
 #[test]
 #[allow(clippy::explicit_write, reason = "the test harness would swallow `eprintln!`")]
 fn flags_reach_the_compiler_and_the_cache_key() {
-    for (backend, target, compiler, flag) in [
-        ("cuda", "sm_80", kernary_cuda::compiler(), "-G"),
-        ("rocm", "gfx90a", kernary_rocm::compiler(), "-g"),
-    ] {
-        if let Err(error) = compiler {
-            writeln!(std::io::stderr(), "skipped compiling with flags for {backend}: {error}").unwrap();
-            continue;
-        }
+    for (backend, target, flag) in [("cuda", "sm_80", "-G"), ("rocm", "gfx90a", "-g")] {
         let folder = Folder::new();
         let compile = |setting: &str| compile(&folder, target, backend, setting);
-        let plain = compile("").unwrap();
+        let plain = match compile("") {
+            Err(error) if error.contains("is unavailable") => {
+                write!(std::io::stderr(), "skipped compiling with flags for {backend}: {error}").unwrap();
+                continue;
+            }
+            plain => plain.unwrap(),
+        };
         assert_eq!(compile("compiler_flags = []\nbucket_bytes = 64").unwrap().len(), plain.len());
         let both = compile(&format!("compiler_flags = ['{flag}']")).unwrap();
         assert_eq!(both.len(), 2 * plain.len());

@@ -1,0 +1,56 @@
+//! Overrides made by a program.
+
+use kernary::ops::{Gemm, LinearCrossEntropy};
+use kernary::policy::{self, GradientCollective, Overrides};
+use kernary::{Call, DType, Layout};
+
+fn matrix() -> Layout {
+    Layout::new(DType::Bf16, &[64, 64]).unwrap()
+}
+
+#[test]
+fn a_forced_kernel_is_the_only_one_for_its_op() {
+    let kernels = |overrides: Overrides| {
+        let target = policy::target_with("sm_90", &overrides).unwrap();
+        let gemm = || Call::from(Gemm::new(matrix(), matrix(), matrix()));
+        [gemm(), gemm().using("gemm/cublaslt")].map(|call| target.query(call).unwrap().kernel())
+    };
+    assert_eq!(kernels(Overrides::new()), [Some("gemm/cublaslt"); 2]);
+    assert_eq!(kernels(Overrides::new().set("cuda", "force", ["gemm/tiled"])), [Some("gemm/tiled"), None]);
+    assert_eq!(kernels(Overrides::new().set("cuda", "forbid", ["*/cublas*"])), [Some("gemm/tiled"), None]);
+}
+
+#[test]
+fn a_composition_does_not_use_a_forbidden_kernel() {
+    let target = policy::target_with("cpu", &Overrides::new().set("cpu", "forbid", ["gemm/tiles"])).unwrap();
+    let (labels, loss) = (Layout::new(DType::I64, &[64]).unwrap(), Layout::new(DType::F32, &[]).unwrap());
+    let support = target.query(LinearCrossEntropy::new(matrix(), matrix(), labels, loss)).unwrap();
+    assert!(support.to_string().contains("gemm/tiles is forbidden by the policy"), "{support}");
+}
+
+#[test]
+fn a_device_with_its_own_overrides_leaves_the_shared_one_alone() {
+    let overrides = Overrides::new().set("cpu", "simd", "portable").set("cpu", "bucket_bytes", 1);
+    let overrides =
+        overrides.set("cpu", "bucket_bytes", 64).set("cpu", "gradient_collective", GradientCollective::Auto);
+    let (shared, own) = (kernary::open("cpu").unwrap(), policy::open_with("cpu", &overrides).unwrap());
+    let policy = own.target().policy();
+    assert_eq!((policy.gradient_collective(), policy.bucket_bytes()), (GradientCollective::Auto, 64));
+    assert_eq!(own.info().architecture, "portable");
+    assert_ne!(shared.target().policy(), policy);
+    assert_eq!(kernary::open("cpu").unwrap(), shared);
+    assert!(policy::install(overrides).unwrap_err().to_string().contains("already fixed"));
+}
+
+#[test]
+#[allow(unsafe_code, reason = "that is the test")]
+fn only_unsafe_code_can_define_a_macro() {
+    for key in ["compiler_flags", "unsafe_compiler_flags"] {
+        let error = policy::target_with("sm_90", &Overrides::new().set("cuda", key, ["-DA=1"])).unwrap_err();
+        assert!(error.to_string().contains("unsafe"), "{error}");
+    }
+    // SAFETY: nothing is compiled.
+    let overrides = unsafe { Overrides::new().set_unchecked("cuda", "unsafe_compiler_flags", ["-DA=1"]) };
+    let target = policy::target_with("sm_90", &overrides.set("cuda", "compiler_flags", ["-G"])).unwrap();
+    assert_eq!(target.policy().options("compiler_flags"), ["-G", "-DA=1"]);
+}
