@@ -17,6 +17,10 @@
 //! ```
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/distributed.md")]
+mod distributed {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/optimizers.md")]
 mod optimizers {}
 

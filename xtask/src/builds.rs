@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use crate::checklist::Checklist;
+use crate::mpi;
 use crate::process::{Run, cargo, command};
 
 #[derive(Deserialize)]
@@ -58,6 +59,10 @@ fn each_feature() -> Result<()> {
     let workspace = Workspace::read()?;
     let features = workspace.library()?.features.keys().filter(|feature| *feature != "default");
     for feature in [""].into_iter().chain(features.map(String::as_str)) {
+        if feature == "mpi" && mpi::find_tools().is_err() {
+            println!("skipped the feature mpi: Open MPI is missing");
+            continue;
+        }
         println!("features: [{feature}]");
         let mut build = workspace.side_cargo("build --package kernary --no-default-features --features");
         // Without `pin-cudarc`, the user must pick cudarc's CUDA version.

@@ -6,6 +6,7 @@ mod checklist;
 mod devices;
 mod ignored;
 mod installs;
+mod mpi;
 mod nvrtc;
 mod process;
 mod program;

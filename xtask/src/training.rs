@@ -1,7 +1,8 @@
 //! The train example's loss curve on a device, against the CPU's.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
@@ -29,18 +30,23 @@ impl Training {
     }
 
     pub fn check(&mut self, subject: &Subject) -> Result<()> {
+        self.check_command(&mut subject.command(&self.example, &[]))
+    }
+
+    /// `example` starts a build of the example, and takes more of its arguments.
+    pub fn check_command(&mut self, example: &mut Command) -> Result<()> {
         let expected = match &mut self.on_cpu {
             Some(curve) => curve,
-            none => none.insert(curve(&self.example, &Subject::new("cpu"))?),
+            none => none.insert(curve(&mut Subject::new("cpu").command(&self.example, &[]))?),
         };
-        compare(&curve(&self.example, subject)?, expected)
+        compare(&curve(example)?, expected)
     }
 }
 
-fn curve(example: &Path, subject: &Subject) -> Result<Curve> {
+fn curve(example: &mut Command) -> Result<Curve> {
     let text = tempfile::NamedTempFile::new()?;
     fs::write(&text, TEXT)?;
-    let output = subject.command(example, &["--steps", STEPS]).arg(text.path()).read()?;
+    let output = example.args(["--steps", STEPS]).arg(text.path()).read()?;
     print!("{output}");
     parse(&output).context("the example printed no table of losses")
 }
