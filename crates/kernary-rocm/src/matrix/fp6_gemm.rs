@@ -34,8 +34,10 @@ fn narrow_recipe(arch: &Arch, cores: MatrixCores, product: Product) -> Recipe {
         product.row_tiles().div_ceil(2 * pairs) * product.tokens().div_ceil(batches * BATCH_TOKENS)
     };
     let is_crowded = |pairs| blocks_of(pairs) >= 2 * arch.multiprocessors;
-    // A second pair halves the reads of x. In a wave of 32 each lane holds twice as much, and has no room for it.
-    let pairs = if arch.wave == 64 && is_crowded(2) { 2 } else { 1 };
+    // A second pair halves the reads of x. In a wave of 32 each lane holds twice as much, and has no room for it;
+    // nor is there any beside block scales and a second batch.
+    let has_room = arch.wave == 64 && !(product.has_block_scales() && batches > 1);
+    let pairs = if has_room && is_crowded(2) { 2 } else { 1 };
     // With few blocks it takes more waves in each to keep enough loads in flight.
     let threads = arch.wave * if is_crowded(pairs) { 4 } else { 8 };
     let source = product.source(&[MATRIX_CORE, UNALIGNED, DECODE, source_file!("fp6_gemm_narrow.cu")]);
@@ -48,7 +50,11 @@ pub(super) fn tiled(gpu: &Gpu, cores: MatrixCores) -> KernelDef {
     gpu.kernel("fp6_gemm/matrix", &OP, SLOTS, move |arch, p| {
         let product = Product::of(arch, p)?;
         require_16_bits(product.dtype())?;
-        let tiles = Tiles::over(arch, product.tokens(), product.channels());
+        let tiles = match product.has_block_scales() {
+            // Beside a large tile's sums, the scales would spill.
+            true => Tiles::small(product.tokens(), product.channels()),
+            false => Tiles::over(arch, product.tokens(), product.channels()),
+        };
         let files = [MATRIX_CORE, UNALIGNED, TILE_PRODUCT, DECODE, source_file!("fp6_gemm_matrix.cu")];
         let source = tiles.define(for_cores(product.source(&files), cores));
         Ok(product.recipe(source, tiles.launch("fp6_gemm", 1)))

@@ -49,9 +49,16 @@ struct Tiles {
 impl Tiles {
     /// Large tiles read the operands half as often, but every multiprocessor needs a block.
     fn over(arch: &Arch, rows: usize, columns: usize) -> Self {
-        let of_side = |side| Self { side, count: rows.div_ceil(side) * columns.div_ceil(side) };
-        let (small, large) = (of_side(64), of_side(128));
+        let (small, large) = (Self::small(rows, columns), Self::of_side(128, rows, columns));
         if rows.min(columns) > small.side && large.count >= arch.multiprocessors { large } else { small }
+    }
+
+    fn small(rows: usize, columns: usize) -> Self {
+        Self::of_side(64, rows, columns)
+    }
+
+    fn of_side(side: usize, rows: usize, columns: usize) -> Self {
+        Self { side, count: rows.div_ceil(side) * columns.div_ceil(side) }
     }
 
     fn define(self, source: Source) -> Source {
