@@ -99,7 +99,7 @@ impl Program {
             rows: Vec<OpSupport>,
         }
         let mut command = self.command();
-        command.args(["ops", "--json", "--target", target]).env_remove("KERNARY_ELEMENTARY");
+        command.args(["ops", "--json", "--target", target]).env_remove("KERNARY_POLICY");
         Ok(command.read_json::<Table>()?.rows)
     }
 }

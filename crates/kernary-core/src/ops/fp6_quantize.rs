@@ -76,7 +76,7 @@ impl<'a> Fp6Quantize<'a> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ScaleRule {
-    /// `e` is the exponent of `amax` once that is rounded to the format's precision. AMD Quark's default.
+    /// `e` is the exponent of `amax` once that is rounded to the format's precision. Quark's default.
     #[default]
     Even,
     /// `e = ⌊log₂ amax⌋`, so that the largest values may saturate. The rule of the OCP specification.
