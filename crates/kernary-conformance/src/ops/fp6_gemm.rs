@@ -150,7 +150,9 @@ fn exact_block_scales() -> Vec<Case> {
     let cases = for_floats(DType::FP6).flat_map(|(_, dtype, &format)| {
         // For the lower half of the scales, and for the upper.
         let powers = if dtype == F16 { [15, -24] } else { [20, -20] }.map(|exponent| 2f64.powi(exponent));
-        let scaled = |[m, n, k]: [usize; 3], half_of_block: &dyn Fn(usize) -> usize, scale: &dyn Fn(usize, usize) -> f64| {
+        let scaled = |[m, n, k]: [usize; 3],
+                      half_of_block: &dyn Fn(usize) -> usize,
+                      scale: &dyn Fn(usize, usize) -> f64| {
             let pick = |row, column| match column == row * k / m {
                 true => powers[half_of_block(column / BLOCK)],
                 false => 0.0,
@@ -162,7 +164,9 @@ fn exact_block_scales() -> Vec<Case> {
                 })
         };
         let case = |size, half_of_block: &dyn Fn(usize) -> usize, step: usize| {
-            scaled(size, half_of_block, &|row, block| (half_of_block(block) * 127 + (row + block * step) % 128) as f64)
+            scaled(size, half_of_block, &|row, block| {
+                (half_of_block(block) * 127 + (row + block * step) % 128) as f64
+            })
         };
         // Around the most that f16 can span, for kernels that apply the scales to the weights.
         let apart = |distance: usize| {

@@ -25,7 +25,8 @@ fn hopper(test: &str, fp6_in_column_order: bool) -> Option<(Device, Arch)> {
     let mut architecture = Architecture::named("sm_90").unwrap();
     architecture.limits.fp6_in_column_order = fp6_in_column_order;
     let arch = architecture.limits.clone();
-    card.target = crate::kernels("cuda:0", architecture, Some(card.context.clone()), &Overrides::new()).unwrap();
+    card.target =
+        crate::kernels("cuda:0", architecture, Some(card.context.clone()), &Overrides::new()).unwrap();
     Some((Device::new(card), arch))
 }
 
@@ -38,7 +39,13 @@ fn noise<T: Copy>(len: usize, mut draw: impl FnMut(&mut fastrand::Rng) -> T) -> 
     values
 }
 
-fn check(device: &Device, kernel: &str, [m, n, k]: [usize; 3], [dtype, format]: [DType; 2], is_mx: bool) -> Result<()> {
+fn check(
+    device: &Device,
+    kernel: &str,
+    [m, n, k]: [usize; 3],
+    [dtype, format]: [DType; 2],
+    is_mx: bool,
+) -> Result<()> {
     let converted = |from: &Tensor, dtype| -> Result<Tensor> {
         let mut to = device.zeros(Layout::new(dtype, from.shape())?)?;
         device.run(CopyInto::new(from, &mut to)).map(|()| to)
@@ -71,7 +78,8 @@ fn check(device: &Device, kernel: &str, [m, n, k]: [usize; 3], [dtype, format]: 
         device.download(&converted(&y, DType::F32)?)
     };
     let (found, expected) = (product(kernel)?, product("fp6_gemm/plain")?);
-    let wrong = (0..m * n).find(|&at| found[at] != expected[at]).map(|at| (at / n, at % n, found[at], expected[at]));
+    let wrong =
+        (0..m * n).find(|&at| found[at] != expected[at]).map(|at| (at / n, at % n, found[at], expected[at]));
     assert_eq!(wrong, None, "{kernel} {m}x{n}x{k}, {dtype} by {format}, block scales: {is_mx}");
     Ok(())
 }
@@ -113,6 +121,10 @@ fn every_tiling_of_wgmma_gives_the_plain_kernels_result() {
 fn mma_gives_the_plain_kernels_result_in_either_order() {
     for in_column_order in [false, true] {
         let Some((device, _)) = hopper("mma in either order", in_column_order) else { return };
-        check_each(&device, "fp6_gemm/mma", [[1, 4096, 4096], [5, 1001, 2051], [16, 28672, 384], [70, 8192, 2048]]);
+        check_each(
+            &device,
+            "fp6_gemm/mma",
+            [[1, 4096, 4096], [5, 1001, 2051], [16, 28672, 384], [70, 8192, 2048]],
+        );
     }
 }

@@ -58,14 +58,17 @@ impl Staging {
             Ok(_) => {
                 let inside = if target.is_dir() { list(target)? } else { Vec::new() };
                 return match &inside[..] {
-                    [left] if is_partial(left) => {
-                        refuse(&format!("it holds {}, from a run that did not end; remove that", left.display()))
-                    }
+                    [left] if is_partial(left) => refuse(&format!(
+                        "it holds {}, from a run that did not end; remove that",
+                        left.display()
+                    )),
                     _ => refuse("it exists, and nothing is ever replaced; remove it or give another name"),
                 };
             }
             // Inside a model's folder, it would be taken for that model's weights.
-            Err(_) if is_folder && trimmed.extension().is_some_and(|extension| extension == "safetensors") => {
+            Err(_)
+                if is_folder && trimmed.extension().is_some_and(|extension| extension == "safetensors") =>
+            {
                 return refuse("it is named like a file, but the output of a folder is a folder");
             }
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(unwritable(target, error)),

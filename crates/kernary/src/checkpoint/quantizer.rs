@@ -142,9 +142,11 @@ fn require_unquantized(files: &Files) -> Result<()> {
     let signs = [".weight_scale", ".weight_scale_inv", ".qweight", ".weight.absmax"];
     // A reader would take these for FP6 codes.
     let looks_packed = |name: &str, stored: &Stored| {
-        stored.info.dtype == Dtype::U8 && (name.ends_with(".weight") || files.tensors.contains_key(&scale_name(name)))
+        stored.info.dtype == Dtype::U8
+            && (name.ends_with(".weight") || files.tensors.contains_key(&scale_name(name)))
     };
-    let is_sign = |name: &str, stored| signs.iter().any(|sign| name.ends_with(sign)) || looks_packed(name, stored);
+    let is_sign =
+        |name: &str, stored| signs.iter().any(|sign| name.ends_with(sign)) || looks_packed(name, stored);
     match files.tensors.iter().find(|(name, stored)| is_sign(name, stored)) {
         Some((name, stored)) => refuse(&files.path, format!("it has `{name}`, which is {stored}")),
         None => Ok(()),

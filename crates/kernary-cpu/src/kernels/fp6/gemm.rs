@@ -169,8 +169,8 @@ fn add_products<V: Vector, const ROWS: usize, const CHAINS: usize>(
         );
         for row in 0..ROWS {
             let mut sum = sums[row][0];
-            for chain in 1..CHAINS {
-                sum = sum + sums[row][chain];
+            for &chain in &sums[row][1..] {
+                sum = sum + chain;
             }
             *totals[row] =
                 (sum * packing::unit(format)).mul_add(scale, V::from_array(*totals[row])).to_array();
