@@ -79,10 +79,10 @@ impl Work {
             Self::Gemm(gemm) => unsafe { gemm.run() },
             Self::Give(ref seat) => {
                 let (from, bytes) = seat.input();
-                // SAFETY: the range has just been checked, unless it is empty.
                 seat.give(if bytes == 0 {
                     &[]
                 } else {
+                    // SAFETY: the range has just been checked.
                     unsafe { std::slice::from_raw_parts(from as _, bytes) }
                 });
             }
