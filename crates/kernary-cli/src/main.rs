@@ -68,6 +68,9 @@ enum Command {
 
 /// `Ok(false)` is a failure that the command's own output has explained.
 fn run(cli: Cli) -> Result<bool> {
+    if let Some(path) = cli.policy.clone().or_else(|| std::env::var_os("KERNARY_POLICY").map(PathBuf::from)) {
+        output::OutputFile::spare(path);
+    }
     kernary::policy::install(cli.policy.map_or_else(Overrides::from_env, Overrides::read)?)?;
     match cli.command {
         Command::Devices(args) => devices::run(&args).map(|()| true),

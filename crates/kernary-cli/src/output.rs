@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::fs;
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -70,6 +71,8 @@ impl Progress {
     }
 }
 
+static SPARED: OnceLock<PathBuf> = OnceLock::new();
+
 /// A file to be written once the work is done.
 pub struct OutputFile {
     path: PathBuf,
@@ -80,7 +83,14 @@ pub struct OutputFile {
 impl OutputFile {
     /// Fails now if writing would fail later for a reason that can be seen now.
     pub fn new(path: &Path) -> Result<Self> {
-        Self::check(path).with_context(|| format!("cannot write {}", path.display()))
+        let file = Self::check(path).with_context(|| format!("cannot write {}", path.display()))?;
+        SPARED.get().into_iter().try_for_each(|spared| file.require_distinct(spared))?;
+        Ok(file)
+    }
+
+    /// Names the one file that every command reads, so that none writes it.
+    pub fn spare(path: PathBuf) {
+        SPARED.get_or_init(|| path);
     }
 
     /// The path, for code that replaces the file by itself.

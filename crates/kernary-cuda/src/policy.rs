@@ -14,7 +14,6 @@ const SAFE_FLAGS: &[&str] = &[
     "--generate-line-info",
     "-lineinfo",
     "--extra-device-vectorization",
-    "--maxrregcount=#",
     "--ptxas-options=-O#",
     "--Ofast-compile=min",
     "--Ofast-compile=mid",

@@ -4,7 +4,7 @@
 //! cargo run --release --example sharded_step [-- --device cuda]
 //! ```
 //!
-//! It fails if a sharded step takes more than 1.25 times the fused kernel plus the collectives, or gives other values.
+//! It fails if a sharded step takes more than 1.25 times the fused one, or gives other values.
 
 use std::time::Instant;
 
@@ -146,9 +146,9 @@ fn main() -> Result<()> {
         {
             println!("  {name:<13}{device:>8.3} ms, queued in {host:.3} ms");
         }
-        let ratio = (together[0] - exchange[0]) / alone[0];
-        println!("  (sharded - collectives) / fused = {ratio:.3}, and the limit is {LIMIT}");
-        println!("  sharded / fused = {:.3}", together[0] / alone[0]);
+        // One rank's collectives cost only host time, which hides behind the kernels, so none is taken off.
+        let ratio = together[0] / alone[0];
+        println!("  sharded / fused = {ratio:.3}, and the limit is {LIMIT}");
         is_met &= ratio <= LIMIT;
     }
     ensure!(is_met, "a sharded step is over the limit");

@@ -9,19 +9,16 @@ use kernary::{DType, Error, Layout};
 
 use crate::checks;
 
-fn alone_on_the_card() -> kernary::Result<Communicator> {
-    let device = kernary::open("cuda")?;
-    Communicator::new(&device, &UniqueId::new(&device)?.to_string().parse()?, 0, 1)
-}
-
 #[test]
 fn nccl_serves_one_rank_in_the_order_of_the_queue() {
-    let comm = match alone_on_the_card() {
+    let device = match kernary::open("cuda") {
         Err(error @ Error::Unavailable { .. }) => {
             return writeln!(std::io::stderr(), "skipped NCCL: {error}").unwrap();
         }
         other => other.unwrap(),
     };
+    let id = UniqueId::new(&device).unwrap().to_string().parse().unwrap();
+    let comm = Communicator::new(&device, &id, 0, 1).unwrap();
     writeln!(std::io::stderr(), "{comm:?}").unwrap();
     // A new thread has no context current.
     std::thread::scope(|scope| scope.spawn(|| checks::all(&comm)).join().unwrap());
@@ -32,6 +29,8 @@ fn a_collective_follows_slow_work_without_a_wait(comm: &Communicator) {
     const LEN: usize = 1 << 27;
     let (device, layout) = (comm.device(), Layout::new(DType::F32, &[LEN]).unwrap());
     let (mut input, mut output) = (device.zeros(layout).unwrap(), device.zeros(layout).unwrap());
+    // The first large copy may have a cost of its own.
+    comm.all_gather(&input, &mut output).and_then(|()| device.synchronize()).unwrap();
     for round in 1..=300 {
         device.run(Fill::new(&mut input, round.into())).unwrap();
     }

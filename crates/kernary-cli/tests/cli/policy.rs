@@ -113,7 +113,7 @@ fn a_mistake_in_any_section_is_an_error_with_its_line() {
         ("[hpu]\nunsafe_graph_compiler = ['RUN_TPC_FUSER']", 3, "NAME=VALUE"),
         ("[cuda]\nforbid = [\n'gemm/tiled',\n'gemm/cublas',\n]", 5, "the nearest is `gemm/cublaslt`"),
         ("[cuda]\ncompiler_flags = ['-DTHREADS=32']", 3, "unsafe_compiler_flags"),
-        ("[cuda]\ncompiler_flags = ['--maxrregcount=32 -DTHREADS=32']", 3, "unsafe_compiler_flags"),
+        ("[cuda]\ncompiler_flags = ['--ptxas-options=-O3 -DTHREADS=32']", 3, "unsafe_compiler_flags"),
         ("[cuda]\nunsafe_compiler_flags = [\"-G\\u0000\"]", 3, "control character"),
         ("[cuda.sm_90]\nforce = []", 2, "is a table"),
         ("[rocm]\ncompiler_flags = ['-ffast-math']", 3, "unsafe_compiler_flags"),
@@ -206,4 +206,5 @@ fn against_says_which_policy_cannot_run_a_problem_and_spares_its_file() {
     assert!(
         folder.run("bench --device cpu --against p.toml --json p.toml", 1).stderr.contains("named twice")
     );
+    assert!(folder.run("test --device cpu --policy p.toml --json p.toml", 1).stderr.contains("named twice"));
 }

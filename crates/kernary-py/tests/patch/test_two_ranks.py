@@ -119,6 +119,23 @@ def other_placements_and_master_weights():
         optimizers[1].step(grads=list(grads))
 
 
+def ranks_that_disagree_both_get_an_error():
+    _, model = small_pair()
+    backward(model, 0)
+    with pytest.raises(ValueError, match=r"rank 0 has max_grad_norm=None where rank 1 has max_grad_norm=1"):
+        FusedAdamW(model.parameters(), max_grad_norm=float(dist.get_rank())).step()
+    with pytest.raises(ValueError, match=r"torch.float32\[1\] where rank 1 has nothing"):
+        FusedLamb(list(model.parameters())[: 4 - dist.get_rank()]).step()
+
+
+def test_fsdp1_is_refused_where_whole_norms_are_needed():
+    param = nn.Parameter(torch.ones(4))
+    param.grad, param._fsdp_flattened = torch.ones(4), True
+    FusedAdamW([param]).step()
+    with pytest.raises(ValueError, match="FSDP1"):
+        FusedLamb([param]).step()
+
+
 def train_patched(wrap):
     stock, model = build("Granite", "cpu"), build("Granite", "cpu")
     assert not kernary.patch(model).left
@@ -152,6 +169,7 @@ CHECKS = [
     a_nan_on_one_rank_skips_the_step_on_both,
     state_resumes_sharded_or_whole,
     other_placements_and_master_weights,
+    ranks_that_disagree_both_get_an_error,
     a_patched_model_trains_under_ddp,
     a_patched_model_trains_under_fsdp,
 ]

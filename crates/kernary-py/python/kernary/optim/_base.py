@@ -42,6 +42,7 @@ class Batch:
 
 class FusedOptimizer(torch.optim.Optimizer):
     _op: ClassVar[str]
+    _has_checked_ranks = False
     # GradScaler then leaves `grad_scale` and `found_inf` on the optimizer, in place of reading them on the host.
     _step_supports_amp_scaling = True
 
@@ -75,12 +76,30 @@ class FusedOptimizer(torch.optim.Optimizer):
         """Takes a step with each group's updates, and returns the calls. A device's are all checked before any runs."""
         batches = self._batches(updates)
         calls = [(batch, self._slots(batch) | {"loss_scale": loss_scale}) for batch in batches]
+        if calls and not self._has_checked_ranks:
+            self._check_ranks(calls)
+            self._has_checked_ranks = True
         self._scale_and_clip(calls)
         self._launch(calls)
         written = [tensor for group in updates for u in group for tensor in (u.param, u.copy) if tensor is not None]
         torch.autograd.graph.increment_version(written)
         self._versions = {id(param): param._version for param in written}
         return calls
+
+    def _check_ranks(self, calls: list[tuple[Batch, Slots]]) -> None:
+        meshes, facts = {}, []
+        for batch, slots in calls:
+            params = [update.param for update in batch.updates]
+            needs_norms = self._op == "lamb" or slots["max_grad_norm"] is not None
+            if needs_norms and any(getattr(param, "_fsdp_flattened", False) for param in params):
+                raise ValueError(f"{self._op}: a parameter is FSDP1's, whose whole norm is unknown; use fully_shard")
+            if batch.sharding is not None:
+                meshes[batch.sharding.mesh] = None
+                settings = self._settings(batch.group).items()
+                facts += [f"{name}={value}" for name, value in settings if not isinstance(value, Tensor)]
+                facts += [f"a parameter of {param.dtype}{list(param.shape)}" for param in params]
+        if meshes:
+            _sharding.require_agreement(self._op, meshes, facts)
 
     def _launch(self, calls: list[tuple[Batch, Slots]]) -> None:
         by_device = defaultdict(list)

@@ -1,6 +1,8 @@
 """Parameters of which each rank holds a part, as FSDP2 and tensor parallelism make them."""
 
 import sys
+from collections.abc import Iterable
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +23,21 @@ class Sharding(NamedTuple):
         for dim in self.dims:
             torch.distributed.all_reduce(total, group=self.mesh.get_group(dim))
         return total.to(tensor.device)
+
+
+def require_agreement(op: str, meshes: Iterable[Any], facts: list[str]) -> None:
+    """Raises on every rank of the meshes if their `facts` differ, as their collectives then would."""
+    by_rank = {torch.distributed.get_rank(): facts}
+    for mesh in meshes:
+        for dim in range(mesh.ndim):
+            gathered: list[Any] = [None] * mesh.size(dim)
+            torch.distributed.all_gather_object(gathered, by_rank, group=mesh.get_group(dim))
+            by_rank = {rank: found for known in gathered for rank, found in known.items()}
+    (first, expected), *others = sorted(by_rank.items())
+    for rank, found in others:
+        for one, other in zip_longest(expected, found, fillvalue="nothing"):
+            if one != other:
+                raise ValueError(f"{op}: rank {first} has {one} where rank {rank} has {other}, but they must agree")
 
 
 def is_dtensor(tensor: Tensor) -> bool:

@@ -1,7 +1,9 @@
 //! Adding up the ranks' gradients.
 
+use super::agreement;
 use crate::collective::{Communicator, Reduction};
 use crate::ops::Fill;
+use crate::optim::Config;
 use crate::policy::GradientCollective;
 use crate::{Result, Tensor};
 
@@ -23,7 +25,7 @@ pub(super) fn queue(
 }
 
 /// The policy's collective, or for `auto` the one that is faster on these buckets, which hold zeros.
-pub(super) fn choose(ranks: &Communicator, buckets: &mut [Tensor]) -> Result<GradientCollective> {
+pub(super) fn choose<C: Config>(ranks: &Communicator, buckets: &mut [Tensor]) -> Result<GradientCollective> {
     let device = ranks.device();
     let wanted = device.target().policy().gradient_collective();
     if wanted != GradientCollective::Auto {
@@ -35,9 +37,10 @@ pub(super) fn choose(ranks: &Communicator, buckets: &mut [Tensor]) -> Result<Gra
             *best = best.min(device.time(|| queue(ranks, candidate, buckets))?.as_secs_f32());
         }
     }
-    buckets.iter_mut().try_for_each(|bucket| device.run(Fill::new(bucket, 0.0)))?;
+    let cleared = buckets.iter_mut().try_for_each(|bucket| device.run(Fill::new(bucket, 0.0)));
+    let own = cleared.and_then(|()| device.upload(&seconds, &[CANDIDATES.len()]));
     // A step is as slow as its slowest rank, and a maximum has the same bits on all of them.
-    let mut slowest = device.upload(&seconds, &[CANDIDATES.len()])?;
+    let mut slowest = agreement::together::<C, _>(ranks, "build_sharded", own)?;
     ranks.all_reduce(&mut slowest, Reduction::Max)?;
     let seconds: Vec<f32> = device.download(&slowest)?;
     log::debug!("summing the gradients by {CANDIDATES:?} takes {seconds:?} s");

@@ -59,9 +59,9 @@ impl<C: Config> Builder<C> {
         let allocated = Sharded::allocate(self, ranks, &params);
         let mut sharded = agreement::together::<C, _>(ranks, "build_sharded", allocated)?;
         sharded.values.iter_mut().try_for_each(|bucket| ranks.broadcast(bucket, 0))?;
-        sharded.collective = gradient_sum::choose(ranks, &mut sharded.grads)?;
-        sharded.reset_master_weights()?;
-        Ok(sharded)
+        sharded.collective = gradient_sum::choose::<C>(ranks, &mut sharded.grads)?;
+        let reset = sharded.reset_master_weights();
+        agreement::together::<C, _>(ranks, "build_sharded", reset).map(|()| sharded)
     }
 }
 

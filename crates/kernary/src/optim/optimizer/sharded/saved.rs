@@ -54,6 +54,6 @@ impl<C: Config> Sharded<C> {
         // Copies of the file on several machines may be of different ages.
         self.ranks.agree(C::OP.name(), [("step", saved.step_count())])?;
         agreement::on_settings(&self.ranks, &saved.settings)?;
-        self.shard.restore(saved)
+        agreement::together::<C, _>(&self.ranks, "load", self.shard.restore(saved))
     }
 }
