@@ -80,6 +80,7 @@ fn kernels(
     };
     let mut kernels = fp6_gemm::kernels(&gpu, capability, context.clone());
     kernels.push(gemm::kernel(capability, context));
+    kernels.extend((capability == architecture::HOPPER).then(|| kernary_simt::lamb_on_chip(&gpu)));
     kernels.extend(kernary_simt::kernels(&gpu));
     Target::with_policy(name, kernels, policy)
 }

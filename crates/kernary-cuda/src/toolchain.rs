@@ -61,7 +61,8 @@ unsafe impl Toolchain for CudaToolchain {
             }
         }
         // Graphs can record an early start from CUDA 12.3 on. On an H200 it saves about 0.5 µs a launch.
-        let starts_early = self.capability >= HOPPER && cuda.driver_version >= Version(12, 3);
+        let starts_early =
+            self.capability >= HOPPER && cuda.driver_version >= Version(12, 3) && !launch.is_cooperative;
         Ok(Box::new(Loaded {
             context: Arc::clone(context),
             function: Handle(function),
@@ -81,13 +82,18 @@ struct Loaded {
 
 impl Function for Loaded {
     unsafe fn launch(&self, stream: Stream, params: &[u8]) -> Result<()> {
-        let Launch { blocks, threads, shared_bytes, cluster, .. } = self.launch;
+        let Launch { blocks, threads, shared_bytes, cluster, is_cooperative, .. } = self.launch;
         // SAFETY: a zeroed attribute is one that the driver ignores.
         let mut attributes: [CUlaunchAttribute; 2] = unsafe { mem::zeroed() };
         let mut count = 0;
         if self.starts_early {
             attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
             attributes[count].value.programmaticStreamSerializationAllowed = 1;
+            count += 1;
+        }
+        if is_cooperative {
+            attributes[count].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+            attributes[count].value.cooperative = 1;
             count += 1;
         }
         if cluster > 1 {

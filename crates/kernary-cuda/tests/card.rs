@@ -1,4 +1,4 @@
-//! Streams, threads and contexts, which the conformance suite cannot see. These need a GPU.
+//! Streams, threads, contexts and sizes, which the conformance suite cannot see. These need a GPU.
 #![allow(unsafe_code, reason = "the tests play a framework with its own streams")]
 #![allow(clippy::explicit_write, reason = "the test harness would swallow `eprintln!`")]
 
@@ -6,8 +6,8 @@ use std::io::Write;
 
 use cudarc::driver::{result, sys};
 use kernary_core::backend::Stream;
-use kernary_core::ops::LayerNorm;
-use kernary_core::{DType, Device, Layout};
+use kernary_core::ops::{Lamb, LambConfig, LayerNorm};
+use kernary_core::{Call, DType, Device, Layout, Result};
 
 const ROW: [f32; 4] = [1.5, 0.0, 0.0, 0.0];
 
@@ -61,6 +61,39 @@ fn work_goes_to_the_tensors_device_and_the_threads_context_is_kept() {
         assert_eq!(result::ctx::get_current().unwrap(), None);
     };
     std::thread::scope(|scope| scope.spawn(run_on_a_new_thread).join().unwrap());
+}
+
+/// With tensors that fill the chip, pass it or are empty, which are too slow for the conformance suite's oracle.
+#[test]
+fn lamb_in_one_pass_gives_what_two_do() -> Result<()> {
+    const LENS: [usize; 8] = [5, 7_000_001, 0, 6_400_000, 4097, 4_000_003, 3_000_000, 0];
+    let Some(device) = device("LAMB in one pass") else { return Ok(()) };
+    if device.info().architecture != "sm_90" {
+        writeln!(std::io::stderr(), "skipped LAMB in one pass: the card is not sm_90").unwrap();
+        return Ok(());
+    }
+    let mut random = fastrand::Rng::with_seed(1);
+    let noise = Vec::from_iter((0..1 << 23).map(|_| random.f32() - 0.5));
+    let after_three_steps = |kernel| -> Result<Vec<f32>> {
+        let random =
+            |from: usize| LENS.map(|len| device.upload(&noise[from + len % 97..][..len], &[len]).unwrap());
+        let zeros = || LENS.map(|len| device.zeros(Layout::new(DType::F32, &[len]).unwrap()).unwrap());
+        let (mut params, mut m, mut v, mut step) =
+            (random(0), zeros(), zeros(), device.upload(&[0i64], &[])?);
+        let mut ratios = device.upload(&[0f32; LENS.len()], &[LENS.len()])?;
+        for grads in [1000, 2000, 3000].map(random) {
+            let config = LambConfig::deepspeed().lr(0.1).weight_decay(0.01);
+            let lamb = Lamb::new(&mut params, &grads, &mut m, &mut v, &mut step)
+                .config(&config)
+                .trust_ratios(&mut ratios);
+            device.run(Call::from(lamb).using(kernel))?;
+        }
+        let results = params.iter().chain([&ratios]).map(|tensor| device.download::<f32>(tensor));
+        Ok(results.collect::<Result<Vec<_>>>()?.concat())
+    };
+    let (found, expected) = (after_three_steps("lamb/on_chip")?, after_three_steps("lamb/two_pass")?);
+    assert_eq!(found.iter().zip(&expected).position(|(a, b)| (a - b).abs() > 1e-6 || a.is_nan()), None);
+    Ok(())
 }
 
 #[test]

@@ -20,12 +20,14 @@ pub struct Launch {
     pub shared_bytes: usize,
     /// Blocks in a cluster.
     pub cluster: usize,
+    /// Whether all blocks must run at once, so that they can wait for each other.
+    pub is_cooperative: bool,
 }
 
 impl Launch {
     /// A launch with no dynamic shared memory or clusters.
     pub fn new(entry: &'static str, blocks: usize, threads: usize) -> Self {
-        Self { entry, blocks, threads, shared_bytes: 0, cluster: 1 }
+        Self { entry, blocks, threads, shared_bytes: 0, cluster: 1, is_cooperative: false }
     }
 }
 

@@ -18,6 +18,6 @@ mod source;
 pub use arch::Arch;
 pub use driver::{Driver, Function, Gpu, Launch};
 pub use fault::FaultRecord;
-pub use ops::{fp6_gemm, gemm, kernels};
+pub use ops::{fp6_gemm, gemm, kernels, lamb_on_chip};
 pub use recipe::{Args, Recipe};
 pub use source::{Source, SourceFile};

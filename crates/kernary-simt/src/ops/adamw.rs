@@ -38,7 +38,7 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
 }
 
 fn choose(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
-    let recipe = Step::new(arch, p, source_file!("adamw.cu"))?.recipe(
+    let recipe = Step::new(arch, p, &[source_file!("adamw.cu")])?.recipe(
         |batch| [Launch::new("adamw", batch.chunks, THREADS)],
         |_, head| Head { clip_eps: CLIP_EPS as f32, bias_correction: BiasCorrection::Moments as u32, ..head },
     );

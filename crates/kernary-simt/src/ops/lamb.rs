@@ -1,12 +1,12 @@
 //! LAMB.
 
-use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::lamb::*;
+use kernary_core::{DType, Refusal};
 
-use super::optimizer::{Head, STEP_BYTES, Step};
+use super::optimizer::{CHUNK, Head, STEP_BYTES, Step};
 use super::tensor_list::{Batch, THREADS};
-use crate::{Arch, Gpu, Launch, Recipe, source_file};
+use crate::{Arch, Gpu, Launch, Recipe, Source, source_file};
 
 const SLOTS: &[Slot] = &[
     PARAMS,
@@ -41,19 +41,73 @@ const SLOTS: &[Slot] = &[
 ];
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
-    vec![gpu.kernel("lamb/two_pass", &OP, SLOTS, choose)]
+    vec![gpu.kernel("lamb/two_pass", &OP, SLOTS, two_pass)]
 }
 
-fn choose(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
-    p.require_contiguous(&[TRUST_RATIOS, SHARD_SQUARES, WHOLE_SQUARES])?;
-    let step = Step::new(arch, p, source_file!("lamb.cu"))?;
-    let launches = |batch: &Batch| {
+/// The one-pass LAMB, for a driver with cooperative launches and multiprocessors with 196 KiB of shared memory.
+pub fn on_chip(gpu: &Gpu) -> KernelDef {
+    // All but the slots of shards, which are two calls by nature.
+    gpu.kernel("lamb/on_chip", &OP, &SLOTS[..SLOTS.len() - 2], one_pass)
+}
+
+fn one_pass(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
+    // Blocks on a multiprocessor, and the chunks that each holds. On an H200, `lamb bert-large` takes 2713 µs so,
+    // 2796 with two loads ahead, and over 3000 with 2 and 6 or with 3 and 3.
+    const RESIDENTS: usize = 3;
+    const HELD_CHUNKS: usize = 4;
+    let tune = |source: Source, _| {
+        source.number("AHEAD", 1).number("BLOCKS", RESIDENTS).number("SLOTS", HELD_CHUNKS)
+    };
+    let step = Step::tuned(arch, p, &[source_file!("lamb.h"), source_file!("lamb_on_chip.cu")], tune)?;
+
+    let (params, most_blocks) = (p.operands(PARAMS), RESIDENTS * arch.multiprocessors);
+    let most_held = HELD_CHUNKS * most_blocks * CHUNK;
+    let total = |longest| -> u128 {
+        params
+            .iter()
+            .map(|param| param.layout.len())
+            .filter(|&len| len <= longest)
+            .map(|len| len as u128)
+            .sum()
+    };
+    // In each of these cases, two passes are faster.
+    if params.iter().any(|param| param.layout.dtype() != DType::F32) {
+        return Err(Refusal::new("needs f32 parameters"));
+    }
+    if 2 * total(most_held) < total(usize::MAX) {
+        return Err(Refusal::new(format!("needs most parameters in tensors of up to {most_held} elements")));
+    }
+    if step.batches.len() > 1 && 2 * total(2 * CHUNK) > total(usize::MAX) {
+        return Err(Refusal::new(
+            "leaves a long list of small tensors to two passes, between which they stay in L2",
+        ));
+    }
+    let shared_bytes = HELD_CHUNKS * CHUNK * size_of::<f32>();
+    recipe(p, &step, |batch| {
+        let clear =
+            Launch::new("lamb_clear", batch.chunks.max(batch.tensors.len()).div_ceil(THREADS), THREADS);
+        let pass = Launch::new("lamb_on_chip", batch.chunks.min(most_blocks), THREADS);
+        [clear, Launch { shared_bytes, is_cooperative: true, ..pass }]
+    })
+}
+
+fn two_pass(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
+    let step = Step::new(arch, p, &[source_file!("lamb.h"), source_file!("lamb.cu")])?;
+    recipe(p, &step, |batch| {
         // A launch of no blocks is left out.
         let [moments, update] =
             [WHOLE_SQUARES, SHARD_SQUARES].map(|slot| if p.has(slot) { 0 } else { batch.chunks });
         [("lamb_moments", moments), ("lamb_ratios", batch.tensors.len()), ("lamb_update", update)]
             .map(|(entry, blocks)| Launch::new(entry, blocks, THREADS))
-    };
+    })
+}
+
+fn recipe<const N: usize>(
+    p: &Problem,
+    step: &Step<'_>,
+    launches: impl Fn(&Batch) -> [Launch; N],
+) -> Result<Recipe, Refusal> {
+    p.require_contiguous(&[TRUST_RATIOS, SHARD_SQUARES, WHOLE_SQUARES])?;
     // The batches run one after another, so they share the room for two sums a chunk.
     let chunks = step.batches.iter().map(|batch| batch.chunks).max().unwrap_or(0);
     let ratios_at = chunks.saturating_mul(2 * size_of::<f32>()).saturating_add(STEP_BYTES);

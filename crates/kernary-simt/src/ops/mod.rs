@@ -24,6 +24,7 @@ mod softmax;
 mod tensor_list;
 
 use kernary_core::backend::KernelDef;
+pub use lamb::on_chip as lamb_on_chip;
 pub(crate) use matrix::Matrix;
 
 use crate::Gpu;

@@ -8,7 +8,7 @@ use super::tensor_list::{self, Batch};
 use crate::{Arch, Args, Launch, Recipe, Source, SourceFile, source_file};
 
 /// Elements for each block. On an H200, `lamb bert-large` takes 3110 µs with 4096 and 3151 µs with 8192.
-const CHUNK: usize = 4096;
+pub(super) const CHUNK: usize = 4096;
 /// Scratch starts with the header's `Step`.
 pub(super) const STEP_BYTES: usize = 32;
 
@@ -75,26 +75,37 @@ fn shared_slot(p: &Problem, name: &str) -> Slot {
 }
 
 impl<'a> Step<'a> {
-    pub fn new(arch: &Arch, p: &'a Problem, file: SourceFile) -> Result<Self, Refusal> {
+    /// For kernels in which a block takes one chunk.
+    pub fn new(arch: &Arch, p: &'a Problem, files: &[SourceFile]) -> Result<Self, Refusal> {
+        // The same bytes in flight for either dtype. On an H200, `adamw.bf16 bert-large` takes 1289 µs with 2, 1184 with 4.
+        Self::tuned(arch, p, files, |source, dtype| {
+            source.number("AHEAD", 8 / dtype.size()).number("BLOCKS", 4)
+        })
+    }
+
+    /// `tune` is given the state's dtype, and defines at least `AHEAD` and `BLOCKS`.
+    pub fn tuned(
+        arch: &Arch,
+        p: &'a Problem,
+        files: &[SourceFile],
+        tune: impl FnOnce(Source, DType) -> Source,
+    ) -> Result<Self, Refusal> {
         let lists = LISTS.map(|name| p.op().slot(name));
         p.require_contiguous(&lists.into_iter().flatten().collect::<Vec<_>>())?;
         let params = p.operands(shared_slot(p, "params"));
         let dtype = params.first().map_or(DType::F32, |param| param.layout.dtype());
         let capacity = tensor_list::capacity::<Head, Entry>(arch, params.len());
         let has = |name| p.op().slot(name).is_some_and(|slot| p.has(slot));
-        let source = Source::new(&[tensor_list::HEADER, source_file!("optimizer.h"), file])
+        let source = Source::new(&[&[tensor_list::HEADER, source_file!("optimizer.h")], files].concat())
             .dtype("STATE_T", dtype)
             .flag("HAS_MAX_V", has("max_v"))
             .flag("MAXIMIZES", has("maximize"))
             .flag("STOCHASTIC", has("stochastic_rounding"))
-            .number("CHUNK", CHUNK)
-            // The same bytes in flight for either dtype. On an H200, `adamw.bf16 bert-large` takes 1289 µs with 2, 1184 with 4.
-            .number("AHEAD", 8 / dtype.size())
-            .number("BLOCKS", 4);
+            .number("CHUNK", CHUNK);
         Ok(Self {
             problem: p,
             lists,
-            source,
+            source: tune(source, dtype),
             capacity,
             batches: tensor_list::batches(params, capacity, CHUNK),
         })
