@@ -87,7 +87,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         return calls
 
     def _check_ranks(self, calls: list[tuple[Batch, Slots]]) -> None:
-        meshes, facts = {}, []
+        meshes: dict[Any, None] = {}
+        facts = []
         for batch, slots in calls:
             params = [update.param for update in batch.updates]
             needs_norms = self._op == "lamb" or slots["max_grad_norm"] is not None
