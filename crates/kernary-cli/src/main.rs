@@ -7,6 +7,7 @@ mod ops;
 mod output;
 mod policy;
 mod quantize;
+mod subject;
 mod suite;
 
 use std::path::PathBuf;

@@ -7,16 +7,12 @@ use serde::Serialize;
 
 use crate::kind;
 use crate::output::{JSON_VERSION, print, print_json};
+use crate::subject::Subject;
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("subject").required(true))]
 pub struct Args {
-    /// A device of this machine, such as `cpu` or `cuda:0`
-    #[arg(long, value_name = "D", group = "subject")]
-    device: Option<String>,
-    /// An architecture that need not be present, such as `gaudi2`; `kernary devices` lists them
-    #[arg(long, value_name = "T", group = "subject")]
-    target: Option<String>,
+    #[command(flatten)]
+    subject: Subject,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -64,10 +60,7 @@ pub fn json(value: &Value) -> serde_json::Value {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    match &args.device.as_deref().map(kernary::open).transpose()? {
-        Some(device) => show(device.target(), Some(device), args.json),
-        None => show(&kernary::target(args.target.as_deref().unwrap_or_default())?, None, args.json),
-    }
+    args.subject.show(|target, device| show(target, device, args.json))
 }
 
 /// The text is itself a policy file, for a user to start from.

@@ -11,9 +11,9 @@ use serde::Serialize;
 use super::difference::{Difference, PAIRS, Verdict};
 use super::noise::Noise;
 use super::workload::Prepared;
-use super::{Problem, rounded};
+use super::{Heading, Problem, is_skip, rounded};
 use crate::kind;
-use crate::output::{JSON_VERSION, OutputFile, Progress};
+use crate::output::{OutputFile, Progress};
 
 /// Both sides get new tensors this often, so that a lucky place in memory counts as noise.
 const PAIRS_PER_BUILD: usize = 4;
@@ -24,10 +24,8 @@ const PATIENCE: Duration = Duration::from_millis(100);
 
 #[derive(Serialize)]
 struct Report<'a> {
-    version: u32,
-    device: &'a str,
-    kind: &'static str,
-    kernary: &'static str,
+    #[serde(flatten)]
+    heading: Heading<'a>,
     against: String,
     settings: Vec<Change<'a>>,
     comparisons: Vec<Row>,
@@ -95,10 +93,8 @@ pub fn run(
                 line
             }
             Err((side, error)) => {
-                let (count, word) = match error {
-                    Error::OutOfMemory { .. } | Error::Unsupported { .. } => (&mut skipped, "skipped"),
-                    _ => (&mut failed, "FAILED"),
-                };
+                let (count, word) =
+                    if is_skip(&error) { (&mut skipped, "skipped") } else { (&mut failed, "FAILED") };
                 *count += 1;
                 format!("{word} under {}: {error}", ["the current policy", &against][side])
             }
@@ -113,15 +109,7 @@ pub fn run(
     ))?;
     let succeeded = failed == 0 && !rows.is_empty();
     if let Some(file) = file {
-        file.write_json(&Report {
-            version: JSON_VERSION,
-            device: &current.info().model,
-            kind: kind::name(current),
-            kernary: env!("CARGO_PKG_VERSION"),
-            against,
-            settings,
-            comparisons: rows,
-        })?;
+        file.write_json(&Report { heading: Heading::of(current), against, settings, comparisons: rows })?;
     }
     Ok(succeeded)
 }

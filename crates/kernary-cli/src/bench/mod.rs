@@ -64,12 +64,26 @@ impl Problem {
     }
 }
 
+/// The start of either kind of report.
 #[derive(Serialize)]
-struct Report<'a> {
+struct Heading<'a> {
     version: u32,
     device: &'a str,
     kind: &'static str,
     kernary: &'static str,
+}
+
+impl<'a> Heading<'a> {
+    fn of(device: &'a Device) -> Self {
+        let (kind, kernary) = (kind::name(device), env!("CARGO_PKG_VERSION"));
+        Self { version: JSON_VERSION, device: &device.info().model, kind, kernary }
+    }
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    #[serde(flatten)]
+    heading: Heading<'a>,
     rows: Vec<Row>,
 }
 
@@ -149,14 +163,7 @@ pub fn run(args: &Args) -> Result<bool> {
     let any_timed =
         selected.iter().any(|p| rows.iter().any(|row| row.op == p.benchmark.op && row.shape == p.shape));
     if let Some(file) = file {
-        let report = Report {
-            version: JSON_VERSION,
-            device: &device.info().model,
-            kind: kind::name(&device),
-            kernary: env!("CARGO_PKG_VERSION"),
-            rows,
-        };
-        file.write_json(&report)?;
+        file.write_json(&Report { heading: Heading::of(&device), rows })?;
     }
     Ok(failed == 0 && any_timed)
 }
@@ -188,6 +195,11 @@ fn select(args: &Args, on_cpu: bool) -> Result<Vec<Problem>> {
         known()
     );
     Ok(problems)
+}
+
+/// Whether the device only cannot take the problem, which is no failure.
+fn is_skip(error: &Error) -> bool {
+    matches!(error, Error::OutOfMemory { .. } | Error::Unsupported { .. })
 }
 
 struct Session<'a> {
@@ -252,7 +264,7 @@ impl<'a> Session<'a> {
                 });
                 line
             }
-            Err(error @ (Error::OutOfMemory { .. } | Error::Unsupported { .. })) => {
+            Err(error) if is_skip(&error) => {
                 self.skipped += 1;
                 format!("skipped: {error}")
             }

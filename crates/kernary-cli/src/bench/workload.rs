@@ -235,44 +235,32 @@ impl<'a> Workload<'a> {
         Ok(Tensor::view(tensor))
     }
 
-    /// `copies` separate packings of one random FP6 matrix, and its scales.
+    /// `copies` separate packings of one random FP6 matrix, and its scales: one for each row, or `in_blocks`.
     pub fn fp6_weights(
         &mut self,
         format: DType,
+        in_blocks: bool,
         [n, k]: [usize; 2],
         copies: usize,
     ) -> Result<(Vec<View<'a>>, View<'a>)> {
         let dense = self.input(&[n, k])?;
         let mut codes = self.zeros(format, &[n, k])?;
-        let scales = self.keep(Layout::new(DType::F32, &[n])?)?;
-        self.device.run(Fp6Quantize::new(dense, codes.view_mut(), &mut *scales))?;
-        let layout = Fp6Pack::layout(self.device.target(), codes.layout())?;
+        let scales = self.keep(if in_blocks {
+            block_scales_layout(codes.layout())
+        } else {
+            Layout::new(DType::F32, &[n])
+        }?)?;
+        let quantize = if in_blocks { Fp6Quantize::block_scaled } else { Fp6Quantize::new };
+        self.device.run(quantize(dense, codes.view_mut(), &mut *scales))?;
+        let layout = if in_blocks { Fp6Pack::block_scaled_layout } else { Fp6Pack::layout };
+        let layout = layout(self.device.target(), codes.layout())?;
         let pack = |_| {
             let packed = self.keep(layout)?;
-            self.device.run(Fp6Pack::new(codes.view(), &mut *packed))?;
+            let pack = Fp6Pack::new(codes.view(), &mut *packed);
+            self.device.run(if in_blocks { pack.block_scales(&*scales) } else { pack })?;
             Ok(Tensor::view(packed))
         };
         Ok(((0..copies).map(pack).collect::<Result<_>>()?, Tensor::view(scales)))
-    }
-
-    /// `copies` separate packings of one random MXFP6 matrix.
-    pub fn mxfp6_weights(
-        &mut self,
-        format: DType,
-        shape: [usize; 2],
-        copies: usize,
-    ) -> Result<Vec<View<'a>>> {
-        let dense = self.input(&shape)?;
-        let mut codes = self.zeros(format, &shape)?;
-        let scales = self.keep(block_scales_layout(codes.layout())?)?;
-        self.device.run(Fp6Quantize::block_scaled(dense, codes.view_mut(), &mut *scales))?;
-        let layout = Fp6Pack::block_scaled_layout(self.device.target(), codes.layout())?;
-        let pack = |_| {
-            let packed = self.keep(layout)?;
-            self.device.run(Fp6Pack::new(codes.view(), &mut *packed).block_scales(&*scales))?;
-            Ok(Tensor::view(packed))
-        };
-        (0..copies).map(pack).collect()
     }
 
     fn keep(&mut self, layout: Layout) -> Result<&'a mut Tensor> {

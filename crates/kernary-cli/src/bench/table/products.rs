@@ -13,9 +13,9 @@ pub const GEMM: Benchmark = Benchmark::new("gemm", &PRODUCTS, NATIVE, gemm).mult
 
 pub const ALL: &[Benchmark] = &[
     GEMM,
-    Benchmark::new("fp6_gemm", &FP6_LAYERS, [F16; 2], fp6_gemm).multiplying(),
-    Benchmark::new("fp6_gemm.bf16", &FP6_LAYERS, [Bf16; 2], fp6_gemm).multiplying(),
-    Benchmark::new("fp6_gemm.mx", &FP6_LAYERS, [F16; 2], mxfp6_gemm).multiplying(),
+    Benchmark::new("fp6_gemm", &FP6_LAYERS, [F16; 2], fp6_gemm::<false>).multiplying(),
+    Benchmark::new("fp6_gemm.bf16", &FP6_LAYERS, [Bf16; 2], fp6_gemm::<false>).multiplying(),
+    Benchmark::new("fp6_gemm.mx", &FP6_LAYERS, [F16; 2], fp6_gemm::<true>).multiplying(),
     Benchmark::new("linear.f16", &DECODE_LAYERS, [F16; 2], linear).multiplying(),
 ];
 
@@ -51,20 +51,16 @@ fn linear(w: &mut Workload<'_>) -> Result<Cost> {
     multiplies([m, n, k], w.bytes(&[n, k]) + w.bytes(&[m, k]) + w.bytes(&[m, n]))
 }
 
-fn fp6_gemm(w: &mut Workload<'_>) -> Result<Cost> {
+fn fp6_gemm<const IN_BLOCKS: bool>(w: &mut Workload<'_>) -> Result<Cost> {
     let [m, n, k] = w.dims();
-    let weight_bytes = n as f64 * k as f64 * 0.75;
+    let weight_bytes = n as f64 * k as f64 * if IN_BLOCKS { 6.25 } else { 6.0 } / 8.0;
     let (x, mut y) = (w.input(&[m, k])?, w.output(&[m, n])?);
-    let (weights, scales) = w.fp6_weights(E3m2, [n, k], rotation(weight_bytes))?;
-    w.repeat(weights.len(), |w, set| w.call(Fp6Gemm::new(x, weights[set], scales, y.view_mut())))?;
-    multiplies([m, n, k], weight_bytes + w.bytes(&[m, k]) + w.bytes(&[m, n]))
-}
-
-fn mxfp6_gemm(w: &mut Workload<'_>) -> Result<Cost> {
-    let [m, n, k] = w.dims();
-    let weight_bytes = n as f64 * k as f64 * 6.25 / 8.0;
-    let (x, mut y) = (w.input(&[m, k])?, w.output(&[m, n])?);
-    let weights = w.mxfp6_weights(E3m2, [n, k], rotation(weight_bytes))?;
-    w.repeat(weights.len(), |w, set| w.call(Fp6Gemm::block_scaled(x, weights[set], y.view_mut())))?;
+    let (weights, scales) = w.fp6_weights(E3m2, IN_BLOCKS, [n, k], rotation(weight_bytes))?;
+    w.repeat(weights.len(), |w, set| {
+        w.call(match IN_BLOCKS {
+            true => Fp6Gemm::block_scaled(x, weights[set], y.view_mut()),
+            false => Fp6Gemm::new(x, weights[set], scales, y.view_mut()),
+        })
+    })?;
     multiplies([m, n, k], weight_bytes + w.bytes(&[m, k]) + w.bytes(&[m, n]))
 }
