@@ -31,6 +31,19 @@ impl Fp6Scheme {
     pub const fn scale_rule(self) -> Option<ScaleRule> {
         self.scale_rule
     }
+
+    /// The call that rounds `weight` in this way.
+    pub(crate) fn call<'a>(
+        self,
+        weight: View<'a>,
+        codes: &'a mut Tensor,
+        scales: &'a mut Tensor,
+    ) -> Fp6Quantize<'a> {
+        match self.scale_rule {
+            Some(rule) => Fp6Quantize::block_scaled(weight, codes, scales).scale_rule(rule),
+            None => Fp6Quantize::new(weight, codes, scales),
+        }
+    }
 }
 
 impl From<DType> for Fp6Scheme {
@@ -65,7 +78,7 @@ impl Fp6Weight {
     ///
     /// It waits for the device, so that a weight that is not finite is an error here and not later.
     pub fn quantize<'a>(weight: impl Into<View<'a>>, scheme: impl Into<Fp6Scheme>) -> Result<Self> {
-        let Fp6Scheme { format, scale_rule } = scheme.into();
+        let scheme @ Fp6Scheme { format, scale_rule } = scheme.into();
         if !DType::FP6.contains(&format) {
             return Err(Error::invalid(
                 "fp6_quantize",
@@ -76,10 +89,7 @@ impl Fp6Weight {
         let (device, layout) = (weight.device(), weight.layout());
         let mut codes = device.zeros(Layout::new(format, layout.shape())?)?;
         let mut scales = zero_scales(weight, scale_rule.is_some())?;
-        device.run(match scale_rule {
-            Some(rule) => Fp6Quantize::block_scaled(weight, &mut codes, &mut scales).scale_rule(rule),
-            None => Fp6Quantize::new(weight, &mut codes, &mut scales),
-        })?;
+        device.run(scheme.call(weight, &mut codes, &mut scales))?;
         Self::pack(codes.view(), scales)
     }
 

@@ -2,8 +2,8 @@
 
 use super::bits;
 use super::scheme::Encoding;
+use crate::ops::CopyInto;
 use crate::ops::fp6_pack::BLOCK;
-use crate::ops::{CopyInto, Fp6Quantize};
 use crate::{DType, Error, Fp6Scheme, Layout, Result, View};
 
 /// Weights rounded at a time, which bounds the memory needed beside the tensor itself.
@@ -43,11 +43,7 @@ impl Rounded {
             let (scale_dtype, scale_shape) = encoding.scales(rows, k);
             let mut codes = device.zeros(Layout::new(encoding.format, &[rows, k])?)?;
             let mut scales = device.zeros(Layout::new(scale_dtype, &scale_shape)?)?;
-            device.run(match scheme.scale_rule() {
-                Some(rule) => Fp6Quantize::block_scaled(&floats, &mut codes, &mut scales).scale_rule(rule),
-                None => Fp6Quantize::new(&floats, &mut codes, &mut scales),
-            })?;
-
+            device.run(scheme.call(floats.view(), &mut codes, &mut scales))?;
             let codes = device.download::<u8>(&codes)?;
             rounded.packed.extend(bits::pack(&codes));
             if encoding.has_blocks {
