@@ -68,10 +68,12 @@ fn communicator() -> Result<()> {
         command.args(["--quiet", "--color=never", "--ignored", "--exact", name]);
         command
     };
-    for ranks in RANKS {
-        let passes = test(ranks, "mpi::every_collective").read()?.matches("ok. 1 passed").count();
-        ensure!(passes == ranks, "{passes} of {ranks} ranks ran the test");
-    }
+    // The ranks' output interleaves within lines, so only the job's status can tell that all passed. A name that
+    // matches no test would pass too.
+    let name = "mpi::every_collective";
+    let listed = command(&tests, "--list --ignored").read()?;
+    ensure!(listed.lines().any(|line| line == format!("{name}: test")), "no ignored test is called {name}");
+    RANKS.into_iter().try_for_each(|ranks| test(ranks, name).run())?;
     let failed = test(2, "mpi::one_rank_fails").output()?;
     ensure!(
         failed.status.code() == FAILED_TEST,
