@@ -61,7 +61,7 @@ impl Device {
     /// Queues `call` and returns without waiting. The first run of a new kind of problem may compile.
     pub fn run<'a>(&self, call: impl Into<Call<'a>>) -> Result<()> {
         let (problem, values) = call.into().bind(self)?;
-        let built = self.target().built(&problem)?;
+        let built = self.making_room(|| self.target().built(&problem))?;
         // SAFETY: `values` came with `problem` from borrows of this device's memory, exclusive where the op
         // writes. They last until the work is queued, and later uses and frees follow it on the same queue.
         unsafe { self.launch_with_own_scratch(&*built.kernel, &values) }
@@ -89,13 +89,17 @@ impl Device {
         }
     }
 
-    /// Gives up idle scratch before it reports exhausted memory.
     fn alloc(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
-        match self.accelerator().alloc(bytes) {
-            Err(Error::OutOfMemory { .. }) if !self.idle_scratch().is_empty() => {
+        self.making_room(|| self.accelerator().alloc(bytes))
+    }
+
+    /// Before it reports exhausted memory, gives up idle scratch and lets the frees in the queue take effect.
+    pub(crate) fn making_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        match attempt() {
+            Err(Error::OutOfMemory { .. }) => {
                 self.idle_scratch().clear();
                 self.accelerator().synchronize()?;
-                self.accelerator().alloc(bytes)
+                attempt()
             }
             other => other,
         }

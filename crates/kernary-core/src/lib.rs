@@ -18,6 +18,7 @@ mod fault;
 mod layout;
 pub mod ops;
 mod plan;
+mod plan_cache;
 pub mod policy;
 mod problem;
 mod slot;

@@ -27,7 +27,8 @@ impl Device {
     /// Checks and builds `call`, so that launching it only enqueues.
     pub fn plan<'a>(&self, call: impl Into<Call<'a>>) -> Result<Plan> {
         let (problem, values) = call.into().bind(self)?;
-        Ok(Plan { op: problem.op(), built: self.target().built(&problem)?, values, device: self.clone() })
+        let built = self.making_room(|| self.target().built(&problem))?;
+        Ok(Plan { op: problem.op(), built, values, device: self.clone() })
     }
 
     /// Records `plans` in order, without running them. The graph owns its scratch.

@@ -1,19 +1,12 @@
 //! A list of kernels, which answers queries with no device present.
 
 use std::fmt;
-use std::num::NonZeroUsize;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-
-use lru::LruCache;
+use std::sync::Arc;
 
 use crate::backend::{Choice, Kernel, KernelDef, PolicyDefaults, Problem};
+use crate::plan_cache::PlanCache;
 use crate::policy::{self, Policy};
 use crate::{Call, Error, Layout, Refusal, Result};
-
-/// Built kernels kept per target. Compiled modules outlive them, so an eviction costs no compile.
-const CACHED_PROBLEMS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
-
-type Cache = LruCache<Problem, Arc<Built>, foldhash::fast::RandomState>;
 
 /// The kernels of a device, or of an architecture that need not be present.
 pub struct Target {
@@ -22,7 +15,7 @@ pub struct Target {
     policy: Policy,
     /// For each kernel, why the policy rules it out.
     exclusions: Vec<Option<String>>,
-    cache: Mutex<Cache>,
+    cache: PlanCache,
 }
 
 pub(crate) struct Built {
@@ -67,9 +60,8 @@ impl Target {
     /// For backends: `kernels` lists those of each op best first. Compositions of them are added.
     pub fn new(name: impl Into<String>, mut kernels: Vec<KernelDef>) -> Self {
         kernels.extend(crate::compose::kernels());
-        let cache = Mutex::new(Cache::with_hasher(CACHED_PROBLEMS, Default::default()));
         let (policy, exclusions) = (PolicyDefaults::new("").unchanged(), vec![None; kernels.len()]);
-        Self { name: name.into(), kernels, policy, exclusions, cache }
+        Self { name: name.into(), kernels, policy, exclusions, cache: PlanCache::new() }
     }
 
     /// For backends: as [`new`](Self::new), with the policy that `kernels` were made to obey.
@@ -155,19 +147,15 @@ impl Target {
     }
 
     pub(crate) fn built(&self, problem: &Problem) -> Result<Arc<Built>> {
-        if let Some(built) = self.cache().get(problem) {
-            return Ok(Arc::clone(built));
+        if let Some(built) = self.cache.get(problem) {
+            return Ok(built);
         }
         // The lock is not held here, so one thread's compile does not stall another's launches.
         let (name, choice) = self.choose(problem)?;
         log::debug!("{}: {name} takes {problem}", self.name);
         let built = Arc::new(Built { name, kernel: (choice.build)(self)? });
-        self.cache().put(problem.clone(), Arc::clone(&built));
+        self.cache.put(problem.clone(), Arc::clone(&built));
         Ok(built)
-    }
-
-    fn cache(&self) -> MutexGuard<'_, Cache> {
-        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

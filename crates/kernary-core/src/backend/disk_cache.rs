@@ -2,6 +2,8 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Once};
+use std::time::Duration;
 use std::{fs, io};
 
 use sha2::{Digest, Sha256};
@@ -9,6 +11,10 @@ use sha2::{Digest, Sha256};
 use crate::Result;
 
 const CHECKSUM_BYTES: usize = 32;
+/// How the name of an entry starts while it is being written.
+const PARTIAL_PREFIX: &str = ".tmp";
+/// A partial entry of this age has lost its writer.
+const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 /// A folder of compiled kernels that racing processes can share.
 ///
@@ -17,12 +23,13 @@ const CHECKSUM_BYTES: usize = 32;
 #[derive(Clone, Debug)]
 pub struct DiskCache {
     folder: Option<PathBuf>,
+    swept: Arc<Once>,
 }
 
 impl DiskCache {
     /// The subfolder `backend` of [`env::cache_dir`](crate::env::cache_dir).
     pub fn for_backend(backend: &str) -> Self {
-        Self { folder: crate::env::cache_dir().map(|root| root.join(backend)) }
+        Self { folder: crate::env::cache_dir().map(|root| root.join(backend)), swept: Arc::new(Once::new()) }
     }
 
     /// The entry for `key`, compiled and stored if need be. The key must cover the source, the flags, the
@@ -36,6 +43,7 @@ impl DiskCache {
             return Ok(code);
         }
         let code = compile()?;
+        self.swept.call_once(|| remove_abandoned(folder));
         if let Err(error) = store(folder, &name, &code) {
             log::info!("cannot cache a kernel in {}: {error}", folder.display());
         }
@@ -57,7 +65,8 @@ fn checksum(name: &str, code: &[u8]) -> [u8; CHECKSUM_BYTES] {
 }
 
 fn load(path: &Path, name: &str) -> Option<Vec<u8>> {
-    let mut code = fs::read(path).ok()?;
+    // Opening a named pipe would never return.
+    let mut code = path.is_file().then(|| fs::read(path))?.ok()?;
     let stored = code.split_off(code.len().checked_sub(CHECKSUM_BYTES)?);
     (stored == checksum(name, &code)).then_some(code)
 }
@@ -65,11 +74,28 @@ fn load(path: &Path, name: &str) -> Option<Vec<u8>> {
 fn store(folder: &Path, name: &str, code: &[u8]) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     // Opened like any other file, not owner-only, so that a cache baked into an image serves every user.
-    let mut file = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
+    let mut file =
+        tempfile::Builder::new().prefix(PARTIAL_PREFIX).make_in(folder, |path| fs::File::create_new(path))?;
     file.write_all(code)?;
     file.write_all(&checksum(name, code))?;
-    file.persist(folder.join(name))?;
+    let path = folder.join(name);
+    // A rename replaces anything but a folder. One that holds something is not ours to remove.
+    if path.is_dir() {
+        fs::remove_dir(&path).ok();
+    }
+    file.persist(path)?;
     Ok(())
+}
+
+/// Removes what killed processes left half written.
+fn remove_abandoned(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+        let is_partial = entry.file_name().as_encoded_bytes().starts_with(PARTIAL_PREFIX.as_bytes());
+        if is_partial && age().is_some_and(|age| age > ABANDONED_AFTER) {
+            fs::remove_file(entry.path()).ok();
+        }
+    }
 }
 
 #[cfg(test)]
@@ -77,7 +103,8 @@ mod tests {
     use super::*;
 
     fn fetch(folder: &Path, key: &[&str], fresh: &[u8]) -> Vec<u8> {
-        DiskCache { folder: Some(folder.into()) }.get_or_compile(key, || Ok(fresh.to_vec())).unwrap()
+        let cache = DiskCache { folder: Some(folder.into()), swept: Arc::new(Once::new()) };
+        cache.get_or_compile(key, || Ok(fresh.to_vec())).unwrap()
     }
 
     #[test]
