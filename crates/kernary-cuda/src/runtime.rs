@@ -228,10 +228,12 @@ unsafe impl Runtime for Cuda {
         call!(cuEventDestroy_v2(event.cast()))
     }
 
-    unsafe fn load_module(&self, code: Vec<u8>) -> Result<Object> {
+    unsafe fn load_module(&self, code: Vec<u8>) -> Result<Option<Object>> {
         let mut module = ptr::null_mut();
-        call!(cuModuleLoadData(&mut module, code.as_ptr().cast()))?;
-        Ok(module.cast())
+        match api::cuModuleLoadData(&mut module, code.as_ptr().cast()) {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Ok(None),
+            status => driver::check("cuModuleLoadData", status).map(|()| Some(module.cast())),
+        }
     }
 }
 

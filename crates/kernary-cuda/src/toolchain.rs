@@ -33,6 +33,10 @@ unsafe impl Toolchain for CudaToolchain {
         nvrtc::get()?.require_support(self.capability)
     }
 
+    fn flags(&self) -> &[String] {
+        &self.flags
+    }
+
     fn compile(&self, name: &str, text: &str) -> Result<Vec<u8>> {
         nvrtc::get()?.compile(name, text, self.capability, &self.flags)
     }

@@ -31,6 +31,7 @@ c_functions!(pub(crate) Api {
 
 // hipRTC compiles through comgr, and only that can say which architectures it knows.
 c_functions!(pub(crate) Comgr {
+    fn amd_comgr_get_version(*mut usize, *mut usize) -> ();
     fn amd_comgr_get_isa_count(*mut usize) -> c_int;
     fn amd_comgr_get_isa_name(usize, *mut *const c_char) -> c_int;
 });
@@ -40,6 +41,13 @@ impl Comgr {
         let major = if hip.version >= Version(6, 4) { 3 } else { 2 };
         Self::load(hiprtc)
             .or_else(|_| load_beside(&hip.library, "amd_comgr", &[major], |library| Self::load(&library)))
+    }
+
+    fn version(&self) -> String {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: comgr writes two sizes.
+        unsafe { (self.amd_comgr_get_version)(&mut major, &mut minor) };
+        format!("{major}.{minor}")
     }
 
     fn architectures(&self) -> Vec<String> {
@@ -85,7 +93,8 @@ impl Hiprtc {
             }
             found => found.map_err(unavailable)?,
         };
-        let architectures = Comgr::beside(hip, &library).map_err(unavailable)?.architectures();
+        let comgr = Comgr::beside(hip, &library).map_err(unavailable)?;
+        let architectures = comgr.architectures();
         let mut own = Version(0, 0);
         // SAFETY: hipRTC writes two integers.
         unsafe { (api.hiprtcVersion)(&mut own.0, &mut own.1) };
@@ -98,7 +107,11 @@ impl Hiprtc {
             log: (api.hiprtcGetProgramLogSize, api.hiprtcGetProgramLog),
             code: (api.hiprtcGetCodeSize, api.hiprtcGetCode),
         };
-        let identity = format!("{}.{} {own} {}", hip.version, hip.build, library.is_stand_in());
+        let mut identity = format!("{}.{} {own} {}", hip.version, hip.build, library.is_stand_in());
+        // comgr holds the compiler, and can be updated alone. A stand-in's build number covers its own.
+        if !library.is_stand_in() {
+            identity += &format!(" comgr {}", comgr.version());
+        }
         Ok(Self { rtc, hip, library, identity, architectures, cache: DiskCache::for_backend("rocm") })
     }
 

@@ -211,11 +211,16 @@ unsafe impl Runtime for Rocm {
         call!(self.hip, hipEventDestroy(event))
     }
 
-    unsafe fn load_module(&self, mut code: Vec<u8>) -> Result<Object> {
-        let module = made(|module| call!(self.hip, hipModuleLoadData(module, code.as_mut_ptr().cast())))?;
+    unsafe fn load_module(&self, mut code: Vec<u8>) -> Result<Option<Object>> {
+        let mut module = null_mut();
+        let status = (self.hip.api.hipModuleLoadData)(&mut module, code.as_mut_ptr().cast());
+        match self.hip.check("hipModuleLoadData", status) {
+            Err(_) if status == hip::hipErrorOutOfMemory => return Ok(None),
+            checked => checked?,
+        }
         // Unlike CUDA, HIP keeps a pointer to the code and no copy.
         code.leak();
-        Ok(module)
+        Ok(Some(module))
     }
 }
 

@@ -28,6 +28,10 @@ unsafe impl Toolchain for RocmToolchain {
         hiprtc::get()?.require_support(&self.target_id)
     }
 
+    fn flags(&self) -> &[String] {
+        &self.flags
+    }
+
     fn compile(&self, name: &str, text: &str) -> Result<Vec<u8>> {
         hiprtc::get()?.compile(name, text, &self.target_id, &self.flags)
     }

@@ -35,6 +35,11 @@ fn assert_is_injected(outcome: Result<()>, call: &str) {
     assert!(message.contains(&format!("{call} failed: an injected failure")), "{message}");
 }
 
+/// Fails the next call for want of memory, and the second attempt that follows.
+fn exhaust(function: &str) {
+    (1..=2).for_each(|nth| hip::fail(function, nth, OUT_OF_MEMORY));
+}
+
 /// Checks that `body` leaves no object, no misuse and no other current device behind.
 fn leaves_nothing(body: impl FnOnce()) {
     let before = live();
@@ -46,7 +51,7 @@ fn leaves_nothing(body: impl FnOnce()) {
 #[ignore = "needs g++"]
 fn a_failure_during_work_is_returned() {
     let functions = "hipMallocAsync hipMemsetD8Async hipMemcpyHtoDAsync hipMemcpyDtoHAsync hipStreamSynchronize \
-        hipModuleLoadData hipModuleGetFunction hipModuleLaunchKernel \
+        hipModuleGetFunction hipModuleLaunchKernel \
         hipEventCreate hipEventRecord hipEventSynchronize hipEventElapsedTime \
         hipStreamCreateWithFlags hipStreamBeginCapture hipStreamEndCapture hipGraphInstantiate hipGraphLaunch \
         rocblas_create_handle rocblas_set_atomics_mode rocblas_set_workspace rocblas_gemm_ex";
@@ -69,13 +74,22 @@ fn a_failure_during_work_is_returned() {
 
 #[test]
 #[ignore = "needs g++"]
-fn a_failure_of_the_compiler_is_returned() {
-    // No folder can be made there, so every device compiles for itself.
+fn a_failure_to_compile_or_load_is_returned_and_is_not_remembered() {
+    let compiling = ["hiprtcCreateProgram", "hiprtcCompileProgram", "hiprtcGetCodeSize", "hiprtcGetCode"];
+    // No folder can be made there, so every attempt compiles until one has loaded the kernel.
     cards("gfx942").with("KERNARY_CACHE_DIR", "/dev/null").run(|| {
-        for function in ["hiprtcCreateProgram", "hiprtcCompileProgram", "hiprtcGetCodeSize", "hiprtcGetCode"]
-        {
-            leaves_nothing(|| fail_each_call(function, |outcome| assert_is_injected(outcome, "hipRTC")));
-        }
+        leaves_nothing(|| {
+            let device = kernary_rocm::open(1).unwrap();
+            for function in compiling {
+                hip::fail(function, 1, UNKNOWN);
+                assert_is_injected(work(&device), "hipRTC");
+            }
+            hip::fail("hipModuleLoadData", 1, UNKNOWN);
+            assert_is_injected(work(&device), "hipModuleLoadData");
+            exhaust("hipModuleLoadData");
+            assert!(matches!(work(&device), Err(Error::OutOfMemory { .. })));
+            work(&device).unwrap();
+        });
     });
 }
 
@@ -136,7 +150,7 @@ fn exhausted_memory_is_its_own_error() {
     for (version, function) in [("7.0", "hipMallocAsync"), ("6.1", "hipMalloc")] {
         cards("gfx942").with("HIP_STAND_IN_VERSION", version).run(|| {
             let device = kernary_rocm::open(0).unwrap();
-            hip::fail(function, 1, OUT_OF_MEMORY);
+            exhaust(function);
             assert!(matches!(device.zeros(square()), Err(Error::OutOfMemory { bytes: 16, .. })));
             work(&device).unwrap();
         });

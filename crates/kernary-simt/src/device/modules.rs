@@ -1,9 +1,10 @@
 //! Compiling each variant of a kernel once, and loading it.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ptr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use foldhash::HashMap;
 use kernary_core::backend::{Frame, Kernel, Stream};
 use kernary_core::{Error, Refusal, Result};
 use once_cell::sync::OnceCell;
@@ -21,6 +22,9 @@ pub unsafe trait Toolchain: Send + Sync + 'static {
 
     /// Fails, saying what to install, unless kernels can be compiled.
     fn require_support(&self) -> Result<()>;
+
+    /// The options that the policy adds.
+    fn flags(&self) -> &[String];
 
     /// The code for `text`. `name` is for messages.
     fn compile(&self, name: &str, text: &str) -> Result<Vec<u8>>;
@@ -42,26 +46,40 @@ pub struct Modules<T: Toolchain> {
     toolchain: T,
     /// `None` for a target with no card, whose kernels compile but do not load.
     context: Option<Arc<Context<T::Runtime>>>,
-    /// By source text. Modules are never unloaded, since captured graphs point into them.
-    loaded: Mutex<HashMap<String, Arc<OnceCell<Handle<Object>>>>>,
+    loaded: Arc<Loaded>,
+}
+
+/// Modules by their source text.
+type Loaded = Mutex<HashMap<String, Arc<OnceCell<Handle<Object>>>>>;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Modules are never unloaded, since a framework's graphs point into them. So that opening a device again leaks
+/// none, its instances share them.
+fn loaded_on(device: &str, flags: &[String]) -> Arc<Loaded> {
+    type DeviceAndFlags = (String, Vec<String>);
+    static ALL: Mutex<BTreeMap<DeviceAndFlags, Arc<Loaded>>> = Mutex::new(BTreeMap::new());
+    Arc::clone(lock(&ALL).entry((device.into(), flags.into())).or_default())
 }
 
 impl<T: Toolchain> Modules<T> {
     /// For a device, or with `None` for a named target.
     pub fn new(toolchain: T, context: Option<Arc<Context<T::Runtime>>>) -> Self {
-        Self { toolchain, context, loaded: Mutex::default() }
+        let loaded = context.as_ref().map_or_else(Arc::default, |on| loaded_on(&on.name, toolchain.flags()));
+        Self { toolchain, context, loaded }
     }
 
     fn module(&self, name: &str, text: &str) -> Result<Object> {
-        let cell = Arc::clone(
-            self.loaded.lock().unwrap_or_else(PoisonError::into_inner).entry(text.into()).or_default(),
-        );
+        let cell = Arc::clone(lock(&self.loaded).entry(text.into()).or_default());
         let load = || {
             let (code, mut module) = (self.toolchain.compile(name, text)?, ptr::null_mut());
             if let Some(context) = &self.context {
-                let _entered = context.enter()?;
+                let (_entered, bytes) = (context.enter()?, code.len());
                 // SAFETY: the code is the compiler's, whole by the cache's checksum.
-                module = unsafe { context.runtime().load_module(code)? };
+                let loaded = unsafe { context.runtime().load_module(code)? };
+                module = loaded.ok_or_else(|| Error::out_of_memory(&context.name, bytes))?;
             }
             Ok::<_, Error>(Handle(module))
         };
@@ -80,7 +98,7 @@ impl<T: Toolchain> Driver for Modules<T> {
         let module = self.module(name, text)?;
         let Some(context) = &self.context else { return Ok(Box::new(NoDevice)) };
         let _entered = context.enter()?;
-        // SAFETY: the module was loaded in this context.
+        // SAFETY: the module was loaded on this device.
         unsafe { self.toolchain.prepare(context, module, launch) }
     }
 

@@ -95,6 +95,7 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     /// Destroys an event.
     unsafe fn destroy_event(&self, event: Object) -> Result<()>;
 
-    /// Loads, for good, what the vendor's compiler made.
-    unsafe fn load_module(&self, code: Vec<u8>) -> Result<Object>;
+    /// Loads what the vendor's compiler made, for good and for every instance of the device. `None` if there is too
+    /// little memory.
+    unsafe fn load_module(&self, code: Vec<u8>) -> Result<Option<Object>>;
 }

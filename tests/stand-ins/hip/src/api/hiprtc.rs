@@ -146,6 +146,11 @@ pub(crate) unsafe extern "C" fn hiprtcGetCode(program: Handle, code: *mut u8) ->
 }
 
 #[unsafe(no_mangle)]
+pub(crate) extern "C" fn amd_comgr_get_version(major: &mut usize, minor: &mut usize) {
+    (*major, *minor) = (3, 0);
+}
+
+#[unsafe(no_mangle)]
 pub(crate) extern "C" fn amd_comgr_get_isa_count(count: Out<usize>) -> Status {
     call("amd_comgr_get_isa_count", |runtime| give(count, || Ok(known_to(runtime.settings.release).count())))
 }

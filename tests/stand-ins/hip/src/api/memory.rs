@@ -8,10 +8,14 @@ use crate::runtime::{Handle, Runtime};
 use crate::status::{INVALID_VALUE, NOT_SUPPORTED, OUT_OF_MEMORY, Result, Status, require};
 use crate::work::Work;
 
-fn allocate(runtime: &mut Runtime, bytes: usize, owner: Owner) -> Result<usize> {
+fn free_bytes(runtime: &Runtime, owner: Owner) -> usize {
     let used: usize =
         runtime.memory.live().filter(|&(other, _)| other == owner).map(|(_, bytes)| bytes).sum();
-    let free = runtime.settings.memory_bytes - used;
+    runtime.settings.memory_bytes - used
+}
+
+fn allocate(runtime: &mut Runtime, bytes: usize, owner: Owner) -> Result<usize> {
+    let free = free_bytes(runtime, owner);
     require!(bytes <= free, OUT_OF_MEMORY, "out of memory: {free} bytes are free, not {bytes}");
     if bytes == 0 { Ok(0) } else { runtime.memory.allocate(bytes, owner) }
 }
@@ -33,6 +37,15 @@ fn pool_of(runtime: &mut Runtime, stream: Handle) -> Result<Owner> {
     let stream = runtime.stream(stream)?;
     require!(stream.capture.is_none(), NOT_SUPPORTED, "the stand-in's graphs own no memory");
     Ok(Owner::Device(stream.device))
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn hipMemGetInfo(free: Out<usize>, total: Out<usize>) -> Status {
+    call("hipMemGetInfo", |runtime| {
+        let owner = Owner::Device(runtime.current_device()?);
+        give(free, || Ok(free_bytes(runtime, owner)))?;
+        give(total, || Ok(runtime.settings.memory_bytes))
+    })
 }
 
 #[unsafe(no_mangle)]
