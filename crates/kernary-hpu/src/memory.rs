@@ -12,6 +12,12 @@ use crate::synapse::{OUT_OF_DEVICE_MEMORY, call, clean_up};
 /// A cache line of Gaudi 3, and two of Gaudi 2.
 pub(crate) const ALIGNMENT: usize = 256;
 
+/// The size of the block for `bytes`, at most a sixteenth more. With few sizes, changing shapes reuse the [`Pool`]'s
+/// blocks instead of adding to them.
+pub(crate) fn size_class(bytes: usize) -> usize {
+    bytes.next_multiple_of((bytes.next_power_of_two() / 32).clamp(ALIGNMENT, 2 << 20))
+}
+
 /// Device memory. Whoever drops it first waits for any work that uses it.
 pub(crate) struct Block {
     card: Arc<Card>,

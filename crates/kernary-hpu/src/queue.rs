@@ -7,7 +7,7 @@ use kernary_core::{Error, Fault, Result};
 
 use crate::card::Card;
 use crate::faults::FaultRecord;
-use crate::memory::{ALIGNMENT, Block, Mapped, Pool};
+use crate::memory::{ALIGNMENT, Block, Mapped, Pool, size_class};
 use crate::stream::Stream;
 use crate::synapse::{Direction, clean_up};
 
@@ -88,7 +88,7 @@ impl Queue {
         if bytes > self.memory_bytes {
             return Err(Error::out_of_memory(&card.name, bytes));
         }
-        let bytes = bytes.next_multiple_of(ALIGNMENT);
+        let bytes = size_class(bytes);
         match state.pool.take(bytes).map_or_else(|| Block::new(card, bytes), Ok) {
             Err(Error::OutOfMemory { .. }) if state.pool.bytes > 0 => {
                 self.empty_pool(state).and_then(|()| Block::new(card, bytes))

@@ -105,6 +105,7 @@ impl Recipes {
     /// Trouble with the disk costs a compilation, and nothing more.
     fn fetch(&self, synapse: &'static Synapse, kernel: &str, blueprint: &Blueprint) -> Result<Owner> {
         let compile = || {
+            log::debug!("compiling {kernel}");
             self.configuration.during(synapse, || {
                 compile(synapse, self.generation, kernel, blueprint).map_err(|error| {
                     let guids = BTreeSet::from_iter(blueprint.nodes.iter().map(|node| &node.guid));

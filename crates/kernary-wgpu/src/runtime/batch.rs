@@ -39,6 +39,8 @@ pub(super) struct Batch {
     params: BindGroup,
     last_submission: Instant,
     pub submissions: u64,
+    /// Whether a dispatch that may fault has been queued since a report was last sent for.
+    owes_report: bool,
 }
 
 impl Batch {
@@ -52,7 +54,7 @@ impl Batch {
         let request = wgpu::BindGroupDescriptor { label: None, layout: &pipelines.params_layout, entries };
         let params = context.checked("create_bind_group", || context.device.create_bind_group(&request))?;
         let (commands, staged, last_submission) = (Vec::new(), Vec::new(), Instant::now());
-        Ok(Self { commands, staged, buffer, params, last_submission, submissions: 0 })
+        Ok(Self { commands, staged, buffer, params, last_submission, submissions: 0, owes_report: false })
     }
 
     /// Makes room for one command and its bytes, and returns their offset in the buffer.
@@ -68,6 +70,7 @@ impl Batch {
 
     pub fn dispatch(&mut self, runtime: &Runtime, job: Job) -> Result<()> {
         let params_offset = self.stage(runtime, &job.params)? as u32;
+        self.owes_report |= job.may_fault;
         self.commands.push(Command::Dispatch { job, params_offset });
         Ok(())
     }
@@ -108,20 +111,32 @@ impl Batch {
         if self.last_submission.elapsed() >= MAX_AGE { self.submit(runtime) } else { Ok(()) }
     }
 
-    fn may_fault(&self) -> bool {
-        self.commands.iter().any(|command| matches!(command, Command::Dispatch { job, .. } if job.may_fault))
-    }
-
     pub fn submit_if_it_may_fault(&mut self, runtime: &Runtime) -> Result<()> {
-        if self.may_fault() { self.submit(runtime) } else { Ok(()) }
+        if self.owes_report { self.submit(runtime) } else { Ok(()) }
     }
 
+    /// Work that was accepted must not fail for want of memory for a report, so the fault then stays on the device.
     pub fn submit(&mut self, runtime: &Runtime) -> Result<()> {
+        let report = self.owes_report.then(|| runtime.faults.new_report(&runtime.context));
+        self.submit_with(runtime, report.and_then(Result::ok))
+    }
+
+    /// Before a wait, which must bring any fault.
+    pub fn submit_and_report(&mut self, runtime: &Runtime) -> Result<()> {
+        self.submit(runtime)?;
+        if !self.owes_report {
+            return Ok(());
+        }
+        runtime.context.wait()?;
+        self.submit_with(runtime, Some(runtime.faults.new_report(&runtime.context)?))
+    }
+
+    fn submit_with(&mut self, runtime: &Runtime, report: Option<Buffer>) -> Result<()> {
         let context = &runtime.context;
-        if self.commands.is_empty() {
+        if self.commands.is_empty() && report.is_none() {
             return context.require_alive();
         }
-        let report = self.may_fault().then(|| runtime.faults.new_report(context)).transpose()?;
+        self.owes_report &= report.is_none();
         context.vital("submit", || {
             let mut encoder = context.device.create_command_encoder(&Default::default());
             self.encode_all(&mut encoder);

@@ -8,7 +8,7 @@ mod pipelines;
 mod timing;
 mod transfers;
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use batch::Batch;
@@ -22,6 +22,9 @@ use kernary_core::{Error, Fault, Result};
 pub(crate) use pipelines::Pipeline;
 use pipelines::Pipelines;
 
+/// Each holds memory until it has run, and unlike a vendor's queue, wgpu's never pushes back on a faster host.
+const MAX_UNAWAITED_SUBMISSIONS: u64 = 256;
+
 /// Where both are held, `batch` is locked before `heap`.
 pub(crate) struct Runtime {
     pub context: Context,
@@ -31,6 +34,8 @@ pub(crate) struct Runtime {
     batch: Mutex<Batch>,
     /// Bytes since the last wait.
     uploaded: AtomicUsize,
+    /// The last submission that was waited for.
+    awaited: AtomicU64,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -51,6 +56,7 @@ impl Runtime {
             heap: Mutex::new(heap),
             batch: Mutex::new(batch),
             uploaded: 0.into(),
+            awaited: 0.into(),
         })
     }
 
@@ -86,17 +92,28 @@ impl Runtime {
         let jobs = prepare(&mut Windows::new(&self.context, &mut lock(&self.heap), self.faults.mem))?;
         let mut batch = lock(&self.batch);
         jobs.into_iter().try_for_each(|job| batch.dispatch(self, job))?;
-        batch.submit_if_old(self)
+        batch.submit_if_old(self)?;
+        let last = batch.submissions;
+        drop(batch);
+        if last < self.awaited.load(Ordering::Relaxed) + MAX_UNAWAITED_SUBMISSIONS {
+            return Ok(());
+        }
+        self.wait_for(last)
     }
 
     pub fn synchronize(&self) -> Result<()> {
         self.uploaded.store(0, Ordering::Relaxed);
         let last = {
             let mut batch = lock(&self.batch);
-            batch.submit(self)?;
+            batch.submit_and_report(self)?;
             batch.submissions
         };
+        self.wait_for(last)
+    }
+
+    fn wait_for(&self, last: u64) -> Result<()> {
         self.context.wait()?;
+        self.awaited.fetch_max(last, Ordering::Relaxed);
         self.faults.await_reports(&self.context, last)
     }
 
