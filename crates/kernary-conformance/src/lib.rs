@@ -14,6 +14,7 @@
 //! # Ok::<(), kernary_core::Error>(())
 //! ```
 //!
+//! [`run_partial`] does the same for a backend that lacks some ops, dtypes or options.
 //! [`compile`] and [`support`] put the same cases to a target with no device. [`replay`] runs a case file,
 //! which holds another library's answers or, from [`save_failures`], the cases that failed here.
 
@@ -35,6 +36,6 @@ mod trial;
 
 pub use case_file::{replay, save_failures};
 pub use report::{Outcome, Progress, Report, Verdict};
-pub use suite::{compile, run};
+pub use suite::{compile, run, run_partial};
 pub use support::{OpSupport, support};
 pub use tier::Tier;

@@ -16,13 +16,29 @@ use crate::{Outcome, Progress, Report, Tier, Verdict};
 /// `filter` is words that must each occur in a case's line, from the start of a name or number: `rms_norm f16`,
 /// or the whole line of a failure. An empty one selects everything, and then also checks that every op has
 /// an oracle and every kernel a case. One that selects nothing is an error.
-pub fn run(
+pub fn run(device: &Device, tier: Tier, filter: &str, progress: impl FnMut(Progress<'_>)) -> Result<Report> {
+    run_cases(device, select(tier, filter)?, filter, progress)
+}
+
+/// As [`run`], for a backend that has only some ops, dtypes or options: any case may be refused.
+///
+/// A backend that passes keeps passing when a release adds an op or an option.
+pub fn run_partial(
     device: &Device,
     tier: Tier,
     filter: &str,
+    progress: impl FnMut(Progress<'_>),
+) -> Result<Report> {
+    let cases = select(tier, filter)?.into_iter().map(|(suite, case)| (suite, case.may_refuse()));
+    run_cases(device, cases.collect(), filter, progress)
+}
+
+fn run_cases(
+    device: &Device,
+    cases: Vec<(&'static OpSuite, Case)>,
+    filter: &str,
     mut progress: impl FnMut(Progress<'_>),
 ) -> Result<Report> {
-    let cases = select(tier, filter)?;
     device.synchronize()?;
     let mut report = Report::default();
     let is_passed = |outcome: &Outcome| outcome.verdict == Verdict::Passed;
@@ -32,7 +48,7 @@ pub fn run(
     });
     report.outcomes.extend(built.iter().flatten().filter(|outcome| !is_passed(outcome)).cloned());
 
-    let jobs: Vec<_> = cases.iter().zip(&built).collect();
+    let jobs: Vec<_> = cases.iter().zip(&built).filter(|(_, built)| built.iter().any(is_passed)).collect();
     let mut done = 0;
     // Faults belong to the device, so it runs one case at a time. Oracles are computed a batch ahead.
     for batch in jobs.chunks(rayon::current_num_threads()) {
@@ -138,6 +154,10 @@ fn build_case(target: &Target, case: &Case) -> Vec<Outcome> {
     let line = case.to_string();
     let support = match query(target, case) {
         Ok(support) => support,
+        // The target cannot pack the case's weight.
+        Err(error @ Error::Unsupported { .. }) if case.may_refuse => {
+            return vec![Outcome::new(line, None, Verdict::Unsupported(error.to_string()))];
+        }
         Err(error) => return vec![Outcome::new(line, None, Verdict::Failed(error.to_string()))],
     };
     if support.kernel().is_none() {
@@ -175,6 +195,10 @@ fn unreached(kernel: &KernelDef, answers: &[Support]) -> Option<Outcome> {
         |reason: &&&str| 2 * reasons.iter().filter(|other| other == reason).count() > reasons.len();
     let verdict = match (reasons.iter().find(is_usual), reasons.first()) {
         (Some(usual), _) => Verdict::Unsupported(format!("refuses everything here: it {usual}")),
+        // Core adds these to every target, whether or not it has their steps.
+        (None, Some(first)) if kernel.name().ends_with("/composed") => {
+            Verdict::Unsupported(format!("refuses everything here: it {first}"))
+        }
         (None, first) => {
             Verdict::Failed(format!("no case reaches it: it {}", first.unwrap_or(&"has no cases")))
         }
