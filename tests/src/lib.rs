@@ -5,13 +5,14 @@
 //! ```
 //! use std::fs::{read_dir, read_to_string};
 //!
-//! // ops.md and candle.md run with the crates whose docs include them.
+//! // ops.md and candle.md run with the crates whose docs include them, and backends.md as a crate of its own.
 //! let crates = [".", "../crates/kernary", "../crates/kernary-candle"];
 //! let listed: String = crates.map(|folder| read_to_string(format!("{folder}/src/lib.rs")).unwrap()).concat();
 //! let pages = read_dir("..")?.chain(read_dir("../docs")?).map(|entry| entry.unwrap().path());
 //! for page in pages.filter(|page| page.extension().is_some_and(|extension| extension == "md")) {
 //!     let is_listed = listed.contains(&format!("/{}\")]", page.file_name().unwrap().display()));
-//!     assert!(is_listed || !read_to_string(&page)?.contains("```rust"), "{page:?} is not listed");
+//!     let runs = is_listed || page.ends_with("backends.md");
+//!     assert!(runs || !read_to_string(&page)?.contains("```rust"), "{page:?} is not listed");
 //! }
 //! # Ok::<(), std::io::Error>(())
 //! ```
