@@ -14,8 +14,8 @@ use crate::process::{Run, cargo, command};
 
 #[derive(Deserialize)]
 pub struct Workspace {
-    pub packages: Vec<Package>,
-    target_directory: PathBuf,
+    packages: Vec<Package>,
+    pub target_directory: PathBuf,
 }
 
 #[derive(Deserialize)]
@@ -23,13 +23,31 @@ pub struct Package {
     pub name: String,
     pub version: String,
     /// `None` unless the manifest restricts publishing.
-    pub publish: Option<Vec<String>>,
-    features: BTreeMap<String, Vec<String>>,
+    publish: Option<Vec<String>>,
+    pub features: BTreeMap<String, Vec<String>>,
+    targets: Vec<Target>,
+}
+
+#[derive(Deserialize)]
+struct Target {
+    name: String,
+    kind: Vec<String>,
+}
+
+impl Package {
+    /// The name of its library, as Rust code spells it.
+    pub fn library(&self) -> Option<&str> {
+        self.targets.iter().find(|target| target.kind == ["lib"]).map(|target| &*target.name)
+    }
 }
 
 impl Workspace {
     pub fn read() -> Result<Self> {
         cargo("metadata --no-deps --format-version 1").read_json()
+    }
+
+    pub fn published(&self) -> impl Iterator<Item = &Package> {
+        self.packages.iter().filter(|package| package.publish.is_none())
     }
 
     pub fn library(&self) -> Result<&Package> {

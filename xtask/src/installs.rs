@@ -1,9 +1,11 @@
-//! A crate outside the checkout runs the README's snippet.
+//! Outside the checkout, a crate runs the README's snippet and the program is installed.
 
 use std::fmt::Write;
 use std::fs;
+use std::path::Path;
+use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::builds::Workspace;
 use crate::checklist::Checklist;
@@ -12,26 +14,67 @@ use crate::process::{Run, command, root};
 pub fn check(list: &mut Checklist) {
     let tar = command("tar", "--version").works().then_some(()).ok_or("install tar");
     list.optional("the README's snippet runs from packaged crates", tar, from_packages);
+    list.optional("the program installs from packaged crates", tar, program_from_packages);
     let git = command("git", "rev-parse HEAD").works().then_some(()).ok_or("it needs git and a git checkout");
     list.optional("the README's snippet runs from a git URL, at the last commit", git, from_git);
+    list.optional("the program installs from a git URL, at the last commit", git, program_from_git);
+}
+
+/// Packages every published crate and unpacks it in `folder`. Returns TOML that puts those in the registry's place.
+fn unpack(workspace: &Workspace, folder: &Path) -> Result<String> {
+    let selection = workspace.published().flat_map(|package| ["--package", &package.name]);
+    workspace.side_cargo("package --no-verify --allow-dirty").args(selection).run()?;
+
+    let mut patches = String::from("[patch.crates-io]\n");
+    for package in workspace.published() {
+        let stem = format!("{}-{}", package.name, package.version);
+        let archive = workspace.side_target().join(format!("package/{stem}.crate"));
+        command("tar", "-xzf").arg(archive).current_dir(folder).run()?;
+        for file in ["README.md", "LICENSE-APACHE", "LICENSE-MIT"] {
+            ensure!(folder.join(&stem).join(file).is_file(), "the package {stem} has no {file}");
+        }
+        if package.library().is_some() {
+            // A JSON string is a TOML string too.
+            let path = serde_json::to_string(&folder.join(stem))?;
+            writeln!(patches, "{} = {{ path = {path} }}", package.name)?;
+        }
+    }
+    Ok(patches)
 }
 
 fn from_packages() -> Result<()> {
     let (workspace, unpacked) = (Workspace::read()?, tempfile::tempdir()?);
-    let published: Vec<_> = workspace.packages.iter().filter(|package| package.publish.is_none()).collect();
-    let selection = published.iter().flat_map(|package| ["--package", &package.name]);
-    workspace.side_cargo("package --no-verify --allow-dirty").args(selection).run()?;
+    let patches = unpack(&workspace, unpacked.path())?;
+    run_snippet(&workspace, &format!("kernary = \"{}\"\n\n{patches}", workspace.library()?.version))
+}
 
-    let mut dependency = format!("kernary = \"{}\"\n\n[patch.crates-io]\n", workspace.library()?.version);
-    for package in published {
-        let stem = format!("{}-{}", package.name, package.version);
-        let archive = workspace.side_target().join(format!("package/{stem}.crate"));
-        command("tar", "-xzf").arg(archive).current_dir(unpacked.path()).run()?;
-        // A JSON string is a TOML string too.
-        let path = serde_json::to_string(&unpacked.path().join(stem))?;
-        writeln!(dependency, "{} = {{ path = {path} }}", package.name)?;
-    }
-    run_snippet(&workspace, &dependency)
+fn program_from_packages() -> Result<()> {
+    let (workspace, unpacked) = (Workspace::read()?, tempfile::tempdir()?);
+    let patches = unpack(&workspace, unpacked.path())?;
+    let package = unpacked.path().join(format!("kernary-cli-{}", workspace.library()?.version));
+    fs::create_dir(package.join(".cargo"))?;
+    fs::write(package.join(".cargo/config.toml"), patches)?;
+    // The package's own lock file pins kernary's crates to a registry, which does not have them yet.
+    fs::copy(root().join("Cargo.lock"), package.join("Cargo.lock"))?;
+    workspace.side_cargo("update --workspace --quiet").current_dir(&package).run()?;
+    install_program(workspace.side_cargo("install --path .").current_dir(&package))
+}
+
+fn program_from_git() -> Result<()> {
+    let (url, commit) = last_commit()?;
+    // The repository's profile would optimize naga, which the other builds here have without that.
+    let mut install = Workspace::read()?.side_cargo("install --config profile.dev.package.naga.opt-level=0");
+    install_program(install.args(["--git", &url, "--rev", &commit, "kernary-cli"]))
+}
+
+fn install_program(install: &mut Command) -> Result<()> {
+    let prefix = tempfile::tempdir()?;
+    install.args(["--debug", "--locked", "--root"]).arg(prefix.path()).run()?;
+    ["--version", "devices", "policy --target sm_90", "test --device cpu swiglu bf16"]
+        .into_iter()
+        .try_for_each(|args| {
+            command(prefix.path().join("bin/kernary"), args).current_dir(prefix.path()).run()
+        })
 }
 
 fn from_git() -> Result<()> {

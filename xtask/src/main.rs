@@ -4,6 +4,7 @@ mod answers;
 mod builds;
 mod checklist;
 mod devices;
+mod guide;
 mod ignored;
 mod installs;
 mod mpi;
@@ -12,6 +13,7 @@ mod process;
 mod program;
 mod python;
 mod rocm;
+mod semver;
 mod stand_ins;
 mod subject;
 mod support;
@@ -38,6 +40,11 @@ enum Task {
         /// A backend or a device, such as `rocm`, `hpu` or `cuda:1`
         name: String,
     },
+    /// Fail if the working tree breaks the public interface of a commit
+    Semver {
+        /// The commit, such as the tag of the last release
+        rev: String,
+    },
     /// Build the stand-in for a vendor's library, and print the variables that select it
     StandIn(stand_ins::Args),
     /// Generate docs/support.md
@@ -53,6 +60,7 @@ fn run(task: Task) -> Result<()> {
         Task::Test(args) => test::run(&args),
         Task::TestBackend(args) => devices::test_backend(&args),
         Task::Report { name } => devices::report(&name),
+        Task::Semver { rev } => semver::check(&rev),
         Task::StandIn(args) => stand_ins::print_variables(&args),
         Task::SupportMatrix { check: true } => support::check(&Program::build()?),
         Task::SupportMatrix { check: false } => support::write(&Program::build()?),
@@ -60,6 +68,9 @@ fn run(task: Task) -> Result<()> {
 }
 
 fn main() -> ExitCode {
+    if let Some(code) = semver::rustdoc::run_if_asked() {
+        return code;
+    }
     match run(Task::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -64,6 +64,11 @@ impl Run for Command {
 
 /// Runs cargo with `args`, and returns where it put each of the named programs.
 pub fn build<const N: usize>(args: &str, names: [&str; N]) -> Result<[PathBuf; N]> {
+    programs(&mut cargo(args), names)
+}
+
+/// The same for a command of cargo's that is already set up.
+pub fn programs<const N: usize>(cargo: &mut Command, names: [&str; N]) -> Result<[PathBuf; N]> {
     #[derive(Deserialize)]
     struct Message {
         target: Target,
@@ -73,7 +78,7 @@ pub fn build<const N: usize>(args: &str, names: [&str; N]) -> Result<[PathBuf; N
     struct Target {
         name: String,
     }
-    let messages = cargo(&format!("{args} --message-format=json-render-diagnostics")).read()?;
+    let messages = cargo.arg("--message-format=json-render-diagnostics").read()?;
     let built: Vec<Message> = messages.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
     let mut paths = names.map(|_| PathBuf::new());
     for (path, name) in paths.iter_mut().zip(names) {

@@ -13,7 +13,7 @@ use crate::checklist::Checklist;
 use crate::installs;
 use crate::process::{Run, command, root};
 
-const PACKAGE: &str = "crates/kernary-py";
+pub const PACKAGE: &str = "crates/kernary-py";
 
 pub fn check(list: &mut Checklist, full: bool) {
     let mut optional = |name, modules: &str, check: &dyn Fn() -> Result<()>| {
@@ -34,7 +34,7 @@ pub fn check(list: &mut Checklist, full: bool) {
     }
 }
 
-fn python(args: &str) -> Command {
+pub fn python(args: &str) -> Command {
     command(env::var_os("KERNARY_TEST_PYTHON").unwrap_or("python3".into()), args)
 }
 

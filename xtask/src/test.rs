@@ -9,7 +9,7 @@ use crate::devices::{self, Suite};
 use crate::process::{Run, cargo, command};
 use crate::program::{Machine, Program};
 use crate::training::Training;
-use crate::{builds, installs, mpi, nvrtc, python, rocm, stand_ins, support};
+use crate::{builds, guide, installs, mpi, nvrtc, python, rocm, stand_ins, support};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,6 +28,11 @@ pub fn run(args: &Args) -> Result<()> {
     let mut list = Checklist::new(args.strict, args.only.as_deref().unwrap_or_default());
     lint(&mut list);
     list.check("tests and doctests", || cargo("test --workspace --no-fail-fast").run());
+    list.check("the backend of docs/backends.md conforms, outside the workspace", guide::check);
+    let has_python = python::python("--version").works().then_some(()).ok_or("install python3");
+    list.optional("the README's chart is current", has_python, || {
+        python::python("benches/chart.py --check").run()
+    });
     if let Some((program, training, machine)) = list.prepare("build the program and the example", build) {
         let tier = if args.full { "full" } else { "quick" };
         list.check("docs/support.md is current", || support::check(&program));
@@ -68,7 +73,8 @@ fn lint(list: &mut Checklist) {
         list.optional(name, present, || commands.into_iter().try_for_each(|mut command| command.run()));
     };
     let advice = "run `rustup component add rustfmt`";
-    tool("rustfmt", cargo("fmt --version"), advice, vec![cargo("fmt --all --check")]);
+    let guide = cargo(&format!("fmt --check --manifest-path {}/Cargo.toml", guide::CRATE));
+    tool("rustfmt", cargo("fmt --version"), advice, vec![cargo("fmt --all --check"), guide]);
     let ruff = vec![command("ruff", "check"), command("ruff", "format --diff")];
     tool("ruff", command("ruff", "--version"), "run `pip install ruff`", ruff);
     tool("mypy", command("mypy", "--version"), "run `pip install mypy`", vec![command("mypy", "")]);

@@ -1,0 +1,63 @@
+//! `cargo xtask semver`: whether the working tree keeps all that a commit promised. Version numbers play no part.
+
+mod checkout;
+mod commands;
+mod interface;
+mod ops;
+mod rust;
+mod rust_text;
+pub mod rustdoc;
+
+use anyhow::{Context, Result, ensure};
+
+use self::checkout::Checkout;
+use self::interface::Interface;
+use crate::process::{Run, command};
+use crate::program::Program;
+use crate::python;
+
+const PARTS: [&str; 4] = ["Rust", "the program", "the ops", "Python"];
+
+pub fn check(revision: &str) -> Result<()> {
+    let commit = command("git", "rev-parse --quiet --verify --end-of-options")
+        .arg(format!("{revision}^{{commit}}"))
+        .read()
+        .ok()
+        .with_context(|| format!("{revision:?} is not a commit of this checkout"))?;
+    ensure!(python::python("--version").works(), "it needs python3, or a Python in KERNARY_TEST_PYTHON");
+
+    let checkout = Checkout::open()?;
+    let working_tree = checkout.snapshot_working_tree()?;
+    let before = read(&checkout, commit.trim()).with_context(|| format!("cannot read {revision}"))?;
+    let after = read(&checkout, &working_tree).context("cannot read the working tree")?;
+
+    let mut total = 0;
+    for (part, (before, after)) in PARTS.iter().zip(before.iter().zip(&after)) {
+        ensure!(!before.is_empty(), "found nothing public in {part} at {revision}");
+        let breaks = before.breaks_in(after);
+        println!("{part}: {} facts compared, {} broken", before.len(), breaks.len());
+        breaks.iter().for_each(|line| println!("  {line}"));
+        total += breaks.len();
+    }
+    ensure!(total == 0, "the working tree is not compatible with {revision}");
+    Ok(())
+}
+
+/// One interface for each of [`PARTS`].
+fn read(checkout: &Checkout, tree: &str) -> Result<[Interface; 4]> {
+    checkout.switch_to(tree)?;
+    checkout.add_file(ops::PROBE_PATH, ops::PROBE)?;
+    // With an example in the selection, dependencies have the features that `cargo xtask test` built them with.
+    let selection = format!("--workspace --example {}", ops::PROBE_NAME);
+    let mut build = checkout.cargo(&format!("build {selection} --bin kernary"));
+    let [program, probe] = crate::process::programs(&mut build, ["kernary", ops::PROBE_NAME])?;
+    let program = Program(program);
+    let mut names = python::python("-c");
+    names.arg(include_str!("python_names.py")).arg(checkout.source().join(python::PACKAGE).join("python"));
+    Ok([
+        rust::read(checkout, &selection)?,
+        commands::read(&program)?,
+        ops::read(&probe, &program)?,
+        names.arg("kernary").read_json()?,
+    ])
+}
