@@ -3,7 +3,7 @@
 
 use kernary::backend::Stream;
 use kernary::ops::{Fp6Pack, LinearCrossEntropy, RmsNorm};
-use kernary::{Call, DType, Error, Layout, Plan, ViewMut};
+use kernary::{Call, DType, Error, Layout, Plan, ViewMut, policy};
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -27,7 +27,7 @@ pub(crate) struct Device {
 
 #[pymethods]
 impl Device {
-    /// `name` and `torch_device` must be the same device.
+    /// `name` and `torch_device` must be the same device. Each is a new instance, with its own record of faults.
     #[new]
     fn new(
         py: Python<'_>,
@@ -36,7 +36,8 @@ impl Device {
         current_stream: Option<Py<PyAny>>,
     ) -> PyResult<Self> {
         threads::confine_global_pool();
-        let device = py.detach(|| kernary::open(name)).map_err(|error| match error {
+        let open = || policy::open_with(name, policy::installed()?);
+        let device = py.detach(open).map_err(|error| match error {
             // The policy's file. A patched model would take a `RuntimeError` as a cue to do without the device.
             Error::File { .. } => PyValueError::new_err(error.to_string()),
             _ => raise(error),

@@ -8,13 +8,19 @@ create_exception!(
     kernary,
     UnsupportedError,
     PyNotImplementedError,
-    "The arguments are valid, but this device cannot serve them, or lacks a library."
+    "The arguments are valid, but this device cannot serve them, or lacks a library.
+
+>>> try:
+...     kernary.synchronize('mps')
+... except kernary.UnsupportedError as error:
+...     print(error)
+kernary serves torch's cpu and cuda devices, not mps"
 );
 create_exception!(
     kernary,
     FaultError,
     PyValueError,
-    "A kernel met bad data, such as a label out of range. On a GPU, a later call raises it."
+    "A kernel met bad data, such as a label out of range. On a GPU, a later call raises it: see `synchronize`."
 );
 
 pub(crate) fn raise(error: Error) -> PyErr {

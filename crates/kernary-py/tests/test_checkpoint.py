@@ -115,6 +115,17 @@ def test_t5_keeps_the_weights_that_it_reads(tmp_path):
     assert_near([model(tokens).last_hidden_state], [dense(tokens).last_hidden_state])
 
 
+def test_save_pretrained_is_refused_however_the_layers_came(tmp_path):
+    save_model(llama(), tmp_path, "block", is_projection)
+    quantized, loaded = llama(), llama()
+    kernary.quantize(quantized)
+    kernary.load_checkpoint(loaded, tmp_path)
+    for model in [quantized, copy.deepcopy(loaded).model, kernary.from_pretrained(AutoModelForCausalLM, tmp_path)]:
+        with pytest.raises(NotImplementedError, match="run `kernary quantize` on the original"):
+            model.save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
 def test_quantized_activations_are_reported(tmp_path):
     scheme = {"quant_method": "quark", "global_quant_config": {"weight": MX, "input_tensors": MX}}
     dense = save_model(llama(), tmp_path, "block", is_projection, scheme=scheme)

@@ -7,7 +7,7 @@ import kernary.functional as K
 import pytest
 import torch
 import torch.nn.functional as F
-from kernary._backend import refusal
+from kernary._backend import DEVICES, refusal
 from op_cases import (
     CASES,
     TOLERANCE,
@@ -224,6 +224,20 @@ def test_threads_may_call_at_once(device):
     with ThreadPoolExecutor(4) as pool:
         for found, inputs in zip(pool.map(lambda inputs: results(case.fused, inputs), batches), batches, strict=True):
             assert_same(found, results(case.fused, inputs))
+
+
+def test_a_fault_on_the_cpu_is_raised_in_the_thread_that_caused_it():
+    def raises(label):
+        try:
+            K.cross_entropy(torch.zeros(1, 2), torch.tensor([label]))
+        except kernary.FaultError:
+            return True
+        return False
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(raises, [0, 9] * 500)) == [False, True] * 500
+        # That race is rare, so the cause is checked too.
+        assert pool.submit(DEVICES.__getitem__, torch.device("cpu")).result() is not DEVICES[torch.device("cpu")]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -58,7 +58,7 @@ def test_the_losses_pass_their_options_on(device):
 @pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
 def test_fp6_multiplies_by_its_rounded_weight(format, largest, error, dtype, device):
     linear = torch.nn.Linear(100, 70).to(device, dtype)
-    layer = Fp6Linear.from_linear(linear, format=format)
+    layer = Fp6Linear.from_linear(linear, format=format, scales="channel")
     weight, peaks = layer.dequantize(), linear.weight.detach().float().abs().amax(1, keepdim=True)
     assert len(layer.codes().unique()) == 64
     torch.testing.assert_close(layer.scales, peaks[:, 0] / largest)
@@ -86,12 +86,12 @@ def test_mxfp6_follows_each_blocks_own_size(format, error, dtype, device):
 def test_quantize_takes_a_scale_rule_for_blocks_alone():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2))
     model[0].weight.data = torch.tensor([[31, -1], [2**-127, 0]])
-    for options, message in [({"scale_rule": "floor"}, "is for block scales"), ({"scales": "mx"}, "`scales` is 'mx'")]:
+    for scales, message in [("channel", "is for block scales"), ("mx", "`scales` is 'mx'")]:
         with pytest.raises(ValueError, match=message):
-            kernary.quantize(model, **options)
+            kernary.quantize(model, scales=scales, scale_rule="floor")
     for rule, largest in [(None, 32), ("even", 32), ("floor", 28)]:
         quantized = copy.deepcopy(model)
-        kernary.quantize(quantized, scales="block", scale_rule=rule)
+        kernary.quantize(quantized, format="e3m2", scale_rule=rule)
         assert quantized[0].dequantize().tolist() == [[largest, -1], [2**-127, 0]]
 
 
@@ -122,10 +122,10 @@ def test_fp6_refuses_what_does_not_fit():
     layer = Fp6Linear.from_linear(torch.nn.Linear(8, 4))
     before, zeros = copy.deepcopy(layer.state_dict()), Fp6Linear(8, 4).state_dict()
     for message, state in {
-        r"format is \[1, 2, 3\]": Fp6Linear(8, 4, format="e2m3").state_dict(),
+        r"format is \[1, 3, 2\]": Fp6Linear(8, 4, format="e3m2").state_dict(),
         r"format is \[2, 3, 2\]": zeros | {"format": torch.tensor([2, 3, 2])},
         r"shape \[4, 9\]": Fp6Linear(9, 4).state_dict(),
-        r"scales is torch.uint8": Fp6Linear(8, 4, scales="block").state_dict(),
+        r"scales is torch.float32": Fp6Linear(8, 4, scales="channel").state_dict(),
         "holds 64": zeros | {"codes": zeros["codes"] + 64},
     }.items():
         with pytest.raises(RuntimeError, match=message):

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import io
 import json
 from pathlib import Path
@@ -234,3 +235,14 @@ def test_bad_settings_and_gradients():
     p.grad = torch.ones(3).to_sparse()
     with pytest.raises(ValueError, match="must be dense"):
         FusedAdamW([p]).step()
+
+
+def test_adamw_takes_every_argument_of_torch():
+    ours, torchs = (set(inspect.signature(kind).parameters) for kind in (FusedAdamW, torch.optim.AdamW))
+    assert torchs <= ours
+    param = torch.ones(2, requires_grad=True)
+    param.grad = torch.ones(2)
+    FusedAdamW([param], lr=0.5, weight_decay=0.0, fused=True, foreach=False, capturable=True).step()
+    assert param.tolist() == pytest.approx([0.5, 0.5])
+    with pytest.raises(ValueError, match="`differentiable` is set"):
+        FusedAdamW([param], differentiable=True)

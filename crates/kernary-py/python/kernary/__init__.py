@@ -1,15 +1,20 @@
-"""Fused training and inference kernels for PyTorch, on CUDA, ROCm and the CPU."""
+"""Fused training and inference kernels for PyTorch, on CUDA, ROCm and the CPU.
+
+The public names are those in the `__all__` of this package, `functional`, `nn` and `optim`. Their examples assume
+`import torch` and `import kernary`.
+"""
 
 from kernary import functional, nn, optim
 from kernary._backend import synchronize
 from kernary._checkpoint import load_checkpoint
 from kernary._native import FaultError, UnsupportedError, __version__
-from kernary._patch import PatchReport, patch, unpatch
+from kernary._patch import Fusion, PatchReport, patch, unpatch
 from kernary._pretrained import from_pretrained
 from kernary._quantize import quantize
 
 __all__ = [
     "FaultError",
+    "Fusion",
     "PatchReport",
     "UnsupportedError",
     "__version__",

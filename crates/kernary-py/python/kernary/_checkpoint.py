@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kernary import _native
-from kernary._quantize import is_replaceable
+from kernary._quantize import is_replaceable, replace_layers
 from kernary.nn._fp6 import Format, Fp6Linear
 
 _DTYPES = {
@@ -78,6 +78,13 @@ def load_checkpoint(
 
     Each linear layer whose weight is stored in FP6 becomes an `nn.Fp6Linear`, and their names are returned. On an
     error, `model` is unchanged. `ignore_activations` takes a checkpoint that asks for quantized activations too.
+
+    Here `folder` is what `kernary quantize` made of a Llama with one block:
+
+    >>> from transformers import AutoConfig, LlamaForCausalLM
+    >>> model = LlamaForCausalLM(AutoConfig.from_pretrained(folder))
+    >>> kernary.load_checkpoint(model, folder)[0]
+    'model.layers.0.mlp.down_proj'
     """
     checkpoint, state = Checkpoint(path, ignore_activations), model.state_dict(keep_vars=True)
     stored = {name: shape for name, (_, shape) in checkpoint.plain.items()}
@@ -94,9 +101,7 @@ def load_checkpoint(
             raise ValueError(f"{path}: `{name}` is in FP6, so it must be the unshared weight of a plain linear layer")
         replacements[holder] = checkpoint.layer(name, state[name].device)._in_place_of(layer)
     model.load_state_dict({name: checkpoint.tensor(name) for name in checkpoint.plain}, strict=False)
-    for holder, replacement in replacements.items():
-        model.set_submodule(holder, replacement)
-    return list(replacements)
+    return replace_layers(model, replacements)
 
 
 def _require_fit(path: str | PathLike[str], state: dict[str, Tensor], stored: dict[str, list[int]]) -> None:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kernary._checkpoint import Checkpoint
-from kernary._quantize import is_replaceable
+from kernary._quantize import is_replaceable, replace_layers
 
 
 def from_pretrained(
@@ -30,6 +30,13 @@ def from_pretrained(
     `model_class` is one of transformers', such as `AutoModelForCausalLM`. `dtype` is that of all other tensors and of
     the activations, by default the config's. `ignore_activations` takes a checkpoint that asks for quantized
     activations too. An FP6 weight that the model does not use as a plain linear layer's is widened, with a warning.
+
+    Here `folder` is what `kernary quantize` made of a Llama:
+
+    >>> from transformers import AutoModelForCausalLM
+    >>> model = kernary.from_pretrained(AutoModelForCausalLM, folder)
+    >>> isinstance(model.model.layers[0].mlp.up_proj, kernary.nn.Fp6Linear)
+    True
     """
     import transformers
 
@@ -76,8 +83,8 @@ def from_pretrained(
         warnings.warn(f"{message} in {concrete.__name__}, so they are held in {dtype}", stacklevel=2)
         del model
         model, _ = build(plain | placeholders | {name: _widened(checkpoint, name, dtype) for name in others})
-    for name, holder in holders.items():
-        model.set_submodule(holder, checkpoint.layer(name, device)._in_place_of(model.get_submodule(holder)))
+    layers = {at: checkpoint.layer(name, device)._in_place_of(model.get_submodule(at)) for name, at in holders.items()}
+    replace_layers(model, layers)
     model.config.name_or_path = model.name_or_path = str(folder)
     return model.to(device)
 

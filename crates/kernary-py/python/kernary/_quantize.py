@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from typing import NoReturn
 
 import torch
 
@@ -13,8 +14,8 @@ from kernary.nn._fp6 import Format, Fp6Linear, ScaleRule, Scales, check_scheme
 def quantize(
     model: torch.nn.Module,
     *,
-    format: Format = "e3m2",
-    scales: Scales = "channel",
+    format: Format = "e2m3",
+    scales: Scales = "block",
     scale_rule: ScaleRule | None = None,
     exclude: Iterable[str] = (),
 ) -> list[str]:
@@ -22,7 +23,11 @@ def quantize(
 
     It leaves those whose names match a pattern of `exclude`, such as `"*.down_proj"`, the output layer of a
     transformers model, and any whose replacement would lose something: a subclass, a hook or a shared weight.
-    The other options are those of `Fp6Linear.from_linear`.
+    The other options are those of `Fp6Linear.from_linear`. A transformers model then refuses `save_pretrained`.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10))
+    >>> kernary.quantize(model, exclude=["2"])
+    ['0']
     """
     check_scheme("quantize", format, scales, scale_rule)
     if isinstance(model, torch.nn.Linear):
@@ -48,9 +53,26 @@ def quantize(
                 replacements[name] = Fp6Linear.from_linear(layer, format=format, scales=scales, scale_rule=scale_rule)
             except (ValueError, UnsupportedError) as error:
                 raise type(error)(f"cannot quantize {name}: {error}") from None
+    return replace_layers(model, replacements)
+
+
+def replace_layers(model: torch.nn.Module, replacements: dict[str, Fp6Linear]) -> list[str]:
+    """Puts the layers in under their names, and returns those."""
     for name, replacement in replacements.items():
         model.set_submodule(name, replacement)
+    for holder in model.modules():
+        is_of_transformers = hasattr(type(holder), "save_pretrained") and hasattr(type(holder), "config_class")
+        if is_of_transformers and any(isinstance(layer, Fp6Linear) for layer in holder.modules()):
+            vars(holder)["save_pretrained"] = refuse_save_pretrained
     return list(replacements)
+
+
+def refuse_save_pretrained(*_: object, **__: object) -> NoReturn:
+    """transformers would load what it saved with random weights in place of the FP6 ones."""
+    raise NotImplementedError(
+        "save_pretrained: the model has FP6 layers, which transformers cannot load back. For a folder that "
+        "`kernary.from_pretrained` loads, run `kernary quantize` on the original model; or save `model.state_dict()`"
+    )
 
 
 def is_replaceable(model: torch.nn.Module, name: str) -> bool:

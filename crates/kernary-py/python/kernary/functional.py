@@ -40,6 +40,9 @@ def rms_norm(
     """`x / sqrt(mean(x²) + eps) * (offset + weight)` over the last dimension, in the dtype of `x`.
 
     `casting="llama"` rounds to that dtype before the weight is applied, and `"gemma"` only afterwards.
+
+    >>> rms_norm(torch.tensor([2.0, -2.0]), torch.tensor([1.0, 3.0]), eps=0.0)
+    tensor([ 1., -3.])
     """
     return norms.rms_norm(x, _dtypes.beside(x, weight), None, eps=eps, offset=offset, casting=casting)
 
@@ -54,7 +57,11 @@ def add_rms_norm(
     offset: float = 0.0,
     casting: Casting = "llama",
 ) -> tuple[Tensor, Tensor]:
-    """`(rms_norm(sum), sum)` for `sum = residual + branch_scale * x`, in the dtype that the addition promotes to."""
+    """`(rms_norm(sum), sum)` for `sum = residual + branch_scale * x`, in the dtype that the addition promotes to.
+
+    >>> add_rms_norm(torch.tensor([2.0, -6.0]), torch.ones(2), branch_scale=0.5, eps=0.0)
+    (tensor([ 1., -1.]), tensor([ 2., -2.]))
+    """
     x, residual = _dtypes.promoted(x, residual)
     weight = _dtypes.beside(x, weight)
     return norms.add_rms_norm(
@@ -63,7 +70,11 @@ def add_rms_norm(
 
 
 def layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5) -> Tensor:
-    """LayerNorm over the last dimension."""
+    """LayerNorm over the last dimension.
+
+    >>> layer_norm(torch.tensor([1.0, 3.0]), bias=torch.full([2], 10.0), eps=0.0)
+    tensor([ 9., 11.])
+    """
     x = _dtypes.widened_by_autocast(x)
     return norms.layer_norm(x, _dtypes.beside(x, weight), _dtypes.beside(x, bias), eps=eps)
 
@@ -77,7 +88,11 @@ def add_layer_norm(
     branch_scale: float = 1.0,
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor]:
-    """`(layer_norm(sum), sum)` for `sum = residual + branch_scale * x`, in the dtype that the addition promotes to."""
+    """`(layer_norm(sum), sum)` for `sum = residual + branch_scale * x`, in the dtype that the addition promotes to.
+
+    >>> add_layer_norm(torch.tensor([0.0, 2.0]), torch.ones(2), eps=0.0)
+    (tensor([-1.,  1.]), tensor([1., 3.]))
+    """
     x, residual = _dtypes.promoted(x, residual)
     weight, bias = _dtypes.beside(x, weight), _dtypes.beside(x, bias)
     return norms.add_layer_norm(x, residual, weight, bias, branch_scale=branch_scale, eps=eps)
@@ -86,20 +101,32 @@ def add_layer_norm(
 def group_norm(
     x: Tensor, groups: int, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5
 ) -> Tensor:
-    """GroupNorm of `x`, which is `[batch, channels, ...]`."""
+    """GroupNorm of `x`, which is `[batch, channels, ...]`.
+
+    >>> group_norm(torch.tensor([[1.0, 3.0, 6.0, 2.0]]), 2, eps=0.0)
+    tensor([[-1.,  1.,  1., -1.]])
+    """
     x = _dtypes.widened_by_autocast(x)
     return norms.group_norm(x, _dtypes.beside(x, weight), _dtypes.beside(x, bias), groups=groups, eps=eps)
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
-    """`silu(gate) * up`. With no `up`, each row of `gate` holds both, the gate first."""
+    """`silu(gate) * up`. With no `up`, each row of `gate` holds both, the gate first.
+
+    >>> swiglu(torch.tensor([1.0]), torch.tensor([2.0])), swiglu(torch.tensor([1.0, 2.0]))
+    (tensor([1.4621]), tensor([1.4621]))
+    """
     if up is not None:
         gate, up = _dtypes.promoted(gate, up)
     return activations.swiglu(gate, up)
 
 
 def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    """`gelu(gate) * up`. With no `up`, each row of `gate` holds both, the gate first."""
+    """`gelu(gate) * up`. With no `up`, each row of `gate` holds both, the gate first.
+
+    >>> geglu(torch.tensor([1.0]), torch.tensor([1.0]), approximate="tanh")
+    tensor([0.8412])
+    """
     if up is not None:
         gate, up = _dtypes.promoted(gate, up)
     return activations.geglu(gate, up, approximate=approximate)
@@ -111,6 +138,10 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = 
     `cos` and `sin` are `[batch or 1, seq, rotary_dim]` as transformers makes them, with an angle for each lane. Lanes
     `i` and `i + rotary_dim / 2` share one, or with `interleaved` lanes `2i` and `2i + 1`, and only the first of each
     pair is read. Lanes from `rotary_dim` on pass through.
+
+    >>> q, k = torch.tensor([[[[1.0, 2.0]]]]), torch.tensor([[[[3.0, 4.0]]]])
+    >>> rope(q, k, cos=torch.zeros(1, 1, 2), sin=torch.ones(1, 1, 2))
+    (tensor([[[[-2.,  1.]]]]), tensor([[[[-4.,  3.]]]]))
     """
     _require_constant("rope", cos=cos, sin=sin)
     if q.dim() != 4 or k.dim() != 4:
@@ -135,12 +166,20 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = 
 
 
 def softmax(x: Tensor, *, dim: int = -1) -> Tensor:
-    """Softmax over `dim`. Any but the last dimension costs a copy."""
+    """Softmax over `dim`. Any but the last dimension costs a copy.
+
+    >>> softmax(torch.tensor([3.0, 3.0, -torch.inf]))
+    tensor([0.5000, 0.5000, 0.0000])
+    """
     return _softmax(x, dim, log=False)
 
 
 def log_softmax(x: Tensor, *, dim: int = -1) -> Tensor:
-    """The logarithm of `softmax`."""
+    """The logarithm of `softmax`.
+
+    >>> log_softmax(torch.zeros(2))
+    tensor([-0.6931, -0.6931])
+    """
     return _softmax(x, dim, log=True)
 
 
@@ -161,6 +200,9 @@ def cross_entropy(
 
     Logits are multiplied by `logit_scale` and then capped to `softcap * tanh(logits / softcap)`. `divisor` replaces
     the divisor of a mean, such as by the kept tokens of all accumulated batches. A mean of no tokens is 0.
+
+    >>> cross_entropy(torch.tensor([[0.0, 0.0], [5.0, 1.0]]), torch.tensor([1, -100]))
+    tensor(0.6931)
     """
     _require_constant("cross_entropy", class_weight=class_weight, divisor=divisor)
     return losses.cross_entropy(
@@ -196,9 +238,14 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(linear(x, weight, bias), labels)`, holding the logits of only some rows at a time.
 
-    `max_kept_rows` bounds the labels that are not ignored, and only that many rows are multiplied. `scratch_budget`
-    is the most memory to use for logits, in bytes. For a mean or a sum, the gradients that will be needed are computed
-    at once, so evaluate under `torch.no_grad()`.
+    `max_kept_rows` bounds the labels that are not ignored, and only that many rows are multiplied; 0 is a bound
+    too, and `None` is none. `scratch_budget` is the most memory to use for logits, in bytes. For a mean or a sum, the
+    gradients that will be needed are computed at once, so evaluate under `torch.no_grad()`.
+
+    >>> x, weight = torch.tensor([[2.0], [9.0]]), torch.ones(2, 1, requires_grad=True)
+    >>> linear_cross_entropy(x, weight, torch.tensor([1, -100]), max_kept_rows=1).backward()
+    >>> weight.grad.flatten().round()
+    tensor([ 1., -1.])
     """
     _require_constant("linear_cross_entropy", class_weight=class_weight, divisor=divisor)
     early = reduction != "none" and torch.is_grad_enabled()
@@ -227,6 +274,9 @@ def kl_div(x: Tensor, target: Tensor, *, reduction: KlReduction = "batchmean", l
     """`target * (log(target) - x)` for log-probabilities `x`. `"batchmean"` divides by the number of rows.
 
     A row is the last dimension, so for more than two dimensions that is not torch's divisor, `len(x)`.
+
+    >>> kl_div(torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[1.0, 0.0]]))
+    tensor(0.6931)
     """
     _require_constant("kl_div", target=target)
     return losses.kl_div(*_dtypes.promoted(x, target), reduction=reduction, log_target=log_target)
@@ -235,7 +285,11 @@ def kl_div(x: Tensor, target: Tensor, *, reduction: KlReduction = "batchmean", l
 def jsd(
     x: Tensor, log_target: Tensor, labels: Tensor | None = None, *, beta: float = 0.5, ignore_index: int = -100
 ) -> Tensor:
-    """The Jensen-Shannon divergence of two log-probabilities, as a mean over the rows whose label is not ignored."""
+    """The Jensen-Shannon divergence of two log-probabilities, as a mean over the rows whose label is not ignored.
+
+    >>> jsd(torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[1.0, 0.0]]).log())
+    tensor(0.2158)
+    """
     _require_constant("jsd", log_target=log_target)
     return losses.jsd(*_dtypes.promoted(x, log_target), labels, beta=beta, ignore_index=ignore_index)
 

@@ -2,9 +2,9 @@
 
 from torch import nn
 
-from .report import PatchReport
+from .report import Fusion, PatchReport
 
-__all__ = ["PatchReport", "patch", "unpatch"]
+__all__ = ["Fusion", "PatchReport", "patch", "unpatch"]
 
 
 def patch(model: nn.Module) -> PatchReport:
@@ -18,6 +18,13 @@ def patch(model: nn.Module) -> PatchReport:
     Raises:
         TypeError: `model` holds no transformers model.
         ValueError: its architecture is not one of those above.
+
+    >>> from transformers import LlamaConfig, LlamaForCausalLM
+    >>> model = LlamaForCausalLM(LlamaConfig(vocab_size=8, hidden_size=64, intermediate_size=8, num_hidden_layers=1))
+    >>> report = kernary.patch(model)
+    >>> "linear_cross_entropy" in [fusion.op for fusion in report.replaced]
+    True
+    >>> kernary.unpatch(model)
     """
     require_module("patch", model)
     # transformers is optional, and both it and torch's compiler are slow to import.
@@ -27,7 +34,7 @@ def patch(model: nn.Module) -> PatchReport:
 
 
 def unpatch(model: nn.Module) -> None:
-    """Undoes `patch`. It does nothing to a model that is not patched."""
+    """Undoes `patch`, as in its example. It does nothing to a model that is not patched."""
     require_module("unpatch", model)
     from .forward import uninstall
 

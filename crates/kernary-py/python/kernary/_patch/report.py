@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class Fusion:
-    """One place in a model where a fused op can stand."""
+    """One place in a model where a fused op can stand, in the report of `patch`."""
 
     op: str
     """`rms_norm`, `add_rms_norm`, `gated_activation`, `rope`, `linear_cross_entropy` or `cross_entropy`."""
@@ -17,11 +17,14 @@ class Fusion:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class PatchReport:
-    """The fusions that `patch` made, and those that it left out. Print it for a summary."""
+    """The fusions that `patch` made, and those that it left out. Print it for a summary. See `patch`."""
 
     architecture: str
+    """The name of the model's architecture."""
     replaced: tuple[Fusion, ...]
+    """The fusions that were made."""
     left: tuple[Fusion, ...]
+    """Those that were not, each with its reason."""
 
     def __repr__(self) -> str:
         groups: dict[tuple[str, str | None], list[str]] = {}

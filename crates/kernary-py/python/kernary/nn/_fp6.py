@@ -34,6 +34,12 @@ class Fp6Linear(torch.nn.Module):
     With `scales="channel"` each row has an f32 scale. With `"block"` it is MXFP6: a power of two for each 32 weights.
     A new layer holds zeros: use `from_linear`, or load a state dict. That has `codes` (one in each byte), `scales`,
     `bias` and `format` (a version, then the bits of exponent and of mantissa), and loads on any device.
+
+    >>> linear = torch.nn.Linear(2, 2, bias=False)
+    >>> linear.weight.data = torch.tensor([[7.0, -1.0], [0.5, 3.3]])
+    >>> layer = Fp6Linear.from_linear(linear)
+    >>> layer.dequantize().tolist(), layer(torch.tensor([1.0, 2.0])).tolist()
+    ([[7.0, -1.0], [0.5, 3.25]], [5.0, 7.0])
     """
 
     packed: Tensor
@@ -49,8 +55,8 @@ class Fp6Linear(torch.nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
-        format: Format = "e3m2",
-        scales: Scales = "channel",
+        format: Format = "e2m3",
+        scales: Scales = "block",
     ) -> None:
         super().__init__()
         check_scheme("Fp6Linear", format, scales)
@@ -66,8 +72,8 @@ class Fp6Linear(torch.nn.Module):
         cls,
         linear: torch.nn.Linear,
         *,
-        format: Format = "e3m2",
-        scales: Scales = "channel",
+        format: Format = "e2m3",
+        scales: Scales = "block",
         scale_rule: ScaleRule | None = None,
     ) -> Self:
         """Rounds the weight of `linear`, on its device, and shares its bias. Blocks' default rule is `"even"`."""

@@ -33,14 +33,22 @@ class _CrossEntropy(torch.nn.Module):
 
 
 class CrossEntropyLoss(_CrossEntropy):
-    """`functional.cross_entropy`. The classes are the last dimension of the logits."""
+    """`functional.cross_entropy`. The classes are the last dimension of the logits.
+
+    >>> CrossEntropyLoss(reduction="sum")(torch.zeros(2, 2), torch.tensor([0, 1]))
+    tensor(1.3863)
+    """
 
     def forward(self, logits: Tensor, labels: Tensor, *, divisor: Tensor | float | None = None) -> Tensor:
         return functional.cross_entropy(logits, labels, class_weight=self.class_weight, divisor=divisor, **self.options)
 
 
 class LinearCrossEntropyLoss(_CrossEntropy):
-    """`functional.linear_cross_entropy`. The output layer keeps its weight, and passes it in."""
+    """`functional.linear_cross_entropy`. The output layer keeps its weight, and passes it in.
+
+    >>> LinearCrossEntropyLoss(logit_scale=1 / 8)(torch.ones(1, 4), torch.ones(2, 4), torch.tensor([1]))
+    tensor(0.6931)
+    """
 
     def forward(
         self,
@@ -67,7 +75,11 @@ class LinearCrossEntropyLoss(_CrossEntropy):
 
 
 class KLDivLoss(torch.nn.Module):
-    """`functional.kl_div`."""
+    """`functional.kl_div`.
+
+    >>> KLDivLoss()(torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[1.0, 0.0]]))
+    tensor(0.6931)
+    """
 
     def __init__(self, *, reduction: functional.KlReduction = "batchmean", log_target: bool = False) -> None:
         super().__init__()
@@ -78,7 +90,11 @@ class KLDivLoss(torch.nn.Module):
 
 
 class JSDLoss(torch.nn.Module):
-    """`functional.jsd`."""
+    """`functional.jsd`.
+
+    >>> JSDLoss()(torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[1.0, 0.0]]).log())
+    tensor(0.2158)
+    """
 
     def __init__(self, *, beta: float = 0.5, ignore_index: int = -100) -> None:
         super().__init__()

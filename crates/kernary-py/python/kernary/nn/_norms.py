@@ -25,6 +25,9 @@ class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm`, with the `eps`, `offset` and `casting` of `functional.rms_norm`.
 
     The weight starts at `1 - offset`, so a new layer only normalizes.
+
+    >>> RMSNorm(2, eps=0.0, offset=1.0)(torch.tensor([2.0, -2.0])).tolist()
+    [1.0, -1.0]
     """
 
     def __init__(
@@ -56,7 +59,11 @@ class RMSNorm(torch.nn.RMSNorm):
 
 
 class LayerNorm(torch.nn.LayerNorm):
-    """`torch.nn.LayerNorm`."""
+    """`torch.nn.LayerNorm`.
+
+    >>> LayerNorm(2, eps=0.0)(torch.tensor([1.0, 3.0])).tolist()
+    [-1.0, 1.0]
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         rows = _over_trailing("layer_norm", self.normalized_shape, input)
@@ -64,7 +71,11 @@ class LayerNorm(torch.nn.LayerNorm):
 
 
 class GroupNorm(torch.nn.GroupNorm):
-    """`torch.nn.GroupNorm`."""
+    """`torch.nn.GroupNorm`.
+
+    >>> GroupNorm(2, 4, eps=0.0)(torch.tensor([[1.0, 3.0, 6.0, 2.0]])).tolist()
+    [[-1.0, 1.0, 1.0, -1.0]]
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.group_norm(input, self.num_groups, self.weight, self.bias, eps=self.eps)

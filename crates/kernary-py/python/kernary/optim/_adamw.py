@@ -15,7 +15,15 @@ class FusedAdamW(FusedOptimizer):
     """`torch.optim.AdamW`, with its arguments and results.
 
     `max_grad_norm` clips as `clip_grad_norm_` over all groups would, but leaves the gradients as they are.
-    `master_weights` steps bf16 parameters through a copy in f32, as f16 ones always are.
+    `master_weights` steps bf16 parameters through a copy in f32, as f16 ones always are. `foreach`, `fused` and
+    `capturable` pick among torch's implementations. The one here is always fused and capturable, so any value will do.
+
+    >>> param = torch.tensor([3.0, 4.0], requires_grad=True)
+    >>> optimizer = FusedAdamW([param], lr=0.1)
+    >>> param.grad = torch.tensor([0.6, 0.8])
+    >>> optimizer.step()
+    >>> param.data
+    tensor([2.8970, 3.8960])
     """
 
     _op = "adamw"
@@ -30,9 +38,15 @@ class FusedAdamW(FusedOptimizer):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
     ) -> None:
+        if differentiable:
+            raise ValueError("adamw: `differentiable` is set, but a fused step has no gradient; use torch.optim.AdamW")
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
         more = {"maximize": maximize, "max_grad_norm": max_grad_norm, "master_weights": master_weights}
         super().__init__(params, defaults | more)

@@ -21,6 +21,13 @@ class FusedLamb(FusedOptimizer):
     An argument left at `None` takes the preset's value; docs/optimizers.md lists them. `max_grad_norm` clips by the
     norm of all groups' gradients, and 0 turns that off. `master_weights` steps bf16 parameters through a copy in f32,
     as f16 ones always are.
+
+    >>> param = torch.tensor([3.0, 4.0], requires_grad=True)
+    >>> optimizer = FusedLamb([param], lr=0.1, preset="optax")
+    >>> param.grad = torch.tensor([0.6, 0.8])
+    >>> optimizer.step()
+    >>> param.data
+    tensor([2.6464, 3.6464])
     """
 
     _op = "lamb"
