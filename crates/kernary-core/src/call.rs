@@ -169,6 +169,11 @@ impl<'a> Call<'a> {
         self
     }
 
+    pub(crate) fn asking_for_layout(mut self) -> Self {
+        self.problem.asks_for_layout = true;
+        self
+    }
+
     /// What a kernel's choose step would see.
     pub fn problem(&self) -> &Problem {
         &self.problem

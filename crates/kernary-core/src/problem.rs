@@ -47,11 +47,13 @@ pub struct Problem {
     pub(crate) op: &'static OpDef,
     pub(crate) specs: Vec<Spec>,
     pub(crate) forced_kernel: Option<Box<str>>,
+    /// The call asks what layout its output would have, so it has none yet and never runs.
+    pub(crate) asks_for_layout: bool,
 }
 
 impl Problem {
     pub(crate) fn new(op: &'static OpDef) -> Self {
-        Self { op, specs: vec![Spec::Unset; op.slots().len()], forced_kernel: None }
+        Self { op, specs: vec![Spec::Unset; op.slots().len()], forced_kernel: None, asks_for_layout: false }
     }
 
     /// The op.
@@ -81,7 +83,7 @@ impl Problem {
     /// The layout in `slot`.
     ///
     /// # Panics
-    /// If the slot is unset, which a required slot never is.
+    /// If the slot is unset, which a required input never is.
     pub fn layout(&self, slot: Slot) -> Layout {
         self.optional(slot).unwrap_or_else(|| panic!("{:?}: {slot} holds no tensor", self.op))
     }
@@ -127,7 +129,7 @@ impl Problem {
     /// The rules that hold on every backend.
     pub(crate) fn validate(&self) -> Result<()> {
         for &slot in self.op.slots() {
-            if slot.is_required() && !self.has(slot) {
+            if slot.is_required() && !self.has(slot) && !(self.asks_for_layout && slot.is_written()) {
                 return Err(self.invalid(format!("{slot} is missing")));
             }
             let overlaps = |operand: &&Operand| slot.is_written() && operand.layout.may_overlap_itself();

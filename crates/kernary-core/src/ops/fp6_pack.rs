@@ -6,8 +6,8 @@ use crate::{Call, DType, Input, Layout, Output, Result, Target};
 
 /// The codes, `[N, K]` of e3m2 or e2m3.
 pub const CODES: Slot = Slot::input(0, "codes");
-/// The result, with the layout from [`Fp6Pack::layout`]. Unset only while that is being asked for.
-pub const PACKED: Slot = Slot::output(1, "packed").optional();
+/// The result, with the layout from [`Fp6Pack::layout`]. A choose step finds it unset while that is being asked for.
+pub const PACKED: Slot = Slot::output(1, "packed");
 /// E8M0 scales to store with the codes, `[N, ⌈K / 32⌉]` of u8.
 pub const BLOCK_SCALES: Slot = Slot::input(2, "block_scales").optional();
 
@@ -41,12 +41,12 @@ impl<'a> Fp6Pack<'a> {
 
     /// The layout that `target` packs contiguous codes of this dtype and shape into.
     pub fn layout(target: &Target, codes: Layout) -> Result<Layout> {
-        target.packed_layout(&Call::new(&OP).input(CODES, codes))
+        target.packed_layout(&Call::new(&OP).input(CODES, codes).asking_for_layout())
     }
 
     /// The layout that `target` packs such codes and their block scales into.
     pub fn block_scaled_layout(target: &Target, codes: Layout) -> Result<Layout> {
-        let call = Call::new(&OP).input(CODES, codes);
+        let call = Call::new(&OP).input(CODES, codes).asking_for_layout();
         target.packed_layout(&call.input(BLOCK_SCALES, block_scales_layout(codes)?))
     }
 }
