@@ -9,7 +9,8 @@ use crate::process::{Run, command};
 use crate::program::Program;
 
 /// A program that is built against each revision's core. rustdoc does not show a constant's value.
-pub const PROBE: &str = r#"fn main() {
+pub const PROBE: &str = r#"//! Prints every slot.
+fn main() {
     for op in kernary_core::ops::ALL {
         for (index, slot) in op.slots().iter().enumerate() {
             println!("{}\t{index}\t{}\t{:?}\t{}", op.name(), slot.name(), slot.kind(), slot.is_required());
