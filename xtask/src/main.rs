@@ -4,6 +4,7 @@ mod answers;
 mod builds;
 mod checklist;
 mod devices;
+mod endurance;
 mod guide;
 mod ignored;
 mod installs;

@@ -9,7 +9,7 @@ use crate::devices::{self, Suite};
 use crate::process::{Run, cargo, command};
 use crate::program::{Machine, Program};
 use crate::training::Training;
-use crate::{builds, guide, installs, mpi, nvrtc, python, rocm, stand_ins, support};
+use crate::{builds, endurance, guide, installs, mpi, nvrtc, python, rocm, stand_ins, support};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,6 +48,7 @@ pub fn run(args: &Args) -> Result<()> {
         // The full tier would take an interpreter hours, and many gigabytes.
         suite.tier = "quick";
         suite.on_stand_ins(&mut list, args.full);
+        endurance::check(&mut list, &machine);
         // Last, since this builds the example again in the same place.
         mpi::check(&mut list, &mut suite.training);
     }
