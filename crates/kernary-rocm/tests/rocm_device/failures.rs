@@ -15,6 +15,8 @@ const OUT_OF_MEMORY: c_int = 2;
 ///
 /// Each trial has a new device, which must then be able to do the work.
 fn fail_each_call(function: &str, judge: impl Fn(Result<()>)) {
+    // Later devices find the kernel loaded, and so make fewer calls.
+    work(&kernary_rocm::open(1).unwrap()).unwrap();
     let (device, before) = (kernary_rocm::open(1).unwrap(), hip::calls(function));
     work(&device).unwrap();
     let calls = hip::calls(function) - before;
