@@ -61,7 +61,7 @@ pub fn resident_bytes() -> Fallible<i64> {
     }
     let status = |label| kibibytes_in("/proc/self/status", label);
     // Pages of files come and go with the machine's load. Not every kernel counts them apart.
-    Ok(((status("VmRSS:")? - status("RssFile:").unwrap_or(0)) << 10) as i64)
+    Ok((status("RssAnon:").or_else(|_| status("VmRSS:"))? << 10) as i64)
 }
 
 /// What the vendor's driver counts as taken, with pools, modules and other processes. wgpu does not tell.
