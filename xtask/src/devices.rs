@@ -60,13 +60,23 @@ pub fn report(name: &str) -> Result<()> {
         rocm::check_rocblas_declarations(&mut list);
     }
     let mut suite = Suite { program: &program, training: Training::new(train), tier: "full" };
-    suite.run(&mut list, name, Ok(()), || Ok(Subject::new(name)));
+    suite.run(&mut list, name, name, Ok(()), || Ok(Subject::new(name)));
     list.finish()
 }
 
 /// Runs each of Intel's kernels that the Gaudi backend uses in a graph of its own.
 pub fn try_vendor_kernels(variables: &Variables) -> Result<()> {
     ignored::run(ignored::in_library("kernary-hpu", "--nocapture")?.envs(variables))
+}
+
+/// The options for a fixed set of random cases. Nearly each costs a GPU backend a compile, so it gets few.
+pub fn draws(backend: &str, is_full: bool) -> [String; 2] {
+    let count = match backend {
+        "cpu" => 20,
+        "hpu" => 3,
+        _ => 1,
+    };
+    [format!("--draws={}", if is_full { 10 * count } else { count }), "--seed=1".into()]
 }
 
 pub struct Suite<'a> {
@@ -101,24 +111,23 @@ impl Suite<'_> {
             }
             match &*backend.name {
                 "wgpu" => self.on_adapter(list, name, &device.label()),
-                _ => self.run(list, &device.label(), Ok(()), || Ok(Subject::new(name))),
+                backend => self.run(list, backend, &device.label(), Ok(()), || Ok(Subject::new(name))),
             }
         }
     }
 
-    /// A driver may compile on one core, as lavapipe does, so the two tiers run side by side.
+    /// A driver may compile on one core, as lavapipe does, so the two sets of limits run side by side.
     fn on_adapter(&mut self, list: &mut Checklist, name: &str, label: &str) {
-        let (program, tier) = (self.program, self.tier);
-        list.check(
-            &format!("the {tier} tier on {label}, with every feature and at WebGPU's baseline"),
-            || {
-                let test = |subject: Subject| subject.command(&program.0, &["test", "--tier", tier]).run();
+        let program = self.program;
+        for (cases, options) in self.case_sets("wgpu") {
+            list.check(&format!("{cases} on {label}, with every feature and at WebGPU's baseline"), || {
+                let test = |subject: Subject| subject.command(&program.0, &["test"]).args(&options).run();
                 std::thread::scope(|scope| {
                     let baseline = scope.spawn(|| test(Subject::baseline(name)).context("at the baseline"));
                     test(Subject::new(name)).and(baseline.join().expect("a failed command does not panic"))
                 })
-            },
-        );
+            });
+        }
         self.replay_and_train(list, label, Ok(()), || Ok(Subject::new(name)));
         let label = format!("{label} at WebGPU's baseline");
         self.replay_and_train(list, &label, Ok(()), || Ok(Subject::baseline(name)));
@@ -132,7 +141,7 @@ impl Suite<'_> {
             for configuration in
                 configurations.iter().filter(|configuration| is_full || configuration.is_usual)
             {
-                self.run(list, &configuration.name, tools, || {
+                self.run(list, backend, &configuration.name, tools, || {
                     Subject::stand_in(program, backend, configuration)
                 });
             }
@@ -140,21 +149,31 @@ impl Suite<'_> {
     }
 
     fn all_of(&self, name: &str) -> String {
-        format!("the {} tier, the recorded answers and training on {name}", self.tier)
+        format!("the {} tier, the draws, the recorded answers and training on {name}", self.tier)
+    }
+
+    /// What each is called, and its options for `kernary test`.
+    fn case_sets(&self, backend: &str) -> [(String, [String; 2]); 2] {
+        [
+            (format!("the {} tier", self.tier), ["--tier".into(), self.tier.into()]),
+            ("the draws".into(), draws(backend, self.tier == "full")),
+        ]
     }
 
     /// `subject` is called only for a check that is selected, since it may build a stand-in.
     fn run(
         &mut self,
         list: &mut Checklist,
+        backend: &str,
         name: &str,
         tools: Result<(), &str>,
         subject: impl Fn() -> Result<Subject>,
     ) {
-        let Self { program, tier, .. } = self;
-        list.optional(&format!("the {tier} tier on {name}"), tools, || {
-            subject()?.command(&program.0, &["test", "--tier", tier]).run()
-        });
+        for (cases, options) in self.case_sets(backend) {
+            list.optional(&format!("{cases} on {name}"), tools, || {
+                subject()?.command(&self.program.0, &["test"]).args(options).run()
+            });
+        }
         self.replay_and_train(list, name, tools, subject);
     }
 

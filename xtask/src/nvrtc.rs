@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 
 use crate::checklist::Checklist;
+use crate::devices::draws;
 use crate::process::Run;
 use crate::program::{Backend, Program};
 
@@ -22,6 +23,11 @@ pub fn check(list: &mut Checklist, program: &Program, cuda: &Backend, is_full: b
                 let filters = if is_full || IN_DEPTH.contains(&&**target) { &[""] } else { COVERING };
                 list.check(&format!("every kernel compiles for {target}"), || {
                     compile(program, target, if is_full { "full" } else { "quick" }, filters)
+                });
+            }
+            for target in IN_DEPTH {
+                list.check(&format!("the draws compile for {target}"), || {
+                    program.command().args(["compile", "--target", target]).args(draws("cuda", is_full)).run()
                 });
             }
         }

@@ -58,6 +58,30 @@ struct Cases {
     /// Small cases; those and the sizes at which kernels change variant; or only those past 2³¹ elements
     #[arg(long, default_value_t = Tier::Quick, value_parser = tiers())]
     tier: Tier,
+    /// Instead of a tier, so many random cases of each op
+    #[arg(long, value_name = "N", conflicts_with = "tier")]
+    draws: Option<u32>,
+    /// Picks the random cases
+    #[arg(long, value_name = "S", default_value_t = 0, requires = "draws", conflicts_with = "tier")]
+    seed: u32,
+}
+
+impl Cases {
+    fn tier(&self) -> Tier {
+        self.draws.map_or(self.tier, |draws| Tier::Drawn { seed: self.seed, draws })
+    }
+
+    fn filter(&self) -> String {
+        self.filter.join(" ")
+    }
+
+    fn title(&self) -> String {
+        match self.draws {
+            _ if self.filter().contains("draw=") => "a draw".into(),
+            Some(draws) => format!("draws from seed {} ({draws} of each op)", self.seed),
+            None => format!("the {} tier", self.tier),
+        }
+    }
 }
 
 fn tiers() -> impl TypedValueParser<Value = Tier> {
@@ -91,7 +115,10 @@ impl Reporting {
         let report = work(&mut |step| {
             progress.show(step.done, step.total, step.stage);
             for outcome in step.outcomes {
-                if printed.is_ok() && (self.verbose || outcome.verdict != Verdict::Passed) {
+                // Many draws are meant to be refused.
+                let is_usual = outcome.verdict == Verdict::Passed
+                    || !outcome.is_failure() && outcome.case.contains(" draw=");
+                if printed.is_ok() && (self.verbose || !is_usual) {
                     printed = progress.print(outcome);
                 }
             }
@@ -105,10 +132,9 @@ pub fn test(args: &TestArgs) -> Result<bool> {
     let save = save.as_ref().map(OutputFile::regular_path).transpose()?;
     let json = args.reporting.file(&[save])?;
     let device = kernary::open(&args.device)?;
-    let Cases { filter, tier } = &args.cases;
-    print(format_args!("the {tier} tier on {}", kind::marked(&device)))?;
-    let report =
-        args.reporting.watch(|observer| conformance::run(&device, *tier, &filter.join(" "), observer))?;
+    let (tier, filter) = (args.cases.tier(), args.cases.filter());
+    print(format_args!("{} on {}", args.cases.title(), kind::marked(&device)))?;
+    let report = args.reporting.watch(|observer| conformance::run(&device, tier, &filter, observer))?;
     let saved = save.map(|path| {
         if report.is_success() {
             note(format_args!("nothing failed, so {} was not written", path.display()));
@@ -131,10 +157,9 @@ pub fn compile(args: &CompileArgs) -> Result<bool> {
     if let Err(error @ Error::Unavailable { .. }) = target.compile(RmsNorm::new(row, row)) {
         return Err(error.into());
     }
-    let Cases { filter, tier } = &args.cases;
-    print(format_args!("compiling the {tier} tier for {}", target.name()))?;
-    let report =
-        args.reporting.watch(|observer| conformance::compile(&target, *tier, &filter.join(" "), observer))?;
+    let (tier, filter) = (args.cases.tier(), args.cases.filter());
+    print(format_args!("compiling {} for {}", args.cases.title(), target.name()))?;
+    let report = args.reporting.watch(|observer| conformance::compile(&target, tier, &filter, observer))?;
     conclude(&report, target.name(), None, json)?;
     Ok(report.is_success() && report.passed() > 0)
 }

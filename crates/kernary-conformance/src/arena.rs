@@ -6,7 +6,7 @@ use std::ops::Range;
 use kernary_core::backend::Slot;
 use kernary_core::ops::fp6_pack::{block_scales_layout, has_block_scales};
 use kernary_core::ops::{CopyInto, Fp6Pack, Fp6Unpack};
-use kernary_core::{Call, DType, Device, Layout, Result, Tensor, ViewMut};
+use kernary_core::{Call, DType, Device, Layout, Result, Tensor, View, ViewMut};
 
 use crate::array::{Array, byte_layout};
 use crate::case::{Case, is_written, tensor_name};
@@ -17,6 +17,7 @@ use crate::spec::Spec;
 pub(crate) const GUARD: usize = 256;
 
 /// The host keeps an *image* of the buffer: all of it, but for the blocks of a tiled tensor that are not sampled.
+/// Packing hides where blocks lie, so of a tensor that is tiled and packed the image has only the guards.
 pub(crate) struct Arena<'a> {
     case: &'a Case,
     buffer: Tensor,
@@ -38,8 +39,10 @@ struct Region {
     image: Range<usize>,
     /// Where the elements lie in the image, after the lead.
     image_layout: Layout,
-    /// The blocks in the image, if the tensor is tiled.
+    /// The blocks that are checked, if the tensor is tiled.
     samples: Vec<usize>,
+    repeats: usize,
+    /// What a tiled tensor is filled from, unless it is packed.
     block: Option<Tensor>,
 }
 
@@ -69,19 +72,39 @@ impl<'a> Arena<'a> {
             held.scatter(&mut initial[image.start + lead..], image_layout);
 
             let block_bytes = layout.span_bytes() / spec.repeats;
-            let sampled =
-                samples.iter().map(|block| lead + block * block_bytes..lead + (block + 1) * block_bytes);
+            let sampled = (samples.iter().filter(|_| !spec.packed || spec.repeats == 1))
+                .map(|block| lead + block * block_bytes..lead + (block + 1) * block_bytes);
             for part in once(0..lead).chain(sampled).chain(once(end..bytes)) {
                 match windows.last_mut() {
                     Some(last) if last.end == start + part.start => last.end = start + part.end,
                     _ => windows.push(start + part.start..start + part.end),
                 }
             }
-            let block = (spec.repeats > 1).then(|| data.upload(device)).transpose()?;
-            regions.push(Region { slot, index, bytes, lead, layout, image, image_layout, samples, block });
+            let repeats = spec.repeats;
+            let block = (repeats > 1 && !spec.packed).then(|| data.upload(device)).transpose()?;
+            regions.push(Region {
+                slot,
+                index,
+                bytes,
+                lead,
+                layout,
+                image,
+                image_layout,
+                samples,
+                repeats,
+                block,
+            });
             start += bytes;
         }
-        Ok(Self { case: args.case, buffer: device.zeros(byte_layout(start)?)?, regions, initial, windows })
+        let mut buffer = device.zeros(byte_layout(start)?)?;
+        for ((region, view), data) in
+            regions.iter().zip(views(&mut buffer, &regions)?).zip(args.data.iter().flatten())
+        {
+            if region.layout.packing().is_some() && region.repeats > 1 && !is_written(region.slot) {
+                pack(device, data, region.repeats, view)?;
+            }
+        }
+        Ok(Self { case: args.case, buffer, regions, initial, windows })
     }
 
     /// Puts back what everything held before the call.
@@ -95,10 +118,7 @@ impl<'a> Arena<'a> {
         }
         for (region, view) in self.regions.iter().zip(views(&mut self.buffer, &self.regions)?) {
             if let Some(block) = &region.block {
-                let shape = [region.layout.len() / block.layout().len(), block.layout().len()];
-                let broadcast =
-                    block.view().reinterpret(0, Layout::strided(block.dtype(), &shape, &[0, 1])?)?;
-                device.run(CopyInto::new(broadcast, view.reshape(&shape)?))?;
+                repeat(&device, block, view)?;
             }
         }
         Ok(())
@@ -107,7 +127,8 @@ impl<'a> Arena<'a> {
     /// Changes what packed outputs start as. They have no NaN, so only this shows a byte left unwritten.
     pub(crate) fn invert_packed_outputs(&mut self) {
         for region in self.regions.iter().filter(|r| r.layout.packing().is_some() && is_written(r.slot)) {
-            let bytes = &mut self.initial[region.image.start + region.lead..][..region.layout.span_bytes()];
+            let bytes =
+                &mut self.initial[region.image.start + region.lead..][..region.image_layout.span_bytes()];
             bytes.iter_mut().for_each(|byte| *byte = !*byte);
         }
     }
@@ -131,13 +152,16 @@ impl<'a> Arena<'a> {
         Ok(self.windows.iter().map(read).collect::<Result<Vec<_>>>()?.concat())
     }
 
-    /// The tensors that the op writes. Packed ones are unpacked.
+    /// The tensors that the op writes, given the buffer's present `image`. Packed ones are unpacked.
     pub(crate) fn written(&self, image: &[u8]) -> Result<Vec<Written>> {
-        let read = |region: &Region| {
-            let mut held = region.gather(image);
+        let read = |(position, region): (usize, &Region)| {
             if region.layout.packing().is_some() {
-                held = unpack(self.buffer.device(), &held, region.layout)?;
+                let start: usize = self.regions[..position].iter().map(|earlier| earlier.bytes).sum();
+                let packed = self.buffer.view().reinterpret(start + region.lead, region.layout)?;
+                let blocks = unpack(self.buffer.device(), packed, region)?;
+                return Ok(Written { slot: region.slot, index: region.index, blocks });
             }
+            let held = region.gather(image);
             let block_bytes = held.bytes.len() / region.samples.len();
             let shape = region.block.as_ref().map_or(held.shape.as_slice(), Tensor::shape);
             let block = |(position, &number): (usize, &usize)| {
@@ -147,7 +171,7 @@ impl<'a> Arena<'a> {
             let blocks = region.samples.iter().enumerate().map(block).collect();
             Ok(Written { slot: region.slot, index: region.index, blocks })
         };
-        self.regions.iter().filter(|region| is_written(region.slot)).map(read).collect()
+        self.regions.iter().enumerate().filter(|(_, region)| is_written(region.slot)).map(read).collect()
     }
 
     /// Where `image` has changed although no output lies there.
@@ -203,13 +227,11 @@ fn held(
     samples: usize,
 ) -> Result<(Array, Layout)> {
     let held = match (spec.packed, spec.repeats) {
+        (true, 2..) => Array::filled(DType::U8, &[0], 0),
         (true, _) if is_written(slot) => Array::filled(DType::U8, &[layout.span_bytes()], 0xff),
         (true, _) => {
             let mut bytes = device.zeros(byte_layout(layout.span_bytes())?)?;
-            let [codes, scales] = data.split_at(layout.shape()[1]);
-            let (codes, scales) = (codes.upload(device)?, scales.upload(device)?);
-            let pack = Fp6Pack::new(&codes, bytes.view_mut().reinterpret(0, layout)?);
-            device.run(if has_block_scales(layout) { pack.block_scales(&scales) } else { pack })?;
+            pack(device, data, 1, bytes.view_mut().reinterpret(0, layout)?)?;
             Array::download(&bytes)?
         }
         (false, 1) => return Ok((data.clone(), layout)),
@@ -221,17 +243,49 @@ fn held(
     Ok((held, layout))
 }
 
-fn unpack(device: &Device, bytes: &Array, packed: Layout) -> Result<Array> {
-    let mut codes = device.zeros(Layout::new(packed.dtype(), packed.shape())?)?;
-    let bytes = bytes.upload(device)?;
-    let unpack = Fp6Unpack::new(bytes.view().reinterpret(0, packed)?, &mut codes);
-    if !has_block_scales(packed) {
-        device.run(unpack)?;
-        return Array::download(&codes);
-    }
-    let mut scales = device.zeros(block_scales_layout(packed)?)?;
-    device.run(unpack.block_scales(&mut scales))?;
-    Ok(Array::download(&codes)?.beside(&Array::download(&scales)?))
+/// Fills the dense tensor `whole` with copies of `block`.
+fn repeat(device: &Device, block: &Tensor, whole: ViewMut<'_>) -> Result<()> {
+    let shape = [whole.layout().len() / block.layout().len(), block.layout().len()];
+    let broadcast = block.view().reinterpret(0, Layout::strided(block.dtype(), &shape, &[0, 1])?)?;
+    device.run(CopyInto::new(broadcast, whole.reshape(&shape)?))
+}
+
+/// Packs so many copies of `block`, in which each row's scales follow its codes.
+fn pack(device: &Device, block: &Array, repeats: usize, packed: ViewMut<'_>) -> Result<()> {
+    let tiled = |part: Array| {
+        if repeats == 1 || part.bytes.is_empty() {
+            return part.upload(device);
+        }
+        let mut whole = device.zeros(Layout::new(part.dtype, &[part.shape[0] * repeats, part.shape[1]])?)?;
+        repeat(device, &part.upload(device)?, whole.view_mut()).map(|()| whole)
+    };
+    let layout = packed.layout();
+    let [codes, scales] = block.split_at(layout.shape()[1]);
+    let (codes, scales) = (tiled(codes)?, tiled(scales)?);
+    let pack = Fp6Pack::new(&codes, packed);
+    device.run(if has_block_scales(layout) { pack.block_scales(&scales) } else { pack })
+}
+
+/// The sampled blocks of a packed tensor, in the form that [`pack`] takes.
+fn unpack(device: &Device, packed: View<'_>, region: &Region) -> Result<Vec<(usize, Array)>> {
+    let layout = region.layout;
+    let mut codes = device.zeros(Layout::new(layout.dtype(), layout.shape())?)?;
+    let mut scales =
+        has_block_scales(layout).then(|| device.zeros(block_scales_layout(layout)?)).transpose()?;
+    let unpack = Fp6Unpack::new(packed, &mut codes);
+    device.run(scales.iter_mut().fold(unpack, |unpack, scales| unpack.block_scales(scales)))?;
+
+    let rows = layout.shape()[0] / region.repeats;
+    let sample = |number: usize| {
+        let part = |whole: &Tensor| -> Result<Array> {
+            let bytes = device.download(whole.view().narrow(0, number * rows, rows)?)?;
+            Ok(Array { dtype: whole.dtype(), shape: vec![rows, whole.shape()[1]], bytes })
+        };
+        let block =
+            scales.iter().try_fold(part(&codes)?, |codes, scales| part(scales).map(|s| codes.beside(&s)));
+        Ok((number, block?))
+    };
+    region.samples.iter().copied().map(sample).collect()
 }
 
 /// The first and last block, some between, and those where a 32-bit count of bytes or elements wraps.

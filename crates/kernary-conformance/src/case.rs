@@ -6,6 +6,7 @@ use kernary_core::backend::{Access, OpDef, Slot, SlotKind};
 use kernary_core::{Call, DType, Input, Output, Result, Target};
 
 use crate::Tier;
+use crate::draw::Draw;
 use crate::spec::{Fill, Spec};
 
 /// The value of a slot that holds no tensor.
@@ -35,6 +36,14 @@ pub(crate) struct Case {
     pub(crate) tensors: Vec<(Slot, Vec<Spec>)>,
     pub(crate) settings: Vec<(Slot, Setting)>,
     pub(crate) name: Option<&'static str>,
+    pub(crate) draw: Option<Draw>,
+    /// Whether it breaks a rule of its op, so that a query and a run must both fail.
+    pub(crate) is_invalid: bool,
+}
+
+/// FNV-1a, because the standard hasher may change between releases.
+pub(crate) fn hash(text: &str) -> u32 {
+    text.bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
 }
 
 pub(crate) fn is_written(slot: Slot) -> bool {
@@ -60,6 +69,8 @@ impl Case {
             tensors: Vec::new(),
             settings: Vec::new(),
             name: None,
+            draw: None,
+            is_invalid: false,
         }
     }
 
@@ -158,9 +169,7 @@ impl Case {
         let generated = self.specs().filter(|(.., spec)| !matches!(spec.fill, Some(Fill::Given(_))));
         let tensors: Vec<_> = generated.map(|(slot, _, spec)| (slot.name(), spec)).collect();
         let settings: Vec<_> = self.settings.iter().map(|(slot, setting)| (slot.name(), setting)).collect();
-        let text = format!("{:?}{tensors:?}{settings:?}", self.op);
-        // FNV-1a, because the standard hasher may change between releases.
-        text.bytes().fold(0x811c_9dc5, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193))
+        hash(&format!("{:?}{tensors:?}{settings:?}", self.op))
     }
 
     /// The call, given what stands for the tensors that it reads and writes, in the order of [`Self::specs`].
@@ -195,6 +204,9 @@ impl Case {
 impl fmt::Display for Case {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.op.name())?;
+        if let Some(draw) = self.draw {
+            write!(f, " {draw}")?;
+        }
         if let Some(name) = self.name {
             write!(f, " {name}")?;
         }

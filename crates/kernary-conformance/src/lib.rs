@@ -15,14 +15,17 @@
 //! ```
 //!
 //! [`run_partial`] does the same for a backend that lacks some ops, dtypes or options.
+//! [`Tier::Drawn`] replaces the written cases with random ones.
 //! [`compile`] and [`support`] put the same cases to a target with no device. [`replay`] runs a case file,
 //! which holds another library's answers or, from [`save_failures`], the cases that failed here.
 
+mod agreement;
 mod approx;
 mod arena;
 mod array;
 mod case;
 mod case_file;
+mod draw;
 mod ops;
 mod oracle;
 mod report;

@@ -1,6 +1,6 @@
 //! What an oracle is given, and what it answers.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use kernary_core::backend::{Slot, SlotKind};
 use kernary_core::{DType, Fault};
@@ -129,6 +129,8 @@ pub(crate) enum Want {
 #[derive(Default)]
 pub(crate) struct Expected {
     wants: Vec<(Slot, Vec<Want>)>,
+    /// For an op with one output, which is tiled: the blocks of it that differ from the rest, by number.
+    pub(crate) odd_blocks: HashMap<usize, Want>,
     /// The device must report one of these, if there are any.
     pub(crate) faults: Vec<Fault>,
     /// Positions along the first dimension at which every output may hold anything.

@@ -115,19 +115,22 @@ impl Spec {
     }
 
     pub(crate) fn placed(self, place: Place) -> Self {
+        let width = self.layout.shape().last().copied().unwrap_or(1);
+        match place {
+            Place::Dense => self,
+            Place::Shifted => self.offset(1),
+            Place::Padded => self.row_stride(width.next_multiple_of(16) + 16).offset(0),
+            Place::Ragged => self.row_stride((width + 2) | 1).offset(3),
+        }
+    }
+
+    pub(crate) fn row_stride(self, mut stride: usize) -> Self {
         let shape = self.layout.shape();
-        let width = shape.last().copied().unwrap_or(1);
-        let (mut stride, offset) = match place {
-            Place::Dense => return self,
-            Place::Shifted => return self.offset(1),
-            Place::Padded => (width.next_multiple_of(16) + 16, 0),
-            Place::Ragged => ((width + 2) | 1, 3),
-        };
         let mut strides = vec![1; shape.len()];
         for (outer, size) in strides.iter_mut().zip(shape).rev().skip(1) {
             (*outer, stride) = (stride, stride * size);
         }
-        self.strides(&strides).offset(offset)
+        self.strides(&strides)
     }
 
     pub(crate) fn packed(self) -> Self {
@@ -172,6 +175,7 @@ impl Spec {
     pub(crate) fn generate(&self, seed: u64) -> Array {
         const CHUNK: usize = 1 << 14;
         if let (Some(scales), &[n, k]) = (&self.block_scales, self.layout.shape()) {
+            let n = n / self.repeats;
             if let Some(Fill::Given(both)) = &self.fill {
                 return Array { dtype: self.layout.dtype(), ..Array::clone(both) };
             }

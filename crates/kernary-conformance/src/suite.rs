@@ -7,15 +7,20 @@ use kernary_core::{Device, Error, Result, Support, Target};
 use rayon::prelude::*;
 
 use crate::case::Case;
+use crate::draw::Draw;
 use crate::ops::{self, OpSuite};
 use crate::trial::Trial;
-use crate::{Outcome, Progress, Report, Tier, Verdict};
+use crate::{Outcome, Progress, Report, Tier, Verdict, agreement};
+
+/// All the cases of a run are held at once.
+const MOST_DRAWS: u32 = 10_000;
 
 /// Runs the cases of `tier` on every kernel of `device` that accepts them, after building them in parallel.
 ///
 /// `filter` is words that must each occur in a case's line, from the start of a name or number: `rms_norm f16`,
 /// or the whole line of a failure. An empty one selects everything, and then also checks that every op has
-/// an oracle and every kernel a case. One that selects nothing is an error.
+/// an oracle and every kernel a case. One that selects nothing is an error. The line of a drawn case finds it
+/// whatever the tier.
 pub fn run(device: &Device, tier: Tier, filter: &str, progress: impl FnMut(Progress<'_>)) -> Result<Report> {
     run_cases(device, select(tier, filter)?, filter, progress)
 }
@@ -48,15 +53,24 @@ fn run_cases(
     });
     report.outcomes.extend(built.iter().flatten().filter(|outcome| !is_passed(outcome)).cloned());
 
-    let jobs: Vec<_> = cases.iter().zip(&built).filter(|(_, built)| built.iter().any(is_passed)).collect();
+    // A drawn case that is refused must be refused by a run as well.
+    let has_work = |((_, case), built): &(&(_, Case), &Vec<Outcome>)| {
+        built.iter().any(is_passed) || case.draw.is_some() && !built.iter().any(Outcome::is_failure)
+    };
+    let jobs: Vec<_> = cases.iter().zip(&built).filter(has_work).collect();
     let mut done = 0;
     // Faults belong to the device, so it runs one case at a time. Oracles are computed a batch ahead.
     for batch in jobs.chunks(rayon::current_num_threads()) {
-        let trials: Vec<_> = batch.par_iter().map(|((suite, case), _)| Trial::new(suite, case)).collect();
-        for (trial, (_, built)) in trials.iter().zip(batch) {
+        let trials = batch.par_iter().map(|((suite, case), built)| {
+            (!case.is_invalid && built.iter().any(is_passed)).then(|| Trial::new(suite, case))
+        });
+        for (trial, ((_, case), built)) in trials.collect::<Vec<_>>().iter().zip(batch) {
             let start = report.outcomes.len();
+            let agreement = case.draw.map(|_| Outcome::new(case, None, agreement::check(device, case)));
+            report.outcomes.extend(agreement.filter(|outcome| case.is_invalid || outcome.is_failure()));
             for outcome in built.iter().filter(|outcome| is_passed(outcome)) {
-                let verdict = shortage(device, trial.args.case)
+                let Some(trial) = trial else { break };
+                let verdict = shortage(device, case)
                     .unwrap_or_else(|| trial.run(device, outcome.kernel.unwrap_or_default()).0);
                 report.outcomes.push(Outcome { verdict, ..outcome.clone() });
             }
@@ -98,9 +112,25 @@ pub(crate) fn all_cases() -> Vec<(&'static OpSuite, Case)> {
     ops::ALL.iter().flat_map(|&suite| (suite.cases)().into_iter().map(move |case| (suite, case))).collect()
 }
 
+/// One case for each op.
+pub(crate) fn drawn_cases(draw: Draw) -> impl Iterator<Item = (&'static OpSuite, Case)> {
+    ops::ALL.iter().filter_map(move |&suite| Some((suite, draw.case(suite.op)?)))
+}
+
 fn select(tier: Tier, filter: &str) -> Result<Vec<(&'static OpSuite, Case)>> {
-    let matching = all_cases().into_iter().filter(|(_, case)| matches(&case.to_string(), filter));
-    let (selected, others): (Vec<_>, Vec<_>) = matching.partition(|(_, case)| tier.includes(case.tier));
+    let is_match = |(_, case): &(_, Case)| matches(&case.to_string(), filter);
+    let (selected, others): (Vec<_>, Vec<_>) = match (Draw::named_in(filter), tier) {
+        (Some(draw), _) => (drawn_cases(draw).filter(is_match).collect(), Vec::new()),
+        (None, Tier::Drawn { seed, draws: draws @ 1..=MOST_DRAWS }) => {
+            let all = (0..draws).flat_map(|number| drawn_cases(Draw { seed, number }));
+            (all.filter(is_match).collect(), Vec::new())
+        }
+        (None, Tier::Drawn { draws, .. }) => {
+            let message = format!("`draws` is {draws}, but must be from 1 to {MOST_DRAWS}");
+            return Err(Error::invalid("conformance", message));
+        }
+        _ => all_cases().into_iter().filter(is_match).partition(|(_, case)| tier.includes(case.tier)),
+    };
     if !selected.is_empty() {
         return Ok(selected);
     }
@@ -153,6 +183,16 @@ fn build(
 fn build_case(target: &Target, case: &Case) -> Vec<Outcome> {
     let line = case.to_string();
     let support = match query(target, case) {
+        Err(Error::Invalid { .. }) if case.is_invalid => {
+            return vec![Outcome::new(line, None, Verdict::Passed)];
+        }
+        Ok(_) if case.is_invalid => {
+            return vec![Outcome::new(
+                line,
+                None,
+                Verdict::Failed("is invalid, but a query answers it".into()),
+            )];
+        }
         Ok(support) => support,
         // The target cannot pack the case's weight.
         Err(error @ Error::Unsupported { .. }) if case.may_refuse => {

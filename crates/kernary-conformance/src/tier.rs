@@ -13,20 +13,29 @@ pub enum Tier {
     Quick,
     /// The quick cases, and the sizes at which kernels change variant.
     Full,
-    /// Only the cases of over 2³¹ elements. They need up to 48 GB on the device.
+    /// Only the cases of over 2³¹ elements. They need up to 61 GB on the device.
     Huge,
+    /// Random shapes, strides, offsets, dtypes and options, some of them invalid. A run must also refuse whatever
+    /// a query refuses, and then touch nothing. A seed gives the same cases on every device, within a release.
+    Drawn {
+        /// Picks the cases.
+        seed: u32,
+        /// How many of each op, from 1 to 10,000.
+        draws: u32,
+    },
 }
 
 impl Tier {
-    /// Every tier.
+    /// Every tier of written cases.
     pub const ALL: &[Self] = &[Self::Quick, Self::Full, Self::Huge];
 
-    /// `quick`, `full` or `huge`.
+    /// `quick`, `full`, `huge` or `drawn`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Quick => "quick",
             Self::Full => "full",
             Self::Huge => "huge",
+            Self::Drawn { .. } => "drawn",
         }
     }
 

@@ -14,7 +14,7 @@ use crate::ops::OpSuite;
 use crate::oracle::{Args, Expected, Want};
 
 /// A device's error, or a sentence on what a check found.
-type Checked<T = ()> = Result<T, Box<dyn std::error::Error>>;
+pub(crate) type Checked<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
 /// A case with its data and the oracle's answer.
 pub(crate) struct Trial<'a> {
@@ -32,18 +32,7 @@ impl<'a> Trial<'a> {
     /// The verdict, and the results of the first run if there were any.
     pub(crate) fn run(&self, device: &Device, kernel: &str) -> (Verdict, Vec<Written>) {
         let mut results = Vec::new();
-        let verdict = match catch_unwind(AssertUnwindSafe(|| self.check(device, kernel, &mut results))) {
-            Ok(Ok(())) => Verdict::Passed,
-            Ok(Err(failure)) => Verdict::Failed(failure.to_string()),
-            Err(panic) => {
-                let text = panic.downcast_ref::<String>().map(String::as_str);
-                Verdict::Failed(format!(
-                    "panicked: {}",
-                    text.or(panic.downcast_ref().copied()).unwrap_or("?")
-                ))
-            }
-        };
-        (verdict, results)
+        (judge(|| self.check(device, kernel, &mut results)), results)
     }
 
     #[allow(unsafe_code, reason = "plans and graphs are part of what is tested")]
@@ -111,8 +100,9 @@ impl<'a> Trial<'a> {
 
     fn check_values(&self, &Written { slot, index, ref blocks }: &Written) -> Checked {
         let before = &self.args.list(slot)[index];
-        let (want, shape) = (self.expected.of(slot, index), &before.shape);
+        let shape = &before.shape;
         for (number, found) in blocks {
+            let want = self.expected.odd_blocks.get(number).or(self.expected.of(slot, index));
             let is_wrong =
                 |&at: &usize| !holds(want, before, found, at) && self.expected.specifies(found, at);
             let wrong: Vec<_> =
@@ -136,6 +126,18 @@ impl<'a> Trial<'a> {
             .into());
         }
         Ok(())
+    }
+}
+
+/// A panic in a backend fails one case, like an error.
+pub(crate) fn judge(check: impl FnOnce() -> Checked) -> Verdict {
+    match catch_unwind(AssertUnwindSafe(check)) {
+        Ok(Ok(())) => Verdict::Passed,
+        Ok(Err(failure)) => Verdict::Failed(failure.to_string()),
+        Err(panic) => {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            Verdict::Failed(format!("panicked: {}", text.or(panic.downcast_ref().copied()).unwrap_or("?")))
+        }
     }
 }
 

@@ -12,6 +12,8 @@ mod gemm;
 mod library;
 mod nvrtc;
 mod policy;
+#[cfg(test)]
+mod reach;
 mod runtime;
 mod tensor_map;
 mod toolchain;
@@ -20,6 +22,7 @@ use std::sync::Arc;
 
 use architecture::Architecture;
 pub use architecture::TARGETS;
+use kernary_core::backend::KernelDef;
 use kernary_core::policy::Overrides;
 use kernary_core::{Device, Error, Result, Target};
 use kernary_simt::Gpu;
@@ -65,7 +68,6 @@ pub fn compiler() -> Result<String> {
     nvrtc::get().map(ToString::to_string)
 }
 
-/// NVIDIA's own kernels, and then the portable ones.
 fn kernels(
     name: &str,
     architecture: Architecture,
@@ -78,9 +80,14 @@ fn kernels(
         arch: Arc::new(architecture.limits),
         driver: Arc::new(Modules::new(toolchain, context.clone())),
     };
-    let mut kernels = fp6_gemm::kernels(&gpu, capability, context.clone());
+    Target::with_policy(name, kernel_list(&gpu, capability, context), policy)
+}
+
+/// NVIDIA's own kernels, and then the portable ones.
+fn kernel_list(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>) -> Vec<KernelDef> {
+    let mut kernels = fp6_gemm::kernels(gpu, capability, context.clone());
     kernels.push(gemm::kernel(capability, context));
-    kernels.extend((capability == architecture::HOPPER).then(|| kernary_simt::lamb_on_chip(&gpu)));
-    kernels.extend(kernary_simt::kernels(&gpu));
-    Target::with_policy(name, kernels, policy)
+    kernels.extend((capability == architecture::HOPPER).then(|| kernary_simt::lamb_on_chip(gpu)));
+    kernels.extend(kernary_simt::kernels(gpu));
+    kernels
 }

@@ -193,7 +193,7 @@ fn read_spec(
         description.take("repeats", "above 0", |value| size(value).filter(|&n| n > 0))?.unwrap_or(1);
     description.finish()?;
     let divides = shape.first().is_some_and(|rows| rows.is_multiple_of(spec.repeats));
-    let is_plain = spec.layout.is_contiguous() && !spec.layout.is_empty() && !spec.packed;
+    let is_plain = spec.layout.is_contiguous() && !spec.layout.is_empty();
     if spec.repeats > 1 && !(divides && is_plain) {
         return Err(failed(format!(
             "`{name}` is {}, but must be {} equal, dense blocks",
@@ -221,7 +221,9 @@ fn read_spec(
 fn blocks_of(case: &Case) -> Step<Case> {
     let mut blocks = case.clone();
     for spec in blocks.tensors.iter_mut().flat_map(|(_, specs)| specs).filter(|spec| spec.repeats > 1) {
-        *spec = Layout::new(spec.layout.dtype(), &spec.block_shape())?.into();
+        let mut shape = spec.layout.shape().to_vec();
+        shape[0] /= std::mem::replace(&mut spec.repeats, 1);
+        spec.layout = Layout::new(spec.layout.dtype(), &shape)?;
     }
     Ok(blocks)
 }

@@ -15,7 +15,8 @@ use kernary_core::{Device, Error, Result};
 use self::compare::Answer;
 use self::fields::{Fields, Options, Step, Stop, failed, unsupported};
 use self::storage::{Entry, Writer};
-use crate::suite::all_cases;
+use crate::draw::Draw;
+use crate::suite::{all_cases, drawn_cases};
 use crate::trial::Trial;
 use crate::{Outcome, Progress, Report, Verdict, ops};
 
@@ -90,10 +91,14 @@ fn replay_case(
 /// Writes the failing cases of a report from [`run`](crate::run) as a case file, and returns their number.
 ///
 /// Each keeps its data, strides, offsets, kernel and expected fault, so [`replay`] fails in the same way.
-/// If there are none, no file is written.
+/// An invalid call has no answer and is left out. If there are none, no file is written.
 pub fn save_failures(report: &Report, path: &Path) -> Result<usize> {
+    let drawn = report.failures().flat_map(|outcome| {
+        let round = Draw::named_in(&outcome.case).into_iter().flat_map(drawn_cases);
+        round.filter(|(_, case)| !case.is_invalid && outcome.case.starts_with(case.op.name()))
+    });
     let cases: HashMap<_, _> =
-        all_cases().into_iter().map(|(suite, case)| (case.to_string(), (suite, case))).collect();
+        all_cases().into_iter().chain(drawn).map(|(suite, case)| (case.to_string(), (suite, case))).collect();
     let failures = report.failures().filter_map(|outcome| Some((outcome, cases.get(&outcome.case)?)));
     let entries: Vec<_> = (failures.enumerate())
         .map(|(index, (outcome, (suite, case)))| {

@@ -4,7 +4,7 @@ use kernary_core::ops::cross_entropy::*;
 use kernary_core::{Fault, FaultKind};
 
 use super::OpSuite;
-use super::shapes::{for_floats, pick, single, with_dloss};
+use super::shapes::{SHARED_WIDTH, for_floats, pick, single, with_dloss};
 use super::softmax::softmax;
 use crate::Tier::{Full, Huge, Quick};
 use crate::approx::{Approx, STEP, exact, repeated_sum, sum};
@@ -248,6 +248,12 @@ fn cases() -> Vec<Case> {
     let ignored_nan = logits(Bf16, 3, 280).with(280..400, f64::NAN).with(400..560, f64::INFINITY);
     let mut cases = vec![
         plain(logits(Bf16, 3, 32000), "mean").named("pitfall-wave-width"),
+        with_every_option(
+            case(logits(Bf16, 1, SHARED_WIDTH), I64, Skipped, "sum"),
+            tensor(F32, &[SHARED_WIDTH]).uniform(0.1, 2.0),
+        )
+        .scalar(SOFTCAP, f64::INFINITY)
+        .named("shared-row"),
         plain(logits(F32, 3, 280), "mean").named("pitfall-inputs-kept"),
         plain(logits(F32, 0, 8), "mean").named("pitfall-empty"),
         plain(logits(F16, 0, 8), "none").named("pitfall-empty"),

@@ -5,8 +5,8 @@ use kernary_core::backend::Slot;
 use kernary_core::ops::{jsd, kl_div};
 
 use super::OpSuite;
-use super::shapes::{Rows, distribution_rows, pick, with_dloss};
-use crate::Tier::{Full, Quick};
+use super::shapes::{PAST_2_POW_31, Rows, distribution_rows, pick, with_dloss};
+use crate::Tier::{Full, Huge, Quick};
 use crate::approx::{Approx, FLUSH, exact, repeated_sum, round};
 use crate::case::Case;
 use crate::oracle::{Args, Expected, by_row};
@@ -151,6 +151,10 @@ fn jsd_cases() -> Vec<Case> {
             .named("masked")
     };
     let special = [
+        plain(1, Bf16).map(X, |x| x.offset(1)).named("pitfall-misaligned"),
+        (case(Rows::new(1, tensor(Bf16, &[3, 4096]))).tiled(&[X, LOG_TARGET, DX, LABELS], PAST_2_POW_31))
+            .named("pitfall-32-bit-offset")
+            .tier(Huge),
         masked(200, 200, MASK),
         masked(200, 200, -95.0).scalar(BETA, 0.1).tier(Full),
         masked(200, 200, f32::MIN.into()).tier(Full),

@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use kernary_core::DType::{self, Bf16, F16, F32, I32, I64};
 use kernary_core::ops::{embedding as forward, embedding_backward as backward};
 use kernary_core::{Fault, FaultKind};
@@ -5,7 +7,7 @@ use kernary_core::{Fault, FaultKind};
 use super::OpSuite;
 use super::shapes::{PAST_2_POW_31, for_floats, pick};
 use crate::Tier::{Full, Huge, Quick};
-use crate::approx::{exact, sum};
+use crate::approx::{exact, repeated_sum, sum};
 use crate::array::Array;
 use crate::case::Case;
 use crate::oracle::{Args, Expected, Want, by_row};
@@ -42,17 +44,32 @@ fn forward_oracle(args: &Args<'_>) -> Expected {
 fn backward_oracle(args: &Args<'_>) -> Expected {
     use backward::*;
     let ((entries, width), dy, before) = (args.rows(DTABLE), args.values(DY), args.values(DTABLE));
-    let (found, expected) = look_up(args.array(INDICES), entries);
-    let mut uses = vec![Vec::new(); entries];
-    found.iter().enumerate().for_each(|(at, entry)| entry.iter().for_each(|&entry| uses[entry].push(at)));
-    let [dtable] = by_row(entries, |entry| {
-        let element = |column| {
-            let held = args.flag(ACCUMULATE).then(|| before[entry * width + column]);
-            sum(uses[entry].iter().map(|at| dy[at * width + column]).chain(held).map(exact))
-        };
-        [(0..width).map(element).collect()]
-    });
-    expected.near(DTABLE, dtable)
+    let (blocks, repeats) = (args.repeats(DTABLE, 0), args.repeats(DY, 0));
+    let (found, mut expected) = look_up(args.array(INDICES), entries * blocks);
+    let block = |number: usize| {
+        let mut uses = vec![Vec::new(); entries];
+        let places = found.iter().enumerate().filter_map(|(at, entry)| Some((at, (*entry)?)));
+        places.filter(|(_, entry)| entry / entries == number).for_each(|(at, e)| uses[e % entries].push(at));
+        let [rows] = by_row(entries, |entry| {
+            let element = |column| {
+                let held = args.flag(ACCUMULATE).then(|| exact(before[entry * width + column]));
+                let terms = uses[entry].iter().map(|at| exact(dy[at * width + column]));
+                match repeats {
+                    1 => sum(terms.chain(held)),
+                    _ => repeated_sum(terms, repeats) + held.unwrap_or_default(),
+                }
+            };
+            [(0..width).map(element).collect()]
+        });
+        rows
+    };
+    if blocks == 1 {
+        return expected.near(DTABLE, block(0));
+    }
+    let used: BTreeSet<_> = found.iter().flatten().map(|entry| entry / entries).collect();
+    expected.odd_blocks = used.into_iter().map(|number| (number, Want::Near(block(number)))).collect();
+    // No index reaches the block after the last.
+    expected.near(DTABLE, block(blocks))
 }
 
 /// Cases from a turn, the table, the indices and a row for each index.
@@ -105,7 +122,7 @@ fn forward_cases() -> Vec<Case> {
 
 fn backward_cases() -> Vec<Case> {
     use backward::*;
-    cases(|turn, table, indices, dy| {
+    let case = |turn, table: Spec, indices, dy: Spec| {
         let (layout, dtype) = (table.layout, pick(turn, &[dy.layout.dtype(), dy.layout.dtype(), F32]));
         let dtable = tensor(dtype, layout.shape()).strides(layout.strides()).offset(table.offset);
         let case = Case::new(&OP).tensor(DY, dy).tensor(INDICES, indices);
@@ -113,5 +130,15 @@ fn backward_cases() -> Vec<Case> {
             0 => case.tensor(DTABLE, dtable.fill(Fill::Poison)),
             _ => case.tensor(DTABLE, dtable).flag(ACCUMULATE),
         }
-    })
+    };
+    let rows = |count| tensor(Bf16, &[count, 4096]);
+    let indices = |values: &[f64]| tensor(I64, &[values.len()]).values(values);
+    // Small integers keep a sum of equal rows exact, however long it is.
+    let whole_numbers = rows(3).values(&[1.0, -2.0, 3.0, 0.0, -1.0]);
+    let huge = [
+        case(0, rows(3), indices(&[524_288.0, 262_144.0, 524_288.0, 524_286.0]), rows(4))
+            .tiled(&[DTABLE], PAST_2_POW_31),
+        case(2, rows(4), indices(&[3.0, 0.0, 1.0]), whole_numbers).tiled(&[DY, INDICES], PAST_2_POW_31),
+    ];
+    [cases(case), huge.map(|case| case.named("pitfall-32-bit-offset").tier(Huge)).into()].concat()
 }

@@ -4,8 +4,8 @@ use kernary_core::ops::{fp6_pack as pack, fp6_quantize as quantize, fp6_unpack a
 use kernary_core::{Fault, FaultKind};
 
 use super::OpSuite;
-use super::shapes::{for_floats, pick};
-use crate::Tier::{self, Full, Quick};
+use super::shapes::{PAST_2_POW_31, for_floats, pick};
+use crate::Tier::{self, Full, Huge, Quick};
 use crate::approx::{exact, round};
 use crate::array::Array;
 use crate::case::Case;
@@ -146,6 +146,15 @@ fn block_scales(matrix: &Spec) -> Spec {
 
 const ANY_SCALE: Fill = Fill::Uniform(0.0, 255.0);
 
+/// So many blocks of `[3, 4096]` codes take more than 2³² bytes once they are packed.
+pub(super) const PAST_2_POW_32_PACKED: usize = 3 * PAST_2_POW_31;
+
+/// `case`, whose tensors all have three rows, so many times as tall.
+fn huge(case: Case, repeats: usize) -> Case {
+    let slots = case.op.slots();
+    case.tiled(slots, repeats).named("pitfall-32-bit-offset").tier(Huge)
+}
+
 fn quantize_cases() -> Vec<Case> {
     use quantize::*;
     let case = |weight: Spec, format, given: Option<&[f64]>| {
@@ -178,6 +187,7 @@ fn quantize_cases() -> Vec<Case> {
         case(weight(F16).with([140, 279], f64::NEG_INFINITY), E2m3, Some(&[1.0])).named("non-finite"),
         case(weight(F32), E3m2, None).map(CODES, |codes| codes.placed(Ragged)).may_refuse(),
         case(tensor(F32, &[8, 4]).transposed(), E3m2, None).may_refuse(),
+        huge(case(tensor(Bf16, &[3, 4096]), E3m2, None), PAST_2_POW_31),
     ];
     let bad_scales = [0.0, -1.0, f64::INFINITY, f64::NAN]
         .map(|scale| case(weight(F32), E3m2, Some(&[1.0, 1.0, scale, 1.0])).named("bad-scale"));
@@ -231,6 +241,7 @@ fn block_quantize_cases() -> Vec<Case> {
         case(weight(F32).with([139], f64::NAN), E3m2, "even").named("non-finite"),
         case(weight(F16).with([140, 279], f64::NEG_INFINITY), E2m3, "floor").named("non-finite"),
         case(weight(F32), E3m2, "even").map(BLOCK_SCALES, |scales| scales.placed(Ragged)).may_refuse(),
+        huge(case(tensor(Bf16, &[3, 4096]), E2m3, "even"), PAST_2_POW_31),
     ];
     sized.chain(rounding).chain(special).collect()
 }
@@ -243,7 +254,10 @@ fn packing_cases(case: impl Fn(Spec) -> Case) -> Vec<Case> {
             .tier(tier)
             .when(matches!(place, Padded | Ragged), Case::may_refuse)
     });
-    sized.collect()
+    let block = |format, width| case(codes(format, [3, width]));
+    let tiled =
+        [huge(block(E3m2, 4096), PAST_2_POW_32_PACKED), huge(block(E2m3, 70), 13).named("tiled").tier(Full)];
+    sized.chain(tiled).collect()
 }
 
 fn packed(codes: &Spec) -> Spec {

@@ -3,9 +3,9 @@ use kernary_core::ops::fp6_gemm::*;
 use kernary_core::ops::fp6_pack::BLOCK;
 
 use super::OpSuite;
-use super::fp6::{code_values, codes, scale_value};
-use super::shapes::{for_floats, pick};
-use crate::Tier::{Full, Quick};
+use super::fp6::{PAST_2_POW_32_PACKED, code_values, codes, scale_value};
+use super::shapes::{PAST_2_POW_31, for_floats, pick};
+use crate::Tier::{Full, Huge, Quick};
 use crate::approx::{dot, exact};
 use crate::case::Case;
 use crate::oracle::{Args, Expected, by_row};
@@ -99,7 +99,16 @@ fn shapes(case: fn(DType, DType, [usize; 3]) -> Case) -> Vec<Case> {
         bias.into_iter().fold(case, |case, bias| case.tensor(BIAS, bias))
     });
     let small = || case(F16, E3m2, [3, 32, 128]);
+    // With one row of `x`, the channels are the first dimension of `y` too.
+    let many_channels = |k, repeats| {
+        let case = case(F16, E3m2, [1, 3, k]).tensor(X, tensor(F16, &[k])).tensor(Y, tensor(F16, &[3]));
+        case.tensor(BIAS, tensor(F16, &[3])).tiled(&[WEIGHT, SCALES, BIAS, Y], repeats)
+    };
+    let many_tokens = |n, k| case(Bf16, E2m3, [3, n, k]).tiled(&[X, Y], PAST_2_POW_31);
+    let huge = [many_channels(4096, PAST_2_POW_32_PACKED), many_tokens(16, 4096), many_tokens(4096, 64)]
+        .map(|case| case.named("pitfall-32-bit-offset").tier(Huge));
     let special = [
+        many_channels(136, 13).named("tiled").tier(Full),
         case(F16, E3m2, [2, 100, 3424]).named("pitfall-any-n-and-k"),
         case(F16, E3m2, [0, 8, 64]).named("pitfall-empty"),
         case(Bf16, E2m3, [2, 0, 64]).named("pitfall-empty"),
@@ -111,7 +120,7 @@ fn shapes(case: fn(DType, DType, [usize; 3]) -> Case) -> Vec<Case> {
         small().map(X, |x| x.strides(&[1, 3])).may_refuse(),
         small().map(WEIGHT, |weight| weight.offset(1)).may_refuse(),
     ];
-    sized.chain(special).collect()
+    sized.chain(special).chain(huge).collect()
 }
 
 fn per_channel_values() -> Vec<Case> {

@@ -2,8 +2,8 @@ use kernary_core::DType::{self, Bf16, F16, F32};
 use kernary_core::ops::gemm::*;
 
 use super::OpSuite;
-use super::shapes::{for_floats, pick, single};
-use crate::Tier::{Full, Quick};
+use super::shapes::{PAST_2_POW_31, for_floats, pick, single};
+use crate::Tier::{Full, Huge, Quick};
 use crate::approx::dot;
 use crate::case::Case;
 use crate::oracle::{Args, Expected, by_row, transposed};
@@ -98,5 +98,8 @@ fn cases() -> Vec<Case> {
         plain(F32, [4, 6, 8]).map(A, |a| a.strides(&[16, 2])).may_refuse(),
         plain(F32, [4, 6, 8]).map(B, |b| b.strides(&[0, 1])).named("pitfall-strided-gradient").may_refuse(),
     ];
-    sized.chain(transposed).chain(special).collect()
+    let huge = [[3, 16, 4096], [3, 4096, 16]].map(|size| {
+        plain(Bf16, size).tiled(&[A, C], PAST_2_POW_31).named("pitfall-32-bit-offset").tier(Huge)
+    });
+    sized.chain(transposed).chain(special).chain(huge).collect()
 }

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::OpSuite;
 use super::layer_norm::{normalize, row_gradients, with_backward_options, with_options};
-use super::shapes::{PAST_2_POW_31, Rows, pick, strided_gradients, sweep};
+use super::shapes::{PAST_2_POW_31, Rows, SHARED_WIDTH, pick, strided_gradients, sweep};
 use crate::Tier::{Full, Huge, Quick};
 use crate::approx::{Approx, repeated_sum};
 use crate::case::Case;
@@ -140,6 +140,7 @@ fn forward_cases() -> Vec<Case> {
     };
     let plain = case((Rows::new(0, tensor(F16, &[2, 6, 64])), 2));
     let special = [
+        case((Rows::named("shared-row", Quick, tensor(Bf16, &[1, 1, SHARED_WIDTH + 1])), 1)),
         plain.clone().map(Y, |y| y.offset(1)).tier(Full),
         plain.clone().map(X, |x| x.placed(Place::Padded)).may_refuse().tier(Full),
         plain.map(X, |x| x.strides(&[384, 1, 6])).named("channels-last").may_refuse(),
@@ -156,5 +157,6 @@ fn backward_cases() -> Vec<Case> {
     let plain = case((Rows::new(0, tensor(F16, &[2, 6, 64])), 2));
     let shifted = [DY, DX].map(|slot| plain.clone().map(slot, |spec| spec.offset(1)).tier(Full));
     let strided = strided_gradients(&case((Rows::new(0, tensor(F32, &[2, 4])), 1)).tier(Full), DY);
-    all_data().into_iter().map(case).chain(shifted).chain(strided).collect()
+    let shared = case((Rows::named("shared-row", Quick, tensor(F32, &[1, 2, 8192])), 1));
+    all_data().into_iter().map(case).chain(shifted).chain(strided).chain([shared]).collect()
 }

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::OpSuite;
 use super::optimizer::{self, Step, quotient, with_copies};
 use super::shapes::{for_floats, pick, single, tensor_lists};
-use crate::Tier::{Full, Quick};
+use crate::Tier::{Full, Huge, Quick};
 use crate::approx::{exact, repeated_sum};
 use crate::case::Case;
 use crate::oracle::{Args, Expected};
@@ -143,6 +143,20 @@ fn shard_cases() -> impl Iterator<Item = Case> {
     steps.into_iter().flat_map(on_shards).chain([zero_norms])
 }
 
+/// A tensor past 2³¹ elements, and more than that in tensors that a GPU can hold on chip. A kernel made for those
+/// must take the large one along.
+fn huge_among_many() -> Case {
+    const BLOCK: usize = 4608;
+    let mut case = case(&[BLOCK; 458], |_| Bf16, |_| 0);
+    for slot in [PARAMS, GRADS, M, V] {
+        let blocks = case.specs_in(slot).unwrap_or_default().to_vec();
+        let tiled =
+            blocks.into_iter().zip(0..).map(|(block, at)| block.tiled(if at == 1 { 466_100 } else { 1024 }));
+        case = case.list(slot, tiled);
+    }
+    case.named("pitfall-32-bit-offset").tier(Huge)
+}
+
 fn cases() -> Vec<Case> {
     let lists = tensor_lists();
     let sized = for_floats(&lists).map(|(turn, dtype, (tier, lens))| {
@@ -166,6 +180,7 @@ fn cases() -> Vec<Case> {
             .named("pitfall-zero-norm"),
         first_step(&[1.0, -2.0, 0.5], &[0.0], F16).scalar(EPS, 1e-8).named("pitfall-tiny-eps"),
         optimizer::case(&OP, F32, &lens, |_| F32, |_| 0),
+        huge_among_many(),
     ];
     sized.chain(options).chain(shared).chain(special).chain(shard_cases()).collect()
 }

@@ -6,8 +6,8 @@ use kernary_core::ops::linear_cross_entropy::*;
 use super::OpSuite;
 use super::cross_entropy::{Loss, loss, with_every_option};
 use super::kept_rows::{bad_label, fitting};
-use super::shapes::{pick, single, sweep, with_dloss};
-use crate::Tier::{Full, Quick};
+use super::shapes::{PAST_2_POW_31, pick, single, sweep, with_dloss};
+use crate::Tier::{Full, Huge, Quick};
 use crate::approx::{Approx, dot, repeated_sum, rounding_error};
 use crate::case::Case;
 use crate::oracle::{Args, Expected, by_row, transposed};
@@ -306,6 +306,10 @@ fn cases() -> Vec<Case> {
     let no_rows =
         |dtype, option| Head { dtype, tokens: &[0], ..SMALL }.with_option(option).named("pitfall-empty");
     let mut cases = vec![
+        (Head { dtype: Bf16, tokens: &[3], hidden: 4096, classes: 16 }.trained("mean"))
+            .tiled(&[X, LABELS, DX], PAST_2_POW_31)
+            .named("pitfall-32-bit-offset")
+            .tier(Huge),
         long(Bf16, 0),
         long(F16, 15).tier(Full),
         odd_vocabulary(Bf16, 0),

@@ -11,6 +11,9 @@ use crate::spec::{Spec, tensor};
 /// Three rows of 4096, so many times, are 524289 rows: the last starts at element 2³¹.
 pub(super) const PAST_2_POW_31: usize = 174_763;
 
+/// A row that the blocks of a GPU's cluster share, whether or not they hold it. A sanitizer must see that too.
+pub(super) const SHARED_WIDTH: usize = (1 << 18) + 8;
+
 /// One of `options`, by a count that goes round.
 pub(super) fn pick<T: Copy>(turn: usize, options: &[T]) -> T {
     options[turn % options.len()]

@@ -2,7 +2,7 @@ use kernary_core::DType::{Bf16, F16, F32};
 use kernary_core::ops::{softmax as forward, softmax_backward as backward};
 
 use super::OpSuite;
-use super::shapes::{Rows, distribution_rows, pick, strided_gradients};
+use super::shapes::{Rows, SHARED_WIDTH, distribution_rows, pick, strided_gradients};
 use crate::Tier::{Full, Quick};
 use crate::approx::{Approx, exact, sum};
 use crate::case::Case;
@@ -72,6 +72,7 @@ fn forward_cases() -> Vec<Case> {
         case("masked", dtype, n).map(X, |x| x.with(positions(), f64::NEG_INFINITY))
     };
     let special = [
+        Rows::named("shared-row", Quick, tensor(Bf16, &[1, SHARED_WIDTH])).case(&OP, X, &[Y]).flag(LOG),
         masked(F32, 280),
         masked(Bf16, 4099).flag(LOG),
         masked(F16, 128_256).tier(Full),

@@ -28,7 +28,7 @@ enum Bug {
 }
 
 /// The same call for the CPU's own kernels.
-fn forward<'a>(cpu: &'a Device, problem: &Problem, frame: &Frame<'_>) -> Call<'a> {
+pub(super) fn forward<'a>(cpu: &'a Device, problem: &Problem, frame: &Frame<'_>) -> Call<'a> {
     forward_without(&[], cpu, problem, frame)
 }
 
@@ -89,7 +89,7 @@ fn run_rows(device: &Device, dtype: &str) -> Report {
     run(device, Tier::Quick, &format!("rms_norm y={dtype}[4,275]"), |_| {}).unwrap()
 }
 
-fn failure(report: &Report) -> String {
+pub(super) fn failure(report: &Report) -> String {
     report.failures().next().expect("the suite fails").to_string()
 }
 
@@ -201,7 +201,7 @@ fn a_fault_that_goes_unreported_fails() {
 }
 
 /// A backend whose `op` runs as if `slot` were unset.
-fn ignoring(op: &'static OpDef, slot: Slot) -> Device {
+pub(super) fn ignoring(op: &'static OpDef, slot: Slot) -> Device {
     let cpu = kernary_cpu::open().unwrap();
     let host = cpu.clone();
     let launch = move |problem: &Problem, frame: &Frame<'_>| {

@@ -2,6 +2,7 @@
 #![allow(unsafe_code, reason = "the tests implement a backend")]
 
 mod broken_kernels;
+mod draws;
 mod halves;
 mod oracles;
 mod stand_in;
