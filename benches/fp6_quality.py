@@ -31,9 +31,9 @@ WINDOW = 512
 MAX_RATIO = 1.02
 PROMPT = "The capital of France is"
 VARIANTS = [
-    ["--format", format, *scales]
+    ["--format", format, "--scales", *scales]
     for format in ("e3m2", "e2m3")
-    for scales in ([], ["--scales", "block"], ["--scales", "block", "--scale-rule", "floor"])
+    for scales in (["channel"], ["block"], ["block", "--scale-rule", "floor"])
 ]
 
 

@@ -43,6 +43,9 @@ pub fn check(list: &mut Checklist, training: &mut Training) {
         cargo(&format!("clippy {SELECTION} --lib --examples --test collective -- -D warnings")).run()
     });
     list.optional("the communicator under mpirun", present, communicator);
+    list.optional("the examples that need the feature mpi", present, || {
+        cargo(&format!("test {SELECTION} --doc -- Communicator Sharded")).envs(SETTINGS).run()
+    });
     list.optional("sharded optimizers under mpirun", present, || {
         let (sharded, states) = (program("sharded")?, tempfile::tempdir()?);
         RANKS.into_iter().try_for_each(|ranks| mpirun(ranks, &sharded).arg(states.path()).run())

@@ -8,6 +8,18 @@ use kernary::checkpoint::{Checkpoint, Entry};
 use crate::bridge::invalid;
 
 /// Every tensor of `checkpoint` but its FP6 weights, as `candle_nn::VarBuilder::from_tensors` takes them.
+///
+/// ```
+/// use candle_core::{Device::Cpu, Tensor};
+/// use kernary_candle::kernary::checkpoint::Checkpoint;
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("model.safetensors");
+///
+/// Tensor::new(&[1f32, 2.], &Cpu)?.save_safetensors("norm.weight", &path)?;
+/// let tensors = kernary_candle::load_tensors(&Checkpoint::open(&path)?, &Cpu)?;
+/// assert_eq!(tensors["norm.weight"].to_vec1::<f32>()?, [1., 2.]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub fn load_tensors(checkpoint: &Checkpoint, device: &Device) -> Result<HashMap<String, Tensor>> {
     let plain = checkpoint.entries().filter(|entry| entry.fp6_format().is_none());
     plain.map(|entry| Ok((entry.name().into(), load_tensor(checkpoint, entry, device)?))).collect()

@@ -12,7 +12,8 @@ use crate::checkpoint::load_tensor;
 
 /// A linear layer for inference, whose weight takes six bits a value. See [`kernary::Fp6Weight`].
 ///
-/// Clones share the weight. Making one, and dropping the last clone, waits for the device.
+/// Clones share the weight. Making one, and dropping the last clone, waits for the device. The
+/// [crate](crate#fp6) has an example.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Fp6Linear {

@@ -60,6 +60,19 @@ impl Formula for LambConfig {
 ///
 /// The variables are on one device. Integer variables are left out.
 /// A step never waits for the device, but making the optimizer and dropping it do.
+///
+/// ```
+/// use candle_core::{DType, Device::Cpu};
+/// use candle_nn::{Init, Optimizer, VarMap};
+/// use kernary_candle::optim::{Lamb, LambConfig, sorted_vars};
+///
+/// let vars = VarMap::new();
+/// let weight = vars.get(2, "weight", Init::Const(1.0), DType::F32, &Cpu)?;
+/// let mut lamb = Lamb::new(sorted_vars(&vars), LambConfig::optax().lr(0.1))?;
+/// lamb.backward_step(&weight.sqr()?.sum_all()?)?;
+/// assert!((weight.to_vec1::<f32>()?[0] - 0.9).abs() < 1e-5);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Optimizer<C> {
     state: Resident<kernary::optim::Optimizer<C>>,
@@ -114,7 +127,12 @@ impl<C: Config> Optimizer<C> {
         self.state.host_mut().set_loss_scale(loss_scale);
     }
 
-    /// Sets whether a step is skipped when any gradient is infinite or NaN; off at first.
+    /// Whether a step is skipped when any gradient is infinite or NaN; off at first.
+    pub fn skip_non_finite(&self) -> bool {
+        self.state.host().skip_non_finite()
+    }
+
+    /// See [`skip_non_finite`](Self::skip_non_finite).
     pub fn set_skip_non_finite(&mut self, skip: bool) {
         self.state.host_mut().set_skip_non_finite(skip);
     }

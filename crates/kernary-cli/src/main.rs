@@ -2,6 +2,7 @@
 
 mod bench;
 mod devices;
+mod interruption;
 mod kind;
 mod ops;
 mod output;
@@ -37,7 +38,7 @@ Examples:
   kernary policy --target gaudi2
   kernary bench --device cuda --against flags.toml
   kernary replay failures.safetensors --device cpu
-  kernary quantize model model-fp6 --format e2m3 --scales block
+  kernary quantize model model-fp6
 
 Environment:
   KERNARY_LIBRARY_PATH  Folders searched first for vendor libraries

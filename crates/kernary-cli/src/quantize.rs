@@ -1,10 +1,7 @@
 //! `kernary quantize`.
 
-use std::ffi::c_int;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Result, bail};
 use clap::ValueEnum;
@@ -14,8 +11,8 @@ use kernary::ops::ScaleRule;
 use kernary::{DType, Fp6Scheme};
 use serde::Serialize;
 use serde_json::{Value, json};
-use signal_hook::consts::{SIGINT, SIGTERM};
 
+use crate::interruption::Interruption;
 use crate::output::{self, JSON_VERSION, Progress};
 
 const AFTER_HELP: &str = "\
@@ -23,8 +20,8 @@ By default every matrix named *.weight is quantized, but for embeddings, output 
 A PATTERN has the wildcards *, ? and [...], and matches the whole name of a tensor, a layer or a module.
 
 Examples:
-  kernary quantize model model-fp6 --format e2m3
-  kernary quantize model model-mxfp6 --scales block --exclude '*.down_proj' --exclude model.layers.0
+  kernary quantize model model-fp6 --format e3m2 --scales channel
+  kernary quantize model model-mxfp6 --exclude '*.down_proj' --exclude model.layers.0
   kernary quantize model.safetensors fp6.safetensors --include '*' --include lm_head";
 
 #[derive(clap::Args)]
@@ -37,10 +34,10 @@ pub struct Args {
     #[arg(value_name = "OUT")]
     output: PathBuf,
     /// The bits of exponent and of mantissa
-    #[arg(long, value_enum, default_value = "e3m2")]
+    #[arg(long, value_enum, default_value = "e2m3")]
     format: Format,
     /// Which weights share a scale
-    #[arg(long, value_enum, default_value = "channel")]
+    #[arg(long, value_enum, default_value = "block")]
     scales: Scales,
     /// How a block's scale is chosen [default: even]
     #[arg(long, value_enum)]
@@ -88,7 +85,9 @@ enum Rule {
 impl Args {
     fn rule(&self) -> Result<Option<Rule>> {
         match (self.scales, self.scale_rule) {
-            (Scales::Channel, Some(_)) => bail!("--scale-rule is for block scales; add --scales block"),
+            (Scales::Channel, Some(_)) => {
+                bail!("--scale-rule is for block scales; leave out --scales channel")
+            }
             (Scales::Channel, None) => Ok(None),
             (Scales::Block, rule) => Ok(rule.or(Some(Rule::Even))),
         }
@@ -103,8 +102,8 @@ pub fn run(args: &Args) -> Result<()> {
     };
     let quantizer = Quantizer::new(match rule {
         None => Fp6Scheme::per_channel(format),
-        Some(Rule::Even) => Fp6Scheme::mx(format, ScaleRule::Even),
-        Some(Rule::Floor) => Fp6Scheme::mx(format, ScaleRule::Floor),
+        Some(Rule::Even) => Fp6Scheme::per_block(format, ScaleRule::Even),
+        Some(Rule::Floor) => Fp6Scheme::per_block(format, ScaleRule::Floor),
     });
     let quantizer = args.include.iter().fold(quantizer, Quantizer::include);
     let report = quantize(&args.exclude.iter().fold(quantizer, Quantizer::exclude), args)?;
@@ -125,22 +124,17 @@ pub fn run(args: &Args) -> Result<()> {
 /// A signal stops the run at the next tensor, so that it can remove what it has written.
 fn quantize(quantizer: &Quantizer, args: &Args) -> Result<Report> {
     let device = kernary::open(&args.device)?;
-    let caught = Arc::new(AtomicUsize::new(0));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_usize(signal, Arc::clone(&caught), signal as usize)?;
-    }
-    let signal = || Some(caught.load(Ordering::Relaxed) as c_int).filter(|&signal| signal != 0);
-    let mut progress = Progress::new();
-    let report = quantizer.run_with_progress(&device, &args.input, &args.output, move |done, total, name| {
-        progress.show(done, total, name);
-        if signal().is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    let (interruption, mut progress) = (Interruption::watch()?, Progress::new());
+    let report = quantizer.run_with_progress(&device, &args.input, &args.output, |step| {
+        progress.show(step.done, step.total, step.next.unwrap_or_default());
+        if interruption.has_come() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
-    if let Some(signal) = signal() {
+    drop(progress);
+    if interruption.has_come() {
         if let Err(error) = &report {
             output::note(format_args!("error: {error}"));
         }
-        // A shell's loop ends only if its command dies of the signal.
-        signal_hook::low_level::emulate_default_handler(signal)?;
+        interruption.die()?;
     }
     Ok(report?)
 }

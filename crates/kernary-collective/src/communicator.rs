@@ -20,6 +20,19 @@ const REDUCIBLE: [DType; 4] = [DType::F32, DType::F16, DType::Bf16, DType::I32];
 /// A collective takes its place on the device's own queue, like [`Device::run`], and the host does not wait for it
 /// unless the device is the CPU. Tensors must be contiguous, and their shapes matter only for the number of elements.
 /// Reductions take `f32`, `f16`, `bf16` and `i32`.
+///
+/// With the feature `mpi`, under `mpirun` or alone:
+///
+#[cfg_attr(feature = "mpi", doc = "```")]
+#[cfg_attr(not(feature = "mpi"), doc = "```ignore")]
+/// use kernary::collective::{Communicator, Reduction};
+///
+/// let ranks = Communicator::mpi(&kernary::open("cpu")?)?;
+/// let mut count = ranks.device().upload(&[1i32], &[1])?;
+/// ranks.all_reduce(&mut count, Reduction::Sum)?;
+/// assert_eq!(ranks.device().download::<i32>(&count)?, [ranks.ranks() as i32]);
+/// # Ok::<(), kernary::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Communicator {
     engine: Arc<dyn Engine>,

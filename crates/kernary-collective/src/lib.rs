@@ -9,6 +9,9 @@
 //! | `rocm` | RCCL | the same |
 //! | `hpu` | HCCL | the same |
 //! | `cpu` | MPI | `Communicator::mpi`, with the feature `mpi` |
+//!
+//! [`Communicator`] has an example.
+#![warn(missing_debug_implementations)]
 
 mod agreement;
 mod communicator;

@@ -14,6 +14,16 @@ const FORMAT: &str = "v1";
 ///
 /// One rank makes it, and its process must live until all have joined. The others get it by any means: `to_string`
 /// gives a line of ASCII, and `parse` reads that back.
+///
+/// ```no_run
+/// use kernary::collective::{Communicator, UniqueId};
+///
+/// let text = UniqueId::new(&kernary::open("cuda:0")?)?.to_string();
+/// // On each rank, once it has the text:
+/// let (rank, ranks) = (0, 1);
+/// let group = Communicator::new(&kernary::open(&format!("cuda:{rank}"))?, &text.parse()?, rank, ranks)?;
+/// # Ok::<(), kernary::Error>(())
+/// ```
 #[derive(Clone, PartialEq, Eq)]
 pub struct UniqueId {
     pub(crate) vendor: Vendor,

@@ -5,10 +5,14 @@ use crate::problem::Spec;
 use crate::{Device, Error, Layout, Result, Tensor, View, ViewMut, aliasing};
 
 /// A tensor that an op reads: a `&Tensor`, a [`View`], or a bare [`Layout`] in a query.
+///
+/// The example of [`Call`] passes tensors, and that of [`Target`](crate::Target) layouts.
 #[derive(Clone, Copy, Debug)]
 pub struct Input<'a>(Argument<'a>);
 
 /// A tensor that an op writes: a `&mut Tensor`, a [`ViewMut`], or a bare [`Layout`] in a query.
+///
+/// The example of [`Call`] passes tensors, and that of [`Target`](crate::Target) layouts.
 #[derive(Debug)]
 pub struct Output<'a>(Argument<'a>);
 
@@ -80,6 +84,20 @@ impl Argument<'_> {
 ///
 /// The builders in [`ops`](crate::ops) make one. Code that handles every op alike can fill the slots
 /// itself; a mistake is kept and returned when the call is used.
+///
+/// ```
+/// use kernary::Call;
+/// use kernary::ops::rms_norm::{EPS, OP, X, Y};
+///
+/// let dev = kernary::best()?;
+/// let x = dev.upload(&[2.0f32, -2.0], &[1, 2])?;
+/// let mut y = dev.zeros(x.layout())?;
+/// dev.run(Call::new(&OP).input(X, &x).output(Y, &mut y).scalar(EPS, 1e-5))?;
+///
+/// let mistaken = Call::new(&OP).input(X, &x).output(Y, &mut y).scalar(EPS, -1.0);
+/// assert!(dev.run(mistaken).unwrap_err().to_string().starts_with("rms_norm: `eps` is -1.0"));
+/// # Ok::<(), kernary::Error>(())
+/// ```
 #[must_use = "a call does nothing until a device runs it"]
 pub struct Call<'a> {
     problem: Problem,
@@ -127,14 +145,10 @@ impl<'a> Call<'a> {
 
     /// Sets a scalar.
     pub fn scalar(self, slot: Slot, value: f64) -> Self {
-        let SlotKind::Scalar(default, domain) = slot.kind() else {
-            return self.fail(format!("{slot} does not take a scalar"));
-        };
-        let value = domain.settle(value);
-        match domain.violated_by(value) {
-            Some(needed) => self.fail(format!("{slot} is {value:?}, but must be {needed}")),
-            None if value == default => self.set(slot, Spec::Unset, Value::Unset),
-            None => self.set(slot, Spec::Scalar, Value::Scalar(value)),
+        match slot.scalar_value(value) {
+            Ok(Value::Unset) => self.set(slot, Spec::Unset, Value::Unset),
+            Ok(value) => self.set(slot, Spec::Scalar, value),
+            Err(message) => self.fail(message),
         }
     }
 
@@ -150,6 +164,11 @@ impl<'a> Call<'a> {
             }
             _ => self.fail(format!("{slot} does not take an integer")),
         }
+    }
+
+    /// Sets an integer that counts something. No count beyond an `i64` differs from the largest.
+    pub(crate) fn count(self, slot: Slot, value: usize) -> Self {
+        self.integer(slot, value.try_into().unwrap_or(i64::MAX))
     }
 
     /// Sets a choice by its name. Those of a flag are `false` and `true`.

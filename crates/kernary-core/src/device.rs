@@ -10,6 +10,15 @@ use crate::ops::CopyInto;
 use crate::{Call, DType, Element, Error, Layout, Result, Support, Target, Tensor, View, ViewMut};
 
 /// A handle to a device and its one in-order queue. Clones share both, and any thread may use them.
+///
+/// ```
+/// let dev = kernary::best()?;
+/// let src = dev.upload(&[1.0f32, 2.0], &[2])?;
+/// let mut dst = dev.zeros(kernary::Layout::new(kernary::DType::F16, &[2])?)?;
+/// dev.run(kernary::ops::CopyInto::new(&src, &mut dst))?;
+/// assert_eq!(dev.download::<kernary::f16>(&dst)?[1].to_f32(), 2.0);
+/// # Ok::<(), kernary::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Device(Arc<Shared>);
 

@@ -5,6 +5,13 @@ use std::fmt;
 use half::{bf16, f16};
 
 /// The type of a tensor's elements.
+///
+/// ```
+/// use kernary::DType;
+///
+/// assert!(DType::FLOATS.contains(&DType::Bf16));
+/// assert_eq!((DType::Bf16.name(), DType::Bf16.size()), ("bf16", 2));
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum DType {
@@ -66,11 +73,11 @@ impl fmt::Display for DType {
 }
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed: bytemuck::Pod {}
 }
 
-/// A host type that stands for a [`DType`] in uploads and downloads.
-pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
+/// A host type that stands for a [`DType`] in uploads and downloads, as in the example of [`Device`](crate::Device).
+pub trait Element: Copy + Send + Sync + sealed::Sealed {
     /// The matching tensor type.
     const DTYPE: DType;
 }

@@ -10,41 +10,87 @@ use crate::Fault;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why something failed. Every error but [`Error::Driver`] leaves the device usable.
+///
+/// ```
+/// use kernary::{Error, ops::RmsNorm};
+///
+/// let dev = kernary::best()?;
+/// let (x, mut y) = (dev.upload(&[1.0f32; 4], &[1, 4])?, dev.upload(&[0.0f32; 3], &[1, 3])?);
+/// let error = dev.run(RmsNorm::new(&x, &mut y)).unwrap_err();
+/// assert!(matches!(error, Error::Invalid { op: "rms_norm", .. }));
+/// # Ok::<(), kernary::Error>(())
+/// ```
 #[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each variant's message shows what its fields hold")]
 pub enum Error {
     /// The arguments are wrong on every backend.
     #[error("{op}: {message}")]
     #[non_exhaustive]
-    Invalid { op: &'static str, message: String },
+    Invalid {
+        /// The op or function that was called.
+        op: &'static str,
+        /// The argument, what was found and what is needed.
+        message: String,
+    },
     /// The arguments are valid, but no kernel of this device takes them.
     #[error("{op} is unsupported on {device}: {}", explain(refusals))]
     #[non_exhaustive]
-    Unsupported { op: &'static str, device: String, refusals: Vec<Refusal> },
+    Unsupported {
+        /// The op that was called.
+        op: &'static str,
+        /// The name of the device or target.
+        device: String,
+        /// Each kernel's reason. Empty if there is no kernel for the op.
+        refusals: Vec<Refusal>,
+    },
     /// A device or a vendor library is missing or too old.
     #[error("{what} is unavailable: {reason}")]
     #[non_exhaustive]
-    Unavailable { what: String, reason: String },
+    Unavailable {
+        /// The device or library.
+        what: String,
+        /// Why, and what to install.
+        reason: String,
+    },
     /// An allocation failed.
     #[error("{device} is out of memory: cannot allocate {bytes} bytes")]
     #[non_exhaustive]
-    OutOfMemory { device: String, bytes: usize },
+    OutOfMemory {
+        /// The name of the device, or `the host`.
+        device: String,
+        /// The size that was asked for.
+        bytes: usize,
+    },
     /// The device's compiler rejected a kernel.
     #[error("{source_name} failed to compile:\n{log}")]
     #[non_exhaustive]
-    Compile { source_name: String, log: String },
+    Compile {
+        /// The kernel's source file.
+        source_name: String,
+        /// What the compiler said.
+        log: String,
+    },
     /// A vendor library reported a failure.
     #[error("{call} failed: {message}")]
     #[non_exhaustive]
-    Driver { call: &'static str, message: String },
+    Driver {
+        /// The library's function.
+        call: &'static str,
+        /// Its description of the failure.
+        message: String,
+    },
     /// A kernel met bad data, such as a label out of range.
     #[error(transparent)]
     Fault(#[from] Fault),
     /// A file could not be read or written, or does not hold what it should.
     #[error("{}: {message}", path.display())]
     #[non_exhaustive]
-    File { path: PathBuf, message: String },
+    File {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong with it.
+        message: String,
+    },
 }
 
 impl Error {
@@ -93,7 +139,7 @@ pub(crate) fn explain(refusals: &[Refusal]) -> String {
     refusals.iter().map(Refusal::to_string).collect::<Vec<_>>().join("; ")
 }
 
-/// One kernel's reason for not taking a problem.
+/// One kernel's reason for not taking a problem. See the example of [`Target`](crate::Target).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal {
     kernel: &'static str,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// What a kernel found wrong. The number is how device code reports it.
+/// What a kernel found wrong, in a [`Fault`]. The number is how device code reports it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FaultKind {
@@ -44,6 +44,19 @@ impl FaultKind {
 ///
 /// A kernel never traps or indexes with such a value. It records the fault and carries on, and the next
 /// [`download`](crate::Device::download) or [`synchronize`](crate::Device::synchronize) returns it once.
+///
+/// ```
+/// use kernary::{Error, FaultKind, ops::Embedding};
+///
+/// let dev = kernary::best()?;
+/// let (table, indices) = (dev.upload(&[5.0f32, 7.0], &[2, 1])?, dev.upload(&[1, 9], &[2])?);
+/// let mut y = dev.zeros(table.layout())?;
+/// dev.run(Embedding::new(&table, &indices, &mut y))?;
+/// let Err(Error::Fault(fault)) = dev.synchronize() else { panic!("9 is no index") };
+/// assert_eq!((fault.kind(), fault.row()), (FaultKind::Index, 1));
+/// assert_eq!(dev.download::<f32>(&y)?, [7.0, 0.0]);
+/// # Ok::<(), kernary::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fault {
     kind: FaultKind,

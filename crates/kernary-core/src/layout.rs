@@ -10,6 +10,18 @@ const MAX_RANK: usize = 6;
 /// A dtype, a shape of rank up to 6, and non-negative strides counted in elements.
 ///
 /// Every layout's size in bytes fits an `isize`, so arithmetic on its dimensions cannot overflow.
+///
+/// ```
+/// use kernary::{DType, Layout};
+///
+/// let dense = Layout::new(DType::Bf16, &[2, 3])?;
+/// assert_eq!((dense.strides(), dense.span_bytes()), (&[3, 1][..], 12));
+///
+/// let padded = Layout::strided(DType::Bf16, &[2, 3], &[8, 1])?;
+/// assert!(!padded.is_contiguous());
+/// assert_eq!(padded.rows().map(|rows| (rows.count, rows.width, rows.stride)), Some((2, 3, 8)));
+/// # Ok::<(), kernary::Error>(())
+/// ```
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Layout {
     dtype: DType,
@@ -20,7 +32,7 @@ pub struct Layout {
     packing: Option<&'static str>,
 }
 
-/// A tensor seen as rows along its last dimension, each dense, one stride apart.
+/// A tensor seen as rows along its last dimension, each dense, one stride apart. See the example of [`Layout`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Rows {

@@ -5,6 +5,8 @@
 //! An op is a table of named arguments ([`ops`]). A backend is memory, one in-order queue and a list of
 //! kernels ([`backend`]). Every call takes three steps: **choose** (pure, may refuse), **build** (cached)
 //! and **launch** (only enqueues). A capability query is the first step alone, so it agrees with a run.
+//! The [`backend`] module has an example of the first two.
+#![warn(missing_debug_implementations)]
 
 mod aliasing;
 pub mod backend;
@@ -12,6 +14,7 @@ mod call;
 mod compose;
 mod device;
 mod dtype;
+#[doc(hidden)]
 pub mod env;
 mod error;
 mod fault;

@@ -1,13 +1,30 @@
 //! Calls prepared ahead of their launch, for frameworks with their own streams and for graphs.
 #![allow(unsafe_code, reason = "a plan outlives the borrows that made it")]
 
+use std::fmt;
 use std::sync::Arc;
 
-use crate::backend::{Frame, MAX_ALIGNMENT, Mem, OpDef, Recording, Slot, SlotKind, Stream, Value};
+use crate::backend::{Frame, MAX_ALIGNMENT, Mem, OpDef, Recording, Slot, Stream, Value};
 use crate::target::Built;
 use crate::{Call, DType, Device, Error, Layout, Result, Tensor, ViewMut};
 
 /// A call that is checked and built. It keeps its tensors' addresses but does not borrow them.
+///
+/// ```
+/// use kernary::backend::Stream;
+/// use kernary::ops::{Fill, fill};
+/// use kernary::{DType, Layout};
+///
+/// let dev = kernary::best()?;
+/// let mut y = dev.upload(&[0.0f32; 2], &[2])?;
+/// let mut plan = dev.plan(Fill::new(&mut y, 1.0))?;
+/// let mut scratch = dev.zeros(Layout::new(DType::U8, &[plan.scratch_bytes()])?)?;
+/// plan.set_scalar(fill::VALUE, 2.0)?;
+/// // SAFETY: `y` and the scratch are alive, and are next used on the same queue.
+/// unsafe { plan.launch(Stream::Own, Some(scratch.view_mut()))? };
+/// assert_eq!(dev.download::<f32>(&y)?, [2.0, 2.0]);
+/// # Ok::<(), kernary::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Plan {
     op: &'static OpDef,
@@ -17,6 +34,18 @@ pub struct Plan {
 }
 
 /// A sequence of plans that is queued as one: a device graph where the backend has them.
+///
+/// ```
+/// let dev = kernary::best()?;
+/// let (one, mut sum) = (dev.upload(&[1.0f32], &[1, 1])?, dev.upload(&[0.0f32], &[1, 1])?);
+/// let mut graph = dev.capture(vec![dev.plan(kernary::ops::Gemm::new(&one, &one, &mut sum).beta(1.0))?])?;
+/// for _ in 0..3 {
+///     // SAFETY: both tensors are alive, and no other thread has them.
+///     unsafe { graph.replay()? };
+/// }
+/// assert_eq!(dev.download::<f32>(&sum)?, [3.0]);
+/// # Ok::<(), kernary::Error>(())
+/// ```
 pub struct Graph {
     recording: Option<Box<dyn Recording>>,
     plans: Vec<Plan>,
@@ -61,22 +90,18 @@ impl Plan {
     ///
     /// A kernel may be specialized to a scalar's default, so a move to or from that needs a new plan.
     pub fn set_scalar(&mut self, slot: Slot, value: f64) -> Result<()> {
-        let invalid = |message| Err(Error::invalid(self.op.name(), message));
-        let (SlotKind::Scalar(default, domain), true) = (slot.kind(), self.op.slots().contains(&slot)) else {
-            return invalid(format!("{slot} is not a scalar of this op"));
-        };
-        let value = domain.settle(value);
-        if let Some(needed) = domain.violated_by(value) {
-            return invalid(format!("{slot} is {value:?}, but must be {needed}"));
+        let invalid = |message| Error::invalid(self.op.name(), message);
+        if !self.op.slots().contains(&slot) {
+            return Err(invalid(format!("{slot} is a slot of another op")));
         }
-        match self.values[slot.index] {
-            Value::Unset if value == default => Ok(()),
-            Value::Scalar(old) if value != default => {
-                self.values[slot.index] = Value::Scalar(value);
+        match (&self.values[slot.index], slot.scalar_value(value).map_err(invalid)?) {
+            (Value::Unset, Value::Unset) => Ok(()),
+            (&Value::Scalar(old), new @ Value::Scalar(_)) => {
+                self.values[slot.index] = new;
                 (self.op.check_scalars)(&Frame::of_scalars(&self.values))
                     .inspect_err(|_| self.values[slot.index] = Value::Scalar(old))
             }
-            _ => invalid(format!("{slot} moves to or from its default, {default}, which needs a new plan")),
+            _ => Err(invalid(format!("{slot} moves to or from its default, which needs a new plan"))),
         }
     }
 
@@ -138,5 +163,17 @@ impl Graph {
         let launch =
             |plan: &Plan| unsafe { plan.built.kernel.launch(&Frame::new(&plan.values, scratch, stream)) };
         self.plans.iter().try_for_each(launch)
+    }
+}
+
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {}", self.kernel(), self.device.name())
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph").field("is_recorded", &self.is_recorded()).field("plans", &self.plans).finish()
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::Result;
-use crate::backend::{Frame, Problem};
+use crate::backend::{Frame, Problem, Value};
 
 /// How an op uses a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,12 +37,12 @@ pub enum Domain {
 
 impl Domain {
     /// `value` as kernels see it: a limit beyond the range of f32 is no limit.
-    pub(crate) fn settle(self, value: f64) -> f64 {
+    fn settle(self, value: f64) -> f64 {
         if self == Self::Limit && value as f32 == f32::INFINITY { f64::INFINITY } else { value }
     }
 
     /// What `value` should have been, if it is outside the domain.
-    pub(crate) fn violated_by(self, value: f64) -> Option<&'static str> {
+    fn violated_by(self, value: f64) -> Option<&'static str> {
         let holds = |value: f64| match self {
             Self::Finite => value.is_finite(),
             Self::NonNegative => value.is_finite() && value >= 0.0,
@@ -78,7 +78,7 @@ pub enum SlotKind {
     Choice(&'static [&'static str]),
 }
 
-/// One named argument of an op. A slot's index and default never change between releases.
+/// One named argument of an [`OpDef`]. A slot's index and default never change between releases.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Slot {
     pub(crate) index: usize,
@@ -155,6 +155,19 @@ impl Slot {
         matches!(self.access(), Some(Access::Write | Access::Update))
     }
 
+    /// `value` as a launch holds it, which is unset at the default, or what is wrong with it.
+    pub(crate) fn scalar_value(&self, value: f64) -> Result<Value, String> {
+        let SlotKind::Scalar(default, domain) = self.kind else {
+            return Err(format!("{self} does not take a scalar"));
+        };
+        let value = domain.settle(value);
+        match domain.violated_by(value) {
+            Some(needed) => Err(format!("{self} is {value:?}, but must be {needed}")),
+            None if value == default => Ok(Value::Unset),
+            None => Ok(Value::Scalar(value)),
+        }
+    }
+
     pub(crate) fn default_integer(&self) -> i64 {
         if let SlotKind::Integer(default) = self.kind { default } else { 0 }
     }
@@ -167,6 +180,15 @@ impl fmt::Display for Slot {
 }
 
 /// An op: its name, its slots and the rules that hold on every backend.
+///
+/// ```
+/// use kernary_core::backend::{Access, Domain, SlotKind};
+/// use kernary_core::ops::rms_norm::{EPS, OP, Y};
+///
+/// assert_eq!(OP.slot("eps"), Some(EPS));
+/// assert_eq!(EPS.kind(), SlotKind::Scalar(1e-6, Domain::NonNegative));
+/// assert_eq!((Y.access(), Y.is_required()), (Some(Access::Write), true));
+/// ```
 pub struct OpDef {
     name: &'static str,
     slots: &'static [Slot],

@@ -9,6 +9,19 @@ use crate::policy::{self, Policy};
 use crate::{Call, Error, Layout, Refusal, Result};
 
 /// The kernels of a device, or of an architecture that need not be present.
+///
+/// ```
+/// use kernary::{DType, Layout, ops::RmsNorm};
+///
+/// let target = kernary::target("cpu")?;
+/// let rows = Layout::new(DType::Bf16, &[8192, 4096])?;
+/// assert!(target.query(RmsNorm::new(rows, rows))?.kernel().is_some());
+///
+/// let columns = rows.transpose(0, 1)?;
+/// let support = target.query(RmsNorm::new(columns, columns))?;
+/// assert!(support.kernel().is_none() && support.refusals()[0].reason().contains("dense rows"));
+/// # Ok::<(), kernary::Error>(())
+/// ```
 pub struct Target {
     name: String,
     kernels: Vec<KernelDef>,
@@ -23,7 +36,7 @@ pub(crate) struct Built {
     pub(crate) kernel: Box<dyn Kernel>,
 }
 
-/// The answer to a capability query.
+/// The answer to a capability query. See the example of [`Target`].
 #[derive(Clone, Debug)]
 pub struct Support {
     accepted: Vec<&'static str>,

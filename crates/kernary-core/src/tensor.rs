@@ -6,6 +6,15 @@ use crate::backend::{Allocation, Mem};
 use crate::{DType, Device, Layout, View, ViewMut};
 
 /// Memory on one [`Device`], with a [`Layout`]. Dropping it frees the memory after the queued work.
+///
+/// ```
+/// let dev = kernary::best()?;
+/// let mut tensor = dev.upload(&[0i32; 6], &[2, 3])?;
+/// assert_eq!((tensor.dtype(), tensor.shape()), (kernary::DType::I32, &[2, 3][..]));
+/// dev.write(&mut tensor, &[1, 2, 3, 4, 5, 6])?;
+/// assert_eq!(dev.download::<i32>(&tensor)?[5], 6);
+/// # Ok::<(), kernary::Error>(())
+/// ```
 pub struct Tensor {
     // Declared before `device`, so that it is freed while its backend is still alive.
     allocation: Box<dyn Allocation>,

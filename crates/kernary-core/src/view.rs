@@ -6,6 +6,14 @@ use crate::backend::Mem;
 use crate::{Device, Error, Layout, Result, Tensor};
 
 /// A shared borrow of a tensor, or of part of one.
+///
+/// ```
+/// let dev = kernary::best()?;
+/// let matrix = dev.upload(&[1, 2, 3, 4, 5, 6], &[2, 3])?;
+/// let last_two_columns = matrix.view().narrow(1, 1, 2)?;
+/// assert_eq!(dev.download::<i32>(last_two_columns.transpose(0, 1)?)?, [2, 5, 3, 6]);
+/// # Ok::<(), kernary::Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     pub(crate) device: &'a Device,
@@ -16,6 +24,15 @@ pub struct View<'a> {
 }
 
 /// An exclusive borrow of a tensor, or of part of one.
+///
+/// ```
+/// let dev = kernary::best()?;
+/// let mut rows = dev.upload(&[1.0f32, 2.0, 0.0, 0.0], &[2, 2])?;
+/// let (first, second) = rows.view_mut().split_at(0, 1)?;
+/// dev.run(kernary::ops::CopyInto::new(first.view(), second))?;
+/// assert_eq!(dev.download::<f32>(&rows)?, [1.0, 2.0, 1.0, 2.0]);
+/// # Ok::<(), kernary::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct ViewMut<'a>(pub(crate) View<'a>);
 
@@ -52,6 +69,7 @@ impl<'a> View<'a> {
     }
 
     /// Where the first element is. Unlike an address, this tells places apart on every backend.
+    #[doc(hidden)]
     pub fn mem(&self) -> Mem {
         self.mem
     }

@@ -1,7 +1,7 @@
 //! What a policy sets on the CPU.
 
 use kernary_core::Result;
-use kernary_core::backend::PolicyDefaults;
+use kernary_core::backend::{PolicyDefaults, cannot_apply};
 use kernary_core::policy::{Overrides, Policy};
 
 use crate::NAME;
@@ -29,11 +29,12 @@ pub(crate) fn isa(policy: &Policy) -> Result<Isa> {
     let setting = policy.get(SIMD).expect("`resolve` lists it");
     let named =
         [Isa::best(), Isa::PORTABLE].into_iter().find(|isa| setting.value().as_word() == Some(isa.name()));
-    named.ok_or_else(|| setting.cannot_apply("this processor lacks AVX2, FMA or F16C"))
+    named.ok_or_else(|| cannot_apply(setting, "this processor lacks AVX2, FMA or F16C"))
 }
 
 pub(crate) fn threads(policy: &Policy) -> Result<Threads> {
     let setting = policy.get(THREADS).expect("`resolve` lists it");
     let Some(count) = setting.value().as_count() else { return Ok(Threads::Callers) };
-    Threads::own(count).map_err(|error| setting.cannot_apply(format_args!("they cannot be started: {error}")))
+    Threads::own(count)
+        .map_err(|error| cannot_apply(setting, format_args!("they cannot be started: {error}")))
 }

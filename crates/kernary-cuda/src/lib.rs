@@ -2,6 +2,8 @@
 //!
 //! It builds with no toolkit. The driver, NVRTC and cuBLASLt are found at run time, and a missing one costs
 //! only what needs it. Kernels are compiled on first use, each variant on its own, and cached on disk.
+//!
+//! Programs use it through the `kernary` crate. The items here serve that crate, and may change in any release.
 
 mod accelerator;
 mod architecture;
@@ -21,8 +23,9 @@ mod toolchain;
 use std::sync::Arc;
 
 use architecture::Architecture;
+#[doc(hidden)]
 pub use architecture::TARGETS;
-use kernary_core::backend::KernelDef;
+use kernary_core::backend::{KernelDef, compiler_options};
 use kernary_core::policy::Overrides;
 use kernary_core::{Device, Error, Result, Target};
 use kernary_simt::Gpu;
@@ -31,31 +34,37 @@ use runtime::Context;
 use toolchain::CudaToolchain;
 
 /// How many devices the driver offers, which is at least one, or why there is none.
+#[doc(hidden)]
 pub fn device_count() -> Result<usize> {
     driver::get().map(|driver| driver.device_count)
 }
 
 /// Whether the machine seems to have an NVIDIA GPU that is meant to be used, whether or not it can be.
+#[doc(hidden)]
 pub fn hardware_present() -> bool {
     driver::hardware_present()
 }
 
 /// Opens a new instance of a device, with its own queue, under the policy that `KERNARY_POLICY` names.
-pub fn open(ordinal: usize) -> Result<Device> {
-    open_with(ordinal, &Overrides::from_env()?)
+#[doc(hidden)]
+pub fn open(index: usize) -> Result<Device> {
+    open_with(index, &Overrides::from_env()?)
 }
 
 /// As [`open`], with these overrides instead.
-pub fn open_with(ordinal: usize, overrides: &Overrides) -> Result<Device> {
-    accelerator::open(ordinal, overrides).map(Device::new)
+#[doc(hidden)]
+pub fn open_with(index: usize, overrides: &Overrides) -> Result<Device> {
+    accelerator::open(index, overrides).map(Device::new)
 }
 
 /// The kernels of one of [`TARGETS`], with no card present. Its answers assume NVRTC and cuBLASLt.
+#[doc(hidden)]
 pub fn target(name: &str) -> Result<Target> {
-    target_with(name, &Overrides::new())
+    target_with(name, &Overrides::from_env()?)
 }
 
-/// As [`target`], with overrides of its default policy.
+/// As [`target`], with these overrides instead of those that `KERNARY_POLICY` names.
+#[doc(hidden)]
 pub fn target_with(name: &str, overrides: &Overrides) -> Result<Target> {
     let architecture = Architecture::named(name).ok_or_else(|| {
         Error::invalid("target", format!("`name` is {name:?}, but must be one of {TARGETS:?}"))
@@ -64,6 +73,7 @@ pub fn target_with(name: &str, overrides: &Overrides) -> Result<Target> {
 }
 
 /// The version and path of the NVRTC that compiles kernels, or what to install.
+#[doc(hidden)]
 pub fn compiler() -> Result<String> {
     nvrtc::get().map(ToString::to_string)
 }
@@ -75,7 +85,7 @@ fn kernels(
     overrides: &Overrides,
 ) -> Result<Target> {
     let (capability, policy) = (architecture.capability, policy::resolve(overrides)?);
-    let toolchain = CudaToolchain { capability, flags: policy.options(policy::COMPILER_FLAGS) };
+    let toolchain = CudaToolchain { capability, flags: compiler_options(&policy, policy::COMPILER_FLAGS) };
     let gpu = Gpu {
         arch: Arc::new(architecture.limits),
         driver: Arc::new(Modules::new(toolchain, context.clone())),

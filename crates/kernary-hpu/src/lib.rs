@@ -4,6 +4,8 @@
 //! Synapse compiles into a recipe on the first use of a shape. Recipes are cached in memory and on disk.
 //!
 //! It is written against the Synapse 1.21 headers and has run on a stand-in, not yet on Gaudi hardware.
+//!
+//! Programs use it through the `kernary` crate. The items here serve that crate, and may change in any release.
 
 mod accelerator;
 mod card;
@@ -25,16 +27,19 @@ mod synapse;
 mod vendor_kernels;
 
 use generation::Generation;
+#[doc(hidden)]
 pub use generation::TARGETS;
 use kernary_core::policy::Overrides;
 use kernary_core::{Device, Error, Result, Target};
 
 /// How many cards Synapse offers, which is at least one, or why there is none. None is acquired.
+#[doc(hidden)]
 pub fn device_count() -> Result<usize> {
     card::modules(synapse::get()?).map(|modules| modules.len())
 }
 
 /// Whether the machine seems to have a Gaudi card that is meant to be used, whether or not it can be.
+#[doc(hidden)]
 pub fn hardware_present() -> bool {
     card::hardware_present()
 }
@@ -43,21 +48,25 @@ pub fn hardware_present() -> bool {
 ///
 /// Synapse gives a process one card at a time. Instances of that one share it, and another can be opened once
 /// they and their tensors are gone.
-pub fn open(ordinal: usize) -> Result<Device> {
-    open_with(ordinal, &Overrides::from_env()?)
+#[doc(hidden)]
+pub fn open(index: usize) -> Result<Device> {
+    open_with(index, &Overrides::from_env()?)
 }
 
 /// As [`open`], with these overrides instead.
-pub fn open_with(ordinal: usize, overrides: &Overrides) -> Result<Device> {
-    accelerator::Gaudi::open(ordinal, overrides).map(Device::new)
+#[doc(hidden)]
+pub fn open_with(index: usize, overrides: &Overrides) -> Result<Device> {
+    accelerator::Gaudi::open(index, overrides).map(Device::new)
 }
 
 /// The kernels of one of [`TARGETS`], with no card present. Compiling them needs Synapse, and a query does not.
+#[doc(hidden)]
 pub fn target(name: &str) -> Result<Target> {
-    target_with(name, &Overrides::new())
+    target_with(name, &Overrides::from_env()?)
 }
 
-/// As [`target`], with overrides of its default policy.
+/// As [`target`], with these overrides instead of those that `KERNARY_POLICY` names.
+#[doc(hidden)]
 pub fn target_with(name: &str, overrides: &Overrides) -> Result<Target> {
     let generation = Generation::named(name).ok_or_else(|| {
         Error::invalid("target", format!("`name` is {name:?}, but must be one of {TARGETS:?}"))

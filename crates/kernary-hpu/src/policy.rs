@@ -1,7 +1,7 @@
 //! What a policy sets on Gaudi.
 
 use kernary_core::Result;
-use kernary_core::backend::PolicyDefaults;
+use kernary_core::backend::{PolicyDefaults, cannot_apply};
 use kernary_core::policy::{GradientCollective, Overrides, Policy};
 
 use crate::configuration::Configuration;
@@ -36,7 +36,7 @@ pub(crate) fn resolve(overrides: &Overrides) -> Result<(Policy, Configuration)> 
     let mut configuration = Configuration::default();
     for setting in [GRAPH_COMPILER, UNSAFE_GRAPH_COMPILER].into_iter().filter_map(|key| policy.get(key)) {
         for item in setting.value().as_list().unwrap_or_default() {
-            configuration.add(item).map_err(|why| setting.cannot_apply(why))?;
+            configuration.add(item).map_err(|why| cannot_apply(setting, why))?;
         }
     }
     Ok((policy, configuration))

@@ -19,8 +19,8 @@ pub(crate) fn lamb_presets(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
         settings.set_item("weight_decay", config.weight_decay)?;
         settings.set_item("max_grad_norm", config.max_grad_norm.unwrap_or(0.0))?;
         settings.set_item("clip_eps", config.clip_eps)?;
-        settings.set_item("min_coeff", config.trust_bounds.0)?;
-        settings.set_item("max_coeff", config.trust_bounds.1)?;
+        settings.set_item("min_coeff", config.min_trust)?;
+        settings.set_item("max_coeff", config.max_trust)?;
         settings.set_item("corrects_moments", config.bias_correction == BiasCorrection::Moments)?;
         settings.set_item("always_adapt", config.always_adapt)?;
         presets.set_item(name, settings)?;

@@ -2,6 +2,8 @@
 //!
 //! It builds with no ROCm installed. HIP, hipRTC and rocBLAS are found at run time, and a missing one costs only
 //! what needs it. Kernels are compiled on first use from the source that CUDA uses, and cached on disk.
+//!
+//! Programs use it through the `kernary` crate. The items here serve that crate, and may change in any release.
 
 mod accelerator;
 mod architecture;
@@ -20,9 +22,10 @@ mod toolchain;
 use std::sync::Arc;
 
 use architecture::Architecture;
+#[doc(hidden)]
 pub use architecture::TARGETS;
 pub use hiprtc::COMPILE_OPTIONS;
-use kernary_core::backend::KernelDef;
+use kernary_core::backend::{KernelDef, compiler_options};
 use kernary_core::policy::Overrides;
 use kernary_core::{Device, Result, Target};
 use kernary_simt::device::Modules;
@@ -31,31 +34,37 @@ use runtime::Context;
 use toolchain::RocmToolchain;
 
 /// How many devices HIP offers, which is at least one, or why there is none.
+#[doc(hidden)]
 pub fn device_count() -> Result<usize> {
     hip::get()?.device_count()
 }
 
 /// Whether the machine seems to have an AMD GPU that is meant to be used, whether or not it can be.
+#[doc(hidden)]
 pub fn hardware_present() -> bool {
     hip::hardware_present()
 }
 
 /// Opens a new instance of a device, with its own queue, under the policy that `KERNARY_POLICY` names.
-pub fn open(ordinal: usize) -> Result<Device> {
-    open_with(ordinal, &Overrides::from_env()?)
+#[doc(hidden)]
+pub fn open(index: usize) -> Result<Device> {
+    open_with(index, &Overrides::from_env()?)
 }
 
 /// As [`open`], with these overrides instead.
-pub fn open_with(ordinal: usize, overrides: &Overrides) -> Result<Device> {
-    accelerator::open(ordinal, overrides).map(Device::new)
+#[doc(hidden)]
+pub fn open_with(index: usize, overrides: &Overrides) -> Result<Device> {
+    accelerator::open(index, overrides).map(Device::new)
 }
 
 /// The kernels of one of [`TARGETS`], with no card present. Its answers assume hipRTC and rocBLAS.
+#[doc(hidden)]
 pub fn target(name: &str) -> Result<Target> {
-    target_with(name, &Overrides::new())
+    target_with(name, &Overrides::from_env()?)
 }
 
-/// As [`target`], with overrides of its default policy.
+/// As [`target`], with these overrides instead of those that `KERNARY_POLICY` names.
+#[doc(hidden)]
 pub fn target_with(name: &str, overrides: &Overrides) -> Result<Target> {
     kernels(name, Architecture::named(name)?, None, overrides)
 }
@@ -73,6 +82,7 @@ pub fn compile(target: &str, name: &str, text: &str) -> Result<Vec<u8>> {
 }
 
 /// The release and path of the hipRTC that compiles kernels, or what to install.
+#[doc(hidden)]
 pub fn compiler() -> Result<String> {
     hiprtc::get().map(ToString::to_string)
 }
@@ -87,7 +97,7 @@ fn kernels(
     let policy = policy::resolve(overrides)?;
     let mut kernels =
         Vec::from_iter(architecture.matrix_cores.map(|cores| gemm::kernel(cores, context.clone())));
-    let flags = policy.options(policy::COMPILER_FLAGS);
+    let flags = compiler_options(&policy, policy::COMPILER_FLAGS);
     let toolchain = RocmToolchain { target_id: architecture.target_id.clone(), flags };
     kernels.extend(compiled_kernels(architecture, Arc::new(Modules::new(toolchain, context))));
     Target::with_policy(name, kernels, policy)

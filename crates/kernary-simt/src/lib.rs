@@ -2,12 +2,14 @@
 //!
 //! This crate serves kernary's own backends and changes with them: programs use the `kernary` crate.
 //!
-//! A kernel's choose step reads an [`Arch`] and returns a [`Recipe`]: plain data that says what to compile
-//! and launch. Only building and launching it touch the [`Driver`]. The rest of a backend that is not its vendor's
-//! own is in [`device`].
+//! A kernel's choose step reads an `Arch` and returns a `Recipe`: plain data that says what to compile
+//! and launch. Only building and launching it touch the `Driver`. The rest of a backend that is not its vendor's
+//! own is in `device`.
 
 mod arch;
+#[doc(hidden)]
 pub mod blas;
+#[doc(hidden)]
 pub mod device;
 mod driver;
 mod fault;
@@ -15,9 +17,15 @@ mod ops;
 mod recipe;
 mod source;
 
+#[doc(hidden)]
 pub use arch::Arch;
+#[doc(hidden)]
 pub use driver::{Driver, Function, Gpu, Launch};
+#[doc(hidden)]
 pub use fault::FaultRecord;
+#[doc(hidden)]
 pub use ops::{fp6_gemm, gemm, kernels, lamb_on_chip};
+#[doc(hidden)]
 pub use recipe::{Args, Recipe};
+#[doc(hidden)]
 pub use source::{Source, SourceFile};

@@ -2,6 +2,8 @@
 //!
 //! A kernel is a recipe of dispatches, chosen from the adapter's limits alone. Launches gather in a batch, which is
 //! submitted at the next wait, or sooner when it is full or old.
+//!
+//! Programs use it through the `kernary` crate. The items here serve that crate, and may change in any release.
 
 mod accelerator;
 mod adapters;
@@ -23,37 +25,50 @@ use kernary_core::{Device, Error, Result, Target};
 use recipe::{Builder, Gpu};
 
 /// The names that [`target`] takes. `webgpu` has WebGPU's default limits and no optional feature.
+#[doc(hidden)]
 pub const TARGETS: &[&str] = &["webgpu"];
 
 /// How many adapters there are, which is at least one, or why there is none.
+#[doc(hidden)]
 pub fn device_count() -> Result<usize> {
     adapters::all().map(<[_]>::len)
 }
 
 /// Whether some adapter is not a software one.
+#[doc(hidden)]
 pub fn hardware_present() -> bool {
     adapters::all().is_ok_and(|all| !all.iter().all(adapters::is_software))
+}
+
+/// Whether this adapter runs on the CPU, which is known without opening it.
+#[doc(hidden)]
+pub fn is_software(index: usize) -> bool {
+    adapters::all().is_ok_and(|all| all.get(index).is_some_and(adapters::is_software))
 }
 
 /// Opens a new instance of a device, with its own queue, under the policy that `KERNARY_POLICY` names.
 ///
 /// Adapters are numbered best first.
+#[doc(hidden)]
 pub fn open(index: usize) -> Result<Device> {
     open_with(index, &Overrides::from_env()?)
 }
 
 /// As [`open`], with these overrides instead.
+#[doc(hidden)]
 pub fn open_with(index: usize, overrides: &Overrides) -> Result<Device> {
     let baseline = kernary_core::env::switch("KERNARY_WGPU_BASELINE").then(wgpu::Limits::defaults);
     accelerator::Wgpu::open(index, baseline, overrides).map(Device::new)
 }
 
 /// The kernels of one of [`TARGETS`], with no adapter present. Compiling one validates its shaders.
+#[doc(hidden)]
 pub fn target(name: &str) -> Result<Target> {
-    target_with(name, &Overrides::new())
+    target_with(name, &Overrides::from_env()?)
 }
 
-/// As [`target`], with overrides of its default policy.
+/// As [`target`], with these overrides instead of those that `KERNARY_POLICY` names.
+#[doc(hidden)]
 pub fn target_with(name: &str, overrides: &Overrides) -> Result<Target> {
     if !TARGETS.contains(&name) {
         return Err(Error::invalid("target", format!("`name` is {name:?}, but must be one of {TARGETS:?}")));

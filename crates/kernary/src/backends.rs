@@ -11,6 +11,8 @@ pub(crate) struct Backend {
     pub device_count: fn() -> Result<usize>,
     /// Whether the machine seems to have this backend's accelerator, usable or not.
     pub hardware_present: fn() -> bool,
+    /// Whether a device is known to run on the CPU, so that `best` need not open it to pass it over.
+    pub is_software: fn(usize) -> bool,
     /// Opens a new instance of a device.
     pub open: fn(usize, &Overrides) -> Result<Device>,
     /// The names that `target` takes.
@@ -26,6 +28,7 @@ macro_rules! backend {
             name: $name,
             device_count: $krate::device_count,
             hardware_present: $krate::hardware_present,
+            is_software: |_| false,
             open: $krate::open_with,
             targets: $krate::TARGETS,
             target: $krate::target_with,
@@ -42,12 +45,13 @@ pub(crate) static BUILT_IN: &[Backend] = &[
     #[cfg(feature = "hpu")]
     backend!("hpu", kernary_hpu),
     #[cfg(feature = "wgpu")]
-    backend!("wgpu", kernary_wgpu),
+    Backend { is_software: kernary_wgpu::is_software, ..backend!("wgpu", kernary_wgpu) },
     #[cfg(feature = "cpu")]
     Backend {
         name: "cpu",
         device_count: || Ok(1),
         hardware_present: || false,
+        is_software: |_| false,
         open: |_, overrides| kernary_cpu::open_with(overrides),
         targets: &["cpu"],
         target: |_, overrides| kernary_cpu::target_with(overrides),

@@ -5,6 +5,13 @@ use crate::ops::{CopyInto, Fp6Gemm, Fp6Pack, Fp6Quantize, Fp6Unpack, ScaleRule};
 use crate::{DType, Error, Input, Layout, Output, Result, Tensor, View};
 
 /// How [`Fp6Weight::quantize`] rounds a weight. A bare format converts to [`per_channel`](Self::per_channel).
+///
+/// ```
+/// use kernary::{DType, Fp6Scheme, ops::ScaleRule};
+///
+/// assert_eq!(Fp6Scheme::default(), Fp6Scheme::per_block(DType::E2m3, ScaleRule::Even));
+/// assert_eq!(Fp6Scheme::from(DType::E3m2), Fp6Scheme::per_channel(DType::E3m2));
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Fp6Scheme {
     format: DType,
@@ -18,7 +25,7 @@ impl Fp6Scheme {
     }
 
     /// OCP MXFP6: codes of `format` with a power of two, chosen by `rule`, for each 32 values of a row.
-    pub const fn mx(format: DType, rule: ScaleRule) -> Self {
+    pub const fn per_block(format: DType, rule: ScaleRule) -> Self {
         Self { format, scale_rule: Some(rule) }
     }
 
@@ -43,6 +50,13 @@ impl Fp6Scheme {
             Some(rule) => Fp6Quantize::block_scaled(weight, codes, scales).scale_rule(rule),
             None => Fp6Quantize::new(weight, codes, scales),
         }
+    }
+}
+
+/// MXFP6 in e2m3 by [`ScaleRule::Even`], which loses the least. It is the default of the program and of Python too.
+impl Default for Fp6Scheme {
+    fn default() -> Self {
+        Self::per_block(DType::E2m3, ScaleRule::Even)
     }
 }
 

@@ -32,6 +32,7 @@
 //! | `wgpu` | The backend for any Vulkan, Metal or DX12 adapter. It takes the longest to build. |
 //! | `mpi` | Collectives between CPUs, and set-up by `mpirun`. It needs MPI and libclang to build. |
 //! | `pin-cudarc` | A choice of CUDA version for `cudarc`. Turn it off if another of your dependencies makes one. |
+#![warn(missing_debug_implementations)]
 
 mod backends;
 pub mod checkpoint;

@@ -23,6 +23,14 @@ use crate::{Device, Result, Target};
 ///
 /// Devices are shared and a policy never changes, so this fails once a device or a target has been asked for.
 /// To add to the user's file, start from [`Overrides::from_env`].
+///
+/// ```
+/// use kernary::policy::{self, Overrides};
+///
+/// policy::install(Overrides::from_env()?.set("cpu", "bucket_bytes", 1 << 20))?;
+/// assert_eq!(kernary::open("cpu")?.target().policy().bucket_bytes(), 1 << 20);
+/// # Ok::<(), kernary::Error>(())
+/// ```
 pub fn install(overrides: Overrides) -> Result<()> {
     REGISTRY.install(overrides)
 }

@@ -1,12 +1,14 @@
 //! Safetensors files, a tensor at a time. The safetensors crate checks the headers, but wants whole files in memory.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::fmt;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
+use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use crate::DType;
 
@@ -99,7 +101,8 @@ pub(crate) fn read_header(path: &Path, limit: u64) -> io::Result<(File, Metadata
     }
     let mut header = vec![0; header_bytes as usize];
     file.read_exact(&mut header)?;
-    let metadata: Metadata = match serde_json::from_slice(&header) {
+    let checked = serde_json::Deserializer::from_slice(&header).deserialize_map(UniqueNames);
+    let metadata: Metadata = match checked.and_then(|()| serde_json::from_slice(&header)) {
         Ok(metadata) => metadata,
         Err(error) => return refuse(format!("is damaged or not a safetensors file: {error}")),
     };
@@ -107,5 +110,26 @@ pub(crate) fn read_header(path: &Path, limit: u64) -> io::Result<(File, Metadata
         needed if len < needed => truncated(needed),
         needed if len > needed => refuse(format!("is damaged: it has {len} bytes, but should have {needed}")),
         _ => Ok((file, metadata)),
+    }
+}
+
+/// Refuses a header that repeats a name. The safetensors crate takes the last, and another reader may not.
+struct UniqueNames;
+
+impl<'de> Visitor<'de> for UniqueNames {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object of tensors")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        let mut names = HashSet::new();
+        while let Some((name, IgnoredAny)) = entries.next_entry::<String, _>()? {
+            if let Some(name) = names.replace(name) {
+                return Err(de::Error::custom(format_args!("the name {name:?} is given twice")));
+            }
+        }
+        Ok(())
     }
 }

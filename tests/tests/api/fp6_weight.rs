@@ -15,8 +15,8 @@ fn codes_and_scales_rebuild_the_same_layer() {
     let schemes = [
         E3m2.into(),
         E2m3.into(),
-        Fp6Scheme::mx(E3m2, ScaleRule::Even),
-        Fp6Scheme::mx(E2m3, ScaleRule::Floor),
+        Fp6Scheme::per_block(E3m2, ScaleRule::Even),
+        Fp6Scheme::per_block(E2m3, ScaleRule::Floor),
     ];
     for scheme in schemes {
         let first = Fp6Weight::quantize(weight, scheme).unwrap();
@@ -44,7 +44,10 @@ fn bad_weights_fail_at_once() {
     let dev = device();
     let weight = dev.upload(&[1.0, 2.0, f32::NAN, 4.0], &[2, 2]).unwrap();
     dev.rejects(Fp6Weight::quantize(&weight, E3m2), &["row 1", "finite"]);
-    dev.rejects(Fp6Weight::quantize(&weight, Fp6Scheme::mx(E2m3, ScaleRule::Even)), &["row 1", "finite"]);
+    dev.rejects(
+        Fp6Weight::quantize(&weight, Fp6Scheme::per_block(E2m3, ScaleRule::Even)),
+        &["row 1", "finite"],
+    );
     dev.rejects(Fp6Weight::quantize(&weight, F16), &["`format` is f16"]);
     dev.rejects(Fp6Weight::quantize(&dev.blank(F32, &[4]), E3m2), &["`weight`", "2 dimensions"]);
 

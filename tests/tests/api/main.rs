@@ -14,4 +14,5 @@ mod queries;
 mod resume;
 mod support;
 mod threads;
+mod traits;
 mod vendors;

@@ -52,5 +52,5 @@ fn only_unsafe_code_can_define_a_macro() {
     // SAFETY: nothing is compiled.
     let overrides = unsafe { Overrides::new().set_unchecked("cuda", "unsafe_compiler_flags", ["-DA=1"]) };
     let target = policy::target_with("sm_90", &overrides.set("cuda", "compiler_flags", ["-G"])).unwrap();
-    assert_eq!(target.policy().options("compiler_flags"), ["-G", "-DA=1"]);
+    assert_eq!(kernary::backend::compiler_options(target.policy(), "compiler_flags"), ["-G", "-DA=1"]);
 }

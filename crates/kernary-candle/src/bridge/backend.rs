@@ -11,6 +11,11 @@ use super::loan::Arg;
 /// Waits for all work on `device`, and returns a fault that a kernel has met there, such as a bad label.
 ///
 /// On the CPU there is nothing to wait for: a fault is an error of the call that meets it.
+///
+/// ```
+/// kernary_candle::synchronize(&candle_core::Device::cuda_if_available(0)?)?;
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn synchronize(device: &Device) -> Result<()> {
     Backend::of("synchronize", device)?.wait()
 }

@@ -8,6 +8,15 @@ use kernary::ops::cross_entropy::{DLOGITS, DLOSS, LOGITS, LOSS, OP};
 use crate::bridge::{Backend, Launch, record, require_constant};
 
 /// Cross-entropy from logits, and its options. See [`kernary::ops::CrossEntropy`].
+///
+/// ```
+/// use candle_core::{Device::Cpu, Tensor};
+///
+/// let (logits, labels) = (Tensor::new(&[[0f32, 0.], [5., 1.]], &Cpu)?, Tensor::new(&[1i64, -100], &Cpu)?);
+/// let loss = kernary_candle::CrossEntropy::new().forward(&logits, &labels)?;
+/// assert!((loss.to_scalar::<f32>()? - 2f32.ln()).abs() < 1e-6);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct CrossEntropy {

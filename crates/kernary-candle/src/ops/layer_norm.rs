@@ -7,6 +7,14 @@ use crate::bridge::{Backend, Launch, record};
 
 /// LayerNorm over the last dimension, with gradients for the input, the weight and the bias. See
 /// [`kernary::ops::LayerNorm`].
+///
+/// ```
+/// use candle_core::{Device::Cpu, Module, Tensor};
+///
+/// let norm = kernary_candle::LayerNorm::new().bias(Tensor::new(&[10f32, 10.], &Cpu)?).eps(0.0);
+/// assert_eq!(norm.forward(&Tensor::new(&[1f32, 3.], &Cpu)?)?.to_vec1::<f32>()?, [9., 11.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct LayerNorm {

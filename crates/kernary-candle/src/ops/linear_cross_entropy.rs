@@ -11,7 +11,8 @@ use crate::bridge::{Backend, Launch, record};
 /// A linear layer and its cross-entropy, which never hold all the logits. See
 /// [`kernary::ops::LinearCrossEntropy`].
 ///
-/// The backward pass forms the logits again, and computes only the gradients that lead to a variable.
+/// The backward pass forms the logits again, and computes only the gradients that lead to a variable. The
+/// [crate](crate) has an example.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct LinearCrossEntropy {

@@ -7,6 +7,14 @@ use kernary::ops::{Casting, rms_norm as forward, rms_norm_backward as backward};
 use crate::bridge::{Backend, Launch, record};
 
 /// RMSNorm over the last dimension, with gradients for the input and the weight. See [`kernary::ops::RmsNorm`].
+///
+/// ```
+/// use candle_core::{Device::Cpu, Module, Tensor};
+///
+/// let norm = kernary_candle::RmsNorm::new().weight(Tensor::new(&[1f32, 3.], &Cpu)?).eps(0.0);
+/// assert_eq!(norm.forward(&Tensor::new(&[2f32, -2.], &Cpu)?)?.to_vec1::<f32>()?, [1., -3.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct RmsNorm {

@@ -8,6 +8,15 @@ use crate::bridge::{Backend, Launch, record, require_constant};
 /// Rotary position embedding of queries or keys, `[batch, heads, seq, dim]`. See [`kernary::ops::Rope`].
 ///
 /// The input may be a transposed view of `[batch, seq, heads, dim]`, and the result is contiguous either way.
+///
+/// ```
+/// use candle_core::{Device::Cpu, Module, Tensor};
+///
+/// let quarter_turn = kernary_candle::Rope::new(Tensor::new(&[[0f32]], &Cpu)?, Tensor::new(&[[1f32]], &Cpu)?);
+/// let q = Tensor::new(&[[[[1f32, 2.]]]], &Cpu)?;
+/// assert_eq!(quarter_turn.forward(&q)?.flatten_all()?.to_vec1::<f32>()?, [-2., 1.]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Rope {

@@ -6,6 +6,15 @@ use kernary::ops::{softmax as forward, softmax_backward as backward};
 use crate::bridge::{Backend, Launch, record};
 
 /// Softmax over the last dimension, where −∞ masks an element. See [`kernary::ops::Softmax`].
+///
+/// ```
+/// use candle_core::{Device::Cpu, Tensor};
+///
+/// let x = Tensor::new(&[3f32, 3., f32::NEG_INFINITY], &Cpu)?;
+/// assert_eq!(kernary_candle::softmax(&x)?.to_vec1::<f32>()?, [0.5, 0.5, 0.]);
+/// assert!((kernary_candle::log_softmax(&x)?.to_vec1::<f32>()?[0] - 0.5f32.ln()).abs() < 1e-6);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn softmax(x: &Tensor) -> Result<Tensor> {
     apply(x, false)
 }

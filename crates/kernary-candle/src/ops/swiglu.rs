@@ -6,6 +6,16 @@ use kernary::ops::{swiglu as forward, swiglu_backward as backward};
 use crate::bridge::{Backend, Launch, invalid, record};
 
 /// `silu(gate) · up`, for two tensors of one shape. See [`kernary::ops::Swiglu`].
+///
+/// ```
+/// use candle_core::{Device::Cpu, Tensor};
+///
+/// let (gate, up) = (Tensor::new(&[1f32], &Cpu)?, Tensor::new(&[2f32], &Cpu)?);
+/// let y = kernary_candle::swiglu(&gate, &up)?.to_vec1::<f32>()?;
+/// assert!((y[0] - 1.4621).abs() < 1e-4);
+/// assert_eq!(kernary_candle::swiglu_halves(&Tensor::cat(&[gate, up], 0)?)?.to_vec1::<f32>()?, y);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn swiglu(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
     let saved = [gate.clone(), up.clone()];
     let (backend, y) = run_forward(&saved)?;

@@ -78,7 +78,7 @@ fn codes_from_any_device_come_back_as_they_were() -> Result<()> {
 fn block_scales_multiply_and_come_back() -> Result<()> {
     let (weight, x) = (random(&[5, 70], 0), random(&[3, 70], 1));
     on_each_device(|device| {
-        let scheme = Fp6Scheme::mx(E2m3, ScaleRule::Even);
+        let scheme = Fp6Scheme::per_block(E2m3, ScaleRule::Even);
         let saved = Fp6Linear::quantize(&place(&weight, DType::F32, device)?, scheme)?.to_codes()?;
         assert_eq!((saved.1.dtype(), saved.1.dims()), (DType::U8, &[5, 3][..]));
         let rounded = dequantize(&saved, E2m3)?;
@@ -101,7 +101,7 @@ fn a_checkpoint_gives_its_layers_and_its_other_tensors() -> anyhow::Result<()> {
     ]);
     let input = folder.path().join("in");
     candle_core::safetensors::save(&model, &input)?;
-    for (name, scheme) in [("channel", E3m2.into()), ("mx", Fp6Scheme::mx(E2m3, ScaleRule::Floor))] {
+    for (name, scheme) in [("channel", E3m2.into()), ("mx", Fp6Scheme::per_block(E2m3, ScaleRule::Floor))] {
         Quantizer::new(scheme).run(&kernary::open("cpu")?, &input, folder.path().join(name))?;
         let checkpoint = Checkpoint::open(folder.path().join(name))?;
         on_each_device(|device| {

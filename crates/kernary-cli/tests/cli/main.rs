@@ -88,7 +88,7 @@ fn bad_arguments_are_named_and_leave_no_file() {
         ("ops --target sm_1", 1, "sm_90"),
         ("quantize in", 2, "<OUT>"),
         ("quantize in out --format e4m1", 2, "e3m2, e2m3"),
-        ("quantize in out --scale-rule floor", 1, "--scales block"),
+        ("quantize in out --scales channel --scale-rule floor", 1, "is for block scales"),
         ("quantize in out --device gpu", 1, "cuda"),
         ("quantize in out", 1, "in: cannot be read"),
         ("test", 2, "--device"),
@@ -273,7 +273,7 @@ fn model_file(folder: &Folder, layers: usize, rows: usize) {
 fn quantize_reports_each_tensor_and_replaces_nothing() {
     let folder = Folder::new();
     model_file(&folder, 2, 2);
-    let table = folder.run("quantize in out", 0).stdout;
+    let table = folder.run("quantize in out --scales channel", 0).stdout;
     for text in ["0.up.weight", "2x32", "256 B", "56 B", "%", "left: embedding", "2 of 3 tensors in FP6"] {
         assert!(table.contains(text), "{text:?} is not in {table}");
     }
@@ -282,8 +282,8 @@ fn quantize_reports_each_tensor_and_replaces_nothing() {
 
     // The largest weight is 31. `floor` saturates it to 30, and `even` rounds it to 32.
     for (rule, scale) in [("floor", 129), ("even", 130)] {
-        let line =
-            format!("quantize in {rule} --format e2m3 --scales block --scale-rule {rule} --include 1 --json");
+        let option = if rule == "even" { "" } else { " --scale-rule floor" };
+        let line = format!("quantize in {rule} --include 1 --json{option}");
         let report: Value = serde_json::from_str(&folder.run(&line, 0).stdout).unwrap();
         let settings = ["version", "format", "scales", "scale_rule", "output_bytes"].map(|key| &report[key]);
         assert_eq!(json!(settings), json!([1, "e2m3", "block", rule, 562]));
@@ -300,13 +300,18 @@ fn an_interrupted_quantize_removes_what_it_wrote() {
     let folder = Folder::new();
     model_file(&folder, 1000, 512);
     // The shell is ready before the run starts, so that the signal comes in time.
-    let script = r#""$0" quantize in out & until [ -d kernary-partial-* ] || [ -e out ]; do :; done; kill $!; wait $!"#;
-    let mut shell = Command::new("sh");
-    let output = shell
-        .args(["-c", script, env!("CARGO_BIN_EXE_kernary")])
-        .current_dir(folder.path())
-        .output()
-        .unwrap();
-    assert_eq!(output.status.code(), Some(128 + 15), "{output:?}");
-    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    let script = r#"$2 "$0" quantize in out & until [ -d kernary-partial-* ] || [ -e out ]; do :; done; kill -$1 $!; wait $!"#;
+    let run = |signal, wrapper| {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", script, env!("CARGO_BIN_EXE_kernary"), signal, wrapper]).current_dir(folder.path());
+        (shell.output().unwrap().status.code(), fs::read_dir(folder.path()).unwrap().count())
+    };
+    assert_eq!(run("TERM", ""), (Some(128 + 15), 1));
+    // If the tests themselves run under `nohup`, the program inherits that.
+    if Command::new("sh").args(["-c", "kill -HUP $$"]).status().unwrap().success() {
+        eprintln!("skipped a hang-up, which this process ignores");
+    } else {
+        assert_eq!(run("HUP", ""), (Some(128 + 1), 1));
+    }
+    assert_eq!(run("HUP", "nohup"), (Some(0), 2));
 }

@@ -152,7 +152,7 @@ fn lamb_config(options: &mut Options) -> Step<LambConfig> {
     };
     read_rates(options, [&mut config.lr, &mut config.eps, &mut config.weight_decay], &mut config.betas)?;
     read_clipping(options, &mut config.max_grad_norm)?;
-    let (least, most) = &mut config.trust_bounds;
+    let (least, most) = (&mut config.min_trust, &mut config.max_trust);
     read_numbers(options, [("min_coeff", least), ("max_coeff", most)])?;
     config.always_adapt = options.flag("use_nvlamb")?.unwrap_or(config.always_adapt);
     let flags = [
@@ -167,7 +167,7 @@ fn lamb_config(options: &mut Options) -> Step<LambConfig> {
         config.bias_correction = BiasCorrection::None;
     }
     if options.flag("trust_clip")? == Some(true) {
-        config.trust_bounds.1 = config.trust_bounds.1.min(1.0);
+        config.max_trust = config.max_trust.min(1.0);
     }
     match options.number("eps_root")? {
         None | Some(0.0) => {}

@@ -27,7 +27,7 @@ pub struct DiskCache {
 }
 
 impl DiskCache {
-    /// The subfolder `backend` of [`env::cache_dir`](crate::env::cache_dir).
+    /// The subfolder `backend` of `KERNARY_CACHE_DIR`, or else of `kernary` in the user's cache folder.
     pub fn for_backend(backend: &str) -> Self {
         Self { folder: crate::env::cache_dir().map(|root| root.join(backend)), swept: Arc::new(Once::new()) }
     }

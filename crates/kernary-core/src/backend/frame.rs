@@ -56,7 +56,7 @@ pub enum Stream {
     Raw(u64),
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(crate) enum Value {
     Unset,
     Tensor(Mem),
@@ -75,6 +75,7 @@ impl Value {
 }
 
 /// The addresses, scalar values, scratch and stream of one launch.
+#[derive(Debug)]
 pub struct Frame<'a> {
     values: &'a [Value],
     scratch: Mem,

@@ -1,5 +1,7 @@
 //! Choose, build, launch.
 
+use std::fmt;
+
 use super::{Frame, OpDef, Problem, Slot};
 use crate::{Layout, Refusal, Result, Target};
 
@@ -41,6 +43,12 @@ impl Choice {
     /// For a packing op: the layout that the kernel writes.
     pub fn with_packed_layout(self, layout: Layout) -> Self {
         Self { packed_layout: Some(layout), ..self }
+    }
+}
+
+impl fmt::Debug for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Choice").field("packed_layout", &self.packed_layout).finish_non_exhaustive()
     }
 }
 
@@ -94,5 +102,11 @@ impl KernelDef {
             None => (self.choose)(problem, target),
         };
         verdict.map_err(|refusal| refusal.by(self.name))
+    }
+}
+
+impl fmt::Debug for KernelDef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
     }
 }

@@ -2,21 +2,61 @@
 //!
 //! Core validates every call, so a backend reports only what a caller cannot foresee. The interface names
 //! no op: a backend lists a [`KernelDef`] for each that it has, and answers any other with `Unsupported`.
+//!
+//! This is a backend's list with one kernel. `docs/backends.md` in the repository adds the [`Accelerator`] around it.
+//!
+//! ```
+//! use kernary_core::backend::{Choice, Frame, Kernel, KernelDef, Problem};
+//! use kernary_core::ops::Fill;
+//! use kernary_core::ops::fill::{DST, OP};
+//! use kernary_core::{DType, Layout, Refusal, Result, Target};
+//!
+//! struct Zero {
+//!     bytes: usize,
+//! }
+//!
+//! impl Kernel for Zero {
+//!     unsafe fn launch(&self, frame: &Frame<'_>) -> Result<()> {
+//!         // SAFETY: this backend's handles are host addresses, and `choose` saw this many contiguous bytes.
+//!         unsafe { (frame.mem(DST).address() as *mut u8).write_bytes(0, self.bytes) };
+//!         Ok(())
+//!     }
+//! }
+//!
+//! fn choose(problem: &Problem) -> Result<Choice, Refusal> {
+//!     problem.require_contiguous(&[DST])?;
+//!     let bytes = problem.layout(DST).span_bytes();
+//!     Ok(Choice::new(move || Ok(Zero { bytes })))
+//! }
+//!
+//! // The kernel does not list `value`, so it is given only calls that leave that at its default.
+//! let target = Target::new("mine", vec![KernelDef::new("fill/zero", &OP, &[DST], choose)]);
+//! let row = Layout::new(DType::F32, &[8])?;
+//! assert_eq!(target.query(Fill::new(row, 0.0))?.kernel(), Some("fill/zero"));
+//! assert_eq!(target.query(Fill::new(row, 1.0))?.refusals()[0].reason(), "does not implement `value`");
+//! # Ok::<(), kernary_core::Error>(())
+//! ```
 
+mod axes;
 mod disk_cache;
 mod frame;
+mod info;
+mod installations;
 mod kernel;
 mod library;
 
 use std::time::{Duration, Instant};
 
+pub use axes::Axis;
 pub use disk_cache::DiskCache;
 pub(crate) use frame::Value;
 pub use frame::{Frame, MAX_ALIGNMENT, Mem, Stream};
+pub use info::{DeviceInfo, DeviceKind};
+pub use installations::Installations;
 pub use kernel::{Choice, Kernel, KernelDef};
-pub use library::{Installations, Library};
+pub use library::Library;
 
-pub use crate::policy::defaults::PolicyDefaults;
+pub use crate::policy::defaults::{PolicyDefaults, cannot_apply, compiler_options};
 pub use crate::problem::{Operand, Problem};
 pub use crate::slot::{Access, Domain, OpDef, Slot, SlotKind};
 use crate::{Error, Fault, Result, Target};
@@ -74,12 +114,14 @@ pub unsafe trait Accelerator: Send + Sync + 'static {
     }
 
     /// Calls `work` with the device current and the vendor's handle of its queue, for a library that queues work.
+    #[doc(hidden)]
     fn with_queue(&self, work: &mut dyn FnMut(u64) -> Result<()>) -> Result<()> {
         let _ = work;
         Err(Error::unavailable(format!("the queue of {}", self.info().name), "its backend does not lend it"))
     }
 
     /// The vendor's library of collectives between devices, or what to install.
+    #[doc(hidden)]
     fn collective_library(&self) -> Result<Library> {
         let what = format!("a library of collectives for {}", self.info().name);
         Err(Error::unavailable(what, "its backend has none"))
@@ -100,45 +142,4 @@ pub trait Recording: Send + Sync {
     /// # Safety
     /// As for each [`Kernel::launch`] recorded.
     unsafe fn replay(&self) -> Result<()>;
-}
-
-/// What a device is.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct DeviceInfo {
-    /// The name that opens it: a backend's name, then a colon and an index if it can have several.
-    pub name: String,
-    /// The product's name.
-    pub model: String,
-    /// The architecture that kernels are chosen and compiled for.
-    pub architecture: String,
-    /// Whether it is the real thing.
-    pub kind: DeviceKind,
-    /// Total memory, if known.
-    pub memory_bytes: Option<u64>,
-    /// Facts for a bug report, such as the versions and paths of vendor libraries.
-    pub details: Vec<(String, String)>,
-    /// Why the device should not be picked automatically although it opens, such as a missing compiler.
-    pub handicap: Option<String>,
-}
-
-impl DeviceInfo {
-    /// The required facts. Set the other fields afterwards.
-    pub fn new(name: impl Into<String>, model: impl Into<String>, architecture: impl Into<String>) -> Self {
-        let (name, model, architecture) = (name.into(), model.into(), architecture.into());
-        let kind = DeviceKind::Hardware;
-        Self { name, model, architecture, kind, memory_bytes: None, details: Vec::new(), handicap: None }
-    }
-}
-
-/// What runs a device's kernels. Only hardware is ever picked automatically.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum DeviceKind {
-    /// The processor that the backend was written for.
-    Hardware,
-    /// A real driver that runs GPU code on the CPU, such as lavapipe.
-    Software,
-    /// A test's imitation of the vendor's library. Its timings mean nothing.
-    StandIn,
 }

@@ -4,6 +4,12 @@ use super::adamw;
 use crate::Call;
 
 /// The hyperparameters of [`AdamW`](super::AdamW). Start from the default, which is PyTorch's.
+///
+/// ```
+/// let mut config = kernary::ops::AdamWConfig::default().lr(3e-4);
+/// config.betas = (0.9, 0.95);
+/// assert_eq!((config.weight_decay, config.max_grad_norm), (0.01, None));
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct AdamWConfig {

@@ -184,7 +184,6 @@ pub enum Reduction {
 
 impl Reduction {
     /// For backends: the reduction that a problem holds in `slot`.
-    #[doc(hidden)]
     pub fn of(problem: &Problem, slot: Slot) -> Self {
         [Self::Mean, Self::Sum, Self::None][problem.integer(slot) as usize]
     }

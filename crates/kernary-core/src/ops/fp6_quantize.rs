@@ -84,10 +84,9 @@ pub enum ScaleRule {
 }
 
 impl ScaleRule {
-    /// For backends: the rule that a problem holds.
-    #[doc(hidden)]
-    pub fn of(problem: &Problem) -> Self {
-        [Self::Even, Self::Floor][problem.integer(SCALE_RULE) as usize]
+    /// For backends: the rule that a problem holds in `slot`.
+    pub fn of(problem: &Problem, slot: Slot) -> Self {
+        [Self::Even, Self::Floor][problem.integer(slot) as usize]
     }
 
     /// For backends: what to add to the bits of `amax` as an f32, so that its exponent is `e`.

@@ -53,7 +53,6 @@ pub enum Approximate {
 
 impl Approximate {
     /// For backends: the form that a problem holds in `slot`.
-    #[doc(hidden)]
     pub fn of(problem: &Problem, slot: Slot) -> Self {
         [Self::None, Self::Tanh][problem.integer(slot) as usize]
     }

@@ -83,7 +83,6 @@ pub enum KlReduction {
 
 impl KlReduction {
     /// For backends: the reduction that a problem holds in `slot`.
-    #[doc(hidden)]
     pub fn of(problem: &Problem, slot: Slot) -> Self {
         [Self::BatchMean, Self::Mean, Self::Sum, Self::None][problem.integer(slot) as usize]
     }

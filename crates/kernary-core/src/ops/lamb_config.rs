@@ -19,13 +19,18 @@ pub enum BiasCorrection {
 
 impl BiasCorrection {
     /// For backends: the correction that a problem holds in `slot`.
-    #[doc(hidden)]
     pub fn of(problem: &Problem, slot: Slot) -> Self {
         [Self::Moments, Self::StepSize, Self::None][problem.integer(slot) as usize]
     }
 }
 
 /// A variant of [`Lamb`](super::Lamb) and its hyperparameters. Start from a preset and change its fields.
+///
+/// ```
+/// let mut config = kernary::ops::LambConfig::apex().lr(2e-3);
+/// config.max_trust = 1.0;
+/// assert_eq!((config.weight_decay, config.max_grad_norm), (0.01, Some(1.0)));
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LambConfig {
@@ -41,8 +46,10 @@ pub struct LambConfig {
     pub max_grad_norm: Option<f64>,
     /// Added to the norm when clipping.
     pub clip_eps: f64,
-    /// The least and greatest trust ratio. The ratio of 1 for a zero norm escapes them.
-    pub trust_bounds: (f64, f64),
+    /// The least trust ratio. The ratio of 1 for a zero norm escapes both bounds.
+    pub min_trust: f64,
+    /// The greatest trust ratio, or infinity for no limit.
+    pub max_trust: f64,
     /// Where the bias correction applies.
     pub bias_correction: BiasCorrection,
     /// Whether `eps` is added under the square root.
@@ -63,7 +70,8 @@ impl LambConfig {
             weight_decay: 0.0,
             max_grad_norm: None,
             clip_eps: 0.0,
-            trust_bounds: (0.0, f64::INFINITY),
+            min_trust: 0.0,
+            max_trust: f64::INFINITY,
             bias_correction: BiasCorrection::Moments,
             eps_inside_sqrt: false,
             always_adapt: true,
@@ -86,7 +94,8 @@ impl LambConfig {
         Self {
             eps: 1e-8,
             clip_eps: 1e-6,
-            trust_bounds: (0.01, 10.0),
+            min_trust: 0.01,
+            max_trust: 10.0,
             bias_correction: BiasCorrection::StepSize,
             ..Self::optax()
         }
@@ -115,8 +124,8 @@ impl LambConfig {
             .scalar(lamb::WEIGHT_DECAY, self.weight_decay)
             .scalar(lamb::MAX_GRAD_NORM, self.max_grad_norm.unwrap_or(f64::INFINITY))
             .scalar(lamb::CLIP_EPS, self.clip_eps)
-            .scalar(lamb::MIN_TRUST, self.trust_bounds.0)
-            .scalar(lamb::MAX_TRUST, self.trust_bounds.1)
+            .scalar(lamb::MIN_TRUST, self.min_trust)
+            .scalar(lamb::MAX_TRUST, self.max_trust)
             .integer(lamb::BIAS_CORRECTION, self.bias_correction as i64)
             .integer(lamb::EPS_INSIDE_SQRT, self.eps_inside_sqrt.into())
             .integer(lamb::ADAPT_ONLY_WITH_DECAY, (!self.always_adapt).into())

@@ -179,14 +179,16 @@ impl<'a> LinearCrossEntropy<'a> {
         Self(self.0.scalar(GRAD_SCALE, grad_scale))
     }
 
-    /// Sets [`SCRATCH_BUDGET`].
+    /// The most scratch to use. See [`SCRATCH_BUDGET`] for the default, which 0 stands for.
     pub fn scratch_budget(self, bytes: usize) -> Self {
-        Self(self.0.integer(SCRATCH_BUDGET, bytes.try_into().unwrap_or(i64::MAX)))
+        Self(self.0.count(SCRATCH_BUDGET, bytes))
     }
 
-    /// Sets [`MAX_KEPT_ROWS`].
+    /// A bound on the rows that are not ignored. Only that many are multiplied, so time falls in proportion.
+    ///
+    /// A bound that is too low is a [`Fault`](crate::Fault). 0 is a bound too, for a batch that is all ignored.
     pub fn max_kept_rows(self, rows: usize) -> Self {
-        Self(self.0.integer(MAX_KEPT_ROWS, rows.try_into().unwrap_or(i64::MAX)))
+        Self(self.0.count(MAX_KEPT_ROWS, rows))
     }
 }
 

@@ -9,6 +9,8 @@
 macro_rules! builder {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
+        ///
+        /// [`kernary::ops`](https://docs.rs/kernary/latest/kernary/ops/) has an example.
         #[derive(Debug)]
         #[must_use = "a call does nothing until a device runs it"]
         pub struct $name<'a>(pub(crate) $crate::Call<'a>);

@@ -13,6 +13,12 @@ fn mix(mut x: u32) -> u32 {
 /// For an element's position, the result gives the noise of the parameter, of `m`, of `v` and of `max_v`. Each
 /// is added to the bits of a finite f32, whose low half is then dropped, so the value rounds away from zero with
 /// the probability that leaves it unbiased. Every backend uses this same noise, and it needs no state.
+///
+/// ```
+/// let [noise, ..] = kernary::ops::rounding_noise(7, 1, 0)(0);
+/// let rounded = kernary::bf16::from_bits(((1.003f32.to_bits() + u32::from(noise)) >> 16) as u16);
+/// assert!([1.0, 1.0078125].contains(&rounded.to_f32()));
+/// ```
 #[inline]
 pub fn rounding_noise(seed: i64, t: i64, tensor: usize) -> impl Fn(usize) -> [u16; 4] + Copy + Send + Sync {
     let words = [seed as u32, (seed >> 32) as u32, t as u32, tensor as u32];

@@ -67,7 +67,6 @@ pub enum Casting {
 
 impl Casting {
     /// For backends: the casting that a problem holds in `slot`.
-    #[doc(hidden)]
     pub fn of(problem: &Problem, slot: Slot) -> Self {
         [Self::Llama, Self::Gemma][problem.integer(slot) as usize]
     }

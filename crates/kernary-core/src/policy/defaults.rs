@@ -1,5 +1,6 @@
 //! A backend's settings, and what each accepts.
 
+use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use super::overrides::Entry;
@@ -8,11 +9,21 @@ use super::{
     BUCKET_BYTES, DEFAULT_BUCKET_BYTES, FORBID, FORCE, GRADIENT_COLLECTIVE, GradientCollective, Origin,
     Overrides, Policy, Setting, UNSAFE_PREFIX, Value, nearest,
 };
-use crate::Result;
+use crate::{Error, Result};
 
 /// The settings that a backend has, each with its default and the reason for that.
 ///
 /// `force` and `forbid` are always among them. A key that a backend does not list is an error in its section.
+///
+/// ```
+/// use kernary_core::backend::{PolicyDefaults, compiler_options};
+/// use kernary_core::policy::Overrides;
+///
+/// let defaults = PolicyDefaults::new("mine").options("flags", &["-O#"], "The compiler's own are the fastest.");
+/// let policy = defaults.resolve(&Overrides::new().set("mine", "flags", ["-O2"]))?;
+/// assert_eq!(compiler_options(&policy, "flags"), ["-O2"]);
+/// # Ok::<(), kernary_core::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct PolicyDefaults {
     backend: &'static str,
@@ -66,7 +77,7 @@ impl PolicyDefaults {
         self.add(key, default.into(), Rule::Count(range), reason)
     }
 
-    /// Two lists of options for a compiler, both empty by default, which [`Policy::options`] joins.
+    /// Two lists of options for a compiler, both empty by default, which [`compiler_options`] joins.
     ///
     /// `key` takes only those in `safe`, where a last `#` stands for a number. None of them may let a kernel touch
     /// more than its operands. `unsafe_` and then `key` takes any.
@@ -119,6 +130,17 @@ impl PolicyDefaults {
             settings: self.settings.into_iter().map(|(setting, _)| setting).collect(),
         }
     }
+}
+
+/// The items of the list that [`PolicyDefaults::options`] made for `key`, and then those of its unsafe twin.
+pub fn compiler_options(policy: &Policy, key: &str) -> Vec<String> {
+    let lists = [key, &format!("{UNSAFE_PREFIX}{key}")].map(|key| policy.get(key)?.value().as_list());
+    lists.into_iter().flatten().flatten().cloned().collect()
+}
+
+/// The error for a valid setting that this device cannot obey. `why` reads on from "but".
+pub fn cannot_apply(setting: &Setting, why: impl Display) -> Error {
+    setting.origin().error(format_args!("`{}` is {}, but {why}", setting.key, setting.value()))
 }
 
 impl Rule {

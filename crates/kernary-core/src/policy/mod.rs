@@ -23,6 +23,18 @@ const UNSAFE_PREFIX: &str = "unsafe_";
 const DEFAULT_BUCKET_BYTES: usize = 25 << 20;
 
 /// The settings in effect on a target. Two are equal if their values are, wherever those came from.
+///
+/// ```
+/// use kernary::policy::{self, GradientCollective, Overrides};
+///
+/// let overrides = Overrides::new().set("cpu", "gradient_collective", GradientCollective::Auto);
+/// let target = policy::target_with("cpu", &overrides)?;
+/// assert_eq!(target.policy().gradient_collective(), GradientCollective::Auto);
+/// for setting in target.policy().settings() {
+///     println!("{} = {} ({}): {}", setting.key(), setting.value(), setting.origin(), setting.reason());
+/// }
+/// # Ok::<(), kernary::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Policy {
     backend: &'static str,
@@ -77,12 +89,6 @@ impl Policy {
     /// How many bytes of gradients go into one collective. It is at least 4.
     pub fn bucket_bytes(&self) -> usize {
         self.get(BUCKET_BYTES).and_then(|setting| setting.value().as_count()).unwrap_or(DEFAULT_BUCKET_BYTES)
-    }
-
-    /// For backends: the items of a list made by [`options`](defaults::PolicyDefaults::options), and then those of its unsafe twin.
-    pub fn options(&self, key: &str) -> Vec<String> {
-        let lists = [key, &format!("{UNSAFE_PREFIX}{key}")].map(|key| self.get(key)?.value().as_list());
-        lists.into_iter().flatten().flatten().cloned().collect()
     }
 }
 

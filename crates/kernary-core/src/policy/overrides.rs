@@ -9,6 +9,13 @@ use crate::Result;
 /// Values that replace the defaults, in a section for each backend.
 ///
 /// Keys and values are checked when a device or a target is made with them.
+///
+/// ```
+/// use kernary::policy::{self, Overrides};
+///
+/// let error = policy::open_with("cpu", &Overrides::new().set("cpu", "thraeds", 2)).unwrap_err();
+/// assert!(error.to_string().ends_with("the nearest is `threads`"));
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Overrides {
     /// Each backend that is named, even with no entries.
@@ -71,11 +78,13 @@ impl Overrides {
     }
 
     /// Whether there is a section for `backend`.
+    #[doc(hidden)]
     pub fn has_section(&self, backend: &str) -> bool {
         self.sections.iter().any(|(name, _)| name == backend)
     }
 
     /// Fails if a section is for none of `backends`. A backend reads only its own, so it cannot tell.
+    #[doc(hidden)]
     pub fn require_backends_among(&self, backends: &[&str]) -> Result<()> {
         match self.sections.iter().find(|(name, _)| !backends.contains(&&**name)) {
             None => Ok(()),

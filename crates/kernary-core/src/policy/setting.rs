@@ -168,9 +168,4 @@ impl Setting {
     pub fn reason(&self) -> &'static str {
         self.reason
     }
-
-    /// For backends: the error for a valid value that this device cannot obey. `why` reads on from "but".
-    pub fn cannot_apply(&self, why: impl fmt::Display) -> Error {
-        self.origin().error(format_args!("`{}` is {}, but {why}", self.key, self.value()))
-    }
 }

@@ -205,7 +205,7 @@ fn quantize(s: &Step<'_>) {
     let has_bad_weight = weight.is_finite().select(0, 1).max(&[1]).flat().greater(0);
     if s.p.has(BLOCK_SCALES) {
         let largest = in_blocks(weight.abs()).to_bits().max(&[2]).reshape(&s.matrix_shape(BLOCK_SCALES));
-        let carry = ScaleRule::of(s.p).carry(s.p.layout(CODES).dtype()).cast_signed();
+        let carry = ScaleRule::of(s.p, SCALE_RULE).carry(s.p.layout(CODES).dtype()).cast_signed();
         let scales = (((largest + carry) >> FRACTION_BITS) - format.emax).at_least(0);
         s.put(&s.region(BLOCK_SCALES), scales.cast(Elem::U8));
         format.write(s, weight, scale_blocks(weight.abs(), scales * -1 + 2 * BIAS));

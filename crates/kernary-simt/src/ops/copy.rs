@@ -1,7 +1,7 @@
 //! Copies, casts and fills.
 
 use bytemuck::{Pod, Zeroable};
-use kernary_core::backend::{KernelDef, MAX_ALIGNMENT, Operand, Problem, Slot};
+use kernary_core::backend::{Axis, KernelDef, MAX_ALIGNMENT, Operand, Problem, Slot};
 use kernary_core::ops::{copy, fill};
 use kernary_core::{DType, Layout};
 
@@ -42,23 +42,12 @@ struct Params {
 
 /// At least one dimension, in the order of the destination's memory, with dense neighbours merged.
 fn merged_dimensions(src: Layout, dst: Layout) -> Vec<Dimension> {
-    let mut dims: Vec<_> = (src.shape().iter().zip(src.strides()).zip(dst.strides()))
-        .filter(|((size, _), _)| **size > 1)
-        .map(|((&size, &src), &dst)| Dimension {
-            size: size as u64,
-            src_stride: src as u64,
-            dst_stride: dst as u64,
-        })
-        .collect();
-    dims.sort_by_key(|dim| dim.dst_stride);
-    dims.dedup_by(|outer, inner| {
-        let follows = outer.src_stride == inner.src_stride * inner.size
-            && outer.dst_stride == inner.dst_stride * inner.size;
-        if follows {
-            inner.size *= outer.size;
-        }
-        follows
-    });
+    let dimension = |Axis { size, strides: [src, dst] }| Dimension {
+        size: size as u64,
+        src_stride: src as u64,
+        dst_stride: dst as u64,
+    };
+    let mut dims: Vec<_> = Axis::merged(Axis::of(src, dst)).into_iter().map(dimension).collect();
     if dims.is_empty() {
         dims.push(Dimension { size: 1, ..Dimension::default() });
     }

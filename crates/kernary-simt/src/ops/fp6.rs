@@ -139,7 +139,8 @@ fn quantize(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
 
     p.require_contiguous(&[SCALES, GIVEN_SCALES])?;
     let (weight, codes, given) = (Matrix::of(p, WEIGHT)?, Matrix::of(p, CODES)?, p.has(GIVEN_SCALES));
-    let (block_scales, carry) = (Matrix::optional(p, BLOCK_SCALES)?, ScaleRule::of(p).carry(codes.dtype));
+    let (block_scales, carry) =
+        (Matrix::optional(p, BLOCK_SCALES)?, ScaleRule::of(p, SCALE_RULE).carry(codes.dtype));
     let files = [source_file!("fault.h"), source_file!("fp6_quantize.cu")];
     let source = (Packing::new(arch, block_scales.is_some()).source(codes.dtype, &files))
         .dtype("T", weight.dtype)

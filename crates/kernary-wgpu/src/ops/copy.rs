@@ -1,6 +1,6 @@
 //! Copies, casts and fills.
 
-use kernary_core::backend::{KernelDef, Problem, Slot};
+use kernary_core::backend::{Axis, KernelDef, Problem, Slot};
 use kernary_core::ops::{copy, fill};
 use kernary_core::{DType, Refusal};
 
@@ -29,37 +29,20 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     ]
 }
 
-/// A dimension's size, and its strides in the source and the destination.
-#[derive(Clone, Copy)]
-pub(super) struct Axis {
-    pub size: usize,
-    pub strides: [usize; 2],
-}
-
 /// The first element of the tensor in `slot`.
 pub(super) fn element(p: &Problem, slot: Slot) -> Matrix {
     Matrix::shaped(p, slot, [1, 1], 0)
 }
 
-pub(super) fn axes(p: &Problem, slots: [Slot; 2]) -> Vec<Axis> {
-    let axis =
-        |(dim, &size): (usize, _)| Axis { size, strides: slots.map(|slot| p.layout(slot).strides()[dim]) };
-    p.layout(slots[1]).shape().iter().enumerate().map(axis).collect()
+pub(super) fn axes(p: &Problem, [src, dst]: [Slot; 2]) -> Vec<Axis> {
+    Axis::of(p.layout(src), p.layout(dst))
 }
 
 /// The length of the run that is dense on both sides, and the other axes in the order of the destination's memory.
-fn simplify(mut axes: Vec<Axis>) -> (usize, Vec<Axis>) {
-    axes.sort_by_key(|axis| axis.strides[1]);
-    let mut joined = vec![Axis { size: 1, strides: [1, 1] }];
-    for axis in axes.into_iter().filter(|axis| axis.size > 1) {
-        match joined.last_mut() {
-            Some(inner) if axis.strides == inner.strides.map(|stride| stride * inner.size) => {
-                inner.size *= axis.size
-            }
-            _ => joined.push(axis),
-        }
-    }
-    (joined.remove(0).size, joined)
+fn run_and_rest(axes: Vec<Axis>) -> (usize, Vec<Axis>) {
+    let mut axes = Axis::merged(axes);
+    let is_dense = axes.first().is_some_and(|inner| inner.strides == [1, 1]);
+    (if is_dense { axes.remove(0).size } else { 1 }, axes)
 }
 
 /// Copies along `axes` from the first element of `src` to that of `dst`. With no source it writes `value`, or 0.
@@ -73,7 +56,7 @@ pub(super) fn push(
     if axes.iter().any(|axis| axis.size == 0) {
         return Ok(());
     }
-    let (width, mut outer) = simplify(axes);
+    let (width, mut outer) = run_and_rest(axes);
     let mut sides = [src.unwrap_or(dst), dst].map(|side| Matrix { width, ..side });
     let keeps_bits = src.is_some_and(|src| src.dtype == dst.dtype);
     if keeps_bits {

@@ -132,7 +132,7 @@ fn quantize(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
             // A quad of this grid stands for a block.
             true => Dispatch::over_quads(&files, [run.len(), 4 * blocks], 1)
                 .elements("block_scales", scales)
-                .count("carry", ScaleRule::of(p).carry(format) as usize),
+                .count("carry", ScaleRule::of(p, SCALE_RULE).carry(format) as usize),
             false => Dispatch::new(&files, run.len())
                 .flag("SCALES_ARE_GIVEN", p.has(GIVEN_SCALES))
                 .elements("scales", scales),

@@ -56,16 +56,10 @@ fn read_text(path: &Path) -> Result<String, String> {
     File::open(path)
         .and_then(|file| file.take(MAX_JSON_BYTES).read_to_end(&mut bytes))
         .map_err(unreadable)?;
-    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
-        (pairs, []) => char::decode_utf16(pairs.iter().map(|&pair| unit(pair))).map(Result::ok).collect(),
-        _ => None,
-    };
-    let text = match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).ok().map(str::to_owned),
-    };
-    text.ok_or_else(|| "is not UTF-8 text; save it in that encoding".into())
+    match encoding_rs::UTF_8.decode(&bytes) {
+        (text, _, false) => Ok(text.into_owned()),
+        _ => Err("is not UTF-8 text; save it in that encoding".into()),
+    }
 }
 
 /// serde_json refuses nesting of 128 levels or more.

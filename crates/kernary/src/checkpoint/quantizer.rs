@@ -24,13 +24,25 @@ use crate::{DType, Device, Error, Fp6Scheme, Result};
 /// Turns a safetensors file into a file, or a model's folder into a folder, with linear layers' weights in FP6.
 ///
 /// By default it takes each matrix of f32, f16 or bf16 named `*.weight`, but for embeddings, output heads, norms
-/// and MoE routers. It holds one tensor at a time.
+/// and MoE routers. It holds one tensor at a time. The [module](super) has an example.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Quantizer {
     scheme: Fp6Scheme,
     include: Vec<String>,
     exclude: Vec<String>,
+}
+
+/// How far [`Quantizer::run_with_progress`] has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress<'a> {
+    /// The tensors that are written.
+    pub done: usize,
+    /// All the tensors of the input.
+    pub total: usize,
+    /// The name of the one that comes next, or `None` after the last.
+    pub next: Option<&'a str>,
 }
 
 /// What a [`Quantizer`] did.
@@ -89,17 +101,18 @@ impl Quantizer {
 
     /// Quantizes on `device`. `output` must not exist, or be an empty folder. It appears whole or not at all.
     pub fn run(&self, device: &Device, input: impl AsRef<Path>, output: impl AsRef<Path>) -> Result<Report> {
-        self.run_with_progress(device, input, output, |_, _, _| ControlFlow::Continue(()))
+        self.run_with_progress(device, input, output, |_| ControlFlow::Continue(()))
     }
 
-    /// As [`run`](Self::run), but before each tensor calls `progress` with how many are done, how many there are,
-    /// and its name, and after the last with no name. A `Break` ends the run with an error, and leaves nothing.
+    /// As [`run`](Self::run), but calls `progress` before each tensor and after the last.
+    ///
+    /// A `Break` ends the run with an error, and leaves nothing.
     pub fn run_with_progress(
         &self,
         device: &Device,
         input: impl AsRef<Path>,
         output: impl AsRef<Path>,
-        mut progress: impl FnMut(usize, usize, &str) -> ControlFlow<()>,
+        mut progress: impl FnMut(Progress<'_>) -> ControlFlow<()>,
     ) -> Result<Report> {
         let format = self.scheme.format();
         if !DType::FP6.contains(&format) {
@@ -175,7 +188,7 @@ impl Job<'_> {
     fn run(
         self,
         others: &OtherFiles,
-        progress: &mut dyn FnMut(usize, usize, &str) -> ControlFlow<()>,
+        progress: &mut dyn FnMut(Progress<'_>) -> ControlFlow<()>,
     ) -> Result<Vec<TensorReport>> {
         let files = self.files;
         let mut by_shard = vec![Vec::new(); files.shards.len()];
@@ -183,7 +196,7 @@ impl Job<'_> {
         let headers = by_shard.iter().enumerate().map(|(shard, names)| self.header(shard, names));
         let headers = headers.collect::<Result<Vec<_>>>()?;
 
-        let mut proceed = |done, name| match progress(done, files.tensors.len(), name) {
+        let mut proceed = |done, next| match progress(Progress { done, total: files.tensors.len(), next }) {
             ControlFlow::Break(()) => Err(self.staging.error("the run was stopped")),
             ControlFlow::Continue(()) => Ok(()),
         };
@@ -200,13 +213,13 @@ impl Job<'_> {
         for ((shard, names), header) in files.shards.iter().zip(by_shard).zip(&headers) {
             let file = self.staging.create(file_name(&shard.path))?;
             for name in names {
-                proceed(reports.len(), name)?;
+                proceed(reports.len(), Some(name))?;
                 reports.push(self.write_tensor(&file, header, name)?);
             }
             self.write_at(&file, 0, &header.bytes[..], header.bytes.len())?;
             file.sync_all().map_err(|error| self.staging.error(error))?;
         }
-        proceed(reports.len(), "")?;
+        proceed(reports.len(), None)?;
         let entry_point = file_name(files.index.as_ref().map_or(&files.shards[0].path, |index| &index.path));
         if let Some(index) = &files.index {
             let index = self.index(index.fields.clone(), &headers, &reports);

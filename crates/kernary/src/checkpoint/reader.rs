@@ -19,7 +19,8 @@ const ACTIVATION_TENSORS: [&str; 5] =
 
 /// A safetensors file or a model's folder, sharded or not, with or without FP6 weights.
 ///
-/// Opening reads and checks the headers alone. Each tensor is read when it is asked for.
+/// Opening reads and checks the headers alone. Each tensor is read when it is asked for. The [module](super) has an
+/// example.
 #[derive(Debug)]
 pub struct Checkpoint {
     files: Files,

@@ -21,6 +21,12 @@ pub(crate) static REGISTRY: Lazy<Registry> = Lazy::new(|| Registry::new(backends
 /// If `KERNARY_DEVICE` is set, this is the device it names or an error, never another device. Passing over a
 /// GPU, for want of a driver or a compiler, logs a warning; with no logger it goes to stderr, once. A mistake
 /// in the [`policy`](crate::policy) is an error.
+///
+/// ```
+/// let dev = kernary::best()?;
+/// assert_eq!(kernary::open(dev.name())?, dev);
+/// # Ok::<(), kernary::Error>(())
+/// ```
 pub fn best() -> Result<Device> {
     REGISTRY.best(kernary_core::env::device().as_deref(), &mut warn)
 }
@@ -30,6 +36,12 @@ pub fn best() -> Result<Device> {
 /// The backends are `cuda`, `rocm`, `hpu`, `wgpu` and `cpu`. wgpu's adapters are numbered from the best down.
 /// Case and surrounding spaces do not matter. Each device is opened once in a process, so tensors made
 /// through different calls mix freely. It obeys the [`policy`](crate::policy) of the process.
+///
+/// ```
+/// assert_eq!(kernary::open("cpu")?.name(), "cpu");
+/// assert!(kernary::open("cpu:1").is_err());
+/// # Ok::<(), kernary::Error>(())
+/// ```
 pub fn open(name: &str) -> Result<Device> {
     REGISTRY.open(name)
 }
@@ -37,6 +49,13 @@ pub fn open(name: &str) -> Result<Device> {
 /// Every backend of this build in order of preference, with its devices or the reason it has none.
 ///
 /// It opens each device, which on a GPU takes time and some memory. A Gaudi card is then held until the process ends.
+///
+/// ```
+/// for probe in kernary::probe() {
+///     probe.devices.iter().for_each(|device| println!("{device}"));
+///     probe.errors.iter().for_each(|error| println!("{}: {error}", probe.backend));
+/// }
+/// ```
 pub fn probe() -> Vec<Probe> {
     REGISTRY.probe()
 }
@@ -44,6 +63,16 @@ pub fn probe() -> Vec<Probe> {
 /// The kernels of an architecture, which answer queries with no such device present.
 ///
 /// `name` is one of [`target_names`].
+///
+/// ```
+/// use kernary::{DType, Layout, ops::Softmax};
+///
+/// let rows = Layout::new(DType::Bf16, &[8192, 4096])?;
+/// for name in kernary::target_names() {
+///     assert!(kernary::target(name)?.query(Softmax::new(rows, rows))?.kernel().is_some());
+/// }
+/// # Ok::<(), kernary::Error>(())
+/// ```
 pub fn target(name: &str) -> Result<Target> {
     REGISTRY.target(name)
 }

@@ -11,6 +11,8 @@ use crate::backends::{Backend, FEATURES};
 use crate::policy::Overrides;
 use crate::{Device, Error, Result, Target};
 
+const ONLY_WHEN_NAMED: &str = "is not hardware, so it is used only when named";
+
 /// A backend's name and a device's index.
 type Key = (&'static str, usize);
 
@@ -105,13 +107,6 @@ impl Registry {
         cell.get_or_try_init(|| (backend.open)(index, self.overrides()?)).cloned()
     }
 
-    /// Each device of `backend`, opened on demand, or the one reason that it has none.
-    fn devices(&self, backend: &Backend) -> impl Iterator<Item = Result<Device>> {
-        let count = (backend.device_count)();
-        let devices = (0..*count.as_ref().unwrap_or(&0)).map(move |index| self.device(backend, index));
-        count.err().map(Err).into_iter().chain(devices)
-    }
-
     pub fn best(&self, forced: Option<&str>, warn: &mut dyn FnMut(&str)) -> Result<Device> {
         if let Some(name) = forced {
             return self.open_as(name, "KERNARY_DEVICE").map_err(|error| match error {
@@ -121,13 +116,17 @@ impl Registry {
         }
         let (mut reasons, mut passed_over) = (Vec::new(), Vec::new());
         for backend in self.backends {
-            for found in self.devices(backend) {
-                let (reason, is_hardware) = match found {
+            for index in indices(backend) {
+                if let Some(index) = index.as_ref().ok().filter(|&&index| (backend.is_software)(index)) {
+                    reasons.push(format!("{}:{index} {ONLY_WHEN_NAMED}", backend.name));
+                    continue;
+                }
+                let (reason, is_hardware) = match index.and_then(|index| self.device(backend, index)) {
                     // A mistake in the policy, which must not quietly cost the user this device.
                     Err(error @ (Error::Invalid { .. } | Error::File { .. })) => return Err(error),
                     Err(error) => (error.to_string(), (backend.hardware_present)()),
                     Ok(device) if device.info().kind != DeviceKind::Hardware => {
-                        (format!("{device} is not hardware, so it is used only when named"), false)
+                        (format!("{device} {ONLY_WHEN_NAMED}"), false)
                     }
                     Ok(device) => match &device.info().handicap {
                         Some(handicap) => (format!("{device}: {handicap}"), true),
@@ -158,8 +157,8 @@ impl Registry {
         let probe = |backend: &Backend| {
             let Backend { name, targets, .. } = *backend;
             let mut probe = Probe { backend: name, devices: Vec::new(), errors: Vec::new(), targets };
-            for found in self.devices(backend) {
-                match found {
+            for index in indices(backend) {
+                match index.and_then(|index| self.device(backend, index)) {
                     Ok(device) => probe.devices.push(device),
                     Err(error) => probe.errors.push(error),
                 }
@@ -188,4 +187,9 @@ impl Registry {
     pub fn target_names(&self) -> Vec<&'static str> {
         self.backends.iter().flat_map(|backend| backend.targets).copied().collect()
     }
+}
+
+/// The index of each device of `backend`, or the one reason that it has none.
+fn indices(backend: &Backend) -> Vec<Result<usize>> {
+    (backend.device_count)().map_or_else(|error| vec![Err(error)], |count| (0..count).map(Ok).collect())
 }

@@ -47,6 +47,7 @@ const HOST: Backend = Backend {
     name: "host",
     device_count: || Ok(1),
     hardware_present: || false,
+    is_software: |_| false,
     open: |_, _| device("host", None),
     targets: &["host"],
     target: |name, _| Ok(Target::new(name, Vec::new())),
@@ -120,6 +121,13 @@ fn what_is_not_hardware_is_used_only_when_named_and_causes_no_warning() {
     assert_eq!(best(backends, Some("card")), ("card:0".into(), String::new()));
     assert_eq!(best(backends, Some("adapter")), ("adapter:0".into(), String::new()));
     assert!(best(&[SOFTWARE], None).0.contains("only when named"));
+}
+
+#[test]
+fn best_does_not_open_what_is_known_to_be_software() {
+    const KNOWN: Backend = Backend { is_software: |_| true, open: |_, _| panic!("it was opened"), ..ADAPTER };
+    assert_eq!(best(&[KNOWN, HOST], None), ("host".into(), String::new()));
+    assert!(best(&[KNOWN], None).0.contains("adapter:0 is not hardware"));
 }
 
 #[test]

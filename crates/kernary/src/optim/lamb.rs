@@ -92,8 +92,8 @@ impl Rule for LambConfig {
             weight_decay: self.weight_decay,
             max_grad_norm: self.max_grad_norm.filter(|limit| limit.is_finite()),
             clip_eps: self.clip_eps,
-            min_trust: self.trust_bounds.0,
-            max_trust: Some(self.trust_bounds.1).filter(|limit| limit.is_finite()),
+            min_trust: self.min_trust,
+            max_trust: Some(self.max_trust).filter(|limit| limit.is_finite()),
             bias_correction: correction.ok_or_else(|| unknown_correction(&self.bias_correction))?.0.into(),
             eps_inside_sqrt: self.eps_inside_sqrt,
             always_adapt: self.always_adapt,
@@ -108,7 +108,8 @@ impl Rule for LambConfig {
         config.betas = record.betas;
         config.eps = record.eps;
         config.clip_eps = record.clip_eps;
-        config.trust_bounds = (record.min_trust, record.max_trust.unwrap_or(f64::INFINITY));
+        config.min_trust = record.min_trust;
+        config.max_trust = record.max_trust.unwrap_or(f64::INFINITY);
         config.bias_correction = correction.ok_or_else(|| unknown_correction(&record.bias_correction))?.1;
         config.eps_inside_sqrt = record.eps_inside_sqrt;
         config.always_adapt = record.always_adapt;

@@ -1,4 +1,7 @@
 //! Optimizers that own their state.
+//!
+//! [`AdamW`] and [`Lamb`] each have an example of a step. [`Optimizer`] has their methods, [`Builder`] their other
+//! options, and [`Sharded`] spreads either over several devices.
 
 // `optimizer` is written once, over a `rule` that `adamw` and `lamb` each supply. Its parts are `params` (dtypes
 // and master weights), `groups`, `arena` (state), `prepared` (a step that is queued whole or not at all) and

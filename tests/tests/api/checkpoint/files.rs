@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use crate::support::{Exclusive, device};
 
 pub const CHANNEL: Fp6Scheme = Fp6Scheme::per_channel(DType::E3m2);
-pub const MX: Fp6Scheme = Fp6Scheme::mx(DType::E2m3, ScaleRule::Even);
+pub const MX: Fp6Scheme = Fp6Scheme::per_block(DType::E2m3, ScaleRule::Even);
 pub const INDEX: &str = "model.safetensors.index.json";
 pub const WHOLE: &str = "model.safetensors";
 

@@ -58,7 +58,7 @@ fn its_bytes_are_read_and_written() {
             &[("mlp.up.weight", Raw::floats(Dtype::BF16, &[1, 64], &row(format)))],
         );
         folder.write("in/config.json", "{}");
-        folder.quantize(Fp6Scheme::mx(format, ScaleRule::Even), "in", &name);
+        folder.quantize(Fp6Scheme::per_block(format, ScaleRule::Even), "in", &name);
         assert_eq!(folder.load(&format!("{name}/{WHOLE}")), folder.load(&format!("quark/{WHOLE}")));
         let ours = &folder.json(&format!("{name}/config.json"))["quantization_config"];
         for (key, value) in layer(&name)["weight"].as_object().unwrap() {

@@ -38,6 +38,15 @@ fn a_file_of_version_1_opens() {
 }
 
 #[test]
+fn a_name_given_twice_is_refused() {
+    let folder = Folder::new();
+    let entry = |dtype| json!({ "dtype": dtype, "shape": [1], "data_offsets": [0, 4] });
+    let header = format!(r#"{{"w": {}, "\u0077": {}}}"#, entry("F32"), entry("I32"));
+    folder.write("twice", [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0; 4]].concat());
+    folder.dev.rejects(folder.open("twice"), &["\"w\" is given twice"]);
+}
+
+#[test]
 fn a_newer_version_and_unknown_schemes_are_told_apart() {
     let folder = Folder::new();
     for (key, value, message) in [

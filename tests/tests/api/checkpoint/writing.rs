@@ -3,7 +3,7 @@
 use std::fs;
 use std::ops::ControlFlow;
 
-use kernary::checkpoint::Quantizer;
+use kernary::checkpoint::{Progress, Quantizer};
 use kernary::ops::ScaleRule;
 use kernary::{DType, Fp6Scheme, Fp6Weight};
 use safetensors::{Dtype, SafeTensors};
@@ -16,9 +16,9 @@ fn every_scheme_and_dtype_gives_the_weight_and_the_error_that_the_library_does()
     let folder = Folder::new();
     let (dev, weights) = (&folder.dev, values(3 * 64));
     let rules = [ScaleRule::Even, ScaleRule::Floor];
-    let schemes = DType::FP6
-        .iter()
-        .flat_map(|&format| [format.into()].into_iter().chain(rules.map(|rule| Fp6Scheme::mx(format, rule))));
+    let schemes = DType::FP6.iter().flat_map(|&format| {
+        [format.into()].into_iter().chain(rules.map(|rule| Fp6Scheme::per_block(format, rule)))
+    });
     for (case, scheme) in schemes.enumerate() {
         let expected = Fp6Weight::quantize(&dev.upload(&weights, &[3, 64]).unwrap(), scheme).unwrap();
         for dtype in [Dtype::F32, Dtype::F16, Dtype::BF16] {
@@ -123,7 +123,7 @@ fn nothing_opens_until_the_run_ends_and_a_stopped_run_leaves_nothing() {
             &folder.dev,
             folder.path(input),
             folder.path("out"),
-            |done, total, _| {
+            |Progress { done, total, .. }| {
                 let made = fs::read_dir(folder.path("")).unwrap().map(|entry| entry.unwrap().file_name());
                 let made: Vec<_> =
                     made.filter(|name| name != "in").map(|name| name.into_string().unwrap()).collect();
@@ -173,7 +173,7 @@ fn nothing_that_exists_is_replaced() {
         [("in/a.safetensors", "a", "a"), ("in", "b", "b/x"), ("in", "empty", "empty/config.json")]
     {
         let result =
-            quantizer.run_with_progress(&folder.dev, folder.path(input), folder.path(output), |_, _, _| {
+            quantizer.run_with_progress(&folder.dev, folder.path(input), folder.path(output), |_| {
                 folder.write(rival, "mine");
                 ControlFlow::Continue(())
             });

@@ -25,7 +25,8 @@ pub(crate) static KERNEL: CpuKernel = CpuKernel {
 
 fn by_block(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     let (weight, codes) = (operands.rows(WEIGHT), operands.rows_mut(CODES));
-    let (format, carry) = (Format::of(codes.dtype()), ScaleRule::of(operands.problem).carry(codes.dtype()));
+    let (format, carry) =
+        (Format::of(codes.dtype()), ScaleRule::of(operands.problem, SCALE_RULE).carry(codes.dtype()));
     let height = parallel::rows_per_task(weight.width());
     let tasks = codes.bands(height).zip(operands.rows_mut(BLOCK_SCALES).bands(height));
     parallel::try_for_each(weight.len(), tasks, |(mut codes, mut scales)| {

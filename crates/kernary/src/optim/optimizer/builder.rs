@@ -7,6 +7,16 @@ use crate::optim::rule::Config;
 use crate::{DType, Device, Layout, Result, View};
 
 /// An [`Optimizer`] yet to be made, from [`Optimizer::builder`]. Every option is off at first.
+///
+/// ```
+/// use kernary::optim::{AdamW, AdamWConfig};
+///
+/// let dev = kernary::best()?;
+/// let weight = dev.upload(&[kernary::bf16::ONE; 4], &[4])?;
+/// let builder = AdamW::builder(&[AdamWConfig::default()]).pure_bf16(true).stochastic_rounding(7);
+/// assert!(builder.build(&dev, [(&weight, 0)])?.master_weight(0).is_none());
+/// # Ok::<(), kernary::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use = "a builder does nothing until it builds"]
 pub struct Builder<C> {

@@ -22,6 +22,25 @@ use crate::{Call, Device, Output, Plan, Result, Tensor, View, ViewMut};
 /// Parameters and gradients are contiguous, and each is f32, f16 or bf16. For a 16-bit parameter the optimizer
 /// keeps an f32 master weight, updates that, and overwrites the parameter with its rounded value, unless it is
 /// built for [`pure_bf16`](Builder::pure_bf16).
+///
+/// ```
+/// use kernary::optim::{AdamW, AdamWConfig};
+///
+/// let dev = kernary::best()?;
+/// let mut params = [dev.upload(&[3.0f32, 4.0], &[2])?];
+/// let config = AdamWConfig::default().max_grad_norm(Some(1.0));
+/// let mut adamw = AdamW::new(&dev, &params, config)?;
+/// adamw.step(&mut params, [&dev.upload(&[6.0f32, 8.0], &[2])?])?;
+/// assert_eq!(adamw.last_step()?.grad_norm.map(f32::round), Some(10.0));
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("adamw.safetensors");
+/// adamw.save(&path)?;
+/// let mut resumed = AdamW::new(&dev, &params, config)?;
+/// resumed.load(&path)?;
+/// assert_eq!(resumed.step_count()?, 1);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Optimizer<C> {
     params: Params,
     settings: Settings<C>,

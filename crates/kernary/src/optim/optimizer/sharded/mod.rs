@@ -26,6 +26,25 @@ use crate::{DType, Layout, Result, Tensor, View, ViewMut};
 ///
 /// Every rank must call [`step`](Self::step), [`save`](Self::save) and [`load`](Self::load) in the same order, and
 /// make the same changes to the settings and the parameters. The other methods involve no other rank.
+///
+/// With the feature `mpi`, under `mpirun` or alone:
+///
+#[cfg_attr(feature = "mpi", doc = "```")]
+#[cfg_attr(not(feature = "mpi"), doc = "```ignore")]
+/// use kernary::collective::Communicator;
+/// use kernary::optim::{Lamb, LambConfig};
+///
+/// let ranks = Communicator::mpi(&kernary::open("cpu")?)?;
+/// let dev = ranks.device();
+/// let weight = dev.upload(&[3.0f32, 4.0], &[2])?;
+/// let mut lamb = Lamb::builder(&[LambConfig::optax().lr(0.1)]).build_sharded(&ranks, [(&weight, 0)])?;
+///
+/// let (_params, mut grads) = lamb.params_and_grads()?;
+/// dev.write(grads[0].view_mut(), &[0.6f32, 0.8])?;
+/// lamb.step()?;
+/// assert!((dev.download::<f32>(lamb.params()?[0])?[0] - 2.646447).abs() < 1e-5);
+/// # Ok::<(), kernary::Error>(())
+/// ```
 pub struct Sharded<C> {
     ranks: Communicator,
     /// Its parameters are this rank's runs of the real ones.
