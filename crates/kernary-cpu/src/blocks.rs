@@ -9,7 +9,9 @@ use half::{bf16, f16};
 use kernary_core::DType;
 
 use crate::operands::{Matrix, Tile};
+use crate::prefetch::Ahead;
 use crate::simd::{Isa, LANES, Vector, Words, vectorized};
+use crate::streaming::Streaming;
 
 /// The most elements in a block.
 pub(crate) const BLOCK: usize = 1024;
@@ -49,6 +51,11 @@ pub(crate) fn pieces(range: Range<usize>, size: usize) -> impl Iterator<Item = R
 #[inline]
 pub(crate) fn blocks(cols: Range<usize>) -> impl Iterator<Item = Range<usize>> + Clone {
     pieces(cols, BLOCK)
+}
+
+/// How many rows ahead to ask for memory: a block's worth hides its latency.
+pub(crate) fn lead(width: usize) -> usize {
+    BLOCK.div_ceil(width.max(1))
 }
 
 /// Adds up sums over each block in f64, so that a long reduction is as accurate as a short one.
@@ -182,8 +189,23 @@ impl<'a> Writer<'a> {
         Self { isa, tile, buffer: Buffer::default() }
     }
 
-    fn is_direct(&self) -> bool {
+    /// As [`Matrix::ahead`].
+    #[inline]
+    pub(crate) fn ahead(&self, row: usize, col: usize) -> Ahead {
+        self.tile.ahead(row, col)
+    }
+
+    /// Whether the output is dense f32, which keeps exactly what is put there.
+    pub(crate) fn is_direct(&self) -> bool {
         self.tile.dtype() == DType::F32 && self.tile.has_dense_rows()
+    }
+
+    /// Leave to stream blocks that nothing reads back, if the whole output is large and written in place.
+    pub(crate) fn streaming(&self) -> Option<Streaming> {
+        // In shorter rows, split cache lines make a cliff: streamed, 257 columns had 39% of the speed of 256, and
+        // 1025 had 60% of 1024's.
+        let suits = self.is_direct() && self.tile.cols().len() >= 2 * BLOCK;
+        Streaming::of(self.isa, if suits { self.tile.whole_len() * size_of::<f32>() } else { 0 })
     }
 
     /// What the output holds now. To keep a change to it, [`put`](Self::put) the same block next.

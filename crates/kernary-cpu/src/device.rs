@@ -21,7 +21,15 @@ type FirstFault = Arc<Mutex<Option<Fault>>>;
 pub(crate) struct Cpu {
     info: DeviceInfo,
     target: Target,
+    isa: Isa,
+    threads: Threads,
     fault: FirstFault,
+}
+
+impl Drop for Cpu {
+    fn drop(&mut self) {
+        memory::release_idle();
+    }
 }
 
 impl Cpu {
@@ -32,7 +40,13 @@ impl Cpu {
         info.memory_bytes = memory::usable_bytes();
         info.details.push(("threads".into(), threads.count().to_string()));
         let fault = FirstFault::default();
-        Ok(Self { info, target: Target::with_policy(NAME, kernels(isa, threads, &fault), policy)?, fault })
+        Ok(Self {
+            info,
+            target: Target::with_policy(NAME, kernels(isa, threads, &fault), policy)?,
+            isa,
+            threads,
+            fault,
+        })
     }
 }
 
@@ -93,7 +107,7 @@ unsafe impl Accelerator for Cpu {
     }
 
     fn alloc(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
-        Ok(Box::new(memory::Buffer::zeroed(bytes)?))
+        Ok(Box::new(self.threads.enter(|| memory::Buffer::zeroed(self.isa, bytes))?))
     }
 
     unsafe fn write(&self, dst: Mem, src: &[u8]) -> Result<()> {

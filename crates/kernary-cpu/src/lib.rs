@@ -5,6 +5,9 @@
 //! `RAYON_NUM_THREADS` or `ThreadPool::install` sets their number; small ones stay on the calling
 //! thread. Results are bit-identical for any number of threads.
 //!
+//! Up to 256 MiB of large freed tensors are kept for the next ones, since fresh pages cost more than most kernels.
+//! They are given back when an allocation would fail, and when a device is closed.
+//!
 //! ```
 //! use kernary_core::ops::RmsNorm;
 //!
@@ -22,9 +25,12 @@ mod device;
 mod kernels;
 mod memory;
 mod operands;
+mod panels;
 mod parallel;
 mod policy;
+mod prefetch;
 mod simd;
+mod streaming;
 mod threads;
 
 use kernary_core::policy::Overrides;

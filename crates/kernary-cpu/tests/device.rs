@@ -3,8 +3,8 @@
 use kernary_core::backend::Stream;
 use kernary_core::ops::{
     AdamW, AddRmsNorm, CopyInto, CrossEntropy, EmbeddingBackward, Fill, Fp6Gemm, Fp6Pack, Fp6Quantize,
-    Fp6Unpack, Gemm, GradNorm, GroupNorm, GroupNormBackward, Jsd, KlDiv, Lamb, LayerNormBackward, Rope,
-    Softmax, SoftmaxBackward, Swiglu,
+    Fp6Unpack, Gemm, GradNorm, GroupNorm, GroupNormBackward, Jsd, KlDiv, Lamb, LayerNorm, LayerNormBackward,
+    Rope, Softmax, SoftmaxBackward, Swiglu,
 };
 use kernary_core::{DType, Device, Error, Layout, Result, Tensor};
 
@@ -56,8 +56,19 @@ fn reductions() -> Result<Vec<Vec<u32>>> {
         cpu.run(Fp6Gemm::new(x.view().narrow(0, 0, y.shape()[0])?, &packed, &scales, y))?;
     }
 
+    let narrow = cpu.upload(&values, &[rows * cols / 5, 5])?;
+    let classes: Vec<_> = (0..narrow.shape()[0]).map(|row| (row % 5) as i32).collect();
+    let [mut narrow_dy, mut narrow_dx] = [(); 2].map(|()| floats(narrow.shape()));
+    let (classes, mut narrow_loss, mut narrow_dbias) =
+        (cpu.upload(&classes, &[classes.len()])?, floats(&[]), floats(&[5]));
+    cpu.run(CrossEntropy::new(&narrow, &classes, &mut narrow_loss).dlogits(&mut narrow_dy))?;
+    cpu.run(LayerNormBackward::new(&narrow, &narrow_dy, &mut narrow_dx).dbias(&mut narrow_dbias))?;
+
     let bits = |tensor: &Tensor| Ok(cpu.download(tensor)?.into_iter().map(f32::to_bits).collect());
-    [loss, dbias, dtable, gram, norm, p, divergence, dchannels, noisy, few, many].iter().map(bits).collect()
+    [loss, dbias, dtable, gram, norm, p, divergence, dchannels, noisy, few, many, narrow_loss, narrow_dbias]
+        .iter()
+        .map(bits)
+        .collect()
 }
 
 #[test]
@@ -67,6 +78,29 @@ fn results_do_not_depend_on_the_number_of_threads() {
     for threads in [2, 7] {
         assert!(with_threads(threads, reductions).unwrap() == alone, "{threads} threads differ from one");
     }
+}
+
+/// Outputs this large go round the caches, from rows that start anywhere in a cache line.
+#[test]
+fn a_large_norm_agrees_with_its_halves() -> Result<()> {
+    let (cpu, [rows, cols]) = (kernary_cpu::open()?, [3264, 1301]);
+    let noise = |step: usize| (0..rows * cols).map(|at| (at * step % 1009) as f32).collect::<Vec<_>>();
+    let (x, dy) = (cpu.upload(&noise(31), &[rows, cols])?, cpu.upload(&noise(17), &[rows, cols])?);
+    let norm = |first: usize, len: usize| -> Result<[Vec<f32>; 3]> {
+        let (x, dy) = (x.view().narrow(0, first, len)?, dy.view().narrow(0, first, len)?);
+        let [mut y, mut dx, mut dbias] =
+            [&[len, cols][..], &[len, cols], &[cols]].map(|shape| zeros(&cpu, DType::F32, shape));
+        cpu.run(LayerNorm::new(x, &mut y))?;
+        cpu.run(LayerNormBackward::new(x, dy, &mut dx).dbias(&mut dbias))?;
+        Ok([cpu.download(&y)?, cpu.download(&dx)?, cpu.download(&dbias)?])
+    };
+    let (whole, top, bottom) = (norm(0, rows)?, norm(0, rows / 2)?, norm(rows / 2, rows / 2)?);
+    for which in 0..2 {
+        assert!(whole[which].iter().eq(top[which].iter().chain(&bottom[which])));
+    }
+    // Sums of small whole numbers are exact.
+    assert!((0..cols).all(|col| whole[2][col] == top[2][col] + bottom[2][col]));
+    Ok(())
 }
 
 #[test]

@@ -14,6 +14,7 @@ mod grad_norm;
 mod grouping;
 mod kept_rows;
 mod lamb;
+mod narrow_norm;
 mod norm;
 mod norm_backward;
 mod optimizer;

@@ -2,18 +2,21 @@
 //! row for each group.
 //!
 //! A task takes whole rows. The pass that finds a row's statistics, or adds the residual, brings it into the
-//! cache for the later ones, so memory is read once.
+//! cache for the later ones, so memory is read once. Meanwhile they ask for a later row.
 
 use kernary_core::DType;
 use kernary_core::backend::Slot;
 use kernary_core::ops::{Casting, add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm};
 
 use super::grouping::{Affine, Grouping};
-use super::{CpuKernel, dense};
-use crate::blocks::{ONES, Reader, Writer, ZEROS, blocks, sum_blocks};
+use super::{CpuKernel, dense, narrow_norm};
+use crate::blocks::{Buffer, ONES, Reader, Writer, ZEROS, blocks, lead, sum_blocks};
 use crate::operands::{Matrix, Operands, Tile};
+use crate::panels::{NARROW, Panels, load_rows, store_rows};
 use crate::parallel;
-use crate::simd::{self, Isa, Vector, vectorized};
+use crate::prefetch::Ahead;
+use crate::simd::{self, Isa, Vector, specialized, vectorized};
+use crate::streaming::Streaming;
 
 pub(super) static RMS_NORM: CpuKernel = {
     use rms_norm::{CASTING, EPS, OFFSET, OP, WEIGHT, X, Y};
@@ -98,25 +101,42 @@ pub(super) struct Norm<'a> {
     weight: Option<Matrix<'a>>,
     pub(super) grouping: Option<Grouping>,
     pub(super) centred: bool,
-    eps: f64,
+    pub(super) eps: f64,
     pub(super) offset: f32,
     /// What `x̂` is rounded to before it meets the weight.
     pub(super) rounding: DType,
 }
 
-/// What turns a row into `x̂`.
+/// What turns a row into `x̂`: one row's numbers, or vectors of them.
 #[derive(Clone, Copy)]
-pub(super) struct Statistics {
-    mean: f32,
+pub(super) struct Statistics<T = f32> {
+    pub(super) mean: T,
     /// What rounding left out of `mean`. It matters when the mean dwarfs the spread.
-    mean_residue: f32,
-    pub(super) inverse_deviation: f32,
+    pub(super) mean_residue: T,
+    pub(super) inverse_deviation: T,
 }
 
 impl Statistics {
     #[inline(always)]
-    pub(super) fn normalize<V: Vector>(self, x: V) -> V {
-        (x - V::splat(self.mean) - V::splat(self.mean_residue)) * V::splat(self.inverse_deviation)
+    pub(super) fn splat<V: Vector>(self) -> Statistics<V> {
+        Statistics {
+            mean: V::splat(self.mean),
+            mean_residue: V::splat(self.mean_residue),
+            inverse_deviation: V::splat(self.inverse_deviation),
+        }
+    }
+}
+
+impl<V: Vector> Statistics<V> {
+    #[inline(always)]
+    pub(super) fn normalize(self, x: V) -> V {
+        (x - self.mean - self.mean_residue) * self.inverse_deviation
+    }
+
+    /// `dx`, from `x̂`, `a = dy · (offset + weight)`, and the row's means of `a` and of `a·x̂`.
+    #[inline(always)]
+    pub(super) fn input_gradient(self, normalized: V, a: V, [plain, along_x]: [V; 2]) -> V {
+        normalized.mul_add(V::zero() - along_x, a - plain) * self.inverse_deviation
     }
 }
 
@@ -145,23 +165,35 @@ impl<'a> Norm<'a> {
         Affine::new(self.isa, self.weight, &ONES, self.grouping)
     }
 
-    pub(super) fn statistics(&self, x: &mut Reader<'_>, row: usize, width: usize) -> Statistics {
-        let (isa, share) = (self.isa, 1.0 / width as f64);
-        let (mean, residue, variance) = if self.centred {
-            let [sum] = sum_blocks(0..width, |cols| simd::sum(isa, x.get(row, cols)));
-            let mean = (sum * share) as f32;
-            let [first, second] = sum_blocks(0..width, |cols| moments_about(isa, mean, x.get(row, cols)));
-            let residue = first * share;
-            (mean, residue, (second * share - residue * residue).clamp(0.0, f64::INFINITY))
-        } else {
-            (0.0, 0.0, share * sum_blocks(0..width, |cols| simd::sum_of_squares(isa, x.get(row, cols)))[0])
-        };
+    /// Whether rows of this width go in panels.
+    pub(super) fn is_narrow(&self, width: usize) -> bool {
+        width < NARROW && self.grouping.is_none()
+    }
+
+    /// A row's rounded mean, or 0 if it is not to be centred.
+    #[inline]
+    pub(super) fn centre(&self, x: &mut Reader<'_>, row: usize, width: usize) -> f32 {
+        if !self.centred {
+            return 0.0;
+        }
+        let [total] = sum_blocks(0..width, |cols| simd::sum(self.isa, x.get(row, cols)));
+        (total / width as f64) as f32
+    }
+
+    /// From a row's sums of distances from its centre, and of their squares.
+    #[inline]
+    pub(super) fn statistics(&self, centre: f32, [first, second]: [f64; 2], width: usize) -> Statistics {
+        let share = 1.0 / width as f64;
+        let residue = if self.centred { first * share } else { 0.0 };
+        let variance = (second * share - residue * residue).clamp(0.0, f64::INFINITY);
         let inverse_deviation = ((variance + self.eps) as f32).sqrt().recip();
-        Statistics { mean, mean_residue: residue as f32, inverse_deviation }
+        Statistics { mean: centre, mean_residue: residue as f32, inverse_deviation }
     }
 
     fn forward(&self, x: Matrix<'_>, bias: Option<Matrix<'_>>, y: Tile<'_>) {
-        parallel::for_each(y.len(), y.bands(parallel::rows_per_task(x.width())), |y| {
+        // Nothing asks ahead for the first row of a band, so bands are long.
+        let height = parallel::part_len(x.height(), parallel::rows_per_task(x.width()));
+        parallel::for_each(y.len(), y.bands(height), |y| {
             self.normalize_band(x.part(y.rows(), y.cols()), bias, y);
         });
     }
@@ -177,33 +209,62 @@ impl<'a> Norm<'a> {
         let [sums, ys] =
             [sum, y].map(|slot| operands.rows_mut(slot).bands(parallel::rows_per_task(x.width())));
         parallel::for_each(2 * x.len(), sums.zip(ys), |(mut sum, y)| {
-            let (mut x, mut residual) = (Reader::new(isa, x), Reader::new(isa, residual));
-            let mut writer = Writer::new(isa, sum.reborrow());
-            for row in y.rows() {
-                for cols in blocks(y.cols()) {
-                    let given = [x.get(row, cols.clone()), residual.get(row, cols.clone())];
-                    writer.put(row, cols, |sum| scale_and_add(isa, branch_scale, given, sum));
-                }
-            }
+            add_band(isa, branch_scale, [x, residual], sum.reborrow());
             self.normalize_band(sum.as_matrix(), bias, y);
         });
     }
 
     /// `x` holds just the rows of `y`.
     fn normalize_band(&self, x: Matrix<'_>, bias: Option<Matrix<'_>>, y: Tile<'_>) {
-        let (isa, width) = (self.isa, x.width());
-        let (rows, mut x, mut y) = (y.rows(), Reader::new(isa, x), Writer::new(isa, y));
+        let (isa, width, lead) = (self.isa, x.width(), lead(x.width()));
+        if self.is_narrow(width) {
+            return narrow_norm::normalize_band(self, x, bias, y);
+        }
+        let (rows, mut reader, mut y) = (y.rows(), Reader::new(isa, x), Writer::new(isa, y));
         let (mut weight, mut bias) = (self.weights(), Affine::new(isa, bias, &ZEROS, self.grouping));
+        let streaming = y.streaming();
         for (position, row) in rows.enumerate() {
-            let statistics = self.statistics(&mut x, position, width);
+            let centre = self.centre(&mut reader, position, width);
+            let moments = sum_blocks(0..width, |cols| {
+                let ahead = x.ahead(position + lead, cols.start / 2).halved();
+                moments_about(isa, centre, ahead, reader.get(position, cols))
+            });
+            let statistics = self.statistics(centre, moments, width);
             for cols in blocks(0..width) {
+                let ahead = x.ahead(position + lead, (width + cols.start) / 2).halved();
                 let given = [
-                    x.get(position, cols.clone()),
+                    reader.get(position, cols.clone()),
                     weight.get(row, cols.clone()),
                     bias.get(row, cols.clone()),
                 ];
-                y.put(row, cols, |y| scale_and_shift(isa, self, statistics, given, y));
+                y.put(row, cols, |y| {
+                    scale_and_shift(isa, self, statistics, streaming.as_ref(), ahead, given, y)
+                });
             }
+        }
+    }
+}
+
+/// The rows of `sum`, which is `scale` times the first of `terms` plus the second.
+fn add_band(isa: Isa, scale: f32, terms: [Matrix<'_>; 2], mut sum: Tile<'_>) {
+    let (rows, width) = (sum.rows(), sum.cols().len());
+    if width < NARROW {
+        let mut buffers: [Buffer; 3] = Default::default();
+        for rows in Panels::cut(rows, width) {
+            let [x, residual, values] = buffers.each_mut().map(|buffer| buffer.first(rows.len() * width));
+            load_rows(isa, terms[0], rows.clone(), x);
+            load_rows(isa, terms[1], rows.clone(), residual);
+            scale_and_add(isa, scale, [x, residual], values);
+            store_rows(isa, &mut sum, rows, values);
+        }
+        return;
+    }
+    let (mut x, mut residual) = (Reader::new(isa, terms[0]), Reader::new(isa, terms[1]));
+    let mut sum = Writer::new(isa, sum);
+    for row in rows {
+        for cols in blocks(0..width) {
+            let given = [x.get(row, cols.clone()), residual.get(row, cols.clone())];
+            sum.put(row, cols, |sum| scale_and_add(isa, scale, given, sum));
         }
     }
 }
@@ -213,17 +274,27 @@ vectorized! {
         V::each(given, [sum], |[x, residual], [sum]| *sum = x.mul_add(V::splat(scale), residual));
     }
 
-    fn moments_about(centre: f32, x: &[f32]) -> [f32; 2] {
-        V::each([x], [], |[x], []| {
+    fn moments_about(centre: f32, ahead: Ahead, x: &[f32]) -> [f32; 2] {
+        V::each_fetching([ahead], [x], [], |[x], []| {
             let distance = x - V::splat(centre);
             [distance, distance * distance]
         })
     }
 
-    fn scale_and_shift(norm: &Norm<'_>, statistics: Statistics, given: [&[f32]; 3], y: &mut [f32]) {
-        let (offset, rounding) = (V::splat(norm.offset), norm.rounding);
-        V::each(given, [y], |[x, weight, bias], [y]| {
-            *y = statistics.normalize(x).round_to(rounding).mul_add(weight + offset, bias);
-        });
+    fn scale_and_shift(
+        norm: &Norm<'_>,
+        statistics: Statistics,
+        streaming: Option<&Streaming>,
+        ahead: Ahead,
+        given: [&[f32]; 3],
+        y: &mut [f32],
+    ) {
+        let (statistics, offset, rounding) = (statistics.splat(), V::splat(norm.offset), norm.rounding);
+        specialized!(
+            rounding == DType::F32,
+            V::each_streaming(streaming, [ahead], given, [y], |[x, weight, bias], [y]| {
+                *y = statistics.normalize(x).round_to(rounding).mul_add(weight + offset, bias);
+            })
+        );
     }
 }

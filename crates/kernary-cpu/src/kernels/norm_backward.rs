@@ -3,21 +3,24 @@
 //! A task takes a band of whole rows and makes its passes over each while it is in the cache. The gradients
 //! of the weight and bias are summed per band in scratch, and then over the bands in order.
 
-use kernary_core::Refusal;
 use kernary_core::backend::{Problem, Slot};
 use kernary_core::ops::{
     add_layer_norm_backward, add_rms_norm_backward, group_norm_backward, layer_norm_backward,
     rms_norm_backward,
 };
+use kernary_core::{DType, Refusal};
 
 use super::grouping::Grouping;
 use super::norm::{Norm, Statistics};
-use super::{CpuKernel, Needs, dense};
-use crate::blocks::{Reader, Writer, blocks, sum_blocks};
+use super::{CpuKernel, Needs, dense, narrow_norm};
+use crate::blocks::{Buffer, Reader, Writer, blocks, lead, sum_blocks};
 use crate::column_sums::{Band, ColumnSums};
 use crate::operands::{Matrix, Operands, Tile};
+use crate::panels::Panels;
 use crate::parallel::{self, or_none};
-use crate::simd::{Vector, vectorized};
+use crate::prefetch::Ahead;
+use crate::simd::{Vector, specialized, vectorized};
+use crate::streaming::Streaming;
 
 pub(super) static RMS_NORM: CpuKernel = {
     use rms_norm_backward::{CASTING, DWEIGHT, DX, DY, EPS, OFFSET, OP, WEIGHT, X};
@@ -108,8 +111,9 @@ fn accept(p: &Problem, rows: &[Slot], weight: Slot, sums: &[Slot]) -> Result<Nee
 
 fn accept_sums(p: &Problem, bands: Bands, sums: &[Slot]) -> Result<Needs, Refusal> {
     p.require_contiguous(sums)?;
-    let lens =
-        sums.iter().filter_map(|&slot| Some(ColumnSums::scratch_len(bands.count, p.optional(slot)?.len())));
+    let lens = sums.iter().filter_map(|&slot| {
+        Some(ColumnSums::scratch_len(bands.count, bands.carries, p.optional(slot)?.len()))
+    });
     Ok(Needs::scratch::<f64>(lens.fold(0, usize::saturating_add)))
 }
 
@@ -118,6 +122,8 @@ fn accept_sums(p: &Problem, bands: Bands, sums: &[Slot]) -> Result<Needs, Refusa
 struct Bands {
     height: usize,
     count: usize,
+    /// Whether their sums need f64s.
+    carries: bool,
 }
 
 impl Bands {
@@ -125,7 +131,8 @@ impl Bands {
         // A band's sums must be small beside its rows, which those of a group's channels already are.
         let least = if grouped { 1 } else { ColumnSums::RUN };
         let height = parallel::part_len(rows, parallel::rows_per_task(width).max(least));
-        Self { height, count: if width == 0 { 0 } else { rows.div_ceil(height) } }
+        let count = if width == 0 { 0 } else { rows.div_ceil(height) };
+        Self { height, count, carries: grouped || height > ColumnSums::RUN }
     }
 }
 
@@ -161,38 +168,68 @@ impl<'a> Flow<'a> {
         let (bands, mut scratch) =
             (Bands::new([x.height(), x.width()], norm.grouping.is_some()), operands.scratch());
         let mut sums = [Some(dweight), dbias].map(|slot| {
-            Some(ColumnSums::new(norm.isa, bands.count, operands.optional_mut(slot?)?, &mut scratch))
+            Some(ColumnSums::new(
+                norm.isa,
+                bands.count,
+                bands.carries,
+                operands.optional_mut(slot?)?,
+                &mut scratch,
+            ))
         });
         let [dweight, dbias] = sums.each_mut().map(|sums| or_none(sums.as_mut().map(ColumnSums::bands)));
         let dbranch = or_none(self.dbranch.map(|dbranch| dbranch.bands(bands.height)));
         let tasks = self.dx.bands(bands.height).zip(dbranch).zip(dweight.zip(dbias));
         parallel::for_each(2 * x.len(), tasks, |((dx, dbranch), (dweight, dbias))| {
-            Flow { x, dy, dx, bypass, dbranch, branch_scale }.band(norm, dweight, dbias);
+            let (flow, mut sums) = (Flow { x, dy, dx, bypass, dbranch, branch_scale }, [dweight, dbias]);
+            sums.iter_mut().flatten().for_each(Band::clear);
+            if norm.is_narrow(x.width()) { flow.narrow_band(norm, sums) } else { flow.band(norm, sums) }
         });
         sums.into_iter().flatten().for_each(ColumnSums::finish);
     }
 
-    /// One task: the rows of `dx`.
-    fn band(self, norm: &Norm<'_>, mut dweight: Option<Band<'_>>, mut dbias: Option<Band<'_>>) {
-        let (isa, rows, width) = (norm.isa, self.dx.rows(), self.x.width());
+    /// One task: the rows of `dx`, and their terms of `dweight` and `dbias`.
+    fn band(self, norm: &Norm<'_>, mut sums: [Option<Band<'_>>; 2]) {
+        let (isa, rows, width, lead) = (norm.isa, self.dx.rows(), self.x.width(), lead(self.x.width()));
         let (mut x, mut dy, mut weight) =
             (Reader::new(isa, self.x), Reader::new(isa, self.dy), norm.weights());
         let mut bypass = self.bypass.map(|bypass| Reader::new(isa, bypass));
         let (mut dx, mut dbranch) =
             (Writer::new(isa, self.dx), self.dbranch.map(|tile| Writer::new(isa, tile)));
+        // These take the terms of a gradient that is not wanted, or not by column.
+        let mut unwanted: [Buffer; 2] = Default::default();
+        let streaming = dx.streaming().filter(|_| bypass.is_none() && dbranch.is_none());
         for row in rows {
-            let statistics = norm.statistics(&mut x, row, width);
-            let [plain, along_x] = sum_blocks(0..width, |cols| {
+            let centre = norm.centre(&mut x, row, width);
+            let [first, second, plain, along_distance] = sum_blocks(0..width, |cols| {
+                let ahead = self.x.ahead(row + lead, cols.start);
                 let given = [x.get(row, cols.clone()), dy.get(row, cols.clone()), weight.get(row, cols)];
-                project(isa, norm.offset, statistics, given)
+                project(isa, norm.offset, centre, ahead, given)
             });
-            let means =
-                [if norm.centred { plain } else { 0.0 }, along_x].map(|sum| (sum / width as f64) as f32);
+            let statistics = norm.statistics(centre, [first, second], width);
+            let plain = if norm.centred { plain } else { 0.0 };
+            let along_x = (along_distance - f64::from(statistics.mean_residue) * plain)
+                * f64::from(statistics.inverse_deviation);
+            let means = [plain, along_x].map(|sum| (sum / width as f64) as f32);
             for cols in blocks(0..width) {
+                let ahead = self.dy.ahead(row + lead, cols.start);
                 let (x, dy) = (x.get(row, cols.clone()), dy.get(row, cols.clone()));
                 let given = [x, dy, weight.get(row, cols.clone())];
                 dx.put(row, cols.clone(), |dx| {
-                    input_gradient(isa, norm.offset, statistics, means, given, dx);
+                    let mut terms = sums.iter_mut().zip(&mut unwanted).map(|(sums, unwanted)| match sums {
+                        Some(sums) if norm.grouping.is_none() => sums.terms(cols.clone()),
+                        _ => unwanted.first(cols.len()),
+                    });
+                    let [dweight, dbias] = [(); 2].map(|()| terms.next().expect("there are two"));
+                    let gradients = [&mut *dx, dweight, dbias];
+                    differentiate(
+                        isa,
+                        norm,
+                        (statistics, means),
+                        streaming.as_ref(),
+                        ahead,
+                        given,
+                        gradients,
+                    );
                     if let Some(bypass) = &mut bypass {
                         add(isa, bypass.get(row, cols.clone()), dx);
                     }
@@ -202,53 +239,80 @@ impl<'a> Flow<'a> {
                 });
                 if let Some(grouping) = norm.grouping {
                     for (channel, run) in grouping.channels(row, cols.clone()).zip(grouping.runs(cols)) {
-                        let [along_x, plain] =
-                            channel_gradients(isa, statistics, [&x[run.clone()], &dy[run]]);
-                        dweight.iter_mut().for_each(|sums| sums.add(channel, along_x));
-                        dbias.iter_mut().for_each(|sums| sums.add(channel, plain));
+                        let terms = channel_gradients(isa, statistics, [&x[run.clone()], &dy[run]]);
+                        add_to_column(&mut sums, channel, terms);
                     }
-                    continue;
-                }
-                if let Some(dweight) = &mut dweight {
-                    add_weight_gradient(isa, norm, statistics, [x, dy], dweight.terms(cols.clone()));
-                }
-                if let Some(dbias) = &mut dbias {
-                    add(isa, dy, dbias.terms(cols));
                 }
             }
             if norm.grouping.is_none() {
-                dweight.iter_mut().for_each(Band::end_row);
-                dbias.iter_mut().for_each(Band::end_row);
+                sums.iter_mut().flatten().for_each(Band::end_row);
             }
+        }
+    }
+
+    /// As [`band`](Self::band), for rows that go in panels.
+    fn narrow_band(mut self, norm: &Norm<'_>, mut sums: [Option<Band<'_>>; 2]) {
+        let (isa, width, mut weight) = (norm.isa, self.x.width(), norm.weights());
+        let mut panels = Panels::new(isa, self.dx.rows().len(), width);
+        let [mut input, mut gradient]: [Buffer; 2] = Default::default();
+        for rows in Panels::cut(self.dx.rows(), width) {
+            let x = panels.read(self.x, rows.clone(), &mut input);
+            let dx = panels.read(self.dy, rows.clone(), &mut gradient);
+            let [dweight, dbias] =
+                narrow_norm::differentiate(isa, norm, weight.get(0, 0..width), rows.len(), x, dx);
+            (0..width).for_each(|col| add_to_column(&mut sums, col, [dweight[col], dbias[col]]));
+            if let Some(bypass) = self.bypass {
+                add(isa, panels.read(bypass, rows.clone(), &mut input).as_flattened(), dx.as_flattened_mut());
+            }
+            if let Some(dbranch) = &mut self.dbranch {
+                let dx = dx.as_flattened();
+                scale(isa, self.branch_scale, dx, input.first(dx.len()));
+                panels.write(dbranch, rows.clone(), &mut input);
+            }
+            panels.write(&mut self.dx, rows, &mut gradient);
         }
     }
 }
 
+fn add_to_column(sums: &mut [Option<Band<'_>>; 2], col: usize, terms: [f32; 2]) {
+    for (sums, term) in sums.iter_mut().zip(terms) {
+        sums.iter_mut().for_each(|sums| sums.add(col, term));
+    }
+}
+
 vectorized! {
-    /// The sums of `a` and of `a·x̂`, where `a = dy · (offset + weight)`.
-    fn project(offset: f32, statistics: Statistics, given: [&[f32]; 3]) -> [f32; 2] {
-        V::each(given, [], |[x, dy, weight], []| {
-            let a = dy * (weight + V::splat(offset));
-            [a, a * statistics.normalize(x)]
+    /// The sums of `d`, `d²`, `a` and `a·d`, where `d = x − centre` and `a = dy · (offset + weight)`.
+    fn project(offset: f32, centre: f32, ahead: Ahead, given: [&[f32]; 3]) -> [f32; 4] {
+        V::each_fetching([ahead], given, [], |[x, dy, weight], []| {
+            let (distance, a) = (x - V::splat(centre), dy * (weight + V::splat(offset)));
+            [distance, distance * distance, a, a * distance]
         })
     }
 
-    fn input_gradient(offset: f32, statistics: Statistics, means: [f32; 2], given: [&[f32]; 3], dx: &mut [f32]) {
-        V::each(given, [dx], |[x, dy, weight], [dx]| {
-            let centred = dy * (weight + V::splat(offset)) - V::splat(means[0]);
-            let rejection = statistics.normalize(x).mul_add(V::splat(-means[1]), centred);
-            *dx = rejection * V::splat(statistics.inverse_deviation);
-        });
-    }
-
-    fn add_weight_gradient(norm: &Norm<'_>, statistics: Statistics, given: [&[f32]; 2], sums: &mut [f32]) {
-        let rounding = norm.rounding;
-        V::each(given, [sums], |[x, dy], [sum]| *sum = dy.mul_add(statistics.normalize(x).round_to(rounding), *sum));
+    /// Sets `dx`, and adds to `dweight` and `dbias`. `row` has the means that [`Statistics::input_gradient`] takes.
+    fn differentiate(
+        norm: &Norm<'_>,
+        row: (Statistics, [f32; 2]),
+        streaming: Option<&Streaming>,
+        ahead: Ahead,
+        given: [&[f32]; 3],
+        gradients: [&mut [f32]; 3],
+    ) {
+        let (statistics, means) = (row.0.splat(), [V::splat(row.1[0]), V::splat(row.1[1])]);
+        let (offset, rounding) = (V::splat(norm.offset), norm.rounding);
+        specialized!(
+            rounding == DType::F32,
+            V::each_streaming(streaming, [ahead], given, gradients, |[x, dy, weight], [dx, dweight, dbias]| {
+                let normalized = statistics.normalize(x);
+                *dx = statistics.input_gradient(normalized, dy * (weight + offset), means);
+                (*dweight, *dbias) = (dy.mul_add(normalized.round_to(rounding), *dweight), *dbias + dy);
+            })
+        );
     }
 
     /// The sums of `dy·x̂` and of `dy`.
     fn channel_gradients(statistics: Statistics, given: [&[f32]; 2]) -> [f32; 2] {
-        V::each(given, [], |[x, dy], []| [dy * statistics.normalize(x), dy])
+        V::each(given, [], |[x, dy], []| [dy * statistics.splat().normalize(x), dy])
     }
 
     fn scale(factor: f32, values: &[f32], products: &mut [f32]) {

@@ -7,6 +7,8 @@ use std::ptr::{self, NonNull};
 use bytemuck::Pod;
 use kernary_core::DType;
 
+use crate::prefetch::Ahead;
+
 /// A shared borrow of a matrix with any strides.
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a> {
@@ -72,12 +74,14 @@ impl<'a> Matrix<'a> {
         Self { shape: [self.shape[1], self.shape[0]], strides: [self.strides[1], self.strides[0]], ..self }
     }
 
-    /// The same elements in another shape. They must be one dense row, or dense rows with no gaps.
+    /// Whether it is one dense row, or dense rows with no gaps.
+    pub(crate) fn is_contiguous(&self) -> bool {
+        self.has_dense_rows() && (self.height() <= 1 || self.len() == 0 || self.strides[0] == self.width())
+    }
+
+    /// The same elements in another shape. They must be contiguous.
     pub(crate) fn reshaped(self, shape: [usize; 2]) -> Self {
-        assert!(
-            self.has_dense_rows()
-                && (self.height() <= 1 || self.len() == 0 || self.strides[0] == self.width())
-        );
+        assert!(self.is_contiguous());
         assert_eq!(shape[0].checked_mul(shape[1]), Some(self.len()));
         Self { shape, strides: [shape[1], 1], ..self }
     }
@@ -89,6 +93,13 @@ impl<'a> Matrix<'a> {
         let offset = (rows.start * self.strides[0]).wrapping_add(cols.start * self.strides[1]);
         let start = self.start.wrapping_add(offset.wrapping_mul(self.dtype.size()));
         Self { start, shape: [rows.len(), cols.len()], ..self }
+    }
+
+    /// Where a dense row goes on from `col`. It need not be one of ours.
+    #[inline]
+    pub(crate) fn ahead(&self, row: usize, col: usize) -> Ahead {
+        let (offset, size) = (row.wrapping_mul(self.strides[0]).wrapping_add(col), self.dtype.size());
+        Ahead::new(self.start.wrapping_add(offset.wrapping_mul(size)), size)
     }
 
     /// The first of `cols` in `row`, as a type of the elements' size.
@@ -158,6 +169,11 @@ impl<'a> Tile<'a> {
         self.rows.len() * self.cols.len()
     }
 
+    /// The elements in the matrix that this is part of.
+    pub(crate) fn whole_len(&self) -> usize {
+        self.whole.len()
+    }
+
     pub(crate) fn has_dense_rows(&self) -> bool {
         self.whole.has_dense_rows()
     }
@@ -180,6 +196,18 @@ impl<'a> Tile<'a> {
     pub(crate) fn columns(&mut self, cols: Range<usize>) -> Tile<'_> {
         assert!(contains(&self.cols, &cols));
         Tile { cols, ..self.reborrow() }
+    }
+
+    /// Some of the rows.
+    pub(crate) fn band(&mut self, rows: Range<usize>) -> Tile<'_> {
+        assert!(contains(&self.rows, &rows));
+        Tile { rows, ..self.reborrow() }
+    }
+
+    /// As [`Matrix::ahead`].
+    #[inline]
+    pub(crate) fn ahead(&self, row: usize, col: usize) -> Ahead {
+        self.whole.ahead(row, col)
     }
 
     /// The tile for reading, numbered from 0 again.

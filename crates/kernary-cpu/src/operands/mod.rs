@@ -12,7 +12,7 @@ use kernary_core::backend::{Access, Frame, Problem, Slot};
 use kernary_core::{DType, Layout};
 pub(crate) use matrix::{Matrix, Tile};
 
-use crate::memory::pointer;
+use crate::memory::{ask_for_huge_pages, pointer};
 
 /// The arguments of one launch.
 ///
@@ -78,6 +78,10 @@ impl<'a> Operands<'a> {
     fn view(&self, slot: Slot, write: bool) -> Option<Matrix<'a>> {
         let (start, layout) = self.claim(slot, write).next()?;
         let rows = layout.rows().expect("dense rows");
+        if slot.access() == Some(Access::Write) && layout.is_contiguous() {
+            // A framework's fresh output would be faulted in a small page at a time.
+            ask_for_huge_pages(start, layout.span_bytes());
+        }
         // SAFETY: these are the layout's own elements.
         Some(unsafe { Matrix::new(start, layout.dtype(), [rows.count, rows.width], [rows.stride, 1]) })
     }

@@ -7,6 +7,7 @@
 use std::arch::x86_64::*;
 
 use super::{LANES, Vector, Words, operator};
+use crate::streaming::{CACHE_LINE, Streaming};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Floats([__m256; 2]);
@@ -149,11 +150,25 @@ impl Vector for Floats {
 
     #[inline(always)]
     fn store_short(self, values: &mut [f32]) {
-        // SAFETY: the features are present, and the masks keep the stores within the slice.
+        // A masked store takes dozens of instructions on AMD's processors.
+        let (lanes, mut at) = (self.to_array(), 0);
+        for piece in [8, 4, 2, 1] {
+            if values.len() & piece != 0 {
+                values[at..at + piece].copy_from_slice(&lanes[at..at + piece]);
+                at += piece;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn stream(self, _: &Streaming, line: &mut [f32; LANES]) {
+        if !line.as_ptr().addr().is_multiple_of(CACHE_LINE) {
+            return *line = self.to_array();
+        }
+        // SAFETY: the features are present, the line is ours and aligned, and dropping the leave is the fence.
         unsafe {
-            let ([low, high], start) = (first_lanes(values.len()), values.as_mut_ptr());
-            _mm256_maskstore_ps(start, low, self.0[0]);
-            _mm256_maskstore_ps(start.wrapping_add(LANES / 2), high, self.0[1]);
+            _mm256_stream_ps(line.as_mut_ptr(), self.0[0]);
+            _mm256_stream_ps(line.as_mut_ptr().add(LANES / 2), self.0[1]);
         }
     }
 

@@ -8,8 +8,12 @@ pub(crate) mod math;
 pub(crate) mod portable;
 
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Sub};
+use std::slice;
 
 use kernary_core::DType;
+
+use crate::prefetch::{self, Ahead};
+use crate::streaming::{CACHE_LINE, Streaming};
 
 pub(crate) const LANES: usize = 16;
 
@@ -177,6 +181,12 @@ pub(crate) trait Vector:
         }
     }
 
+    /// Stores past the caches, if this set can and `line` is a cache line.
+    #[inline(always)]
+    fn stream(self, _: &Streaming, line: &mut [f32; LANES]) {
+        *line = self.to_array();
+    }
+
     /// The first `count` lanes, and `padding` in the rest.
     #[inline(always)]
     fn first(self, count: usize, padding: Self) -> Self {
@@ -222,28 +232,118 @@ pub(crate) trait Vector:
     fn each<const I: usize, const O: usize, S: Summands<Self>>(
         inputs: [&[f32]; I],
         outputs: [&mut [f32]; O],
+        step: impl FnMut([Self; I], &mut [Self; O]) -> S,
+    ) -> S::Sums {
+        Self::each_fetching([], inputs, outputs, step)
+    }
+
+    /// As [`each`](Self::each), and asks for as many elements from each of `ahead`.
+    #[inline(always)]
+    fn each_fetching<const A: usize, const I: usize, const O: usize, S: Summands<Self>>(
+        mut ahead: [Ahead; A],
+        inputs: [&[f32]; I],
+        outputs: [&mut [f32]; O],
+        step: impl FnMut([Self; I], &mut [Self; O]) -> S,
+    ) -> S::Sums {
+        Self::walk(None, &mut ahead, inputs, outputs, step)
+    }
+
+    /// As [`each_fetching`](Self::each_fetching) with no sums. Given leave, it streams the first output.
+    #[inline(always)]
+    fn each_streaming<const A: usize, const I: usize, const O: usize>(
+        streaming: Option<&Streaming>,
+        mut ahead: [Ahead; A],
+        mut inputs: [&[f32]; I],
+        mut outputs: [&mut [f32]; O],
+        step: impl FnMut([Self; I], &mut [Self; O]) + Copy,
+    ) {
+        // Only whole cache lines are streamed, so what comes before the first is walked apart.
+        let before_line = outputs[0].as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<f32>();
+        let mut len = outputs[0].len();
+        if streaming.is_some() && before_line > 0 {
+            len = len.min(before_line);
+        }
+        // Every later store would wait for a last, split line to be read.
+        let end = outputs[0].as_ptr_range().end;
+        if streaming.is_some() && !end.addr().is_multiple_of(CACHE_LINE) {
+            prefetch::line(end.cast());
+        }
+        while len > 0 {
+            let given = inputs.each_mut().map(|input| input.split_off(..len).expect("slices of one length"));
+            let results =
+                outputs.each_mut().map(|output| output.split_off_mut(..len).expect("slices of one length"));
+            Self::walk(streaming, &mut ahead, given, results, step);
+            len = outputs[0].len();
+        }
+    }
+
+    /// The loop of [`each`](Self::each) and its variants.
+    #[inline(always)]
+    fn walk<const A: usize, const I: usize, const O: usize, S: Summands<Self>>(
+        streaming: Option<&Streaming>,
+        ahead: &mut [Ahead; A],
+        inputs: [&[f32]; I],
+        mut outputs: [&mut [f32]; O],
         mut step: impl FnMut([Self; I], &mut [Self; O]) -> S,
     ) -> S::Sums {
         let len = if I > 0 { inputs[0].len() } else { outputs[0].len() };
         assert!(inputs.iter().all(|input| input.len() == len) && outputs.iter().all(|out| out.len() == len));
-        let mut sums = S::zero();
-        let mut at = 0;
-        // `step` has one call site, so that it is inlined whatever its size.
-        while at < len {
-            let (mut given, mut results) = ([Self::zero(); I], [Self::zero(); O]);
-            for which in 0..I {
-                given[which] = Self::load(&inputs[which][at..len]);
+        let whole = len / LANES;
+        let (mut last_inputs, mut last_outputs) = ([[0.0; LANES]; I], [[0.0; LANES]; O]);
+        let (mut totals, mut is_last) = (S::zero(), whole == 0);
+        // A last, short vector is copied out and takes the same loop again. So that loop tests for nothing, and `step`
+        // has one call site, where it is inlined whatever its size.
+        while !is_last || len > whole * LANES {
+            let count = if is_last { 1 } else { whole };
+            let mut sources: [&[[f32; LANES]]; I] = [&[]; I];
+            for ((source, input), last) in sources.iter_mut().zip(inputs).zip(&mut last_inputs) {
+                *source = if is_last {
+                    *last = Self::load_short(&input[whole * LANES..]).to_array();
+                    &slice::from_ref(last)[..count]
+                } else {
+                    &input.as_chunks().0[..count]
+                };
             }
-            for which in 0..O {
-                results[which] = Self::load(&outputs[which][at..len]);
+            let mut targets: [&mut [[f32; LANES]]; O] = std::array::from_fn(|_| Default::default());
+            for ((target, output), last) in targets.iter_mut().zip(&mut outputs).zip(&mut last_outputs) {
+                *target = if is_last {
+                    *last = Self::load_short(&output[whole * LANES..]).to_array();
+                    &mut slice::from_mut(last)[..count]
+                } else {
+                    &mut output.as_chunks_mut().0[..count]
+                };
             }
-            sums.add_first(len - at, step(given, &mut results));
-            for which in 0..O {
-                results[which].store(&mut outputs[which][at..len]);
+            let (mut sums, streaming) = (S::zero(), streaming.filter(|_| !is_last));
+            // Said again for the compiler, which otherwise checks every index.
+            assert!(sources.iter().all(|source| source.len() == count));
+            assert!(targets.iter().all(|target| target.len() == count));
+            for at in 0..count {
+                ahead.iter_mut().for_each(Ahead::fetch);
+                let (mut given, mut results) = ([Self::zero(); I], [Self::zero(); O]);
+                for which in 0..I {
+                    given[which] = Self::from_array(sources[which][at]);
+                }
+                for which in 0..O {
+                    results[which] = Self::from_array(targets[which][at]);
+                }
+                sums.add_first(LANES, step(given, &mut results));
+                for which in 0..O {
+                    match streaming.filter(|_| which == 0) {
+                        Some(streaming) => results[which].stream(streaming, &mut targets[which][at]),
+                        None => targets[which][at] = results[which].to_array(),
+                    }
+                }
             }
-            at += LANES;
+            if is_last {
+                totals.add_first(len % LANES, sums);
+                for which in 0..O {
+                    Self::from_array(last_outputs[which]).store_short(&mut outputs[which][whole * LANES..]);
+                }
+                break;
+            }
+            (totals, is_last) = (sums, true);
         }
-        sums.totals()
+        totals.totals()
     }
 }
 
@@ -299,9 +399,10 @@ vectorized! {
     /// The greatest value that is not NaN, or −∞.
     pub(crate) fn max(values: &[f32]) -> f32 {
         let lowest = V::splat(f32::NEG_INFINITY);
-        let mut greatest = lowest;
-        for lanes in values.chunks(LANES) {
-            greatest = V::load(lanes).first(lanes.len(), lowest).max(greatest);
+        let (whole, last) = values.as_chunks();
+        let mut greatest = V::load_short(last).first(last.len(), lowest).max(lowest);
+        for lanes in whole {
+            greatest = V::from_array(*lanes).max(greatest);
         }
         greatest.reduce(|a, b| if a > b { a } else { b })
     }

@@ -13,8 +13,8 @@ use super::packing::{self, CELL_DEPTH, Cell, Panels, Scales};
 use crate::blocks::{ONES, Reader, Writer, ZEROS, blocks, pieces};
 use crate::kernels::{CpuKernel, Needs, dense, gemm};
 use crate::operands::{Matrix, Operands, Tile};
-use crate::parallel;
 use crate::simd::{Isa, LANES, Vector, vectorized};
+use crate::{parallel, prefetch};
 
 const SLOTS: &[Slot] = &[X, WEIGHT, SCALES, Y, BIAS];
 
@@ -95,10 +95,15 @@ fn few_rows(isa: Isa, operands: &Operands<'_>) -> Result<()> {
                 for (panel, channels) in pieces(y.cols(), LANES).enumerate() {
                     let cells = weight.cells(channels.start, depth.clone());
                     let scales = weight.scales(channels.start, depth.clone());
+                    let next = match channels.end < y.cols().end {
+                        true => weight.cells(channels.end, depth.clone()).as_ptr(),
+                        false => weight.cells(y.cols().start, depth.clone()).as_ptr_range().end,
+                    };
+                    let run = Run { cells, scales, ahead: next.addr().wrapping_sub(cells.as_ptr().addr()) };
                     let sums = sums.each_mut().map(|sums| &mut sums.as_chunks_mut().0[panel]);
                     match rows.len() {
-                        1 => add_one_row(isa, format, cells, scales, first, sums[0]),
-                        _ => add_group(isa, format, cells, scales, given, sums),
+                        1 => add_one_row(isa, format, run, first, sums[0]),
+                        _ => add_group(isa, format, run, given, sums),
                     }
                 }
             }
@@ -147,12 +152,20 @@ fn blocked(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     })
 }
 
+/// A block's worth of a panel.
+#[derive(Clone, Copy)]
+struct Run<'a> {
+    cells: &'a [Cell],
+    scales: Option<&'a [Scales]>,
+    /// The bytes from these cells to those that are multiplied next.
+    ahead: usize,
+}
+
 /// Adds the products of `ROWS` rows with a panel.
 #[inline(always)]
 fn add_products<V: Vector, const ROWS: usize, const CHAINS: usize>(
     format: Format,
-    cells: &[Cell],
-    scales: Option<&[Scales]>,
+    Run { cells, scales, ahead }: Run<'_>,
     x: [&[f32]; ROWS],
     totals: [&mut [f32; LANES]; ROWS],
 ) {
@@ -165,6 +178,7 @@ fn add_products<V: Vector, const ROWS: usize, const CHAINS: usize>(
         let sums = products::<V, ROWS, CHAINS>(
             format,
             &cells[cols.start / CELL_DEPTH..],
+            ahead,
             x.map(|x| &x[cols.clone()]),
         );
         for row in 0..ROWS {
@@ -183,12 +197,17 @@ fn add_products<V: Vector, const ROWS: usize, const CHAINS: usize>(
 fn products<V: Vector, const ROWS: usize, const CHAINS: usize>(
     format: Format,
     cells: &[Cell],
+    ahead: usize,
     x: [&[f32]; ROWS],
 ) -> [[V; CHAINS]; ROWS] {
     let mut sums = [[V::zero(); CHAINS]; ROWS];
     let whole = x[0].len() / CELL_DEPTH;
     let chunks = x.map(|x| &x.as_chunks::<CELL_DEPTH>().0[..whole]);
     for (at, cell) in cells[..whole].iter().enumerate() {
+        // The processor's own guesses start too late in runs as short as a block's.
+        let later = std::ptr::from_ref(cell).cast::<u8>().wrapping_add(ahead);
+        prefetch::line(later);
+        prefetch::line(later.wrapping_add(size_of::<Cell>() / 2));
         let columns = packing::columns(cell);
         // Written out, because the columns stay in registers only if this is unrolled.
         macro_rules! add_columns {
@@ -211,18 +230,12 @@ fn products<V: Vector, const ROWS: usize, const CHAINS: usize>(
 }
 
 vectorized! {
-    fn add_one_row(format: Format, cells: &[Cell], scales: Option<&[Scales]>, x: &[f32], sums: &mut [f32; LANES]) {
-        add_products::<V, 1, 2>(format, cells, scales, [x], [sums]);
+    fn add_one_row(format: Format, run: Run<'_>, x: &[f32], sums: &mut [f32; LANES]) {
+        add_products::<V, 1, 2>(format, run, [x], [sums]);
     }
 
-    fn add_group(
-        format: Format,
-        cells: &[Cell],
-        scales: Option<&[Scales]>,
-        x: [&[f32]; GROUP],
-        sums: [&mut [f32; LANES]; GROUP],
-    ) {
-        add_products::<V, GROUP, 1>(format, cells, scales, x, sums);
+    fn add_group(format: Format, run: Run<'_>, x: [&[f32]; GROUP], sums: [&mut [f32; LANES]; GROUP]) {
+        add_products::<V, GROUP, 1>(format, run, x, sums);
     }
 
     /// Writes each column of `cells`, scaled and divided by `headroom`, as a vector, `stride` apart.

@@ -1,8 +1,12 @@
 //! Cross-entropy and its gradient.
 //!
 //! A task takes whole rows and makes three passes over each: for the greatest logit, for the sum of the
-//! exponentials, and for the gradient. Only the first reads memory. The label's class is left out of the sum,
-//! so that the loss and `P[y] − 1` keep their accuracy as `P[y]` nears 1.
+//! exponentials, and for the gradient. Only the first reads memory, which the second asked for a row earlier. Where it
+//! can, the gradient holds the exponentials between the last two passes, so that they are worked out once.
+//!
+//! The label's class is left out of the sum, so that the loss and `P[y] − 1` keep their accuracy as `P[y]` nears 1.
+
+mod narrow;
 
 use std::ops::Range;
 
@@ -11,9 +15,11 @@ use kernary_core::ops::cross_entropy::*;
 use kernary_core::{Fault, FaultKind, Result};
 
 use super::{CpuKernel, dense, index_below};
-use crate::blocks::{Buffer, ONES, Reader, Writer, blocks, pieces, sum_blocks};
-use crate::operands::{Indices, Matrix, Operands};
+use crate::blocks::{Buffer, ONES, Reader, Writer, blocks, lead, pieces, sum_blocks};
+use crate::operands::{Indices, Matrix, Operands, Tile};
+use crate::panels::NARROW;
 use crate::parallel::{self, or_none};
+use crate::prefetch::Ahead;
 use crate::simd::math::{exp, tanh};
 use crate::simd::{self, Isa, Vector, specialized, vectorized};
 
@@ -63,19 +69,16 @@ fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
         .zip(or_none(per_row.then(|| loss.chunks_mut(height))));
     let [total] =
         parallel::sum((rows * classes.max(8)).saturating_mul(4), tasks, |((rows, gradient), mut losses)| {
-            let mut task = Task {
-                logits: logits.map(|logits| Reader::new(isa, logits)),
-                gradient: gradient.map(|gradient| Writer::new(isa, gradient)),
-                weights: Reader::or(isa, objective.class_weight, &ONES),
-                overwritten: Buffer::default(),
-            };
-            let mut total = 0.0;
-            for (position, row) in rows.enumerate() {
-                let loss = objective.row(&mut task, row);
+            let (first, mut total) = (rows.start, 0.0);
+            let report = |row: usize, loss: f64| {
                 total += loss;
                 if let Some(losses) = &mut losses {
-                    losses[position] = loss as f32;
+                    losses[row - first] = loss as f32;
                 }
+            };
+            match classes {
+                1..NARROW => narrow::band(&objective, rows, logits, gradient, report),
+                _ => objective.band(rows, logits, gradient, report),
             }
             [total]
         });
@@ -90,6 +93,8 @@ struct Objective<'a> {
     isa: Isa,
     rows: usize,
     classes: usize,
+    /// How many rows ahead to ask for memory.
+    lead: usize,
     labels: Indices<'a>,
     ignore_index: i64,
     class_weight: Option<Matrix<'a>>,
@@ -132,13 +137,23 @@ impl Squash {
 
 /// One task's views of the tensors. With no `logits`, they are in `gradient`.
 struct Task<'a> {
+    input: Option<Matrix<'a>>,
     logits: Option<Reader<'a>>,
     gradient: Option<Writer<'a>>,
     weights: Reader<'a>,
-    overwritten: Buffer,
+    spare: Buffer,
 }
 
 impl Task<'_> {
+    /// Where a row of logits goes on from `col`.
+    #[inline]
+    fn ahead(&self, row: usize, col: usize) -> Ahead {
+        match (self.input, &self.gradient) {
+            (Some(logits), _) => logits.ahead(row, col),
+            (None, in_place) => in_place.as_ref().expect("logits in one slot or the other").ahead(row, col),
+        }
+    }
+
     /// A block of logits, and the weights of their classes.
     fn get(&mut self, row: usize, cols: Range<usize>) -> [&[f32]; 2] {
         let logits = match (&mut self.logits, &mut self.gradient) {
@@ -150,13 +165,28 @@ impl Task<'_> {
         [logits, self.weights.get(0, cols)]
     }
 
+    /// As [`get`](Self::get), and a block for their exponentials: that of the gradient, if `keep`.
+    fn with_room(&mut self, row: usize, cols: Range<usize>, keep: bool) -> ([&[f32]; 2], &mut [f32]) {
+        let (logits, gradient) = match (&mut self.logits, &mut self.gradient) {
+            (Some(logits), gradient) => (logits.get(row, cols.clone()), gradient.as_mut().filter(|_| keep)),
+            (None, in_place) => {
+                (&*in_place.as_mut().expect("logits in one slot or the other").get(row, cols.clone()), None)
+            }
+        };
+        let room = match gradient {
+            Some(gradient) => gradient.get(row, cols.clone()),
+            None => self.spare.first(cols.len()),
+        };
+        ([logits, self.weights.get(0, cols)], room)
+    }
+
     /// Has `fill` turn what [`get`](Self::get) gives into a block of the gradient, if one is wanted.
     fn put(&mut self, row: usize, cols: Range<usize>, fill: impl FnOnce([&[f32]; 2], &mut [f32])) {
         let Some(gradient) = &mut self.gradient else { return };
         let logits = match &mut self.logits {
             Some(logits) => logits.get(row, cols.clone()),
             None => {
-                let copy = self.overwritten.first(cols.len());
+                let copy = self.spare.first(cols.len());
                 copy.copy_from_slice(gradient.get(row, cols.clone()));
                 copy
             }
@@ -181,7 +211,8 @@ impl<'a> Objective<'a> {
         for (row, label) in batch.iter().enumerate().filter(|(_, label)| *label != ignore_index) {
             match index_below(classes, label) {
                 Some(class) => {
-                    (kept, kept_weight) = (kept + 1.0, kept_weight + f64::from(weights.at(0, class)))
+                    let weight = if class_weight.is_some() { weights.at(0, class) } else { 1.0 };
+                    (kept, kept_weight) = (kept + 1.0, kept_weight + f64::from(weight));
                 }
                 None => {
                     _ = fault.get_or_insert(Fault::new(FaultKind::Label, row as u64, label, classes as i64))
@@ -210,6 +241,7 @@ impl<'a> Objective<'a> {
             isa,
             rows,
             classes,
+            lead: lead(classes),
             labels,
             ignore_index,
             class_weight,
@@ -228,11 +260,13 @@ impl<'a> Objective<'a> {
     }
 
     /// The class of a row, unless its label is ignored or out of range.
+    #[inline]
     fn class(&self, row: usize) -> Option<usize> {
         let label = self.labels.get(row);
         index_below(self.classes, label).filter(|_| label != self.ignore_index)
     }
 
+    #[inline]
     fn dloss(&self, row: usize) -> f64 {
         let dloss = self.dloss.get(if self.reduction == Reduction::None { row } else { 0 });
         dloss.map_or(1.0, |&dloss| dloss.into())
@@ -252,6 +286,24 @@ impl<'a> Objective<'a> {
         if unit.is_normal() { unit } else { 1.0 }
     }
 
+    /// One task. Passes each row's share of the loss to `report`, in order.
+    fn band(
+        &self,
+        rows: Range<usize>,
+        logits: Option<Matrix<'_>>,
+        gradient: Option<Tile<'_>>,
+        mut report: impl FnMut(usize, f64),
+    ) {
+        let mut task = Task {
+            input: logits,
+            logits: logits.map(|logits| Reader::new(self.isa, logits)),
+            gradient: gradient.map(|gradient| Writer::new(self.isa, gradient)),
+            weights: Reader::or(self.isa, self.class_weight, &ONES),
+            spare: Buffer::default(),
+        };
+        rows.for_each(|row| report(row, self.row(&mut task, row)));
+    }
+
     /// Writes a row's gradient and returns its share of the loss.
     fn row(&self, task: &mut Task<'_>, row: usize) -> f64 {
         if let Some(class) = self.class(row) {
@@ -260,6 +312,11 @@ impl<'a> Objective<'a> {
         if let Some(gradient) = &mut task.gradient {
             blocks(0..self.classes).for_each(|cols| gradient.put(row, cols, |values| values.fill(0.0)));
         }
+        self.dropped_loss(row)
+    }
+
+    /// The loss of a row that has no class.
+    fn dropped_loss(&self, row: usize) -> f64 {
         if self.labels.get(row) == self.ignore_index { 0.0 } else { f64::NAN }
     }
 
@@ -269,13 +326,20 @@ impl<'a> Objective<'a> {
         let greatest =
             blocks(0..classes).map(|cols| simd::max(isa, task.get(row, cols)[0])).fold(logit, f32::max);
         let [(peak, _), (at_label, label_slope)] = [greatest, logit].map(|x| squash_one(isa, squash, x));
+        let keep = squash.cap_slope.is_none()
+            && task.logits.is_some()
+            && task.gradient.as_ref().is_some_and(Writer::is_direct);
         let [others, others_depth] = sum_blocks(0..classes, |cols| {
-            let (start, given) = (cols.start, task.get(row, cols.clone()));
+            let ahead = task.ahead(row + self.lead, cols.start);
+            let ([logits, weights], room) = task.with_room(row, cols.clone(), keep);
+            let mut sums = |part: Range<usize>| {
+                let given = [&logits[part.clone()], &weights[part.clone()]];
+                exponentials(isa, squash, peak, ahead, given, &mut room[part])
+            };
             if !cols.contains(&label) {
-                return exponentials(isa, squash, peak, given);
+                return sums(0..cols.len());
             }
-            let before = exponentials(isa, squash, peak, given.map(|values| &values[..label - start]));
-            let after = exponentials(isa, squash, peak, given.map(|values| &values[label - start + 1..]));
+            let [before, after] = [sums(0..label - cols.start), sums(label - cols.start + 1..cols.len())];
             [before[0] + after[0], before[1] + after[1]]
         });
 
@@ -299,7 +363,10 @@ impl<'a> Objective<'a> {
             let label_gradient = (soft_share * own - label_share * others) / sum - smoothing_share * weight;
             for cols in blocks(0..classes) {
                 task.put(row, cols.clone(), |given, gradient| {
-                    differentiate(isa, squash, peak, factors, given, gradient);
+                    match keep {
+                        true => differentiate_kept(isa, factors, given[1], gradient),
+                        false => differentiate(isa, squash, peak, factors, given, gradient),
+                    }
                     if cols.contains(&label) {
                         gradient[label - cols.start] =
                             (scale * label_gradient * f64::from(label_slope)) as f32;
@@ -318,12 +385,20 @@ vectorized! {
         (t.to_array()[0], slope.to_array()[0])
     }
 
-    /// The sums of `exp(z − greatest z)` and of `weight · (peak − t)`.
-    fn exponentials(squash: Squash, peak: f32, given: [&[f32]; 2]) -> [f32; 2] {
-        specialized!(squash.cap_slope.is_some(), V::each(given, [], |[x, weight], []| {
+    /// Sets each of `powers` to `exp(z − greatest z)`. Gives their sum, and that of `weight · (peak − t)`.
+    fn exponentials(squash: Squash, peak: f32, ahead: Ahead, given: [&[f32]; 2], powers: &mut [f32]) -> [f32; 2] {
+        specialized!(squash.cap_slope.is_some(), V::each_fetching([ahead], given, [powers], |[x, weight], [power]| {
             let depth = V::splat(peak) - squash.apply(x).0;
-            [exp(depth * V::splat(-squash.unit)), weight * depth]
+            *power = exp(depth * V::splat(-squash.unit));
+            [*power, weight * depth]
         }))
+    }
+
+    /// As [`differentiate`] with no cap, when `gradient` holds the exponentials.
+    fn differentiate_kept(factors: [f32; 2], weights: &[f32], gradient: &mut [f32]) {
+        V::each([weights], [gradient], |[weight], [gradient]| {
+            *gradient = gradient.mul_add(V::splat(factors[0]), weight * V::splat(factors[1]));
+        });
     }
 
     /// The gradient away from the label: `factors` multiply each class's exponential and weight.
