@@ -7,7 +7,7 @@ constexpr int T_MANTISSA_BITS = IS_F16 ? 10 : 7;
 // widen_pair() to T. Where the bits must move, extending each byte's sign first saves an instruction.
 DEVICE u32 widen_to_t(u32 quad, int half) {
     constexpr int SHIFT = T_MANTISSA_BITS - MANTISSA_BITS;
-    if (SHIFT == 8) return widen_pair<T_MANTISSA_BITS>(quad, half);
+    if (SHIFT == 8) return widen_pair(quad, half);
     u32 extended;
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(quad), "r"(half ? 0xa280 : 0xb391));
     return extended << SHIFT & (0x80008000u | 0x001f001fu << SHIFT);

@@ -11,7 +11,7 @@ DEVICE const u32* tiles_of(const Params& p, i64 row_tile) {
 DEVICE Share decode_run(const u32 (&quads)[4], int half) {
     Share share;
     UNROLL for (int i = 0; i < 4; i++) {
-        const Vec<f16, 2> pair = {{widen_pair<10>(quads[i], half)}};
+        const Vec<f16, 2> pair = {{widen_pair(quads[i], half)}};
         if (IS_F16) {
             constexpr _Float16 FACTOR = (_Float16)F16_CORRECTION;
             const Registers<_Float16, 2>::Type correction = {FACTOR, FACTOR};

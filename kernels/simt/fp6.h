@@ -42,11 +42,10 @@ DEVICE void join_run(const u32 (&quads)[4], u32 (&words)[3]) {
     words[2] = select_bits(CODE_BITS, quads[2], quads[3] << 2);
 }
 
-// Row g (half 0) or g + 8 (half 1) of a quad, as two 16-bit floats with `FLOAT_MANTISSA` bits of mantissa. A
-// code's exponent lands in the low end of theirs, so they are its value times 2^(EXPONENT_BIAS − their bias),
-// subnormals too.
-template <int FLOAT_MANTISSA> DEVICE u32 widen_pair(u32 quad, int half) {
-    constexpr int SHIFT = 8 + MANTISSA_BITS - FLOAT_MANTISSA;
+// Row g (half 0) or g + 8 (half 1) of a quad, as two f16. A code's exponent lands in the low end of theirs,
+// so they are its value times 2^(EXPONENT_BIAS − 15), subnormals too.
+DEVICE u32 widen_pair(u32 quad, int half) {
+    constexpr int SHIFT = MANTISSA_BITS - 2;
     u32 high = half ? quad << 8 : quad;
     if (SHIFT == 0) return high & 0x9f009f00u;
     return (high & 0x80008000u) | ((half ? quad << (8 - SHIFT) : quad >> SHIFT) & (0x1f001f00u >> SHIFT));

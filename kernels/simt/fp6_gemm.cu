@@ -24,7 +24,7 @@ KERNEL(fp6_gemm, THREADS, 1) {
                     f32 sum = 0;
                     UNROLL for (int i = 0; i < 8; i++)
                         sum +=
-                            Vec<f16, 2>{{widen_pair<10>(quads[i / 2], half)}}[i % 2] * F16_CORRECTION * x[i];
+                            Vec<f16, 2>{{widen_pair(quads[i / 2], half)}}[i % 2] * F16_CORRECTION * x[i];
                     sums[token][half] += BLOCK_SCALES ? sum * block_scale<T>(scales.w[half], run) : sum;
                 }
             }
