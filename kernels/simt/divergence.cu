@@ -60,7 +60,7 @@ KERNEL(terms, THREADS, 4) {
     Place places[TURNS];
     Vec<T, VEC> x[TURNS], target[TURNS];
     UNROLL for (int k = 0; k < TURNS; k++) {
-        places[k] = Place::of_thread(p.grid, k, TURNS);
+        places[k] = Place::of_thread(p.grid, k);
         x[k] = places[k].load(p.x), target[k] = places[k].load(p.target);
     }
     const f32 factor = share_of(p) * p.grad_scale * (p.dloss ? *p.dloss : 1);

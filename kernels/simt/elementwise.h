@@ -1,5 +1,6 @@
-// Deals the elements of a matrix out to threads, one vector of VEC each. With ONE_ROW, choose has found every
-// operand contiguous and joined its rows, which saves a division.
+// Deals the elements of a matrix out to threads, TURNS vectors of VEC each. With ONE_ROW, choose has found
+// every operand contiguous and joined its rows, which saves a division. With NARROW, vectors are under 16
+// bytes, so a thread takes several to keep as much in flight, and all from one row, to divide only once.
 // Guaranteed by choose: every row starts aligned to a vector.
 
 struct Grid {
@@ -9,11 +10,20 @@ struct Grid {
 struct Place {
     i64 row, column, count;  // `count` is below VEC at the end of a row, and 0 past the last row
 
-    // For a kernel whose threads take `turns` vectors each, this is vector number `turn`.
-    static DEVICE Place of_thread(Grid grid, int turn = 0, int turns = 1) {
-        u64 vector = ((u64)blockIdx.x * turns + turn) * THREADS + threadIdx.x,
+    static DEVICE Place of_thread(Grid grid, int turn) {
+        if (NARROW) {
+            u64 thread = (u64)blockIdx.x * THREADS + threadIdx.x,
+                per_row = (grid.width + TURNS * VEC - 1) / (TURNS * VEC);
+            i64 row = ONE_ROW ? thread >= per_row : thread / per_row;
+            return at(grid, row, (thread - row * per_row + turn * per_row) * VEC);
+        }
+        u64 vector = ((u64)blockIdx.x * TURNS + turn) * THREADS + threadIdx.x,
             per_row = (grid.width + VEC - 1) / VEC;
-        i64 row = ONE_ROW ? 0 : vector / per_row, column = (vector - row * per_row) * VEC;
+        i64 row = ONE_ROW ? 0 : vector / per_row;
+        return at(grid, row, (vector - row * per_row) * VEC);
+    }
+
+    static DEVICE Place at(Grid grid, i64 row, i64 column) {
         return {row, column,
                 row < grid.rows && column < grid.width ? least<i64>(grid.width - column, VEC) : 0};
     }

@@ -23,17 +23,23 @@ KERNEL(check_indices, 1024, 1) {
 
 KERNEL(look_up, THREADS, 1) {
     await_earlier_kernels();
-    Place to = Place::of_thread(p.grid);
-    if (to.count == 0) return;
-    Place from = {p.indices[to.row], to.column, to.count};
-    to.store(p.dst, in_table(p, from.row) ? from.load(p.src) : Vec<T, VEC>{});
+    if (Place::of_thread(p.grid, 0).count == 0) return;
+    const i64 entry = p.indices[Place::of_thread(p.grid, 0).row];  // all of a thread's turns are in one row
+    Vec<T, VEC> vectors[TURNS];
+    UNROLL for (int turn = 0; turn < TURNS; turn++) {
+        Place from = Place::of_thread(p.grid, turn);
+        from.row = entry;
+        vectors[turn] = in_table(p, entry) ? from.load(p.src) : Vec<T, VEC>{};
+    }
+    UNROLL for (int turn = 0; turn < TURNS; turn++) Place::of_thread(p.grid, turn).store(p.dst, vectors[turn]);
 }
 
 #else
 
 KERNEL(clear, THREADS, 1) {
     await_earlier_kernels();
-    Place::of_thread(p.grid).store(p.dst, Vec<DST_T, VEC>{});
+    UNROLL for (int turn = 0; turn < TURNS; turn++)
+        Place::of_thread(p.grid, turn).store(p.dst, Vec<DST_T, VEC>{});
 }
 
 // One block owns each used entry's columns and adds its rows in order, so no atomics decide the result.

@@ -38,25 +38,36 @@ DEVICE Activation gelu(f32 a) {
     return {a * below, below + a * bell * 0.39894228f};
 }
 
-KERNEL(gated, THREADS, 1) {
-    await_earlier_kernels();
-    Place place = Place::of_thread(p.grid);
-    Vec<T, VEC> gate = place.load(p.gate), up = place.load(p.up);
+struct Inputs {
+    Vec<T, VEC> gate, up, dy;
+};
+
+DEVICE void write_results(const Params& p, Place place, const Inputs& in) {
 #if !BACKWARD
     f32 y[VEC];
-    UNROLL for (int i = 0; i < VEC; i++) y[i] = ACTIVATION(gate[i]).value;
+    UNROLL for (int i = 0; i < VEC; i++) y[i] = ACTIVATION(in.gate[i]).value;
     round_to<T>(y);
-    UNROLL for (int i = 0; i < VEC; i++) y[i] *= up[i];
+    UNROLL for (int i = 0; i < VEC; i++) y[i] *= in.up[i];
     place.store(p.y, y);
 #else
-    Vec<T, VEC> dy = place.load(p.dy);
     f32 dgate[VEC], dup[VEC];
     UNROLL for (int i = 0; i < VEC; i++) {
-        Activation f = ACTIVATION(gate[i]);
-        dgate[i] = dy[i] * (up[i] * f.slope);
-        dup[i] = dy[i] * f.value;
+        Activation f = ACTIVATION(in.gate[i]);
+        dgate[i] = in.dy[i] * (in.up[i] * f.slope);
+        dup[i] = in.dy[i] * f.value;
     }
     place.store(p.dgate, dgate);
     place.store(p.dup, dup);
 #endif
+}
+
+KERNEL(gated, THREADS, 1) {
+    await_earlier_kernels();
+    Place places[TURNS];
+    Inputs inputs[TURNS];
+    UNROLL for (int turn = 0; turn < TURNS; turn++) {
+        const Place place = places[turn] = Place::of_thread(p.grid, turn);
+        inputs[turn] = {place.load(p.gate), place.load(p.up), BACKWARD ? place.load(p.dy) : Vec<T, VEC>{}};
+    }
+    UNROLL for (int turn = 0; turn < TURNS; turn++) write_results(p, places[turn], inputs[turn]);
 }

@@ -10,9 +10,10 @@ struct Params {
     const BIAS_T* bias;
     DWEIGHT_T* dweight;
     DBIAS_T* dbias;
-    f32* partials;  // [block][dweight, dbias][width]
-    i64 rows, width, blocks;
+    f32* partials;  // [cluster][dweight, dbias][width]
+    i64 rows, width, clusters;
     f32 eps, offset, branch_scale, count;  // `count` is the width
+    i64 share;                             // the columns of each block but the last of a cluster
 };
 
 typedef Vec<T, VEC> Data;
@@ -36,6 +37,9 @@ struct Affine {
 enum { SQUARES, A_TIMES_C, A_ALONE };
 constexpr int BACKWARD_SUMS = CENTERED ? 3 : 2;
 
+// Adding to −0 changes no value, so the compiler drops it. That halves the additions for single elements.
+constexpr f32 EMPTY_SUM = VEC == 1 ? -0.0f : 0.0f;
+
 DEVICE f32 centered(f32 x, f32 mean) { return CENTERED ? x - mean : x; }
 
 DEVICE Data add_residual(const Params& p, const Data& x, const Data& residual) {
@@ -45,20 +49,20 @@ DEVICE Data add_residual(const Params& p, const Data& x, const Data& residual) {
 }
 
 DEVICE f32 sum_of(const Data& x) {
-    f32 sum = 0;
+    f32 sum = EMPTY_SUM;
     UNROLL for (int i = 0; i < VEC; i++) sum += x[i];
     return sum;
 }
 
 DEVICE f32 sum_of_squares(const Data& x, f32 mean) {
-    f32 sum = 0;
+    f32 sum = EMPTY_SUM;
     UNROLL for (int i = 0; i < VEC; i++) sum += centered(x[i], mean) * centered(x[i], mean);
     return sum;
 }
 
 DEVICE void add_backward_sums(const Params& p, f32 (&sums)[BACKWARD_SUMS], const Data& x, const Data& dy,
                               const Affine& affine, f32 mean) {
-    f32 own[3] = {};
+    f32 own[3] = {EMPTY_SUM, EMPTY_SUM, EMPTY_SUM};
     UNROLL for (int i = 0; i < VEC; i++) {
         f32 c = centered(x[i], mean), a = dy[i] * affine.gain(p, i);
         own[SQUARES] += c * c;
@@ -116,11 +120,11 @@ DEVICE void write_gradient(const Params& p, i64 row, i64 column, const Data& x, 
 }
 
 DEVICE f32* own_partials(const Params& p, int sum) {
-    return p.partials + ((i64)blockIdx.x * COLUMN_SUMS + sum) * p.width;
+    return p.partials + (row_of_cluster() * COLUMN_SUMS + sum) * p.width;
 }
 
 #if HAS_DWEIGHT || HAS_DBIAS
-// Adds up the blocks' partial sums. A block takes 32 columns, and 16 threads share the terms of each.
+// Adds up the clusters' partial sums. A block takes 32 columns, and 16 threads share the terms of each.
 KERNEL(sum_columns, 512, 1) {
     await_earlier_kernels();
     __shared__ f32 shares[16][32];
@@ -128,8 +132,8 @@ KERNEL(sum_columns, 512, 1) {
     i64 column = blockIdx.x * 32ll + lane, columns = COLUMN_SUMS * p.width;
     f32 sum = 0;
     if (column < columns) {
-        UNROLL_BY(8) for (int block = share; block < p.blocks; block += 16)
-            sum += p.partials[block * columns + column];
+        UNROLL_BY(8) for (int cluster = share; cluster < p.clusters; cluster += 16)
+            sum += p.partials[cluster * columns + column];
     }
     shares[share][lane] = sum;
     __syncthreads();

@@ -4,7 +4,7 @@
 struct Params {
     Rows<const T> in, dy;  // `in` is x, or y in the backward pass
     Rows<T> out;
-    i64 width;
+    i64 rows, width;
 };
 
 KERNEL(softmax, THREADS, BLOCKS) {

@@ -14,7 +14,7 @@ const PAGE: &str = "docs/support.md";
 /// A platform, and what has been seen of it. Change a row only after seeing it for yourself.
 const EVIDENCE: &[[&str; 2]] = &[
     ["CPU, Linux x86-64", "Built and run"],
-    ["CUDA `sm_90`, Linux x86-64", "Built, and run on an H100 and an H200"],
+    ["CUDA `sm_90`, Linux x86-64", "Built, and run on an H200"],
     ["CUDA `sm_75`, `sm_80`, `sm_89`, `sm_100`, `sm_120`", "Kernels compiled with NVRTC; not run"],
     ["ROCm, every target", "Compiled for AMD, run under emulation, not yet on AMD hardware"],
     [
@@ -46,7 +46,7 @@ One command in a checkout produces a full report.
 | Any other | `cargo xtask report cuda` or `cargo xtask report wgpu` |
 
 It lists the device with its libraries' versions, and on Gaudi tries each vendor kernel singly. Then it runs the full
-tier, the recorded answers and the train example. Everything that it prints is the report.
+tier, the draws, the recorded answers and the train example. Everything that it prints is the report.
 ";
 
 const LEGEND: &str = "\

@@ -81,6 +81,10 @@ fn all_rows() -> impl Iterator<Item = Rows> {
         (Full, (&[3, 16384], Padded)),
         (Full, (&[40, 20001], Ragged)),
         (Full, (&[3, 70000], Dense)),
+        (Quick, (&[2, 16400], Dense)),
+        (Full, (&[300_001, 7], Dense)),
+        (Full, (&[1100, 4095], Dense)),
+        (Full, (&[150, 16400], Dense)),
     ];
     // Small values make `eps` count.
     let sized = swept_rows(sizes).map(|mut rows| {
@@ -95,6 +99,7 @@ fn all_rows() -> impl Iterator<Item = Rows> {
         Rows::named("pitfall-misaligned", Quick, tensor(F16, &[3, 7])),
         Rows::named("pitfall-many-rows", Full, tensor(F32, &[81920, 4])),
         Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4096]).tiled(PAST_2_POW_31)),
+        Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4099]).tiled(PAST_2_POW_31)),
         Rows::named("squares-overflow-f16", Full, tensor(F16, &[3, 128]).uniform(-30000.0, 30000.0)),
         Rows::named("cancellation", Full, tensor(F32, &[3, 275]).normal(1000.0, 1.0)),
     ])

@@ -146,12 +146,14 @@ fn shard_cases() -> impl Iterator<Item = Case> {
 /// A tensor past 2³¹ elements, and more than that in tensors that a GPU can hold on chip. A kernel made for those
 /// must take the large one along.
 fn huge_among_many() -> Case {
-    const BLOCK: usize = 4608;
+    const BLOCK: usize = 1152;
     let mut case = case(&[BLOCK; 458], |_| Bf16, |_| 0);
     for slot in [PARAMS, GRADS, M, V] {
         let blocks = case.specs_in(slot).unwrap_or_default().to_vec();
-        let tiled =
-            blocks.into_iter().zip(0..).map(|(block, at)| block.tiled(if at == 1 { 466_100 } else { 1024 }));
+        let tiled = blocks
+            .into_iter()
+            .zip(0..)
+            .map(|(block, at)| block.tiled(if at == 1 { 1_864_400 } else { 4096 }));
         case = case.list(slot, tiled);
     }
     case.named("pitfall-32-bit-offset").tier(Huge)

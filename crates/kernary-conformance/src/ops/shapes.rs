@@ -121,6 +121,15 @@ pub(super) fn norm_rows() -> Vec<Rows> {
         (Full, &[150, 20001], Ragged),
         (Full, &[3, 32768], Dense),
         (Full, &[3, 70000], Dense),
+        (Quick, &[2, 16400], Dense),
+        (Quick, &[2, 16383], Dense),
+        (Full, &[300_001, 7], Dense),
+        (Full, &[9001, 65], Shifted),
+        (Full, &[1100, 4095], Dense),
+        (Full, &[700, 1026], Dense),
+        (Full, &[150, 16400], Dense),
+        (Full, &[3, 65535], Dense),
+        (Full, &[2, 131_080], Dense),
     ];
     let sized = for_floats(sizes).map(|(turn, dtype, &(tier, shape, place))| {
         // Small values make `eps` count.
@@ -136,6 +145,7 @@ pub(super) fn norm_rows() -> Vec<Rows> {
         Rows::named("pitfall-many-rows", Full, tensor(F32, &[65536, 4])),
         Rows::named("pitfall-many-rows", Full, tensor(F32, &[81920, 4])),
         Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4096]).tiled(PAST_2_POW_31)),
+        Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4099]).tiled(PAST_2_POW_31)),
         Rows::named("squares-overflow-f16", Quick, tensor(F16, &[3, 128]).uniform(-65000.0, 65000.0)),
         Rows::named("subnormal-f16", Quick, tensor(F16, &[3, 128]).normal(0.0, 2e-6)),
         Rows::named("large-values", Quick, tensor(Bf16, &[3, 128]).normal(0.0, 1e17)),
@@ -165,12 +175,16 @@ pub(super) fn distribution_rows() -> Vec<Rows> {
         (Full, (&[3, 128_256], Dense)),
         (Full, (&[2, 128_256], Ragged)),
         (Full, (&[2, 600_001], Padded)),
+        (Full, (&[1025, 65], Dense)),
+        (Full, (&[37, 1023], Dense)),
+        (Full, (&[700, 10], Dense)),
     ];
     let named = [
         Rows::named("pitfall-empty", Quick, tensor(F32, &[0, 8])),
         Rows::named("pitfall-empty", Quick, tensor(Bf16, &[2, 0])),
         Rows::named("pitfall-many-rows", Full, tensor(F32, &[81920, 4])),
         Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4096]).tiled(PAST_2_POW_31)),
+        Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[12, 1024]).tiled(PAST_2_POW_31)),
     ];
     swept_rows(sizes).chain(named).collect()
 }

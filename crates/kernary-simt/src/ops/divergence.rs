@@ -72,6 +72,7 @@ fn choose(
     let present: Vec<_> = matrices.into_iter().flatten().collect();
     let rows = present[0].rows;
     let deal = if labels.is_some() { Deal::by_rows(&present) } else { Deal::joining_rows(&present) };
+    let deal = deal.turns(TURNS);
     let share = match reduction {
         KlReduction::BatchMean => 1.0 / rows.count.max(1) as f64,
         KlReduction::Mean => 1.0 / (rows.count * rows.width).max(1) as f64,
@@ -80,16 +81,15 @@ fn choose(
     let source = (deal.define(Source::new(&[elementwise::HEADER, source_file!("divergence.cu")])))
         .dtype("T", present[0].dtype)
         .dtype("LABEL_T", labels.and_then(|slot| p.dtype(slot)).unwrap_or(DType::I64))
-        .number("TURNS", TURNS)
         .flag("IS_JSD", is_jsd)
         .flag("LOG_TARGET", is_jsd || p.has(kl_div::LOG_TARGET))
         .flag("HAS_LABELS", labels.is_some())
         .flag("PER_ELEMENT", per_element);
     let terms = deal.launch("terms");
-    let blocks = terms.blocks.div_ceil(TURNS);
+    let blocks = terms.blocks;
     let launches = [
         Launch::new("count_rows", labels.is_some().into(), 1024),
-        Launch { blocks, ..terms },
+        terms,
         Launch::new("sum_terms", (!per_element).into(), 1024),
     ];
     let recipe = Recipe::of(source, &launches, move |args| {

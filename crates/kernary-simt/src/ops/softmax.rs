@@ -1,14 +1,15 @@
 //! Softmax and log-softmax, forward and backward.
 
 use bytemuck::{Pod, Zeroable};
-use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::{softmax as forward, softmax_backward as backward};
+use kernary_core::{Refusal, Rows};
 
 use super::cluster::Cluster;
+use super::matrix::vector_len;
 use super::{Matrix, row_share};
 use crate::recipe::RowsParam;
-use crate::{Arch, Gpu, Recipe, source_file};
+use crate::{Arch, Gpu, Launch, Recipe, Source, source_file};
 
 /// The slots of the input, its upstream gradient, the output and the flag.
 type Roles = (Slot, Option<Slot>, Slot, Slot);
@@ -16,16 +17,18 @@ const FORWARD: Roles = (forward::X, None, forward::Y, forward::LOG);
 const BACKWARD: Roles = (backward::Y, Some(backward::DY), backward::DX, backward::LOG);
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
-    let kernel = |name, op, slots, roles, on_chip| {
-        gpu.kernel(name, op, slots, move |arch, p| choose(arch, p, roles, on_chip))
+    let kernel = |name, op, slots, roles, spread: Spread| {
+        gpu.kernel(name, op, slots, move |arch, p| choose(arch, p, roles, spread))
     };
     let forward_slots: &[Slot] = &[forward::X, forward::Y, forward::LOG];
     let backward_slots: &[Slot] = &[backward::Y, backward::DY, backward::DX, backward::LOG];
     vec![
-        kernel("softmax/on_chip", &forward::OP, forward_slots, FORWARD, true),
-        kernel("softmax/streamed", &forward::OP, forward_slots, FORWARD, false),
-        kernel("softmax_backward/on_chip", &backward::OP, backward_slots, BACKWARD, true),
-        kernel("softmax_backward/streamed", &backward::OP, backward_slots, BACKWARD, false),
+        kernel("softmax/narrow", &forward::OP, forward_slots, FORWARD, narrow),
+        kernel("softmax/on_chip", &forward::OP, forward_slots, FORWARD, on_chip),
+        kernel("softmax/streamed", &forward::OP, forward_slots, FORWARD, streamed),
+        kernel("softmax_backward/narrow", &backward::OP, backward_slots, BACKWARD, narrow),
+        kernel("softmax_backward/on_chip", &backward::OP, backward_slots, BACKWARD, on_chip),
+        kernel("softmax_backward/streamed", &backward::OP, backward_slots, BACKWARD, streamed),
     ]
 }
 
@@ -35,26 +38,64 @@ struct Params {
     input: RowsParam,
     dy: RowsParam,
     out: RowsParam,
+    rows: u64,
     width: u64,
 }
 
-fn choose(arch: &Arch, p: &Problem, (input, dy, out, log): Roles, on_chip: bool) -> Result<Recipe, Refusal> {
+/// Spreads the rows of some matrices over threads. The last matrix is the output.
+type Spread = fn(&Arch, &[Matrix]) -> Result<(Source, Launch), Refusal>;
+
+fn choose(arch: &Arch, p: &Problem, (input, dy, out, log): Roles, spread: Spread) -> Result<Recipe, Refusal> {
     let (input, dy, out) = (Matrix::of(p, input)?, Matrix::optional(p, dy)?, Matrix::of(p, out)?);
     if input.is_empty() {
         return Ok(Recipe::default());
     }
-    let cluster = match on_chip {
-        true => row_share::on_chip(arch, input, 1 + usize::from(dy.is_some()))?,
-        false => Cluster::streamed(arch, input.rows.width)?,
-    };
-    let source = (cluster.define(row_share::source(&[source_file!("softmax.cu")]), true))
-        .dtype("T", input.dtype)
-        .flag("LOG", p.has(log))
-        .flag("BACKWARD", dy.is_some());
-    Ok(Recipe::of(source, &[cluster.launch("softmax", input.rows.count)], move |args| Params {
+    let (source, launch) = spread(arch, &Vec::from_iter([Some(input), dy, Some(out)].into_iter().flatten()))?;
+    let source = source.dtype("T", input.dtype).flag("LOG", p.has(log)).flag("BACKWARD", dy.is_some());
+    Ok(Recipe::of(source, &[launch], move |args| Params {
         input: args.rows(input),
         dy: args.rows(dy),
         out: args.rows(out),
+        rows: input.rows.count as u64,
         width: input.rows.width as u64,
     }))
+}
+
+/// Its sizes follow from the bytes that must be in flight, and have not been timed.
+fn narrow(arch: &Arch, matrices: &[Matrix]) -> Result<(Source, Launch), Refusal> {
+    const THREADS: usize = 256;
+    const MAX_WIDTH: usize = 1024;
+    /// The elements that a thread holds, unless a wave is too few threads for that.
+    const HELD: usize = 16;
+    let (Rows { count, width, .. }, widest) = (matrices[0].rows, matrices[0].widest_vector());
+    if width > MAX_WIDTH {
+        return Err(Refusal::new(format!("holds rows of up to {MAX_WIDTH} elements, got {width}")));
+    }
+    let vec =
+        vector_len(widest, |len| width.is_multiple_of(len) && matrices.iter().all(|m| m.is_aligned(len)));
+    let vectors = width / vec;
+    // Neighbouring lanes should fill a sector of 32 bytes, but not at the price of many idle ones.
+    let filling = (2 * widest / vec).min(vectors.div_ceil(if vec == widest { 1 } else { 4 }));
+    let group = width.div_ceil(HELD).max(filling).next_power_of_two().min(arch.wave);
+    let vecs = vectors.div_ceil(group);
+    let passes = (HELD / (vecs * vec)).max(1);
+    let source = (Source::new(&[source_file!("softmax_narrow.cu")]).number("THREADS", THREADS))
+        .number("GROUP", group)
+        .number("VEC", vec)
+        .number("VECS", vecs)
+        .number("PASSES", passes);
+    Ok((source, Launch::new("softmax", count.div_ceil(passes * THREADS / group), THREADS)))
+}
+
+fn on_chip(arch: &Arch, matrices: &[Matrix]) -> Result<(Source, Launch), Refusal> {
+    Ok(in_cluster(&row_share::on_chip(arch, matrices[0], matrices.len() - 1)?, matrices[0]))
+}
+
+fn streamed(arch: &Arch, matrices: &[Matrix]) -> Result<(Source, Launch), Refusal> {
+    Ok(in_cluster(&Cluster::streamed(arch, matrices[0].rows.width)?, matrices[0]))
+}
+
+fn in_cluster(cluster: &Cluster, input: Matrix) -> (Source, Launch) {
+    let source = cluster.define(row_share::source(&[source_file!("softmax.cu")]), true);
+    (source, cluster.launch("softmax", input.rows.count))
 }
