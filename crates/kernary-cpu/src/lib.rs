@@ -5,19 +5,7 @@
 //! `RAYON_NUM_THREADS` or `ThreadPool::install` sets their number; small ones stay on the calling
 //! thread. Results are bit-identical for any number of threads.
 //!
-//! Up to 256 MiB of large freed tensors are kept for the next ones, since fresh pages cost more than most kernels.
-//! They are given back when an allocation would fail, and when a device is closed.
-//!
-//! ```
-//! use kernary_core::ops::RmsNorm;
-//!
-//! let cpu = kernary_cpu::open()?;
-//! let x = cpu.upload(&[2.0f32, -2.0], &[1, 2])?;
-//! let mut y = cpu.zeros(x.layout())?;
-//! cpu.run(RmsNorm::new(&x, &mut y).eps(0.0))?;
-//! assert_eq!(cpu.download::<f32>(&y)?, [1.0, -1.0]);
-//! # Ok::<(), kernary_core::Error>(())
-//! ```
+//! Programs use it through the `kernary` crate. The items here serve that crate, and may change in any release.
 
 mod blocks;
 mod column_sums;
@@ -43,21 +31,25 @@ use crate::threads::Threads;
 const NAME: &str = "cpu";
 
 /// Opens the CPU as a device named `cpu`, under the policy that `KERNARY_POLICY` names.
+#[doc(hidden)]
 pub fn open() -> Result<Device> {
     open_with(&Overrides::from_env()?)
 }
 
 /// As [`open`], with these overrides instead.
+#[doc(hidden)]
 pub fn open_with(overrides: &Overrides) -> Result<Device> {
     Cpu::new(policy::resolve(overrides)?).map(Device::new)
 }
 
-/// The CPU's kernels, for capability queries. They accept the same calls on every processor.
+/// The CPU's kernels under the default policy. They accept the same calls on every processor.
+#[doc(hidden)]
 pub fn target() -> Target {
     target_with(&Overrides::new()).expect("the defaults are valid")
 }
 
 /// As [`target`], with overrides of its default policy. They need not suit this processor.
+#[doc(hidden)]
 pub fn target_with(overrides: &Overrides) -> Result<Target> {
     let kernels = device::kernels(Isa::PORTABLE, Threads::Callers, &Default::default());
     Target::with_policy(NAME, kernels, policy::resolve(overrides)?)

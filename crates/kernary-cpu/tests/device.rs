@@ -83,7 +83,7 @@ fn results_do_not_depend_on_the_number_of_threads() {
 /// Outputs this large go round the caches, from rows that start anywhere in a cache line.
 #[test]
 fn a_large_norm_agrees_with_its_halves() -> Result<()> {
-    let (cpu, [rows, cols]) = (kernary_cpu::open()?, [3264, 1301]);
+    let (cpu, [rows, cols]) = (kernary_cpu::open()?, [2048, 2083]);
     let noise = |step: usize| (0..rows * cols).map(|at| (at * step % 1009) as f32).collect::<Vec<_>>();
     let (x, dy) = (cpu.upload(&noise(31), &[rows, cols])?, cpu.upload(&noise(17), &[rows, cols])?);
     let norm = |first: usize, len: usize| -> Result<[Vec<f32>; 3]> {

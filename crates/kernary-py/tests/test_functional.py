@@ -109,6 +109,17 @@ def test_the_views_of_a_transformer_are_not_copied():
     assert copies_in(lambda: K.rms_norm(qkv[..., ::2])) == ["aten::copy_"]
 
 
+def test_a_masked_class_costs_nothing_when_subnormals_are_flushed():
+    logits, labels = torch.tensor([[1.0, 2.0, -torch.inf]]), torch.tensor([0])
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor cannot flush subnormals")
+    try:
+        loss = K.cross_entropy(logits, labels)
+    finally:
+        torch.set_flush_denormal(False)
+    assert_near([loss], [torch.nn.functional.cross_entropy(logits, labels)])
+
+
 def test_linear_cross_entropy_keeps_only_the_gradients_that_are_needed(device):
     x, weight, labels = CASES["linear_cross_entropy"].inputs(device)
     loss = K.linear_cross_entropy(x, weight.detach(), labels)

@@ -192,7 +192,7 @@ impl<'a> Norm<'a> {
 
     fn forward(&self, x: Matrix<'_>, bias: Option<Matrix<'_>>, y: Tile<'_>) {
         // Nothing asks ahead for the first row of a band, so bands are long.
-        let height = parallel::part_len(x.height(), parallel::rows_per_task(x.width()));
+        let height = 4 * parallel::rows_per_task(x.width());
         parallel::for_each(y.len(), y.bands(height), |y| {
             self.normalize_band(x.part(y.rows(), y.cols()), bias, y);
         });

@@ -72,16 +72,18 @@ impl<'a> Operands<'a> {
         assert_eq!(slot.access() != Some(Access::Read), write, "{slot} has another kind of access");
         assert!(!write || self.taken.replace(self.taken.get() | bit) & bit == 0, "{slot} is taken twice");
         let tensors = self.frame.list(slot).iter().zip(self.problem.operands(slot));
-        tensors.map(|(&mem, operand)| (pointer(mem), &operand.layout))
+        tensors.map(move |(&mem, operand)| {
+            if slot.access() == Some(Access::Write) && operand.layout.is_contiguous() {
+                // A framework's fresh output would be faulted in a small page at a time.
+                ask_for_huge_pages(pointer(mem), operand.layout.span_bytes());
+            }
+            (pointer(mem), &operand.layout)
+        })
     }
 
     fn view(&self, slot: Slot, write: bool) -> Option<Matrix<'a>> {
         let (start, layout) = self.claim(slot, write).next()?;
         let rows = layout.rows().expect("dense rows");
-        if slot.access() == Some(Access::Write) && layout.is_contiguous() {
-            // A framework's fresh output would be faulted in a small page at a time.
-            ask_for_huge_pages(start, layout.span_bytes());
-        }
         // SAFETY: these are the layout's own elements.
         Some(unsafe { Matrix::new(start, layout.dtype(), [rows.count, rows.width], [rows.stride, 1]) })
     }

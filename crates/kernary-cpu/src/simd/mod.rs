@@ -201,7 +201,8 @@ pub(crate) trait Vector:
     /// Zero in the lanes where `factor` is zero, whatever `self` holds there.
     #[inline(always)]
     fn unless_zero(self, factor: Self) -> Self {
-        math::abs(factor).if_below(Self::splat(f32::from_bits(1)), Self::zero(), self)
+        // A comparison with the least subnormal would fail on a thread that flushes them.
+        Self::zero().if_below(math::abs(factor), self, math::abs(factor))
     }
 
     /// The nearest values of a float `dtype`.

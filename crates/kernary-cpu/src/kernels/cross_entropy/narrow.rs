@@ -49,7 +49,7 @@ pub(super) fn band(
                 labels.weight[lane] = weights[class.unwrap_or(0)];
                 labels.scale[lane] = (scale * objective.dloss(row)) as f32;
             }
-            let losses = evaluate(isa, objective, weights, &labels, group);
+            let losses = evaluate(isa, objective, weights, &labels, group, gradient.is_some());
             for ((row, loss), class) in rows.zip(losses).zip(labels.class) {
                 report(row, if class < 0.0 { objective.dropped_loss(row) } else { loss.into() });
             }
@@ -73,8 +73,14 @@ fn term<V: Vector>(share: V, value: V) -> V {
 }
 
 vectorized! {
-    /// Turns a group of logits into their gradients, and gives the losses.
-    fn evaluate(objective: &Objective<'_>, weights: &[f32], labels: &Labels, group: &mut [Column]) -> Column {
+    /// Gives the losses of a group of logits, and `with_gradient` turns the logits into their gradients.
+    fn evaluate(
+        objective: &Objective<'_>,
+        weights: &[f32],
+        labels: &Labels,
+        group: &mut [Column],
+        with_gradient: bool
+    ) -> Column {
         let (squash, zero, unit) = (objective.squash, V::zero(), V::splat(objective.squash.unit));
         let (label, weight) = (V::from_array(labels.class), V::from_array(labels.weight));
         let (mut greatest, mut logit) = (V::splat(f32::NEG_INFINITY), zero);
@@ -102,6 +108,9 @@ vectorized! {
         let loss = term(label_share, log_sum + label_depth)
             + term(smoothing_share, all_weights.mul_add(log_sum, unit * all_depth))
             + term(z_share, log_sum_exp * log_sum_exp);
+        if !with_gradient {
+            return loss.to_array();
+        }
 
         let soft_share = smoothing_share.mul_add(all_weights, term(z_share, log_sum_exp + log_sum_exp));
         let (factor, of_label) = ((label_share + soft_share) / sum, (soft_share * own - label_share * others) / sum);
