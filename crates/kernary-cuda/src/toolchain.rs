@@ -8,14 +8,14 @@ use std::{mem, ptr};
 use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
 use cudarc::driver::sys::CUfunction_attribute::*;
 use cudarc::driver::sys::CUlaunchAttributeID::*;
-use cudarc::driver::sys::{CUfunction, CUlaunchAttribute, CUlaunchConfig};
+use cudarc::driver::sys::{CUfunction, CUlaunchAttribute, CUlaunchConfig, CUresult};
 use kernary_core::Result;
 use kernary_core::backend::Stream;
 use kernary_simt::device::{Handle, Object, Toolchain, Version};
 use kernary_simt::{Function, Launch};
 
 use crate::architecture::HOPPER;
-use crate::driver::call;
+use crate::driver::{self, api, call};
 use crate::nvrtc;
 use crate::runtime::{Context, Cuda};
 
@@ -46,13 +46,16 @@ unsafe impl Toolchain for CudaToolchain {
         context: &Arc<Context>,
         module: Object,
         launch: Launch,
-    ) -> Result<Box<dyn Function>> {
+    ) -> Result<Option<Box<dyn Function>>> {
         let (cuda, mut function) = (context.runtime(), ptr::null_mut());
         let entry = CString::new(launch.entry).expect("entry names hold no NUL");
         let most_shared = cuda.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as i32;
         // SAFETY: the module is loaded, and each call writes one value.
         unsafe {
-            call!(cuModuleGetFunction(&mut function, module.cast(), entry.as_ptr()))?;
+            match api::cuModuleGetFunction(&mut function, module.cast(), entry.as_ptr()) {
+                CUresult::CUDA_ERROR_OUT_OF_MEMORY => return Ok(None),
+                status => driver::check("cuModuleGetFunction", status)?,
+            }
             if launch.shared_bytes > 0 {
                 // Other problems share the function, so allow the most there is rather than this one's need.
                 let mut fixed = 0;
@@ -67,12 +70,12 @@ unsafe impl Toolchain for CudaToolchain {
         // Graphs can record an early start from CUDA 12.3 on. On an H200 it saves about 0.5 µs a launch.
         let starts_early =
             self.capability >= HOPPER && cuda.driver_version >= Version(12, 3) && !launch.is_cooperative;
-        Ok(Box::new(Loaded {
+        Ok(Some(Box::new(Loaded {
             context: Arc::clone(context),
             function: Handle(function),
             launch,
             starts_early,
-        }))
+        })))
     }
 }
 

@@ -41,12 +41,12 @@ unsafe impl Toolchain for RocmToolchain {
         context: &Arc<Context>,
         module: Object,
         launch: Launch,
-    ) -> Result<Box<dyn Function>> {
+    ) -> Result<Option<Box<dyn Function>>> {
         let (hip, entry) =
             (context.runtime().hip, CString::new(launch.entry).expect("entry names hold no NUL"));
         // SAFETY: the module is loaded, and HIP writes one handle.
         let function = made(|out| unsafe { call!(hip, hipModuleGetFunction(out, module, entry.as_ptr())) })?;
-        Ok(Box::new(Loaded { context: Arc::clone(context), function: Handle(function), launch }))
+        Ok(Some(Box::new(Loaded { context: Arc::clone(context), function: Handle(function), launch })))
     }
 }
 

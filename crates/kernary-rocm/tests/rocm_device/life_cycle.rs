@@ -2,6 +2,7 @@
 
 use kernary_core::backend::{DeviceKind, Stream};
 use kernary_core::ops::{Embedding, Gemm, RmsNorm};
+use kernary_core::policy::Overrides;
 use kernary_core::{DType, Error, Layout};
 use stand_in_setup::hip;
 
@@ -143,5 +144,18 @@ fn a_second_device_finds_its_kernels_on_disk() {
             hip::calls("hiprtcCompileProgram")
         };
         assert_eq!([0, 1, 2].map(compiled_by), [1, 1, 2]);
+    });
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn instances_share_their_modules_unless_their_flags_differ() {
+    cards("gfx942").run(|| {
+        let loaded_by = |flag: &str| {
+            let overrides = Overrides::new().set("rocm", "compiler_flags", [flag]);
+            work(&kernary_rocm::open_with(0, &overrides).unwrap()).unwrap();
+            hip::calls("hipModuleLoadData")
+        };
+        assert_eq!(["-O1", "-O1", "-O2", "-O1"].map(loaded_by), [1, 1, 2, 2]);
     });
 }

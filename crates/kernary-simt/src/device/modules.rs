@@ -29,7 +29,7 @@ pub unsafe trait Toolchain: Send + Sync + 'static {
     /// The code for `text`. `name` is for messages.
     fn compile(&self, name: &str, text: &str) -> Result<Vec<u8>>;
 
-    /// Prepares `launch` of a function in `module`.
+    /// Prepares `launch` of a function in `module`. Gives `None` if a lazy loader finds no memory for its code.
     ///
     /// # Safety
     /// `module` must be loaded in `context`, which must be entered.
@@ -38,7 +38,7 @@ pub unsafe trait Toolchain: Send + Sync + 'static {
         context: &Arc<Context<Self::Runtime>>,
         module: Object,
         launch: Launch,
-    ) -> Result<Box<dyn Function>>;
+    ) -> Result<Option<Box<dyn Function>>>;
 }
 
 /// The [`Driver`] of a toolchain. Each variant is its own module, so one's failure touches no other.
@@ -49,8 +49,8 @@ pub struct Modules<T: Toolchain> {
     loaded: Arc<Loaded>,
 }
 
-/// Modules by their source text.
-type Loaded = Mutex<HashMap<String, Arc<OnceCell<Handle<Object>>>>>;
+/// Modules and the bytes of their code, by their source text.
+type Loaded = Mutex<HashMap<String, Arc<OnceCell<(Handle<Object>, usize)>>>>;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -71,19 +71,20 @@ impl<T: Toolchain> Modules<T> {
         Self { toolchain, context, loaded }
     }
 
-    fn module(&self, name: &str, text: &str) -> Result<Object> {
+    fn module(&self, name: &str, text: &str) -> Result<(Object, usize)> {
         let cell = Arc::clone(lock(&self.loaded).entry(text.into()).or_default());
         let load = || {
             let (code, mut module) = (self.toolchain.compile(name, text)?, ptr::null_mut());
+            let bytes = code.len();
             if let Some(context) = &self.context {
-                let (_entered, bytes) = (context.enter()?, code.len());
+                let _entered = context.enter()?;
                 // SAFETY: the code is the compiler's, whole by the cache's checksum.
                 let loaded = unsafe { context.runtime().load_module(code)? };
                 module = loaded.ok_or_else(|| Error::out_of_memory(&context.name, bytes))?;
             }
-            Ok::<_, Error>(Handle(module))
+            Ok::<_, Error>((Handle(module), bytes))
         };
-        cell.get_or_try_init(load).map(|module| module.0)
+        cell.get_or_try_init(load).map(|(module, bytes)| (module.0, *bytes))
     }
 }
 
@@ -95,11 +96,12 @@ impl<T: Toolchain> Driver for Modules<T> {
     }
 
     fn load(&self, name: &str, text: &str, launch: Launch) -> Result<Box<dyn Function>> {
-        let module = self.module(name, text)?;
+        let (module, bytes) = self.module(name, text)?;
         let Some(context) = &self.context else { return Ok(Box::new(NoDevice)) };
         let _entered = context.enter()?;
         // SAFETY: the module was loaded on this device.
-        unsafe { self.toolchain.prepare(context, module, launch) }
+        let prepared = unsafe { self.toolchain.prepare(context, module, launch)? };
+        prepared.ok_or_else(|| Error::out_of_memory(&context.name, bytes))
     }
 
     fn fault_address(&self) -> u64 {
