@@ -53,9 +53,12 @@ fn run_cases(
     });
     report.outcomes.extend(built.iter().flatten().filter(|outcome| !is_passed(outcome)).cloned());
 
-    // A drawn case that is refused must be refused by a run as well.
+    // A drawn case that is refused must be refused by a run as well, unless its weight cannot even be packed.
+    let can_be_set_up =
+        |case: &Case| !matches!(case.described(device.target()), Err(Error::Unsupported { .. }));
     let has_work = |((_, case), built): &(&(_, Case), &Vec<Outcome>)| {
-        built.iter().any(is_passed) || case.draw.is_some() && !built.iter().any(Outcome::is_failure)
+        built.iter().any(is_passed)
+            || case.draw.is_some() && !built.iter().any(Outcome::is_failure) && can_be_set_up(case)
     };
     let jobs: Vec<_> = cases.iter().zip(&built).filter(has_work).collect();
     let mut done = 0;

@@ -14,3 +14,11 @@ fn every_kernel_conforms() -> kernary_core::Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn random_cases_conform() -> kernary_core::Result<()> {
+    let report = run_partial(&thread_backend::open(), Tier::Drawn { seed: 0, draws: 10 }, "", |_| {})?;
+    report.failures().for_each(|failure| println!("{failure}"));
+    assert!(report.is_success());
+    Ok(())
+}
