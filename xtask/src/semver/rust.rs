@@ -178,7 +178,11 @@ impl<'a> Walk<'a> {
 
     fn implementation(&mut self, docs: Docs<'a>, block: &Value, path: &str, is_under_trait: bool) {
         if block["trait"].is_null() {
-            self.children(docs, &block["items"], path);
+            let (members, owner) = (self.children(docs, &block["items"], path), docs.text(&block["for"]));
+            for member in members.into_iter().filter(|_| owner.contains('<')) {
+                let name = format!("{path}::{} on {owner}", name(member));
+                self.interface.offer(name, docs.generics(&block["generics"]));
+            }
             return;
         }
         let implemented = docs.text(&block["trait"]);
@@ -219,6 +223,9 @@ mod tests {
         pub use std::time::Duration;
         pub struct Closed { a: u8 }
         impl Closed { pub const fn get(&self, index: usize) -> Option<Open> { None } }
+        pub struct Any<T>(T);
+        impl<T> Any<T> { pub fn narrowed() {} }
+        impl<U> Any<U> { pub fn bounded() {} }
         pub enum Fixed { A, B }
         #[non_exhaustive] pub enum Growing { First, Second }
         pub trait Backend { fn run(&self); fn wait(&self) {} }
@@ -262,11 +269,15 @@ mod tests {
             ("pub use std::time::Duration;", ""),
             ("Closed { a: u8 }", "Closed { a: std::cell::Cell<u8> }"),
             ("const fn get(&self, index: usize)", "fn get(&self, index: u32)"),
+            ("impl<T> Any<T>", "impl Any<u8>"),
+            ("impl<U>", "impl<U: Copy>"),
             ("A, B", "A, B, C"),
             ("First, Second", "First, Third, Second"),
             ("fn wait(&self) {}", "fn wait(&self);"),
         ]);
         let expected = [
+            "kernary::Any::bounded on Any<U> was `<U>`, and is `<U: core::Copy>`",
+            "gone: kernary::Any::narrowed on Any<T>",
             "gone: kernary::Closed: impl core::RefUnwindSafe for Closed",
             "gone: kernary::Closed: impl core::Sync for Closed",
             "kernary::Closed::get was `fn(&Self, usize) -> core::Option<Open>`, and is `fn(&Self, u32) -> core::Option<Open>`",
