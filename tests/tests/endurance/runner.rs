@@ -54,15 +54,32 @@ fn play(role: &str, scenarios: &[Scenario]) -> Fallible<ExitCode> {
     Ok(code.into())
 }
 
+/// The scenarios that the arguments select. `cargo test` gives every test program the same ones.
+fn selected(scenarios: &[Scenario]) -> Vec<&'static str> {
+    let (mut arguments, mut wanted, mut unwanted) = (env::args().skip(1), Vec::new(), Vec::new());
+    while let Some(argument) = arguments.next() {
+        match argument.as_str() {
+            "--list" | "--ignored" => return Vec::new(),
+            "--skip" => unwanted.extend(arguments.next()),
+            "--test-threads" | "--color" | "--format" | "--logfile" | "-Z" => drop(arguments.next()),
+            option if option.starts_with('-') => {
+                unwanted.extend(option.strip_prefix("--skip=").map(String::from))
+            }
+            _ => wanted.push(argument),
+        }
+    }
+    let has_any = |name: &str, words: &[String]| words.iter().any(|word| name.contains(word));
+    let names = scenarios.iter().map(|(name, _)| *name);
+    names.filter(|name| (wanted.is_empty() || has_any(name, &wanted)) && !has_any(name, &unwanted)).collect()
+}
+
 fn run_selected(scenarios: &[Scenario]) -> Fallible<ExitCode> {
-    // `cargo test` gives every test program the same options.
-    let (options, words): (Vec<_>, Vec<_>) = env::args().skip(1).partition(|word| word.starts_with('-'));
-    if options.iter().any(|option| option == "--list" || option == "--ignored") {
+    let names = selected(scenarios);
+    if names.is_empty() {
         return Ok(ExitCode::SUCCESS);
     }
-    let is_selected = |name: &&str| words.is_empty() || words.iter().any(|word| name.contains(word));
     let (cache, [mut held, mut failed, mut skipped]) = (tempfile::tempdir()?, [0; 3]);
-    for name in scenarios.iter().map(|(name, _)| *name).filter(is_selected) {
+    for name in names {
         let (start, mut command) = (Instant::now(), this_program_as(name));
         let output =
             command.env("KERNARY_CACHE_DIR", cache.path()).envs(subject::SMALL_STAND_INS).output()?;

@@ -140,7 +140,10 @@ pub fn changing_lists() -> Fallible<Verdict> {
 }
 
 pub fn opening_again() -> Fallible<Verdict> {
-    let figures = hold_flat(&subject::open()?, [2, 2], 8 << 10, |_| {
+    let first = subject::open()?;
+    // A card's memory is gauged in megabytes, so it takes many instances to show one small leaked module.
+    let stretch = if subject::is_emulated(&first) || subject::is_of("wgpu") { 2 } else { 128 };
+    let figures = hold_flat(&first, [2, stretch], 8 << 10, |_| {
         let device = subject::open()?;
         let square = || zeros(&device, F32, &[8, 8]);
         let (x, mut y, mut z) = (square()?, square()?, square()?);
@@ -148,5 +151,5 @@ pub fn opening_again() -> Fallible<Verdict> {
         device.run(Gemm::new(&x, &y, &mut z))?;
         device.synchronize()
     })?;
-    Ok(Verdict::Held(format!("{} instances: {figures}", 2 * STRETCHES)))
+    Ok(Verdict::Held(format!("{} instances: {figures}", stretch * STRETCHES)))
 }
