@@ -1,8 +1,8 @@
 //! Matrix products.
 
-use kernary::DType::{Bf16, E3m2, F16};
-use kernary::Result;
+use kernary::DType::{Bf16, E2m3, E3m2, F16};
 use kernary::ops::{Fp6Gemm, Gemm};
+use kernary::{DType, Result};
 
 use super::{Benchmark, NATIVE};
 use crate::bench::shape::Shapes;
@@ -13,9 +13,10 @@ pub const GEMM: Benchmark = Benchmark::new("gemm", &PRODUCTS, NATIVE, gemm).mult
 
 pub const ALL: &[Benchmark] = &[
     GEMM,
-    Benchmark::new("fp6_gemm", &FP6_LAYERS, [F16; 2], fp6_gemm::<false>).multiplying(),
-    Benchmark::new("fp6_gemm.bf16", &FP6_LAYERS, [Bf16; 2], fp6_gemm::<false>).multiplying(),
-    Benchmark::new("fp6_gemm.mx", &FP6_LAYERS, [F16; 2], fp6_gemm::<true>).multiplying(),
+    Benchmark::new("fp6_gemm", &FP6_LAYERS, [F16; 2], |w| fp6_gemm(w, E3m2, false)).multiplying(),
+    Benchmark::new("fp6_gemm.bf16", &FP6_LAYERS, [Bf16; 2], |w| fp6_gemm(w, E3m2, false)).multiplying(),
+    Benchmark::new("fp6_gemm.mx", &FP6_LAYERS, [F16; 2], |w| fp6_gemm(w, E3m2, true)).multiplying(),
+    Benchmark::new("fp6_gemm.mx.e2m3", &FP6_LAYERS, [Bf16; 2], |w| fp6_gemm(w, E2m3, true)).multiplying(),
     Benchmark::new("linear.f16", &DECODE_LAYERS, [F16; 2], linear).multiplying(),
 ];
 
@@ -51,13 +52,13 @@ fn linear(w: &mut Workload<'_>) -> Result<Cost> {
     multiplies([m, n, k], w.bytes(&[n, k]) + w.bytes(&[m, k]) + w.bytes(&[m, n]))
 }
 
-fn fp6_gemm<const IN_BLOCKS: bool>(w: &mut Workload<'_>) -> Result<Cost> {
+fn fp6_gemm(w: &mut Workload<'_>, format: DType, in_blocks: bool) -> Result<Cost> {
     let [m, n, k] = w.dims();
-    let weight_bytes = n as f64 * k as f64 * if IN_BLOCKS { 6.25 } else { 6.0 } / 8.0;
+    let weight_bytes = n as f64 * k as f64 * if in_blocks { 6.25 } else { 6.0 } / 8.0;
     let (x, mut y) = (w.input(&[m, k])?, w.output(&[m, n])?);
-    let (weights, scales) = w.fp6_weights(E3m2, IN_BLOCKS, [n, k], rotation(weight_bytes))?;
+    let (weights, scales) = w.fp6_weights(format, in_blocks, [n, k], rotation(weight_bytes))?;
     w.repeat(weights.len(), |w, set| {
-        w.call(match IN_BLOCKS {
+        w.call(match in_blocks {
             true => Fp6Gemm::block_scaled(x, weights[set], y.view_mut()),
             false => Fp6Gemm::new(x, weights[set], scales, y.view_mut()),
         })
