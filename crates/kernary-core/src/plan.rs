@@ -105,7 +105,7 @@ impl Plan {
         }
     }
 
-    /// Queues the call on `stream`, with no allocation, wait or compilation.
+    /// Queues the call on `stream`, with no allocation or compilation. It waits only if the queue is full.
     ///
     /// # Safety
     /// `stream` must belong to the plan's device. Until the work has finished, the call's tensors and

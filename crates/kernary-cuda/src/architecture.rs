@@ -3,7 +3,7 @@
 use kernary_simt::Arch;
 use kernary_simt::device::Version;
 
-/// The architectures that [`target`](crate::target) knows by name.
+/// The architectures that [`target_with`](crate::target_with) knows by name.
 pub const TARGETS: &[&str] = &["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120"];
 
 /// For each of [`TARGETS`]: its compute capability, the multiprocessors of a typical card (T4, A100, L40S, H100,

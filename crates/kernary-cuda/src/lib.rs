@@ -59,12 +59,6 @@ pub fn open_with(index: usize, overrides: &Overrides) -> Result<Device> {
 
 /// The kernels of one of [`TARGETS`], with no card present. Its answers assume NVRTC and cuBLASLt.
 #[doc(hidden)]
-pub fn target(name: &str) -> Result<Target> {
-    target_with(name, &Overrides::from_env()?)
-}
-
-/// As [`target`], with these overrides instead of those that `KERNARY_POLICY` names.
-#[doc(hidden)]
 pub fn target_with(name: &str, overrides: &Overrides) -> Result<Target> {
     let architecture = Architecture::named(name).ok_or_else(|| {
         Error::invalid("target", format!("`name` is {name:?}, but must be one of {TARGETS:?}"))

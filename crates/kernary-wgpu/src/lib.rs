@@ -46,15 +46,7 @@ pub fn is_software(index: usize) -> bool {
     adapters::all().is_ok_and(|all| all.get(index).is_some_and(adapters::is_software))
 }
 
-/// Opens a new instance of a device, with its own queue, under the policy that `KERNARY_POLICY` names.
-///
-/// Adapters are numbered best first.
-#[doc(hidden)]
-pub fn open(index: usize) -> Result<Device> {
-    open_with(index, &Overrides::from_env()?)
-}
-
-/// As [`open`], with these overrides instead.
+/// Opens a new instance of a device, with its own queue. Adapters are numbered best first.
 #[doc(hidden)]
 pub fn open_with(index: usize, overrides: &Overrides) -> Result<Device> {
     let baseline = kernary_core::env::switch("KERNARY_WGPU_BASELINE").then(wgpu::Limits::defaults);
