@@ -48,8 +48,8 @@ def sweep(program: Path, device: str, op: str, elements: int) -> dict[int, dict[
     shapes = {f"{max(elements // width, 1)}x{width}": width for width in widths}
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
-        command = [program.resolve(), "bench", "--device", device, f"^{re.escape(op)} ", "--shape", ",".join(shapes)]
-        done = subprocess.run([*command, "--json", report], capture_output=True, text=True, check=False)
+        options = ["--device", device, "--shape", ",".join(shapes), "--json", str(report), f"^{re.escape(op)} "]
+        done = subprocess.run([program.resolve(), "bench", *options], capture_output=True, text=True, check=False)
         if done.returncode != 0:
             sys.exit(f"{op} could not be timed:\n{done.stdout}{done.stderr}")
         rows = {shapes[row["shape"]]: row for row in json.loads(report.read_text())["rows"] if row["op"] == op}
