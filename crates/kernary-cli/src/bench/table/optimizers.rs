@@ -11,6 +11,7 @@ use crate::bench::workload::{Cost, Workload, sets_beyond_cache};
 pub const ALL: &[Benchmark] = &[
     Benchmark::new("lamb", &MODELS, [F32; 2], |w| step(w, Rule::Lamb)),
     Benchmark::new("lamb.bf16", &MODELS, [Bf16; 2], |w| step(w, Rule::Lamb)),
+    Benchmark::new("lamb.guarded", &MODELS, [F32; 2], |w| step(w, Rule::GuardedLamb)),
     Benchmark::new("adamw", &MODELS, [F32; 2], |w| step(w, Rule::AdamW)),
     Benchmark::new("adamw.bf16", &MODELS, [Bf16; 2], |w| step(w, Rule::AdamW)),
     Benchmark::new("grad_norm", &MODELS, [F32; 2], grad_norm),
@@ -28,6 +29,8 @@ const SEED: u64 = 1;
 #[derive(Clone, Copy)]
 enum Rule {
     Lamb,
+    /// With clipping and skipping, which first need the gradients' norm.
+    GuardedLamb,
     AdamW,
 }
 
@@ -60,19 +63,25 @@ fn step(w: &mut Workload<'_>, rule: Rule) -> Result<Cost> {
         v.push(w.output(&[size])?);
     }
     let (step, stochastic) = (w.zeros(I64, &[])?, w.dtype == Bf16);
+    let config = LambConfig::deepspeed().weight_decay(0.01);
     match rule {
         Rule::Lamb => {
-            let call =
-                Lamb::new(params, grads, m, v, step).config(&LambConfig::deepspeed().weight_decay(0.01));
+            let call = Lamb::new(params, grads, m, v, step).config(&config);
             w.call(if stochastic { call.stochastic_rounding(SEED) } else { call })?;
+        }
+        Rule::GuardedLamb => {
+            let mut norm = w.zeros(F32, &[])?;
+            w.call(GradNorm::new(grads.clone(), norm.view_mut()))?;
+            let call = Lamb::new(params, grads, m, v, step).config(&config.max_grad_norm(Some(1.0)));
+            w.call(call.grad_norm(norm.view()).skip_non_finite(true))?;
         }
         Rule::AdamW => {
             let call = AdamW::new(params, grads, m, v, step);
             w.call(if stochastic { call.stochastic_rounding(SEED) } else { call })?;
         }
     }
-    // Four reads and three writes. A LAMB kernel that takes two passes moves ten.
-    moves(7.0 * w.bytes(&[sizes.iter().sum()]))
+    // Four reads and three writes, and a read for the norm. A LAMB kernel that takes two passes moves three more.
+    moves(if matches!(rule, Rule::GuardedLamb) { 8.0 } else { 7.0 } * w.bytes(&[sizes.iter().sum()]))
 }
 
 fn grad_norm(w: &mut Workload<'_>) -> Result<Cost> {
