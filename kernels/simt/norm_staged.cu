@@ -94,7 +94,7 @@ KERNEL(norm_rows, THREADS, BLOCKS) {
     i64 top = row_of_cluster() * TILE_ROWS;
     Inputs inputs(p, top);
     Affine affine[VECS];
-    if (BACKWARD || EARLY_AFFINE) load_affine(p, affine);
+    load_affine(p, affine);
     RowReducer reducer;
     [[maybe_unused]] ColumnSums columns[VECS] = {};
 

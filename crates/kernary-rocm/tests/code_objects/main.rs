@@ -20,6 +20,8 @@ use variants::Variant;
 
 /// If set, the one target to check.
 const ONLY_TARGET: &str = "KERNARY_TEST_TARGET";
+/// If set, the one file to check.
+const ONLY_FILE: &str = "KERNARY_TEST_FILE";
 /// In a child process, `index/count`: which variants it checks.
 const SHARD: &str = "KERNARY_TEST_SHARD";
 
@@ -41,8 +43,12 @@ fn check(select: fn(&[Variant]) -> Vec<&Variant>) {
     assert_eq!(kernary_rocm::TARGETS, CHIPS.each_ref().map(|chip| chip.name));
     let only = std::env::var(ONLY_TARGET).ok();
     let chips = CHIPS.iter().filter(|chip| only.as_ref().is_none_or(|only| only == chip.name));
-    let (tools, every) = (Tools::find(), Vec::from_iter(chips.flat_map(variants::every)));
+    let (tools, mut every) = (Tools::find(), Vec::from_iter(chips.flat_map(variants::every)));
     assert!(!every.is_empty(), "{ONLY_TARGET} is {only:?}, but must be one of {:?}", kernary_rocm::TARGETS);
+    if let Ok(file) = std::env::var(ONLY_FILE) {
+        every.retain(|variant| variant.file == file);
+        assert!(!every.is_empty(), "{ONLY_FILE} is {file:?}, but must name a file such as \"softmax.cu\"");
+    }
     let own = select(&every).into_iter().skip(index.parse().unwrap()).step_by(count.parse().unwrap());
     let (mut checked, mut flawed) = (0, 0);
     for variant in own {

@@ -110,7 +110,13 @@ pub(super) fn staged(arch: &Arch, o: Operands) -> Result<Recipe, Refusal> {
     if o.vector_len() == o.x.widest_vector() {
         return Err(Refusal::new("gains nothing where rows are whole, aligned vectors of 16 bytes"));
     }
-    let (most, size) = (if o.is_backward() { 16 } else { 32 }, o.x.dtype.size());
+    // The weights and biases stay in registers too.
+    let most = match (o.is_backward(), o.has_bias()) {
+        (true, _) => 16,
+        (false, true) => 24,
+        (false, false) => 32,
+    };
+    let size = o.x.dtype.size();
     let wanted = if o.x.rows.width <= 16 * BLOCK { 16 } else { most };
     let spread = Spread::new(arch, &o, wanted, most)?;
     let (held, groups) = (spread.held(), (BLOCK / spread.group).max(1));
@@ -136,6 +142,6 @@ pub(super) fn staged(arch: &Arch, o: Operands) -> Result<Recipe, Refusal> {
     let source = (spread.source(&o, source_file!("norm_staged.cu")))
         .number("BLOCKS", resident_blocks)
         .number("PASSES", passes)
-        .flag("EARLY_AFFINE", held <= 24 || !o.has_bias());
+        .flag("EARLY_AFFINE", true);
     Ok(o.recipe(source, Launch { shared_bytes, ..launch }, spread.share))
 }
