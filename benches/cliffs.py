@@ -3,7 +3,8 @@
 Usage: python benches/cliffs.py PROGRAM [FILTER] [--device D] [--elements N] [--json FILE]
 PROGRAM is a release build of `kernary`. Exits with 1 if there is a cliff.
 
-Every shape has about the same number of elements. Most compile a kernel of their own, so a second run is much faster.
+An aligned width is held to its fastest neighbour in the same way. Every shape has about the same number of elements.
+Most compile a kernel of their own, so a second run is much faster.
 """
 
 import argparse
@@ -80,6 +81,8 @@ def main() -> None:
         rows = sweep(args.program, args.device, op, args.elements)
         speed = {width: row["bytes"] / row["us"] for width, row in rows.items()}
         ratios = {width: speed[width] / speed[aligned] for aligned, others in SWEEPS[op].items() for width in others}
+        for aligned, others in SWEEPS[op].items():
+            ratios[aligned] = speed[aligned] / max(speed[width] for width in others)
         worst = min(ratios, key=ratios.__getitem__)
         print(f"{op:28} worst {ratios[worst]:4.0%} at width {worst}", flush=True)
         for width in (width for width, ratio in ratios.items() if ratio < LEAST_RATIO):

@@ -16,7 +16,7 @@ const EVIDENCE: &[[&str; 2]] = &[
     ["CPU, Linux x86-64", "Built and run"],
     [
         "CUDA `sm_90`, Linux x86-64",
-        "Built, and run on an H200, but for the kernels of odd, very wide and very narrow rows",
+        "Built, and run on an H200, but for the kernels of odd or very wide rows and `softmax/narrow`",
     ],
     ["CUDA `sm_75`, `sm_80`, `sm_89`, `sm_100`, `sm_120`", "Kernels compiled with NVRTC; not run"],
     ["ROCm, every target", "Compiled for AMD, run under emulation, not yet on AMD hardware"],
