@@ -197,7 +197,8 @@ fn bad_scalars() {
     let mut plan = dev.plan(RmsNorm::new(&x, &mut y).eps(0.5)).unwrap();
     dev.rejects(plan.set_scalar(rms_norm::EPS, f64::NAN), &["`eps` is NaN"]);
     dev.rejects(plan.set_scalar(rms_norm::OFFSET, 1.0), &["`offset`", "new plan"]);
-    dev.rejects(plan.set_scalar(swiglu::GATE, 1.0), &["`gate`", "not a scalar"]);
+    dev.rejects(plan.set_scalar(swiglu::GATE, 1.0), &["`gate`", "another op"]);
+    dev.rejects(plan.set_scalar(rms_norm::X, 1.0), &["`x`", "not a scalar"]);
 }
 
 #[test]

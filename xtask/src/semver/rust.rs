@@ -276,7 +276,7 @@ mod tests {
             ("fn wait(&self) {}", "fn wait(&self);"),
         ]);
         let expected = [
-            "kernary::Any::bounded on Any<U> was `<U>`, and is `<U: core::Copy>`",
+            "kernary::Any::bounded on Any<U> was `<U>`, and is `<U: bounds(core::Copy)>`",
             "gone: kernary::Any::narrowed on Any<T>",
             "gone: kernary::Closed: impl core::RefUnwindSafe for Closed",
             "gone: kernary::Closed: impl core::Sync for Closed",

@@ -97,6 +97,7 @@ fn all_rows() -> impl Iterator<Item = Rows> {
         Rows::named("pitfall-misaligned", Quick, tensor(F16, &[2, 3584])),
         Rows::named("pitfall-misaligned", Quick, tensor(F16, &[2, 3584]).offset(1)),
         Rows::named("pitfall-misaligned", Quick, tensor(F16, &[3, 7])),
+        Rows::named("pitfall-misaligned", Quick, tensor(Bf16, &[9, 275])),
         Rows::named("pitfall-many-rows", Full, tensor(F32, &[81920, 4])),
         Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4096]).tiled(PAST_2_POW_31)),
         Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4099]).tiled(PAST_2_POW_31)),
