@@ -103,7 +103,7 @@ impl Shapes {
         }
         let few = 1 + (rows - 1) % 16;
         device.run(quantized.gemm(x.narrow(0, 0, few)?, logits.view_mut().narrow(0, 0, few)?))?;
-        let vector = || zeros(device, F32, &[1 + index]);
+        let vector = || zeros(device, F32, &[1 + index % 16384]);
         let (mut params, grads) = ([vector()?], [vector()?]);
         Lamb::new(device, &params, LambConfig::optax())?.step(&mut params, &grads)
     }
@@ -111,12 +111,13 @@ impl Shapes {
 
 pub fn changing_shapes() -> Fallible<Verdict> {
     let device = subject::open()?;
-    let (shapes, stretch, why_few) = match subject::is_emulated(&device) {
-        true => (Shapes::new(&device, 4, 4, 128)?, 64, ", not 100000, since the device is emulated"),
-        false => (Shapes::new(&device, 16, 128, 8)?, 2500, ""),
+    // The warm-up fills the plan cache, of 4096 problems. Where tensors lie among its entries in the host's heap,
+    // the holes between them take some 30 turns of the cache to settle, at about its own size.
+    let (shapes, warm_up_calls, stretch, why_few) = match subject::is_emulated(&device) {
+        true => (Shapes::new(&device, 4, 4, 128)?, 4800, 64, ", not 100000, since the device is emulated"),
+        false => (Shapes::new(&device, 16, 128, 16)?, 140_000, 2500, ""),
     };
-    // The warm-up fills the plan cache, of 4096 problems.
-    let rounds = [stretch.max(4800 / shapes.calls_in_a_round()), stretch];
+    let rounds = [warm_up_calls / shapes.calls_in_a_round(), stretch];
     let [warm_up, measured] = [rounds[0], STRETCHES * rounds[1]];
     assert!(warm_up + measured <= shapes.len());
     let figures = hold_flat(&device, rounds, 32 << 10, |number| shapes.round(&device, number))?;
