@@ -198,7 +198,7 @@ fn bad_scalars() {
     dev.rejects(plan.set_scalar(rms_norm::EPS, f64::NAN), &["`eps` is NaN"]);
     dev.rejects(plan.set_scalar(rms_norm::OFFSET, 1.0), &["`offset`", "new plan"]);
     dev.rejects(plan.set_scalar(swiglu::GATE, 1.0), &["`gate`", "another op"]);
-    dev.rejects(plan.set_scalar(rms_norm::X, 1.0), &["`x`", "not a scalar"]);
+    dev.rejects(plan.set_scalar(rms_norm::X, 1.0), &["`x`", "does not take a scalar"]);
 }
 
 #[test]
