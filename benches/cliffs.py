@@ -66,7 +66,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--elements", type=int, default=1 << 26, help="of each tensor")
     parser.add_argument("--json", type=Path, help="where to write the figures")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     if not (ops := [op for op in SWEEPS if op.startswith(args.filter)]):
         parser.error(f"no op starts with {args.filter!r}: {', '.join(SWEEPS)}")
     if not args.program.is_file():
