@@ -50,7 +50,9 @@ fn forward_oracle(args: &Args<'_>, norm: fn(&Args<'_>, Slot, &[Approx]) -> Vec<A
     let add = |(x, residual): (f64, f64)| {
         let branch = round(round(scale.value, F32) * x, F32);
         let error = (branch - scale.value * x).abs().max(scale.error * x.abs());
-        exact(residual + scale.value * x).widened(error)
+        // A fused sum lies at the very end of that range, where f64's own rounding must not decide a tie.
+        let own_rounding = (residual.abs() + branch.abs()) * f64::EPSILON * f64::from(error > 0.0);
+        exact(residual + scale.value * x).widened(error + own_rounding)
     };
     let sums: Vec<_> = args.values(x).into_iter().zip(args.values(residual)).map(add).collect();
     let stored =
