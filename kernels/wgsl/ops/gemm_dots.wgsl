@@ -6,11 +6,20 @@ fn run(workgroup: u32) {
     let n = team_number(workgroup / p.row_runs) * 4u;
     var sums: array<vec4f, ROWS>;
     for (var first = member() * 4u; first < p.k; first += TEAM * 8u) {
+        var of_b: array<array<vec4u, 4>, 2>;
+        var of_a: array<array<vec4u, ROWS>, 2>;
         for (var turn = 0u; turn < 2u; turn++) { // unrolled
             let k = first + turn * TEAM * 4u;
-            let weights = mat4x4(load_b(n, k), load_b(n + 1u, k), load_b(n + 2u, k), load_b(n + 3u, k));
+            of_b[turn] = array(fetch_b(n, k), fetch_b(n + 1u, k), fetch_b(n + 2u, k), fetch_b(n + 3u, k));
             for (var r = 0u; r < ROWS; r++) { // unrolled
-                sums[r] += load_a(top + r, k) * weights;
+                of_a[turn][r] = fetch_a(top + r, k);
+            }
+        }
+        for (var turn = 0u; turn < 2u; turn++) { // unrolled
+            let w = of_b[turn];
+            let weights = mat4x4(unpack_as_b(w[0]), unpack_as_b(w[1]), unpack_as_b(w[2]), unpack_as_b(w[3]));
+            for (var r = 0u; r < ROWS; r++) { // unrolled
+                sums[r] += unpack_as_a(of_a[turn][r]) * weights;
             }
         }
     }

@@ -12,6 +12,12 @@ fn hold(row: u32, first: u32) {
 fn run(workgroup: u32) {
     let row = team_number(workgroup);
     if FITS { hold(row, 0u); }
+    var weights: Held;
+    var biases: Held;
+    if EARLY_AFFINE {
+        weights = fetch_stripe_weight(0u, 0u);
+        biases = fetch_stripe_bias(0u, 0u);
+    }
     let mean = mean_of(row);
 
     var squares = 0.0;
@@ -25,7 +31,7 @@ fn run(workgroup: u32) {
     let rho = inverseSqrt(team_sum(squares) / f32(x.width) + p.eps);
 
     for (var first = 0u; first < row_end(); first += STRIPE) {
-        let weights = fetch_stripe_weight(0u, first);
+        if !EARLY_AFFINE { weights = fetch_stripe_weight(0u, first); }
         revisit(row, first);
         var results: Held;
         for (var k = 0u; k < HELD; k++) { // unrolled
@@ -33,7 +39,7 @@ fn run(workgroup: u32) {
             xs[k] = after_casting((xs[k] - mean) * rho) * gain_of(weights[k]);
         }
         put_stripe_sum(row, first, results);
-        let biases = fetch_stripe_bias(0u, first);
+        if !EARLY_AFFINE { biases = fetch_stripe_bias(0u, first); }
         for (var k = 0u; k < HELD; k++) { // unrolled
             if HAS_BIAS { xs[k] += unpack_as_bias(biases[k]); }
             results[k] = pack_as_y(xs[k]);

@@ -4,21 +4,17 @@
 
 fn pair_of_NAME(row: u32, column: u32) -> u32 { return (NAME.start + row * NAME.stride) / 8u + column / 8u; }
 
-fn fetch_pair_NAME(row: u32, column: u32) -> vec4u {
-    var words = vec4u();
-    if row < NAME.rows && (FULL || column < NAME.width) { words = NAME_pairs[pair_of_NAME(row, column)]; }
-    return words;
-}
-
 fn fetch_NAME(row: u32, column: u32) -> vec4u {
-    let words = fetch_pair_NAME(row, column);
+    var words = vec4u();
+    if row < NAME.rows && column < NAME.width { words = NAME_pairs[pair_of_NAME(row, column)]; }
     return select(words, words.zwxy, column % 8u == 4u);
 }
 
 fn fetch_stripe_NAME(row: u32, first: u32) -> Held {
     var held: Held;
+    let own = pair_of_NAME(min(row, NAME.rows - 1u), column_of(first, 0u));
     for (var j = 0u; j < PAIRS; j++) { // unrolled
-        held[2u * j] = fetch_pair_NAME(row, column_of(first, 2u * j));
+        if FULL || column_of(first, 2u * j) < NAME.width { held[2u * j] = NAME_pairs[own + j * TEAM]; }
         held[2u * j + 1u] = held[2u * j].zwxy;
     }
     return held;

@@ -40,7 +40,7 @@ fn choose(p: &Problem, recipe: &mut Recipe, has_few_rows: bool) -> Result<(), Re
         let (words, packed_scales, n) = packed.bands(&bands);
         let ([scales, bias], piece) = (rows_of(per_column, &n), [m.clone(), n.clone(), 0..x.width]);
         let dispatch = match has_few_rows {
-            true => gemm::over_dots(&files, &piece, CELL_COLUMNS),
+            true => gemm::over_dots(&files, &piece, 8 * CELL_COLUMNS),
             false => gemm::over_tiles(&files, &piece),
         };
         recipe.push(

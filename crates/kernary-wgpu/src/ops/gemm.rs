@@ -53,9 +53,9 @@ fn for_row_runs(dispatch: Dispatch, piece: &Piece) -> Dispatch {
     sized(dispatch, piece).number("ROWS", rows.div_ceil(runs.max(1))).count("row_runs", runs)
 }
 
-/// A team for every four columns of the result, whose members take `terms_each` terms at a time.
+/// A team for every four columns of the result, whose members take about `terms_each` terms.
 pub(super) fn over_dots(files: &[File], piece: &Piece, terms_each: usize) -> Dispatch {
-    let team = team_for(piece[2].len().div_ceil(terms_each), 8, THREADS);
+    let team = team_for(piece[2].len(), terms_each, THREADS);
     for_row_runs(Dispatch::in_teams(&[&[PRODUCT], files].concat(), piece[1].len().div_ceil(4), team), piece)
 }
 
@@ -114,7 +114,7 @@ fn few_rows(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     };
     pieces(p, recipe).iter().try_for_each(|piece @ [m, n, _]| {
         let dispatch = match transposed {
-            Some(b) => over_dots(&[epilogue, wgsl!("ops/gemm_dots")], piece, 8).quads("b", b.rows(n)),
+            Some(b) => over_dots(&[epilogue, wgsl!("ops/gemm_dots")], piece, 32).quads("b", b.rows(n)),
             None => for_row_runs(
                 sums::over_strips(&[PRODUCT, epilogue, wgsl!("ops/gemm_columns")], n.len()),
                 piece,

@@ -19,8 +19,8 @@ const HELD: usize = 4;
 /// So many neighbours read a whole cache line of 16-bit data.
 const NARROW_TEAM: usize = 8;
 const MAX_TEAM: usize = 512;
-/// The backward pass's threads at [`HELD`] quads each, and half as many at more: one wave of an H200.
-const BACKWARD_THREADS: usize = 1 << 16;
+/// Teams up to this size fetch the weights before the reductions. Larger ones have no registers to spare.
+const EARLY_TEAM: usize = 32;
 /// The most that the workgroups' parts of dweight take.
 const PARTS_BYTES: usize = 12 << 20;
 
@@ -78,6 +78,15 @@ impl Teams {
         Self { size, held: if fits { held } else { each(HELD) }, fits }
     }
 
+    /// The backward pass's threads: as many as the registers of an H200 hold at once.
+    fn backward_threads(self) -> usize {
+        match self.held {
+            ..=4 => 4 << 14,
+            5..=6 => 3 << 14,
+            _ => 2 << 14,
+        }
+    }
+
     /// What both passes share. The norms name their slots alike.
     fn dispatch(self, p: &Problem, files: &[File], count: usize, x: Matrix) -> Result<Dispatch, Refusal> {
         let slot = |name| p.op().slot(name);
@@ -107,6 +116,7 @@ fn forward(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     let teams = Teams::new(recipe, x, FORWARD_HELD);
     for run in row_runs(&recipe.capabilities, &matrices) {
         let dispatch = teams.dispatch(p, &[wgsl!("ops/norm")], run.len(), x)?;
+        let dispatch = dispatch.flag("EARLY_AFFINE", teams.fits && teams.size <= EARLY_TEAM);
         let dispatch = dispatch.each_by_stripes(OPERANDS, rows_of(matrices, &run));
         recipe.push(dispatch.each_by_stripes(["bias"], [Matrix::named(p, "bias")?]))?;
     }
@@ -126,8 +136,7 @@ fn backward(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
 
     let in_workgroup = (STRIPE_THREADS / teams.size).max(1);
     let affordable = PARTS_BYTES / size_of::<f32>() / x.width.next_multiple_of(4) / runs.len().max(1);
-    let most =
-        (BACKWARD_THREADS / teams.held.div_ceil(HELD) / (in_workgroup * teams.size)).min(affordable).max(1);
+    let most = (teams.backward_threads() / (in_workgroup * teams.size)).min(affordable).max(1);
     let workgroups_for = |rows: usize| rows.div_ceil(in_workgroup).min(most);
     let part_rows = runs.iter().map(|run| workgroups_for(run.len())).sum();
     let parts = sums.map(|sums| sums::parts_for(recipe, sums, part_rows));

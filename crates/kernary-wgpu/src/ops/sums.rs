@@ -2,7 +2,7 @@
 
 use kernary_core::Refusal;
 
-use crate::dispatch::{Dispatch, THREADS, quads_each};
+use crate::dispatch::{Dispatch, THREADS};
 use crate::matrix::Matrix;
 use crate::recipe::Recipe;
 use crate::shader::{File, wgsl};
@@ -32,7 +32,7 @@ pub(super) fn push_columns(
     let Some(Matrix { rows, width, stride, .. }) = parts[0].or(parts[1]) else { return Ok(()) };
     let dispatch = |parts, sums, width| {
         over_strips(&[wgsl!("ops/sum_columns")], width)
-            .number("TURNS", quads_each([rows, width], 8))
+            .number("TURNS", if rows > THREADS / QUADS_ACROSS { 8 } else { 1 })
             .each_by_quads(["dweight_parts", "dbias_parts"], parts)
             .each_by_quads(["dweight", "dbias"], sums)
     };

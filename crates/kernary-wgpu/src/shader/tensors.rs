@@ -12,7 +12,7 @@ pub(super) fn accessors(dispatch: &Dispatch, capabilities: &Capabilities) -> Str
         let dtype = tensor.matrix.map_or(DType::F32, |matrix| matrix.dtype);
         let format = if DType::FLOATS.contains(&dtype) { dtype } else { DType::F32 };
         text += &format!("var<private> {}: Tensor;\n", tensor.name);
-        for file in templates(tensor, binding, dtype, dispatch.is_paired()) {
+        for file in templates(tensor, binding, dtype, dispatch) {
             text += &(file.text.replace("NAME", tensor.name))
                 .replace("FORMAT", format.name())
                 .replace("SIZE", &dtype.size().to_string())
@@ -23,7 +23,7 @@ pub(super) fn accessors(dispatch: &Dispatch, capabilities: &Capabilities) -> Str
     text
 }
 
-fn templates(tensor: &Tensor, binding: Binding, dtype: DType, is_paired: bool) -> Vec<File> {
+fn templates(tensor: &Tensor, binding: Binding, dtype: DType, dispatch: &Dispatch) -> Vec<File> {
     let shares_words = dtype.size() < 4 && tensor.matrix.is_some_and(|matrix| matrix.is_written());
     let words = if shares_words { wgsl!("tensor/shared_words") } else { wgsl!("tensor/words") };
     if tensor.access == Access::Elements {
@@ -34,7 +34,7 @@ fn templates(tensor: &Tensor, binding: Binding, dtype: DType, is_paired: bool) -
         (wgsl!("tensor/quads"), wgsl!("tensor/gather"), wgsl!("tensor/float_quads"));
     let mut files = match binding {
         Binding::None => vec![wgsl!("tensor/absent_quads")],
-        Binding::Quads if is_paired && tensor.short_stripes().is_some() => {
+        Binding::Quads if dispatch.is_paired() && tensor.short_stripes().is_some() => {
             return vec![wgsl!("tensor/pairs"), floats];
         }
         Binding::Quads => vec![quads, wgsl!("tensor/aligned")],
@@ -43,6 +43,9 @@ fn templates(tensor: &Tensor, binding: Binding, dtype: DType, is_paired: bool) -
     };
     let access = match (tensor.access, binding) {
         (Access::Stripes, Binding::QuadsAndWords) => wgsl!("tensor/mixed_stripes"),
+        (Access::Stripes, Binding::Quads) if dispatch.flags.contains(&("FULL", true)) => {
+            wgsl!("tensor/full_stripes")
+        }
         (Access::Stripes, _) => wgsl!("tensor/stripes"),
         _ => wgsl!("tensor/float_stores"),
     };
