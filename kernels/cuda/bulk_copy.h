@@ -1,33 +1,4 @@
-// Hopper's copy engine, and the barriers on which its copies complete. Shared memory is named by 32-bit addresses.
-// The host defines STAGES.
-
-DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
-
-// A phase ends once all its arrivals, and all the bytes that they announced, have come.
-struct Barrier {
-    u64 state;
-
-    DEVICE void init(u32 arrivals) {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-    }
-
-    DEVICE void arrive() {
-        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-    }
-
-    DEVICE void arrive_expecting(u32 bytes) {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
-                     : "memory");
-    }
-
-    // For the last phase of this parity. A new barrier counts as having ended an odd one.
-    DEVICE void wait(u32 parity) {
-        asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;"
-                     "@!ended bra again; }" ::"r"(shared_address(this)), "r"(parity)
-                     : "memory");
-    }
-};
+// Hopper's copy engine, whose copies complete on a Barrier. The host defines STAGES.
 
 // The driver's description of a matrix, and of the size of the boxes that are copied from it.
 struct alignas(64) TensorMap {

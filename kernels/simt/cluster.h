@@ -15,15 +15,13 @@ DEVICE void begin_cluster() {
 }
 
 // Hands this block's `own` to the others and returns those of all, by rank. It comes after begin_cluster().
-// Each block posts rather than fetches, so none has to outlive another's reads. A kernel that exchanges more
-// than once counts the `earlier` times and needs two BUFFERS, since a block can be one exchange ahead.
-template <int BUFFERS = 1, class Value> DEVICE const Value* exchange(const Value& own, u32 earlier = 0) {
+// Each block posts rather than fetches, so none has to outlive another's reads. A kernel calls it once.
+template <class Value> DEVICE const Value* exchange(const Value& own) {
     if constexpr (CLUSTER == 1) {
         return &own;
     } else {
-        __shared__ Value buffers[BUFFERS][CLUSTER];
-        Value* posted = buffers[earlier % BUFFERS];
-        if (earlier == 0) cluster_wait();
+        __shared__ Value posted[CLUSTER];
+        cluster_wait();
         if (threadIdx.x < CLUSTER) *in_block(&posted[rank_in_cluster()], threadIdx.x) = own;
         cluster_arrive();
         cluster_wait();

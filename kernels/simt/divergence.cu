@@ -58,11 +58,9 @@ KERNEL(count_rows, 1024, 1) {
 KERNEL(terms, THREADS, 4) {
     await_earlier_kernels();
     Place places[TURNS];
+    deal(p.grid, places);
     Vec<T, VEC> x[TURNS], target[TURNS];
-    UNROLL for (int k = 0; k < TURNS; k++) {
-        places[k] = Place::of_thread(p.grid, k);
-        x[k] = places[k].load(p.x), target[k] = places[k].load(p.target);
-    }
+    UNROLL for (int k = 0; k < TURNS; k++) x[k] = places[k].load(p.x), target[k] = places[k].load(p.target);
     const f32 factor = share_of(p) * p.grad_scale * (p.dloss ? *p.dloss : 1);
     f32 sum = 0;
     UNROLL for (int k = 0; k < TURNS; k++) {
@@ -74,7 +72,7 @@ KERNEL(terms, THREADS, 4) {
                 losses[i] = term.loss, dx[i] = factor * term.slope;
             }
         };
-        if (HAS_LABELS && (place.count == 0 || p.labels[place.row] == p.ignore_index)) {
+        if (HAS_LABELS && (place.count == 0 || p.labels[place.row()] == p.ignore_index)) {
         } else if (!IS_JSD && !LOG_TARGET) evaluate([&](f32 x, f32 t) { return kl(x, t); });
         else if (!IS_JSD || p.beta == 0) evaluate([&](f32 x, f32 t) { return kl_log_target(x, t); });
         else if (p.student_share == 0) evaluate([&](f32 x, f32 t) { return kl_reversed(x, t); });

@@ -21,25 +21,45 @@ KERNEL(check_indices, 1024, 1) {
 
 #if !BACKWARD
 
+// Where the table has `column` of a position's entry, or null if the index is bad.
+DEVICE const T* in_entry(const Params& p, i64 position, i64 column) {
+    const i64 entry = p.indices[position];
+    return in_table(p, entry) ? p.src[entry] + column : nullptr;
+}
+
 KERNEL(look_up, THREADS, 1) {
     await_earlier_kernels();
-    if (Place::of_thread(p.grid, 0).count == 0) return;
-    const i64 entry = p.indices[Place::of_thread(p.grid, 0).row];  // all of a thread's turns are in one row
-    Vec<T, VEC> vectors[TURNS];
-    UNROLL for (int turn = 0; turn < TURNS; turn++) {
-        Place from = Place::of_thread(p.grid, turn);
-        from.row = entry;
-        vectors[turn] = in_table(p, entry) ? from.load(p.src) : Vec<T, VEC>{};
+    Place places[TURNS];
+    deal(p.grid, places);
+    Vec<T, VEC> vectors[TURNS] = {};
+#if NEARBY
+    // For each row of the block, the address to which a place's `ahead` is added.
+    __shared__ const T* origins[TURNS * THREADS];
+    const Place any = places[0];
+    for (i64 down = threadIdx.x; any.top + down < p.grid.rows; down += THREADS) {
+        const i64 column = any.left - down * any.padded_width;
+        if (column + TURNS * THREADS * VEC <= 0) break;
+        origins[down] = in_entry(p, any.top + down, column);
     }
-    UNROLL for (int turn = 0; turn < TURNS; turn++) Place::of_thread(p.grid, turn).store(p.dst, vectors[turn]);
+    __syncthreads();
+    UNROLL for (int turn = 0; turn < TURNS; turn++)
+        if (const T* origin = origins[places[turn].down])
+            vectors[turn] = places[turn].load_at(origin + places[turn].ahead);
+#else
+    UNROLL for (int turn = 0; turn < TURNS; turn++)
+        if (const T* from = places[turn].count > 0 ? in_entry(p, places[turn].top, places[turn].left) : nullptr)
+            vectors[turn] = places[turn].load_at(from);
+#endif
+    UNROLL for (int turn = 0; turn < TURNS; turn++) places[turn].store(p.dst, vectors[turn]);
 }
 
 #else
 
 KERNEL(clear, THREADS, 1) {
     await_earlier_kernels();
-    UNROLL for (int turn = 0; turn < TURNS; turn++)
-        Place::of_thread(p.grid, turn).store(p.dst, Vec<DST_T, VEC>{});
+    Place places[TURNS];
+    deal(p.grid, places);
+    UNROLL for (const Place& place : places) place.store(p.dst, Vec<DST_T, VEC>{});
 }
 
 // One block owns each used entry's columns and adds its rows in order, so no atomics decide the result.

@@ -61,12 +61,13 @@ DEVICE void write_results(const Params& p, Place place, const Inputs& in) {
 #endif
 }
 
-KERNEL(gated, THREADS, 1) {
+KERNEL(gated, THREADS, NEARBY ? 4 : 1) {
     await_earlier_kernels();
     Place places[TURNS];
+    deal(p.grid, places);
     Inputs inputs[TURNS];
     UNROLL for (int turn = 0; turn < TURNS; turn++) {
-        const Place place = places[turn] = Place::of_thread(p.grid, turn);
+        const Place place = places[turn];
         inputs[turn] = {place.load(p.gate), place.load(p.up), BACKWARD ? place.load(p.dy) : Vec<T, VEC>{}};
     }
     UNROLL for (int turn = 0; turn < TURNS; turn++) write_results(p, places[turn], inputs[turn]);

@@ -2,7 +2,7 @@
 // into `cuts` pieces, and a team of TEAM_THREADS takes a piece at a time, so it needs one weight and can sum
 // that channel's gradients. Blocks centre on their own means and then merge, which takes one exchange and
 // cannot cancel. Limited by memory bandwidth. Guaranteed by choose: tensors are contiguous and aligned to a
-// vector, VEC divides a channel, and with ON_CHIP a vector is 16 bytes.
+// vector, VEC divides a channel, and with ON_CHIP tensors start at a multiple of 16 bytes.
 
 struct Params {
     const T *x, *dy;
@@ -18,18 +18,20 @@ struct Params {
     f32 eps;
 };
 
-typedef Vec<T, VEC> Data;
+// Channels that are not whole vectors of 16 bytes are counted in elements, and enter and leave the chip as a
+// Span. A result takes the place of its x.
+constexpr bool STAGED = ON_CHIP && VEC == 1;
+
+template <int ELEMENTS> struct Len {
+    static constexpr int N = ELEMENTS;
+};
 
 struct Piece {
     int index, first, count;  // the index is within the group, and so are the vectors first..first + count
     f32 weight, bias;
 };
 
-#define EACH_VECTOR(v, piece)                                                                          \
-    UNROLL_BY(4) for (int v = piece.first + threadIdx.x % TEAM_THREADS; v < piece.first + piece.count; \
-                      v += TEAM_THREADS)
-
-// A block's part of a group. A thread meets the same vectors in every pass, so holding them takes no barrier.
+// A block's part of a group. A thread meets the same vectors in every pass, so those take no barrier.
 class Part {
     const Params& p;
     const i64 start;
@@ -39,8 +41,12 @@ class Part {
     DEVICE int start_of(int piece) const {
         return piece / p.cuts * p.channel_vectors + piece % p.cuts * p.piece_vectors;
     }
-    DEVICE Words4* held(int input, int vector) const {
-        return chip() + input * vectors + vector - first_vector;
+    // The tensors start alike, so any one's part would lie alike in a buffer.
+    template <class E> DEVICE Span<E> span(E* tensor, int buffer) const {
+        return {tensor + element(first_vector), (u32)vectors * VEC, chip() + buffer * (vectors * VEC / WHOLE + 2)};
+    }
+    DEVICE T* held(int input, int vector) const {
+        return (STAGED ? span(p.x, input).copy() : (T*)(chip() + input * vectors)) + (vector - first_vector) * VEC;
     }
 
     DEVICE Piece piece_at(int index) const {
@@ -64,11 +70,24 @@ class Part {
           vectors(start_of(end_piece) - first_vector) {}
 
     DEVICE i64 element(int vector) const { return (start + vector) * VEC; }
-    DEVICE Data x(int vector) const {
-        return Data::load(ON_CHIP ? (const T*)held(0, vector) : p.x + element(vector));
+    template <int N> DEVICE Vec<T, N> x(int vector, Len<N>) const {
+        return Vec<T, N>::load(ON_CHIP ? held(0, vector) : p.x + element(vector));
     }
-    DEVICE Data dy(int vector) const {
-        return Data::load(ON_CHIP ? (const T*)held(1, vector) : p.dy + element(vector));
+    template <int N> DEVICE Vec<T, N> dy(int vector, Len<N>) const {
+        return Vec<T, N>::load_if(BACKWARD, ON_CHIP ? held(1, vector) : p.dy + element(vector));
+    }
+
+    // Calls `visit(vector, len)` for this thread's share of a piece. With STAGED, most calls get 16 bytes.
+    template <class Visit> DEVICE void each_vector(Piece piece, Visit visit) const {
+        constexpr int RUN = STAGED ? WHOLE : 1;
+        const int member = threadIdx.x % TEAM_THREADS;
+        const int head = least<int>(piece.count, -(u32)(start + piece.first) % RUN);
+        const int body = (u32)(piece.count - head) / RUN * RUN, first = piece.first + head;
+        UNROLL_BY(4) for (int v = first + member * RUN; v < first + body; v += TEAM_THREADS * RUN)
+            visit(v, Len<VEC * RUN>());
+        if constexpr (STAGED)
+            for (int edge = member; edge < piece.count - body; edge += TEAM_THREADS)
+                visit(piece.first + edge + (edge < head ? 0 : body), Len<1>());
     }
 
     // Every thread makes the same number of calls, so that `visit` may reduce over its team. Spare pieces are
@@ -81,24 +100,43 @@ class Part {
 
     DEVICE void load() {
         if (ONE_PIECE_EACH) own = piece_at(first_piece + threadIdx.x / TEAM_THREADS);
-        if (!ON_CHIP) return;
-        each_piece([&](Piece piece) {
-            EACH_VECTOR(v, piece) {
-                start_copy(held(0, v), p.x + element(v));
-                if (BACKWARD) start_copy(held(1, v), p.dy + element(v));
-            }
-        });
-        finish_copies();
+        if constexpr (STAGED) {
+            Span<const T> x = span(p.x, 0), dy = span(p.dy, 1);
+            x.start_load();
+            if (BACKWARD) dy.start_load();
+            x.finish_load();
+            if (BACKWARD) dy.finish_load();
+            finish_copies();
+            __syncthreads();
+        } else if constexpr (ON_CHIP) {
+            each_piece([&](Piece piece) {
+                each_vector(piece, [&](int v, auto) {
+                    start_copy((Words4*)held(0, v), p.x + element(v));
+                    if (BACKWARD) start_copy((Words4*)held(1, v), p.dy + element(v));
+                });
+            });
+            finish_copies();
+        }
+    }
+
+    template <int N> DEVICE void put(int vector, const f32 (&result)[N]) const {
+        write(STAGED ? held(0, vector) : p.out + element(vector), result);
+    }
+
+    DEVICE void finish_puts() const {
+        if (!STAGED) return;
+        __syncthreads();
+        span(p.out, 0).store();
     }
 
     DEVICE f32 mean(Reducer<THREADS>& reducer) const {
         f32 sum = 0;
         each_piece([&](Piece piece) {
             f32 halves[2] = {};
-            EACH_VECTOR(v, piece) {
-                Data data = x(v);
-                UNROLL for (int i = 0; i < VEC; i++) halves[i % 2] += data[i];
-            }
+            each_vector(piece, [&](int v, auto len) {
+                const auto data = x(v, len);
+                UNROLL for (int i = 0; i < len.N; i++) halves[i % 2] += data[i];
+            });
             sum += halves[0] + halves[1];
         });
         return reducer.sum(sum) / fmaxf((f32)vectors * VEC, 1);
@@ -118,15 +156,15 @@ DEVICE Moments moments_of(const Params& p, const Part& part) {
     Moments own = {(f32)part.vectors * VEC, part.mean(reducer), {}};
     part.each_piece([&](Piece piece) {
         f32 squares = 0, gradients[2] = {};
-        EACH_VECTOR(v, piece) {
-            Data x = part.x(v), dy = BACKWARD ? part.dy(v) : Data{};
-            UNROLL for (int i = 0; i < VEC; i++) {
+        part.each_vector(piece, [&](int v, auto len) {
+            const auto x = part.x(v, len), dy = part.dy(v, len);
+            UNROLL for (int i = 0; i < len.N; i++) {
                 f32 c = x[i] - own.mean;
                 squares += c * c;
                 gradients[0] += dy[i] * c;
                 gradients[1] += dy[i];
             }
-        }
+        });
         own.sums[SQUARES] += squares;
 #if BACKWARD
         own.sums[A_TIMES_C] += piece.weight * gradients[0];
@@ -173,18 +211,19 @@ KERNEL(group_norm, THREADS, BLOCKS) {
 #endif
     part.each_piece([&](Piece piece) {
         const f32 gain = rho * piece.weight;
-        EACH_VECTOR(v, piece) {
-            Data x = part.x(v);
-            f32 out[VEC];
+        part.each_vector(piece, [&](int v, auto len) {
+            const auto x = part.x(v, len);
+            f32 out[len.N];
 #if BACKWARD
-            Data dy = part.dy(v);
-            UNROLL for (int i = 0; i < VEC; i++) out[i] = (x[i] - all.mean) * along + (dy[i] * gain + level);
+            const auto dy = part.dy(v, len);
+            UNROLL for (int i = 0; i < len.N; i++) out[i] = (x[i] - all.mean) * along + (dy[i] * gain + level);
 #else
-            UNROLL for (int i = 0; i < VEC; i++) out[i] = (x[i] - all.mean) * gain + piece.bias;
+            UNROLL for (int i = 0; i < len.N; i++) out[i] = (x[i] - all.mean) * gain + piece.bias;
 #endif
-            write(p.out + part.element(v), out);
-        }
+            part.put(v, out);
+        });
     });
+    part.finish_puts();
 }
 
 // One block adds up a channel's pieces over all samples.

@@ -124,21 +124,33 @@ DEVICE f32* own_partials(const Params& p, int sum) {
 }
 
 #if HAS_DWEIGHT || HAS_DBIAS
-// Adds up the clusters' partial sums. A block takes 32 columns, and 16 threads share the terms of each.
+// Adds up the clusters' partial sums. A block has a thread for each of its columns, or if the terms are many,
+// 16 threads for each of 32.
 KERNEL(sum_columns, 512, 1) {
+    // A thread's loads in flight: all of its terms, on a card with up to 144 multiprocessors.
+    constexpr int BATCH = 18;
     await_earlier_kernels();
-    __shared__ f32 shares[16][32];
-    int lane = threadIdx.x % 32, share = threadIdx.x / 32;
-    i64 column = blockIdx.x * 32ll + lane, columns = COLUMN_SUMS * p.width;
+    const bool is_shared = blockDim.x == 512;
+    const int across = is_shared ? 32 : blockDim.x, step = is_shared ? 16 : 1;
+    const int lane = is_shared ? threadIdx.x % 32 : threadIdx.x, share = is_shared ? threadIdx.x / 32 : 0;
+    const i64 column = (i64)blockIdx.x * across + lane, columns = COLUMN_SUMS * p.width;
+    const int clusters = column < columns ? p.clusters : 0;
     f32 sum = 0;
-    if (column < columns) {
-        UNROLL_BY(8) for (int cluster = share; cluster < p.clusters; cluster += 16)
-            sum += p.partials[cluster * columns + column];
+    for (int first = share; first < clusters; first += BATCH * step) {
+        const f32* from = p.partials + first * columns + column;
+        f32 terms[BATCH];
+        UNROLL for (int i = 0; i < BATCH; i++, from += step * columns)
+            terms[i] = first + i * step < clusters ? *from : 0;
+        UNROLL for (f32 term : terms) sum += term;
     }
-    shares[share][lane] = sum;
-    __syncthreads();
-    if (share > 0 || column >= columns) return;
-    UNROLL for (int other = 1; other < 16; other++) sum += shares[other][lane];
+    if (is_shared) {
+        __shared__ f32 shares[16][32];
+        shares[share][lane] = sum;
+        __syncthreads();
+        if (share > 0) return;
+        UNROLL for (int other = 1; other < 16; other++) sum += shares[other][lane];
+    }
+    if (column >= columns) return;
     if (HAS_DWEIGHT && column < p.width) write(p.dweight + column, sum);
     else write(p.dbias + column - HAS_DWEIGHT * p.width, sum);
 }

@@ -6,14 +6,13 @@ DEVICE bool is_row(const Params& p, i64 row) { return BACKWARD ? row >= 0 : row 
 
 KERNEL(norm_rows, THREADS, BLOCKS) {
     await_earlier_kernels();
-    begin_cluster();
+    RowReducer reducer;
     i64 row = row_of_cluster() * GROUPS + threadIdx.x / GROUP;
     Row x;
     Affine affine[VECS];
     load_row(p, x, p.x, row, row < p.rows);
     if (EARLY_AFFINE) load_affine(p, affine);
     if (HAS_ADDEND) add_residual_row(p, row, x);
-    RowReducer reducer;
     forward_row(p, reducer, row, x, affine);
 }
 
@@ -26,14 +25,17 @@ DEVICE void prefetch_row(const Params& p, Rows<const T> from, i64 row) {
     if (row >= 0 && column < end_column(p)) prefetch(from[row] + column);
 }
 
+DEVICE void prefetch_inputs(const Params& p, i64 row) { prefetch_row(p, p.x, row), prefetch_row(p, p.dy, row); }
+
 // A fixed number of blocks walk all the rows, so that the column sums stay in registers, and keep DEPTH rows
 // of loads in flight. They start from the last row, the likeliest to be left in L2 by the kernel before.
 KERNEL(norm_rows, THREADS, BLOCKS) {
-    await_earlier_kernels();
-    begin_cluster();
     const i64 step = (i64)(gridDim.x / CLUSTER) * GROUPS;
     const int group = threadIdx.x / GROUP;
     i64 top = p.rows - 1 - row_of_cluster() * GROUPS;
+    UNROLL for (int stage = 0; stage < DEPTH; stage++) prefetch_inputs(p, top - group - stage * step);
+    await_earlier_kernels();
+    RowReducer reducer;
     Row x[DEPTH], dy[DEPTH];
     auto load = [&](int stage, i64 row) {
         load_row(p, x[stage], p.x, row, row >= 0);
@@ -43,7 +45,6 @@ KERNEL(norm_rows, THREADS, BLOCKS) {
     Affine affine[VECS];
     load_affine(p, affine);
 
-    RowReducer reducer;
     ColumnSums columns[VECS] = {};
     while (top >= 0) {
         UNROLL for (int stage = 0; stage < DEPTH; stage++, top -= step) {
@@ -52,7 +53,7 @@ KERNEL(norm_rows, THREADS, BLOCKS) {
             Row addend;
             load_row(p, addend, p.addend, row, HAS_ADDEND && row >= 0);
             if (HAS_ADDEND) prefetch_row(p, p.addend, row - step);
-            else prefetch_row(p, p.x, ahead), prefetch_row(p, p.dy, ahead);
+            else prefetch_inputs(p, ahead);
             backward_row(p, reducer, row, x[stage], dy[stage], addend, affine, columns);
             load(stage, row - DEPTH * step);
         }

@@ -30,10 +30,14 @@ DEVICE void load_affine(const Params& p, Affine (&to)[VECS]) {
     UNROLL for (int v = 0; v < VECS; v++) to[v] = Affine::load(p, column_of(p, v), in_row(p, v));
 }
 
-// Every thread of the cluster takes part in each call.
+// A kernel makes one before it loads anything. Every thread of the cluster takes part in each call.
 class RowReducer {
+    static constexpr int SUMS = BACKWARD ? BACKWARD_SUMS : 1;
+    struct Share {
+        f32 count, mean, sums[SUMS];
+    };
     Reducer<GROUP, THREADS> reducer;
-    u32 exchanges = 0;
+    Relay<Share> relay;
 
     static DEVICE f32 own_count(const Params& p) {
         return CLUSTER > 1 ? (f32)(end_column(p) - first_column(p)) : p.count;
@@ -45,7 +49,9 @@ class RowReducer {
         if (!CENTERED) return 0;
         f32 sum = 0;
         UNROLL for (int v = 0; v < VECS; v++) sum += sum_of(x[v]);
-        return reducer.sum(sum) / own_count(p);
+        // A division would hold up the row. The correction keeps the mean of equal values exact.
+        const f32 count = own_count(p), share = 1 / count, total = reducer.sum(sum), estimate = total * share;
+        return fmaf(fmaf(-estimate, count, total), share, estimate);
     }
 
     // Turns a thread's sums about own_mean() into the row's sums about the row's mean. Moving each block's
@@ -53,11 +59,9 @@ class RowReducer {
     template <int N> DEVICE Stats finish(const Params& p, f32 mean, f32 (&sums)[N]) {
         reducer.sum(sums);
         if constexpr (CLUSTER > 1) {
-            struct Share {
-                f32 count, mean, sums[N];
-            } own = {own_count(p), mean, {}};
+            Share own = {own_count(p), mean, {}};
             UNROLL for (int s = 0; s < N; s++) own.sums[s] = sums[s], sums[s] = 0;
-            const Share* shares = exchange<2>(own, exchanges++);
+            const Share* shares = relay.exchange(own);
             if (CENTERED) {
                 f32 excess = 0;
                 UNROLL for (int rank = 1; rank < CLUSTER; rank++)

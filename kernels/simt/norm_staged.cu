@@ -4,59 +4,24 @@
 // Guaranteed by choose: the rows of a tile follow each other in every operand, and shared memory has a
 // buffer for each operand.
 
-constexpr int TILE_ROWS = GROUPS * PASSES, WHOLE = 16 / sizeof(T);
+constexpr int TILE_ROWS = GROUPS * PASSES;
 constexpr int BUFFER_VECTORS = THREADS * PASSES * VECS * VEC / WHOLE + 1;
 static_assert(CLUSTER == 1 || TILE_ROWS == 1, "a block's shares of two rows are not one run of memory");
 enum { X, OUT, DY, ADDEND = DY + BACKWARD, SIDE = ADDEND + HAS_ADDEND };
 
-// One operand's part of a tile, and its copy in shared memory, which starts as far into a vector.
-template <class E> class Span {
-    E* global;
-    T* shared;
-    u32 count, head;  // its elements, and those before its first whole vector
-    Vec<T, 1> arriving;
+// One operand's part of a tile: `rows` rows, from `top` on.
+template <class E> struct Part : Span<E, BUFFER_VECTORS - 1> {
+    DEVICE Part(const Params& p, Rows<E> operand, i64 top, u32 rows, int buffer)
+        : Span<E, BUFFER_VECTORS - 1>(operand[top] + first_column(p), rows * (end_column(p) - first_column(p)),
+                                      chip() + buffer * BUFFER_VECTORS) {}
 
-    DEVICE u32 vectors() const { return (count - head) / WHOLE; }
-    // The few elements outside whole vectors go to one thread each.
-    DEVICE u32 edge() const { return threadIdx.x < head ? threadIdx.x : threadIdx.x + vectors() * WHOLE; }
-
-    template <class Visit> DEVICE void each_vector(Visit visit) const {
-        Words4 *in_memory = (Words4*)(global + head) + threadIdx.x,
-               *on_chip = (Words4*)(shared + head) + threadIdx.x;
-        UNROLL for (u32 first = 0; first < BUFFER_VECTORS - 1; first += THREADS)
-            if (first + threadIdx.x < vectors()) visit(in_memory + first, on_chip + first);
-    }
-
-  public:
-    // `rows` of them, from row `top` on.
-    DEVICE Span(const Params& p, Rows<E> operand, i64 top, u32 rows, int buffer)
-        : global(operand[top] + first_column(p)), count(rows * (end_column(p) - first_column(p))) {
-        u32 lead = (u64)global % 16 / sizeof(T);
-        shared = (T*)(chip() + buffer * BUFFER_VECTORS) + lead;
-        head = least(count, (WHOLE - lead) % WHOLE);
-    }
-
-    DEVICE Rows<E> as_rows(const Params& p) const { return {shared - first_column(p), p.width}; }
-
-    DEVICE void start_load() {
-        each_vector([](Words4* from, Words4* to) { start_copy(to, from); });
-        arriving = Vec<T, 1>::load_if(edge() < count, global + edge());
-    }
-
-    DEVICE void finish_load() const {
-        if (edge() < count) arriving.store(shared + edge());
-    }
-
-    DEVICE void store() const {
-        each_vector([](Words4* to, Words4* from) { *to = *from; });
-        if (edge() < count) Vec<T, 1>::load(shared + edge()).store(global + edge());
-    }
+    DEVICE Rows<E> as_rows(const Params& p) const { return {this->copy() - first_column(p), p.width}; }
 };
 
 // The inputs of the tile that starts at row `top`.
 struct Inputs {
     u32 rows;
-    Span<const T> x, dy, addend;
+    Part<const T> x, dy, addend;
 
     DEVICE Inputs(const Params& p, i64 top)
         : rows(top < p.rows ? least<i64>(p.rows - top, TILE_ROWS) : 0), x(p, p.x, top, rows, X),
@@ -89,17 +54,16 @@ DEVICE bool is_row(const Params& tile, i64 row) { return !BACKWARD || TILE_ROWS 
 
 KERNEL(norm_rows, THREADS, BLOCKS) {
     await_earlier_kernels();
-    begin_cluster();
+    RowReducer reducer;
     const i64 step = (i64)(gridDim.x / CLUSTER) * TILE_ROWS;
     i64 top = row_of_cluster() * TILE_ROWS;
     Inputs inputs(p, top);
     Affine affine[VECS];
     load_affine(p, affine);
-    RowReducer reducer;
     [[maybe_unused]] ColumnSums columns[VECS] = {};
 
     for (; inputs.rows > 0; top += step) {
-        const Span<T> out(p, p.out, top, inputs.rows, OUT), side(p, p.side, top, inputs.rows, SIDE);
+        const Part<T> out(p, p.out, top, inputs.rows, OUT), side(p, p.side, top, inputs.rows, SIDE);
         Params tile = p;
         tile.rows = inputs.rows;
         tile.x = inputs.x.as_rows(p), tile.dy = inputs.dy.as_rows(p), tile.addend = inputs.addend.as_rows(p);

@@ -74,6 +74,7 @@ DEVICE void compute_now([[maybe_unused]] f32& x) {
     asm volatile("" : "+v"(x));
 #endif
 }
+template <class T> DEVICE T* settled(T* address) { return address; }
 DEVICE f32 f16_bits_to_f32(u16 bits) { return (f32) __builtin_bit_cast(_Float16, bits); }
 DEVICE u32 round_to_f16_bits(f32 x) { return __builtin_bit_cast(u16, (_Float16)x); }
 DEVICE u32 round_to_f16_pair(f32 lo, f32 hi) { return round_to_f16_bits(lo) | round_to_f16_bits(hi) << 16; }
@@ -113,6 +114,13 @@ DEVICE Words4 load_once(const void* from) {
 // Reads no value, so it may come before await_earlier_kernels().
 DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 DEVICE void hold_order() {}
+// The same address in global memory. The compiler can then neither work it out again at each use, nor merge
+// offsets into its terms.
+template <class T> DEVICE T* settled(T* address) {
+    asm("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+    return address;
+}
 DEVICE void compute_now(f32&) {}
 DEVICE f32 f16_bits_to_f32(u16 bits) {
     f32 x;
@@ -166,12 +174,56 @@ DEVICE void await_earlier_kernels() {
     asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+// Orders no access to memory.
+DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 // The same shared variable in another block of the cluster.
 template <class T> DEVICE T* in_block(T* shared, u32 rank) {
     asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
     return shared;
 }
+
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+
+// A phase ends once all its arrivals, and all the bytes that they announced, have come.
+struct Barrier {
+    u64 state;
+
+    DEVICE void init(u32 arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+
+    DEVICE void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+
+    DEVICE void arrive_expecting(u32 bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                     : "memory");
+    }
+
+    // Writes `value` to the shared variable `to` of another block of the cluster, as bytes of its barrier.
+    template <class Value> DEVICE void post(u32 rank, Value* to, const Value& value) {
+        u32 words[sizeof(Value) / 4], address = shared_address(to), barrier = shared_address(this);
+        memcpy(words, &value, sizeof(Value));
+        asm("mapa.shared::cluster.u32 %0, %0, %2; mapa.shared::cluster.u32 %1, %1, %2;"
+            : "+r"(address), "+r"(barrier)
+            : "r"(rank));
+        UNROLL for (u32 i = 0; i < sizeof(Value) / 4; i++)
+            asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];"
+                         :
+                         : "r"(address + 4 * i), "r"(words[i]), "r"(barrier)
+                         : "memory");
+    }
+
+    // For the last phase of this parity. A new barrier counts as having ended an odd one.
+    DEVICE void wait(u32 parity) {
+        asm volatile("{ .reg .pred ended; again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;"
+                     "@!ended bra again; }" ::"r"(shared_address(this)), "r"(parity)
+                     : "memory");
+    }
+};
 
 #else
 

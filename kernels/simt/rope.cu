@@ -37,7 +37,7 @@ DEVICE u64 take(u64& index, u64 size) {
     return taken;
 }
 
-KERNEL(rope, THREADS, 1) {
+KERNEL(rope, THREADS, HEADS > 2 ? 4 : 1) {
     u64 batch = (u64)blockIdx.x * THREADS + threadIdx.x, unit = take(batch, p.units), run, position;
     if (p.heads_are_inner) run = take(batch, p.runs), position = take(batch, p.positions);
     else position = take(batch, p.positions), run = take(batch, p.runs);
@@ -49,14 +49,14 @@ KERNEL(rope, THREADS, 1) {
     const bool turns = unit < p.turned_units;
     const i64 lane = turns ? unit * p.unit_step : 2 * p.pairs + (unit - p.turned_units) * WIDTH;
     auto offset = [&](Strides s) { return batch * s.batch + head * s.head + position * s.position + lane; };
-    const T* in = heads.in + offset(heads.in_strides);
-    T* out = heads.out + offset(heads.out_strides);
+    const T* in = settled(heads.in + offset(heads.in_strides));
+    T* out = settled(heads.out + offset(heads.out_strides));
     const int count = least<i64>(heads.count - head, HEADS);
     Vec<T, WIDTH> x[HEADS][PARTS];
-    UNROLL for (int h = 0; h < HEADS; h++)
-        UNROLL for (int part = 0; part < PARTS; part++)
-            x[h][part] = Vec<T, WIDTH>::load_if(h < count && (turns || part == 0),
-                                                in + h * heads.in_strides.head + part * p.partner);
+    // What is not needed repeats the access before it, in fewer instructions than a condition takes.
+    const i64 partner = turns ? p.partner : 0, in_step = heads.in_strides.head, out_step = heads.out_strides.head;
+    UNROLL for (int h = 0; h < HEADS; h++, in += h < count ? in_step : 0)
+        UNROLL for (int part = 0; part < PARTS; part++) x[h][part] = Vec<T, WIDTH>::load(in + part * partner);
 
     if (turns) {
         auto angles = [&](Table t) {
@@ -75,8 +75,7 @@ KERNEL(rope, THREADS, 1) {
             UNROLL for (int part = 0; part < PARTS; part++) x[h][part] = Vec<T, WIDTH>::round(y[part]);
         }
     }
-    UNROLL for (int h = 0; h < HEADS; h++)
+    UNROLL for (int h = 0; h < HEADS; h++, out = settled(out + out_step))
         UNROLL for (int part = 0; part < PARTS; part++)
-            if (h < count && (turns || part == 0))
-                x[h][part].store(out + h * heads.out_strides.head + part * p.partner);
+            if (h < count) x[h][part].store(out + part * partner);
 }

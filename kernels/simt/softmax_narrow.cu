@@ -11,9 +11,11 @@ struct Params {
 constexpr int GROUPS = THREADS / GROUP;
 typedef Vec<T, VEC> Row[VECS];
 
-DEVICE i64 row_of(int pass) { return ((i64)blockIdx.x * PASSES + pass) * GROUPS + threadIdx.x / GROUP; }
+DEVICE u32 row_of(int pass) { return pass * GROUPS + threadIdx.x / GROUP; }
 DEVICE int column_of(int vector) { return (vector * GROUP + threadIdx.x % GROUP) * VEC; }
-DEVICE bool in_row(const Params& p, int vector) { return vector < VECS - 1 || column_of(vector) < (int)p.width; }
+DEVICE bool in_row(const Params& p, int vector) {
+    return GROUP == 1 || vector < VECS - 1 || column_of(vector) < (int)p.width;
+}
 
 // Replaces a row with its result. What lies past its end has been loaded as zeros.
 DEVICE void transform(const Params& p, f32 (&x)[VECS][VEC], [[maybe_unused]] const Row& dy) {
@@ -32,7 +34,7 @@ DEVICE void transform(const Params& p, f32 (&x)[VECS][VEC], [[maybe_unused]] con
             value = LOG ? value - max : exponential;
         }
     total = reducer.sum(total);
-    const f32 factor = LOG ? logf(total) : fast_divide(1, total);
+    const f32 factor = LOG ? logf(total) : fast_reciprocal(total);
     UNROLL for (int v = 0; v < VECS; v++)
         UNROLL for (f32& value : x[v]) value = LOG ? value - factor : value * factor;
 #else
@@ -48,18 +50,23 @@ DEVICE void transform(const Params& p, f32 (&x)[VECS][VEC], [[maybe_unused]] con
 KERNEL(softmax, THREADS, 1) {
     await_earlier_kernels();
     Row in[PASSES], dy[PASSES];
-    // Lanes past the last row work on that row again, and store nothing.
+    // Rows count from the block's first, in 32 bits. Lanes past the last work on it again, and store nothing.
+    const i64 top = (i64)blockIdx.x * PASSES * GROUPS;
+    const u32 rows = least<i64>(p.rows - top, PASSES * GROUPS);
+    auto at = [&](auto matrix, u32 row, int v) {
+        return settled(matrix[top] + column_of(0)) + row * matrix.stride + v * GROUP * VEC;
+    };
     UNROLL for (int pass = 0; pass < PASSES; pass++)
         UNROLL for (int v = 0; v < VECS; v++) {
-            const i64 row = least(row_of(pass), p.rows - 1);
-            in[pass][v] = Vec<T, VEC>::load_if(in_row(p, v), p.in[row] + column_of(v));
-            dy[pass][v] = Vec<T, VEC>::load_if(BACKWARD && in_row(p, v), p.dy[row] + column_of(v));
+            const u32 row = least(row_of(pass), rows - 1);
+            in[pass][v] = Vec<T, VEC>::load_if(in_row(p, v), at(p.in, row, v));
+            dy[pass][v] = Vec<T, VEC>::load_if(BACKWARD && in_row(p, v), at(p.dy, row, v));
         }
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
         f32 x[VECS][VEC];
         UNROLL for (int v = 0; v < VECS; v++) widen(x[v], in[pass][v]);
         transform(p, x, dy[pass]);
         UNROLL for (int v = 0; v < VECS; v++)
-            if (row_of(pass) < p.rows && in_row(p, v)) write(p.out[row_of(pass)] + column_of(v), x[v]);
+            if (row_of(pass) < rows && in_row(p, v)) write(at(p.out, row_of(pass), v), x[v]);
     }
 }

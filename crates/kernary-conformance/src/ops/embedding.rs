@@ -114,10 +114,11 @@ fn forward_cases() -> Vec<Case> {
     let case =
         |_, table, indices, y| Case::new(&OP).tensor(TABLE, table).tensor(INDICES, indices).tensor(Y, y);
     let indices = tensor(I64, &[5]).values(&[524_288.0, 0.0, 262_144.0, 524_287.0, 1.0]);
-    let huge = case(0, tensor(Bf16, &[3, 4096]), indices, tensor(Bf16, &[5, 4096]));
-    let mut cases = cases(case);
-    cases.push(huge.tiled(&[TABLE, INDICES, Y], PAST_2_POW_31).named("pitfall-32-bit-offset").tier(Huge));
-    cases
+    let huge = [4096, 4099].map(|width| {
+        let huge = case(0, tensor(Bf16, &[3, width]), indices.clone(), tensor(Bf16, &[5, width]));
+        huge.tiled(&[TABLE, INDICES, Y], PAST_2_POW_31).named("pitfall-32-bit-offset").tier(Huge)
+    });
+    [cases(case), huge.into()].concat()
 }
 
 fn backward_cases() -> Vec<Case> {

@@ -128,6 +128,8 @@ pub(super) fn norm_rows() -> Vec<Rows> {
         (Full, &[1100, 4095], Dense),
         (Full, &[700, 1026], Dense),
         (Full, &[150, 16400], Dense),
+        (Full, &[140, 8193], Dense),
+        (Full, &[140, 36863], Dense),
         (Full, &[3, 65535], Dense),
         (Full, &[2, 131_080], Dense),
     ];

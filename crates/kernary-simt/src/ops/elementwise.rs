@@ -20,18 +20,20 @@ pub(super) struct Grid {
 pub(super) struct Deal {
     pub grid: Grid,
     vec: usize,
-    /// How many such vectors make 16 bytes.
-    narrowness: usize,
     turns: usize,
     one_row: bool,
+    /// The most elements from one row's start to the next, or to its own end, in any of the matrices.
+    pitch: usize,
 }
 
 impl Deal {
-    fn new(first: Matrix, vec: usize, one_row: bool) -> Self {
+    fn new(matrices: &[Matrix], vec: usize, one_row: bool) -> Self {
+        let first = matrices[0];
+        let pitch = matrices.iter().map(|matrix| matrix.rows.stride).fold(first.rows.width, usize::max);
         let (rows, width) = (first.rows.count as u64, first.rows.width as u64);
         let grid = if one_row { Grid { rows: 1, width: rows * width } } else { Grid { rows, width } };
-        let narrowness = first.widest_vector() / vec;
-        Self { grid, vec, narrowness, turns: narrowness, one_row }
+        // A thread keeps 16 bytes of each operand in flight.
+        Self { grid, vec, turns: first.widest_vector() / vec, one_row, pitch }
     }
 
     /// For matrices of one shape, whose rows may be joined.
@@ -41,13 +43,13 @@ impl Deal {
         }
         let first = matrices[0];
         let vec = vector_len(first.widest_vector(), |len| matrices.iter().all(|m| m.starts_aligned(len)));
-        Self::new(first, vec, true)
+        Self::new(matrices, vec, true)
     }
 
     pub fn by_rows(matrices: &[Matrix]) -> Self {
         let first = matrices[0];
         let vec = vector_len(first.widest_vector(), |len| matrices.iter().all(|m| m.is_aligned(len)));
-        Self::new(first, vec, false)
+        Self::new(matrices, vec, false)
     }
 
     /// Gives each thread at least so many vectors.
@@ -55,18 +57,24 @@ impl Deal {
         Self { turns: self.turns.max(turns), ..self }
     }
 
+    fn vectors_in_row(&self) -> usize {
+        (self.grid.width as usize).div_ceil(self.vec)
+    }
+
+    /// The header's `NEARBY`, which pays only over several turns.
+    fn is_nearby(&self) -> bool {
+        let rows_of_block = self.turns * THREADS / self.vectors_in_row().max(1) + 2;
+        !self.one_row && self.turns > 1 && self.pitch.saturating_mul(rows_of_block) < 1 << 31
+    }
+
     pub fn define(&self, source: Source) -> Source {
         (source.number("THREADS", THREADS).number("VEC", self.vec).number("TURNS", self.turns))
-            .flag("NARROW", self.narrowness > 1)
             .flag("ONE_ROW", self.one_row)
+            .flag("NEARBY", self.is_nearby())
     }
 
     pub fn launch(&self, entry: &'static str) -> Launch {
-        let (rows, vectors) = (self.grid.rows as usize, (self.grid.width as usize).div_ceil(self.vec));
-        let threads = match self.narrowness {
-            1 => (rows * vectors).div_ceil(self.turns),
-            _ => rows * vectors.div_ceil(self.turns),
-        };
-        Launch::new(entry, threads.div_ceil(THREADS), THREADS)
+        let vectors = self.grid.rows as usize * self.vectors_in_row();
+        Launch::new(entry, vectors.div_ceil(self.turns * THREADS), THREADS)
     }
 }

@@ -9,7 +9,7 @@ use super::cluster::{self, Cluster};
 use super::matrix::{starts_aligned, vector_len};
 use crate::{Arch, Gpu, Launch, Recipe, Source, source_file};
 
-/// Vectors of a piece for each thread. On an H200, `group_norm.fwd 32x512x4096x32` takes 74 µs with 8, 81 with 4.
+/// Whole vectors of a piece for each thread. On an H200, `group_norm.fwd 32x512x4096x32` takes 74 µs with 8, 81 with 4.
 const THREAD_VECTORS: usize = 8;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
@@ -64,40 +64,44 @@ fn choose(arch: &Arch, p: &Problem, on_chip: bool) -> Result<Recipe, Refusal> {
         true => (0, 1, MAX_ALIGNMENT),
         false => (layout.shape()[0], all_channels / groups, layout.shape()[2..].iter().product()),
     };
-    let vec = vector_len(MAX_ALIGNMENT / size, |len| {
-        spatial.is_multiple_of(len)
-            && data.iter().flatten().all(|&slot| starts_aligned(&p.operands(slot)[0], len))
-    });
-    let channel_vectors = spatial / vec;
+    let whole = MAX_ALIGNMENT / size;
+    let start_aligned = |len| data.iter().flatten().all(|&slot| starts_aligned(&p.operands(slot)[0], len));
+    let vec = vector_len(whole, |len| spatial.is_multiple_of(len) && start_aligned(len));
+    let vec = if on_chip && vec < whole { 1 } else { vec };
+    let (channel_vectors, thread_vectors) =
+        (spatial / vec, THREAD_VECTORS * if on_chip { whole / vec } else { 1 });
 
-    let piece_vectors = channel_vectors.div_ceil(channel_vectors.div_ceil(THREAD_VECTORS * arch.wave));
+    let piece_vectors = channel_vectors.div_ceil(channel_vectors.div_ceil(thread_vectors * arch.wave));
     let cuts = channel_vectors.div_ceil(piece_vectors);
-    let team = piece_vectors.div_ceil(THREAD_VECTORS).next_power_of_two().min(arch.wave);
+    let team = piece_vectors.div_ceil(thread_vectors).next_power_of_two().min(arch.wave);
     let block_pieces = |blocks: usize| (channels * cuts).div_ceil(blocks);
     let mut cluster = match on_chip {
         false => Cluster::streamed(arch, channels * spatial)?,
-        true if vec * size < MAX_ALIGNMENT => {
+        true if !start_aligned(whole) => {
             return Err(Refusal::new(format!(
-                "needs every channel to start at a multiple of {MAX_ALIGNMENT} bytes"
+                "needs the data to start at a multiple of {MAX_ALIGNMENT} bytes"
             )));
         }
         true => {
-            let piece_bytes = piece_vectors * MAX_ALIGNMENT * (1 + usize::from(is_backward));
+            let spare = if vec < whole { 2 } else { 0 };
+            let buffer = |blocks| block_pieces(blocks).saturating_mul(piece_vectors * vec) / whole + spare;
+            let bytes =
+                |blocks| buffer(blocks).saturating_mul(MAX_ALIGNMENT * (1 + usize::from(is_backward)));
             // On that shape the backward pass takes 120 µs in shares of 32 KiB and 134 in shares of 64.
             let split_bytes = if is_backward { 32 << 10 } else { usize::MAX };
-            Cluster::on_chip(arch, split_bytes, |blocks| block_pieces(blocks).saturating_mul(piece_bytes))?
+            Cluster::on_chip(arch, split_bytes, bytes)?
         }
     };
 
     let block_pieces = block_pieces(cluster.blocks);
     cluster.threads = (block_pieces * team).next_multiple_of(arch.wave).min(512);
-    let mut source = (cluster
-        .define(Source::new(&[cluster::HEADER, source_file!("group_norm.cu")]), !is_backward))
-    .dtype("T", layout.dtype())
-    .number("VEC", vec)
-    .number("TEAM_THREADS", team)
-    .flag("ONE_PIECE_EACH", block_pieces * team <= cluster.threads)
-    .flag("BACKWARD", is_backward);
+    let files = [cluster::HEADER, source_file!("span.h"), source_file!("group_norm.cu")];
+    let mut source = (cluster.define(Source::new(&files), !is_backward))
+        .dtype("T", layout.dtype())
+        .number("VEC", vec)
+        .number("TEAM_THREADS", team)
+        .flag("ONE_PIECE_EACH", block_pieces * team <= cluster.threads)
+        .flag("BACKWARD", is_backward);
     for (name, slot) in ["WEIGHT_T", "BIAS_T", "DWEIGHT_T", "DBIAS_T"].into_iter().zip(per_channel) {
         source = source.dtype(name, slot.and_then(|slot| p.dtype(slot)).unwrap_or(layout.dtype()));
     }

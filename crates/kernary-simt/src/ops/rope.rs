@@ -11,6 +11,8 @@ use crate::{Gpu, Launch, Recipe, Source, source_file};
 const THREADS: usize = 256;
 /// Heads for each thread. On an H200, `rope.interleaved.fwd` takes 180 µs with 2, 190 with 4 and 185 with 8.
 const RUN_HEADS: usize = 2;
+/// Narrow vectors take more heads, to keep so many bytes in flight.
+const RUN_BYTES: usize = 32;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     let slots = &[Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN, INTERLEAVED, BACKWARD];
@@ -102,7 +104,8 @@ fn choose(p: &Problem) -> Result<Recipe, Refusal> {
         })
     });
 
-    let [q_runs, k_runs] = heads.map(|heads| heads.count.div_ceil(RUN_HEADS as u64));
+    let run_heads = (RUN_BYTES / (2 * pairs_in(width) * q.layout.dtype().size())).max(RUN_HEADS);
+    let [q_runs, k_runs] = heads.map(|heads| heads.count.div_ceil(run_heads as u64));
     let turned_units = (pairs / pairs_in(width)) as u64;
     let units = turned_units + heads[0].copied_units.max(heads[1].copied_units);
     let threads = ((q_runs + k_runs) * units).saturating_mul((batches * positions) as u64);
@@ -125,7 +128,7 @@ fn choose(p: &Problem) -> Result<Recipe, Refusal> {
         .dtype("T", q.layout.dtype())
         .dtype("TABLE_T", p.layout(COS).dtype())
         .number("THREADS", THREADS)
-        .number("HEADS", RUN_HEADS)
+        .number("HEADS", run_heads)
         .number("PAIRS", pairs_in(width))
         .flag("JOINED", is_interleaved && width > 1);
     Ok(Recipe::of(

@@ -61,7 +61,6 @@ fn choose(arch: &Arch, p: &Problem, (input, dy, out, log): Roles, spread: Spread
     }))
 }
 
-/// Its sizes follow from the bytes that must be in flight, and have not been timed.
 fn narrow(arch: &Arch, matrices: &[Matrix]) -> Result<(Source, Launch), Refusal> {
     const THREADS: usize = 256;
     const MAX_WIDTH: usize = 1024;

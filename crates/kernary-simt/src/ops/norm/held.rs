@@ -24,15 +24,23 @@ impl Spread {
     /// `wanted` and `most` are the elements that a thread holds: what is fastest, and what fits its registers.
     fn new(arch: &Arch, o: &Operands, wanted: usize, most: usize) -> Result<Self, Refusal> {
         let (vec, width) = (o.vector_len(), o.x.rows.width);
+        // An eighth more in each thread saves a width such as 4097 a block of twice the size, left half idle.
+        let stretched = |held: usize| (held + held / 8) / vec * vec;
+        let most = stretched(most);
         let limit = arch.cluster_blocks * MAX_GROUP * most;
         if width > limit {
             return Err(Refusal::new(format!("holds rows of up to {limit} such elements, got {width}")));
         }
-        let cluster = width.div_ceil(MAX_GROUP * most).next_power_of_two();
+        // Five to seven would fit a chip's groups of multiprocessors too badly.
+        let cluster = match width.div_ceil(MAX_GROUP * most) {
+            needed @ ..=4 => needed.max(1),
+            needed => needed.next_power_of_two(),
+        };
         // Shares of whole cache lines leave the last block less than a vector for each thread short.
         let share =
             if cluster > 1 { width.div_ceil(cluster).next_multiple_of(8 * vec) } else { width.max(vec) };
         let group = match share.div_ceil(wanted) {
+            ideal if share <= stretched(wanted) << ideal.ilog2() => (1 << ideal.ilog2()).min(MAX_GROUP),
             ideal if ideal <= arch.wave => ideal.next_power_of_two(),
             ideal => ideal.next_multiple_of(arch.wave).min(MAX_GROUP),
         };
@@ -44,8 +52,8 @@ impl Spread {
         self.share.div_ceil(self.group * self.vec) * self.vec
     }
 
-    fn source(&self, o: &Operands, file: SourceFile) -> Source {
-        (o.source(&[source_file!("norm_row.h"), file]))
+    fn source(&self, o: &Operands, files: &[SourceFile]) -> Source {
+        (o.source(&[&[source_file!("relay.h"), source_file!("norm_row.h")], files].concat()))
             .number("GROUP", self.group)
             .number("VECS", self.held() / self.vec)
     }
@@ -67,8 +75,8 @@ pub(super) fn row(arch: &Arch, o: Operands) -> Result<Recipe, Refusal> {
     let (vec, width) = (o.vector_len(), o.x.rows.width);
     let (wanted, most) = match (o.is_backward(), vec) {
         (false, 1) => (8, 16),
-        // rms_norm.fwd 8192x8192: 66 with 32, 83 with 16.
-        (false, 8) if width > 2048 => (32, 32),
+        // rms_norm.fwd 8192x8192: 66 with 32, 83 with 16. A few rows are done sooner by more threads.
+        (false, 8) if width > 2048 && o.x.rows.count > arch.multiprocessors => (32, 32),
         (false, _) => (16, 32),
         (true, 1) => (8, 8),
         // layer_norm.fwd+bwd 16384x4096: 195 with 16, 230 with 8.
@@ -81,6 +89,8 @@ pub(super) fn row(arch: &Arch, o: Operands) -> Result<Recipe, Refusal> {
     }
     // Threads in a block and on a multiprocessor, and rows in flight for each group.
     let (block, resident, depth) = match o.is_backward() {
+        // layer_norm.fwd 4096x16384: 78 with two blocks, 104 with one.
+        false if vec == 8 && spread.group > 256 => (128, 1024, 1),
         false => (128, 512, 1),
         // layer_norm.fwd+bwd 32768x768: 71, against 88 as below.
         true if spread.held() > 16 => (256, 256, 3),
@@ -93,7 +103,7 @@ pub(super) fn row(arch: &Arch, o: Operands) -> Result<Recipe, Refusal> {
     if o.is_backward() {
         clusters = clusters.min(spread.resident_clusters(arch, resident_blocks));
     }
-    let source = (spread.source(&o, source_file!("norm_row.cu")))
+    let source = (spread.source(&o, &[source_file!("norm_row.cu")]))
         .number("BLOCKS", resident_blocks)
         // There are no registers for more rows of f32 or of single elements.
         .number("DEPTH", if o.x.dtype == DType::F32 || vec == 1 { 1 } else { depth })
@@ -102,7 +112,7 @@ pub(super) fn row(arch: &Arch, o: Operands) -> Result<Recipe, Refusal> {
     Ok(o.recipe(source, spread.launch(clusters, groups), spread.share))
 }
 
-/// Its sizes follow from the registers of `row` and the bytes that must be in flight, and have not been timed.
+/// Its sizes follow from the registers of `row` and the bytes that must be in flight.
 pub(super) fn staged(arch: &Arch, o: Operands) -> Result<Recipe, Refusal> {
     const BLOCK: usize = 256;
     /// For the reductions' own shared arrays.
@@ -139,7 +149,7 @@ pub(super) fn staged(arch: &Arch, o: Operands) -> Result<Recipe, Refusal> {
     let resident_blocks = fitting_blocks.min(MAX_GROUP / threads);
     let tiles = o.x.rows.count.div_ceil(passes * groups);
     let launch = spread.launch(tiles.min(spread.resident_clusters(arch, resident_blocks)), groups);
-    let source = (spread.source(&o, source_file!("norm_staged.cu")))
+    let source = (spread.source(&o, &[source_file!("span.h"), source_file!("norm_staged.cu")]))
         .number("BLOCKS", resident_blocks)
         .number("PASSES", passes)
         .flag("EARLY_AFFINE", true);

@@ -130,7 +130,8 @@ impl Operands {
         let rows = Launch { blocks: if self.x.is_empty() { 0 } else { rows.blocks }, ..rows };
         let clusters = rows.blocks / rows.cluster;
         let summed_columns = [self.dweight, self.dbias].iter().flatten().map(|m| m.rows.width).sum::<usize>();
-        let launches = [rows, Launch::new("sum_columns", summed_columns.div_ceil(32), 512)];
+        let (across, threads) = if clusters <= 16 { (128, 128) } else { (32, 512) };
+        let launches = [rows, Launch::new("sum_columns", summed_columns.div_ceil(across), threads)];
         let slot = |matrix: Option<Matrix>| matrix.map(|matrix| matrix.slot);
         Recipe::of(source, &launches, move |args| Params {
             x: args.rows(self.x),
