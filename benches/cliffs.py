@@ -23,7 +23,7 @@ Neighbours = dict[int, list[int]]
 WIDTHS: Neighbours = {
     8: [1, 2, 3, 4, 7, 9],
     **{width: [width - 1, width + 1, width + 2, width + 8] for width in (64, 128, 768, 1024, 2048, 4096, 8192)},
-    **{width: [width - 1, width + 1, width + 8] for width in (5120, 16384, 32768)},
+    **{width: [width - 1, width + 1, width + 8] for width in (2304, 4608, 5120, 9216, 16384, 18432, 24576, 32768, 36864)},
     65536: [65528, 65535],
 }
 VOCABULARIES: Neighbours = {
@@ -34,19 +34,38 @@ VOCABULARIES: Neighbours = {
     151552: [151643, 151936],
     262144: [256000, 262145],
 }
+PIXELS: Neighbours = {64: [49, 63, 65, 66], 256: [196, 255, 257], 1024: [784, 1023, 1025, 1026], 4096: [4095, 4097]}
+HEAD_DIMS: Neighbours = {64: [66, 68, 72, 80], 128: [96, 126, 130, 132]}
 SWEEPS: dict[str, Neighbours] = {
     **{f"{norm}_norm.{way}": WIDTHS for norm in ("rms", "layer") for way in ("fwd", "fwd+bwd")},
     **{f"{op}.{way}": WIDTHS for op in ("add_rms_norm", "add_layer_norm", "swiglu.halves") for way in ("fwd", "bwd")},
     "swiglu.fwd+bwd": WIDTHS,
+    **{f"geglu.{way}": {width: WIDTHS[width] for width in (8, 128, 4096)} for way in ("fwd", "bwd")},
+    **{f"embedding.{way}": {width: WIDTHS[width] for width in (768, 4096)} for way in ("fwd", "bwd")},
+    **{f"group_norm.{way}": PIXELS for way in ("fwd", "bwd")},
+    **{f"{op}.fwd": HEAD_DIMS for op in ("rope", "rope.interleaved")},
     **{f"softmax.{way}": WIDTHS | VOCABULARIES for way in ("fwd", "bwd")},
     **{f"{loss}.loss+grad": VOCABULARIES for loss in ("cross_entropy", "kl_div", "jsd")},
 }
 
 
+def shape(op: str, width: int, elements: int) -> str:
+    def count(inner: int) -> int:
+        return max(elements // (inner * width), 1)
+
+    if op.startswith("embedding"):
+        return f"{count(1)}x{width}x{count(1)}"
+    if op.startswith("group_norm"):
+        return f"{count(320)}x320x{width}x32"
+    if op.startswith("rope"):
+        return f"b1s{count(32 + 8)}q32k8d{width}"
+    return f"{count(1)}x{width}"
+
+
 def sweep(program: Path, device: str, op: str, elements: int) -> dict[int, dict[str, Any]]:
     """The benchmark's row for each width."""
     widths = sorted({width for aligned, others in SWEEPS[op].items() for width in (aligned, *others)})
-    shapes = {f"{max(elements // width, 1)}x{width}": width for width in widths}
+    shapes = {shape(op, width, elements): width for width in widths}
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         options = ["--device", device, "--shape", ",".join(shapes), "--json", str(report), f"^{re.escape(op)} "]
