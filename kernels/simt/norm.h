@@ -127,7 +127,7 @@ DEVICE f32* own_partials(const Params& p, int sum) {
 // Adds up the clusters' partial sums. A block has a thread for each of its columns, or if the terms are many,
 // 16 threads for each of 32.
 KERNEL(sum_columns, 512, 1) {
-    // A thread's loads in flight: all of its terms, on a card with up to 144 multiprocessors.
+    // A thread's loads in flight: enough for two blocks on each of 144 multiprocessors.
     constexpr int BATCH = 18;
     await_earlier_kernels();
     const bool is_shared = blockDim.x == 512;

@@ -32,7 +32,8 @@ impl Architecture {
             wave: 32,
             multiprocessors,
             shared_bytes,
-            cluster_blocks: if capability >= HOPPER { 8 } else { 1 },
+            // `st.async`, by which the norms' blocks talk, came with 12.1.
+            cluster_blocks: if capability >= HOPPER && cuda_version >= Version(12, 1) { 8 } else { 1 },
             parameter_bytes: if cuda_version >= Version(12, 1) { 32764 } else { 4096 },
             grid_threads: u64::MAX,
             fp6_in_column_order: capability == HOPPER,

@@ -1,6 +1,6 @@
 // The files of this folder are templates, filled in for each tensor: its NAME, its FORMAT, the SIZE of an element
 // in bytes, and the BINDING. A quad travels as the first SIZE words of a vec4u. What lies outside the tensor reads
-// as zeros and is not written.
+// as zeros, but for the stripes past its last row, and is not written.
 //
 // This one is for tensors whose quads are all whole and aligned.
 

@@ -75,8 +75,8 @@ pub(super) fn row(arch: &Arch, o: Operands) -> Result<Recipe, Refusal> {
     let (vec, width) = (o.vector_len(), o.x.rows.width);
     let (wanted, most) = match (o.is_backward(), vec) {
         (false, 1) => (8, 16),
-        // rms_norm.fwd 8192x8192: 66 with 32, 83 with 16. A few rows are done sooner by more threads.
-        (false, 8) if width > 2048 && o.x.rows.count > arch.multiprocessors => (32, 32),
+        // rms_norm.fwd 8192x8192: 66 with 32, 83 with 16.
+        (false, 8) if width > 2048 => (32, 32),
         (false, _) => (16, 32),
         (true, 1) => (8, 8),
         // layer_norm.fwd+bwd 16384x4096: 195 with 16, 230 with 8.
