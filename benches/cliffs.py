@@ -23,7 +23,8 @@ Neighbours = dict[int, list[int]]
 WIDTHS: Neighbours = {
     8: [1, 2, 3, 4, 7, 9],
     **{width: [width - 1, width + 1, width + 2, width + 8] for width in (64, 128, 768, 1024, 2048, 4096, 8192)},
-    **{width: [width - 1, width + 1, width + 8] for width in (2304, 4608, 5120, 9216, 16384, 18432, 24576, 32768, 36864)},
+    **{width: [width - 1, width + 1, width + 8] for width in (2304, 4608, 5120, 9216)},
+    **{width: [width - 1, width + 1, width + 8] for width in (16384, 18432, 24576, 32768, 36864)},
     65536: [65528, 65535],
 }
 VOCABULARIES: Neighbours = {
