@@ -17,6 +17,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -28,6 +29,7 @@ import torch.nn.functional as F
 
 BF16 = torch.bfloat16
 ROTATE_BYTES = 400e6
+REST_SECONDS = 0.2  # Until the power limit no longer holds down the clock, after the problem before.
 FP6_WEIGHTS = ((4096, 4096), (14336, 4096), (8192, 8192), (28672, 8192), (8192, 28672))
 FP6_BATCHES = (1, 16, 32, 64, 128, 512, 4096)
 ROWS: list[dict[str, Any]] = []
@@ -70,6 +72,8 @@ def time_calls(calls: list[Call], graph: bool) -> float:
 
 def record(op: str, shape: str, peer: str, calls: list[Call], graph: bool = True, **extra: Any) -> None:
     try:
+        torch.cuda.synchronize()
+        time.sleep(REST_SECONDS)
         us = time_calls(calls, graph)
     except Exception as error:
         print(f"{op} {shape} {peer} FAILED: {str(error)[:160]}", flush=True)

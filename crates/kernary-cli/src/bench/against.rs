@@ -144,7 +144,7 @@ fn compare(sides: &mut [Side; 2], problem: &Problem, on_cpu: bool) -> Result<Row
         let [first, second] = order(build);
         let mut prepared = [prepare(first)?, prepare(second)?];
         prepared.swap(0, first);
-        prepared[first].raise_clock(on_cpu).map_err(|error| (first, error))?;
+        prepared[first].settle_clock(on_cpu).map_err(|error| (first, error))?;
         // Only a warm-up: it touches every page.
         time_pair(&mut prepared, build, 1)?;
         for pair in pairs {

@@ -1,5 +1,6 @@
 //! The tensors and calls of one problem, and their timing.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
 use kernary::ops::fp6_pack::block_scales_layout;
@@ -18,6 +19,9 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const MIN_REPLAYS: usize = 3;
 /// A graphics driver lowers the clock while the host prepares a problem, to half on an H200, and raises it under load.
 const CLOCK_RAMP: Duration = Duration::from_millis(800);
+/// Full load meets the power limit, which leaves an H200's clock up to a fifth lower for about half this long.
+/// The same as `REST_SECONDS` in `benches/peers.py`.
+const REST: Duration = Duration::from_millis(200);
 
 /// Builds a problem. It owns every tensor that it hands out, so they outlive the plans that point at them.
 pub struct Workload<'a> {
@@ -98,11 +102,22 @@ impl Prepared {
         replay.as_secs_f64() * 1e6 / self.repeats as f64
     }
 
-    /// Where the clock may have dropped, replays for [`CLOCK_RAMP`], in runs so long that the waits hardly count.
-    pub fn raise_clock(&mut self, on_cpu: bool) -> Result<()> {
-        let may_idle = !on_cpu && !self.graph.is_recorded();
+    /// Brings a card to its full clock, whatever it did before.
+    pub fn settle_clock(&mut self, on_cpu: bool) -> Result<()> {
+        if on_cpu {
+            return Ok(());
+        }
+        if !self.graph.is_recorded() {
+            self.raise_clock()?;
+        }
+        thread::sleep(REST);
+        Ok(())
+    }
+
+    /// Replays for [`CLOCK_RAMP`], in runs so long that the waits hardly count.
+    fn raise_clock(&mut self) -> Result<()> {
         let (start, mut count) = (Instant::now(), 1);
-        while may_idle && start.elapsed() < CLOCK_RAMP {
+        while start.elapsed() < CLOCK_RAMP {
             let run = Instant::now();
             self.replay(count)?;
             count *= if run.elapsed() < CLOCK_RAMP / 16 { 2 } else { 1 };
@@ -121,7 +136,7 @@ pub fn time(
     on_cpu: bool,
 ) -> Result<Timing> {
     let mut prepared = Prepared::new(device, noise, build, dtype, dims, 1)?;
-    prepared.raise_clock(on_cpu)?;
+    prepared.settle_clock(on_cpu)?;
     sample(|| prepared.replay(1), 1, WARM_UPS)?;
     let mut times = sample(|| prepared.replay(1), MIN_REPLAYS, REPLAYS)?;
     device.synchronize()?;
