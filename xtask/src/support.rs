@@ -14,10 +14,7 @@ const PAGE: &str = "docs/support.md";
 /// A platform, and what has been seen of it. Change a row only after seeing it for yourself.
 const EVIDENCE: &[[&str; 2]] = &[
     ["CPU, Linux x86-64", "Built and run"],
-    [
-        "CUDA `sm_90`, Linux x86-64",
-        "Built, and run on an H200, but for the kernels of odd or very wide rows and `softmax/narrow`",
-    ],
+    ["CUDA `sm_90`, Linux x86-64", "Built, and run on an H200"],
     ["CUDA `sm_75`, `sm_80`, `sm_89`, `sm_100`, `sm_120`", "Kernels compiled with NVRTC; not run"],
     ["ROCm, every target", "Compiled for AMD, run under emulation, not yet on AMD hardware"],
     [
