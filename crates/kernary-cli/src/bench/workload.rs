@@ -102,7 +102,7 @@ impl Prepared {
         replay.as_secs_f64() * 1e6 / self.repeats as f64
     }
 
-    /// Brings a card to its full clock, whatever it did before.
+    /// Lets a card's clock recover from idling, and from the load of the problem before.
     pub fn settle_clock(&mut self, on_cpu: bool) -> Result<()> {
         if on_cpu {
             return Ok(());
