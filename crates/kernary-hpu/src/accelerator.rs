@@ -11,6 +11,7 @@ use crate::card::Card;
 use crate::generation::Generation;
 use crate::memory::Block;
 use crate::queue::Queue;
+use crate::synapse::Attribute;
 
 pub(crate) struct Gaudi {
     info: DeviceInfo,
@@ -21,20 +22,21 @@ pub(crate) struct Gaudi {
 impl Gaudi {
     pub fn open(ordinal: usize, overrides: &Overrides) -> Result<Self> {
         let card = Card::acquire(ordinal)?;
-        let (facts, synapse) = (card.info()?, card.synapse);
-        let generation = Generation::of(facts.device_type).ok_or_else(|| {
-            let reason = format!("its device type is {}, but a Gaudi 2 or 3 is needed", facts.device_type);
+        let (synapse, device_type) = (card.synapse, card.attribute(Attribute::DeviceType)?);
+        let memory_bytes = card.attribute(Attribute::DramSize)?;
+        let generation = Generation::of(device_type).ok_or_else(|| {
+            let reason = format!("its device type is {device_type}, but a Gaudi 2 or 3 is needed");
             Error::unavailable(&card.name, reason)
         })?;
         let mut info = DeviceInfo::new(&card.name, generation.model, generation.name);
-        info.memory_bytes = Some(facts.dram_bytes);
+        info.memory_bytes = Some(memory_bytes);
         info.details
             .push(("synapse".into(), format!("{} at {}", synapse.version, synapse.library.path().display())));
         info.details.push(("kernels".into(), synapse.kernel_path.clone()));
         if synapse.library.is_stand_in() {
             info.kind = DeviceKind::StandIn;
         }
-        let queue = Arc::new(Queue::new(card, facts.dram_bytes as usize)?);
+        let queue = Arc::new(Queue::new(card, memory_bytes as usize)?);
         let target = crate::ops::target(&info.name, generation, Some(Arc::clone(&queue)), overrides)?;
         Ok(Self { info, target, queue })
     }

@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use kernary_core::{Error, Result};
 
-use crate::synapse::{self, CardInfo, Synapse, call, clean_up};
+use crate::synapse::{self, Attribute, Synapse, call, clean_up};
 
 /// The variable by which Intel's tools limit a process to some cards, as a list of module ids.
 const VISIBLE_MODULES: &str = "HABANA_VISIBLE_MODULES";
@@ -47,10 +47,10 @@ impl Card {
         Ok(Self { synapse, id: held.id, name })
     }
 
-    pub fn info(&self) -> Result<CardInfo> {
-        let mut info = CardInfo::default();
-        // SAFETY: the card is held, and the struct is the header's.
-        unsafe { call!(self.synapse, synDeviceGetInfo(self.id, &mut info)) }.map(|()| info)
+    pub fn attribute(&self, which: Attribute) -> Result<u64> {
+        let mut value = 0;
+        // SAFETY: the card is held, and one integer is written for the one attribute.
+        unsafe { call!(self.synapse, synDeviceGetAttribute(&mut value, &which, 1, self.id)) }.map(|()| value)
     }
 }
 

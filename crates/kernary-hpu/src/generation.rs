@@ -23,7 +23,7 @@ impl Generation {
         GENERATIONS.into_iter().find(|generation| generation.name == name)
     }
 
-    pub fn of(device_type: c_int) -> Option<Self> {
-        GENERATIONS.into_iter().find(|generation| generation.device_type == device_type)
+    pub fn of(device_type: u64) -> Option<Self> {
+        GENERATIONS.into_iter().find(|generation| generation.device_type as u64 == device_type)
     }
 }

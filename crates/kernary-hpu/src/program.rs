@@ -144,6 +144,11 @@ impl<'a> Step<'a> {
         self.derived(slot, |value| value)
     }
 
+    /// A scalar that keeps a divisor from zero. Arithmetic may take a subnormal one for zero, so that is rounded up.
+    pub fn epsilon(&self, slot: Slot) -> Float<'_> {
+        self.derived(slot, |eps| if (eps as f32).is_subnormal() { f32::MIN_POSITIVE.into() } else { eps })
+    }
+
     /// A function of a scalar that would lose precision in f32.
     pub fn derived(&self, slot: Slot, function: fn(f64) -> f64) -> Float<'_> {
         let buffer = self.buffer(Elem::F32, 1);

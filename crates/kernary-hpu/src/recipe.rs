@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::ffi::{CStr, CString};
 use std::fs;
 use std::path::Path;
+use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use kernary_core::backend::DiskCache;
@@ -64,11 +65,21 @@ impl Recipe {
             id: *id,
         };
         let (tensors, recipe) = (Vec::from_iter(self.tensors.iter().map(bind)), self.handle.get());
-        // SAFETY: the caller vouches for the memory, and Synapse is done with the list on return.
+        let count = tensors.len() as u32;
+        // SAFETY: the caller vouches for the memory, and Synapse is done with the list on return. There are no events.
         unsafe {
             call!(
                 stream.card.synapse,
-                synLaunch(stream.handle(), tensors.as_ptr(), tensors.len() as u32, workspace, recipe, 0)
+                synLaunchWithExternalEvents(
+                    stream.handle(),
+                    tensors.as_ptr(),
+                    count,
+                    workspace,
+                    recipe,
+                    null_mut(),
+                    0,
+                    0
+                )
             )
         }
     }

@@ -1,4 +1,5 @@
-//! Synapse's C interface, as `synapse_api.h` of 1.21 declares it. All of this is unchanged since 1.16.
+//! Synapse's C interface, as `synapse_api.h` of 1.21 declares it. All of this is unchanged since 1.16, and none
+//! is deprecated.
 #![allow(unsafe_code, reason = "Synapse's C interface")]
 
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -54,26 +55,17 @@ pub(crate) struct LaunchTensor {
     pub id: u64,
 }
 
-/// `synDeviceInfo`.
+/// `synDeviceAttribute`.
 #[repr(C)]
-#[derive(Default)]
-pub(crate) struct CardInfo {
-    sram_base: u64,
-    dram_base: u64,
-    sram_bytes: u32,
-    pub dram_bytes: u64,
-    tpc_mask: u64,
-    has_dram: u8,
-    device_id: u32,
-    file: u32,
-    pub device_type: c_int,
+pub(crate) enum Attribute {
+    DramSize = 3,
+    DeviceType = 7,
 }
 
 const _: () = {
     use std::mem::offset_of;
     assert!(size_of::<Geometry>() == 208 && offset_of!(Geometry, rank) == 200);
     assert!(size_of::<LaunchTensor>() == 232 && offset_of!(LaunchTensor, id) == 224);
-    assert!(size_of::<CardInfo>() == 56 && offset_of!(CardInfo, device_type) == 52);
 };
 
 c_functions!(pub(crate) Api {
@@ -84,7 +76,7 @@ c_functions!(pub(crate) Api {
     fn synDeviceGetCount(*mut u32) -> Status;
     fn synDeviceGetModuleIDs(*mut u32, *mut u32) -> Status;
     fn synDeviceAcquireByModuleId(*mut u32, u32) -> Status;
-    fn synDeviceGetInfo(u32, *mut CardInfo) -> Status;
+    fn synDeviceGetAttribute(*mut u64, *const Attribute, u32, u32) -> Status;
     fn synDeviceRelease(u32) -> Status;
 
     fn synDeviceMalloc(u32, u64, u64, u32, *mut u64) -> Status;
@@ -123,7 +115,7 @@ c_functions!(pub(crate) Api {
     fn synRecipeSerialize(Handle, *const c_char) -> Status;
     fn synRecipeDeSerialize(*mut Handle, *const c_char) -> Status;
     fn synRecipeDestroy(Handle) -> Status;
-    fn synLaunch(Handle, *const LaunchTensor, u32, u64, Handle, u32) -> Status;
+    fn synLaunchWithExternalEvents(Handle, *const LaunchTensor, u32, u64, Handle, *mut Handle, u32, u32) -> Status;
 });
 
 /// Calls a function of Synapse and turns its status into a `Result`. It must stand in an `unsafe` block.

@@ -73,7 +73,7 @@ fn a_list_of_equal_layers_shares_few_recipes_and_launches() {
             .run(Lamb::new(&mut params, &grads, &mut m, &mut v, &mut step).trust_ratios(&mut ratios))
             .unwrap();
         // One for the step's rates, and then one recipe for each size and a launch for 32 tensors.
-        assert_eq!((count("synGraphCompile"), count("synLaunch")), (3, 11));
+        assert_eq!((count("synGraphCompile"), count("synLaunchWithExternalEvents")), (3, 11));
         assert_eq!(device.download::<f32>(&ratios).unwrap(), [1.0; 320]);
     });
 }

@@ -97,8 +97,14 @@ pub(crate) fn gelu_backward<'g>(x: Float<'g>, dy: Float<'g>, is_tanh: bool) -> F
 }
 
 /// Turns lane `i` with lane `i + pairs` of `[batch, heads, seq, 2·pairs]`, by `[batch or 1, 1, seq, pairs]`.
+///
+/// The kernel takes this layout only with one table for the batch, and each token's row in that.
 pub(crate) fn rotate_halves<'g>(x: Float<'g>, cos: Float<'g>, sin: Float<'g>) -> Float<'g> {
     const NO_OFFSET_BY_HALVES: &[u32] = &[0, 0];
-    let [sin, cos] = [sin, cos].map(|table| Float::concat(3, &[table, table]));
-    simple("rotary_pos_embedding_fwd", Params::Words(NO_OFFSET_BY_HALVES), &[x, sin, cos])
+    let (graph, batch, tables) = (x.graph(), x.shape()[0], cos.shape());
+    let (seq, rows) = (tables[2], tables[0] * tables[2]);
+    let positions = graph.range(rows).reshape(&[tables[0], seq]).broadcast(&[batch, seq]);
+    let [sin, cos] = [sin, cos].map(|table| Float::concat(3, &[table.reshape(&[1, 1, rows, tables[3]]); 2]));
+    let inputs = [x.raw(), sin.raw(), cos.raw(), positions.raw()];
+    graph.node("rotary_pos_embedding_fwd_f32", Params::Words(NO_OFFSET_BY_HALVES), &inputs, x.alike()).typed()
 }

@@ -8,22 +8,21 @@ use super::{Elem, Float, Int, Mask, Raw, Tensor, Value};
 
 /// The kernel `name` on `inputs` that broadcast. The last input has the type that names the kernel.
 fn elementwise<'g>(name: &str, params: Params<'_>, inputs: &[Raw<'g>], output: Elem) -> Raw<'g> {
-    let last = inputs[inputs.len() - 1];
+    broadcasting(&format!("{name}_fwd_{}", inputs[inputs.len() - 1].elem().name()), params, inputs, output)
+}
+
+fn broadcasting<'g>(guid: &str, params: Params<'_>, inputs: &[Raw<'g>], output: Elem) -> Raw<'g> {
+    let graph = inputs[0].graph;
     let rank = inputs.iter().fold(1, |rank, input| input.shape().len().max(rank));
-    let inputs: Vec<_> = inputs.iter().map(|input| input.value(last.graph, rank)).collect();
+    let inputs: Vec<_> = inputs.iter().map(|input| input.value(graph, rank)).collect();
     let mut shape = vec![1; rank];
     for input in &inputs {
         for (size, own) in shape.iter_mut().zip(input.shape()).filter(|(_, own)| *own != 1) {
-            assert!(*size == 1 || *size == own, "{name} cannot broadcast {:?}", input.shape());
+            assert!(*size == 1 || *size == own, "{guid} cannot broadcast {:?}", input.shape());
             *size = own;
         }
     }
-    last.graph.node(
-        &format!("{name}_fwd_{}", last.elem().name()),
-        params,
-        &inputs,
-        Tensor::new(output, &shape),
-    )
+    graph.node(guid, params, &inputs, Tensor::new(output, &shape))
 }
 
 impl<'g, K: Copy> Value<'g, K> {
@@ -153,10 +152,15 @@ impl<'g, K: Number> Value<'g, K> {
     }
 }
 
-impl Int<'_> {
+impl<'g> Int<'g> {
     /// The `width` bits from bit `start` on. `>>` alone leaves what enters at the top unspecified.
     pub fn field(self, start: i32, width: i32) -> Self {
         (if start == 0 { self } else { self >> start }) & ((1 << width) - 1)
+    }
+
+    /// A field as a signed number, so that it can be shifted to the top of a word. `sign` is its highest bit.
+    pub fn signed(self, sign: impl Term<'g, i32> + Copy) -> Self {
+        (self ^ sign) - sign
     }
 }
 
@@ -170,23 +174,40 @@ macro_rules! functions {
 }
 
 impl<'g> Float<'g> {
-    functions!(abs sqrt rsqrt exp expm1 log tanh sigmoid erf);
+    functions!(abs sqrt rsqrt exp expm1 log tanh erf);
+
+    pub fn sigmoid(self) -> Self {
+        const NO_SATURATION: &[u32] = &[1];
+        elementwise("sigmoid", Params::Words(NO_SATURATION), &[self.raw()], Elem::F32).typed()
+    }
+
+    /// The correctly rounded quotient. `/` is faster, but multiplies by an approximate reciprocal, which is zero for a
+    /// divisor above 2¹²⁶.
+    pub fn div_precise(self, divisor: impl Term<'g, f32>) -> Self {
+        broadcasting("div_precise_f32", Params::None, &[self.raw(), self.term(divisor)], Elem::F32).typed()
+    }
 
     pub fn square(self) -> Self {
         self * self
     }
 
+    /// The division is precise, since a norm magnifies whatever is left when the mean is taken from equal elements.
     pub fn mean(self, axes: &[usize]) -> Self {
-        self.sum(axes) / axes.iter().map(|&axis| self.shape()[axis]).product::<usize>() as f32
+        self.sum(axes).div_precise(axes.iter().map(|&axis| self.shape()[axis]).product::<usize>() as f32)
     }
 
     pub fn is_finite(self) -> Mask<'g> {
         self.abs().less(f32::INFINITY)
     }
 
-    /// The quotient, or 0 where the divisor is.
+    /// Whether arithmetic may take it for zero, which a comparison with zero need not tell.
+    pub fn vanishes(self) -> Mask<'g> {
+        self.abs().less(f32::MIN_POSITIVE)
+    }
+
+    /// The quotient, or 0 where the divisor vanishes.
     pub fn over(self, divisor: Self) -> Self {
-        divisor.equals(0.0).select(0.0, self / divisor)
+        divisor.vanishes().select(0.0, self / divisor)
     }
 
     /// The product of two matrices of one float type, each of which may be held `transposed`. Sums are f32.

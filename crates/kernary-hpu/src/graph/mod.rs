@@ -5,6 +5,7 @@
 //! made once, and whatever no output needs is dropped.
 
 mod blueprint;
+mod exponent;
 pub(crate) mod fused;
 mod math;
 mod region;
@@ -17,6 +18,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 pub(crate) use blueprint::{Blueprint, Node, Tensor};
+pub(crate) use exponent::{BIAS, FRACTION_BITS, INFINITY_BITS, Magnitude};
 pub(crate) use region::{Home, Region, Section};
 pub(crate) use value::{Float, Int, Mask, Raw, Value};
 pub(crate) use wide::Wide;

@@ -13,9 +13,10 @@ pub(crate) struct Value<'g, K> {
     kind: PhantomData<K>,
 }
 
-/// All arithmetic on real numbers is in f32. The compiler fuses the casts around it.
+/// All arithmetic on real numbers is in f32. The compiler fuses the casts around it. Casts and moves keep subnormal
+/// numbers, but arithmetic may take and give zero for one, as it always does on Gaudi 2.
 pub(crate) type Float<'g> = Value<'g, f32>;
-/// Its arithmetic wraps.
+/// Its arithmetic must not overflow, even where the result goes unused: a card may wrap or saturate.
 pub(crate) type Int<'g> = Value<'g, i32>;
 pub(crate) type Mask<'g> = Value<'g, bool>;
 /// Elements of any type, which can be moved but not computed with.

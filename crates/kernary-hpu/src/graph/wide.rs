@@ -48,7 +48,9 @@ impl<'g> Wide<'g> {
 
     /// One more, up to the greatest i64.
     pub fn successor(self) -> Self {
-        let next = Self { low: self.low + 1, high: self.low.equals(-1).select(self.high + 1, self.high) };
+        let after = |word: Int<'g>| word.equals(i32::MAX).select(i32::MIN, word.at_most(i32::MAX - 1) + 1);
+        let next =
+            Self { low: after(self.low), high: self.low.equals(-1).select(after(self.high), self.high) };
         Self::select(self.equals(i64::MAX), self, next)
     }
 

@@ -26,7 +26,7 @@ pub(super) fn graphs() -> [OpGraph; 2] {
 
 /// `probability · value`, which is 0 where the probability is, whatever the value.
 fn weighted<'g>(probability: Float<'g>, value: Float<'g>) -> Float<'g> {
-    probability.equals(0.0).select(0.0, probability * value)
+    probability.vanishes().select(0.0, probability * value)
 }
 
 /// What the gradient of each element's loss is multiplied by.

@@ -11,7 +11,7 @@ use kernary_core::ops::{fp6_gemm, fp6_pack, fp6_quantize, fp6_unpack};
 use kernary_core::{DType, FaultKind, Layout, Refusal};
 
 use super::{OpGraph, countable};
-use crate::graph::{Elem, Float, Int, Raw, Wide};
+use crate::graph::{BIAS, Elem, FRACTION_BITS, Float, INFINITY_BITS, Int, Magnitude, Raw, Value, Wide};
 use crate::program::Step;
 
 const PACKING: &str = "gaudi-runs-1";
@@ -20,9 +20,6 @@ const CODE_RUNS: usize = 16;
 const WORD_RUNS: usize = 3;
 const SCALE_RUNS: usize = 4;
 const SIGN: i32 = 32;
-/// Of an f32, whose bias is that of a block scale too.
-const FRACTION_BITS: i32 = 23;
-const BIAS: i32 = 127;
 
 pub(super) fn graphs() -> [OpGraph; 4] {
     [
@@ -100,7 +97,9 @@ fn field_starts<'g>(s: &'g Step<'_>, bits: usize) -> Int<'g> {
 
 /// Joins fields of `bits` bits, along axis 2 of 4, into the words of each row.
 fn join_fields<'g>(s: &'g Step<'_>, fields: Int<'g>, bits: usize) -> Int<'g> {
-    let (shape, mut fields) = (fields.shape(), fields << field_starts(s, bits));
+    let starts = field_starts(s, bits);
+    let signs = starts.equals(32 - bits as i32).select(1 << (bits - 1), 0);
+    let (shape, mut fields) = (fields.shape(), fields.signed(signs) << starts);
     while let half @ 1.. = fields.shape()[2] / 2 {
         fields = fields.slice(2, 0..half) | fields.slice(2, half..2 * half);
     }
@@ -147,16 +146,21 @@ fn unpack<'g>(s: &'g Step<'_>, packed: Slot) -> (Int<'g>, Option<Int<'g>>) {
 }
 
 /// `[N, K]` as `[N, blocks, 32]`, padded with zeros.
-fn in_blocks(matrix: Float<'_>) -> Float<'_> {
+fn in_blocks<K: Copy>(matrix: Value<'_, K>) -> Value<'_, K> {
     let (n, k) = (matrix.shape()[0], matrix.shape()[1]);
     matrix.padded(1, k.next_multiple_of(BLOCK) - k).reshape(&[n, k.div_ceil(BLOCK), BLOCK])
+}
+
+/// The inverse of [`in_blocks`].
+fn from_blocks(blocks: Float<'_>, k: usize) -> Float<'_> {
+    blocks.reshape(&[blocks.shape()[0], blocks.shape()[1] * BLOCK]).slice(1, 0..k)
 }
 
 /// Multiplies each block of `matrix` by the f32 whose exponent's field is in `exponents`, `[N, blocks]`.
 fn scale_blocks<'g>(matrix: Float<'g>, exponents: Int<'g>) -> Float<'g> {
     let (n, blocks) = (exponents.shape()[0], exponents.shape()[1]);
     let scaled = in_blocks(matrix) * Float::from_bits(exponents << FRACTION_BITS).reshape(&[n, blocks, 1]);
-    scaled.reshape(&[n, blocks * BLOCK]).slice(1, 0..matrix.shape()[1])
+    from_blocks(scaled, matrix.shape()[1])
 }
 
 /// A magnitude is `unit · (code − doublings · 2^mantissa_bits) · 2^doublings`, where `doublings` is one less than
@@ -184,12 +188,20 @@ impl Format {
         units.float() * codes.less(SIGN).select(self.unit, -self.unit)
     }
 
-    /// The code, without a sign, that is nearest to `magnitude`. NaN saturates.
+    /// The code, without a sign, that is nearest to `magnitude`.
     fn encode<'g>(&self, magnitude: Float<'g>) -> Int<'g> {
         let units = magnitude.less(self.largest).select(magnitude, self.largest) * self.unit.recip();
         let doublings = ((units.to_bits() >> FRACTION_BITS) - (BIAS + self.mantissa_bits)).at_least(0);
         let mantissa = Float::from_bits(units.to_bits() - (doublings << FRACTION_BITS)).int();
         mantissa + (doublings << self.mantissa_bits)
+    }
+
+    /// The scale of a row whose largest magnitude has these `bits`.
+    fn row_scale<'g>(&self, bits: Int<'g>) -> Float<'g> {
+        let Magnitude { significand, exponent } = Magnitude::of(bits);
+        let quotient =
+            significand.div_precise(self.largest).to_bits() + (exponent.at_least(-BIAS) << FRACTION_BITS);
+        bits.equals(0).select(1.0, Float::from_bits(quotient.at_least(f32::MIN_POSITIVE.to_bits() as i32)))
     }
 
     /// Writes the codes that have the signs of `weight` and are nearest to `magnitudes`.
@@ -199,28 +211,41 @@ impl Format {
     }
 }
 
+/// `significand · 2^exponent`, as far as a code can tell.
+fn within_reach<'g>(significand: Float<'g>, exponent: Int<'g>) -> Float<'g> {
+    /// Beyond so many doublings from 1, a magnitude saturates or rounds to zero.
+    const REACH: i32 = 16;
+    significand * Float::power_of_two(exponent.at_least(-REACH).at_most(REACH))
+}
+
+/// Codes and scales are specified to the bit, for subnormal numbers too. So significands and exponents are divided
+/// apart.
 fn quantize(s: &Step<'_>) {
     use fp6_quantize::*;
     let (weight, format) = (s.matrix(WEIGHT), Format::of(s.p.layout(CODES)));
-    let has_bad_weight = weight.is_finite().select(0, 1).max(&[1]).flat().greater(0);
+    let bits = weight.magnitude_bits();
+    let largest = bits.max(&[1]).at_least(0);
+    let has_bad_weight = largest.greater(INFINITY_BITS - 1).flat();
     if s.p.has(BLOCK_SCALES) {
-        let largest = in_blocks(weight.abs()).to_bits().max(&[2]).reshape(&s.matrix_shape(BLOCK_SCALES));
+        let largest = in_blocks(bits).max(&[2]).at_most(INFINITY_BITS);
         let carry = ScaleRule::of(s.p, SCALE_RULE).carry(s.p.layout(CODES).dtype()).cast_signed();
         let scales = (((largest + carry) >> FRACTION_BITS) - format.emax).at_least(0);
         s.put(&s.region(BLOCK_SCALES), scales.cast(Elem::U8));
-        format.write(s, weight, scale_blocks(weight.abs(), scales * -1 + 2 * BIAS));
+        let Magnitude { significand, exponent } = Magnitude::of(in_blocks(bits));
+        let quotients = within_reach(significand, exponent - (scales - BIAS));
+        format.write(s, weight, from_blocks(quotients, weight.shape()[1]));
         return s.report(has_bad_weight, 0, |_| {
             (s.constant(FaultKind::NonFiniteWeight as i32), Wide::constant(s, 0))
         });
     }
-    let scales = s.vector(GIVEN_SCALES).unwrap_or_else(|| {
-        let largest = weight.abs().max(&[1]).flat();
-        largest.greater(0.0).select((largest / format.largest).at_least(f32::MIN_POSITIVE), 1.0)
-    });
+    let scales = s.vector(GIVEN_SCALES).unwrap_or_else(|| format.row_scale(largest).flat());
     s.write(SCALES, scales);
-    format.write(s, weight, weight.abs() / scales.column());
+    let [above, below] = [bits, scales.magnitude_bits().column()].map(Magnitude::of);
+    let quotients =
+        within_reach(above.significand.div_precise(below.significand), above.exponent - below.exponent);
+    format.write(s, weight, quotients);
 
-    let has_bad_scale = !(scales.is_finite() & scales.greater(0.0));
+    let has_bad_scale = scales.to_bits().less(1) | scales.to_bits().greater(INFINITY_BITS - 1);
     let kinds = has_bad_weight.select(FaultKind::NonFiniteWeight as i32, FaultKind::Scale as i32);
     s.report(has_bad_weight | has_bad_scale, 0, |row| (kinds.gather(row), Wide::constant(s, 0)));
 }
@@ -232,7 +257,8 @@ fn product(s: &Step<'_>) {
     let y = match block_scales {
         Some(scales) => block_scaled_product(x, weight, scales),
         None => {
-            Float::product(x, weight.cast(x.elem()), [false, true]) * s.floats(SCALES, &weight.shape()[..1])
+            let [first, second] = s.floats(SCALES, &weight.shape()[..1]).normal_factors();
+            Float::product(x, weight.cast(x.elem()), [false, true]) * first * second
         }
     };
     s.write(Y, s.vector(BIAS).map_or(y, |bias| y + bias));
@@ -243,15 +269,22 @@ fn product(s: &Step<'_>) {
 fn block_scaled_product<'g>(x: Raw<'g>, weight: Float<'g>, scales: Int<'g>) -> Float<'g> {
     /// In doublings. Every code is within so many of 1.
     const MARGIN: i32 = 5;
+    /// From this scale on, the same block at scale 0 is lost in the rounding of f32.
+    const LOW: i32 = 40;
     // f16 has no room for the scales, and no result in it is small enough to show the lowest blocks.
     let is_f16 = x.elem() == Elem::F16;
     let x = if is_f16 { x.cast(Elem::F32) } else { x };
     let product =
         |exponents| Float::product(x, scale_blocks(weight, exponents).cast(x.elem()), [false, true]);
 
-    let (is_low, shifts) =
-        (scales.less(2 * MARGIN), scales.max(&[1]).greater(2 * BIAS - MARGIN).select(MARGIN, 0));
-    let y = product(is_low.select(0, scales - shifts))
-        * Float::from_bits((shifts + BIAS) << FRACTION_BITS).flat();
-    if is_f16 { y } else { y + product(is_low.select(scales + MARGIN, 0)) * 2f32.powi(-MARGIN) }
+    let shifts = scales.max(&[1]).greater(2 * BIAS - MARGIN).select(MARGIN, 0);
+    let shifted = |exponents| product(exponents) * Float::power_of_two(shifts).flat();
+    if is_f16 {
+        return shifted((scales - shifts).at_least(MARGIN));
+    }
+    // An infinite activation makes NaN of the zeros that stand for the low blocks. The product of those has the other
+    // blocks at scale 0 instead, and cannot overflow, so it is the answer wherever it is not finite.
+    let is_low = scales.less(LOW);
+    let low = product(is_low.select(scales, 0) + MARGIN) * 2f32.powi(-MARGIN);
+    low.is_finite().select(shifted(is_low.select(0, scales - shifts)) + low, low)
 }

@@ -39,7 +39,7 @@ fn per_channel<'g>(s: &'g Step<'_>, slot: Slot, [_, groups, channels, _]: [usize
 fn forward(s: &Step<'_>) {
     use group_norm::*;
     let shape = grouped(s, X, GROUPS);
-    let unit = Standardized::new(s.floats(X, &shape), WITHIN_A_GROUP, s.scalar(EPS)).unit;
+    let unit = Standardized::new(s.floats(X, &shape), WITHIN_A_GROUP, s.epsilon(EPS)).unit;
     let weighted = per_channel(s, WEIGHT, shape).map_or(unit, |weight| unit * weight);
     s.write(Y, per_channel(s, BIAS, shape).map_or(weighted, |bias| weighted + bias));
 }
@@ -48,7 +48,7 @@ fn backward(s: &Step<'_>) {
     use group_norm_backward::*;
     let shape = grouped(s, X, GROUPS);
     let (norm, dy) =
-        (Standardized::new(s.floats(X, &shape), WITHIN_A_GROUP, s.scalar(EPS)), s.floats(DY, &shape));
+        (Standardized::new(s.floats(X, &shape), WITHIN_A_GROUP, s.epsilon(EPS)), s.floats(DY, &shape));
     s.write(DX, norm.gradient(per_channel(s, WEIGHT, shape).map_or(dy, |weight| dy * weight)));
     s.write(DWEIGHT, (dy * norm.unit).sum(WITHIN_A_CHANNEL));
     s.write(DBIAS, dy.sum(WITHIN_A_CHANNEL));

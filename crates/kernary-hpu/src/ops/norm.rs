@@ -117,7 +117,7 @@ fn rms_norm<'g>(s: &'g Step<'_>, x: Float<'g>) -> Float<'g> {
         (gain, cast) if s.is_fused => {
             fused::rms_norm(x, columns(x, 1.0), default_of(eps)).rounded(cast) * gain
         }
-        (gain, cast) => (x * inverse_rms(x, &[1], s.scalar(eps))).rounded(cast) * gain,
+        (gain, cast) => (x * inverse_rms(x, &[1], s.epsilon(eps))).rounded(cast) * gain,
     }
 }
 
@@ -125,7 +125,7 @@ fn rms_norm<'g>(s: &'g Step<'_>, x: Float<'g>) -> Float<'g> {
 fn rms_gradient<'g>(s: &'g Step<'_>, data: Slot) -> Float<'g> {
     let [dy, dweight, eps] = s.slots(["dy", "dweight", "eps"]);
     let (x, dy) = (s.matrix(data), s.matrix(dy));
-    let ((gain, cast), rho) = (rms_options(s, x, data), inverse_rms(x, &[1], s.scalar(eps)));
+    let ((gain, cast), rho) = (rms_options(s, x, data), inverse_rms(x, &[1], s.epsilon(eps)));
     let (unit, a) = (x * rho, dy * gain);
     let dgain = (dy * unit.rounded(cast)).sum(&[0]);
     let [dx, dgain] = match cast {
@@ -164,7 +164,7 @@ fn layer_norm<'g>(s: &'g Step<'_>, x: Float<'g>) -> Float<'g> {
     let bias = s.vector(bias).unwrap_or_else(|| columns(x, 0.0));
     match s.is_fused {
         true => fused::layer_norm(x, weight, bias, default_of(eps)),
-        false => Standardized::new(x, &[1], s.scalar(eps)).unit * weight + bias,
+        false => Standardized::new(x, &[1], s.epsilon(eps)).unit * weight + bias,
     }
 }
 
@@ -173,7 +173,7 @@ fn layer_gradient<'g>(s: &'g Step<'_>, data: Slot) -> Float<'g> {
     let [dy, weight, dweight, dbias, eps] = s.slots(["dy", "weight", "dweight", "dbias", "eps"]);
     let (x, dy) = (s.matrix(data), s.matrix(dy));
     let weight = s.vector(weight).unwrap_or_else(|| columns(x, 1.0));
-    let norm = Standardized::new(x, &[1], s.scalar(eps));
+    let norm = Standardized::new(x, &[1], s.epsilon(eps));
     let [dx, of_weight, of_bias] = match s.is_fused {
         true => fused::layer_norm_backward(x, dy, weight, [norm.mean, norm.rho]),
         false => [norm.gradient(dy * weight), (dy * norm.unit).sum(&[0]), dy.sum(&[0])],

@@ -127,7 +127,7 @@ impl<'g> Rates<'g> {
             gains: betas.map(|beta| s.derived(beta, |beta| 1.0 - beta)),
             corrections: betas.map(|beta| -(t * s.derived(beta, f64::ln)).expm1()),
             lr: times(lr, lr_factor),
-            eps: s.scalar(eps),
+            eps: s.epsilon(eps),
             weight_decay: s.scalar(weight_decay),
             trust_bounds: [0.0, f32::INFINITY].map(|bound| s.constant(bound)),
         }
@@ -154,8 +154,8 @@ struct Member<'g> {
     s: &'g Step<'g>,
     index: usize,
     rates: Rates<'g>,
-    /// The words of each element's noise, if rounding is stochastic.
-    noise: Option<[Int<'g>; 2]>,
+    /// Each element's noise, if rounding is stochastic.
+    noise: Option<[Int<'g>; 4]>,
 }
 
 impl<'g> Member<'g> {
@@ -226,7 +226,7 @@ fn optimize(s: &Step<'_>, rates: for<'g> fn(&'g Step<'_>, Float<'g>) -> Rates<'g
             let rates = Rates::split(s.load(&shared, &[Rates::COUNT]).float());
             for index in batch {
                 let key = keys.as_ref().map(|keys| s.load(&keys.element(index), &[1]).int());
-                let noise = key.map(|key| noise::words(key, s.range(s.member(params, index).len())));
+                let noise = key.map(|key| noise::lanes(key, s.range(s.member(params, index).len())));
                 update(&Member { s, index, rates, noise });
             }
         });

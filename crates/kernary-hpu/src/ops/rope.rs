@@ -3,7 +3,7 @@
 use kernary_core::Refusal;
 use kernary_core::ops::rope::*;
 
-use super::OpGraph;
+use super::{OpGraph, countable};
 use crate::graph::{Float, fused};
 use crate::program::Step;
 
@@ -14,7 +14,7 @@ pub(super) fn graphs() -> [OpGraph; 1] {
     [OpGraph::new("rope/elementary", &OP, slots, rope).fused_only_if("rope/fused", |p| {
         match p.has(INTERLEAVED) {
             true => Err(Refusal::new(format!("does not implement {INTERLEAVED}"))),
-            false => Ok(()),
+            false => countable(COS, "rows", p.layout(COS).shape()[..2].iter().product()),
         }
     })]
 }

@@ -105,7 +105,7 @@ impl Probe {
 }
 
 /// Prints a line for each probe, and returns the kernels that failed theirs.
-fn failing_kernels() -> Vec<String> {
+fn failing_kernels(probes: Vec<Probe>) -> Vec<String> {
     let gaudi = Gaudi::open(0, &Default::default()).unwrap();
     let (queue, device) = (Arc::clone(&gaudi.queue), Device::new(gaudi));
     println!("{device}, {:?}: {:?}", device.info().kind, device.info().details);
@@ -114,19 +114,29 @@ fn failing_kernels() -> Vec<String> {
         println!("{}: {}", probe.guid, verdict.as_ref().map_or_else(String::as_str, |()| "ok"));
         verdict.is_err()
     };
-    probes::all().into_iter().filter(fails).map(|probe| probe.guid).collect()
+    probes.into_iter().filter(fails).map(|probe| probe.guid).collect()
 }
 
 #[test]
 #[ignore = "needs a Gaudi card, or the variables that select the stand-in"]
 fn each_works_singly() {
-    assert_eq!(failing_kernels(), [""; 0]);
+    assert_eq!(failing_kernels(probes::all()), [""; 0]);
 }
 
 #[test]
 fn a_missing_kernel_is_named() {
     let card = support::gaudi3().with("SYNAPSE_STAND_IN_WITHOUT", "layer_norm_bwd");
-    card.run(|| assert_eq!(failing_kernels(), ["layer_norm_bwd_f32"]));
+    card.run(|| assert_eq!(failing_kernels(probes::all()), ["layer_norm_bwd_f32"]));
+}
+
+#[test]
+fn a_division_that_is_not_correctly_rounded_is_named() {
+    support::gaudi2().run(|| {
+        let by_nearest_reciprocal =
+            probes::rounds_correctly("mult_fwd_f32", |a, b| a * b.graph().constant(1.0).div_precise(b));
+        let probes = vec![probes::rounds_correctly("div_fwd_f32", |a, b| a / b), by_nearest_reciprocal];
+        assert_eq!(failing_kernels(probes), ["div_fwd_f32", "mult_fwd_f32"]);
+    });
 }
 
 #[test]

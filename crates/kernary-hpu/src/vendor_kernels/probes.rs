@@ -1,6 +1,6 @@
 //! A small problem for each kernel, with what this backend assumes of it. Later ones use the kernels of earlier ones.
 
-use std::f64::consts::SQRT_2;
+use std::f64::consts::{E, SQRT_2};
 
 use kernary_core::DType::{self, Bf16, F16, F32, I32, U8};
 use kernary_core::Layout;
@@ -113,15 +113,19 @@ fn casts() -> Vec<Probe> {
         // The compiler must not take a cast and its inverse for nothing.
         near("cast_bf16_to_f32", [vector(F32, &[257.0])], |[x]| x.rounded(Elem::Bf16), &[256.0]),
     ];
+    let subnormal = [(Bf16, 0.5f64.powi(133)), (F16, 0.5f64.powi(24))];
+    let subnormal =
+        subnormal.into_iter().flat_map(|(dtype, least)| [(dtype, F32, least), (F32, dtype, least)]);
     let kept =
-        [(Bf16, F32, -1.5), (F16, F32, 0.5f64.powi(24)), (I32, F32, -3.0), (U8, I32, 255.0), (I32, U8, 63.0)];
+        [(Bf16, F32, -1.5), (I32, F32, -3.0), (U8, I32, 255.0), (I32, U8, 63.0)].into_iter().chain(subnormal);
     probes.extend(kept.map(|(from, to, value)| cast(from, &[value], to, &[value])));
     probes
 }
 
 fn integers() -> Vec<Probe> {
-    const LEFT: [i32; 3] = [i32::MAX, 0x1234_5679, -7];
-    const RIGHT: [i32; 3] = [3, 28, 1];
+    // Nothing overflows, but an f32 would not hold the results.
+    const LEFT: [i32; 3] = [0x3ff_ffff, 0x123_4567, -7];
+    const RIGHT: [i32; 3] = [3, 5, 1];
     type Formula = for<'g> fn(Int<'g>, Int<'g>) -> Int<'g>;
     let binary = |name, formula: Formula, on_host: fn(i32, i32) -> i32| {
         let expected = ints(&Vec::from_iter(LEFT.iter().flat_map(|&a| RIGHT.map(|b| on_host(a, b)))));
@@ -130,13 +134,22 @@ fn integers() -> Vec<Probe> {
     };
     let odd = || data(I32, &[2, 2], &[16_777_217.0, 2.0, -5.0, -3.0]);
     vec![
-        binary("add", |a, b| a + b, i32::wrapping_add),
-        binary("sub", |a, b| a - b, i32::wrapping_sub),
-        binary("mult", |a, b| a * b, i32::wrapping_mul),
+        binary("add", |a, b| a + b, |a, b| a + b),
+        binary("sub", |a, b| a - b, |a, b| a - b),
+        binary("mult", |a, b| a * b, |a, b| a * b),
         binary("bitwise_and", |a, b| a & b, |a, b| a & b),
         binary("bitwise_or", |a, b| a | b, |a, b| a | b),
         binary("bitwise_xor", |a, b| a ^ b, |a, b| a ^ b),
         binary("bitshift", |a, b| a << b, |a, b| a << b),
+        // Fields go to the top of a word as signed numbers, and come back from it.
+        exact("bitshift_fwd_i32", [ints(&[-8, 7])], |[x]| (x.int() << 28).raw(), ints(&[i32::MIN, 7 << 28])),
+        exact("bitshift_fwd_i32", [ints(&[i32::MIN, -1])], |[x]| x.int().field(28, 4).raw(), ints(&[8, 15])),
+        exact(
+            "mult_fwd_i32",
+            [ints(&[0xffff]), ints(&[-0x8000, 0x7fff])],
+            |[a, b]| (a.int() * b.int()).raw(),
+            ints(&[0xffff * -0x8000, 0xffff * 0x7fff]),
+        ),
         binary("bitshift", |a, b| (a >> b) & 15, |a, b| (a >> b) & 15),
         exact(
             "reduce_sum_multi_dim_fwd_i32",
@@ -193,13 +206,12 @@ fn floats() -> Vec<Probe> {
     let (x, both) = (|| [matrix(F32, X)], || [matrix(F32, X), matrix(F32, DY)]);
     let paired =
         |on_host: fn(f64, f64) -> f64| Vec::from_iter(X.into_iter().zip(DY).map(|(a, b)| on_host(a, b)));
-    let thirds = vector(F32, &X.map(|x| (x as f32 / 3.0).into()));
     let mut probes = vec![
         near("add_fwd_f32", both(), |[a, b]| a + b, &paired(|a, b| a + b)),
         near("sub_fwd_f32", both(), |[a, b]| a - b, &paired(|a, b| a - b)),
         near("mult_fwd_f32", both(), |[a, b]| a * b, &paired(|a, b| a * b)),
-        // FP6 codes are specified by the correctly rounded quotient.
-        exact("div_fwd_f32", x(), |[x]| (x.float() / 3.0).raw(), thirds),
+        near("div_fwd_f32", both(), |[a, b]| a / b, &paired(|a, b| a / b)),
+        rounds_correctly("div_precise_f32", |a, b| a.div_precise(b)),
         unary("abs", |x| x.abs(), f64::abs),
         unary("sqrt", |x| x.sqrt(), f64::sqrt),
         unary("rsqrt", |x| x.rsqrt(), |x| x.sqrt().recip()),
@@ -210,6 +222,8 @@ fn floats() -> Vec<Probe> {
         unary("log", |x| x.log(), f64::ln),
         unary("tanh", |x| x.tanh(), f64::tanh),
         unary("sigmoid", |x| x.sigmoid(), |x| (1.0 + (-x).exp()).recip()),
+        // A kernel that saturates gives 0 this far out.
+        near("sigmoid_fwd_f32", [vector(F32, &[-30.0])], |[x]| x.sigmoid() * 30f32.exp(), &[1.0]),
         near(
             "erf_fwd_f32",
             x(),
@@ -238,6 +252,40 @@ fn floats() -> Vec<Probe> {
     probes
 }
 
+/// FP6 codes are specified by the correctly rounded quotient of two significands. A product with the reciprocal, even
+/// the nearest, misses about a quarter of these.
+pub(super) fn rounds_correctly(guid: &str, divide: for<'g> fn(Float<'g>, Float<'g>) -> Float<'g>) -> Probe {
+    let spread = |step: f64| (0..16).map(move |at| 1.0 + (f64::from(at) * step).fract() as f32);
+    let (above, below) = (spread(SQRT_2), spread(E).chain([28.0, 7.5]));
+    let quotients = above.clone().flat_map(|a| below.clone().map(move |b| f64::from(a / b)));
+    let expected = vector(F32, &Vec::from_iter(quotients));
+    let inputs =
+        [above.map(f64::from).collect(), below.map(f64::from).collect()].map(|x: Vec<_>| vector(F32, &x));
+    exact(guid, inputs, move |[a, b]| divide(a.float().column(), b.float()).raw(), expected)
+}
+
+/// Every axis has its own length, and every token its own angles, so that no other layout gives this answer.
+fn rotation(tables: usize) -> Probe {
+    const SHAPE: [usize; 4] = [2, 3, 4, 6];
+    let [_, heads, seq, width] = SHAPE;
+    let (pairs, x) =
+        (width / 2, Vec::from_iter((0..SHAPE.iter().product()).map(|at| at as f64 / 64.0 - 1.0)));
+    let table = |f: fn(f64) -> f64| Vec::from_iter((0..tables * seq * pairs).map(|at| f(at as f64)));
+    let (cos, sin) = (table(f64::cos), table(f64::sin));
+    let turned = |at: usize| {
+        let (token, lane) = (at / width, at % width);
+        let angle = (token / (heads * seq) % tables * seq + token % seq) * pairs + lane % pairs;
+        x[at] * cos[angle] + sin[angle] * if lane < pairs { -x[at + pairs] } else { x[at - pairs] }
+    };
+    let angles = |table| data(F32, &[tables, 1, seq, pairs], table);
+    near(
+        "rotary_pos_embedding_fwd_f32",
+        [data(F32, &SHAPE, &x), angles(&cos), angles(&sin)],
+        |[x, cos, sin]| fused::rotate_halves(x, cos, sin),
+        &Vec::from_iter((0..x.len()).map(turned)),
+    )
+}
+
 fn joined<const N: usize>(results: [Float<'_>; N]) -> Float<'_> {
     Float::concat(0, &results.map(Float::flat))
 }
@@ -246,7 +294,6 @@ fn joined<const N: usize>(results: [Float<'_>; N]) -> Float<'_> {
 fn layers() -> Vec<Probe> {
     let (x, dy) = (|| matrix(F32, X), || matrix(F32, DY));
     let (weight, per_row) = (|| vector(F32, &[2.0, -1.0, 0.5]), |values| data(F32, &[2, 1], values));
-    let table = |values| data(F32, &[1, 1, 1, 3], values);
     vec![
         near(
             "rms_norm_ex_fwd_f32",
@@ -325,6 +372,7 @@ fn layers() -> Vec<Probe> {
             |[x]| fused::silu(x),
             &[0.7310586, -0.2384058, 0.3112297, 2.857722, 0.1405441, -0.2689414],
         ),
+        near("silu_fwd_f32", [vector(F32, &[-30.0])], |[x]| fused::silu(x) * 30f32.exp(), &[-30.0]),
         near(
             "silu_bwd_f32",
             [x(), dy()],
@@ -355,11 +403,7 @@ fn layers() -> Vec<Probe> {
             |[x, dy]| fused::gelu_backward(x, dy, true),
             &[0.541482, -0.08609926, -0.8673699, 2.023168, -0.347677, -0.02074102],
         ),
-        near(
-            "rotary_pos_embedding_fwd_f32",
-            [data(F32, &[1, 1, 1, 6], &X), table(&[1.0, 0.0, 0.6]), table(&[0.0, 1.0, 0.8])],
-            |[x, cos, sin]| fused::rotate_halves(x, cos, sin),
-            &[1.0, -0.25, 1.1, 3.0, -2.0, -0.2],
-        ),
+        rotation(1),
+        rotation(2),
     ]
 }

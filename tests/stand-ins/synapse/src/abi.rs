@@ -64,24 +64,9 @@ pub struct LaunchTensorInfo {
     pub id: u64,
 }
 
-#[repr(C)]
-pub struct DeviceInfo {
-    pub sram_base_address: u64,
-    pub dram_base_address: u64,
-    pub sram_size: u32,
-    pub dram_size: u64,
-    pub tpc_enabled_mask: u64,
-    pub dram_enabled: u8,
-    pub device_id: u32,
-    pub fd: u32,
-    pub device_type: c_int,
-}
-
 // As a C++ compiler lays out the headers' structs.
 const _: () = {
     assert!(size_of::<TensorGeometry>() == 208 && offset_of!(TensorGeometry, dims) == 200);
     assert!(size_of::<LaunchTensorInfo>() == 232 && offset_of!(LaunchTensorInfo, id) == 224);
     assert!(offset_of!(LaunchTensorInfo, tensor_type) == 16 && offset_of!(LaunchTensorInfo, sizes) == 24);
-    assert!(size_of::<DeviceInfo>() == 56 && offset_of!(DeviceInfo, dram_size) == 24);
-    assert!(offset_of!(DeviceInfo, device_id) == 44 && offset_of!(DeviceInfo, device_type) == 52);
 };

@@ -8,16 +8,19 @@
 //! - Nodes that nothing orders run in a new order at each launch.
 //! - The host cannot dereference a device address. New memory and the workspace hold NaN.
 //! - Handles and addresses are never reused, and every range and index is checked.
+//! - Integer arithmetic that overflows fails the launch, since a card may wrap or saturate.
+//! - Deprecated functions are not exported.
 //!
-//! Each node computes in f64 and rounds once to its output's dtype. So a pass says nothing of a card's rounding,
-//! denormals, memory use or speed, nor that the real compiler accepts a graph.
+//! Each node computes in f64 and rounds once to its output's dtype. As on a card, `div` multiplies by a reciprocal,
+//! that and the square roots are not correctly rounded, and Gaudi 2 flushes subnormal numbers. A pass says nothing
+//! of a card's last bits, memory use or speed, nor that the real compiler accepts a graph.
 //!
 //! It also has HCCL's four collectives. Their ranks are threads that share the card, each with its own stream.
 //!
 //! | Variable | Meaning | Default |
 //! | --- | --- | --- |
 //! | `SYNAPSE_STAND_IN_TARGET` | `gaudi2` or `gaudi3` | `gaudi2` |
-//! | `SYNAPSE_STAND_IN_VERSION` | the version that it reports; before 1.21 it keeps no last error | `1.21.0` |
+//! | `SYNAPSE_STAND_IN_VERSION` | the version that it reports; before 1.21 it keeps no last error, and before 1.20 HCCL takes no i32 | `1.21.0` |
 //! | `SYNAPSE_STAND_IN_CARDS` | how many cards there are | 1 |
 //! | `SYNAPSE_STAND_IN_MEMORY` | bytes on a card | 4 GiB |
 //! | `SYNAPSE_STAND_IN_FP32_LIMITED` | if set, the card has no f32 product | |

@@ -11,7 +11,7 @@ use crate::handles;
 use crate::refusal::{Result, require};
 
 /// Not a canonical address, so the host faults on it.
-pub const DRAM_BASE: u64 = 0x1001_6000_0000_0000;
+const DRAM_BASE: u64 = 0x1001_6000_0000_0000;
 /// NaN in every float format, and -1 as an index.
 pub const POISON: u8 = 0xff;
 

@@ -12,6 +12,9 @@ pub struct Card {
     pub alignment: u64,
     pub sram_bytes: u32,
     pub vector_cores: u32,
+    /// Whether arithmetic takes and gives zero for a subnormal f32 or bf16. In Intel's model of the arithmetic
+    /// (`fs_fma.cpp`) Gaudi 2 always does, and Gaudi 3 has a switch. It is off here, so that tests see both.
+    pub flushes_subnormals: bool,
 }
 
 const GAUDI2: Card = Card {
@@ -20,6 +23,7 @@ const GAUDI2: Card = Card {
     alignment: 128,
     sram_bytes: 48 << 20,
     vector_cores: 24,
+    flushes_subnormals: true,
 };
 const GAUDI3: Card = Card {
     name: "GAUDI3",
@@ -27,6 +31,7 @@ const GAUDI3: Card = Card {
     alignment: 256,
     sram_bytes: 96 << 20,
     vector_cores: 64,
+    flushes_subnormals: false,
 };
 
 pub struct Settings {
@@ -48,7 +53,11 @@ impl Settings {
 
     /// The calls for a thread's last error came with 1.21. An export cannot be hidden, so before that they say nothing.
     pub fn keeps_last_error(&self) -> bool {
-        self.version.split('.').map_while(|part| part.parse::<u32>().ok()).ge([1, 21])
+        self.is_at_least([1, 21])
+    }
+
+    pub fn is_at_least(&self, release: [u32; 2]) -> bool {
+        self.version.split('.').map_while(|part| part.parse::<u32>().ok()).ge(release)
     }
 
     /// Panics on a malformed value: the test that set it must not pass.

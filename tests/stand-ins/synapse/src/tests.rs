@@ -211,8 +211,32 @@ fn a_kernel_takes_only_its_own_operands_and_parameters() {
     refuses("add_fwd_f32", &[F32, BF16, F32], &[], "must be F32");
     refuses("less_fwd_f32", &[F32; 3], &[], "must be I8");
     refuses("softmax_fwd_f32", &[F32, F32], &[0; 8], "8 bytes");
+    refuses("sigmoid_fwd_f32", &[F32, F32], &[], "0 bytes");
+    refuses("rotary_pos_embedding_fwd_f32", &[F32; 4], &[0; 8], "4 inputs");
     refuses("gemm", &[F16, BF16, F32], &[0; 2], "one float dtype");
     refuses("gemm", &[I32; 3], &[0; 2], "one float dtype");
+}
+
+/// What a kernel of Gaudi 2 makes of two numbers.
+fn compute(guid: &str, dtype: DType, params: &[u8], operands: [f64; 2]) -> Result<f64> {
+    let form = &Form::new(dtype, &[1]);
+    let kernel = kernels::find(guid, &[form; 2], &[form], params, &settings())?;
+    let operands = operands.map(|value| from_floats(dtype, [value]));
+    let results = kernel(&operands.each_ref().map(|bytes| Array { form, bytes }))?;
+    Ok(Array { form, bytes: &results[0] }.floats()[0])
+}
+
+#[test]
+fn arithmetic_has_the_limits_of_a_card() {
+    let float = |guid, a, b| compute(guid, F32, &[], [a, b]).unwrap();
+    let (least, huge) = (f32::MIN_POSITIVE.into(), 2_f64.powi(127));
+    assert!(float("div_fwd_f32", 21.0, 7.0) < 3.0 && float("div_precise_f32", 21.0, 7.0) == 3.0);
+    assert_eq!([float("div_fwd_f32", huge, huge), float("div_precise_f32", huge, huge)], [0.0, 1.0]);
+    assert_eq!([float("mult_fwd_f32", least, 0.5), float("mult_fwd_f32", least / 2.0, huge)], [0.0; 2]);
+    assert_eq!(float("mult_fwd_f32", least, 1.0), least);
+    for (guid, params) in [("add_fwd_i32", &[][..]), ("mult_fwd_i32", &[]), ("bitshift_fwd_i32", &[0; 4])] {
+        assert_refused(compute(guid, I32, params, [i32::MAX.into(), 2.0]), Status::Fail, "no result");
+    }
 }
 
 #[test]

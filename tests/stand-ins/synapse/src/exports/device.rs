@@ -4,8 +4,7 @@ use std::ffi::{c_char, c_int};
 use std::ptr;
 
 use super::{LAST_ERROR, List, Out, Text, export};
-use crate::abi::{DEVICE_ANY, DeviceInfo, HABANA_DIM_MAX, LAST_STATUS, STATUS_DESCRIPTION_MAX_SIZE, Status};
-use crate::memory::DRAM_BASE;
+use crate::abi::{DEVICE_ANY, HABANA_DIM_MAX, LAST_STATUS, STATUS_DESCRIPTION_MAX_SIZE, Status};
 use crate::refusal::{Result, require};
 use crate::runtime::Runtime;
 
@@ -65,9 +64,6 @@ export! { call, runtime;
     fn synDeviceGetName(text: Out<u8>, room: c_int, id: u32) {
         text.set_text(runtime.device(id)?.settings.card.name, room.max(0) as usize)
     }
-    fn synDeviceGetInfo(id: u32, info: Out<DeviceInfo>) {
-        info.set(describe(runtime.device(id)?))
-    }
     fn synDeviceGetMemoryInfo(id: u32, free: Out<u64>, total: Out<u64>) {
         free.set(runtime.device(id)?.memory.free_bytes).and(total.set(runtime.settings.memory))
     }
@@ -78,30 +74,16 @@ export! { call, runtime;
     }
 }
 
-fn describe(Runtime { settings, .. }: &Runtime) -> DeviceInfo {
-    DeviceInfo {
-        sram_base_address: 0,
-        dram_base_address: DRAM_BASE,
-        sram_size: settings.card.sram_bytes,
-        dram_size: settings.memory,
-        tpc_enabled_mask: u64::MAX >> (64 - settings.card.vector_cores),
-        dram_enabled: 1,
-        device_id: 0,
-        fd: u32::MAX,
-        device_type: settings.card.device_type,
-    }
-}
-
 /// `which` is a `synDeviceAttribute`.
 fn attribute(runtime: &Runtime, which: c_int) -> Result<u64> {
-    let info = describe(runtime);
+    let card = &runtime.settings.card;
     Ok(match which {
-        2 => info.sram_size.into(),
-        3 => info.dram_size,
+        2 => card.sram_bytes.into(),
+        3 => runtime.settings.memory,
         4 => runtime.memory.free_bytes,
-        5 => info.tpc_enabled_mask,
-        7 => info.device_type as u64,
-        11 => runtime.settings.card.alignment,
+        5 => u64::MAX >> (64 - card.vector_cores),
+        7 => card.device_type as u64,
+        11 => card.alignment,
         12 => HABANA_DIM_MAX as u64,
         _ => return Err(Status::Unsupported.misuse(format!("attribute {which} is not modelled"))),
     })

@@ -35,12 +35,6 @@ export! { call, runtime;
         let plan = recipe_file::decode(&file).ok_or_else(|| Status::Fail.misuse("the file is damaged"))?;
         recipe.set(runtime.recipes.add(Arc::new(Recipe::new(plan, &runtime.settings)?)))
     }
-    fn synLaunch(
-        stream: Handle, tensors: List<LaunchTensorInfo>, count: u32, workspace: u64, recipe: Handle, flags: u32,
-    ) {
-        let bindings = bindings(runtime.recipes.get(recipe)?, tensors.get(count)?, flags)?;
-        runtime.launch(stream, recipe, &bindings, workspace)
-    }
     fn synLaunchWithExternalEvents(
         stream: Handle, tensors: List<LaunchTensorInfo>, count: u32, workspace: u64, recipe: Handle,
         _events: List<Handle>, event_count: u32, flags: u32,

@@ -15,14 +15,14 @@ pub fn find(stem: &str, dtype: DType, node: Node<'_>) -> Option<Result<Kernel>> 
     let plain = |kernel| node.no_params().and(kernel);
     Some(match (stem, dtype) {
         ("abs_fwd", F32) => plain(unary(node, f64::abs)),
-        ("sqrt_fwd", F32) => plain(unary(node, f64::sqrt)),
-        ("rsqrt_fwd", F32) => plain(unary(node, |x| x.sqrt().recip())),
+        ("sqrt_fwd", F32) => plain(unary(node, |x| interpolated(x.sqrt()))),
+        ("rsqrt_fwd", F32) => plain(unary(node, |x| interpolated(x.sqrt().recip()))),
         ("exp_fwd", F32) => plain(unary(node, f64::exp)),
         ("expm1_fwd", F32) => plain(unary(node, f64::exp_m1)),
         ("log_fwd", F32) => plain(unary(node, f64::ln)),
         ("tanh_fwd", F32) => plain(unary(node, f64::tanh)),
         ("erf_fwd", F32) => plain(unary(node, |x| erf(x))),
-        ("sigmoid_fwd", F32) => plain(unary(node, sigmoid)),
+        ("sigmoid_fwd", F32) => logistic(node),
         ("silu_fwd", F32) => plain(unary(node, |x| x * sigmoid(x))),
         ("silu_bwd", F32) => plain(floats(node, F32, F32, |dy, x| dy * sigmoid(x) * (1.0 + x * sigmoid(-x)))),
         ("gelu_fwd", F32) => gelu(node),
@@ -31,7 +31,8 @@ pub fn find(stem: &str, dtype: DType, node: Node<'_>) -> Option<Result<Kernel>> 
         ("add_fwd", F32) => plain(floats(node, F32, F32, |a, b| a + b)),
         ("sub_fwd", F32) => plain(floats(node, F32, F32, |a, b| a - b)),
         ("mult_fwd", F32) => plain(floats(node, F32, F32, |a, b| a * b)),
-        ("div_fwd", F32) => plain(floats(node, F32, F32, |a, b| a / b)),
+        ("div_fwd", F32) => plain(floats(node, F32, F32, |a, b| a * reciprocal(b))),
+        ("div_precise", F32) => plain(floats(node, F32, F32, |a, b| a / b)),
         ("equal_fwd", F32 | I32) => plain(floats(node, dtype, I8, |a, b| (a == b).into())),
         ("less_fwd", F32 | I32) => plain(floats(node, dtype, I8, |a, b| (a < b).into())),
         ("less_equal_fwd", F32 | I32) => plain(floats(node, dtype, I8, |a, b| (a <= b).into())),
@@ -58,6 +59,24 @@ unsafe extern "C" {
 
 fn sigmoid(x: f64) -> f64 {
     (1.0 + (-x).exp()).recip()
+}
+
+/// `ns_SigmoidKernel::Params`. No source says from where on the default flavor saturates.
+fn logistic(node: Node<'_>) -> Result<Kernel> {
+    require!(node.params(&[4])?.i32(0) == 1, "only the flavor that does not saturate is modelled");
+    unary(node, sigmoid)
+}
+
+/// `tpc-special.h` takes reciprocals and roots from tables that are not published. Their error is imitated by
+/// rounding toward zero.
+fn interpolated(exact: f64) -> f64 {
+    f64::from_bits(exact.to_bits() & (!0 << (f64::MANTISSA_DIGITS - f32::MANTISSA_DIGITS)))
+}
+
+/// As in `tpc-special.h`, it has no subnormal argument or result on any card.
+fn reciprocal(x: f64) -> f64 {
+    let flushed = |x: f64| if x.abs() < f32::MIN_POSITIVE.into() { 0_f64.copysign(x) } else { x };
+    flushed(interpolated(flushed(x).recip()))
 }
 
 fn unary(node: Node<'_>, f: fn(f64) -> f64) -> Result<Kernel> {
@@ -93,7 +112,8 @@ fn floats(
     })
 }
 
-/// Results wrap. `f` gives `None` where the card's answer is not known.
+/// The card's answer is not known where `f` gives `None`, nor where it overflows: the instructions can wrap or
+/// saturate, and no source says which the kernels for i32 choose.
 fn integers(
     node: Node<'_>,
     dtype: DType,
@@ -104,6 +124,7 @@ fn integers(
         let [mut a, b] = [0, 1].map(|i| inputs[i].spread(&sizes, Array::integers));
         for (a, b) in a.iter_mut().zip(b) {
             *a = f(*a, b)
+                .filter(|&result| i32::try_from(result).is_ok())
                 .ok_or_else(|| Status::Fail.misuse(format!("no result is defined for {a} and {b}")))?;
         }
         Ok(vec![from_integers(dtype, a)])
@@ -116,7 +137,7 @@ fn shift(node: Node<'_>) -> Result<Kernel> {
     let shift: fn(i64, i64) -> i64 = match (params.i32(0), params.i32(4)) {
         (0, 0 | 1) => |value, by| value << by,
         (1, 0) => |value, by| value >> by,
-        (1, 1) => |value, by| (value & 0xffff_ffff) >> by,
+        (1, 1) => |value, by| (((value as u32) >> by) as i32).into(),
         other => return Err(Status::Fail.misuse(format!("its direction and mode are {other:?}"))),
     };
     integers(node, I32, move |value, by| (0..32).contains(&by).then(|| shift(value, by)))

@@ -1,7 +1,8 @@
 //! Vector kernels that work along an axis.
 
-use super::{Kernel, Node, expect, expect_repeats_to, single};
-use crate::array::{Array, Form, from_floats, from_integers, walk};
+use super::{Kernel, Node, expect, single};
+use crate::abi::Status;
+use crate::array::{Form, from_floats, walk};
 use crate::dtype::DType::{self, *};
 use crate::refusal::{Result, require};
 
@@ -51,15 +52,12 @@ fn reduce(node: Node<'_>, dtype: DType, fold: fn(&[f64]) -> f64) -> Result<Kerne
     let (sizes, strides): (Vec<_>, Vec<_>) =
         reduced_first.map(|axis| (x.sizes[axis], x.stride(axis))).unzip();
     let lane = x.len() / y.len();
-    single(move |inputs| {
-        let lanes = walk(&inputs[0].floats(), 0, &sizes, &strides);
-        let results = lanes.chunks(lane).map(fold);
-        if dtype == F32 {
-            from_floats(F32, results)
-        } else {
-            from_integers(I32, results.map(|x| x as i64).collect())
-        }
-    })
+    Ok(Box::new(move |inputs| {
+        let results = Vec::from_iter(walk(&inputs[0].floats(), 0, &sizes, &strides).chunks(lane).map(fold));
+        let fits = |&result: &f64| i32::try_from(result as i64).is_ok();
+        require!(dtype == F32 || results.iter().all(fits), "no result is defined for a sum that overflows");
+        Ok(vec![from_floats(dtype, results)])
+    }))
 }
 
 /// `ns_Softmax::Params`.
@@ -97,18 +95,33 @@ fn gather(node: Node<'_>, dtype: DType) -> Result<Kernel> {
 }
 
 /// `ns_RoPESt2::ParamsV2`. The tables are as wide as `x`, and sines come first.
+///
+/// Intel gives it heads outside tokens only together with each token's row of the tables, as here. With no such
+/// positions, its tokens are always the slowest axis.
 fn rotate(node: Node<'_>) -> Result<Kernel> {
-    let (([x, sin, cos], [y]), params) = (node.operands()?, node.params(&[8])?);
+    let (([x, sin, cos, positions], [y]), params) = (node.operands()?, node.params(&[8])?);
     require!((params.i32(0), params.i32(4)) == (0, 0), "only rotating halves at offset 0 is modelled");
-    let (sizes, half) = (x.sizes.clone(), x.sizes[0] / 2);
-    expect("input", x, &Form::new(F32, &x.resized(0, 2 * half).sizes))?;
+    let [width, tokens, heads, batch] = x.sizes[..] else {
+        return Err(Status::Fail.misuse("its input must have sizes [lanes, tokens, heads, batch]"));
+    };
+    let (half, rows) = (width / 2, cos.len() / width);
+    expect("input", x, &Form::new(F32, &[2 * half, tokens, heads, batch]))?;
     expect("output", y, x)?;
-    expect("table of sines", sin, &Form::new(F32, &cos.resized(0, 2 * half).sizes))?;
+    expect("table of sines", sin, &Form::new(F32, &[width, rows, 1, 1]))?;
     expect("table of cosines", cos, sin)?;
-    expect_repeats_to(sin, x)?;
-    single(move |inputs| {
-        let [x, sin, cos] = [0, 1, 2].map(|i| inputs[i].spread(&sizes, Array::floats));
-        let partner = |i: usize| if i % (2 * half) < half { -x[i + half] } else { x[i - half] };
-        from_floats(F32, (0..x.len()).map(|i| x[i] * cos[i] + partner(i) * sin[i]))
-    })
+    expect("list of positions", positions, &Form::new(I32, &[tokens, batch]))?;
+    Ok(Box::new(move |inputs| {
+        let ([x, sin, cos], positions) = ([0, 1, 2].map(|i| inputs[i].floats()), inputs[3].integers());
+        require!(
+            positions.iter().all(|row| (0..rows as i64).contains(row)),
+            "a position is outside 0..{rows}"
+        );
+        let turned = x.chunks(width).enumerate().flat_map(|(at, x)| {
+            let row = positions[at / (heads * tokens) * tokens + at % tokens] as usize * width;
+            let partner = move |i: usize| if i < half { -x[i + half] } else { x[i - half] };
+            let (sin, cos) = (&sin[row..], &cos[row..]);
+            (0..width).map(move |i| x[i] * cos[i] + partner(i) * sin[i])
+        });
+        Ok(vec![from_floats(F32, turned)])
+    }))
 }

@@ -9,6 +9,7 @@ mod lanes;
 mod movement;
 mod norms;
 mod product;
+mod subnormals;
 
 use crate::abi::Status;
 use crate::array::{Array, Form};
@@ -42,7 +43,12 @@ pub fn find(
             .or_else(|| lanes::find(stem, dtype, node))
             .or_else(|| norms::find(stem, dtype, node)),
     };
-    found.unwrap_or_else(|| Err(Status::Fail.misuse("no such kernel is known")))
+    let kernel = found.unwrap_or_else(|| Err(Status::Fail.misuse("no such kernel is known")))?;
+    let is_arithmetic = split.map_or(guid == "gemm", |(stem, _)| subnormals::is_arithmetic(stem));
+    Ok(match is_arithmetic && settings.card.flushes_subnormals {
+        true => subnormals::flushing(kernel, outputs),
+        false => kernel,
+    })
 }
 
 /// A kernel with one output, which cannot fail.
