@@ -40,7 +40,7 @@ impl Communicator {
         Ok(all.chunks(width).zip(lengths).map(|(bytes, len)| bytes[..len].to_vec()).collect())
     }
 
-    /// The bytes travel as `i32`, since HCCL takes no smaller integer.
+    /// The bytes travel in words, since HCCL moves no type of one byte.
     #[allow(unsafe_code)]
     fn gather_words(&self, own: &[u8]) -> Result<Vec<u8>> {
         let (device, words) = (self.device(), bytemuck::pod_collect_to_vec::<u8, i32>(own));

@@ -89,6 +89,29 @@ fn hccl_passes_with_one_to_three_ranks() {
 }
 
 #[test]
+fn hccl_moves_integers_in_every_release_and_reduces_them_from_1_20_on() {
+    for (version, reduces) in [("1.19.0", false), ("1.20.0", true)] {
+        hccl().with("SYNAPSE_STAND_IN_VERSION", version).run(|| {
+            on_ranks(2, gaudi_device, |comm| {
+                comm.agree("set_up", [("ranks", 2)]).unwrap();
+                // As f32, these are a signalling NaN and a subnormal number.
+                let (device, words) = (comm.device(), [0x7f80_0001, comm.rank() as i32 + 1]);
+                let mut tensor = device.upload(&words, &[2]).unwrap();
+                comm.broadcast(&mut tensor, 1).unwrap();
+                assert_eq!(device.download::<i32>(&tensor).unwrap(), [0x7f80_0001, 2]);
+                let mut count = device.upload(&words[1..], &[1]).unwrap();
+                match comm.all_reduce(&mut count, Reduction::Sum) {
+                    sum if reduces => sum.unwrap(),
+                    sum => assert_fails(sum, "all_reduce: the tensor is i32, but HCCL needs Synapse 1.20"),
+                }
+                assert_eq!(device.download::<i32>(&count).unwrap(), [if reduces { 3 } else { words[1] }]);
+            });
+            assert_eq!(synapse_counter("misuses all"), 0);
+        });
+    }
+}
+
+#[test]
 fn one_rank_issues_each_collective_and_waits_for_none() {
     let check = |open: fn(usize) -> Device, prefix: &str, wait: &str, calls: fn(&str) -> u64| {
         on_ranks(1, open, |comm| {

@@ -95,10 +95,10 @@ extern "C" fn hcclCommDestroy(comm: Handle) -> c_int {
     in_two_parts("hcclCommDestroy", |runtime| runtime.device(0)?.communicators.remove(comm).map(drop), Ok)
 }
 
-/// The header also lists 8-bit and 64-bit types, which the library rejects.
-fn element(datatype: c_int) -> Result<Element> {
+/// The header also lists 8-bit and 64-bit types, which the library rejects, as it does i32 before 1.20.
+fn element(runtime: &Runtime, datatype: c_int) -> Result<Element> {
     match datatype {
-        2 => Ok(Element::I32),
+        2 if runtime.settings.is_at_least([1, 20]) => Ok(Element::I32),
         6 => Ok(Element::F16),
         7 => Ok(Element::F32),
         9 => Ok(Element::Bf16),
@@ -124,7 +124,7 @@ macro_rules! collectives {
             from: u64, to: u64, count: usize, datatype: c_int, $($option: c_int,)? comm: Handle, stream: Handle,
         ) -> c_int {
             let begin = |runtime: &mut Runtime| {
-                let element = element(datatype)?;
+                let element = element(runtime, datatype)?;
                 enqueue(runtime, comm, Call { collective: $collective, element, count, from, to, stream })
             };
             in_two_parts(stringify!($name), begin, |seat| seat.meet())
