@@ -2,7 +2,7 @@
 
 mod support;
 
-use kernary_core::ops::{AdamW, CopyInto, Fp6Gemm, Fp6Pack, Fp6Quantize, LayerNorm, RmsNorm};
+use kernary_core::ops::{AdamW, CopyInto, CrossEntropy, Fp6Gemm, Fp6Pack, Fp6Quantize, LayerNorm, RmsNorm};
 use kernary_core::{DType, Device, Layout, Result, Tensor};
 
 fn on_each_card(check: fn(&Device) -> Result<()>) {
@@ -39,6 +39,27 @@ fn a_step_count_passes_the_ends_of_its_words() {
             device.run(AdamW::new([&mut p], [&g], [&mut m], [&mut v], &mut step))?;
             assert_eq!(device.download::<i64>(&step)?, [taken.saturating_add(1)]);
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_divisor_may_be_too_large_for_a_reciprocal() {
+    on_each_card(|device| {
+        let is_near = |tensor: &Tensor, expected: f32| {
+            let found = device.download::<f32>(tensor).unwrap()[0];
+            assert!((found - expected).abs() < 1e-6, "{found} is not {expected}");
+        };
+        let [mut p, mut m, mut v] = [(); 3].map(|()| zeros(device, DType::F32, &[1]).unwrap());
+        let (scale, mut step) = (2f32.powi(127), device.upload(&[0i64], &[])?);
+        let g = device.upload(&[scale / 2.0], &[1])?;
+        device.run(AdamW::new([&mut p], [&g], [&mut m], [&mut v], &mut step).loss_scale(scale.into()))?;
+        is_near(&m, 0.05);
+
+        let mut logits = device.upload(&[1.0, 0.0, f32::NEG_INFINITY], &[1, 3])?;
+        let (labels, mut loss) = (device.upload(&[0], &[1])?, zeros(device, DType::F32, &[])?);
+        device.run(CrossEntropy::in_place(&mut logits, &labels, &mut loss).softcap(scale.into()))?;
+        is_near(&loss, (-1f32).exp().ln_1p());
         Ok(())
     });
 }

@@ -187,6 +187,11 @@ impl<'g> Float<'g> {
         broadcasting("div_precise_f32", Params::None, &[self.raw(), self.term(divisor)], Elem::F32).typed()
     }
 
+    /// `/` for a divisor that may be above 2¹²⁶, as a loss scale that has grown for long is.
+    pub fn div_by_large(self, divisor: Self) -> Self {
+        (self * 0.25) / (divisor * 0.25)
+    }
+
     pub fn square(self) -> Self {
         self * self
     }

@@ -83,8 +83,10 @@ fn cross_entropy(s: &Step<'_>) {
     let mut slope = None;
     if s.p.has(SOFTCAP) {
         let cap = s.scalar(SOFTCAP);
-        let tanh = (z / cap).tanh();
-        (z, slope) = (cap * tanh, Some(1.0 - tanh.square()));
+        let ratio = z.div_by_large(cap);
+        let tanh = ratio.tanh();
+        // Under a vast cap the ratio may be flushed, where the cap changes nothing.
+        (z, slope) = (ratio.vanishes().select(z, cap * tanh), Some(1.0 - tanh.square()));
     }
     let Distribution { probability, log_probability, log_sum_exp } = Distribution::of(z);
 

@@ -118,7 +118,8 @@ impl<'g> Rates<'g> {
         let times = |scalar, factor| s.vector(factor).into_iter().fold(s.scalar(scalar), |a, b| a * b);
         let mut divisor = times(scale, scale_factor);
         if let Some(norm) = s.vector(norm).filter(|_| s.p.has(limit)) {
-            divisor = divisor * ((norm / divisor + clip_eps) / s.scalar(limit)).at_least(1.0);
+            divisor =
+                divisor * (norm.div_precise(divisor) + clip_eps).div_precise(s.scalar(limit)).at_least(1.0);
         }
         let betas = s.slots(["beta1", "beta2"]);
         Self {
@@ -168,7 +169,7 @@ impl<'g> Member<'g> {
     fn moments(&self) -> [Float<'g>; 2] {
         let Rates { divisor, betas, gains, .. } = self.rates;
         let [grad, m, v] = self.s.slots(["grads", "m", "v"]).map(|list| self.read(list));
-        let g = grad / divisor;
+        let g = grad.div_by_large(divisor);
         [betas[0] * m + gains[0] * g, betas[1] * v + gains[1] * g * g]
     }
 
