@@ -182,7 +182,7 @@ CASES = {
     ),
     "kl_div": Case(
         [LOGITS],
-        lambda x, t: K.kl_div(x, t, log_target=True),
+        lambda x, t: K.kl_div(x.flatten(0, 1), t.flatten(0, 1), log_target=True),
         lambda x, t: F.kl_div(x, t, reduction="sum", log_target=True) / 10,
         log_probabilities,
     ),

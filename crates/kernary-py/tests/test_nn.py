@@ -34,7 +34,7 @@ def test_a_norm_stands_in_for_torchs(name, arguments, device):
 
 def test_a_new_rms_norm_with_an_offset_only_normalizes():
     x = torch.randn(3, 8)
-    assert_same([kernary.nn.RMSNorm(8, offset=1.0, casting="gemma")(x)], [K.rms_norm(x)])
+    assert_same([kernary.nn.RMSNorm(8, 1e-6, offset=1.0, casting="gemma")(x)], [K.rms_norm(x)])
 
 
 def test_the_losses_pass_their_options_on(device):

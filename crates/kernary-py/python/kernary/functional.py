@@ -196,7 +196,9 @@ def cross_entropy(
     logit_scale: float = 1.0,
     divisor: Tensor | float | None = None,
 ) -> Tensor:
-    """The loss of `logits`, `[..., classes]`, against `labels`, `[...]`. Unlike in torch, the classes come last.
+    """The loss of `logits`, `[..., classes]`, against `labels`, `[...]`.
+
+    The classes come last, and in torch second. So a shape that fits both, such as `[batch, 256, 256]`, is refused.
 
     Logits are multiplied by `logit_scale` and then capped to `softcap * tanh(logits / softcap)`. `divisor` replaces
     the divisor of a mean, such as by the kept tokens of all accumulated batches. A mean of no tokens is 0.
@@ -205,6 +207,7 @@ def cross_entropy(
     tensor(0.6931)
     """
     _require_constant("cross_entropy", class_weight=class_weight, divisor=divisor)
+    _require_classes_last(logits, labels)
     return losses.cross_entropy(
         logits,
         labels,
@@ -273,12 +276,14 @@ def linear_cross_entropy(
 def kl_div(x: Tensor, target: Tensor, *, reduction: KlReduction = "batchmean", log_target: bool = False) -> Tensor:
     """`target * (log(target) - x)` for log-probabilities `x`. `"batchmean"` divides by the number of rows.
 
-    A row is the last dimension, so for more than two dimensions that is not torch's divisor, `len(x)`.
+    A row is the last dimension, and torch divides by `len(x)`. So `"batchmean"` refuses a shape where they differ.
 
     >>> kl_div(torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[1.0, 0.0]]))
     tensor(0.6931)
     """
     _require_constant("kl_div", target=target)
+    if reduction == "batchmean":
+        _require_batch_of_rows(x)
     return losses.kl_div(*_dtypes.promoted(x, target), reduction=reduction, log_target=log_target)
 
 
@@ -305,6 +310,27 @@ def _require_constant(op: str, **arguments: Tensor | float | None) -> None:
     for name, value in arguments.items():
         if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{op}: `{name}` requires a gradient, but the op gives it none; detach it")
+
+
+def _require_classes_last(logits: Tensor, labels: Tensor) -> None:
+    if not (isinstance(logits, Tensor) and isinstance(labels, Tensor)) or logits.dim() <= 2:
+        return
+    if labels.shape == (logits.shape[0], *logits.shape[2:]) and logits.shape[1:].numel() > 1:
+        raise ValueError(
+            f"cross_entropy: `logits` has shape {list(logits.shape)} and `labels` {list(labels.shape)}, in which torch "
+            "finds the classes second, but here they must come last. Pass `logits.flatten(0, -2)` and "
+            "`labels.flatten()`, after `logits.movedim(1, -1)` if the classes are second."
+        )
+
+
+def _require_batch_of_rows(x: Tensor) -> None:
+    if not isinstance(x, Tensor) or x.dim() in (0, 2) or x.shape[:-1].numel() == x.shape[0]:
+        return
+    raise ValueError(
+        f'kl_div: `x` has shape {list(x.shape)}, but "batchmean" needs [batch, classes], since it divides by the rows '
+        "and torch by `len(x)`. Reshape `x` and `target` to `[-1, classes]` for a mean over rows, or to `[len(x), -1]` "
+        "for torch's result."
+    )
 
 
 def _divisor(op: str, divisor: Tensor | float | None, data: Tensor) -> Tensor | None:

@@ -1,6 +1,7 @@
 """The losses, each holding the options of its function."""
 
-from typing import TypedDict, Unpack
+from inspect import signature
+from typing import Any, NoReturn, TypedDict, Unpack
 
 import torch
 from torch import Tensor
@@ -17,19 +18,37 @@ class _CrossEntropyOptions(TypedDict, total=False):
     logit_scale: float
 
 
+_DEFAULTS = {
+    name: signature(functional.cross_entropy).parameters[name].default for name in _CrossEntropyOptions.__annotations__
+}
+
+
 class _CrossEntropy(torch.nn.Module):
+    """Each option is an attribute that may be set later, as in torch."""
+
     class_weight: Tensor | None
 
     def __init__(self, *, class_weight: Tensor | None = None, **options: Unpack[_CrossEntropyOptions]) -> None:
         super().__init__()
-        known = ["class_weight", *_CrossEntropyOptions.__annotations__]
-        for name in options.keys() - known:
-            raise TypeError(f"{type(self).__name__} has no option `{name}`, only {known}")
-        self.options = options
+        for name in options.keys() - _DEFAULTS:
+            self._refuse(name)
+        vars(self).update(_DEFAULTS, **options)
         self.register_buffer("class_weight", class_weight)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch's name for `class_weight`, which would be kept and never read.
+        if name == "weight" and type(self) in (CrossEntropyLoss, LinearCrossEntropyLoss):
+            self._refuse(name)
+        super().__setattr__(name, value)
+
+    def _refuse(self, name: str) -> NoReturn:
+        raise TypeError(f"{type(self).__name__} has no option `{name}`, only {['class_weight', *_DEFAULTS]}")
+
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _DEFAULTS}
+
     def extra_repr(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self.options.items())
+        return ", ".join(f"{name}={value}" for name, value in self._options().items() if value != _DEFAULTS[name])
 
 
 class CrossEntropyLoss(_CrossEntropy):
@@ -40,7 +59,9 @@ class CrossEntropyLoss(_CrossEntropy):
     """
 
     def forward(self, logits: Tensor, labels: Tensor, *, divisor: Tensor | float | None = None) -> Tensor:
-        return functional.cross_entropy(logits, labels, class_weight=self.class_weight, divisor=divisor, **self.options)
+        return functional.cross_entropy(
+            logits, labels, class_weight=self.class_weight, divisor=divisor, **self._options()
+        )
 
 
 class LinearCrossEntropyLoss(_CrossEntropy):
@@ -70,12 +91,12 @@ class LinearCrossEntropyLoss(_CrossEntropy):
             divisor=divisor,
             max_kept_rows=max_kept_rows,
             scratch_budget=scratch_budget,
-            **self.options,
+            **self._options(),
         )
 
 
 class KLDivLoss(torch.nn.Module):
-    """`functional.kl_div`.
+    """`functional.kl_div`. The default is the divergence, `"batchmean"`, where torch's is the mean over elements.
 
     >>> KLDivLoss()(torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[1.0, 0.0]]))
     tensor(0.6931)

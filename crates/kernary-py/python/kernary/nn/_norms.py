@@ -22,9 +22,10 @@ def _shaped_like(x: Tensor, y: Tensor) -> Tensor:
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """`torch.nn.RMSNorm`, with the `eps`, `offset` and `casting` of `functional.rms_norm`.
+    """`torch.nn.RMSNorm`, with the `offset` and `casting` of `functional.rms_norm`.
 
-    The weight starts at `1 - offset`, so a new layer only normalizes.
+    `eps` is torch's, f32's machine epsilon, unless given. The weight starts at `1 - offset`, so a new layer only
+    normalizes.
 
     >>> RMSNorm(2, eps=0.0, offset=1.0)(torch.tensor([2.0, -2.0])).tolist()
     [1.0, -1.0]
@@ -33,7 +34,7 @@ class RMSNorm(torch.nn.RMSNorm):
     def __init__(
         self,
         normalized_shape: int | list[int] | torch.Size,
-        eps: float | None = 1e-6,
+        eps: float | None = None,
         elementwise_affine: bool = True,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
