@@ -4,9 +4,11 @@ import kernary
 import pytest
 import torch
 import torch.distributed as dist
-from tiny_models import LAYERS, assert_close, assert_same_step, batch, build, pair, step
+from accelerate.utils import convert_to_fp32
+from tiny_models import LAYERS, OBJECTIVES, FormedLogits, assert_close, assert_same_step, batch, build, pair, step
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from transformers.models.granite import modeling_granite
 
 
 @pytest.fixture
@@ -30,23 +32,49 @@ def test_a_whole_model_compiles_to_one_graph(name, device, graphs):
     patched.compile(backend=graphs, fullgraph=True)
     assert_same_step(stock, patched, batch(device))
     gate = "geglu" if name == "Gemma2" else "swiglu"
-    assert graphs.ops == [{"rms_norm", "add_rms_norm", "rope", gate, "linear_cross_entropy"}]
+    assert graphs.ops == [{"rms_norm", "add_rms_norm", "rope", gate, "linear_cross_entropy", "fingerprint"}]
 
 
 def test_a_compiled_backward_pass_and_its_logits(device):
     stock, patched = pair("Granite", device, num_hidden_layers=1, use_cache=False)
     patched.compile(backend="aot_eager", fullgraph=True)
     assert_same_step(stock, patched, batch(device))
-    assert_same_step(stock, patched, batch(device), loss_of=lambda output: output.loss + output.logits.square().mean())
+    assert_same_step(stock, patched, batch(device), loss_of=OBJECTIVES["both"])
+    assert_same_step(stock, patched, batch(device), loss_of=lambda output: list(output.values())[1].square().mean())
+    output = patched(**batch(device))
+    patched.lm_head.weight.data[3, 7] += 1
+    with pytest.raises(RuntimeError, match="skip_logits=False"):
+        _ = output.logits
 
 
-def test_logits_can_be_read_inside_compiled_code(graphs):
+def test_compiled_code_sees_a_helper_replaced_and_leaves_the_logits_unformed(graphs, monkeypatch):
+    stock, patched = (model.bfloat16() for model in pair("Granite", "cpu", num_hidden_layers=1, use_cache=False))
+    as_in_trainer = torch.compile(lambda **inputs: convert_to_fp32(patched(**inputs)), backend=graphs, fullgraph=True)
+    as_in_trainer(**batch("cpu"))
+    monkeypatch.setattr(modeling_granite, "rotate_half", lambda x: x.flip(-1))
+    output = as_in_trainer(**batch("cpu"))
+    assert ["rope" in ops for ops in graphs.ops] == [True, False]
+    with FormedLogits() as formed:
+        found = output.logits
+    assert formed.any
+    assert_close({"logits": found}, {"logits": stock(**batch("cpu")).logits.float()}, share=2**-5)
+
+
+@pytest.mark.parametrize(
+    "read", [lambda output: output.logits, lambda output: [*output.values()][1], lambda output: [*output.items()][1][1]]
+)
+def test_logits_can_be_read_inside_compiled_code(read, graphs):
     def spread(model):
-        return model(**inputs).logits.std()
+        return read(model(**inputs)).std()
 
     inputs = batch("cpu")
     stock, patched = pair("Granite", "cpu", num_hidden_layers=1, use_cache=False)
     torch.testing.assert_close(torch.compile(spread, backend=graphs, fullgraph=True)(patched), spread(stock))
+
+
+def test_lazy_logits_can_be_passed_to_compiled_code(graphs):
+    objective = torch.compile(lambda logits: logits.square().mean(), backend="aot_eager")
+    assert_same_step(*pair("Granite", "cpu"), batch("cpu"), loss_of=lambda output: objective([*output.values()][1]))
 
 
 def test_blocks_share_compiled_code_but_not_with_unpatched_ones(graphs):

@@ -108,10 +108,11 @@ def test_a_forward_with_a_step_that_is_new_to_us_is_left(monkeypatch):
 @pytest.mark.parametrize("name", ["model.layers.0", "model.layers.0.self_attn"])
 def test_a_retired_keyword_reaches_its_decorator(name, monkeypatch, calls):
     model, x = build("Granite", "cpu"), torch.randn(1, 4, 32)
-    module, tables = model.get_submodule(name), model.model.rotary_emb(x, torch.arange(4)[None])
+    module = model.get_submodule(name)
     decorate = deprecate_kwarg("tables", "99", new_name="position_embeddings")
     monkeypatch.setattr(type(module), "forward", decorate(type(module).forward))
     assert not kernary.patch(model).left
+    tables = model.model.rotary_emb(x, torch.arange(4)[None])
     expected = module(x, position_embeddings=tables)[0]
     assert calls["rope"] == 1
     with pytest.warns(FutureWarning, match="tables"):

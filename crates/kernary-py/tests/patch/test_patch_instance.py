@@ -93,13 +93,30 @@ def test_a_copy_is_patched_and_runs_its_own_weights(duplicate, calls):
     assert not any("forward" in vars(module) for module in twin.modules())
 
 
-def test_a_replica_for_data_parallel_runs_its_own_weights(calls):
-    norm = pair("Llama", "cpu")[1].model.norm
-    replica = norm._replicate_for_data_parallel()
-    replica.weight = 2 * norm.weight
-    x = torch.randn(3, 32)
-    torch.testing.assert_close(replica(x), 2 * norm(x))
-    assert calls["rms_norm"] == 2
+@pytest.mark.parametrize("skip_logits", [None, True])
+def test_a_replica_for_data_parallel_runs_its_own_weights(skip_logits, monkeypatch, calls):
+    def broadcast(tensors, *_, **__):
+        return [[1.5 * each for each in tensors]]
+
+    # That is the only step of `replicate` that needs a GPU.
+    monkeypatch.setattr(sys.modules[torch.nn.parallel.replicate.__module__], "_broadcast_coalesced_reshape", broadcast)
+    results = []
+    for model, options in zip(pair("Granite", "cpu"), ({}, {"skip_logits": skip_logits}), strict=True):
+        (replica,) = torch.nn.parallel.replicate(model, [0])
+        output = replica(**batch("cpu"), **options)
+        output.loss.backward()
+        gathered = type(output)((name, output[name]) for name in ("loss", "logits"))
+        results.append({**gathered, **{name: each.grad for name, each in model.named_parameters()}})
+    assert_close(results[1], results[0])
+    assert calls["rope"] == calls["add_rms_norm"] == calls["swiglu"] == LAYERS
+    assert calls["linear_cross_entropy" if skip_logits else "cross_entropy"] == 1
+
+
+@pytest.mark.parametrize("skip_logits", [None, True])
+def test_data_parallel_with_two_replicas_on_one_card(skip_logits, cuda):
+    stock, patched = (torch.nn.DataParallel(model, [0, 0]) for model in pair("Granite", cuda, use_cache=False))
+    expected = step(stock, batch(cuda), lambda output: output.loss.mean())
+    assert_close(step(patched, batch(cuda) | {"skip_logits": skip_logits}, lambda output: output.loss.mean()), expected)
 
 
 @pytest.mark.parametrize("name", OPTIONS)

@@ -1,8 +1,7 @@
-"""The arguments of the loss, and logits for those who ask."""
+"""The arguments of the loss, and which of the two losses runs."""
 
 import pytest
 import torch
-from accelerate.utils import convert_to_fp32
 from kernary import functional
 from tiny_models import assert_close, assert_same_step, batch, pair, step
 
@@ -64,49 +63,6 @@ def test_only_kept_rows_are_multiplied(masked, bound, device, monkeypatch):
     inputs["labels"][:, :masked] = -100
     assert_same_step(*pair("Granite", device), inputs)
     assert bounds == [bound]
-
-
-@pytest.mark.parametrize("name", ["Granite", "Gemma2"])
-def test_logits_in_training_come_when_read(name, device):
-    stock, patched = pair(name, device)
-    expected, found = stock(**batch(device)), patched(**batch(device))
-    heads = []
-    patched.lm_head.register_forward_hook(lambda *_: heads.append(1))
-    assert list(found) == list(expected)
-    assert found[0] is found["loss"] is found.loss
-    found.loss.backward()
-    assert not heads
-    torch.testing.assert_close(found.logits, expected.logits, rtol=1e-4, atol=1e-4)
-    assert found.logits is found["logits"] is found[1] is found[:2][1] is found.get("logits") is found.to_tuple()[1]
-    assert len(heads) == 1
-
-
-def test_deferred_logits_carry_gradients(device):
-    def loss_of(output):
-        with torch.no_grad():
-            output.logits.argmax(-1)
-        return output.loss + output.logits.square().mean()
-
-    assert_same_step(*pair("Granite", device), batch(device), loss_of=loss_of)
-
-
-def test_deferred_logits_keep_autocast_and_pass_through_accelerate(device):
-    with torch.autocast(device.type, torch.bfloat16):
-        stock, patched = pair("Granite", device)
-        expected, found, widened = (model(**batch(device)) for model in (stock, patched, patched))
-    widened = convert_to_fp32(widened)
-    assert not any(isinstance(value, torch.Tensor) and value.dim() for value in widened.values())
-    assert_close({"logits": found.logits}, {"logits": expected.logits}, share=2**-5)
-    torch.testing.assert_close(widened.logits, found.logits.float(), rtol=0, atol=0)
-
-
-def test_logits_of_a_changed_head_are_refused(device):
-    _, patched = pair("Llama", device)
-    output = patched(**batch(device))
-    output.loss.backward()
-    torch.optim.AdamW(patched.parameters(), fused=True).step()
-    with pytest.raises(RuntimeError, match="skip_logits=False"):
-        _ = output.logits
 
 
 @pytest.mark.parametrize(

@@ -2,17 +2,15 @@
 
 import copy
 import math
-import os
-import subprocess
-import sys
-from datetime import timedelta
 from functools import partial
 
 import kernary
+import parallel_logits
 import pytest
 import torch
 import torch.distributed as dist
 from kernary.optim import FusedAdamW, FusedLamb
+from ranks import RANKS, assert_passed, logs_of_ranks, run_as_rank
 from tiny_models import VOCABULARY, build
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
@@ -20,7 +18,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-RANKS = 2
 OPTIMIZERS = [
     partial(FusedLamb, lr=0.05, weight_decay=0.1),
     partial(FusedLamb, lr=0.05, preset="apex", max_grad_norm=0.05, eps=1e-2),
@@ -172,36 +169,19 @@ CHECKS = [
     ranks_that_disagree_both_get_an_error,
     a_patched_model_trains_under_ddp,
     a_patched_model_trains_under_fsdp,
+    *parallel_logits.CHECKS,
 ]
 
 
 @pytest.fixture(scope="module")
 def logs(tmp_path_factory):
-    """What each rank printed. They run once for all checks, since importing torch is most of their time."""
-    folder = tmp_path_factory.mktemp("ranks")
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
-    paths, processes = [folder / f"{rank}.log" for rank in range(RANKS)], []
-    try:
-        for rank, path in enumerate(paths):
-            with path.open("w") as log:
-                command = [sys.executable, __file__, str(rank), (folder / "store").as_uri()]
-                processes.append(subprocess.Popen(command, env=os.environ | loopback, stdout=log, stderr=log))
-        for process in processes:
-            process.wait(timeout=600)
-    finally:
-        for process in processes:
-            process.kill()
-    return [path.read_text() for path in paths]
+    return logs_of_ranks(__file__, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_two_ranks(check, logs):
-    assert all(f"passed {check.__name__}\n" in log for log in logs), "\n".join(logs)
+    assert_passed(check, logs)
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo", sys.argv[2], timedelta(minutes=3), world_size=RANKS, rank=int(sys.argv[1]))
-    for each_check in CHECKS:
-        each_check()
-        print("passed", each_check.__name__, flush=True)
-    dist.destroy_process_group()
+    run_as_rank(CHECKS)

@@ -5,6 +5,8 @@ import copy
 import kernary
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 VOCABULARY = 131
 LAYERS = 2
@@ -42,15 +44,22 @@ def pair(name, device, dtype=torch.float32, **options):
     return stock, patched
 
 
-def batch(device, length=12):
-    tokens = torch.randint(3, VOCABULARY, (2, length), generator=torch.Generator().manual_seed(1))
+def batch(device, length=12, seed=1):
+    tokens = torch.randint(3, VOCABULARY, (2, length), generator=torch.Generator().manual_seed(seed))
     mask = torch.ones_like(tokens)
     mask[1, -3:] = 0
     labels = tokens.masked_fill(mask == 0, -100)
     return {"input_ids": tokens.to(device), "attention_mask": mask.to(device), "labels": labels.to(device)}
 
 
-def step(model, inputs, loss_of=lambda output: output.loss):
+OBJECTIVES = {
+    "loss": lambda output: output.loss,
+    "logits": lambda output: output.logits.logsumexp(-1).square().mean(),
+    "both": lambda output: output.loss + output.logits.square().mean(),
+}
+
+
+def step(model, inputs, loss_of=OBJECTIVES["loss"]):
     """The loss and every gradient, by name."""
     model.zero_grad()
     torch.manual_seed(2)
@@ -71,6 +80,18 @@ def assert_close(found, expected, share=1e-4):
 
 def assert_same_step(stock, patched, inputs, **options):
     assert_close(step(patched, inputs, **options), step(stock, inputs, **options))
+
+
+class FormedLogits(TorchDispatchMode):
+    """Sees whether any op gives a batch's logits in memory."""
+
+    any = False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        for each in tree_leaves(result):
+            self.any |= type(each) is torch.Tensor and each.shape[2:] == (VOCABULARY,)
+        return result
 
 
 def reasons(report):

@@ -1,7 +1,8 @@
 """What differs between the supported architectures, as one row each."""
 
+import sys
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Architecture:
         """The Python module that defines its classes."""
         folder = self.name.lower()
         return f"transformers.models.{folder}.modeling_{folder}"
+
+    def member(self, suffix: str) -> Any:
+        """One of its classes."""
+        return getattr(sys.modules[self.source], self.name + suffix)
 
 
 ARCHITECTURES = (

@@ -2,7 +2,6 @@
 
 import builtins
 import sys
-from functools import cache
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -10,11 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from kernary import functional
+from kernary._ops import rotary
 
 from .architectures import Architecture
-from .decorators import HUB_KERNELS, redecorated, undecorated
+from .decorators import redecorated, undecorated
 from .forward import FusedForward
 from .guards import Function, has_class_forward, is_plain, is_served, origin
+from .proofs import agree, proved, sample
+from .tables import has_repeating_tables
 
 ROTATE = "apply_rotary_pos_emb"
 
@@ -56,10 +58,26 @@ def can_rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
     )
 
 
-@cache
-def rebind(forward: Function, _rotate: object) -> Rebound:
+REBOUND: dict[Function, Rebound] = {}
+
+
+def rebind(forward: Function) -> Rebound:
     """One for all layers, so that they can share compiled code."""
-    return Rebound(forward)
+    if forward not in REBOUND or not REBOUND[forward].is_current():
+        REBOUND[forward] = Rebound(forward)
+    return REBOUND[forward]
+
+
+def rotates_alike(stock: Function) -> bool:
+    angles = sample(2, 3, 4)
+    cos, sin = angles.cos(), angles.sin()
+    options = dict.fromkeys(("interleaved", "backward", "q_by_token", "k_by_token"), False)
+    return agree(
+        lambda q, k: stock(q, k, cos.repeat(1, 1, 2), sin.repeat(1, 1, 2)),
+        lambda q, k: rotary.rope(q, k, cos, sin, **options),
+        (2, 4, 3, 8),
+        (2, 2, 3, 8),
+    )
 
 
 class FusedAttention(FusedForward):
@@ -69,20 +87,17 @@ class FusedAttention(FusedForward):
 
     def __init__(self, module: nn.Module, architecture: Architecture) -> None:
         super().__init__(module, architecture)
-        self.rebound = None if self.known is None else rebind(self.known, self.rotation())
+        self.rebound = None if self.known is None else rebind(self.known)
+        source = sys.modules[architecture.source]
+        self.proof = proved((source, ROTATE), [(source, ROTATE)], lambda: rotates_alike(getattr(source, ROTATE)))
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        if self.rebound is None or not self.is_active() or self.obstacle() is not None:
+        if self.rebound is None or not has_repeating_tables(*args, *kwargs.values()) or not self.fuses():
             return self.unfused(*args, **kwargs)
         return self.rebound.forward(self.module, *args, **kwargs)
 
-    def rotation(self) -> object:
-        return getattr(sys.modules[self.architecture.source], ROTATE, None)
-
     def recognises(self, forward: Function) -> bool:
-        rotate, source = self.rotation(), self.architecture.source
-        is_stock = origin(rotate) == source or type(rotate).__module__.startswith(HUB_KERNELS)
-        return is_stock and origin(forward) == source and ROTATE in forward.__code__.co_names
+        return origin(forward) == self.architecture.source and ROTATE in forward.__code__.co_names
 
     def obstacle(self) -> str | None:
         if self.rebound is not None and not self.rebound.is_current():
@@ -90,4 +105,4 @@ class FusedAttention(FusedForward):
         for function in getattr(self.module, "_kernel_funcs", {}).values():
             if not has_class_forward(function):
                 return "it uses a kernel from the Hub"
-        return None
+        return self.proof.obstacle()

@@ -14,6 +14,7 @@ from .decorators import redecorated, undecorated
 from .forward import RECORD, FusedForward
 from .guards import Function, are_alike, has_hooks, is_method_of
 from .norm import FusedNorm
+from .partitions import with_weights
 
 # A parameter besides these may change what the block returns, as `output_attentions` does.
 CACHING = ("cache", "past_key_values", "use_cache", "cache_position")
@@ -46,7 +47,7 @@ class FusedBlock(FusedForward):
             forward = type(self.module).forward
             if undecorated(forward) is self.body:
                 self.known, self.forward = forward, self.within(forward)
-        if len(args) != 1 or not self.is_active() or self.obstacle() is not None:
+        if len(args) != 1 or not self.fuses():
             return self.unfused(*args, **kwargs)
         return self.forward(self.module, *args, **kwargs)
 
@@ -59,14 +60,16 @@ class FusedBlock(FusedForward):
         branch = self.through(row.after_attention, branch)
 
         norm = getattr(self.middle_norm(), RECORD)
-        if norm.serves(stream) and are_alike(stream, branch) and not isinstance(multiplier, Tensor):
-            weight = norm.module.weight
-            normed, stream = functional.add_rms_norm(branch, stream, weight, branch_scale=multiplier, **norm.options())
-        else:
+
+        def add_and_norm(branch: Tensor, stream: Tensor) -> tuple[Tensor, Tensor]:
+            if norm.serves(stream) and are_alike(stream, branch) and not isinstance(multiplier, Tensor):
+                weight = norm.module.weight
+                return functional.add_rms_norm(branch, stream, weight, branch_scale=multiplier, **norm.options())
             # As under autocast with f32 weights, where the stream is wider than the branch.
             stream = add_branch(stream, branch, multiplier)
-            normed = norm.module(stream)
+            return norm.run(stream), stream
 
+        normed, stream = with_weights(norm.module, add_and_norm, branch, stream)
         return add_branch(stream, self.through(row.after_mlp, block.mlp(normed)), multiplier)
 
     def through(self, name: str | None, x: Tensor) -> Any:
@@ -93,7 +96,7 @@ class FusedBlock(FusedForward):
             return f"{self.architecture.before_mlp} is wrapped or was not fused"
         if has_hooks(norm):
             return f"{self.architecture.before_mlp} has a hook"
-        return None
+        return None if fused.can_fuse() else f"{self.architecture.before_mlp} was not fused"
 
 
 def add_branch(stream: Tensor, branch: Tensor, multiplier: float | Tensor) -> Tensor:

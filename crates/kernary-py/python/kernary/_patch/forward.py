@@ -1,7 +1,6 @@
 """A forward that lives on one module instance, and how it gets there and away again."""
 
 import inspect
-import sys
 from collections.abc import Collection
 from functools import cache
 from types import MethodType
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from .architectures import Architecture
+from .checkpointing import as_in_forward_pass
 from .decorators import undecorated
 from .guards import Function, has_class_forward, is_transformed, origin, refusal
 
@@ -47,7 +47,7 @@ class FusedForward:
     @classmethod
     def target(cls, architecture: Architecture) -> type[nn.Module]:
         """The class of transformers whose instances this serves."""
-        found: type[nn.Module] = getattr(sys.modules[architecture.source], architecture.name + cls.class_suffix)
+        found: type[nn.Module] = architecture.member(cls.class_suffix)
         return found
 
     def vocabulary(self) -> Collection[str | None]:
@@ -81,6 +81,13 @@ class FusedForward:
 
     def is_active(self) -> bool:
         return type(self.module).forward is self.known and not is_transformed()
+
+    def can_fuse(self) -> bool:
+        return self.is_active() and self.obstacle() is None
+
+    def fuses(self) -> bool:
+        """Whether this call takes the fused path."""
+        return as_in_forward_pass(self, self.can_fuse())
 
     def unfused(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.module).forward(self.module, *args, **kwargs)

@@ -1,7 +1,7 @@
 """When a fusion may run. Most of these are asked on every call, so they are cheap and torch.compile can trace them."""
 
-from collections.abc import Callable
-from types import MethodType
+from collections.abc import Callable, Container
+from types import CellType, MethodType
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch.nn.modules import module as every_module
 
 from kernary import _backend
 
+from .partitions import is_partitioned, only_gathers
+
 Function = Callable[..., Any]
 
 
@@ -19,11 +21,15 @@ def origin(function: object) -> str:
     return str(getattr(function, "__globals__", {}).get("__name__", ""))
 
 
+def enclosed(function: object) -> list[Any]:
+    """The values in a function's closure."""
+    return [cell.cell_contents for cell in getattr(function, "__closure__", None) or () if cell != CellType()]
+
+
 def has_hooks(module: nn.Module) -> bool:
-    """Whether calling `module` would run anything besides its forward."""
+    """Whether calling `module` would show its values to anything besides its forward."""
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
+        ((module._forward_hooks or module._forward_pre_hooks) and not (is_partitioned(module) and only_gathers(module)))
         or module._backward_hooks
         or module._backward_pre_hooks
         or every_module._global_forward_hooks
@@ -42,17 +48,12 @@ def has_class_forward(module: nn.Module) -> bool:
     return "forward" not in module.__dict__ or is_method_of(module.forward, type(module).forward)
 
 
-def library_forwards(*classes: type[nn.Module]) -> dict[type[nn.Module], Function]:
-    """The forward of each class, unless another library has replaced it."""
-    return {cls: cls.forward for cls in classes if origin(cls.forward) == cls.__module__}
-
-
-def bypass_obstacle(module: nn.Module, known: dict[type[nn.Module], Function]) -> str | None:
+def bypass_obstacle(module: nn.Module, known: Container[type[nn.Module]]) -> str | None:
     """Why a fused op may not stand in for a call of `module`, as a phrase that follows the module's name."""
     cls = type(module)
     if cls not in known:
         return f"is a {cls.__module__}.{cls.__name__}"
-    if cls.forward is not known[cls] or not has_class_forward(module):
+    if not has_class_forward(module):
         return "has a replaced forward"
     if has_hooks(module):
         return "has a hook"

@@ -5,101 +5,81 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from torch import Tensor, nn
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kernary import _dtypes
 
 from .guards import Function
+from .head import Head, fingerprint_of
+from .lazy import Lazily, LazyTensor
+from .partitions import is_partitioned
 
 
-class WithoutHead:
-    """Stands in for `self` in a causal model's forward. It keeps the head's input, and makes logits of no classes."""
-
-    hidden: Tensor
-
-    def __init__(self, whole: Any) -> None:
-        self.whole = whole
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.whole, name)
-
-    def lm_head(self, hidden: Tensor) -> Tensor:
-        self.hidden = hidden
-        return hidden.new_empty((*hidden.shape[:-1], 0))
+def is_sharded(layer: nn.Module) -> bool:
+    """Whether its weight is whole only for a while. Gathering it again needs every rank, and only one may ask."""
+    return getattr(layer, "_is_fsdp_managed_module", False) or is_partitioned(layer.weight)
 
 
-class OnlyHead:
-    """Stands in for `self` likewise, with a decoder that has already run."""
-
-    def __init__(self, whole: Any, hidden: Any) -> None:
-        self.whole = whole
-        self.hidden = hidden
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.whole, name)
-
-    def model(self, **_: Any) -> BaseModelOutputWithPast:
-        return BaseModelOutputWithPast(last_hidden_state=self.hidden)
-
-
-def head_logits(forward: Function, model: Any, hidden: Tensor) -> Tensor:
-    logits: Tensor = forward(OnlyHead(model, hidden), return_dict=True).logits
-    return logits
+def deferred_logits(layer: Any, hidden: Tensor, divisor: float | None, softcap: float | None) -> Any:
+    weight, bias, dtype = layer.weight, layer.bias, _dtypes.of_autocast(hidden) or hidden.dtype
+    if is_sharded(layer):
+        head, kept = Head(dtype, divisor, softcap), weight.detach().to(dtype, copy=True)
+    else:
+        head, kept = Head(dtype, divisor, softcap, fingerprint_of(weight)), weight
+    inputs, values = [hidden, weight], [hidden, kept]
+    if bias is not None:
+        inputs.append(bias)
+        values.append(bias.detach().clone())
+    recipe = Recipe(head, inputs, values)
+    return recipe if torch.compiler.is_compiling() else recipe.tensor()
 
 
-class DeferredLogits:
-    """All that is needed to run the head later as it would have run now."""
+class Recipe:
+    """The logits within compiled code, which cannot make a lazy tensor. Outside it they become one."""
 
-    def __init__(self, model: Any, forward: Function, hidden: Tensor) -> None:
-        self.model = model
-        self.forward = forward
-        self.hidden = hidden
-        self.autocast = _dtypes.of_autocast(hidden)
-        self.dtype = self.autocast or hidden.dtype
+    def __init__(self, head: Head, inputs: list[Tensor], values: list[Tensor]) -> None:
+        self.head, self.inputs, self.values = head, inputs, values
+        self.dtype = head.dtype
         self.grad = torch.is_grad_enabled()
-        # One weight of each class shows an optimizer's step, which the version counter does not always do.
-        self.witness = model.lm_head.weight.detach()[:, 0].clone()
-        self.value: Tensor | None = None
 
-    def float(self) -> "DeferredLogits":
+    def float(self) -> "Recipe":
         """accelerate calls this on every output that has a 16-bit `dtype`."""
         self.dtype = torch.float32
         return self
 
-    def get(self) -> Tensor:
-        if self.value is None:
-            if not torch.compiler.is_compiling() and self.is_stale():
-                raise RuntimeError(
-                    "patch: `logits` was first read after the weight of `lm_head` had changed. Read it before the "
-                    "optimizer's step, or call the model with `skip_logits=False`."
-                )
-            autocast = torch.autocast(self.hidden.device.type, self.autocast, enabled=self.autocast is not None)
-            with torch.set_grad_enabled(self.grad), autocast:
-                self.value = head_logits(self.forward, self.model, self.hidden).to(self.dtype)
-        return self.value
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.tensor(), name)
 
-    def is_stale(self) -> bool:
-        now, then = self.model.lm_head.weight.detach()[:, 0], self.witness
-        if (now.shape, now.dtype, now.device) != (then.shape, then.dtype, then.device):
-            return True
-        return not torch.allclose(now, then, rtol=0, atol=0, equal_nan=True)
-
-
-def resolved(value: Any) -> Any:
-    return value.get() if isinstance(value, DeferredLogits) else value
+    def tensor(self) -> Tensor:
+        with torch.set_grad_enabled(self.grad):
+            if torch.compiler.is_compiling():
+                return self.head.logits(*self.inputs).to(self.dtype)
+            shape = (*self.values[0].shape[:-1], len(self.values[1]))
+            apply: Function = Lazily.apply
+            logits: Tensor = apply(self.head.logits, shape, self.head.dtype, self.values, *self.inputs)
+            return logits if logits.dtype == self.dtype else logits.to(self.dtype)
 
 
 @dataclass
 class OutputWithDeferredLogits(CausalLMOutputWithPast):
-    """Asking for the logits by name or position gives a tensor.
+    """Asking for the logits by name or position gives an ordinary tensor.
 
-    `items` and `values` give the `DeferredLogits` itself, since DDP and accelerate walk every output through them.
+    `items` and `values` give the lazy one, since DDP and accelerate walk every output through them.
     """
 
     @property  # type: ignore[misc]
     def logits(self) -> Any:  # type: ignore[override]
-        return resolved(self.held_logits)
+        self.follow_recipe()
+        if isinstance(self.held_logits, LazyTensor):
+            self["logits"] = self.held_logits.plain()
+        return self.held_logits
+
+    def follow_recipe(self) -> None:
+        if isinstance(self.held_logits, Recipe):
+            self["logits"] = self.held_logits.tensor()
 
     # Not a setter: torch.compile would remember the value under the property's name, and skip the getter.
     def __setattr__(self, name: str, value: Any) -> None:
@@ -119,10 +99,31 @@ class OutputWithDeferredLogits(CausalLMOutputWithPast):
                 OrderedDict.__setitem__(self, name, each)
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(key, str):
-            return resolved(super().__getitem__(key))  # type: ignore[no-untyped-call]
-        found = tuple(self.values())[key]
-        return tuple(resolved(value) for value in found) if isinstance(key, slice) else resolved(found)
+        if isinstance(key, slice):
+            return tuple(self[name] for name in tuple(self.keys())[key])
+        name = key if isinstance(key, str) else tuple(self.keys())[key]
+        found = OrderedDict.__getitem__(self, name)
+        return self.logits if name == "logits" else found
 
     def get(self, key: Any, default: Any = None) -> Any:
-        return resolved(super().get(key, default))
+        return self.logits if key == "logits" and key in self else super().get(key, default)
+
+    def items(self) -> Any:
+        # Trainer compiles accelerate's walk along with the model, and a tensor would be formed in every step.
+        if not torch.compiler.is_compiling():
+            self.follow_recipe()
+        return super().items()
+
+    def values(self) -> Any:
+        self.follow_recipe()
+        return super().values()
+
+
+@dataclass
+class OutputOfShardedModel(OutputWithDeferredLogits):
+    """FSDP and DeepSpeed walk an output by name, so here that gives the lazy tensor too."""
+
+    @property  # type: ignore[misc]
+    def logits(self) -> Any:  # type: ignore[override]
+        self.follow_recipe()
+        return self.held_logits

@@ -1,6 +1,5 @@
 """The walk over a model that puts each fusion in its place."""
 
-import inspect
 from collections.abc import Iterator
 
 import transformers
@@ -10,11 +9,11 @@ from .architectures import Architecture, architecture_of
 from .attention import FusedAttention
 from .block import FusedBlock
 from .forward import FusedForward, uninstall
-from .guards import origin
 from .loss import FusedLoss
 from .mlp import FusedMlp
 from .norm import FusedNorm
 from .report import Fusion, PatchReport
+from .tables import MarkedTables
 
 # A block builds on its norm, so norms come first.
 KINDS: tuple[type[FusedForward], ...] = (FusedNorm, FusedBlock, FusedMlp, FusedAttention, FusedLoss)
@@ -35,7 +34,8 @@ def patch_model(model: nn.Module) -> PatchReport:
         for name, module in model.named_modules()
         if isinstance(module, kind.target(architecture))
     ]
-    odd_tables = rotary_obstacle(inner, architecture)
+    embeddings = [module for name, module in inner.named_modules() if name.rpartition(".")[2] == "rotary_emb"]
+    odd_tables = next(filter(None, (rotary_obstacle(each, architecture) for each in embeddings)), None)
 
     fusions: list[Fusion] = []
     for name, fused in places:
@@ -47,6 +47,11 @@ def patch_model(model: nn.Module) -> PatchReport:
         else:
             uninstall(fused.module)
         fusions += (Fusion(op=op, module=name, reason=reason) for op, reason in outcomes.items())
+    for embedding in embeddings:
+        if any(fusion.op == MarkedTables.op and fusion.reason is None for fusion in fusions):
+            MarkedTables(embedding, architecture).install()
+        else:
+            uninstall(embedding)
     fusions += strangers(model, architecture)
     return PatchReport(
         architecture=architecture.name,
@@ -55,13 +60,12 @@ def patch_model(model: nn.Module) -> PatchReport:
     )
 
 
-def rotary_obstacle(model: nn.Module, architecture: Architecture) -> str | None:
-    """The kernel reads half of each table, and only transformers' own are known to repeat it in the other half."""
-    for name, module in model.named_modules():
-        is_table = name.rpartition(".")[2] == "rotary_emb"
-        if is_table and origin(inspect.unwrap(type(module).forward)) != architecture.source:
-            return f"the forward of {type(module).__name__} is not one that kernary knows"
-    return None
+def rotary_obstacle(embedding: nn.Module, architecture: Architecture) -> str | None:
+    """Why a rotary embedding cannot vouch for its tables."""
+    if not isinstance(embedding, MarkedTables.target(architecture)):
+        return f"rotary_emb is a {type(embedding).__module__}.{type(embedding).__name__}"
+    reason = MarkedTables(embedding, architecture).outcomes()[MarkedTables.op]
+    return None if reason is None else f"in rotary_emb, {reason}"
 
 
 def strangers(model: nn.Module, architecture: Architecture) -> Iterator[Fusion]:

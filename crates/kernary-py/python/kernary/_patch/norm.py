@@ -4,20 +4,35 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kernary import functional
+from kernary._ops import norms
 
+from .architectures import Architecture
 from .forward import FusedForward
-from .guards import Function, is_plain, is_served, origin
+from .guards import is_plain, is_served
+from .proofs import agree, blank, call_of, proved
 
 
 class FusedNorm(FusedForward):
     op = "rms_norm"
     class_suffix = "RMSNorm"
 
+    def __init__(self, module: nn.Module, architecture: Architecture) -> None:
+        super().__init__(module, architecture)
+        cls, row, eps = type(module), architecture, 0.5
+
+        def stock(x: Tensor, weight: Tensor) -> Any:
+            return cls.forward(blank(cls, weight=weight, **{row.norm_eps: eps}), x)
+
+        def fused(x: Tensor, weight: Tensor) -> Tensor:
+            return norms.rms_norm(x, weight, None, eps=eps, offset=row.norm_offset, casting=row.norm_casting)
+
+        self.proof = proved(cls, call_of(cls), lambda: agree(stock, fused, (2, 3, 8), (8,)))
+
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and self.serves(args[0]):
+        if len(args) == 1 and not kwargs and self.fuses() and self.serves(args[0]):
             return functional.rms_norm(args[0], self.module.weight, **self.options())
         return self.unfused(*args, **kwargs)
 
@@ -25,14 +40,12 @@ class FusedNorm(FusedForward):
         casts = ("dtype", "to", "torch", "float", "float32", "type_as")
         return (*casts, "pow", "mean", "rsqrt", "_norm", "weight", self.architecture.norm_eps)
 
-    def recognises(self, forward: Function) -> bool:
-        # Gemma's forward leaves the work to `_norm`, which a subclass may override.
-        helper = getattr(type(self.module), "_norm", forward)
-        return super().recognises(forward) and origin(helper) == self.architecture.source
+    def obstacle(self) -> str | None:
+        return self.proof.obstacle_in(self.module)
 
     def serves(self, x: Tensor) -> bool:
         weight = self.module.weight
-        if not (self.is_active() and is_served(x) and is_plain(weight)):
+        if not (is_served(x) and is_plain(weight)):
             return False
         if weight.device != x.device or weight.shape != x.shape[-1:]:
             return False
