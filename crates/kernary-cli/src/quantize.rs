@@ -16,7 +16,8 @@ use crate::interruption::Interruption;
 use crate::output::{self, JSON_VERSION, Progress};
 
 const AFTER_HELP: &str = "\
-By default every matrix named *.weight is quantized, but for embeddings, output heads, norms and MoE routers.
+By default every matrix named *.weight is quantized, but for embeddings, output heads, norms, MoE routers and adapters.
+A folder's other files and subfolders are copied.
 A PATTERN has the wildcards *, ? and [...], and matches the whole name of a tensor, a layer or a module.
 
 Examples:

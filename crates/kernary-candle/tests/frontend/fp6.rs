@@ -1,6 +1,7 @@
 //! The FP6 layer.
 
 use std::collections::HashMap;
+use std::path::Path;
 
 use candle_core::{DType, Device, Module, Result, Tensor, Var};
 use kernary_candle::kernary::DType::{self as Format, E2m3, E3m2};
@@ -129,6 +130,24 @@ fn making_and_dropping_a_layer_keep_candles_order() -> Result<()> {
             let y = layer.forward(&late_ones((2, 8), device)?)?;
             drop(layer);
             assert_eq!(values(&y)?, [8.0 * scale; 8]);
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn the_checkpoints_of_version_0_1_give_the_weights_that_they_gave() -> Result<()> {
+    let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/data/v1/fp6");
+    let expected = candle_core::safetensors::load(data.join("expected.safetensors"), &Device::Cpu)?;
+    on_each_device(|device| {
+        for variant in ["e2m3-block", "e2m3-channel", "e3m2-block", "e3m2-channel"] {
+            let (checkpoint, name) =
+                (Checkpoint::open(data.join(variant)).unwrap(), "model.layers.0.self_attn.k_proj");
+            let found =
+                Fp6Linear::load(&checkpoint, name, device)?.forward(&Tensor::eye(32, DType::F32, device)?)?;
+            let weight = &expected[&format!("{variant}/weights/{name}.weight")];
+            assert_eq!(values(&found.t()?)?, values(weight)?, "{variant}");
+            assert_eq!(load_tensors(&checkpoint, device)?.len(), 9);
         }
         Ok(())
     })

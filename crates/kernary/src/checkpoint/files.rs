@@ -79,7 +79,9 @@ impl Files {
         if path.join(CONFIG).symlink_metadata().is_ok() {
             files.config = Some(JsonFile::read(&path.join(CONFIG))?);
         }
-        match entry_point(&path)? {
+        let named =
+            files.config.as_ref().and_then(|config| config.fields.get("transformers_weights")?.as_str());
+        match entry_point(&path, named)? {
             name if name.ends_with(".json") => files.add_index(JsonFile::read(&path.join(name))?)?,
             name => files.add_shard(path.join(name))?,
         }
@@ -138,6 +140,17 @@ impl Files {
         Ok(())
     }
 
+    /// Any index, and then the shards.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        let index = self.index.as_ref().map(|index| index.path.as_path());
+        index.into_iter().chain(self.shards.iter().map(|shard| shard.path.as_path()))
+    }
+
+    /// The index or the only shard.
+    pub fn entry_point(&self) -> &Path {
+        self.index.as_ref().map_or(&self.shards[0].path, |index| &index.path)
+    }
+
     /// An error in the file that holds `stored`.
     pub fn error(&self, stored: &Stored, message: impl Display) -> Error {
         Error::file(&self.shards[stored.shard].path, message)
@@ -186,12 +199,12 @@ fn plain_name(name: &str) -> Option<&str> {
     (!matches!(name, "" | "." | "..") && !name.contains(['/', '\\', ':', '\0'])).then_some(name)
 }
 
-/// The file or index that transformers would take, or else the only one.
-fn entry_point(folder: &Path) -> Result<String> {
+/// The file or index that transformers would take, which the config may have `named`, or else the only one.
+fn entry_point(folder: &Path, named: Option<&str>) -> Result<String> {
     let paths = list(folder)?;
     let names = paths.iter().filter_map(|path| path.file_name()?.to_str());
     let names: Vec<_> = names.filter(|name| !name.starts_with('.')).collect();
-    if let Some(usual) = [WHOLE, INDEX].into_iter().find(|usual| names.contains(usual)) {
+    if let Some(usual) = named.into_iter().chain([WHOLE, INDEX]).find(|usual| names.contains(usual)) {
         return Ok(usual.into());
     }
     let ending_in = |end| names.iter().copied().filter(|name| name.ends_with(end)).collect::<Vec<_>>();

@@ -26,6 +26,7 @@
 mod bits;
 mod files;
 mod json;
+mod other_files;
 mod output;
 mod quantizer;
 mod reader;
@@ -35,6 +36,8 @@ mod selection;
 
 pub use quantizer::{Progress, Quantizer, Report, TensorReport};
 pub use reader::{Checkpoint, Entry};
+#[doc(hidden)]
+pub use scheme::describe;
 
 /// For a header, a config or an index. It leaves room for 400,000 tensors.
 const MAX_JSON_BYTES: u64 = 64 << 20;

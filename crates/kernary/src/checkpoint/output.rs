@@ -7,26 +7,10 @@ use std::path::{Path, PathBuf};
 
 use tempfile::{TempDir, TempPath};
 
-use super::files::{Files, list, unreadable};
+use super::files::list;
 use crate::{Error, Result};
 
 const PARTIAL: &str = "kernary-partial-";
-
-/// Other copies of a model's weights, which would outweigh the FP6 ones and might be loaded in their place.
-const WEIGHT_EXTENSIONS: &[&str] = &[
-    "safetensors",
-    "bin",
-    "pt",
-    "pth",
-    "ckpt",
-    "h5",
-    "msgpack",
-    "onnx",
-    "onnx_data",
-    "gguf",
-    "ot",
-    "tflite",
-];
 
 /// A folder that takes the output as it is written, and is removed if it is dropped before [`Self::publish`].
 pub(super) struct Staging {
@@ -98,6 +82,11 @@ impl Staging {
         made.map_err(|error| self.error(format_args!("{}: {error}", name.display())))
     }
 
+    pub fn create_folder(&self, name: &Path) -> Result<()> {
+        let made = fs::create_dir_all(self.folder.path().join(name));
+        made.map_err(|error| self.error(format_args!("{}: {error}", name.display())))
+    }
+
     pub fn write(&self, name: &Path, mut contents: impl Read) -> Result<()> {
         let mut file = self.create(name)?;
         let written = io::copy(&mut contents, &mut file).and_then(|_| file.sync_all());
@@ -125,7 +114,7 @@ impl Staging {
     }
 }
 
-fn is_partial(path: &Path) -> bool {
+pub(super) fn is_partial(path: &Path) -> bool {
     file_name(path).to_string_lossy().starts_with(PARTIAL)
 }
 
@@ -135,48 +124,4 @@ fn unwritable(path: &Path, cause: impl Display) -> Error {
 
 pub(super) fn file_name(path: &Path) -> &Path {
     path.file_name().map_or(path, Path::new)
-}
-
-/// The rest of a model's folder, by paths within it.
-#[derive(Default)]
-pub(super) struct OtherFiles {
-    pub copied: Vec<PathBuf>,
-    pub skipped: Vec<PathBuf>,
-}
-
-impl OtherFiles {
-    pub fn of(files: &Files) -> Result<Self> {
-        let json_paths = files.config.iter().chain(&files.index).map(|json| &json.path);
-        let rewritten: Vec<_> = files.shards.iter().map(|shard| &shard.path).chain(json_paths).collect();
-        let mut others = Self::default();
-        let mut pending = if files.is_folder { list(&files.path)? } else { Vec::new() };
-        while let Some(path) = pending.pop() {
-            let name = path.strip_prefix(&files.path).unwrap_or(&path).to_owned();
-            let last = file_name(&path).to_string_lossy();
-            if rewritten.contains(&&path) {
-                continue;
-            }
-            if last.starts_with('.') || is_partial(&path) || holds_weights(&path) {
-                others.skipped.push(name);
-                continue;
-            }
-            let facts = fs::metadata(&path).map_err(|error| unreadable(&path, error))?;
-            // A link to a folder could lead in a circle.
-            let inside = (facts.is_dir() && !path.is_symlink()).then(|| list(&path)).transpose()?;
-            match inside {
-                Some(inside) if !inside.iter().any(|path| holds_weights(path)) => pending.extend(inside),
-                _ if facts.is_file() => others.copied.push(name),
-                _ => others.skipped.push(name),
-            }
-        }
-        others.copied.sort();
-        others.skipped.sort();
-        Ok(others)
-    }
-}
-
-fn holds_weights(path: &Path) -> bool {
-    let name = file_name(path).to_string_lossy();
-    let extension = name.trim_end_matches(".index.json").rsplit_once('.');
-    extension.is_some_and(|(_, extension)| WEIGHT_EXTENSIONS.contains(&extension))
 }

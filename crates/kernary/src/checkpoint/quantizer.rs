@@ -13,7 +13,8 @@ use serde_json::{Map, Value, json};
 use super::MAX_JSON_BYTES;
 use super::files::{CONFIG, Files, Stored, unreadable};
 use super::json::shown;
-use super::output::{OtherFiles, Staging, file_name};
+use super::other_files::OtherFiles;
+use super::output::{Staging, file_name};
 use super::reader::upload;
 use super::rounding::Rounded;
 use super::scheme::{self, Encoding, KEY, TRANSPOSED_KEY, layer_name, scale_name};
@@ -23,8 +24,9 @@ use crate::{DType, Device, Error, Fp6Scheme, Result};
 
 /// Turns a safetensors file into a file, or a model's folder into a folder, with linear layers' weights in FP6.
 ///
-/// By default it takes each matrix of f32, f16 or bf16 named `*.weight`, but for embeddings, output heads, norms
-/// and MoE routers. It holds one tensor at a time. The [module](super) has an example.
+/// By default it takes each matrix of f32, f16 or bf16 named `*.weight`, but for embeddings, output heads, norms,
+/// MoE routers and adapters. A folder's other files and subfolders are copied. It holds one tensor at a time. The
+/// [module](super) has an example.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Quantizer {
@@ -51,9 +53,9 @@ pub struct Progress<'a> {
 pub struct Report {
     /// Every tensor of the input, in the order of their names.
     pub tensors: Vec<TensorReport>,
-    /// The folder's other files that were copied, such as the tokenizer's, by their paths within it.
+    /// The folder's other files that were copied, such as the tokenizer's or an adapter's, by their paths within it.
     pub copied_files: Vec<PathBuf>,
-    /// Those that were not: hidden ones, other copies of the weights, and folders with such copies.
+    /// Those that were not: hidden ones, the same weights in another format, and links that lead in a circle.
     pub skipped_files: Vec<PathBuf>,
 }
 
@@ -122,9 +124,14 @@ impl Quantizer {
             ));
         }
         let files = Files::open(input.as_ref())?;
+        if file_name(files.entry_point()) == Path::new("adapter_model.safetensors") {
+            let message =
+                "is an adapter, and not a model; quantize its base model, and load the adapter onto that";
+            return Err(Error::file(files.entry_point(), message));
+        }
         require_unquantized(&files)?;
         let choices = selection::choose(&files, Encoding::of(self.scheme), &self.include, &self.exclude)?;
-        let others = OtherFiles::of(&files)?;
+        let others = OtherFiles::of(&files, output.as_ref())?;
         let staging = Staging::new(output.as_ref(), files.is_folder)?;
         let config = scheme::describe(self.scheme, &layers_left(&files, &choices));
         let job = Job { device, scheme: self.scheme, files: &files, choices, config, staging };
@@ -201,6 +208,7 @@ impl Job<'_> {
             ControlFlow::Continue(()) => Ok(()),
         };
 
+        others.folders.iter().try_for_each(|name| self.staging.create_folder(name))?;
         // A shard's header comes after its data and the index after all, so that what a killed run leaves opens as nothing.
         for name in &others.copied {
             let path = files.path.join(name);
@@ -220,7 +228,7 @@ impl Job<'_> {
             file.sync_all().map_err(|error| self.staging.error(error))?;
         }
         proceed(reports.len(), None)?;
-        let entry_point = file_name(files.index.as_ref().map_or(&files.shards[0].path, |index| &index.path));
+        let entry_point = file_name(files.entry_point());
         if let Some(index) = &files.index {
             let index = self.index(index.fields.clone(), &headers, &reports);
             self.staging.write(entry_point, format!("{index:#}\n").as_bytes())?;

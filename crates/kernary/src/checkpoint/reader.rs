@@ -132,6 +132,11 @@ impl Checkpoint {
         self.entries.values()
     }
 
+    /// The files that hold the tensors, after their index if they have one.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.files.paths()
+    }
+
     /// The tensor of this name, if there is one.
     pub fn entry(&self, name: &str) -> Option<&Entry> {
         self.entries.get(name)

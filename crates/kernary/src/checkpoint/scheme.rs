@@ -52,7 +52,8 @@ pub(super) fn layer_name(weight: &str) -> &str {
 }
 
 /// The config to write. `left` has the layers that Quark must not take for quantized ones.
-pub(super) fn describe(scheme: Fp6Scheme, left: &BTreeSet<&str>) -> Value {
+#[must_use]
+pub fn describe(scheme: Fp6Scheme, left: &BTreeSet<&str>) -> Value {
     let format = scheme.format();
     let Some(rule) = scheme.scale_rule() else {
         // No other tool knows this method, so none takes these weights for MX.

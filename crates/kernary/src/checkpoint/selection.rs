@@ -17,6 +17,10 @@ const ROUTERS: &[&str] = &["gate", "router", "shared_expert_gate"];
 /// GPT-2 and its kin hold these layers' weights as `[K, N]`. Other models use the same names for `[N, K]`.
 const CONV1D: &[&str] = &["c_attn", "c_fc", "c_proj", "q_attn"];
 
+/// PEFT moves a layer that it adapts to this name, and puts the adapter's tensors beside it.
+const BASE_LAYER: &str = "base_layer";
+const ADAPTER_PARTS: &[&str] = &["lora_A", "lora_B", "modules_to_save", "original_module", "prompt_encoder"];
+
 /// A matrix to quantize, as `[n, k]`.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Matrix {
@@ -44,7 +48,7 @@ pub(super) fn choose<'f>(
         let is_named = include.iter().any(|filter| filter.names(name));
         let is_included = include.is_empty() || include.iter().any(|filter| filter.covers(name));
         let matrix = matrix(files, name, stored, conv1d_is_transposed);
-        let choice = match (matrix, role(name)) {
+        let choice = match (matrix, role(files, name)) {
             (Err(reason), _) => Err(reason.into()),
             _ if exclude.iter().any(|filter| filter.covers(name)) => Err("excluded".into()),
             _ if !is_included => Err("not included".into()),
@@ -82,7 +86,7 @@ fn require_any(
     // The reason for a matrix is the one that the user can act on.
     let example = candidates().min_by_key(|(name, _)| files.tensors[**name].info.shape.len() != 2);
     let detail = match example {
-        Some((name, Err(reason))) if role(name) == Some(reason) => {
+        Some((name, Err(reason))) if role(files, name) == Some(reason) => {
             format!(": `{name}` is left ({reason}) unless {:?} is included by that name", layer_name(name))
         }
         Some((name, Err(reason))) => format!(": `{name}` is left ({reason})"),
@@ -96,11 +100,13 @@ fn last_part(name: &str) -> &str {
 }
 
 /// Why the defaults leave this matrix, if they do.
-fn role(name: &str) -> Option<&'static str> {
-    let layer = layer_name(name).to_lowercase();
+fn role(files: &Files, name: &str) -> Option<&'static str> {
+    let layer = adapted_layer_name(name).to_lowercase();
     let last = last_part(&layer);
     if last_part(name) != "weight" {
         Some("not a layer's weight")
+    } else if is_of_adapter(files, name) {
+        Some("adapter")
     } else if HEADS.contains(&last) || OUTERMOST_HEADS.contains(&layer.as_str()) || last == "embed_out" {
         Some("output head")
     } else if EMBEDDINGS.contains(&last)
@@ -112,6 +118,20 @@ fn role(name: &str) -> Option<&'static str> {
     } else {
         (last.contains("norm") || last.starts_with("ln_")).then_some("norm")
     }
+}
+
+/// The name that the layer had before any adapter wrapped it.
+fn adapted_layer_name(name: &str) -> &str {
+    let layer = layer_name(name);
+    layer.rsplit_once('.').filter(|&(_, last)| last == BASE_LAYER).map_or(layer, |(wrapper, _)| wrapper)
+}
+
+fn is_of_adapter(files: &Files, name: &str) -> bool {
+    let is_beside_base = name.match_indices('.').any(|(end, _)| {
+        let base = format!("{}.{BASE_LAYER}.weight", &name[..end]);
+        base != name && files.tensors.contains_key(&base)
+    });
+    is_beside_base || name.split('.').any(|part| ADAPTER_PARTS.contains(&part))
 }
 
 fn matrix(
@@ -134,7 +154,7 @@ fn matrix(
 }
 
 fn is_conv1d(name: &str) -> bool {
-    CONV1D.contains(&last_part(layer_name(name)))
+    CONV1D.contains(&last_part(adapted_layer_name(name)))
 }
 
 /// What a weight's bias tells, which is nothing for a square one. A Conv1D always has a bias.

@@ -9,19 +9,35 @@ use serde_json::json;
 use super::files::{CHANNEL, Folder, INDEX, MX, Raw, WHOLE};
 
 #[test]
-fn a_folder_keeps_its_shards_and_its_other_files_but_no_other_weights() {
+fn a_folder_keeps_its_shards_and_its_other_files_but_no_second_copy_of_the_weights() {
     let folder = Folder::with_model();
-    let copied = ["1_Pooling/config.json", "README.md", "tokenizer.json"];
-    for name in
-        copied.iter().chain(&[".git/HEAD", "onnx/config.json", "onnx/model.onnx", "pytorch_model.bin"])
-    {
-        folder.write(&format!("in/{name}"), name);
+    let copied = [
+        "2_Dense/config.json",
+        "2_Dense/model.safetensors",
+        "README.md",
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "model-mtp.safetensors",
+        "sparse_linear.pt",
+        "speech/head/pytorch_model.bin",
+        "tokenizer.json",
+    ];
+    let spare = [
+        ".gitattributes",
+        "model.fp16-00001-of-00002.safetensors",
+        "pytorch_model.bin",
+        "pytorch_model.bin.index.json",
+    ];
+    copied.iter().chain(&spare).for_each(|name| folder.write(&format!("in/{name}"), name));
+    for empty in ["in/3_Normalize", "in/fp6"] {
+        fs::create_dir(folder.path(empty)).unwrap();
     }
     let report = folder.quantize(CHANNEL, "in", "in/fp6");
     assert_eq!(report.copied_files, copied.map(PathBuf::from));
-    assert_eq!(report.skipped_files, [".git", "onnx", "pytorch_model.bin"].map(PathBuf::from));
+    assert_eq!(report.skipped_files, spare.map(PathBuf::from));
     assert!(copied.iter().all(|name| folder.read(&format!("in/fp6/{name}")) == name.as_bytes()));
-    assert_eq!(folder.listing("in/fp6").len(), copied.len() + 4);
+    assert_eq!(folder.listing("in/fp6").len(), copied.len() + 5);
+    assert!(folder.path("in/fp6/3_Normalize").is_dir());
 
     let index = folder.json(&format!("in/fp6/{INDEX}"));
     assert_eq!(index["metadata"], json!({ "note": 1, "total_size": 320 + (72 + 12) + (96 + 8) + 4 }));
@@ -48,6 +64,10 @@ fn the_links_of_a_hugging_face_cache_are_followed() {
     folder.quantize(MX, "snapshots/1", "out");
     assert_eq!(folder.listing("out"), folder.listing("in"));
     assert!(!folder.path("out/vocab.txt").is_symlink() && folder.open("out").is_ok());
+    folder.write("shared/head.pt", "b");
+    link("../../shared", "head");
+    folder.quantize(MX, "snapshots/1", "linked");
+    assert_eq!(folder.read("linked/head/head.pt"), b"b");
     link("../../blobs/lost", "tokenizer.json");
     folder.refuses(&Quantizer::new(MX), "snapshots/1", "again", &["tokenizer.json: cannot be read"]);
 }
@@ -101,6 +121,18 @@ fn a_folder_needs_one_clear_set_of_weights() {
     folder.dev.rejects(folder.open("old"), &["git lfs pull"]);
     folder.dev.rejects(folder.open("in/config.json"), &["name the model's folder"]);
     folder.dev.rejects(folder.open("absent"), &["absent: cannot be read"]);
+}
+
+#[test]
+fn the_weights_are_those_that_the_config_names_and_never_an_adapters() {
+    let folder = Folder::with_model();
+    folder.save("in/tuned.safetensors", &[("tuned.weight", Raw::random(&[2, 32]))]);
+    folder.write("in/config.json", r#"{"transformers_weights": "tuned.safetensors"}"#);
+    folder.quantize(MX, "in", "out");
+    assert!(folder.open("out").unwrap().entry("tuned.weight").unwrap().fp6_format().is_some());
+
+    folder.save("lora/adapter_model.safetensors", &[("pooler.dense.weight", Raw::random(&[2, 32]))]);
+    folder.refuses(&Quantizer::new(MX), "lora", "again", &["is an adapter", "quantize its base model"]);
 }
 
 #[test]

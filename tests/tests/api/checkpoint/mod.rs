@@ -5,5 +5,6 @@ mod folders;
 mod mutation;
 mod quark;
 mod reading;
+mod released;
 mod selection;
 mod writing;

@@ -5,15 +5,16 @@ use safetensors::Dtype;
 
 use super::files::{CHANNEL, Folder, MX, Raw, values};
 
-const LINEAR: [&str; 6] = [
+const LINEAR: [&str; 7] = [
     "bert.layer.0.attention.output.dense",
     "model.layers.0.attn.proj_out",
     "model.layers.0.mlp.gate_proj",
     "model.layers.1.experts.0.w1",
     "model.layers.1.mlp.down_proj",
     "model.layers.10.mlp.down_proj",
+    "model.layers.3.q_proj.base_layer",
 ];
-const OTHERS: [(&str, &str); 11] = [
+const OTHERS: [(&str, &str); 15] = [
     ("bert.embeddings.word_embeddings", "embedding"),
     ("block.0.SelfAttention.relative_attention_bias", "embedding"),
     ("embed_out", "output head"),
@@ -25,6 +26,10 @@ const OTHERS: [(&str, &str); 11] = [
     ("output", "output head"),
     ("tok_emb", "embedding"),
     ("transformer.wpe", "embedding"),
+    ("model.layers.3.q_proj.lora_A.default", "adapter"),
+    ("model.layers.3.q_proj.oft_R.default", "adapter"),
+    ("pooler.modules_to_save.default", "adapter"),
+    ("wte.base_layer", "embedding"),
 ];
 
 fn model() -> Folder {
