@@ -1,8 +1,9 @@
 //! A checkpoint's tensors as bytes, which Python hands to torch.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use kernary::{DType, Error, Layout, checkpoint};
+use kernary::ops::ScaleRule;
+use kernary::{DType, Error, Fp6Scheme, Layout, checkpoint};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
@@ -25,6 +26,22 @@ impl Checkpoint {
             false => checkpoint::Checkpoint::open(path),
         };
         py.detach(open).map(Self).map_err(raise)
+    }
+
+    /// The `quantization_config` to write, as JSON. `left` has the linear layers that it does not cover.
+    #[staticmethod]
+    fn describe(format: &str, scale_rule: Option<&str>, left: Vec<String>) -> String {
+        let format = if format == DType::E3m2.name() { DType::E3m2 } else { DType::E2m3 };
+        let scheme = match scale_rule {
+            None => Fp6Scheme::per_channel(format),
+            Some("floor") => Fp6Scheme::per_block(format, ScaleRule::Floor),
+            Some(_) => Fp6Scheme::per_block(format, ScaleRule::Even),
+        };
+        checkpoint::describe(scheme, &left.iter().map(String::as_str).collect()).to_string()
+    }
+
+    fn files(&self) -> Vec<&Path> {
+        self.0.files().collect()
     }
 
     fn entries(&self) -> Vec<Entry<'_>> {

@@ -1,7 +1,9 @@
 """Loading checkpoints that are written here, from the layout in docs/fp6.md."""
 
 import copy
+import itertools
 import json
+import sys
 
 import kernary
 import pytest
@@ -101,29 +103,28 @@ def test_merged_experts_and_embeddings_are_widened_aloud(tmp_path):
     assert_same_logits(model, dense)
 
 
-def test_t5_keeps_the_weights_that_it_reads(tmp_path):
+def test_t5_reads_its_weights_in_fp6(tmp_path):
     config = transformers.T5Config(vocab_size=50, d_model=32, d_ff=64, d_kv=16, num_heads=2, num_layers=1)
     dense = transformers.T5EncoderModel(config).eval()
     config.save_pretrained(tmp_path)
     tensors = {name: tensor for name, tensor in dense.state_dict().items() if "embed_tokens" not in name}
     rounded = store(tensors, tmp_path / "model.safetensors", "block", lambda name: "DenseReluDense" in name)
     dense.load_state_dict(rounded, strict=False)
-    with pytest.warns(UserWarning, match=r"1 FP6 weights, such as `\S+\.wo\.weight`"):
-        model = kernary.from_pretrained(transformers.T5EncoderModel, tmp_path)
+    model = kernary.from_pretrained(transformers.T5EncoderModel, tmp_path)
     tokens = torch.randint(50, (2, 6))
-    assert len(fp6_layers(model)) == 1
+    assert len(fp6_layers(model)) == 2
     assert_near([model(tokens).last_hidden_state], [dense(tokens).last_hidden_state])
 
 
-def test_save_pretrained_is_refused_however_the_layers_came(tmp_path):
+def test_save_pretrained_works_however_the_layers_came(tmp_path):
     save_model(llama(), tmp_path, "block", is_projection)
     quantized, loaded = llama(), llama()
     kernary.quantize(quantized)
     kernary.load_checkpoint(loaded, tmp_path)
     for model in [quantized, copy.deepcopy(loaded).model, kernary.from_pretrained(AutoModelForCausalLM, tmp_path)]:
-        with pytest.raises(NotImplementedError, match="run `kernary quantize` on the original"):
-            model.save_pretrained(tmp_path / "saved")
-    assert not (tmp_path / "saved").exists()
+        model.save_pretrained(tmp_path / "saved")
+        again = kernary.from_pretrained(type(model), tmp_path / "saved")
+        torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_quantized_activations_are_reported(tmp_path):
@@ -163,6 +164,34 @@ def test_a_file_loads_into_any_module(scales, device, tmp_path):
     dense.load_state_dict(store(dense.state_dict(), tmp_path / "file", scales, lambda name: name == "0.weight"))
     assert kernary.load_checkpoint(model, tmp_path / "file") == fp6_layers(model) == ["0"]
     assert_near([model(x.to(device))], [dense(x)])
+
+
+def test_a_state_dict_loads_into_a_model_whether_quantized_or_not(tmp_path):
+    saved, quantized = network(), network()
+    kernary.quantize(saved, format="e3m2")
+    kernary.quantize(quantized, scales="channel")
+    save_file(saved.state_dict(), tmp_path / "file")
+    for model in (network(), quantized):
+        assert kernary.load_checkpoint(model, tmp_path / "file") == ["0", "2"]
+        assert_same(model.state_dict().values(), saved.state_dict().values())
+    save_file(network().state_dict(), tmp_path / "file")
+    with pytest.raises(ValueError, match="load before quantizing"):
+        kernary.load_checkpoint(quantized, tmp_path / "file")
+
+
+def test_loading_takes_steps_in_proportion_to_the_layers(tmp_path):
+    def steps(count):
+        model, events = torch.nn.Sequential(*(torch.nn.Linear(32, 1) for _ in range(count))), itertools.count()
+        store(model.state_dict(), tmp_path / "file", "block", lambda _: True)
+        sys.setprofile(lambda *_: next(events))
+        try:
+            kernary.load_checkpoint(model, tmp_path / "file")
+        finally:
+            sys.setprofile(None)
+        return next(events)
+
+    steps(1)
+    assert steps(200) < 10.2 * steps(20)
 
 
 def test_a_file_that_does_not_fit_changes_nothing(tmp_path):

@@ -10,7 +10,7 @@ from kernary._checkpoint import load_checkpoint
 from kernary._native import FaultError, UnsupportedError, __version__
 from kernary._patch import Fusion, PatchReport, patch, unpatch
 from kernary._pretrained import from_pretrained
-from kernary._quantize import quantize
+from kernary._quantize import dequantize, quantize
 
 __all__ = [
     "FaultError",
@@ -18,6 +18,7 @@ __all__ = [
     "PatchReport",
     "UnsupportedError",
     "__version__",
+    "dequantize",
     "from_pretrained",
     "functional",
     "load_checkpoint",

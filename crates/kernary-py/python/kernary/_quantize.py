@@ -1,14 +1,16 @@
-"""Turning a model's linear layers into FP6 ones."""
+"""Turning a model's linear layers into FP6 ones, and back."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
-from typing import NoReturn
 
 import torch
 
+from kernary import _peft, _transformers
 from kernary._native import UnsupportedError
-from kernary.nn._fp6 import Format, Fp6Linear, ScaleRule, Scales, check_scheme
+from kernary.nn._fp6 import Format, Fp6Layer, Fp6Linear, ScaleRule, Scales, check_scheme, conv1d_class, is_conv1d
+
+_TASK_HEADS = ("classifier", "score", "qa_outputs")
 
 
 def quantize(
@@ -21,64 +23,131 @@ def quantize(
 ) -> list[str]:
     """Replaces linear layers of `model` by `nn.Fp6Linear`, and returns their names. On an error, none is replaced.
 
-    It leaves those whose names match a pattern of `exclude`, such as `"*.down_proj"`, the output layer of a
-    transformers model, and any whose replacement would lose something: a subclass, a hook or a shared weight.
-    The other options are those of `Fp6Linear.from_linear`. A transformers model then refuses `save_pretrained`.
+    It leaves those whose names match a pattern of `exclude`, such as `"*.down_proj"`, the head of a transformers
+    model, PEFT's adapters, and any whose replacement would lose something: a subclass, a hook or a shared weight.
+    It is an error if that leaves all. The other options are those of `Fp6Linear.from_linear`.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10))
     >>> kernary.quantize(model, exclude=["2"])
     ['0']
     """
     check_scheme("quantize", format, scales, scale_rule)
-    if isinstance(model, torch.nn.Linear):
+    if isinstance(model, torch.nn.Linear) or is_conv1d(model):
         raise ValueError("quantize: `model` is itself a linear layer; use `Fp6Linear.from_linear`")
+    if method := _transformers.foreign_method(model):
+        raise ValueError(f"quantize: `model` is already quantized by {method}; start from it in f32, f16 or bf16")
     modules = dict(model.named_modules())
     patterns = [exclude] if isinstance(exclude, str) else list(exclude)
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in modules):
             raise ValueError(f"quantize: `exclude` has {pattern!r}, but no module's name matches it")
-    head = getattr(model, "get_output_embeddings", lambda: None)()
-    uses = Counter(id(param) for _, param in model.named_parameters(remove_duplicate=False))
-
-    def is_replaced(name: str, layer: torch.nn.Linear) -> bool:
-        parts = name.split(".")
-        lineage = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
-        is_excluded = any(fnmatchcase(member, pattern) for member in lineage for pattern in patterns)
-        return layer is not head and not is_excluded and uses[id(layer.weight)] == 1 and is_replaceable(model, name)
+    spared, uses = dict(_spared(modules, patterns)), count_uses(model)
+    reasons = {
+        name: spared.get(name) or ("it is in FP6" if isinstance(layer, Fp6Layer) else obstacle(model, name, uses))
+        for name, layer in modules.items()
+        if isinstance(layer, torch.nn.Linear) or is_conv1d(layer)
+    }
+    if all(reasons.values()):
+        example = next((f": `{name}` is left, since {reason}" for name, reason in reasons.items()), "")
+        raise ValueError(f"quantize: `model` has no linear layer to quantize{example}")
 
     replacements = {}
-    for name, layer in modules.items():
-        if type(layer) is torch.nn.Linear and is_replaced(name, layer):
-            try:
-                replacements[name] = Fp6Linear.from_linear(layer, format=format, scales=scales, scale_rule=scale_rule)
-            except (ValueError, UnsupportedError) as error:
-                raise type(error)(f"cannot quantize {name}: {error}") from None
-    return replace_layers(model, replacements)
+    for name in (name for name, reason in reasons.items() if reason is None):
+        try:
+            replacements[name] = class_for(modules[name]).from_linear(
+                modules[name], format=format, scales=scales, scale_rule=scale_rule
+            )
+        except (ValueError, UnsupportedError) as error:
+            raise type(error)(f"cannot quantize {name}: {error}") from None
+    return replace_layers(model, replacements, scale_rule)
 
 
-def replace_layers(model: torch.nn.Module, replacements: dict[str, Fp6Linear]) -> list[str]:
+def dequantize(model: torch.nn.Module) -> list[str]:
+    """Turns the FP6 layers of `model` back into ordinary ones, in place, and returns their names.
+
+    Each has the values that it multiplied by, in the dtype of its `weight`, and stays frozen until `requires_grad_`.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(64, 10))
+    >>> kernary.quantize(model), kernary.dequantize(model), type(model[0]).__name__
+    (['0'], ['0'], 'Linear')
+    """
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Fp6Layer)}
+    # All come first, so that running out of memory changes nothing.
+    weights = [layer._dense_weight() for layer in layers.values()]
+    for layer, weight in zip(layers.values(), weights, strict=True):
+        layer._become_dense(weight)
+    _transformers.unmark(model)
+    return list(layers)
+
+
+def _spared(modules: dict[str, torch.nn.Module], patterns: list[str]) -> Iterator[tuple[str, str]]:
+    """The modules that are left for what they are or lie in, each with the reason. Parents precede their children."""
+    heads = {id(head) for head in _heads(modules[""])}
+    inherited: dict[str, str | None] = {"": None}
+    for name, module in list(modules.items())[1:]:
+        parent, _, own_name = name.rpartition(".")
+        reason = inherited[parent]
+        if any(fnmatchcase(name, pattern) for pattern in patterns):
+            reason = "it is excluded"
+        elif id(module) in heads:
+            reason = "it is the model's head"
+        elif _peft.is_adapter(modules[parent], own_name):
+            reason = "it is an adapter's"
+        inherited[name] = reason
+        if reason:
+            yield name, reason
+
+
+def _heads(module: torch.nn.Module) -> Iterator[object]:
+    """Those of the outermost models within `module`."""
+    if hasattr(module, "get_output_embeddings"):
+        yield module.get_output_embeddings()  # type: ignore[operator]
+        yield from (getattr(module, name, None) for name in _TASK_HEADS)
+    else:
+        for child in module.children():
+            yield from _heads(child)
+
+
+def count_uses(model: torch.nn.Module) -> Counter[int]:
+    """How many names each parameter and module has, by its `id`."""
+    named = (*model.named_parameters(remove_duplicate=False), *model.named_modules(remove_duplicate=False))
+    return Counter(id(item) for _, item in named)
+
+
+def obstacle(model: torch.nn.Module, name: str, uses: Counter[int]) -> str | None:
+    """Why a new FP6 layer cannot take the place of the module `name`, if it cannot."""
+    layer, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
+    is_fp6 = isinstance(layer, Fp6Layer)
+    if not (is_fp6 or type(layer) in (torch.nn.Linear, conv1d_class())):
+        return f"it is a {type(layer).__name__}, and not a plain linear layer"
+    hooks = (hooks for key, hooks in vars(layer).items() if key.startswith("_") and key.endswith("_hooks"))
+    if any(hooks) or "forward" in vars(layer):
+        return "it has hooks, such as those of a `device_map` with several devices"
+    if uses[id(layer)] > 1 or (not is_fp6 and uses[id(layer.weight)] > 1):
+        return "its weight is shared"
+    if not is_fp6 and type(layer._parameters.get("weight")) is not torch.nn.Parameter:
+        return "its weight is not a plain parameter"
+    if not is_fp6 and {*layer._parameters, *layer._buffers, *layer._modules} - {"weight", "bias"}:
+        return "it holds more than a weight and a bias"
+    if isinstance(parent, torch.nn.TransformerEncoderLayer):
+        return "TransformerEncoderLayer would widen it in every call"
+    return None
+
+
+def class_for(layer: torch.nn.Module) -> type[Fp6Layer]:
+    """The FP6 layer that others will take for `layer`."""
+    if not is_conv1d(layer):
+        return Fp6Linear
+    from kernary._transformers.conv1d import Fp6Conv1D
+
+    return Fp6Conv1D
+
+
+def replace_layers(
+    model: torch.nn.Module, replacements: dict[str, Fp6Layer], scale_rule: ScaleRule | None = None
+) -> list[str]:
     """Puts the layers in under their names, and returns those."""
     for name, replacement in replacements.items():
         model.set_submodule(name, replacement)
-    for holder in model.modules():
-        is_of_transformers = hasattr(type(holder), "save_pretrained") and hasattr(type(holder), "config_class")
-        if is_of_transformers and any(isinstance(layer, Fp6Linear) for layer in holder.modules()):
-            vars(holder)["save_pretrained"] = refuse_save_pretrained
+    _transformers.mark(model, scale_rule)
     return list(replacements)
-
-
-def refuse_save_pretrained(*_: object, **__: object) -> NoReturn:
-    """transformers would load what it saved with random weights in place of the FP6 ones."""
-    raise NotImplementedError(
-        "save_pretrained: the model has FP6 layers, which transformers cannot load back. For a folder that "
-        "`kernary.from_pretrained` loads, run `kernary quantize` on the original model; or save `model.state_dict()`"
-    )
-
-
-def is_replaceable(model: torch.nn.Module, name: str) -> bool:
-    """Whether the layer `name` has no behavior of its own, and its parent only calls it."""
-    layer, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
-    hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
-    # This layer of torch's reads its children's weights itself.
-    is_read = isinstance(parent, torch.nn.TransformerEncoderLayer)
-    return not (any(hooks) or "forward" in vars(layer) or is_read)

@@ -52,6 +52,12 @@ def pack(codes: Tensor, scales: Tensor, format: str) -> tuple[Tensor, str]:
     return packed, packing
 
 
+def as_in_files(codes: Tensor) -> Tensor:
+    """Four codes in three bytes, the first in the lowest bits. Rows have a multiple of four."""
+    a, b, c, d = codes.unflatten(1, (-1, 4)).unbind(2)
+    return torch.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], 2).flatten(1)
+
+
 _WEIGHT = "str format, SymInt[] shape, str packing"
 
 

@@ -1,19 +1,26 @@
 """A linear layer whose weight takes six bits an element."""
 
+import sys
+from abc import ABC
 from collections.abc import Callable
-from typing import Any, Literal, Self, get_args
+from typing import Any, ClassVar, Literal, Self, get_args
 
 import torch
 from torch import Tensor
 
 from kernary import _backend, _dtypes
 from kernary._ops import fp6
+from kernary.nn._frozen import FrozenWeight, refuse_write
 
 Format = Literal["e3m2", "e2m3"]
 Scales = Literal["channel", "block"]
 ScaleRule = Literal["even", "floor"]
 
 _VERSION = 1
+TAGS: dict[Format, list[int]] = {format: [_VERSION, *fp6.FORMATS[format]] for format in get_args(Format)}
+"""A state dict's `format`."""
+STATE_ENTRIES = ("codes", "scales", "format")
+"""Those that stand for the weight."""
 
 
 def check_scheme(op: str, format: Format, scales: Scales, scale_rule: ScaleRule | None = None) -> None:
@@ -28,19 +35,20 @@ def check_scheme(op: str, format: Format, scales: Scales, scale_rule: ScaleRule 
         raise ValueError(f"{op}: `scale_rule` is for block scales, so `scales` must be 'block', not {scales!r}")
 
 
-class Fp6Linear(torch.nn.Module):
-    """`x @ weight.T + bias` for a frozen weight in FP6. `x` and `bias` get gradients.
+def conv1d_class() -> Any:
+    """GPT-2's linear layer, whose weight is `[K, N]`. Until transformers is imported, there is none."""
+    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ())
 
-    With `scales="channel"` each row has an f32 scale. With `"block"` it is MXFP6: a power of two for each 32 weights.
-    A new layer holds zeros: use `from_linear`, or load a state dict. That has `codes` (one in each byte), `scales`,
-    `bias` and `format` (a version, then the bits of exponent and of mantissa), and loads on any device.
 
-    >>> linear = torch.nn.Linear(2, 2, bias=False)
-    >>> linear.weight.data = torch.tensor([[7.0, -1.0], [0.5, 3.3]])
-    >>> layer = Fp6Linear.from_linear(linear)
-    >>> layer.dequantize().tolist(), layer(torch.tensor([1.0, 2.0])).tolist()
-    ([[7.0, -1.0], [0.5, 3.25]], [5.0, 7.0])
-    """
+def is_conv1d(layer: torch.nn.Module) -> bool:
+    return isinstance(layer, conv1d_class())
+
+
+class Fp6Layer(torch.nn.Module):
+    """All of `Fp6Linear` but the class of the layer that it passes for."""
+
+    _dense_class: ClassVar[type[torch.nn.Module]] = torch.nn.Linear
+    _is_transposed: ClassVar[bool] = False
 
     packed: Tensor
     """The codes in the arrangement of the device's kernels, or as they are on a device that has none."""
@@ -58,19 +66,21 @@ class Fp6Linear(torch.nn.Module):
         format: Format = "e2m3",
         scales: Scales = "block",
     ) -> None:
-        super().__init__()
+        # The dense class would make a weight.
+        torch.nn.Module.__init__(self)
         check_scheme("Fp6Linear", format, scales)
         self.in_features, self.out_features, self.format = in_features, out_features, format
         self.register_buffer("packed", None, persistent=False)
         self.register_buffer("scales", fp6.unit_scales(out_features, in_features, scales == "block", device))
         zeros = torch.zeros(out_features, dtype=dtype, device=device)
+        self._dtype = zeros.dtype
         self.register_parameter("bias", torch.nn.Parameter(zeros) if bias else None)
         self._store(self.scales.new_zeros(out_features, in_features, dtype=torch.uint8))
 
     @classmethod
     def from_linear(
         cls,
-        linear: torch.nn.Linear,
+        linear: Any,
         *,
         format: Format = "e2m3",
         scales: Scales = "block",
@@ -79,7 +89,9 @@ class Fp6Linear(torch.nn.Module):
         """Rounds the weight of `linear`, on its device, and shares its bias. Blocks' default rule is `"even"`."""
         check_scheme("Fp6Linear", format, scales, scale_rule)
         rule = (scale_rule or "even") if scales == "block" else None
-        return cls._of_codes(*fp6.quantize(linear.weight.detach(), format, rule), format)._in_place_of(linear)
+        weight = linear.weight.compute() if isinstance(linear.weight, FrozenWeight) else linear.weight.detach()
+        weight = weight.T.contiguous() if is_conv1d(linear) else weight
+        return cls._of_codes(*fp6.quantize(weight, format, rule), format)._in_place_of(linear)
 
     @classmethod
     def _of_codes(cls, codes: Tensor, scales: Tensor, format: Format) -> Self:
@@ -89,8 +101,36 @@ class Fp6Linear(torch.nn.Module):
         return layer
 
     def _in_place_of(self, linear: Any) -> Self:
-        self.bias = linear.bias
+        self.bias, self._dtype = linear.bias, linear.weight.dtype
+        # Such as Conv1D's sizes, and the marks that models leave on their layers.
+        vars(self).update({name: value for name, value in vars(linear).items() if not hasattr(self, name)})
         return self.train(linear.training)
+
+    def _become_dense(self, weight: Tensor) -> None:
+        """In place, so that hooks and every reference to the layer hold."""
+        del self.packed, self.scales, self.format, self._packing, self._dtype
+        self.__class__ = self._dense_class  # type: ignore[assignment]
+        self._parameters = {"weight": torch.nn.Parameter(weight, requires_grad=False), **self._parameters}
+
+    @property
+    def weight(self) -> Tensor:
+        """The weight in the layer's dtype, for code that reads it. Each op on it computes it, and none may write."""
+        if torch.compiler.is_compiling():
+            return self._dense_weight()
+        shape = (self.out_features, self.in_features)
+        like = torch.empty(shape[::-1] if self._is_transposed else shape, dtype=self._dtype, device="meta")
+        return FrozenWeight(self._dense_weight, like, self.packed.device)
+
+    def _dense_weight(self) -> Tensor:
+        weight = self.dequantize().to(self._dtype)
+        return (weight.T if self._is_transposed else weight).contiguous()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        # As PEFT unloads an adapter, it gives the layer its own weight.
+        elif not (isinstance(value, FrozenWeight) and value.compute == self._dense_weight):
+            refuse_write()
 
     @property
     def has_block_scales(self) -> bool:
@@ -123,13 +163,18 @@ class Fp6Linear(torch.nn.Module):
         self.packed, self._packing = fp6.pack(codes, self.scales, self.format) if is_served else (codes, "")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Behind `to` and its like. Scales keep their dtype, and another device gets its own arrangement."""
-        scales = fn(self.scales) if self.has_block_scales else fn(self.scales.view(torch.int32)).view(torch.float32)
-        if scales.device != self.packed.device:
-            # The bounds change no code or scale, but make such of what `to_empty` leaves.
-            self.scales = scales = scales.clamp_max(fp6.NAN_SCALE - 1) if self.has_block_scales else scales
-            self._store(fn(self.codes()) & 63)
-        packed = self.packed
+        """Behind `to` and its like. `fn` may cast any tensor, so it is only asked where and what a weight would be."""
+        probe = fn(torch.zeros(1, dtype=self._dtype, device=self.packed.device))
+        if probe.device != self.packed.device and self.packed.is_meta:
+            self.scales = fp6.unit_scales(self.out_features, self.in_features, self.has_block_scales, probe.device)
+            self._store(self.scales.new_zeros(self.out_features, self.in_features, dtype=torch.uint8))
+        elif probe.device != self.packed.device:
+            # Another device has its own arrangement.
+            codes, self.scales = self.codes().to(probe.device), self.scales.to(probe.device)
+            self._store(codes)
+        packed, scales, self._dtype = self.packed, self.scales, probe.dtype
+        if probe.is_cpu and probe.is_shared():
+            packed, scales = packed.share_memory_(), scales.share_memory_()
         self._buffers.update(packed=None, scales=None)
         try:
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
@@ -137,13 +182,10 @@ class Fp6Linear(torch.nn.Module):
             self.packed, self.scales = packed, scales
         return self
 
-    def _tag(self) -> list[int]:
-        return [_VERSION, *fp6.FORMATS[self.format]]
-
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}codes"] = self.codes()
-        destination[f"{prefix}format"] = torch.tensor(self._tag(), dtype=torch.uint8, device="cpu")
+        destination[f"{prefix}format"] = torch.tensor(TAGS[self.format], dtype=torch.uint8, device="cpu")
 
     def _load_from_state_dict(
         self,
@@ -156,13 +198,19 @@ class Fp6Linear(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         state_dict = dict(state_dict)
-        codes, tag = (state_dict.pop(prefix + name, None) for name in ("codes", "format"))
-        if codes is None:
+        names = ("codes", "format", "weight", "weight_scale")
+        codes, tag, weight, weight_scale = (state_dict.pop(prefix + name, None) for name in names)
+        if weight is not None or weight_scale is not None:
+            if problem := self._difference(weight, weight_scale):
+                error_msgs.append(f"{prefix}{problem}")
+                return
+            state_dict.setdefault(f"{prefix}scales", self.scales)
+        elif codes is None:
             missing_keys.append(f"{prefix}codes")
             if self.has_block_scales and f"{prefix}scales" in state_dict:
                 error_msgs.append(f"{prefix}scales are packed with the codes, so they must come with them")
                 return
-        elif problem := self._misfit(codes, tag, state_dict.get(f"{prefix}scales")):
+        if codes is not None and (problem := self._misfit(codes, tag, state_dict.get(f"{prefix}scales"))):
             error_msgs.append(f"{prefix}{problem}")
             return
         super()._load_from_state_dict(
@@ -172,10 +220,21 @@ class Fp6Linear(torch.nn.Module):
             self.scales = self.scales if self.has_block_scales else self.scales.float()
             self._store(codes.to(self.scales.device))
 
+    def _difference(self, weight: Tensor | None, scales: Tensor | None) -> str | None:
+        """Trainer resumes from a checkpoint's tensors, a shard at a time. Those do not tell their format, so they can
+        only be checked against the layer's, which training has not changed."""
+        if weight is not None and weight.is_floating_point():
+            return f"weight is {weight.dtype}, but the layer is in FP6; load it before quantizing"
+        is_same = scales is None or torch.equal(scales.cpu(), self.scales.cpu())
+        if weight is not None:
+            is_same &= self.in_features % 4 == 0 and torch.equal(weight.cpu(), fp6.as_in_files(self.codes()).cpu())
+        way_out = "load its checkpoint with `kernary.from_pretrained` or `kernary.load_checkpoint`"
+        return None if is_same else f"weight is another FP6 weight than the layer's; {way_out}"
+
     def _misfit(self, codes: Tensor, tag: Tensor | None, scales: Tensor | None) -> str | None:
         found, shape = None if tag is None else tag.tolist(), [self.out_features, self.in_features]
-        if found != self._tag():
-            return f"format is {found}, but must be {self._tag()}: version {_VERSION} of {self.format}"
+        if found != TAGS[self.format]:
+            return f"format is {found}, but must be {TAGS[self.format]}: version {_VERSION} of {self.format}"
         if codes.dtype != torch.uint8 or list(codes.shape) != shape:
             return f"codes is {codes.dtype} of shape {list(codes.shape)}, but must be torch.uint8 of shape {shape}"
         if not codes.is_meta and codes.numel() and codes.max() > 63:
@@ -188,3 +247,19 @@ class Fp6Linear(torch.nn.Module):
         if self.has_block_scales and not scales.is_meta and (scales == fp6.NAN_SCALE).any():
             return f"scales holds {fp6.NAN_SCALE}, which means NaN, but must be finite"
         return None
+
+
+class Fp6Linear(Fp6Layer, torch.nn.Linear, ABC):  # type: ignore[misc, override]
+    """`x @ weight.T + bias` for a frozen weight in FP6. `x` and `bias` get gradients.
+
+    It is a `torch.nn.Linear` whose `weight` can be read but not written.
+    With `scales="channel"` each row has an f32 scale. With `"block"` it is MXFP6: a power of two for each 32 weights.
+    A new layer holds zeros: use `from_linear`, or load a state dict. That has `codes` (one in each byte), `scales`,
+    `bias` and `format` (a version, then the bits of exponent and of mantissa), and loads on any device.
+
+    >>> linear = torch.nn.Linear(2, 2, bias=False)
+    >>> linear.weight.data = torch.tensor([[7.0, -1.0], [0.5, 3.3]])
+    >>> layer = Fp6Linear.from_linear(linear)
+    >>> layer.dequantize().tolist(), layer(torch.tensor([1.0, 2.0])).tolist()
+    ([[7.0, -1.0], [0.5, 3.25]], [5.0, 7.0])
+    """

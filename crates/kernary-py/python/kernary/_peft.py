@@ -1,0 +1,31 @@
+"""Telling PEFT's adapters from their base. To PEFT, an FP6 layer is the layer that it replaced."""
+
+import torch
+
+from kernary._imports import after_import
+from kernary.nn._fp6 import Fp6Layer
+
+_BASES = {"base_layer", "base_model", "model", "lora_model"}
+"""The names under which PEFT's modules hold what they adapt."""
+
+
+def is_adapter(parent: torch.nn.Module, name: str) -> bool:
+    """Whether the child `name` is PEFT's own, or a layer whose parameter PEFT swaps in every forward pass."""
+    is_of_peft = any(kind.__module__.startswith("peft.") for kind in type(parent).__mro__)
+    return is_of_peft and (name not in _BASES or "parameter_name" in vars(parent))
+
+
+def _refuse_to_train_whole(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    """PEFT would train the parameters of a copy, and an FP6 weight is none."""
+    is_wrapped = name == "original_module" and type(parent).__name__ == "ModulesToSaveWrapper"
+    if is_wrapped and child is not None and any(isinstance(layer, Fp6Layer) for layer in child.modules()):
+        raise ValueError(
+            f"`modules_to_save` has a module with an FP6 weight, which cannot be trained: {child}. "
+            "Call `kernary.dequantize` on that module first, or exclude it from quantizing"
+        )
+
+
+after_import(
+    "peft.utils.other",
+    lambda: torch.nn.modules.module.register_module_module_registration_hook(_refuse_to_train_whole),
+)

@@ -1,0 +1,60 @@
+"""FP6 as a quantization method of transformers. This module imports none of transformers, and those within it do."""
+
+import sys
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+
+from kernary._imports import after_import
+from kernary.nn._fp6 import Fp6Layer, ScaleRule
+
+
+class Options(NamedTuple):
+    """What `kernary.from_pretrained` asks beyond transformers' own."""
+
+    ignore_activations: bool = False
+    device: str | None = None
+    """Where the FP6 layers go, if not where transformers put their weights."""
+    is_strict: bool = False
+
+
+def _models(model: torch.nn.Module) -> list[Any]:
+    """Every transformers model within `model`, since each can be saved."""
+    base: Any = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return [module for module in model.modules() if isinstance(module, base)]
+
+
+def foreign_method(model: torch.nn.Module) -> str | None:
+    """Another quantization method that a model has. A config names only one."""
+    methods = (_method(holder) for holder in _models(model))
+    return next((method for method in methods if method not in (None, "kernary")), None)
+
+
+def _method(model: Any) -> str | None:
+    quantizer = getattr(model, "hf_quantizer", None)
+    return None if quantizer is None else str(quantizer.quantization_config.quant_method)
+
+
+def mark(model: torch.nn.Module, scale_rule: ScaleRule | None) -> None:
+    """Gives a quantizer to each model with FP6 layers, which `save_pretrained` asks for the tensors to write."""
+    for holder in _models(model):
+        if any(isinstance(layer, Fp6Layer) for layer in holder.modules()):
+            from kernary._transformers.quantizer import Fp6Config, Fp6Quantizer
+
+            holder.hf_quantizer = Fp6Quantizer(Fp6Config(), scale_rule=scale_rule)
+
+
+def unmark(model: torch.nn.Module) -> None:
+    for holder in _models(model):
+        if _method(holder) == "kernary":
+            holder.hf_quantizer.remove_quantization_config(holder)
+
+
+def _register() -> None:
+    # Earlier versions load by other hooks, and must still import.
+    if int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5:
+        import_module("kernary._transformers.quantizer")
+
+
+after_import("transformers.quantizers.auto", _register)

@@ -1,0 +1,137 @@
+"""The hooks that transformers calls. Importing this registers them."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from transformers.quantizers import auto
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils import import_utils
+from transformers.utils.quantization_config import QuantizationConfigMixin, QuarkConfig
+
+from kernary._transformers import Options, saving
+from kernary.nn._fp6 import ScaleRule, is_conv1d
+
+if TYPE_CHECKING:
+    from kernary._transformers.loading import Loading
+
+
+@auto.register_quantization_config("kernary")
+class Fp6Config(QuantizationConfigMixin):
+    """A `quantization_config` as it is stored, which the native reader checks, and `from_pretrained`'s options."""
+
+    quant_method: Any
+
+    def __init__(self, kernary_options: Options | None = None, **stored: Any) -> None:
+        self.quant_method = "kernary"
+        self.options, self.stored = Options(*kernary_options or ()), stored
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method} | self.stored
+
+
+class _QuarkConfigs:
+    """Where Quark is not installed, its FP6 checkpoints are kernary's to load, and the rest still ask for Quark."""
+
+    @staticmethod
+    def from_dict(stored: dict[str, Any]) -> Any:
+        return (Fp6Config if '"fp6_' in json.dumps(stored) else QuarkConfig)(**stored)
+
+
+if not import_utils.is_quark_available():
+    auto.AUTO_QUANTIZATION_CONFIG_MAPPING["quark"] = _QuarkConfigs
+
+
+@auto.register_quantizer("kernary")
+class Fp6Quantizer(HfQuantizer):
+    """Loads and saves the files of `kernary quantize`."""
+
+    quantization_config: Fp6Config
+    requires_calibration = True
+    """Refuses a `quantization_config` for a checkpoint that is not in FP6."""
+
+    def __init__(self, quantization_config: Fp6Config, scale_rule: ScaleRule | None = None, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        self._scale_rule = scale_rule
+        self._loading: Loading | None = None
+
+    def validate_environment(self, device_map: object = None, **_: object) -> None:
+        places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
+        if len(places) > 1 or "disk" in places:
+            raise ValueError(f"`device_map` has {sorted(places)}, but an FP6 model loads on one device; name that one")
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        holder, _, name = param_name.rpartition(".")
+        layer = model.get_submodule(holder)
+        is_linear = name == "weight" and (isinstance(layer, torch.nn.Linear) or is_conv1d(layer))
+        return 6.25 / 8 if is_linear and self._loading else param.element_size()
+
+    def preprocess_model(self, model: Any, dtype: object = None, **kwargs: Any) -> None:
+        """Unlike the base, this does not set `is_quantized`, under which transformers refuses to cast or compile."""
+        from kernary._transformers.loading import Loading
+
+        if not kwargs["checkpoint_files"]:
+            raise ValueError("from_pretrained: an FP6 model loads from its folder, and not from a `state_dict`")
+        files = [Path(file) for file in kwargs["checkpoint_files"]]
+        self._loading = Loading(model, files, self.quantization_config.options.ignore_activations)
+        # Only then does transformers cast the tensors that it renames, and show each one to `get_quantize_ops`.
+        self.pre_quantized = False
+
+    def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
+        return self._loading.adapt(weight_conversions) if self._loading else weight_conversions
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return self._loading is not None
+
+    def get_quantize_ops(self) -> Any:
+        return self._loading
+
+    def postprocess_model(self, model: Any, **kwargs: Any) -> None:
+        assert self._loading is not None
+        loading, self._loading = self._loading, None
+        was_floor = '"floor"' in json.dumps(self.quantization_config.stored)
+        self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
+        if loading.finish(self.quantization_config.options, "floor" if was_floor else None):
+            model.hf_quantizer._describe(model)
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        # `save_pretrained` puts our answer in place of its `state_dict` argument, without showing us that. It may be a
+        # user's averaged weights, or what Trainer has gathered from the ranks.
+        given = sys._getframe(1).f_locals.get("state_dict")
+        saves_adapter_alone = getattr(model, "_hf_peft_config_loaded", False)
+        plan = None if saves_adapter_alone else self._describe(model)
+        if plan is None:
+            return given, {}
+        # transformers would give the tensors their old names and shapes, with no regard for scales or packing. Trainer
+        # too resumes only from the model's own names.
+        model._weight_conversions = []
+        return plan.tensors(model.state_dict() if given is None else dict(given)), plan.notes()
+
+    def _describe(self, model: Any) -> saving.Plan | None:
+        """Makes the config tell of the layers that the model has now."""
+        plan = saving.Plan.of(model, self._scale_rule)
+        if plan is None:
+            vars(model.config).pop("quantization_config", None)
+        else:
+            model.config.quantization_config = self.quantization_config = Fp6Config(**json.loads(plan.config))
+        return plan
+
+    def _dequantize(self, model: Any, dtype: object = None) -> Any:
+        from kernary._quantize import dequantize
+
+        dequantize(model)
+        return model if dtype in (None, model.config.dtype) else model.to(dtype)
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
