@@ -16,6 +16,7 @@ struct Chunk {
 fn enter_chunk(workgroup: u32) -> Chunk {
     var low = 0u;
     var high = p.segment_count;
+    // Turns: 32
     while high - low > 1u {
         let middle = (low + high) / 2u;
         if p.segments[middle].first_workgroup <= workgroup { low = middle; } else { high = middle; }

@@ -9,7 +9,7 @@ use kernary_core::policy::Overrides;
 use kernary_core::{Error, Fault, Result, Target};
 
 use crate::recipe::{Builder, Gpu};
-use crate::runtime::Runtime;
+use crate::runtime::{Runtime, Setup};
 use crate::{adapters, ops};
 
 pub(crate) struct Wgpu {
@@ -19,14 +19,13 @@ pub(crate) struct Wgpu {
 }
 
 impl Wgpu {
-    /// With `baseline`, the device has those limits and no optional feature.
-    pub fn open(index: usize, baseline: Option<wgpu::Limits>, overrides: &Overrides) -> Result<Self> {
+    pub fn open(index: usize, setup: &Setup, overrides: &Overrides) -> Result<Self> {
         let (name, all) = (format!("wgpu:{index}"), adapters::all()?);
         let Some(adapter) = all.get(index) else {
             return Err(Error::unavailable(name, format!("this machine has {} adapters", all.len())));
         };
-        let limits = if baseline.is_some() { "WebGPU's defaults" } else { "the adapter's" };
-        let runtime = Arc::new(Runtime::open(&name, adapter, baseline)?);
+        let limits = if setup.baseline.is_some() { "WebGPU's defaults" } else { "the adapter's" };
+        let runtime = Arc::new(Runtime::open(&name, adapter, setup)?);
         let capabilities = runtime.context.capabilities;
 
         let about = adapter.get_info();

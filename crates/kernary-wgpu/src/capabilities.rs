@@ -7,6 +7,14 @@ use wgpu::{Features, Limits};
 pub(crate) const GRANULE: usize = 256;
 /// A handle holds its offset in this many bits.
 pub(crate) const OFFSET_BITS: u32 = 40;
+/// lavapipe has one counter for all the loops of a thread. Each pass through a loop takes one from it, the pass that
+/// only finds the end too, and at 0 every loop ends, with no error (`LP_MAX_TGSI_LOOP_ITERATIONS` in Mesa). The same
+/// bound on every adapter keeps a workgroup from holding a GPU until a desktop's watchdog resets it.
+pub(crate) const MAX_TURNS: usize = 65535;
+/// What is set aside for loops that do not grow with the problem.
+const FIXED_TURNS: usize = 4096;
+/// What the loops of `tensor/gather.wgsl` take for an unaligned quad.
+const TURNS_OF_A_QUAD: usize = 5;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capabilities {
@@ -17,6 +25,8 @@ pub(crate) struct Capabilities {
     pub storage_buffers: usize,
     pub binding_bytes: usize,
     pub buffer_bytes: usize,
+    /// For a thread's loops over the problem.
+    pub turns: usize,
 }
 
 impl Capabilities {
@@ -32,7 +42,13 @@ impl Capabilities {
             // Shaders count bytes in 32 bits, with room to run past the end.
             binding_bytes: bytes(limits.max_storage_buffer_binding_size.min(1 << 31)),
             buffer_bytes: bytes(limits.max_buffer_size.min(1 << OFFSET_BITS)),
+            turns: MAX_TURNS - FIXED_TURNS,
         }
+    }
+
+    /// How many turns a thread may take, if each moves `quads` that may be unaligned. It is a power of two.
+    pub fn walk(&self, quads: usize) -> usize {
+        1 << (self.turns / (1 + quads * TURNS_OF_A_QUAD)).max(1).ilog2()
     }
 
     /// The most that a tensor in one binding may span, wherever it starts.

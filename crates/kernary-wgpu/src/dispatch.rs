@@ -1,5 +1,7 @@
 //! One shader over one grid of workgroups, described before there is a device or an address.
 
+use std::ops::Range;
+
 use kernary_core::Refusal;
 use kernary_core::backend::{Frame, Slot};
 
@@ -211,6 +213,11 @@ impl Dispatch {
 
     pub fn count(self, name: &'static str, value: usize) -> Self {
         self.param(name, Param::Count(value))
+    }
+
+    /// The part of a list that this dispatch takes, as `first` and `len`.
+    pub fn run(self, run: &Range<usize>) -> Self {
+        self.count("first", run.start).count("len", run.len())
     }
 
     /// A number worked out at each launch. One beyond the range of f32 becomes the nearest within it.

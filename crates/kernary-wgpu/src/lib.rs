@@ -15,6 +15,7 @@ mod ops;
 mod recipe;
 mod runtime;
 mod shader;
+mod spans;
 #[cfg(test)]
 mod tests;
 mod tiles;
@@ -50,7 +51,7 @@ pub fn is_software(index: usize) -> bool {
 #[doc(hidden)]
 pub fn open_with(index: usize, overrides: &Overrides) -> Result<Device> {
     let baseline = kernary_core::env::switch("KERNARY_WGPU_BASELINE").then(wgpu::Limits::defaults);
-    accelerator::Wgpu::open(index, baseline, overrides).map(Device::new)
+    accelerator::Wgpu::open(index, &runtime::Setup::new(baseline), overrides).map(Device::new)
 }
 
 /// The kernels of one of [`TARGETS`], with no adapter present. Compiling one validates its shaders.

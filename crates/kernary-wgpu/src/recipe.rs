@@ -12,6 +12,9 @@ use crate::matrix::{Home, Matrix};
 use crate::runtime::Runtime;
 use crate::shader;
 
+/// Broadcast operands take no memory, so nothing else bounds the runs that their sums are cut into.
+const MAX_DISPATCHES: usize = 1 << 16;
+
 #[derive(Clone)]
 pub(crate) enum Builder {
     Device(Arc<Runtime>),
@@ -72,6 +75,10 @@ impl Recipe {
     pub fn push(&mut self, dispatch: Dispatch) -> Result<(), Refusal> {
         if dispatch.workgroups > 0 {
             dispatch.check(&self.capabilities)?;
+            if self.dispatches.len() == MAX_DISPATCHES {
+                let way_out = "split the call, or raise its limit on scratch if it has one";
+                return Err(Refusal::new(format!("needs over {MAX_DISPATCHES} dispatches; {way_out}")));
+            }
             self.dispatches.push(dispatch);
         }
         Ok(())

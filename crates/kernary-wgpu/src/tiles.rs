@@ -1,4 +1,4 @@
-//! Cutting work into pieces whose operands each fit a binding.
+//! Cutting work into pieces whose operands each fit a binding, or whose loops are short enough.
 
 use std::ops::Range;
 
@@ -43,6 +43,12 @@ pub(crate) fn tiles<const D: usize>(
         }
     }
     done
+}
+
+/// `whole` in runs of `most`, and then the rest. An empty one is one run.
+pub(crate) fn runs(whole: Range<usize>, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+    let starts = (whole.start..whole.end.max(whole.start + 1)).step_by(most);
+    starts.map(move |start| start..start.saturating_add(most).min(whole.end))
 }
 
 fn byte_strides(matrix: &Matrix) -> [usize; 2] {

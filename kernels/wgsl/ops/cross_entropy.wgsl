@@ -43,11 +43,11 @@ fn weights_of(column: u32) -> vec4f {
 }
 
 fn run(workgroup: u32) {
-    let row = team_number(workgroup);
+    let row = enter_span(team_number(workgroup));
     let raw_label = index_labels(min(row, x.rows - 1u));
     let counts = row < x.rows && is_kept(raw_label);
     let label = select(0u, raw_label.x, counts);
-    let at_label = transform(vec4(load_x(row, label & ~3u)[label % 4u]));
+    let at_label = transform(vec4(as_at_first(row, load_x(row, label & ~3u)[label % 4u])));
     let label_is_masked = at_label.is_masked.x;
     let z_label = select(at_label.z.x, -F32_MAX, label_is_masked);
     // Smoothing sums logits relative to this, so that a large common offset does not cancel.
@@ -56,7 +56,8 @@ fn run(workgroup: u32) {
     var others = Exponentials(z_label, 0.0);
     // Σ w·(z − pivot), Σ w, and the number of masked classes.
     var smoothed = vec3f();
-    for (var stripe = 0u; counts && stripe < stripes_of(row); stripe++) {
+    // Turns: p.span_len
+    for (var stripe = span_start(); counts && stripe < end_of_reading(row); stripe++) {
         let first = start_of(row, stripe);
         let held = fetch_stripe_x(row, first);
         for (var k = 0u; k < HELD; k++) { // unrolled
@@ -71,8 +72,8 @@ fn run(workgroup: u32) {
             }
         }
     }
-    others = of_team(others);
-    if HAS_SMOOTHING { smoothed = team_sums(smoothed); }
+    others = of_row(row, others);
+    if HAS_SMOOTHING { smoothed = row_sums(row, 2u, smoothed); }
 
     let loss_share = get_factors(0u, LOSS_SHARE);
     let top = others.top;
@@ -84,7 +85,7 @@ fn run(workgroup: u32) {
     let spread = p.smoothing / f32(x.width);
     let soft = spread * smoothed.y;
     let z_slope = select(0.0, get_factors(0u, Z_SHARE) * p.z_loss * (top + log_total), HAS_Z_LOSS);
-    if row < x.rows && member() == 0u {
+    if row < x.rows && member() == 0u && speaks_for_row() {
         var loss = hard * ((top - z_label) + log_total);
         if HAS_SMOOTHING { loss += soft * ((top - pivot) + log_total) - spread * smoothed.x; }
         loss = select(loss_share * loss, 0.0, loss_share == 0.0);
@@ -102,7 +103,8 @@ fn run(workgroup: u32) {
     let per_exponential = per_total * (loss_share * hard + apart_from_hard);
     let of_label = per_total * (apart_from_hard * own - loss_share * hard * rest);
     let per_weight = upstream * loss_share * spread;
-    for (var left = stripes_of(row); left > 0u; left--) {
+    // Turns: p.span_len
+    for (var left = end_of_writing(row); left > span_start(); left--) {
         let first = start_of(row, left - 1u);
         var held = Held();
         if counts {

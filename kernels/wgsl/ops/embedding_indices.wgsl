@@ -1,8 +1,10 @@
-// One workgroup checks the indices. For the backward pass it also writes a key for each: its entry, then its position.
+// One workgroup checks a run of the indices. For the backward pass it also writes a key for each: its entry, then its
+// position.
 
 fn run(workgroup: u32) {
     var bad = NO_ROW;
-    for (var position = thread; position < indices.rows; position += THREADS) {
+    for (var i = thread; i < p.len; i += THREADS) {
+        let position = p.first + i;
         let index = index_indices(position);
         if !is_below(index, p.entries) { bad = min(bad, position); }
         set_bits_keys(position, 0u, select(NO_ROW, index.x, is_below(index, p.entries)));

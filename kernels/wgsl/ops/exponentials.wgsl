@@ -4,6 +4,9 @@
 // Quads start where those of memory do, so the first may begin before the row.
 fn lead_of(row: u32) -> u32 { return select((x.start + row * x.stride) % 4u, 0u, ALIGNED); }
 fn stripes_of(row: u32) -> u32 { return div_ceil(x.width + lead_of(row), STRIPE); }
+// Spans count stripes. Every stage but the last makes the first reading.
+fn end_of_reading(row: u32) -> u32 { return span_end(stripes_of(row), p.stage < LAST_STAGE); }
+fn end_of_writing(row: u32) -> u32 { return span_end(stripes_of(row), p.stage == LAST_STAGE); }
 fn start_of(row: u32, stripe: u32) -> u32 { return stripe * STRIPE - lead_of(row); }
 
 // exp(z − top) for z ≤ top. Masked lanes, and those that would underflow, are 0 without any arithmetic.
@@ -28,7 +31,8 @@ fn with_quad(earlier: Exponentials, z: vec4f, is_masked: vec4<bool>) -> Exponent
     return Exponentials(e.top, e.sum + sum_of(exp_below(z, e.top, is_masked)));
 }
 
-fn of_team(own: Exponentials) -> Exponentials {
-    let e = raised(own, team_max(own.top));
-    return Exponentials(e.top, team_sum(e.sum));
+// Stages 0 and 1.
+fn of_row(row: u32, own: Exponentials) -> Exponentials {
+    let e = raised(own, row_max(row, 0u, own.top));
+    return Exponentials(e.top, row_sum(row, 1u, e.sum));
 }

@@ -5,6 +5,7 @@ fn run(workgroup: u32) {
     let top = workgroup % p.row_runs * ROWS;
     let band = team_number(workgroup / p.row_runs);
     var sums: array<vec4f, ROWS>;
+    // Turns: div_ceil(p.k, 16u * TEAM)
     for (var cell = member(); cell * 16u < p.k; cell += TEAM) {
         let runs = runs_of(band, cell);
         let factors = factors_of(band, cell);

@@ -13,6 +13,7 @@ fn run(workgroup: u32) {
     let own_row = thread / 16u * 4u;
     let own_band = thread % 16u;
     var sums: array<vec4f, 4>;
+    // Turns: div_ceil(p.k, 16u)
     for (var cell = 0u; cell * 16u < p.k; cell++) {
         x_tile[thread % 4u * SIDE + thread / 4u] = load_x(top + thread / 4u, cell * 16u + thread % 4u * 4u);
         let runs = runs_of(first_band + own_band, cell);

@@ -4,6 +4,7 @@ const BAD_BLOCK_SCALE = 7u;
 
 fn pack_scales(band: u32, block: u32) {
     var word = 0u;
+    // Turns: 4
     for (var row = 4u * band; row < min(4u * band + 4u, block_scales.rows); row++) {
         let scale = bits_block_scales(row, block);
         if scale == 255u { report(BAD_BLOCK_SCALE, p.first_row + row, vec2u(), 0u); }

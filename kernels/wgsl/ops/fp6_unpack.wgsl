@@ -2,6 +2,7 @@
 
 fn unpack_scales(band: u32, block: u32) {
     let bytes = scales_of(band, block);
+    // Turns: 4
     for (var row = 4u * band; row < min(4u * band + 4u, block_scales.rows); row++) {
         set_bits_block_scales(row, block, bytes[row % 4u]);
     }

@@ -1,5 +1,5 @@
 // GroupNorm, or with `dy` its dx. A row is a channel of a sample. A team owns a group's rows, and reads them once
-// for each step, mostly from cache.
+// for each step, mostly from cache. Spans count quads.
 
 struct Spot {
     row: u32,
@@ -17,33 +17,36 @@ fn spot_of(group: u32, quad: u32) -> Spot {
 fn gain(at: Spot) -> f32 { return select(1.0, get_weight(at.channel, 0u), HAS_WEIGHT); }
 
 fn run(workgroup: u32) {
-    let group = team_number(workgroup);
+    let group = enter_span(team_number(workgroup));
     let exists = group < x.rows / p.group_channels;
     let quads = select(0u, p.group_channels * div_ceil(x.width, 4u), exists);
     let count = f32(p.group_channels * x.width);
 
     var sum = 0.0;
-    for (var quad = member(); quad < quads; quad += TEAM) {
+    // Turns: div_ceil(p.span_len, TEAM)
+    for (var quad = span_start() + member(); quad < span_end(quads, p.stage == 0u); quad += TEAM) {
         let at = spot_of(group, quad);
         sum += sum_of(load_x(at.row, at.column));
     }
-    let mean = team_sum(sum) / count;
+    let mean = row_sum(group, 0u, sum) / count;
 
     var sums = vec3f();
-    for (var quad = member(); quad < quads; quad += TEAM) {
+    // Turns: div_ceil(p.span_len, TEAM)
+    for (var quad = span_start() + member(); quad < span_end(quads, p.stage == 1u); quad += TEAM) {
         let at = spot_of(group, quad);
         let c = select(ZEROS, load_x(at.row, at.column) - mean, in_row(at.column, x.width));
         let a = load_dy(at.row, at.column) * gain(at);
         sums += vec3(dot(c, c), dot(a, c), sum_of(a));
     }
-    let means = team_sums(sums) / count;
+    let means = row_sums(group, 1u, sums) / count;
     let rho = inverseSqrt(means.x + p.eps);
-    if exists && member() == 0u {
+    if exists && member() == 0u && speaks_for_row() {
         set_statistics(group, 0u, mean);
         set_statistics(group, 1u, rho);
     }
 
-    for (var quad = member(); quad < quads; quad += TEAM) {
+    // Turns: div_ceil(p.span_len, TEAM)
+    for (var quad = span_start() + member(); quad < span_end(quads, p.stage == LAST_STAGE); quad += TEAM) {
         let at = spot_of(group, quad);
         let unit = (load_x(at.row, at.column) - mean) * rho;
         let a = load_dy(at.row, at.column) * gain(at);

@@ -4,6 +4,7 @@
 fn run(workgroup: u32) {
     let chunks = enter_chunk(workgroup);
     var sums = vec3f();
+    // Turns: div_ceil(longest_segment, THREADS)
     for (var i = thread; i < chunks.segment_len; i += THREADS) {
         sums += vec3(get_squares(chunks.number + i, 0u), get_squares(chunks.number + i, 1u), 0.0);
     }

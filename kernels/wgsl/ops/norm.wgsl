@@ -10,7 +10,7 @@ fn hold(row: u32, first: u32) {
 }
 
 fn run(workgroup: u32) {
-    let row = team_number(workgroup);
+    let row = enter_span(team_number(workgroup));
     if FITS { hold(row, 0u); }
     var weights: Held;
     var biases: Held;
@@ -21,16 +21,18 @@ fn run(workgroup: u32) {
     let mean = mean_of(row);
 
     var squares = 0.0;
-    for (var first = 0u; first < row_end(); first += STRIPE) {
+    // Turns: div_ceil(p.span_len, STRIPE)
+    for (var first = span_start(); first < row_end(1u); first += STRIPE) {
         revisit(row, first);
         for (var k = 0u; k < HELD; k++) { // unrolled
             let c = centered(xs[k], column_of(first, k), mean);
             squares += dot(c, c);
         }
     }
-    let rho = inverseSqrt(team_sum(squares) / f32(x.width) + p.eps);
+    let rho = inverseSqrt(row_sum(row, 1u, squares) / f32(x.width) + p.eps);
 
-    for (var first = 0u; first < row_end(); first += STRIPE) {
+    // Turns: div_ceil(p.span_len, STRIPE)
+    for (var first = span_start(); first < row_end(LAST_STAGE); first += STRIPE) {
         if !EARLY_AFFINE { weights = fetch_stripe_weight(0u, first); }
         revisit(row, first);
         var results: Held;

@@ -1,6 +1,6 @@
-// dx = ρ · (a − mean(a) − x̂ · mean(a·x̂)) + dsum, for a = dy · gain. A fixed number of workgroups walk all the rows,
-// and each leaves its own part of the sums for dweight and dbias. Where a row FITS, the next one is on its way from
-// memory while this one is worked on. Limited by memory bandwidth.
+// dx = ρ · (a − mean(a) − x̂ · mean(a·x̂)) + dsum, for a = dy · gain. A fixed number of workgroups walk the rows, and
+// each leaves its own part of the sums for dweight and dbias, or ADDS to the part that an earlier dispatch left. Where
+// a row FITS, the next one is on its way from memory while this one is worked on. Limited by memory bandwidth.
 
 var<private> fetched_xs: Held;
 var<private> fetched_dys: Held;
@@ -28,10 +28,10 @@ fn hold(row: u32, first: u32) {
     unpack_operands();
 }
 
-fn load_parts(workgroup: u32, first: u32, is_first_row: bool) {
+fn load_parts(workgroup: u32, first: u32, are_new: bool) {
     for (var k = 0u; k < HELD; k++) { // unrolled
-        dweights[k] = select(load_dweight_parts(workgroup, column_of(first, k)), ZEROS, is_first_row);
-        dbiases[k] = select(load_dbias_parts(workgroup, column_of(first, k)), ZEROS, is_first_row);
+        dweights[k] = select(load_dweight_parts(workgroup, column_of(first, k)), ZEROS, are_new);
+        dbiases[k] = select(load_dbias_parts(workgroup, column_of(first, k)), ZEROS, are_new);
     }
 }
 
@@ -50,7 +50,8 @@ fn differentiate(row: u32, workgroup: u32) {
     let mean = mean_of(row);
 
     var sums = vec3f();
-    for (var first = 0u; first < row_end(); first += STRIPE) {
+    // Turns: div_ceil(p.span_len, STRIPE)
+    for (var first = span_start(); first < row_end(1u); first += STRIPE) {
         revisit(row, first);
         for (var k = 0u; k < HELD; k++) { // unrolled
             let c = centered(xs[k], column_of(first, k), mean);
@@ -58,15 +59,16 @@ fn differentiate(row: u32, workgroup: u32) {
             sums += vec3(dot(c, c), dot(a, c), select(0.0, sum_of(a), CENTERED));
         }
     }
-    let means = team_reduce(sums, select(2u, 3u, CENTERED), false) / f32(x.width);
+    let means = row_reduce(row, 1u, sums, select(2u, 3u, CENTERED), false) / f32(x.width);
     let rho = inverseSqrt(means.x + p.eps);
     let along = means.y * rho;
     let level = select(0.0, means.z, CENTERED);
 
-    for (var first = 0u; first < row_end() && row < x.rows; first += STRIPE) {
+    // Turns: div_ceil(p.span_len, STRIPE)
+    for (var first = span_start(); first < row_end(LAST_STAGE) && row < x.rows; first += STRIPE) {
         let dsums = fetch_stripe_dsum(row, first);
         revisit(row, first);
-        if !FITS { load_parts(workgroup, first, row == workgroup); }
+        if !FITS { load_parts(workgroup, first, row == workgroup && !ADDS); }
         var dxs: Held;
         var dbranches: Held;
         for (var k = 0u; k < HELD; k++) { // unrolled
@@ -84,12 +86,16 @@ fn differentiate(row: u32, workgroup: u32) {
     }
 }
 
-fn run(workgroup: u32) {
-    let step = p.workgroups * TEAMS;
+fn run(number: u32) {
+    // The workgroups of a row's spans count as one, and share a part.
+    let workgroup = enter_span(number);
+    let step = p.walkers * TEAMS;
     if FITS {
         fetch_operands(team_number(workgroup), 0u);
         weights = fetch_stripe_weight(0u, 0u);
+        if ADDS { load_parts(workgroup, 0u, own_share() > 0u); }
     }
+    // Turns: div_ceil(x.rows, p.walkers * TEAMS)
     for (var top = workgroup * TEAMS; top < x.rows; top += step) {
         let row = top + thread / TEAM;
         if FITS {

@@ -1,7 +1,8 @@
 // What the passes of RMSNorm and, with CENTERED, LayerNorm share. A team owns a row and holds a stripe of it in
 // registers. A row that FITS one stripe is read once; a wider one once for each step.
 
-fn row_end() -> u32 { return select(x.width, 1u, FITS); }
+// Spans count columns. Stage 0 finds the mean, and stage 1 the other sums.
+fn row_end(stage: u32) -> u32 { return select(span_end(x.width, p.stage == stage), 1u, FITS); }
 
 // The kernel's `hold` loads a stripe into this.
 var<private> xs: array<vec4f, HELD>;
@@ -13,13 +14,14 @@ fn revisit(row: u32, first: u32) {
 fn mean_of(row: u32) -> f32 {
     if !CENTERED { return 0.0; }
     var sum = 0.0;
-    for (var first = 0u; first < row_end(); first += STRIPE) {
+    // Turns: div_ceil(p.span_len, STRIPE)
+    for (var first = span_start(); first < row_end(0u); first += STRIPE) {
         revisit(row, first);
         for (var k = 0u; k < HELD; k++) { // unrolled
             sum += sum_of(xs[k]);
         }
     }
-    return team_sum(sum) / f32(x.width);
+    return row_sum(row, 0u, sum) / f32(x.width);
 }
 
 fn centered(values: vec4f, column: u32, mean: f32) -> vec4f {

@@ -4,6 +4,7 @@
 fn correction(log_beta: f32, t: f32) -> f32 {
     let x = max(log_beta * t, -100.0);
     var series = 1.0;
+    // Turns: 9
     for (var n = 10.0; n > 1.0; n -= 1.0) { series = 1.0 + series * x / n; }
     return select(1.0 - exp(x), -x * series, x > -0.7);
 }

@@ -1,9 +1,10 @@
 // Softmax, or with LOG its logarithm. Limited by memory bandwidth.
 
 fn run(workgroup: u32) {
-    let row = team_number(workgroup);
+    let row = enter_span(team_number(workgroup));
     var e = Exponentials(-F32_MAX, 0.0);
-    for (var stripe = 0u; stripe < stripes_of(row); stripe++) {
+    // Turns: p.span_len
+    for (var stripe = span_start(); stripe < end_of_reading(row); stripe++) {
         let first = start_of(row, stripe);
         let held = fetch_stripe_x(row, first);
         for (var k = 0u; k < HELD; k++) { // unrolled
@@ -11,11 +12,12 @@ fn run(workgroup: u32) {
             e = with_quad(e, z, are_minus_infinity(z) | !in_row(column_of(first, k), x.width));
         }
     }
-    e = of_team(e);
+    e = of_row(row, e);
     let is_all_masked = e.sum == 0.0;
     let factor = select(1.0 / e.sum, log(e.sum), LOG);
 
-    for (var left = stripes_of(row); left > 0u; left--) {
+    // Turns: p.span_len
+    for (var left = end_of_writing(row); left > span_start(); left--) {
         let first = start_of(row, left - 1u);
         var held = fetch_stripe_x(row, first);
         for (var k = 0u; k < HELD; k++) { // unrolled

@@ -2,18 +2,20 @@
 // bandwidth.
 
 fn run(workgroup: u32) {
-    let row = team_number(workgroup);
+    let row = enter_span(team_number(workgroup));
     var own = 0.0;
-    for (var stripe = 0u; stripe < stripes_of(row); stripe++) {
+    // Turns: p.span_len
+    for (var stripe = span_start(); stripe < end_of_reading(row); stripe++) {
         let ys = fetch_stripe_x(row, start_of(row, stripe));
         let dys = fetch_stripe_dy(row, start_of(row, stripe));
         for (var k = 0u; k < HELD; k++) { // unrolled
             own += dot(unpack_as_dy(dys[k]), select(unpack_as_x(ys[k]), vec4(1.0), LOG));
         }
     }
-    let total = team_sum(own);
+    let total = row_sum(row, 0u, own);
 
-    for (var left = stripes_of(row); left > 0u; left--) {
+    // Turns: p.span_len
+    for (var left = end_of_writing(row); left > span_start(); left--) {
         let first = start_of(row, left - 1u);
         let ys = fetch_stripe_x(row, first);
         var held = fetch_stripe_dy(row, first);

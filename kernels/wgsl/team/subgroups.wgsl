@@ -22,6 +22,7 @@ fn main(
 // Over each run of `span` lanes. NVIDIA's driver makes subgroupAdd a call, which waits for every load in flight.
 fn butterfly(own: vec3f, span: u32, count: u32, takes_max: bool) -> vec3f {
     var x = own;
+    // Turns: 7
     for (var gap = 1u; gap < span; gap *= 2u) {
         var other = vec3(subgroupShuffleXor(x.x, gap), 0.0, 0.0);
         if count > 1u { other.y = subgroupShuffleXor(x.y, gap); }
@@ -40,6 +41,7 @@ fn team_reduce(own: vec3f, count: u32, takes_max: bool) -> vec3f {
     let span = min(subgroups, subgroup_size);
     let first = box + thread / TEAM * subgroups + thread % span;
     x = mail[first];
+    // Turns: TEAM / 16u
     for (var i = span; i < subgroups; i += span) { x = combine(x, mail[first + i], takes_max); }
     box = THREADS / 4u - box;
     return butterfly(x, span, count, takes_max);

@@ -2,6 +2,7 @@
 
 fn gather_NAME(row: u32, column: u32) -> vec4u {
     var words = vec4u();
+    // Turns: 4
     for (var lanes = lanes_within(NAME, row, column); lanes != 0u; lanes &= lanes - 1u) {
         let lane = firstTrailingBit(lanes);
         let bits = bits_NAME(row, column + lane) << (lane * SIZEu % 4u * 8u);
@@ -11,6 +12,7 @@ fn gather_NAME(row: u32, column: u32) -> vec4u {
 }
 
 fn scatter_NAME(row: u32, column: u32, words: vec4u) {
+    // Turns: 4
     for (var lanes = lanes_within(NAME, row, column); lanes != 0u; lanes &= lanes - 1u) {
         let lane = firstTrailingBit(lanes);
         set_bits_NAME(row, column + lane, words[lane * SIZEu / 4u] >> (lane * SIZEu % 4u * 8u));

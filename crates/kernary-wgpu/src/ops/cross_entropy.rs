@@ -10,7 +10,7 @@ use crate::dispatch::{Dispatch, Param, THREADS};
 use crate::matrix::{Matrix, rows_of};
 use crate::recipe::{Gpu, Recipe};
 use crate::shader::{File, wgsl};
-use crate::tiles::row_runs;
+use crate::tiles::{row_runs, runs};
 
 const SLOTS: &[Slot] = &[
     LOGITS,
@@ -44,7 +44,7 @@ fn choose(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     let (labels, loss, dloss) =
         (Matrix::column(p, LABELS)?, Matrix::column(p, LOSS)?, Matrix::column(p, DLOSS)?);
     let (class_weight, reduction) = (Matrix::optional(p, CLASS_WEIGHT)?, Reduction::of(p, REDUCTION));
-    let factors = recipe.scratch(1, 3);
+    let factors = recipe.scratch(1, 7);
     let summed = (reduction != Reduction::None).then(|| recipe.scratch(logits.rows, 1));
     let with_labels = |dispatch: Dispatch, labels, dloss| {
         (dispatch.elements("labels", labels).elements("dloss", dloss).elements("factors", factors))
@@ -53,23 +53,29 @@ fn choose(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
             .scalar(Z_LOSS)
     };
 
-    let count = Dispatch::in_teams(&[SHARED, wgsl!("ops/cross_entropy_count")], 1, THREADS);
-    recipe.push(
-        with_labels(count, labels, dloss)
-            .may_fault()
-            .flag("IS_MEAN", reduction == Reduction::Mean)
-            .elements("batch_labels", Matrix::column(p, BATCH_LABELS)?.or(labels))
-            .elements("class_weight", class_weight)
-            .elements("divisor", Matrix::column(p, DIVISOR)?)
-            .elements("gradient_unit", Matrix::column(p, GRADIENT_UNIT)?)
-            .float("gradient_factor", |frame| frame.scalar(GRAD_SCALE) * frame.scalar(LOGIT_SCALE)),
-    )?;
+    let batch_labels = Matrix::column(p, BATCH_LABELS)?.or(labels);
+    let lists = [batch_labels.map(|labels| labels.rows), class_weight.map(|weights| weights.width)];
+    let longest = lists.into_iter().flatten().fold(logits.rows, usize::max);
+    // The kernel has a loop for each of three lists.
+    for run in runs(0..longest, recipe.capabilities.walk(0) * THREADS / 2) {
+        let count = Dispatch::in_teams(&[SHARED, wgsl!("ops/cross_entropy_count")], 1, THREADS);
+        recipe.push(
+            with_labels(count.run(&run), labels, dloss)
+                .may_fault()
+                .flag("IS_MEAN", reduction == Reduction::Mean)
+                .elements("batch_labels", batch_labels)
+                .elements("class_weight", class_weight)
+                .elements("divisor", Matrix::column(p, DIVISOR)?)
+                .elements("gradient_unit", Matrix::column(p, GRADIENT_UNIT)?)
+                .float("gradient_factor", |frame| frame.scalar(GRAD_SCALE) * frame.scalar(LOGIT_SCALE)),
+        )?;
+    }
 
     let by_row = [Some(logits), dlogits, labels, summed.or(loss), dloss.filter(|_| summed.is_none())];
     for run in row_runs(&recipe.capabilities, &by_row) {
         let [x, dx, labels, row_losses, own_dloss] = rows_of(by_row, &run);
-        let rows = softmax::over_rows(&[SHARED, wgsl!("ops/cross_entropy")], run.len(), logits.width);
-        recipe.push(
+        let (files, stages) = ([SHARED, wgsl!("ops/cross_entropy")], 2 + usize::from(p.has(LABEL_SMOOTHING)));
+        softmax::push_rows(recipe, &files, [run.len(), logits.width], stages, |rows| {
             with_labels(rows, labels, own_dloss.or(dloss))
                 .each_by_stripes(["dx", "x"], [dx, x])
                 .quads("class_weight", class_weight)
@@ -81,8 +87,8 @@ fn choose(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
                 .float("smoothing", |frame| frame.scalar(LABEL_SMOOTHING))
                 .float("label_share", |frame| 1.0 - frame.scalar(LABEL_SMOOTHING))
                 .scalar(SOFTCAP)
-                .scalar(LOGIT_SCALE),
-        )?;
+                .scalar(LOGIT_SCALE)
+        })?;
     }
     let total = Total { earlier: Matrix::column(p, EARLIER_LOSS)?, ..Total::PLAIN };
     summed.map_or(Ok(()), |terms| total.push(recipe, terms, loss))

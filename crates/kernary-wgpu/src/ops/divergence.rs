@@ -9,7 +9,7 @@ use crate::dispatch::{Dispatch, Param, THREADS};
 use crate::matrix::{Matrix, rows_of};
 use crate::recipe::{Gpu, Recipe};
 use crate::shader::wgsl;
-use crate::tiles::{blocks, row_runs};
+use crate::tiles::{blocks, row_runs, runs};
 
 const TURNS: usize = 4;
 const OPERANDS: [&str; 5] = ["x", "goal", "dx", "losses", "dlosses"];
@@ -46,13 +46,15 @@ fn choose(p: &Problem, recipe: &mut Recipe, goal: &str, reduction: KlReduction) 
         _ => 1.0,
     };
 
-    let counted_share = labels.map(|_| recipe.scratch(1, 1));
+    let counted_share = labels.map(|_| recipe.scratch(1, 2));
     let mut pieces: Vec<_> =
         blocks(&recipe.capabilities, matrices).into_iter().map(|block| (block, None)).collect();
     if labels.is_some() {
-        let count =
-            Dispatch::in_teams(&[wgsl!("ops/count_rows")], 1, THREADS).param("ignore_index", ignore_index());
-        recipe.push(count.elements("labels", labels).elements("share", counted_share))?;
+        for run in runs(0..x.rows, recipe.capabilities.walk(0) * THREADS) {
+            let count = Dispatch::in_teams(&[wgsl!("ops/count_rows")], 1, THREADS)
+                .param("ignore_index", ignore_index());
+            recipe.push(count.run(&run).elements("labels", labels).elements("share", counted_share))?;
+        }
         let piece = |run| (rows_of(matrices, &run), rows_of([labels], &run)[0]);
         pieces = row_runs(&recipe.capabilities, &matrices).into_iter().map(piece).collect();
     }

@@ -4,12 +4,12 @@ use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, Problem};
 use kernary_core::ops::{embedding as forward, embedding_backward as backward};
 
-use super::copy;
+use super::{copy, sums};
 use crate::dispatch::{Dispatch, THREADS};
 use crate::matrix::{Matrix, rows_of};
 use crate::recipe::{Gpu, Recipe};
 use crate::shader::wgsl;
-use crate::tiles::row_runs;
+use crate::tiles::{row_runs, runs};
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![
@@ -26,16 +26,23 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     ]
 }
 
-fn check_indices(indices: Option<Matrix>, entries: usize, keys: Option<Matrix>) -> Dispatch {
-    let workgroups = indices.map_or(0, |indices| indices.rows.min(1));
-    let dispatch = Dispatch::new(&[wgsl!("ops/embedding_indices")], workgroups).may_fault();
-    dispatch.elements("indices", indices).elements("keys", keys).count("entries", entries)
+fn check_indices(
+    recipe: &mut Recipe,
+    indices: Option<Matrix>,
+    entries: usize,
+    keys: Option<Matrix>,
+) -> Result<(), Refusal> {
+    let len = indices.map_or(0, |indices| indices.rows);
+    runs(0..len, recipe.capabilities.walk(0) * THREADS).try_for_each(|run| {
+        let dispatch = Dispatch::new(&[wgsl!("ops/embedding_indices")], len.min(1)).may_fault().run(&run);
+        recipe.push(dispatch.elements("indices", indices).elements("keys", keys).count("entries", entries))
+    })
 }
 
 fn look_up(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     let (table, y) = (Matrix::of(p, forward::TABLE)?, Matrix::of(p, forward::Y)?);
     let by_position = [Some(y), Matrix::column(p, forward::INDICES)?];
-    recipe.push(check_indices(by_position[1], table.rows, None))?;
+    check_indices(recipe, by_position[1], table.rows, None)?;
     let mut parts = row_runs(&recipe.capabilities, &[Some(table)]);
     // Even an empty table has zeros to give.
     parts.extend(parts.is_empty().then_some(0..0));
@@ -59,20 +66,30 @@ fn add_rows(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     use backward::*;
     let (dy, dtable) = (Matrix::of(p, DY)?, Matrix::of(p, DTABLE)?);
     let keys = recipe.scratch(dy.rows, 2);
-    recipe.push(check_indices(Matrix::column(p, INDICES)?, dtable.rows, Some(keys)))?;
+    check_indices(recipe, Matrix::column(p, INDICES)?, dtable.rows, Some(keys))?;
     sort(recipe, keys)?;
     if !p.has(ACCUMULATE) {
         copy::push(recipe, None, copy::element(p, DTABLE), copy::axes(p, [DTABLE; 2]), None)?;
     }
-    row_runs(&recipe.capabilities, &[Some(dtable)]).into_iter().try_for_each(|part| {
-        recipe.push(
-            Dispatch::over_quads(&[wgsl!("ops/embedding_backward")], [dy.rows, dy.width], 1)
-                .quads("dtable", dtable.rows(&part))
-                .quads("dy", dy)
-                .elements("keys", keys)
-                .count("first_entry", part.start),
-        )
-    })
+    // One thread may have every key, and takes four in a turn.
+    let unaligned_quads = if dy.is_aligned(4) && dtable.is_aligned(4) { 0 } else { 4 };
+    let windows = runs(0..dy.rows, 4 * recipe.capabilities.walk(unaligned_quads));
+    let carried = sums::parts_for(recipe, Some(dtable).filter(|_| windows.len() > 1), 2);
+    for part in row_runs(&recipe.capabilities, &[Some(dtable)]) {
+        for (number, window) in windows.clone().enumerate() {
+            recipe.push(
+                Dispatch::over_quads(&[wgsl!("ops/embedding_backward")], [window.len(), dy.width], 1)
+                    .quads("dtable", dtable.rows(&part))
+                    .quads("dy", dy)
+                    .quads("carried", carried)
+                    .elements("keys", keys)
+                    .count("first_entry", part.start)
+                    .count("side", number % 2)
+                    .run(&window),
+            )?;
+        }
+    }
+    Ok(())
 }
 
 /// A step merges sorted runs into ones of `merged` keys, by comparing keys `gap` apart.

@@ -7,10 +7,11 @@ use kernary_core::ops::fp6_pack::{BLOCK, has_block_scales};
 use kernary_core::ops::{fp6_pack, fp6_quantize, fp6_unpack};
 use kernary_core::{DType, Layout, Refusal};
 
-use crate::dispatch::Dispatch;
+use crate::dispatch::{Dispatch, THREADS};
 use crate::matrix::{Matrix, rows_of};
 use crate::recipe::{Gpu, Recipe};
 use crate::shader::{File, wgsl};
+use crate::spans::Spans;
 use crate::tiles::{row_runs, tiles};
 
 const PACKING: &str = "wgsl/1";
@@ -113,6 +114,15 @@ impl Packed {
         let words = self.words.rows(&(bands.start * PLANES..bands.end * PLANES));
         (words, self.scales.map(|scales| scales.rows(bands)), rows)
     }
+
+    /// The words of the codes and block scales of a part of the weight that starts where a band and a block do.
+    pub fn part(&self, rows: &Range<usize>, columns: &Range<usize>) -> (Matrix, Option<Matrix>) {
+        let in_units = |range: &Range<usize>, unit| range.start / unit..range.end.div_ceil(unit);
+        let ((words, scales, _), cells) =
+            (self.bands(&in_units(rows, BAND_ROWS)), in_units(columns, CELL_COLUMNS));
+        let words = words.columns(&(cells.start * BAND_ROWS..cells.end * BAND_ROWS));
+        (words, scales.map(|scales| scales.columns(&in_units(columns, BLOCK))))
+    }
 }
 
 fn quantize(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
@@ -128,21 +138,26 @@ fn quantize(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     let matrices = [Some(Matrix::of(p, WEIGHT)?), Some(Matrix::of(p, CODES)?), scales];
     row_runs(&recipe.capabilities, &matrices).into_iter().try_for_each(|run| {
         let [weight, codes, scales] = rows_of(matrices, &run);
-        let dispatch = match in_blocks {
-            // A quad of this grid stands for a block.
-            true => Dispatch::over_quads(&files, [run.len(), 4 * blocks], 1)
-                .elements("block_scales", scales)
-                .count("carry", ScaleRule::of(p, SCALE_RULE).carry(format) as usize),
-            false => Dispatch::new(&files, run.len())
-                .flag("SCALES_ARE_GIVEN", p.has(GIVEN_SCALES))
-                .elements("scales", scales),
-        };
-        recipe.push(
+        let with_operands = |dispatch: Dispatch| {
             (dispatch.may_fault())
                 .number("MANTISSA_BITS", mantissa_bits(format))
                 .each_by_quads(["codes", "weight"], [codes, weight])
-                .count("first_row", run.start),
-        )
+                .count("first_row", run.start)
+        };
+        if in_blocks {
+            // A quad of this grid stands for a block.
+            let dispatch = Dispatch::over_quads(&files, [run.len(), 4 * blocks], 1)
+                .elements("block_scales", scales)
+                .count("carry", ScaleRule::of(p, SCALE_RULE).carry(format) as usize);
+            return recipe.push(with_operands(dispatch));
+        }
+        let spans = Spans::new(p.layout(WEIGHT).shape()[1], recipe.capabilities.walk(3) * THREADS * 4);
+        spans.push(recipe, run.len(), 0..1, || {
+            let dispatch = Dispatch::new(&files, run.len() * spans.count);
+            Ok(with_operands(
+                dispatch.flag("SCALES_ARE_GIVEN", p.has(GIVEN_SCALES)).elements("scales", scales),
+            ))
+        })
     })
 }
 

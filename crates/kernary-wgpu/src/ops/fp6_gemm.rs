@@ -2,10 +2,12 @@
 
 use kernary_core::backend::{KernelDef, Problem};
 use kernary_core::ops::fp6_gemm::*;
+use kernary_core::ops::fp6_pack::BLOCK;
 use kernary_core::{DType, Refusal};
 
 use super::fp6::{self, BAND_ROWS, CELL_COLUMNS, Packed};
-use super::gemm;
+use super::product::{self, Cuts};
+use crate::dispatch::THREADS;
 use crate::matrix::{Matrix, rows_of};
 use crate::recipe::{Gpu, Recipe};
 use crate::shader::{self, wgsl};
@@ -15,7 +17,7 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     let slots = &[X, WEIGHT, SCALES, Y, BIAS];
     vec![
         gpu.kernel("fp6_gemm/few_rows", &OP, slots, |p, recipe| {
-            gemm::require_few_rows(p.rows(X)?.count)?;
+            product::require_few_rows(p.rows(X)?.count)?;
             choose(p, recipe, true)
         }),
         gpu.kernel("fp6_gemm/tiled", &OP, slots, |p, recipe| choose(p, recipe, false)),
@@ -36,22 +38,24 @@ fn choose(p: &Problem, recipe: &mut Recipe, has_few_rows: bool) -> Result<(), Re
         [0, band, band],
         [y.stride * size, BAND_ROWS * size, BAND_ROWS * size],
     ];
-    for [m, bands, _] in tiles(&recipe.capabilities, [x.rows, packed.band_count(), 2], 2, &byte_strides) {
-        let (words, packed_scales, n) = packed.bands(&bands);
-        let ([scales, bias], piece) = (rows_of(per_column, &n), [m.clone(), n.clone(), 0..x.width]);
+    let walk = |quads| recipe.capabilities.walk(quads);
+    // A turn fetches three quads of the weight, and a cell of each of four rows of x or one quad of it.
+    let terms = CELL_COLUMNS * if has_few_rows { walk(3 + 16) * THREADS } else { walk(3 + 1) };
+    let cuts = Cuts { terms: terms.next_multiple_of(BLOCK), scratch_limit: usize::MAX };
+    let whole = |[m, bands, _]: [_; 3]| [m, packed.bands(&bands).2, 0..x.width];
+    let pieces = tiles(&recipe.capabilities, [x.rows, packed.band_count(), 2], 2, &byte_strides);
+    cuts.push(recipe, pieces.into_iter().map(whole).collect(), |piece @ [m, n, k]| {
+        let ((words, packed_scales), [scales, bias]) = (packed.part(n, k), rows_of(per_column, n));
         let dispatch = match has_few_rows {
-            true => gemm::over_dots(&files, &piece, 8 * CELL_COLUMNS),
-            false => gemm::over_tiles(&files, &piece),
+            true => product::over_dots(&files, piece, 8 * CELL_COLUMNS),
+            false => product::over_tiles(&files, piece),
         };
-        recipe.push(
-            (dispatch.number("MANTISSA_BITS", fp6::mantissa_bits(p.layout(WEIGHT).dtype())))
-                .quads("x", x.rows(&m))
-                .quads("packed", words)
-                .elements("packed_scales", packed_scales)
-                .elements("scales", scales)
-                .elements("bias", bias)
-                .elements("y", y.rows(&m).columns(&n)),
-        )?;
-    }
-    Ok(())
+        Ok((dispatch.number("MANTISSA_BITS", fp6::mantissa_bits(p.layout(WEIGHT).dtype())))
+            .quads("x", x.rows(m).columns(k))
+            .quads("packed", words)
+            .elements("packed_scales", packed_scales)
+            .elements("scales", scales)
+            .elements("bias", bias)
+            .elements("y", y.rows(m).columns(n)))
+    })
 }

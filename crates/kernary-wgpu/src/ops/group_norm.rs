@@ -9,6 +9,7 @@ use crate::dispatch::{Dispatch, THREADS, team_for};
 use crate::matrix::{Matrix, rows_of};
 use crate::recipe::{Gpu, Recipe};
 use crate::shader::wgsl;
+use crate::spans::Spans;
 use crate::tiles::row_runs;
 
 const QUADS_EACH: usize = 8;
@@ -53,9 +54,11 @@ fn choose(
     for run in row_runs(&recipe.capabilities, &in_rows_of(samples * groups, group_channels * pixels)) {
         let rows = run.start * group_channels..run.end * group_channels;
         let (own @ [x, dy, ..], [statistics]) = (rows_of(by_channel, &rows), rows_of([statistics], &run));
-        let team = team_for(group_channels * pixels.div_ceil(4), QUADS_EACH, THREADS);
-        recipe.push(
-            Dispatch::in_teams(&[wgsl!("ops/group_norm")], run.len(), team)
+        let quads = group_channels * pixels.div_ceil(4);
+        let team = team_for(quads, QUADS_EACH, THREADS);
+        let spans = Spans::new(quads, recipe.capabilities.walk(7) * team);
+        spans.push(recipe, run.len(), 0..2, || {
+            Ok(Dispatch::in_teams(&[wgsl!("ops/group_norm")], run.len() * spans.count, team)
                 .each_by_quads(["x", "dy", "y", "dx"], own)
                 .elements("weight", Matrix::column(p, p.op().slot("weight"))?)
                 .elements("bias", Matrix::column(p, p.op().slot("bias"))?)
@@ -63,20 +66,21 @@ fn choose(
                 .count("first_group", run.start)
                 .count("groups", groups)
                 .count("group_channels", group_channels)
-                .scalar(eps),
-        )?;
+                .scalar(eps))
+        })?;
         if statistics.is_some() {
             let team = team_for(pixels.div_ceil(4), QUADS_EACH, THREADS);
-            recipe.push(
-                Dispatch::in_teams(&[wgsl!("ops/group_norm_channels")], rows.len(), team)
+            let spans = Spans::new(pixels, recipe.capabilities.walk(2) * team * 4);
+            spans.push(recipe, rows.len(), 0..1, || {
+                Ok(Dispatch::in_teams(&[wgsl!("ops/group_norm_channels")], rows.len() * spans.count, team)
                     .each_by_quads(["x", "dy"], [x, dy])
                     .elements("statistics", statistics)
                     .elements("dweight_parts", parts[0])
                     .elements("dbias_parts", parts[1])
                     .count("first_row", rows.start)
                     .count("channels", channels)
-                    .count("group_channels", group_channels),
-            )?;
+                    .count("group_channels", group_channels))
+            })?;
         }
     }
     sums::push_columns(recipe, parts, sums)

@@ -14,6 +14,7 @@ mod kept_rows;
 mod lists;
 mod norm;
 mod optimizers;
+mod product;
 mod rope;
 mod softmax;
 mod sums;

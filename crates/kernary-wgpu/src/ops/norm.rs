@@ -1,5 +1,8 @@
 //! RMSNorm and LayerNorm, forward and backward, with and without a residual.
 
+use std::cmp::Reverse;
+use std::ops::Range;
+
 use kernary_core::backend::{KernelDef, Problem};
 use kernary_core::ops::Casting;
 use kernary_core::{DType, Refusal};
@@ -9,7 +12,8 @@ use crate::dispatch::{Dispatch, STRIPE_THREADS, THREADS, quads_each, team_for};
 use crate::matrix::{Matrix, rows_of};
 use crate::recipe::{Gpu, Recipe};
 use crate::shader::{File, wgsl};
-use crate::tiles::row_runs;
+use crate::spans::Spans;
+use crate::tiles::{row_runs, runs};
 
 /// The most quads for a thread to hold while its team can grow. The backward pass keeps four times as much for each.
 const FORWARD_HELD: usize = 8;
@@ -23,6 +27,10 @@ const MAX_TEAM: usize = 512;
 const EARLY_TEAM: usize = 32;
 /// The most that the workgroups' parts of dweight take.
 const PARTS_BYTES: usize = 12 << 20;
+/// The most quads that a thread moves for a stripe, over all its readings. The backward pass reduces for each row
+/// that it walks, which is counted in.
+const FORWARD_QUADS: usize = 10 * HELD;
+const BACKWARD_QUADS: usize = 20 * HELD;
 
 macro_rules! kernel {
     ($gpu:expr, $op:ident, $choose:ident, $slots:expr) => {{
@@ -78,6 +86,10 @@ impl Teams {
         Self { size, held: if fits { held } else { each(HELD) }, fits }
     }
 
+    fn stripe(self) -> usize {
+        self.size * self.held * 4
+    }
+
     /// The backward pass's threads: as many as the registers of an H200 hold at once.
     fn backward_threads(self) -> usize {
         match self.held {
@@ -109,16 +121,24 @@ impl Teams {
     }
 }
 
+/// The stages before the last. Only LayerNorm, which has no casting, needs the mean.
+fn stages(p: &Problem) -> Range<usize> {
+    usize::from(p.op().slot("casting").is_some())..2
+}
+
 fn forward(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     const OPERANDS: [&str; 4] = ["x", "y", "residual", "sum"];
     let matrices = Matrix::each_named(p, OPERANDS)?;
     let Some(x) = matrices[0].filter(|x| !x.is_empty()) else { return Ok(()) };
     let teams = Teams::new(recipe, x, FORWARD_HELD);
+    let spans = Spans::new(x.width, recipe.capabilities.walk(FORWARD_QUADS) * teams.stripe());
     for run in row_runs(&recipe.capabilities, &matrices) {
-        let dispatch = teams.dispatch(p, &[wgsl!("ops/norm")], run.len(), x)?;
-        let dispatch = dispatch.flag("EARLY_AFFINE", teams.fits && teams.size <= EARLY_TEAM);
-        let dispatch = dispatch.each_by_stripes(OPERANDS, rows_of(matrices, &run));
-        recipe.push(dispatch.each_by_stripes(["bias"], [Matrix::named(p, "bias")?]))?;
+        spans.push(recipe, run.len(), stages(p), || {
+            Ok((teams.dispatch(p, &[wgsl!("ops/norm")], run.len() * spans.count, x)?)
+                .flag("EARLY_AFFINE", teams.fits && teams.size <= EARLY_TEAM)
+                .each_by_stripes(OPERANDS, rows_of(matrices, &run))
+                .each_by_stripes(["bias"], [Matrix::named(p, "bias")?]))
+        })?;
     }
     Ok(())
 }
@@ -132,24 +152,38 @@ fn backward(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     )?;
     let Some(x) = matrices[0].filter(|x| x.width > 0) else { return Ok(()) };
     let (teams, sums) = (Teams::new(recipe, x, BACKWARD_HELD), Matrix::each_named(p, ["dweight", "dbias"])?);
-    let runs = row_runs(&recipe.capabilities, &matrices);
+    let stripes = recipe.capabilities.walk(BACKWARD_QUADS);
+    let spans = Spans::new(x.width, stripes * teams.stripe());
 
     let in_workgroup = (STRIPE_THREADS / teams.size).max(1);
-    let affordable = PARTS_BYTES / size_of::<f32>() / x.width.next_multiple_of(4) / runs.len().max(1);
+    let affordable = PARTS_BYTES / size_of::<f32>() / x.width.next_multiple_of(4);
     let most = (teams.backward_threads() / (in_workgroup * teams.size)).min(affordable).max(1);
-    let workgroups_for = |rows: usize| rows.div_ceil(in_workgroup).min(most);
-    let part_rows = runs.iter().map(|run| workgroups_for(run.len())).sum();
-    let parts = sums.map(|sums| sums::parts_for(recipe, sums, part_rows));
-    let (files, mut first) = ([wgsl!("team/columns"), wgsl!("ops/norm_backward")], 0);
-    for run in runs {
-        let own = first..first + workgroups_for(run.len());
-        recipe.push(
-            (teams.dispatch(p, &files, own.len() * in_workgroup, x)?)
-                .number("ACROSS", teams.size)
-                .each_by_stripes(OPERANDS, rows_of(matrices, &run))
-                .each_by_quads(["dweight_parts", "dbias_parts"], rows_of(parts, &own)),
-        )?;
-        first = own.end;
+    let walkers_for = |run: &Range<usize>| run.len().div_ceil(in_workgroup).min(most);
+    let most_rows = most * in_workgroup * (stripes / spans.len.div_ceil(teams.stripe()));
+    // Later runs add to the parts of the first, so it must have the most.
+    let mut bound_runs = row_runs(&recipe.capabilities, &matrices);
+    bound_runs.sort_by_key(|run| Reverse(run.len()));
+    let parts = sums.map(|sums| sums::parts_for(recipe, sums, bound_runs.first().map_or(0, walkers_for)));
+
+    let mut passes = vec![(matrices, parts)];
+    if let (2.., [x, _, dy, dsum, dbranch @ Some(_)]) = (spans.count, matrices) {
+        // With the spans' parts, all the results would pass WebGPU's eight bindings.
+        passes[0].0[4] = None;
+        passes.push(([x, None, dy, dsum, dbranch], [None; 2]));
+    }
+    let files = [wgsl!("team/columns"), wgsl!("ops/norm_backward")];
+    for (number, run) in bound_runs.into_iter().flat_map(|run| runs(run, most_rows)).enumerate() {
+        let walkers = walkers_for(&run);
+        for &(matrices, parts) in &passes {
+            spans.push(recipe, run.len(), stages(p), || {
+                Ok((teams.dispatch(p, &files, walkers * spans.count * in_workgroup, x)?)
+                    .number("ACROSS", teams.size)
+                    .flag("ADDS", number > 0)
+                    .count("walkers", walkers)
+                    .each_by_stripes(OPERANDS, rows_of(matrices, &run))
+                    .each_by_quads(["dweight_parts", "dbias_parts"], parts))
+            })?;
+        }
     }
     sums::push_columns(recipe, parts, sums)
 }

@@ -8,6 +8,7 @@ use crate::dispatch::{Dispatch, STRIPE_THREADS, quads_each, team_for};
 use crate::matrix::{Matrix, rows_of};
 use crate::recipe::{Gpu, Recipe};
 use crate::shader::{File, wgsl};
+use crate::spans::Spans;
 use crate::tiles::row_runs;
 
 const HELD: usize = 4;
@@ -17,23 +18,34 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
         {
             use forward::*;
             gpu.kernel("softmax/team", &OP, &[X, Y, LOG], |p, recipe| {
-                choose(p, recipe, wgsl!("ops/softmax"), ["x", "y"], ["x", "y"], LOG)
+                choose(p, recipe, wgsl!("ops/softmax"), ["x", "y"], ["x", "y"], LOG, 2)
             })
         },
         {
             use backward::*;
             gpu.kernel("softmax_backward/team", &OP, &[Y, DY, DX, LOG], |p, recipe| {
-                choose(p, recipe, wgsl!("ops/softmax_backward"), ["y", "dy", "dx"], ["x", "dy", "dx"], LOG)
+                choose(p, recipe, wgsl!("ops/softmax_backward"), ["y", "dy", "dx"], ["x", "dy", "dx"], LOG, 1)
             })
         },
     ]
 }
 
-/// For `exponentials.wgsl`.
-pub(super) fn over_rows(files: &[File], rows: usize, width: usize) -> Dispatch {
+/// Pushes a kernel on `exponentials.wgsl` that reduces in so many `stages`. `with_operands` completes it.
+pub(super) fn push_rows(
+    recipe: &mut Recipe,
+    files: &[File],
+    [rows, width]: [usize; 2],
+    stages: usize,
+    with_operands: impl Fn(Dispatch) -> Dispatch,
+) -> Result<(), Refusal> {
     let held = quads_each([rows, width], HELD);
     let team = team_for(width.div_ceil(4), 2 * held, STRIPE_THREADS);
-    Dispatch::in_stripes(&[&[wgsl!("ops/exponentials")], files].concat(), [rows, width], team, held)
+    // A row's first quad may start three elements before it. Two readings and a writing move five tensors at most.
+    let spans = Spans::new((width + 3).div_ceil(team * held * 4), recipe.capabilities.walk(5 * held));
+    let files = [&[wgsl!("ops/exponentials")], files].concat();
+    spans.push(recipe, rows, 0..stages, || {
+        Ok(with_operands(Dispatch::in_stripes(&files, [rows.saturating_mul(spans.count), width], team, held)))
+    })
 }
 
 fn choose<const N: usize>(
@@ -43,11 +55,13 @@ fn choose<const N: usize>(
     slots: [&str; N],
     names: [&'static str; N],
     log: Slot,
+    stages: usize,
 ) -> Result<(), Refusal> {
     let matrices = Matrix::each_named(p, slots)?;
     let Some(x) = matrices[0].filter(|x| !x.is_empty()) else { return Ok(()) };
     row_runs(&recipe.capabilities, &matrices).into_iter().try_for_each(|run| {
-        let dispatch = over_rows(&[kernel], run.len(), x.width).flag("LOG", p.has(log));
-        recipe.push(dispatch.each_by_stripes(names, rows_of(matrices, &run)))
+        push_rows(recipe, &[kernel], [run.len(), x.width], stages, |dispatch| {
+            dispatch.flag("LOG", p.has(log)).each_by_stripes(names, rows_of(matrices, &run))
+        })
     })
 }

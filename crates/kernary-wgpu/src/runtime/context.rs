@@ -13,6 +13,30 @@ use crate::capabilities::Capabilities;
 /// WebGPU's default, which the largest kernel fits.
 const WORKGROUP_STORAGE_BYTES: u32 = 16384;
 
+/// How an adapter is opened.
+pub(crate) struct Setup {
+    /// Limits to have instead of the adapter's, and then no optional feature.
+    pub baseline: Option<Limits>,
+    /// Stands in for `Capabilities::turns`, so that small problems are cut.
+    #[cfg(test)]
+    pub turns: Option<usize>,
+    /// Rewrites each shader, to behave as another adapter may.
+    #[cfg(test)]
+    pub plant: Option<fn(&str) -> String>,
+}
+
+impl Setup {
+    pub fn new(baseline: Option<Limits>) -> Self {
+        Self {
+            baseline,
+            #[cfg(test)]
+            turns: None,
+            #[cfg(test)]
+            plant: None,
+        }
+    }
+}
+
 pub(crate) struct Context {
     pub name: String,
     pub device: wgpu::Device,
@@ -33,11 +57,11 @@ fn describe(error: &wgpu::Error) -> String {
 }
 
 impl Context {
-    pub fn open(name: &str, adapter: &wgpu::Adapter, baseline: Option<Limits>) -> Result<Self> {
+    pub fn open(name: &str, adapter: &wgpu::Adapter, setup: &Setup) -> Result<Self> {
         let mut wanted =
             Features::SHADER_F16 | Features::TIMESTAMP_QUERY | Features::TIMESTAMP_QUERY_INSIDE_ENCODERS;
         wanted.set(Features::SUBGROUP, adapter.get_info().subgroup_min_size >= 4);
-        let (features, limits) = match baseline {
+        let (features, limits) = match setup.baseline.clone() {
             Some(limits) => (Features::empty(), limits),
             None => (adapter.features() & wanted, adapter.limits()),
         };
@@ -49,6 +73,8 @@ impl Context {
             return Err(Error::unavailable(name, reason));
         }
         let capabilities = Capabilities::new(&limits, features);
+        #[cfg(test)]
+        let capabilities = Capabilities { turns: setup.turns.unwrap_or(capabilities.turns), ..capabilities };
         let request = wgpu::DeviceDescriptor {
             required_features: features,
             required_limits: limits,

@@ -14,6 +14,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use batch::Batch;
 pub(crate) use batch::{Job, MAX_PARAMS_BYTES};
 use context::Context;
+pub(crate) use context::Setup;
 use faults::Faults;
 use heap::Heap;
 pub(crate) use heap::{Window, Windows};
@@ -43,9 +44,11 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Runtime {
-    pub fn open(name: &str, adapter: &wgpu::Adapter, baseline: Option<wgpu::Limits>) -> Result<Self> {
-        let context = Context::open(name, adapter, baseline)?;
+    pub fn open(name: &str, adapter: &wgpu::Adapter, setup: &Setup) -> Result<Self> {
+        let context = Context::open(name, adapter, setup)?;
         let pipelines = Pipelines::new(&context)?;
+        #[cfg(test)]
+        let pipelines = pipelines.planting(setup.plant);
         let mut heap = Heap::new(context.capabilities);
         let faults = Faults::new(&context, &mut heap)?;
         let batch = Batch::new(&context, &pipelines)?;

@@ -18,6 +18,8 @@ pub(crate) struct Pipelines {
     /// Group 1.
     pub(super) params_layout: BindGroupLayout,
     by_source: Mutex<HashMap<String, Arc<Pipeline>>>,
+    #[cfg(test)]
+    plant: Option<fn(&str) -> String>,
 }
 
 /// wgpu returns the same layout for the same entries.
@@ -36,7 +38,14 @@ impl Pipelines {
         Ok(Self {
             params_layout: layout(context, 1, BufferBindingType::Uniform)?,
             by_source: Mutex::default(),
+            #[cfg(test)]
+            plant: None,
         })
+    }
+
+    #[cfg(test)]
+    pub(super) fn planting(self, plant: Option<fn(&str) -> String>) -> Self {
+        Self { plant, ..self }
     }
 
     pub fn get(&self, context: &Context, name: &str, source: &str, bindings: usize) -> Result<Arc<Pipeline>> {
@@ -61,12 +70,14 @@ impl Pipelines {
         source: &str,
         storage_layout: &BindGroupLayout,
     ) -> wgpu::ComputePipeline {
+        #[cfg(test)]
+        let source = &self.plant.map_or(source.into(), |plant| plant(source));
         let label = Some(name);
         let shader = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
         // The counter that wgpu would add to each loop keeps drivers from unrolling it.
         let checks =
             wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
-        // SAFETY: the source is this crate's own, and each loop in it counts up to a size below 2³¹.
+        // SAFETY: the source is this crate's own, and each loop in it ends, as `tests::loops` holds.
         let module = unsafe { device.create_shader_module_trusted(shader, checks) };
         let layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             label,

@@ -3,9 +3,9 @@
 const MARK: &str = " { // unrolled";
 
 /// Replaces each marked `for (var i = 0u; i < COUNT; i++)` with a copy of its body for each `i`. `COUNT` is a literal
-/// or one of `numbers`, and the body ends at the next brace with the loop's indentation. Comment lines are dropped.
+/// or one of `numbers`, and the body ends at the next brace with the loop's indentation.
 pub(super) fn expand(source: &str, numbers: &[(&str, usize)]) -> String {
-    let lines: Vec<_> = source.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
+    let lines: Vec<_> = source.lines().collect();
     let mut text = String::new();
     write_lines(&mut text, &lines, numbers);
     text

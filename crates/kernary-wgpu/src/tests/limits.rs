@@ -1,7 +1,7 @@
 //! Work that passes a limit of the adapter is split, or refused by the limit's name.
 
 use kernary_conformance::{Tier, run};
-use kernary_core::ops::{EmbeddingBackward, Fill, Gemm, RmsNorm};
+use kernary_core::ops::{Fill, Gemm, RmsNorm};
 use kernary_core::{DType, Error, Layout};
 use wgpu::Limits;
 
@@ -27,11 +27,11 @@ fn tensors_that_take_no_memory_cannot_overflow_a_count() {
     let [tall, none] = [[1 << 60, 0], [0, 0]].map(|shape| Layout::new(DType::F32, &shape).unwrap());
     assert_eq!(target.query(Gemm::new(tall, none, tall)).unwrap().kernel(), Some("gemm/tiled"));
 
-    let dy = Layout::strided(DType::F32, &[1 << 22, 4096], &[0, 1]).unwrap();
-    let (indices, dtable) =
-        (Layout::new(DType::I32, &[1 << 22]).unwrap(), Layout::new(DType::F32, &[9, 4096]).unwrap());
-    let answer = target.query(EmbeddingBackward::new(dy, indices, dtable)).unwrap().to_string();
-    assert!(answer.contains("for `quads`"), "{answer}");
+    let [a, b] =
+        [[1, 1 << 50], [1 << 50, 1]].map(|shape| Layout::strided(DType::F32, &shape, &[0, 0]).unwrap());
+    let answer =
+        target.query(Gemm::new(a, b, Layout::new(DType::F32, &[1, 1]).unwrap())).unwrap().to_string();
+    assert!(answer.contains("needs over 65536 dispatches"), "{answer}");
 }
 
 /// Limits so low that the suite's small cases are cut into many pieces.

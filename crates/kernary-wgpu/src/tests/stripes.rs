@@ -1,9 +1,9 @@
 //! Only in a large matrix does every row kernel hold several quads a thread, and the quick tier has none.
 
-use kernary_conformance::{Tier, run};
+use kernary_conformance::Tier;
 use wgpu::Limits;
 
-use super::open;
+use super::{assert_conforms, open};
 
 /// Cases of the full tier, with several teams to a workgroup: first of paired quads, then of unaligned rows.
 const CASES: [&str; 5] = [
@@ -18,11 +18,6 @@ const CASES: [&str; 5] = [
 #[ignore = "needs a Vulkan, Metal or DX12 adapter"]
 fn large_matrices_conform() {
     for baseline in [None, Some(Limits::defaults())] {
-        let (device, _) = open(baseline);
-        for filter in CASES {
-            let report = run(&device, Tier::Full, filter, |_| {}).unwrap();
-            let failures: Vec<_> = report.failures().map(ToString::to_string).collect();
-            assert!(failures.is_empty() && report.passed() > 0, "{}\n{report}", failures.join("\n"));
-        }
+        assert_conforms(&open(baseline).0, Tier::Full, &CASES);
     }
 }

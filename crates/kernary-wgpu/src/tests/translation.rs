@@ -8,9 +8,9 @@ use kernary_core::{Error, Result};
 use naga::back::{hlsl, msl};
 use wgpu::{Features, Limits};
 
+use super::{assert_success, inspecting, op_files};
 use crate::capabilities::Capabilities;
 use crate::dispatch::Dispatch;
-use crate::recipe::{Builder, Gpu};
 use crate::shader::{self, wgsl};
 
 static SOURCES: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
@@ -44,24 +44,11 @@ fn translate_once(dispatch: &Dispatch, source: &str, capabilities: &Capabilities
 fn every_shader_translates_to_msl_and_hlsl() {
     for features in [Features::empty(), Features::SUBGROUP | Features::SHADER_F16] {
         let capabilities = Capabilities::new(&Limits::defaults(), features);
-        let target = crate::ops::target(
-            "webgpu",
-            &Gpu { capabilities, builder: Builder::Offline(translate_once) },
-            &Default::default(),
-        )
-        .unwrap();
-        let report = compile(&target, Tier::Quick, "", |_| {}).unwrap();
-        assert!(
-            report.is_success(),
-            "{}",
-            report.failures().map(|failure| format!("{failure}\n")).collect::<String>()
-        );
+        assert_success(&compile(&inspecting(capabilities, translate_once), Tier::Quick, "", |_| {}).unwrap());
         translate("write_bytes", wgsl!("write_bytes").text, &capabilities).unwrap();
     }
     let files = FILES.lock().unwrap();
-    for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/", env!("KERNELS"), "/ops")).unwrap()
-    {
-        let name = format!("ops/{}", entry.unwrap().file_name().display());
+    for (name, _) in op_files() {
         assert!(files.contains(&*name), "no case reaches {name}");
     }
 }
