@@ -6,8 +6,9 @@
 // A thread's other loops may take only so many turns in all (`Capabilities::walk`), and a test adds them up. Unless a
 // loop counts up to a constant, a parameter or a tensor's size, the line above it gives the most that it takes.
 //
-// WGSL lets an adapter assume that no infinity or NaN occurs. So a mask, an infinite loss or the mark of a bad
-// label is recognized by its bits and made from its bits.
+// WGSL lets a compiler regroup arithmetic and assume that no infinity or NaN occurs, and Metal's does. So a mask, an
+// infinite loss or the mark of a bad label is recognized by its bits and made from its bits. Those bits, and any value
+// that must be rounded before it goes on, pass a fence: an operation that the compiler cannot see through.
 
 // Dense rows, in elements from the start of the binding.
 struct Tensor {
@@ -29,11 +30,19 @@ const SIGN_BIT = 0x80000000u;
 const INFINITY_BITS = 0x7f800000u;
 const NAN_BITS = 0x7fc00000u;
 
-// A function, because a constant expression must be finite.
-fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
-fn magnitude_bits(x: vec4f) -> vec4u { return bitcast<vec4u>(x) & vec4(~SIGN_BIT); }
-fn is_finite(x: f32) -> bool { return (bitcast<u32>(x) & ~SIGN_BIT) < INFINITY_BITS; }
-fn are_minus_infinity(x: vec4f) -> vec4<bool> { return bitcast<vec4u>(x) == vec4(SIGN_BIT | INFINITY_BITS); }
+fn fence(bits: vec4u) -> vec4u { return bits ^ vec4(select(0u, p.zero, FENCES)); }
+fn to_bits(x: vec4f) -> vec4u { return fence(bitcast<vec4u>(x)); }
+fn from_bits(bits: u32) -> f32 { return bitcast<f32>(fence(vec4(bits)).x); }
+fn fenced(x: vec4f) -> vec4f { return bitcast<vec4f>(to_bits(x)); }
+fn fenced_scalar(x: f32) -> f32 { return fenced(vec4(x)).x; }
+
+fn magnitude_bits(x: vec4f) -> vec4u { return to_bits(x) & vec4(~SIGN_BIT); }
+fn is_finite(x: f32) -> bool { return magnitude_bits(vec4(x)).x < INFINITY_BITS; }
+fn are_nans(x: vec4f) -> vec4<bool> { return magnitude_bits(x) > vec4(INFINITY_BITS); }
+fn are_minus_infinity(x: vec4f) -> vec4<bool> { return to_bits(x) == vec4(SIGN_BIT | INFINITY_BITS); }
+
+// For a result that comes from `x` through a comparison or a built-in function, in which such a compiler may lose a NaN.
+fn keeping_nans(x: vec4f, result: vec4f) -> vec4f { return select(result, x, are_nans(x) & vec4(FENCES)); }
 
 fn sum_of(x: vec4f) -> f32 { return (x.x + x.y) + (x.z + x.w); }
 fn max_of(x: vec4f) -> f32 { return max(max(x.x, x.y), max(x.z, x.w)); }

@@ -2,7 +2,7 @@
 // A NaN counts as both.
 
 fn tally(terms: vec4f) -> vec3f {
-    let bits = bitcast<vec4u>(terms);
+    let bits = to_bits(terms);
     let is_special = magnitude_bits(terms) >= vec4(INFINITY_BITS);
     let rises = any(is_special & (bits != vec4(SIGN_BIT | INFINITY_BITS)));
     let falls = any(is_special & (bits != vec4(INFINITY_BITS)));

@@ -26,7 +26,8 @@ impl Wgpu {
         };
         let limits = if setup.baseline.is_some() { "WebGPU's defaults" } else { "the adapter's" };
         let runtime = Arc::new(Runtime::open(&name, adapter, setup)?);
-        let capabilities = runtime.context.capabilities;
+        let mut capabilities = runtime.context.capabilities;
+        capabilities.f16 &= runtime.probe()?;
 
         let about = adapter.get_info();
         let mut info = DeviceInfo::new(&name, about.name, about.backend.to_str());

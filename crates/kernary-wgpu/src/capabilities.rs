@@ -1,7 +1,7 @@
 //! What an adapter offers, which is all that choosing a kernel sees of it.
 
 use kernary_core::Refusal;
-use wgpu::{Features, Limits};
+use wgpu::{AdapterInfo, Backend, Features, Limits};
 
 /// Bindings and allocations start on a multiple of this, the largest alignment that WebGPU lets an adapter ask.
 pub(crate) const GRANULE: usize = 256;
@@ -19,7 +19,10 @@ const TURNS_OF_A_QUAD: usize = 5;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capabilities {
     pub subgroups: bool,
+    /// Whether the adapter's own widening of f16 is used.
     pub f16: bool,
+    /// Whether shaders have the fences of `prelude.wgsl`.
+    pub fences: bool,
     pub threads: usize,
     pub workgroups_per_dimension: usize,
     pub storage_buffers: usize,
@@ -35,6 +38,7 @@ impl Capabilities {
         Self {
             subgroups: features.contains(Features::SUBGROUP),
             f16: features.contains(Features::SHADER_F16),
+            fences: true,
             threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x)
                 as usize,
             workgroups_per_dimension: limits.max_compute_workgroups_per_dimension as usize,
@@ -55,6 +59,17 @@ impl Capabilities {
     pub fn span_bytes(&self) -> usize {
         self.binding_bytes / GRANULE * GRANULE - GRANULE
     }
+}
+
+/// Whether shaders can tell which threads share a subgroup. For DX12, naga only guesses it from the local index.
+pub(crate) fn knows_subgroups(adapter: &AdapterInfo) -> bool {
+    adapter.backend != Backend::Dx12 && adapter.subgroup_min_size >= 4
+}
+
+/// A fence costs an integer operation, and those limit the norms on an H200. So NVIDIA's Vulkan driver, on which the
+/// suite passes without them, is spared.
+pub(crate) fn needs_fences(adapter: &AdapterInfo) -> bool {
+    adapter.backend != Backend::Vulkan || adapter.driver != "NVIDIA"
 }
 
 /// Refuses if `needed` is above the limit that WebGPU calls `name`.

@@ -125,7 +125,7 @@ impl Step {
             [] => self.dispatch.workgroups,
             _ => table.iter().map(|placed| placed.segment.workgroups).sum(),
         };
-        words.extend([workgroups as u32, table.len() as u32]);
+        words.extend([workgroups as u32, table.len() as u32, 0]);
         self.dispatch.params.iter().for_each(|(_, param)| push_param(&mut words, param, frame));
         push_table(&mut words, table);
 

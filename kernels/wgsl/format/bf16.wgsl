@@ -5,7 +5,7 @@ fn unpack_bf16(words: vec4u) -> vec4f {
 // The high halves are `x` to nearest even. A quiet NaN of either sign is first made one that cannot carry. The choice
 // between two sums spares the integer unit, which limits the norms: 10% on an H200 against adding the odd bit.
 fn nudge_to_bf16(x: vec4f) -> vec4u {
-    let positive_nans_tamed = bitcast<vec4u>(min(bitcast<vec4i>(x), vec4(i32(NAN_BITS))));
+    let positive_nans_tamed = bitcast<vec4u>(min(bitcast<vec4i>(to_bits(x)), vec4(i32(NAN_BITS))));
     let bits = min(positive_nans_tamed, vec4(SIGN_BIT | NAN_BITS));
     return select(bits + 0x7fffu, bits + 0x8000u, (bits & vec4(0x10000u)) != vec4(0u));
 }

@@ -1,4 +1,4 @@
-// For adapters without shader f16, whose own conversion may lose subnormals and infinities.
+// For adapters whose own conversion may lose subnormals and infinities, as WGSL allows.
 fn unpack_f16(words: vec4u) -> vec4f {
     let halves = vec4(words.x, words.x >> 16u, words.y, words.y >> 16u);
     let magnitude = halves & vec4(0x7fffu);

@@ -2,5 +2,5 @@
 fn converted(words: vec4u) -> vec4u {
     if !HAS_SRC { return pack_as_dst(vec4(p.value)); }
     let x = unpack_as_src(words);
-    return pack_as_dst(select(x, vec4(from_bits(NAN_BITS)), magnitude_bits(x) > vec4(INFINITY_BITS)));
+    return pack_as_dst(select(x, vec4(from_bits(NAN_BITS)), are_nans(x)));
 }

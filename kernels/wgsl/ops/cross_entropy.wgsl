@@ -27,14 +27,15 @@ struct Logits {
 fn transform(raw: vec4f) -> Logits {
     let is_masked = are_minus_infinity(raw);
     if !HAS_SOFTCAP {
-        let scaled = select(raw * p.logit_scale, raw, is_masked);
+        let scaled = select(fenced(raw * p.logit_scale), raw, is_masked);
         return Logits(select(raw, scaled, HAS_LOGIT_SCALE), vec4(1.0), is_masked);
     }
     let inner = raw * (p.logit_scale / p.softcap);
     let is_flat = (magnitude_bits(raw) == vec4(INFINITY_BITS)) | (abs(inner) > vec4(20.0));
     let side = select(vec4(1.0), vec4(-1.0), bitcast<vec4i>(raw) < vec4(0));
     let t = safe_tanh(inner);
-    return Logits(select(p.softcap * t, p.softcap * side, is_flat), select(1.0 - t * t, ZEROS, is_flat), vec4(false));
+    let z = keeping_nans(raw, fenced(select(p.softcap * t, p.softcap * side, is_flat)));
+    return Logits(z, select(1.0 - t * t, ZEROS, is_flat), vec4(false));
 }
 
 fn weights_of(column: u32) -> vec4f {
@@ -67,7 +68,7 @@ fn run(workgroup: u32) {
             others = with_quad(others, logits.z, is_left_out | (vec4(label - column) == LANES));
             if HAS_SMOOTHING {
                 let w = weights_of(column);
-                let above_pivot = select(logits.z - pivot, ZEROS, is_left_out);
+                let above_pivot = select(fenced(logits.z - pivot), ZEROS, is_left_out);
                 smoothed += vec3(dot(w, above_pivot), sum_of(w), f32(any(logits.is_masked)));
             }
         }
@@ -86,8 +87,8 @@ fn run(workgroup: u32) {
     let soft = spread * smoothed.y;
     let z_slope = select(0.0, get_factors(0u, Z_SHARE) * p.z_loss * (top + log_total), HAS_Z_LOSS);
     if row < x.rows && member() == 0u && speaks_for_row() {
-        var loss = hard * ((top - z_label) + log_total);
-        if HAS_SMOOTHING { loss += soft * ((top - pivot) + log_total) - spread * smoothed.x; }
+        var loss = hard * (fenced_scalar(top - z_label) + log_total);
+        if HAS_SMOOTHING { loss += soft * (fenced_scalar(top - pivot) + log_total) - spread * smoothed.x; }
         loss = select(loss_share * loss, 0.0, loss_share == 0.0);
         if HAS_Z_LOSS { loss += z_slope * (top + log_total); }
         if (label_is_masked || smoothed.z > 0.0) && loss_share != 0.0 { loss = from_bits(INFINITY_BITS); }

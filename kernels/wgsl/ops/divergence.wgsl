@@ -7,13 +7,14 @@ struct Terms {
 }
 
 fn probability_of(logarithm: vec4f) -> vec4f {
-    return select(exp(logarithm), ZEROS, are_minus_infinity(logarithm) | (logarithm < vec4(-104.0)));
+    let is_zero = are_minus_infinity(logarithm) | (logarithm < vec4(-104.0));
+    return keeping_nans(logarithm, select(exp(logarithm), ZEROS, is_zero));
 }
 
 // a · (ln a − ln b). It is 0 where a is, whatever the logarithms hold, and else infinite where b is 0.
 fn excess(a: vec4f, log_a: vec4f, log_b: vec4f) -> vec4f {
-    let term = select(a * (log_a - log_b), vec4(from_bits(INFINITY_BITS)), are_minus_infinity(log_b));
-    return select(term, ZEROS, abs(a) < vec4(F32_MIN_NORMAL));
+    let term = select(a * fenced(log_a - log_b), vec4(from_bits(INFINITY_BITS)), are_minus_infinity(log_b));
+    return select(term, ZEROS, magnitude_bits(a) < vec4(bitcast<u32>(F32_MIN_NORMAL)));
 }
 
 // Everything is relative to the larger probability, so the mixture cannot underflow.
@@ -21,8 +22,8 @@ fn mixed(raw_q: vec4f, raw_p: vec4f) -> Terms {
     let log_q = select(raw_q, vec4(-F32_MAX), are_minus_infinity(raw_q));
     let log_p = select(raw_p, vec4(-F32_MAX), are_minus_infinity(raw_p));
     let top = max(log_q, log_p);
-    let below_q = log_q - top;
-    let below_p = log_p - top;
+    let below_q = fenced(log_q - top);
+    let below_p = fenced(log_p - top);
     let ratio = probability_of(below_q + below_p);
     let student = p.student_share * select(ratio, vec4(1.0), below_q == ZEROS);
     let teacher = p.beta * select(ratio, vec4(1.0), below_p == ZEROS);

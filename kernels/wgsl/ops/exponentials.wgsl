@@ -11,7 +11,9 @@ fn start_of(row: u32, stripe: u32) -> u32 { return stripe * STRIPE - lead_of(row
 
 // exp(z − top) for z ≤ top. Masked lanes, and those that would underflow, are 0 without any arithmetic.
 fn exp_below(z: vec4f, top: f32, is_masked: vec4<bool>) -> vec4f {
-    return select(exp(z - top), ZEROS, is_masked | (z < vec4(top - 104.0)));
+    let below = fenced(z - top);
+    let exponentials = select(exp(below), ZEROS, is_masked | (z < vec4(top - 104.0)));
+    return keeping_nans(select(below, ZEROS, is_masked), exponentials);
 }
 
 // Σ exp(z), as sum · exp(top).

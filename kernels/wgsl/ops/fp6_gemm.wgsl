@@ -1,6 +1,7 @@
 // y = (x · weightᵀ) · scales + bias, where the weight may hold block scales in place of `scales`.
 
-// A code's exponent lands in the low end of an f16's, so the f16 is its value over this, subnormals too.
+// A code's exponent lands in the low end of an f16's, so the f16 is its value over this, subnormals too. `unpack_f16`
+// keeps those on every adapter.
 const F16_CORRECTION = select(16384.0, 4096.0, MANTISSA_BITS == 2u);
 // What of that is left to a kernel. With block scales, `after_cell` makes up for it.
 const CORRECTION = select(F16_CORRECTION, 1.0, HAS_PACKED_SCALES);
@@ -31,7 +32,7 @@ fn factors_of(band: u32, cell: u32) -> Factors {
 fn start_of_cell(sums: vec4f) -> vec4f { return select(sums, ZEROS, HAS_PACKED_SCALES); }
 
 fn after_cell(sums: vec4f, cell_sums: vec4f, factors: Factors) -> vec4f {
-    if HAS_PACKED_SCALES { return cell_sums * factors.first * factors.second + sums; }
+    if HAS_PACKED_SCALES { return fenced(cell_sums * factors.first) * factors.second + sums; }
     return cell_sums;
 }
 

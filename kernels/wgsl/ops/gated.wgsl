@@ -14,12 +14,14 @@ fn times_sigmoid(a: vec4f, z: vec4f, a_dz: vec4f) -> Activation {
     return Activation(a * sigmoid, sigmoid * (1.0 + select(large, small, z >= ZEROS) * a_dz));
 }
 
-// (1 + tanh u) / 2 is σ(2u). Beyond ±100 it is 0 or 1, and the clamp keeps the cube finite.
+// (1 + tanh u) / 2 is σ(2u). Beyond ±100 it is 0 or 1, and the clamp keeps the cube finite. It also
+// drops a NaN, which the slope must keep.
 fn gelu_tanh(a: vec4f) -> Activation {
     const LINEAR = 1.5957691216;
     const CUBIC = LINEAR * 0.044715;
     let c = clamp(a, vec4(-100.0), vec4(100.0));
-    return times_sigmoid(a, c * (LINEAR + CUBIC * c * c), c * (LINEAR + 3.0 * CUBIC * c * c));
+    let f = times_sigmoid(a, c * (LINEAR + CUBIC * c * c), c * (LINEAR + 3.0 * CUBIC * c * c));
+    return Activation(f.value, select(f.slope, a, are_nans(a)));
 }
 
 // Φ(−|a|) = exp(−a²/2) · t · P(t) for t = 1 / (1 + 0.3·|a|), with the fit of kernels/simt/gated.cu.
@@ -60,7 +62,7 @@ fn run(workgroup: u32) {
         let multiplier = unpack_as_up(ups[turn]);
         let upstream = unpack_as_dy(dys[turn]);
         store_y(at.row, at.column, round_as_y(f.value) * multiplier);
-        store_dgate(at.row, at.column, upstream * (multiplier * f.slope));
+        store_dgate(at.row, at.column, upstream * fenced(multiplier * f.slope));
         store_dup(at.row, at.column, upstream * f.value);
     }
 }

@@ -6,9 +6,8 @@ fn run(workgroup: u32) {
     for (var turn = 0u; turn < TURNS; turn++) { // unrolled
         let g = load_grads(0u, chunk.column + (turn * THREADS + thread) * 4u);
         let overflows = magnitude_bits(g) >= vec4(bitcast<u32>(0x1p64f));
-        let is_nan = magnitude_bits(g) > vec4(INFINITY_BITS);
         let tame = select(g, ZEROS, overflows);
-        sums += vec3(dot(tame, tame), f32(any(overflows)), f32(any(is_nan)));
+        sums += vec3(dot(tame, tame), f32(any(overflows)), f32(any(are_nans(g))));
     }
     sums = team_sums(sums);
     if thread == 0u { set_squares(0u, chunk.number, value_of(sums)); }

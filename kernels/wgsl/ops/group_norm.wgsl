@@ -34,7 +34,7 @@ fn run(workgroup: u32) {
     // Turns: div_ceil(p.span_len, TEAM)
     for (var quad = span_start() + member(); quad < span_end(quads, p.stage == 1u); quad += TEAM) {
         let at = spot_of(group, quad);
-        let c = select(ZEROS, load_x(at.row, at.column) - mean, in_row(at.column, x.width));
+        let c = select(ZEROS, fenced(load_x(at.row, at.column) - mean), in_row(at.column, x.width));
         let a = load_dy(at.row, at.column) * gain(at);
         sums += vec3(dot(c, c), dot(a, c), sum_of(a));
     }
@@ -48,9 +48,9 @@ fn run(workgroup: u32) {
     // Turns: div_ceil(p.span_len, TEAM)
     for (var quad = span_start() + member(); quad < span_end(quads, p.stage == LAST_STAGE); quad += TEAM) {
         let at = spot_of(group, quad);
-        let unit = (load_x(at.row, at.column) - mean) * rho;
+        let unit = fenced(load_x(at.row, at.column) - mean) * rho;
         let a = load_dy(at.row, at.column) * gain(at);
         store_y(at.row, at.column, unit * gain(at) + get_bias(at.channel, 0u));
-        store_dx(at.row, at.column, rho * (a - means.z - unit * (means.y * rho)));
+        store_dx(at.row, at.column, rho * (a - means.z - unit * fenced_scalar(means.y * rho)));
     }
 }

@@ -10,7 +10,7 @@ fn run(workgroup: u32) {
     // Turns: div_ceil(p.span_len, TEAM * 4u)
     for (var column = span_start() + member() * 4u; column < end; column += TEAM * 4u) {
         let upstream = load_dy(row, column);
-        sums += vec3(dot(upstream, load_x(row, column) - mean), sum_of(upstream), 0.0);
+        sums += vec3(dot(upstream, fenced(load_x(row, column) - mean)), sum_of(upstream), 0.0);
     }
     sums = row_sums(row, 0u, sums);
     if row >= x.rows || member() > 0u || !speaks_for_row() { return; }

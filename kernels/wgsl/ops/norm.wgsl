@@ -38,7 +38,7 @@ fn run(workgroup: u32) {
         var results: Held;
         for (var k = 0u; k < HELD; k++) { // unrolled
             results[k] = pack_as_sum(xs[k]);
-            xs[k] = after_casting((xs[k] - mean) * rho) * gain_of(weights[k]);
+            xs[k] = after_casting(fenced(xs[k] - mean) * rho) * gain_of(weights[k]);
         }
         put_stripe_sum(row, first, results);
         if !EARLY_AFFINE { biases = fetch_stripe_bias(0u, first); }

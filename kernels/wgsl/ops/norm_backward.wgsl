@@ -61,7 +61,7 @@ fn differentiate(row: u32, workgroup: u32) {
     }
     let means = row_reduce(row, 1u, sums, select(2u, 3u, CENTERED), false) / f32(x.width);
     let rho = inverseSqrt(means.x + p.eps);
-    let along = means.y * rho;
+    let along = fenced_scalar(means.y * rho);
     let level = select(0.0, means.z, CENTERED);
 
     // Turns: div_ceil(p.span_len, STRIPE)
@@ -72,7 +72,7 @@ fn differentiate(row: u32, workgroup: u32) {
         var dxs: Held;
         var dbranches: Held;
         for (var k = 0u; k < HELD; k++) { // unrolled
-            let unit = (xs[k] - mean) * rho;
+            let unit = fenced(xs[k] - mean) * rho;
             var gradient = rho * (dys[k] * gain_of(weights[k]) - level - unit * along);
             if HAS_DSUM { gradient += unpack_as_dsum(dsums[k]); }
             dxs[k] = pack_as_dx(gradient);

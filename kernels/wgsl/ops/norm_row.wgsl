@@ -26,7 +26,7 @@ fn mean_of(row: u32) -> f32 {
 
 fn centered(values: vec4f, column: u32, mean: f32) -> vec4f {
     if !CENTERED { return values; }
-    return select(ZEROS, values - mean, vec4(FULL) | in_row(column, x.width));
+    return select(ZEROS, fenced(values - mean), vec4(FULL) | in_row(column, x.width));
 }
 
 fn gain_of(words: vec4u) -> vec4f {

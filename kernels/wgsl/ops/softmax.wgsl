@@ -24,7 +24,7 @@ fn run(workgroup: u32) {
             let z = unpack_as_x(held[k]);
             let is_masked = are_minus_infinity(z);
             var result = exp_below(z, e.top, is_masked) * factor;
-            if LOG { result = select((z - e.top) - factor, z, is_masked & vec4(is_finite(factor))); }
+            if LOG { result = select(fenced(z - e.top) - factor, z, is_masked & vec4(is_finite(factor))); }
             held[k] = pack_as_y(select(result, vec4(from_bits(NAN_BITS)), is_all_masked));
         }
         put_stripe_y(row, first, held);

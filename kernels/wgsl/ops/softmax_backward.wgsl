@@ -23,7 +23,7 @@ fn run(workgroup: u32) {
             let y = unpack_as_x(ys[k]);
             let upstream = unpack_as_dy(held[k]);
             let of_log = upstream - exp_below(y, 0.0, are_minus_infinity(y)) * total;
-            held[k] = pack_as_dx(select(y * (upstream - total), of_log, LOG));
+            held[k] = pack_as_dx(select(y * fenced(upstream - total), of_log, LOG));
         }
         put_stripe_dx(row, first, held);
     }

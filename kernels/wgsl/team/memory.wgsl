@@ -1,8 +1,8 @@
-// Reductions as a tree in workgroup memory, for adapters without subgroups.
+// Reductions as a tree in workgroup memory.
 
 var<workgroup> mail: array<vec3f, THREADS>;
 
-fn team_reduce(own: vec3f, count: u32, takes_max: bool) -> vec3f {
+fn reduce_in_memory(own: vec3f, takes_max: bool) -> vec3f {
     workgroupBarrier();
     mail[thread] = own;
     workgroupBarrier();

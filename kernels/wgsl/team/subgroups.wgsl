@@ -1,21 +1,27 @@
 // Reductions within subgroups of any size from 4, then through workgroup memory if a team has several.
+//
+// A subgroup may have fewer threads than its size, and wgpu cannot ask for full ones. They are all full just when their
+// sizes add up to the workgroup's. Otherwise the workgroup does without them.
 
 var<private> subgroup_size: u32;
-// Reductions alternate between two boxes, so that one barrier each is enough.
+var<private> subgroups_are_full: bool;
+// Reductions alternate between two boxes in `mail`, so that one barrier each is enough.
 var<private> box: u32;
-var<workgroup> mail: array<vec3f, THREADS / 2u>;
 
 // Threads are numbered by their subgroups, which need not follow the local index.
 @compute @workgroup_size(THREADS)
 fn main(
     @builtin(workgroup_id) id: vec3u,
     @builtin(num_workgroups) grid: vec3u,
+    @builtin(local_invocation_index) index: u32,
+    @builtin(num_subgroups) subgroups: u32,
     @builtin(subgroup_id) subgroup: u32,
     @builtin(subgroup_size) size: u32,
     @builtin(subgroup_invocation_id) lane: u32,
 ) {
     subgroup_size = size;
-    thread = subgroup * size + lane;
+    subgroups_are_full = subgroups * size == THREADS;
+    thread = select(index, subgroup * size + lane, subgroups_are_full);
     start(id, grid);
 }
 
@@ -33,6 +39,7 @@ fn butterfly(own: vec3f, span: u32, count: u32, takes_max: bool) -> vec3f {
 }
 
 fn team_reduce(own: vec3f, count: u32, takes_max: bool) -> vec3f {
+    if !subgroups_are_full { return reduce_in_memory(own, takes_max); }
     var x = butterfly(own, min(TEAM, subgroup_size), count, takes_max);
     if TEAM <= subgroup_size { return x; }
     if thread % subgroup_size == 0u { mail[box + thread / subgroup_size] = x; }

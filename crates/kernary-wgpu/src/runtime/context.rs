@@ -8,7 +8,7 @@ use std::time::Duration;
 use kernary_core::{Error, Result};
 use wgpu::{Buffer, BufferUsages, ErrorFilter, Features, Limits};
 
-use crate::capabilities::Capabilities;
+use crate::capabilities::{Capabilities, knows_subgroups, needs_fences};
 
 /// WebGPU's default, which the largest kernel fits.
 const WORKGROUP_STORAGE_BYTES: u32 = 16384;
@@ -60,7 +60,7 @@ impl Context {
     pub fn open(name: &str, adapter: &wgpu::Adapter, setup: &Setup) -> Result<Self> {
         let mut wanted =
             Features::SHADER_F16 | Features::TIMESTAMP_QUERY | Features::TIMESTAMP_QUERY_INSIDE_ENCODERS;
-        wanted.set(Features::SUBGROUP, adapter.get_info().subgroup_min_size >= 4);
+        wanted.set(Features::SUBGROUP, knows_subgroups(&adapter.get_info()));
         let (features, limits) = match setup.baseline.clone() {
             Some(limits) => (Features::empty(), limits),
             None => (adapter.features() & wanted, adapter.limits()),
@@ -72,7 +72,10 @@ impl Context {
             );
             return Err(Error::unavailable(name, reason));
         }
-        let capabilities = Capabilities::new(&limits, features);
+        let capabilities = Capabilities {
+            fences: needs_fences(&adapter.get_info()),
+            ..Capabilities::new(&limits, features)
+        };
         #[cfg(test)]
         let capabilities = Capabilities { turns: setup.turns.unwrap_or(capabilities.turns), ..capabilities };
         let request = wgpu::DeviceDescriptor {

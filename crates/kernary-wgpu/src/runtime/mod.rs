@@ -5,6 +5,7 @@ mod context;
 mod faults;
 mod heap;
 mod pipelines;
+mod probe;
 mod timing;
 mod transfers;
 

@@ -22,9 +22,13 @@ fn constants(dispatch: &Dispatch, capabilities: &Capabilities) -> String {
     let numbers =
         numbers.iter().chain(&dispatch.numbers).map(|(name, value)| format!("const {name} = {value}u;\n"));
 
-    let aligned = [("ALIGNED", dispatch.is_aligned()), ("PAIRED", dispatch.is_paired())];
+    let common = [
+        ("ALIGNED", dispatch.is_aligned()),
+        ("PAIRED", dispatch.is_paired()),
+        ("FENCES", capabilities.fences),
+    ];
     let flags =
-        aligned.iter().chain(&dispatch.flags).map(|(name, value)| format!("const {name} = {value};\n"));
+        common.iter().chain(&dispatch.flags).map(|(name, value)| format!("const {name} = {value};\n"));
     let presence = (dispatch.tensors.iter())
         .map(|tensor| format!("const HAS_{} = {};\n", tensor.name.to_uppercase(), tensor.matrix.is_some()));
     numbers.chain(flags).chain(presence).collect()
@@ -33,7 +37,7 @@ fn constants(dispatch: &Dispatch, capabilities: &Capabilities) -> String {
 fn params(dispatch: &Dispatch) -> String {
     let mut fields: Vec<_> =
         dispatch.tensors.iter().map(|tensor| format!("{}: Tensor", tensor.name)).collect();
-    fields.extend(["workgroups: u32".into(), "segment_count: u32".into()]);
+    fields.extend(["workgroups: u32", "segment_count: u32", "zero: u32"].map(String::from));
     fields.extend(dispatch.params.iter().map(|(name, param)| match param {
         Param::Count(_) => format!("{name}: u32"),
         Param::Wide(_) => format!("{name}: vec2u"),

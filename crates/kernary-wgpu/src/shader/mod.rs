@@ -51,8 +51,10 @@ pub(crate) fn source(dispatch: &Dispatch, capabilities: &Capabilities) -> String
     }
     files.extend(match (dispatch.team, capabilities.subgroups) {
         (None, _) => &[wgsl!("main")][..],
-        (Some(_), true) => &[wgsl!("team/team"), wgsl!("team/subgroups")],
-        (Some(_), false) => &[wgsl!("team/team"), wgsl!("team/memory"), wgsl!("main")],
+        (Some(_), true) => &[wgsl!("team/team"), wgsl!("team/memory"), wgsl!("team/subgroups")],
+        (Some(_), false) => {
+            &[wgsl!("team/team"), wgsl!("team/memory"), wgsl!("team/no_subgroups"), wgsl!("main")]
+        }
     });
     files.extend(dispatch.may_fault.then_some(wgsl!("fault")));
     files.extend(&dispatch.files);

@@ -1,6 +1,8 @@
 //! What the conformance suite cannot see. The tests that need an adapter are ignored unless asked for.
 
 mod device;
+mod fences;
+mod latitude;
 mod limits;
 mod long_sums;
 mod stripes;

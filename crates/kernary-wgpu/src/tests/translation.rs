@@ -1,4 +1,5 @@
-//! Metal and DX12 get their shaders by translation, which needs no such machine to try.
+//! Metal and DX12 get their shaders by translation, which needs no such machine to try. Their compilers use fast
+//! math, so each shader is also checked for its fences.
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
@@ -18,6 +19,7 @@ static FILES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
 
 fn translate(name: &str, source: &str, capabilities: &Capabilities) -> Result<()> {
     let (module, info) = shader::validate(name, source, capabilities)?;
+    super::fences::check(name, source, &module, &info)?;
     let options = msl::Options { lang_version: (2, 2), ..Default::default() };
     let (metal, _) = msl::write_string(&module, &info, &options, &Default::default())
         .map_err(|error| Error::compile(name, format!("MSL: {error}")))?;
@@ -45,7 +47,9 @@ fn every_shader_translates_to_msl_and_hlsl() {
     for features in [Features::empty(), Features::SUBGROUP | Features::SHADER_F16] {
         let capabilities = Capabilities::new(&Limits::defaults(), features);
         assert_success(&compile(&inspecting(capabilities, translate_once), Tier::Quick, "", |_| {}).unwrap());
-        translate("write_bytes", wgsl!("write_bytes").text, &capabilities).unwrap();
+        for file in [wgsl!("probe"), wgsl!("write_bytes")] {
+            translate(file.name, file.text, &capabilities).unwrap();
+        }
     }
     let files = FILES.lock().unwrap();
     for (name, _) in op_files() {

@@ -1,0 +1,1 @@
+fn team_reduce(own: vec3f, count: u32, takes_max: bool) -> vec3f { return reduce_in_memory(own, takes_max); }
