@@ -42,6 +42,9 @@ pub(crate) struct Context {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     pub capabilities: Capabilities,
+    /// lavapipe compiles the uniforms that decide a branch into the shader. Release 22.3 does so anew at each
+    /// dispatch, and frees nothing. It leaves a storage buffer alone, but the baseline has none to spare.
+    pub params_in_storage: bool,
     /// Why the device can no longer be trusted: it was lost, or queued work did not run.
     broken: Arc<OnceLock<String>>,
 }
@@ -72,10 +75,12 @@ impl Context {
             );
             return Err(Error::unavailable(name, reason));
         }
-        let capabilities = Capabilities {
+        let params_in_storage = setup.baseline.is_none() && adapter.get_info().driver == "llvmpipe";
+        let mut capabilities = Capabilities {
             fences: needs_fences(&adapter.get_info()),
             ..Capabilities::new(&limits, features)
         };
+        capabilities.storage_buffers -= usize::from(params_in_storage);
         #[cfg(test)]
         let capabilities = Capabilities { turns: setup.turns.unwrap_or(capabilities.turns), ..capabilities };
         let request = wgpu::DeviceDescriptor {
@@ -97,7 +102,7 @@ impl Context {
         device.on_uncaptured_error(Arc::new(move |error| {
             on_error.get_or_init(|| describe(&error));
         }));
-        Ok(Self { name: name.into(), device, queue, capabilities, broken })
+        Ok(Self { name: name.into(), device, queue, capabilities, params_in_storage, broken })
     }
 
     pub fn require_alive(&self) -> Result<()> {

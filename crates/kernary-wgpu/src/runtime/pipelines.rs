@@ -22,9 +22,12 @@ pub(crate) struct Pipelines {
     plant: Option<fn(&str) -> String>,
 }
 
+/// wgpu tracks whole buffers, and tensors share them, so even an input cannot be bound read-only.
+const TENSORS: BufferBindingType = BufferBindingType::Storage { read_only: false };
+
 /// wgpu returns the same layout for the same entries.
 fn layout(context: &Context, bindings: usize, ty: BufferBindingType) -> Result<BindGroupLayout> {
-    let has_dynamic_offset = ty == BufferBindingType::Uniform;
+    let has_dynamic_offset = ty != TENSORS;
     let ty = wgpu::BindingType::Buffer { ty, has_dynamic_offset, min_binding_size: None };
     let entry =
         |binding| BindGroupLayoutEntry { binding, visibility: wgpu::ShaderStages::COMPUTE, ty, count: None };
@@ -35,8 +38,12 @@ fn layout(context: &Context, bindings: usize, ty: BufferBindingType) -> Result<B
 
 impl Pipelines {
     pub(super) fn new(context: &Context) -> Result<Self> {
+        let params = match context.params_in_storage {
+            true => BufferBindingType::Storage { read_only: true },
+            false => BufferBindingType::Uniform,
+        };
         Ok(Self {
-            params_layout: layout(context, 1, BufferBindingType::Uniform)?,
+            params_layout: layout(context, 1, params)?,
             by_source: Mutex::default(),
             #[cfg(test)]
             plant: None,
@@ -53,9 +60,12 @@ impl Pipelines {
             return Ok(Arc::clone(pipeline));
         }
         log::debug!("{}: compiling {name}", context.name);
-        // wgpu tracks whole buffers, and tensors share them, so even an input cannot be bound read-only.
-        let storage_layout = layout(context, bindings, BufferBindingType::Storage { read_only: false })?;
-        let compiled = context.catching(|| self.compile(&context.device, name, source, &storage_layout));
+        let storage_layout = layout(context, bindings, TENSORS)?;
+        let text = match context.params_in_storage {
+            true => &source.replace("var<uniform>", "var<storage, read>"),
+            false => source,
+        };
+        let compiled = context.catching(|| self.compile(&context.device, name, text, &storage_layout));
         context.require_alive()?;
         let raw = compiled.map_err(|error| Error::compile(name, error.to_string()))?;
         let pipeline = Arc::new(Pipeline { raw, storage_layout });
