@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
+use tempfile::TempDir;
 
 use crate::checklist::Checklist;
 use crate::mpi;
@@ -68,13 +69,19 @@ impl Workspace {
     }
 }
 
+/// What every run of the tests checks. It compiles no dependency that the CUDA backend does not need.
+pub fn check_cuda(list: &mut Checklist) {
+    list.check("the CUDA backend builds with no SDK and no default feature", without_sdk);
+    list.check("candle's CUDA picks cudarc's version and its linking", beside_candle);
+}
+
 pub fn check(list: &mut Checklist) {
-    list.check("the library builds with each feature alone", each_feature);
+    list.check("the library builds with each feature alone, and with no SDK", each_feature);
     list.check("the library builds with an unknown nvcc on PATH", unknown_nvcc);
 }
 
 fn each_feature() -> Result<()> {
-    let workspace = Workspace::read()?;
+    let (workspace, nvcc) = (Workspace::read()?, Nvcc::absent()?);
     let features = workspace.library()?.features.keys().filter(|feature| *feature != "default");
     for feature in [""].into_iter().chain(features.map(String::as_str)) {
         if feature == "mpi" && mpi::find_tools().is_err() {
@@ -83,23 +90,63 @@ fn each_feature() -> Result<()> {
         }
         println!("features: [{feature}]");
         let mut build = workspace.side_cargo("build --package kernary --no-default-features --features");
-        // Without `pin-cudarc`, the user must pick cudarc's CUDA version.
-        build.arg(feature).env("CUDARC_CUDA_VERSION", "13000").run()?;
+        build.arg(feature);
+        nvcc.run(build)?;
     }
+    // No feature changes another's code, so each alone and all together stand for every combination.
+    nvcc.run(
+        workspace
+            .side_cargo("build --package kernary --no-default-features --features cpu,cuda,hpu,rocm,wgpu"),
+    )
+}
+
+/// cudarc then declares its newest CUDA. The other builds have its oldest, and candle's has one between.
+fn without_sdk() -> Result<()> {
+    let check = Workspace::read()?.side_cargo("check --package kernary-cuda --no-default-features");
+    Nvcc::absent()?.run(check)
+}
+
+/// candle's own build needs nvcc, so this reads the features that cudarc would get.
+fn beside_candle() -> Result<()> {
+    let mut tree =
+        cargo("tree --package kernary-candle --features cuda --edges normal --invert cudarc --depth 0");
+    let line = tree.args(["--format", "{f}"]).read()?;
+    let features = Vec::from_iter(line.trim().split(','));
+    ensure!(features.contains(&"dynamic-linking"), "candle no longer links CUDA: {line}");
+    let overrides = |feature: &&str| feature.starts_with("cuda-1") || *feature == "dynamic-loading";
+    ensure!(!features.iter().any(overrides), "kernary overrides candle's choice: {line}");
     Ok(())
 }
 
 /// cudarc's build script panics on an nvcc that it does not list, if it is allowed to ask.
 fn unknown_nvcc() -> Result<()> {
-    let (workspace, folder) = (Workspace::read()?, tempfile::tempdir()?);
-    let source = folder.path().join("nvcc.rs");
+    let workspace = Workspace::read()?;
     let banner = r"nvcc: NVIDIA (R) Cuda compiler driver\n\n\nCuda compilation tools, release 99.9, V99.9.0";
-    fs::write(&source, format!(r#"fn main() {{ println!("{banner}"); }}"#))?;
-    command("rustc", "--out-dir").arg(folder.path()).arg(source).run()?;
-
-    let inherited = env::var_os("PATH").unwrap_or_default();
-    let path = env::join_paths([folder.path().into()].into_iter().chain(env::split_paths(&inherited)))?;
     // Cargo does not run a build script again just because PATH changed.
     workspace.side_cargo("clean --package cudarc").run()?;
-    workspace.side_cargo("build --package kernary").env("PATH", path).env_remove("CUDARC_CUDA_VERSION").run()
+    Nvcc::new(&format!(r#"println!("{banner}")"#))?.run(workspace.side_cargo("build --package kernary"))
+}
+
+/// A program that hides the machine's own nvcc.
+struct Nvcc(TempDir);
+
+impl Nvcc {
+    fn new(main: &str) -> Result<Self> {
+        let folder = tempfile::tempdir()?;
+        let source = folder.path().join("nvcc.rs");
+        fs::write(&source, format!("fn main() {{ {main} }}"))?;
+        command("rustc", "--out-dir").arg(folder.path()).arg(source).run()?;
+        Ok(Self(folder))
+    }
+
+    /// cudarc takes one that fails for none.
+    fn absent() -> Result<Self> {
+        Self::new("std::process::exit(1)")
+    }
+
+    fn run(&self, mut cargo: Command) -> Result<()> {
+        let inherited = env::var_os("PATH").unwrap_or_default();
+        let path = env::join_paths([self.0.path().into()].into_iter().chain(env::split_paths(&inherited)))?;
+        cargo.env("PATH", path).env_remove("CUDARC_CUDA_VERSION").run()
+    }
 }

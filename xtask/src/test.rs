@@ -60,6 +60,7 @@ pub fn run(args: &Args) -> Result<()> {
     rocm::check_on_stand_in(&mut list, args.full);
     rocm::check_code_objects(&mut list, args.full);
     rocm::check_declarations(&mut list, args.full);
+    builds::check_cuda(&mut list);
     python::check(&mut list, args.full);
     if args.full {
         builds::check(&mut list);

@@ -31,7 +31,7 @@
 //! | `hpu` | The backend for Intel Gaudi. Synapse is found at run time. |
 //! | `wgpu` | The backend for any Vulkan, Metal or DX12 adapter. It takes the longest to build. |
 //! | `mpi` | Collectives between CPUs, and set-up by `mpirun`. It needs MPI and libclang to build. |
-//! | `pin-cudarc` | A choice of CUDA version for `cudarc`. Turn it off if another of your dependencies makes one. |
+//! | `pin-cudarc` | A CUDA version for `cudarc`, which otherwise takes that of `nvcc`, or with no `nvcc` its newest. Turn it off if another of your dependencies picks one. |
 #![warn(missing_debug_implementations)]
 
 mod backends;
