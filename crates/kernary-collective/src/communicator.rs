@@ -14,8 +14,12 @@ const REDUCIBLE: [DType; 4] = [DType::F32, DType::F16, DType::Bf16, DType::I32];
 
 /// One rank's end of a group of devices. Clones share it, and any thread may use them.
 ///
-/// Every rank must call the same collectives in the same order, with the same dtypes and numbers of elements, or
-/// the engine may wait for ever. [`agree`](Self::agree) checks that at set-up.
+/// Every rank must call the same collectives in the same order, with the same dtypes and numbers of elements.
+/// [`agree`](Self::agree) checks that at set-up.
+///
+/// On a card, a collective fails when the vendor's library reports an error, or when the other ranks have not finished
+/// it within the policy's [`collective_timeout`](kernary_core::policy::Policy::collective_timeout). From then on every
+/// collective on that instance of the device, and every wait for it, returns that [`Error::Driver`].
 ///
 /// A collective takes its place on the device's own queue, like [`Device::run`], and the host does not wait for it
 /// unless the device is the CPU. Tensors must be contiguous, and their shapes matter only for the number of elements.
@@ -42,7 +46,8 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    /// Joins the group that `id` names, as `rank` of `ranks`, and waits for the others to join.
+    /// Joins the group that `id` names, as `rank` of `ranks`, and waits for the others to join, up to that
+    /// timeout.
     ///
     /// Each rank needs a device of its own, and a process or thread of its own.
     pub fn new(device: &Device, id: &UniqueId, rank: usize, ranks: usize) -> Result<Self> {

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUdevice_attribute::*;
-use kernary_core::backend::DeviceInfo;
+use kernary_core::backend::{DeviceInfo, DeviceKind};
 use kernary_core::policy::Overrides;
 use kernary_core::{Error, Result};
 use kernary_simt::device::GpuAccelerator;
 
 use crate::architecture::{Architecture, OLDEST_CAPABILITY};
-use crate::nvrtc;
 use crate::runtime::Cuda;
+use crate::{driver, nvrtc, occupancy};
 
 pub(crate) fn open(ordinal: usize, overrides: &Overrides) -> Result<GpuAccelerator<Cuda>> {
     let context = Arc::new(Cuda::open(ordinal)?);
@@ -23,21 +23,28 @@ pub(crate) fn open(ordinal: usize, overrides: &Overrides) -> Result<GpuAccelerat
         return Err(Error::unavailable(&context.name, reason));
     }
     let (compiler, driver_version) = (nvrtc::get(), cuda.driver_version);
-    let architecture = Architecture::new(
+    let mut architecture = Architecture::new(
         capability,
-        cuda.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        cuda.multiprocessors,
         cuda.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         compiler.as_ref().map_or(driver_version, |compiler| compiler.version.min(driver_version)),
     );
     let mut info = DeviceInfo::new(&context.name, cuda.model()?, &architecture.limits.name);
-    info.memory_bytes = Some(cuda.memory_bytes()? as u64);
+    if driver::library().is_some_and(|library| library.is_stand_in()) {
+        info.kind = DeviceKind::StandIn;
+    }
+    info.memory_bytes = Some(context.memory_bytes as u64);
     info.details.push(("driver".into(), format!("CUDA {driver_version}")));
     info.details.extend(compiler.iter().map(|compiler| ("nvrtc".into(), compiler.to_string())));
     info.handicap =
         compiler.and_then(|compiler| compiler.require_support(capability)).err().map(|e| e.to_string());
+    architecture.limits.has_cooperative_launch = cuda.attribute(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0;
+    // With no compiler there is no kernel to ask about, and none that would run in a cluster.
+    if info.handicap.is_none() {
+        architecture.limits.cluster_blocks = occupancy::cluster_blocks(&context, &architecture)?;
+    }
     Ok(GpuAccelerator {
         target: crate::kernels(&context.name, architecture, Some(Arc::clone(&context)), overrides)?,
-        has_pools: cuda.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0,
         context,
         info,
     })

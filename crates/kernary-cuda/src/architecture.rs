@@ -18,6 +18,9 @@ pub(crate) const HOPPER: u32 = 90;
 /// From here on tensor cores take bf16 and the 16×8×16 shape.
 pub(crate) const AMPERE: u32 = 80;
 
+/// The largest cluster that every whole card with clusters takes.
+pub(crate) const MOST_CLUSTER_BLOCKS: usize = 8;
+
 pub(crate) struct Architecture {
     /// Ten times the major version, plus the minor.
     pub capability: u32,
@@ -33,7 +36,12 @@ impl Architecture {
             multiprocessors,
             shared_bytes,
             // `st.async`, by which the norms' blocks talk, came with 12.1.
-            cluster_blocks: if capability >= HOPPER && cuda_version >= Version(12, 1) { 8 } else { 1 },
+            cluster_blocks: if capability >= HOPPER && cuda_version >= Version(12, 1) {
+                MOST_CLUSTER_BLOCKS
+            } else {
+                1
+            },
+            has_cooperative_launch: true,
             parameter_bytes: if cuda_version >= Version(12, 1) { 32764 } else { 4096 },
             grid_threads: u64::MAX,
             fp6_in_column_order: capability == HOPPER,

@@ -30,13 +30,14 @@ macro_rules! used_functions {
 
 used_functions! {
     cuInit cuGetErrorString cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetAttribute cuDeviceTotalMem_v2
-    cuDevicePrimaryCtxRetain cuCtxGetCurrent cuCtxPushCurrent_v2 cuCtxPopCurrent_v2
+    cuDeviceCanAccessPeer cuDevicePrimaryCtxRetain cuCtxGetCurrent cuCtxGetDevice cuCtxPushCurrent_v2 cuCtxPopCurrent_v2
     cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamBeginCapture_v2 cuStreamEndCapture
     cuMemAlloc_v2 cuMemFree_v2 cuMemAllocAsync cuMemFreeAsync cuMemsetD8Async cuMemsetD32Async cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2
-    cuMemHostAlloc cuMemHostGetDevicePointer_v2 cuMemFreeHost cuPointerGetAttributes
+    cuDeviceGetMemPool cuMemPoolSetAccess cuMemHostAlloc cuMemHostGetDevicePointer_v2 cuMemFreeHost cuPointerGetAttributes
     cuModuleLoadData cuModuleGetFunction cuFuncGetAttribute cuFuncSetAttribute cuLaunchKernelEx cuTensorMapEncodeTiled
+    cuOccupancyMaxActiveClusters cuOccupancyMaxActiveBlocksPerMultiprocessor
     cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy
-    cuEventCreate cuEventRecord cuEventSynchronize cuEventDestroy_v2
+    cuEventCreate cuEventRecord cuEventQuery cuEventSynchronize cuEventDestroy_v2
 }
 
 /// Calls a driver function and turns its status into a `Result`. It must stand in an `unsafe` block.

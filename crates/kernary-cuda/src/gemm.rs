@@ -71,18 +71,19 @@ impl Kernel for Product {
         let addresses = self.slots.map(|slot| frame.mem(slot).address());
         let [alpha, beta] = [ALPHA, BETA].map(|slot| frame.scalar(slot) as f32);
 
-        let (scratch, stream) = (frame.scratch().address(), context.stream(frame.stream()).cast());
+        let (scratch, stream) = (frame.scratch().address(), context.stream(frame.stream()));
         let workspace = match self.matmul.workspace_bytes() {
             0 => 0,
             _ => (scratch + 2 * size_of::<f32>() as u64).next_multiple_of(WORKSPACE_ALIGNMENT as u64),
         };
-        let (_entered, mut scalars) = (context.enter()?, [&raw const alpha, &raw const beta]);
+        let (_entered, mut scalars) =
+            (context.runtime().enter_for(stream)?, [&raw const alpha, &raw const beta]);
         // SAFETY: the frame matches the problem that the matmul describes, and scratch has room for the scalars and
         // the aligned workspace.
         unsafe {
             if self.scalars_on_device {
                 let put = |address, value: f32| {
-                    call!(cuMemsetD32Async(address, value.to_bits(), 1, stream)).map(|()| address)
+                    call!(cuMemsetD32Async(address, value.to_bits(), 1, stream.cast())).map(|()| address)
                 };
                 let alpha = match frame.mem(DEVICE_ALPHA) {
                     Mem::NULL => put(scratch, alpha)?,
@@ -91,7 +92,7 @@ impl Kernel for Product {
                 scalars = [alpha, put(scratch + size_of::<f32>() as u64, beta)?]
                     .map(|address| address as *const f32);
             }
-            self.matmul.launch(instance, addresses, scalars, workspace, stream)
+            self.matmul.launch(instance, addresses, scalars, workspace, stream.cast())
         }
     }
 }

@@ -11,8 +11,11 @@ mod cublaslt;
 mod driver;
 mod fp6_gemm;
 mod gemm;
+mod green;
+mod launch;
 mod library;
 mod nvrtc;
+mod occupancy;
 mod policy;
 #[cfg(test)]
 mod reach;
@@ -74,11 +77,13 @@ pub fn compiler() -> Result<String> {
 
 fn kernels(
     name: &str,
-    architecture: Architecture,
+    mut architecture: Architecture,
     context: Option<Arc<Context>>,
     overrides: &Overrides,
 ) -> Result<Target> {
     let (capability, policy) = (architecture.capability, policy::resolve(overrides)?);
+    architecture.limits.cluster_blocks =
+        architecture.limits.cluster_blocks.min(policy::cluster_blocks(&policy));
     let toolchain = CudaToolchain { capability, flags: compiler_options(&policy, policy::COMPILER_FLAGS) };
     let gpu = Gpu {
         arch: Arc::new(architecture.limits),

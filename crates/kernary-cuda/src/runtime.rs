@@ -1,22 +1,27 @@
 //! The driver's calls, on one device.
 #![allow(unsafe_code, reason = "the driver's C interface")]
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
 
+use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdevice_attribute, CUevent, CUresult};
-use kernary_core::backend::Library;
+use kernary_core::backend::{DeviceInfo, Library};
 use kernary_core::{Error, Result};
-use kernary_simt::device::{self, Handle, Object, Runtime, Version};
+use kernary_simt::device::{self, Handle, Object, Pool, Runtime, Version};
 
 use crate::driver::{self, api, call};
+use crate::green;
 
 pub(crate) type Context = device::Context<Cuda>;
 
 pub(crate) struct Cuda {
     pub driver_version: Version,
+    /// Under MIG and MPS, only the process's share.
+    pub multiprocessors: usize,
+    has_pool: bool,
     device: CUdevice,
     /// The primary context, which other CUDA libraries share. It is never released: captured graphs may
     /// point into its modules.
@@ -36,13 +41,46 @@ impl Cuda {
                 format!("the last device is cuda:{}", driver.device_count - 1),
             ));
         }
-        let mut cuda = Self { driver_version: driver.version, device: 0, context: Handle(ptr::null_mut()) };
+        let mut cuda = Self {
+            driver_version: driver.version,
+            multiprocessors: 0,
+            has_pool: false,
+            device: 0,
+            context: Handle(ptr::null_mut()),
+        };
         // SAFETY: every pointer is to a live field.
         unsafe {
             call!(cuDeviceGet(&mut cuda.device, ordinal as i32))?;
             call!(cuDevicePrimaryCtxRetain(&mut cuda.context.0, cuda.device))?;
         }
+        cuda.multiprocessors = cuda.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        cuda.has_pool = cuda.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
         Context::open(name, cuda)
+    }
+
+    /// As [`enter`](Runtime::enter), for a launch on `stream`. A default stream is that of the current context, so if
+    /// the caller's is a green context of this device, it stays.
+    pub fn enter_for(&self, stream: Object) -> Result<Entered> {
+        const LAST_DEFAULT_STREAM: usize = 2;
+        let (current, mut device) = (current_context()?, 0);
+        let may_be_green =
+            stream.addr() <= LAST_DEFAULT_STREAM && !current.is_null() && current != self.context.0;
+        // SAFETY: a context is current, and the driver writes one device.
+        let is_green = may_be_green
+            && unsafe {
+                call!(cuCtxGetDevice(&mut device))?;
+                device == self.device && green::multiprocessors(stream)?.is_some()
+            };
+        if is_green { Ok(Entered { pushed: false }) } else { self.enter_from(current) }
+    }
+
+    fn enter_from(&self, current: CUcontext) -> Result<Entered> {
+        let pushed = current != self.context.0;
+        if pushed {
+            // SAFETY: the context is retained for good.
+            unsafe { call!(cuCtxPushCurrent_v2(self.context.0))? };
+        }
+        Ok(Entered { pushed })
     }
 
     pub fn attribute(&self, attribute: CUdevice_attribute) -> Result<usize> {
@@ -59,13 +97,6 @@ impl Cuda {
         Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
     }
 
-    pub fn memory_bytes(&self) -> Result<usize> {
-        let mut bytes = 0;
-        // SAFETY: the driver writes one size.
-        unsafe { call!(cuDeviceTotalMem_v2(&mut bytes, self.device))? };
-        Ok(bytes)
-    }
-
     /// # Safety
     /// The stream must be live.
     unsafe fn synchronize(&self, stream: Object) -> Result<()> {
@@ -75,22 +106,31 @@ impl Cuda {
     }
 }
 
+fn current_context() -> Result<CUcontext> {
+    let mut current = ptr::null_mut();
+    // SAFETY: the driver writes one handle.
+    unsafe { call!(cuCtxGetCurrent(&mut current))? };
+    Ok(current)
+}
+
+/// The address that `allocate` writes, or `None` if there is too little memory.
+fn allocated(allocate: impl FnOnce(&mut u64) -> CUresult) -> Result<Option<u64>> {
+    let mut address = 0;
+    match allocate(&mut address) {
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => Ok(None),
+        status => driver::check("cuMemAlloc", status).map(|()| Some(address)),
+    }
+}
+
 // SAFETY: each method is the driver's function for the job, and its callers vouch for the arguments.
 #[allow(unsafe_op_in_unsafe_fn, reason = "the trait's contract is the argument for every call")]
 unsafe impl Runtime for Cuda {
     type Entered = Entered;
 
+    const WRITE_WAITS: bool = false;
+
     fn enter(&self) -> Result<Entered> {
-        let mut current = ptr::null_mut();
-        // SAFETY: the context is retained for good.
-        unsafe {
-            call!(cuCtxGetCurrent(&mut current))?;
-            let pushed = current != self.context.0;
-            if pushed {
-                call!(cuCtxPushCurrent_v2(self.context.0))?;
-            }
-            Ok(Entered { pushed })
-        }
+        self.enter_from(current_context()?)
     }
 
     fn collective_library(&self) -> Result<Library> {
@@ -111,24 +151,23 @@ unsafe impl Runtime for Cuda {
         call!(cuStreamDestroy_v2(stream.cast()))
     }
 
-    unsafe fn alloc(&self, bytes: usize, pool: Option<Object>) -> Result<Option<u64>> {
-        let mut address = 0;
-        let status = match pool {
-            Some(stream) => api::cuMemAllocAsync(&mut address, bytes, stream.cast()),
-            None => api::cuMemAlloc_v2(&mut address, bytes),
-        };
-        if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
-            return Ok(None);
-        }
-        driver::check("cuMemAlloc", status)?;
-        Ok(Some(address))
+    fn memory_bytes(&self) -> Result<usize> {
+        let mut bytes = 0;
+        // SAFETY: the driver writes one size.
+        unsafe { call!(cuDeviceTotalMem_v2(&mut bytes, self.device))? };
+        Ok(bytes)
     }
 
-    unsafe fn free(&self, address: u64, pool: Option<Object>) -> Result<()> {
-        match pool {
-            Some(stream) => call!(cuMemFreeAsync(address, stream.cast())),
-            None => call!(cuMemFree_v2(address)),
-        }
+    fn pool(&self) -> Option<&dyn Pool> {
+        self.has_pool.then_some(self)
+    }
+
+    unsafe fn alloc(&self, bytes: usize) -> Result<Option<u64>> {
+        allocated(|address| api::cuMemAlloc_v2(address, bytes))
+    }
+
+    unsafe fn free(&self, address: u64) -> Result<()> {
+        call!(cuMemFree_v2(address))
     }
 
     unsafe fn zero(&self, address: u64, bytes: usize, stream: Object) -> Result<()> {
@@ -211,6 +250,13 @@ unsafe impl Runtime for Cuda {
         call!(cuEventRecord(event.cast(), stream.cast()))
     }
 
+    unsafe fn is_reached(&self, event: Object) -> Result<bool> {
+        match api::cuEventQuery(event.cast()) {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => driver::check("cuEventQuery", status).map(|()| true),
+        }
+    }
+
     unsafe fn milliseconds_between(&self, start: Object, end: Object) -> Result<f32> {
         // cudarc declares this function for some CUDA versions only, but every driver has it.
         const NAME: &str = "cuEventElapsedTime";
@@ -234,6 +280,39 @@ unsafe impl Runtime for Cuda {
             CUresult::CUDA_ERROR_OUT_OF_MEMORY => Ok(None),
             status => driver::check("cuModuleLoadData", status).map(|()| Some(module.cast())),
         }
+    }
+}
+
+// SAFETY: as for the runtime.
+#[allow(unsafe_op_in_unsafe_fn, reason = "the trait's contract is the argument for every call")]
+unsafe impl Pool for Cuda {
+    unsafe fn alloc_on(&self, stream: Object, bytes: usize) -> Result<Option<u64>> {
+        allocated(|address| api::cuMemAllocAsync(address, bytes, stream.cast()))
+    }
+
+    unsafe fn free_on(&self, stream: Object, address: u64) -> Result<()> {
+        call!(cuMemFreeAsync(address, stream.cast()))
+    }
+
+    /// Enabling peer access between two contexts does not cover their pools.
+    unsafe fn share_with(&self, peer: &DeviceInfo) -> Result<()> {
+        let ordinal = peer.name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
+        let ordinal = ordinal.expect("the peer is of this backend");
+        let (mut peer, mut can_reach, mut pool) = (0, 0, ptr::null_mut());
+        call!(cuDeviceGet(&mut peer, ordinal))?;
+        call!(cuDeviceCanAccessPeer(&mut can_reach, peer, self.device))?;
+        if can_reach == 0 {
+            return Ok(());
+        }
+        // A `CUmemAccessDesc`, whose fields cudarc names differently from one CUDA version to another.
+        let access = [
+            sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as c_int,
+            ordinal,
+            sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as c_int,
+        ];
+        const _: () = assert!(size_of::<sys::CUmemAccessDesc>() == size_of::<[c_int; 3]>());
+        call!(cuDeviceGetMemPool(&mut pool, self.device))?;
+        call!(cuMemPoolSetAccess(pool, access.as_ptr().cast(), 1))
     }
 }
 

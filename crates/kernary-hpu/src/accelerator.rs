@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use kernary_core::backend::{Accelerator, Allocation, DeviceInfo, DeviceKind, Library, Mem};
+use kernary_core::backend::{Accelerator, Alarm, Allocation, DeviceInfo, DeviceKind, Library, Mark, Mem};
 use kernary_core::policy::Overrides;
 use kernary_core::{Error, Fault, Result, Target};
 
@@ -101,6 +101,14 @@ unsafe impl Accelerator for Gaudi {
 
     fn with_queue(&self, work: &mut dyn FnMut(u64) -> Result<()>) -> Result<()> {
         work(self.queue.stream.handle() as u64)
+    }
+
+    fn alarm(&self) -> Result<&Alarm> {
+        Ok(&self.queue.stream.alarm)
+    }
+
+    fn mark(&self) -> Result<Box<dyn Mark>> {
+        Ok(Box::new(self.queue.stream.mark()?))
     }
 
     /// Synapse exports HCCL's functions.

@@ -31,7 +31,7 @@ pub(crate) fn open(ordinal: usize, overrides: &Overrides) -> Result<GpuAccelerat
     if rocm.hip.library.is_stand_in() {
         info.kind = DeviceKind::StandIn;
     }
-    info.memory_bytes = Some(rocm.memory_bytes()? as u64);
+    info.memory_bytes = Some(context.memory_bytes as u64);
     info.details.push(("target".into(), architecture.target_id.clone()));
     info.details.push(("hip".into(), rocm.hip.to_string()));
     let support = hiprtc::get().map(|compiler| {
@@ -44,5 +44,5 @@ pub(crate) fn open(ordinal: usize, overrides: &Overrides) -> Result<GpuAccelerat
     }
     info.handicap = support.flatten().err().map(|error| error.to_string());
     let target = crate::kernels(name, architecture, Some(Arc::clone(&context)), overrides)?;
-    Ok(GpuAccelerator { has_pools: rocm.has_pools()?, context, info, target })
+    Ok(GpuAccelerator { context, info, target })
 }

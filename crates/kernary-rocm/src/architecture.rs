@@ -44,6 +44,7 @@ impl Architecture {
             multiprocessors,
             shared_bytes,
             cluster_blocks: 1,
+            has_cooperative_launch: false,
             // HIP documents no limit. This is CUDA's older one, which ported programs rely on.
             parameter_bytes: 4096,
             grid_threads: u32::MAX.into(),

@@ -22,20 +22,30 @@ const MOST_PARTS: usize = 32;
 
 /// rocBLAS on one device, started by the first product.
 struct Blas {
+    usable: OnceCell<Result<()>>,
     instance: OnceCell<Mutex<Instance>>,
     context: Arc<Context>,
 }
 
-pub(crate) fn kernel(cores: MatrixCores, context: Option<Arc<Context>>) -> KernelDef {
-    let blas = context.map(|context| Arc::new(Blas { instance: OnceCell::new(), context }));
+pub(crate) fn kernel(architecture: &str, cores: MatrixCores, context: Option<Arc<Context>>) -> KernelDef {
+    let blas =
+        context.map(|context| Arc::new(Blas { usable: OnceCell::new(), instance: OnceCell::new(), context }));
+    let architecture = architecture.to_owned();
     // Not `device_alpha`: rocBLAS would wait for the stream and copy it to the host.
     KernelDef::new("gemm/rocblas", &OP, &[A, B, C, ALPHA, BETA, SCRATCH_LIMIT], move |p| {
         if cores == MatrixCores::Cdna2 && p.layout(A).dtype() == DType::F16 {
             return Err(Refusal::new("would flush subnormal f16 values to zero on gfx90a"));
         }
+        if rocblas::may_use_hipblaslt(cores) {
+            return Err(Refusal::new(
+                "would hand the product to hipBLASLt, which ignores that atomics are off; set ROCBLAS_USE_HIPBLASLT=0 \
+                 to prevent that",
+            ));
+        }
         let (slots, matrices) = arrange(p)?;
         let Some(blas) = blas.clone() else { return Ok(Choice::new(|| Ok(NoDevice))) };
-        rocblas::get().map_err(|error| Refusal::new(format!("cannot be used: {error}")))?;
+        let usable = blas.usable.get_or_init(|| rocblas::require_kernels(&architecture));
+        usable.as_ref().map_err(|error| Refusal::new(format!("cannot be used: {error}")))?;
         let workspace_bytes = workspace_bytes(p);
         Ok(Choice::new(move || {
             let _entered = blas.context.enter()?;
@@ -64,7 +74,7 @@ impl Kernel for Product {
     }
 
     unsafe fn launch(&self, frame: &Frame<'_>) -> Result<()> {
-        let Blas { instance, context } = &*self.blas;
+        let Blas { instance, context, .. } = &*self.blas;
         let operands = [0, 1, 2].map(|i| (self.matrices[i], frame.mem(self.slots[i]).address() as Address));
         let scalars = [ALPHA, BETA].map(|slot| frame.scalar(slot) as f32);
         let workspace = frame.scratch().address().next_multiple_of(WORKSPACE_ALIGNMENT as u64) as Address;

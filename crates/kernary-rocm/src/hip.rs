@@ -36,8 +36,6 @@ c_functions!(pub(crate) Api {
     fn hipStreamDestroy(Object) -> c_int;
     fn hipMalloc(*mut Address, usize) -> c_int;
     fn hipFree(Address) -> c_int;
-    fn hipMallocAsync(*mut Address, usize, Object) -> c_int;
-    fn hipFreeAsync(Address, Object) -> c_int;
     fn hipMemsetD8Async(Address, u8, usize, Object) -> c_int;
     fn hipMemcpyHtoDAsync(Address, Address, usize, Object) -> c_int;
     fn hipMemcpyDtoHAsync(Address, Address, usize, Object) -> c_int;
@@ -52,6 +50,7 @@ c_functions!(pub(crate) Api {
     fn hipGraphExecDestroy(Object) -> c_int;
     fn hipEventCreate(*mut Object) -> c_int;
     fn hipEventRecord(Object, Object) -> c_int;
+    fn hipEventQuery(Object) -> c_int;
     fn hipEventSynchronize(Object) -> c_int;
     fn hipEventElapsedTime(*mut f32, Object, Object) -> c_int;
     fn hipEventDestroy(Object) -> c_int;
@@ -66,10 +65,10 @@ c_constants! {
     hipSuccess: c_int = 0;
     hipErrorOutOfMemory: c_int = 2;
     hipErrorNoDevice: c_int = 100;
+    hipErrorNotReady: c_int = 600;
     hipDeviceAttributeMultiprocessorCount: c_int = 63;
     hipDeviceAttributeMaxSharedMemoryPerBlock: c_int = 74;
     hipDeviceAttributeWarpSize: c_int = 87;
-    hipDeviceAttributeMemoryPoolsSupported: c_int = 88;
     hipStreamNonBlocking: c_uint = 1;
     hipStreamCaptureModeThreadLocal: c_int = 1;
     hipHostMallocMapped: c_uint = 2;

@@ -95,8 +95,11 @@ fn kernels(
     overrides: &Overrides,
 ) -> Result<Target> {
     let policy = policy::resolve(overrides)?;
-    let mut kernels =
-        Vec::from_iter(architecture.matrix_cores.map(|cores| gemm::kernel(cores, context.clone())));
+    let mut kernels = Vec::from_iter(
+        architecture
+            .matrix_cores
+            .map(|cores| gemm::kernel(&architecture.limits.name, cores, context.clone())),
+    );
     let flags = compiler_options(&policy, policy::COMPILER_FLAGS);
     let toolchain = RocmToolchain { target_id: architecture.target_id.clone(), flags };
     kernels.extend(compiled_kernels(architecture, Arc::new(Modules::new(toolchain, context))));

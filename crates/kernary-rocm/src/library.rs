@@ -2,7 +2,7 @@
 #![allow(unsafe_code, reason = "loading a library runs its code")]
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use kernary_core::backend::{Installations, Library};
 
@@ -24,15 +24,20 @@ fn file_names(stem: &str, versions: &[i32]) -> Vec<String> {
     versioned.chain([format!("lib{stem}.so")]).collect()
 }
 
+/// The file of `lib{stem}`, if the process has loaded it.
+pub(crate) fn mapped(stem: &str) -> Option<PathBuf> {
+    let (maps, name) = (fs::read_to_string("/proc/self/maps").ok()?, format!("/lib{stem}.so"));
+    let mut paths = maps.lines().filter_map(|line| line.find('/').map(|start| &line[start..]));
+    paths.find(|path| path.contains(&name)).map(PathBuf::from)
+}
+
 /// The runtime. One that the process has already is the only choice: streams and memory belong to their runtime.
 pub(crate) fn load_runtime<T>(
     versions: &[i32],
     accept: impl Fn(Library) -> Result<T, String>,
 ) -> Result<T, String> {
-    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    let mut mapped = maps.lines().filter_map(|line| line.find('/').map(|start| &line[start..]));
-    match mapped.find(|path| path.contains("/libamdhip64.so")) {
-        Some(path) => open(path.as_ref(), accept),
+    match mapped("amdhip64") {
+        Some(path) => open(&path, accept),
         None => search(&file_names("amdhip64", versions), accept),
     }
 }

@@ -33,5 +33,6 @@ pub(crate) fn resolve(overrides: &Overrides) -> Result<Policy> {
     PolicyDefaults::new("rocm")
         .options(COMPILER_FLAGS, SAFE_FLAGS, reason)
         .usual_collective()
+        .collective_timeout()
         .resolve(overrides)
 }

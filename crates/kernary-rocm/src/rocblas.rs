@@ -2,15 +2,18 @@
 #![allow(unsafe_code, reason = "rocBLAS's C interface")]
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
+use std::{env, fs};
 
 use kernary_core::{DType, Error, Result, c_functions};
 use kernary_simt::blas::Stored;
 use kernary_simt::device::{Handle, Object};
 use once_cell::sync::Lazy;
 
+use crate::architecture::MatrixCores;
 use crate::hip::{self, Address};
-use crate::library::{c_constants, load_beside};
+use crate::library::{c_constants, load_beside, mapped};
 use crate::runtime::made;
 
 c_functions!(pub(crate) Api {
@@ -42,7 +45,7 @@ c_constants! {
 }
 
 /// Loads the library, or says what to install.
-pub(crate) fn get() -> Result<&'static Api> {
+fn get() -> Result<&'static Api> {
     static API: Lazy<Result<Api>> = Lazy::new(|| {
         let hip = hip::get()?;
         let versions: &[i32] = match hip.version.0 {
@@ -55,6 +58,43 @@ pub(crate) fn get() -> Result<&'static Api> {
         })
     });
     API.as_ref().map_err(Error::clone)
+}
+
+/// Loads the library, and fails if it was built without kernels for `architecture`, since it would end the process.
+pub(crate) fn require_kernels(architecture: &str) -> Result<()> {
+    get()?;
+    let beside = || Some(mapped("rocblas")?.with_file_name("rocblas"));
+    let Some(folder) = env::var_os("ROCBLAS_TENSILE_LIBPATH").map(PathBuf::from).or_else(beside) else {
+        return Ok(());
+    };
+    // Packages differ in their folders, but each file of kernels has its architecture in its name.
+    let names = names_under(&folder, 3);
+    let has = |part: &str| names.iter().any(|name| name.contains(part));
+    if has(architecture) || !has("gfx") {
+        return Ok(());
+    }
+    let reason = format!("{} has no kernels for {architecture}. Install a build that has", folder.display());
+    Err(Error::unavailable("rocBLAS", reason))
+}
+
+fn names_under(folder: &Path, depth: usize) -> Vec<String> {
+    let mut names = Vec::new();
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        names.push(entry.file_name().to_string_lossy().into_owned());
+        if depth > 1 {
+            names.extend(names_under(&entry.path(), depth - 1));
+        }
+    }
+    names
+}
+
+/// Whether a new handle would offer its products to hipBLASLt first. No call turns that off, and hipBLASLt is neither
+/// given the handle's mode for atomics nor loaded by `rocblas_initialize`.
+pub(crate) fn may_use_hipblaslt(cores: MatrixCores) -> bool {
+    match env::var_os("ROCBLAS_USE_HIPBLASLT") {
+        Some(value) => value.as_encoded_bytes().starts_with(b"1"),
+        None => matches!(cores, MatrixCores::Cdna4 | MatrixCores::Rdna4),
+    }
 }
 
 macro_rules! call {

@@ -6,13 +6,13 @@ use std::ptr::null_mut;
 
 use kernary_core::backend::Library;
 use kernary_core::{Error, Result};
-use kernary_simt::device::{self, Object, Runtime, Version};
+use kernary_simt::device::{self, Object, Pool, Runtime, Version};
 
 use crate::hip::{self, Address, Hip, call};
 use crate::library::load_beside;
 
-/// Before this release, destroying a graph does not let a replay finish, and memory pools are off by default.
-const GRAPHS_AND_POOLS: Version = Version(6, 2);
+/// Before this release, destroying a graph does not let a replay finish.
+const GRAPHS: Version = Version(6, 2);
 
 pub(crate) type Context = device::Context<Rocm>;
 
@@ -51,20 +51,8 @@ impl Rocm {
         Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
     }
 
-    pub fn memory_bytes(&self) -> Result<usize> {
-        let mut bytes = 0;
-        // SAFETY: HIP writes one size.
-        unsafe { call!(self.hip, hipDeviceTotalMem(&mut bytes, self.ordinal))? };
-        Ok(bytes)
-    }
-
     pub fn target_id(&self) -> Result<String> {
         self.hip.target_id(self.ordinal)
-    }
-
-    pub fn has_pools(&self) -> Result<bool> {
-        Ok(self.hip.version >= GRAPHS_AND_POOLS
-            && self.attribute(hip::hipDeviceAttributeMemoryPoolsSupported)? != 0)
     }
 }
 
@@ -78,6 +66,8 @@ pub(crate) fn made(make: impl FnOnce(&mut Object) -> Result<()>) -> Result<Objec
 #[allow(unsafe_op_in_unsafe_fn, reason = "the trait's contract is the argument for every call")]
 unsafe impl Runtime for Rocm {
     type Entered = Entered;
+
+    const WRITE_WAITS: bool = true;
 
     fn enter(&self) -> Result<Entered> {
         let mut current = 0;
@@ -110,23 +100,30 @@ unsafe impl Runtime for Rocm {
         call!(self.hip, hipStreamDestroy(stream))
     }
 
-    unsafe fn alloc(&self, bytes: usize, pool: Option<Object>) -> Result<Option<u64>> {
-        let (mut address, api) = (null_mut(), &self.hip.api);
-        let (call, status) = match pool {
-            Some(stream) => ("hipMallocAsync", (api.hipMallocAsync)(&mut address, bytes, stream)),
-            None => ("hipMalloc", (api.hipMalloc)(&mut address, bytes)),
-        };
-        match self.hip.check(call, status) {
+    fn memory_bytes(&self) -> Result<usize> {
+        let mut bytes = 0;
+        // SAFETY: HIP writes one size.
+        unsafe { call!(self.hip, hipDeviceTotalMem(&mut bytes, self.ordinal))? };
+        Ok(bytes)
+    }
+
+    /// HIP has one, but with ROCm 7 it wipes live memory or crashes on Radeon cards (issues 10943 and 11693 of
+    /// ROCm/rocm-systems), and with 6.3 it runs out of memory early (issue 3775 of ROCm/hip).
+    fn pool(&self) -> Option<&dyn Pool> {
+        None
+    }
+
+    unsafe fn alloc(&self, bytes: usize) -> Result<Option<u64>> {
+        let mut address = null_mut();
+        let status = (self.hip.api.hipMalloc)(&mut address, bytes);
+        match self.hip.check("hipMalloc", status) {
             Err(_) if status == hip::hipErrorOutOfMemory => Ok(None),
             checked => checked.map(|()| (!address.is_null()).then_some(address as u64)),
         }
     }
 
-    unsafe fn free(&self, address: u64, pool: Option<Object>) -> Result<()> {
-        match pool {
-            Some(stream) => call!(self.hip, hipFreeAsync(address as Address, stream)),
-            None => call!(self.hip, hipFree(address as Address)),
-        }
+    unsafe fn free(&self, address: u64) -> Result<()> {
+        call!(self.hip, hipFree(address as Address))
     }
 
     unsafe fn zero(&self, address: u64, bytes: usize, stream: Object) -> Result<()> {
@@ -165,7 +162,7 @@ unsafe impl Runtime for Rocm {
     }
 
     fn has_graphs(&self) -> bool {
-        self.hip.version >= GRAPHS_AND_POOLS
+        self.hip.version >= GRAPHS
     }
 
     unsafe fn begin_capture(&self, stream: Object) -> Result<()> {
@@ -198,6 +195,13 @@ unsafe impl Runtime for Rocm {
 
     unsafe fn record(&self, event: Object, stream: Object) -> Result<()> {
         call!(self.hip, hipEventRecord(event, stream))
+    }
+
+    unsafe fn is_reached(&self, event: Object) -> Result<bool> {
+        match (self.hip.api.hipEventQuery)(event) {
+            hip::hipErrorNotReady => Ok(false),
+            status => self.hip.check("hipEventQuery", status).map(|()| true),
+        }
     }
 
     unsafe fn milliseconds_between(&self, start: Object, end: Object) -> Result<f32> {

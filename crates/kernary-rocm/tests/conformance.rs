@@ -89,7 +89,7 @@ mod tiers {
 
     fn products(target: &str) {
         for rocblas in [true, false] {
-            cached(target, rocblas).run(|| {
+            cached(target, rocblas).with("ROCBLAS_USE_HIPBLASLT", "0").run(|| {
                 assert_passes(&run("gemm"));
                 assert_eq!(hip::calls("rocblas_gemm_ex") > 0, rocblas);
             });

@@ -7,12 +7,14 @@ pub struct Arch {
     pub name: String,
     /// Threads that run in lockstep: 32 or 64.
     pub wave: usize,
-    /// Multiprocessors on the chip.
+    /// Multiprocessors on the chip, or on the part of it that the process has.
     pub multiprocessors: usize,
     /// The most shared memory that one block may have, in bytes.
     pub shared_bytes: usize,
-    /// The most blocks in a cluster; 1 where there are no clusters.
+    /// The most blocks in a cluster, which is a power of two; 1 where there are no clusters.
     pub cluster_blocks: usize,
+    /// Whether a launch can be [cooperative](crate::Launch::is_cooperative).
+    pub has_cooperative_launch: bool,
     /// The most bytes of parameters in a launch.
     pub parameter_bytes: usize,
     /// The most threads in a launch, however they are divided into blocks.

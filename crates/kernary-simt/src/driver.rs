@@ -20,7 +20,8 @@ pub struct Launch {
     pub shared_bytes: usize,
     /// Blocks in a cluster.
     pub cluster: usize,
-    /// Whether all blocks must run at once, so that they can wait for each other.
+    /// Whether all blocks must run at once, so that they can wait for each other. Only as many are launched as
+    /// can, so the kernel must work with any number.
     pub is_cooperative: bool,
 }
 

@@ -95,7 +95,11 @@ impl Recipe {
     }
 
     pub(crate) fn into_choice(self, gpu: &Gpu) -> Result<Choice, Refusal> {
-        for &Launch { blocks, threads, .. } in self.passes.iter().flat_map(|pass| &pass.launches) {
+        for &launch in self.passes.iter().flat_map(|pass| &pass.launches) {
+            let Launch { blocks, threads, is_cooperative, .. } = launch;
+            if is_cooperative && !gpu.arch.has_cooperative_launch {
+                return Err(Refusal::new("needs a device with cooperative launches"));
+            }
             let limit = (gpu.arch.grid_threads / threads as u64).min(MAX_BLOCKS as u64);
             if blocks as u64 > limit {
                 return Err(Refusal::new(format!("needs {blocks} blocks, but a launch can have {limit}")));

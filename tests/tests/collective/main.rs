@@ -5,6 +5,8 @@
 mod against_cpu;
 mod card;
 mod checks;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod dead_rank;
 #[cfg(feature = "mpi")]
 mod mpi;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]

@@ -7,7 +7,7 @@ use std::thread;
 use kernary::backend::Library;
 use kernary::collective::{Communicator, Reduction, UniqueId};
 use kernary::{DType, Device, Layout};
-use stand_in_setup::{StandIn, hip, synapse};
+use stand_in_setup::{StandIn, cuda, hip, synapse};
 
 use crate::checks::{self, assert_fails};
 
@@ -44,7 +44,7 @@ pub fn on_ranks<T: Send>(
 }
 
 /// One of the Synapse stand-in's counters, such as `calls hcclAllReduce`.
-fn synapse_counter(name: &str) -> u64 {
+pub fn synapse_counter(name: &str) -> u64 {
     let folder = std::path::PathBuf::from(std::env::var_os("KERNARY_LIBRARY_PATH").unwrap());
     // SAFETY: the stand-in is loaded already. This is its function's signature, and the text lasts until the next call.
     let text = unsafe {
@@ -113,24 +113,38 @@ fn hccl_moves_integers_in_every_release_and_reduces_them_from_1_20_on() {
 
 #[test]
 fn one_rank_issues_each_collective_and_waits_for_none() {
-    let check = |open: fn(usize) -> Device, prefix: &str, wait: &str, calls: fn(&str) -> u64| {
-        on_ranks(1, open, |comm| {
-            let mut tensor = comm.device().zeros(Layout::new(DType::F32, &[4]).unwrap()).unwrap();
-            let waits = calls(wait);
-            comm.all_reduce(&mut tensor, Reduction::Sum).unwrap();
-            comm.reduce_scatter_in_place(&mut tensor, Reduction::Sum).unwrap();
-            comm.all_gather_in_place(&mut tensor).unwrap();
-            comm.broadcast(&mut tensor, 0).unwrap();
-            let names = ["AllReduce", "ReduceScatter", "AllGather", "Broadcast"];
-            assert_eq!(names.map(|name| calls(&format!("{prefix}{name}"))), [1; 4]);
-            assert_eq!(calls(wait), waits);
-            comm.device().synchronize().unwrap();
-            assert!(calls(wait) > waits);
-        });
-    };
-    rccl().run(|| check(amd_device, "nccl", "hipStreamSynchronize", hip::calls));
+    let check =
+        |open: fn(usize) -> Device, prefix: &str, [wait, record]: [&str; 2], calls: fn(&str) -> u64| {
+            on_ranks(1, open, |comm| {
+                let mut tensor = comm.device().zeros(Layout::new(DType::F32, &[4]).unwrap()).unwrap();
+                let (waits, records) = (calls(wait), calls(record));
+                comm.all_reduce(&mut tensor, Reduction::Sum).unwrap();
+                comm.reduce_scatter_in_place(&mut tensor, Reduction::Sum).unwrap();
+                comm.all_gather_in_place(&mut tensor).unwrap();
+                comm.broadcast(&mut tensor, 0).unwrap();
+                let names = ["AllReduce", "ReduceScatter", "AllGather", "Broadcast"];
+                assert_eq!(names.map(|name| calls(&format!("{prefix}{name}"))), [1; 4]);
+                // Each collective records an event, and so does a wait that polls.
+                assert_eq!((calls(wait), calls(record)), (waits, records + 4));
+                comm.device().synchronize().unwrap();
+                assert!(calls(record) > records + 4);
+            });
+        };
+    rccl().run(|| check(amd_device, "nccl", ["hipStreamSynchronize", "hipEventRecord"], hip::calls));
     let synapse_calls = |function: &str| synapse_counter(&format!("calls {function}"));
-    hccl().run(|| check(gaudi_device, "hccl", "synStreamSynchronize", synapse_calls));
+    hccl().run(|| check(gaudi_device, "hccl", ["synStreamSynchronize", "synEventRecord"], synapse_calls));
+}
+
+#[test]
+fn threads_reach_each_others_tensors_with_an_nccl_that_needs_it() {
+    cuda::stand_in().with("CUDA_STAND_IN_NCCL", "22203").run(|| {
+        let devices = [0, 1].map(|rank| kernary::open(&format!("cuda:{rank}")).unwrap());
+        let open = |rank: usize| devices[rank].clone();
+        on_ranks(2, open, |comm| {
+            let mut tensor = comm.device().zeros(Layout::new(DType::F32, &[4]).unwrap()).unwrap();
+            comm.all_reduce(&mut tensor, Reduction::Sum).unwrap();
+        });
+    });
 }
 
 #[test]

@@ -37,6 +37,7 @@
 //! # Ok::<(), kernary_core::Error>(())
 //! ```
 
+mod alarm;
 mod axes;
 mod disk_cache;
 mod frame;
@@ -47,6 +48,7 @@ mod library;
 
 use std::time::{Duration, Instant};
 
+pub use alarm::{Alarm, Mark};
 pub use axes::Axis;
 pub use disk_cache::DiskCache;
 pub(crate) use frame::Value;
@@ -117,7 +119,26 @@ pub unsafe trait Accelerator: Send + Sync + 'static {
     #[doc(hidden)]
     fn with_queue(&self, work: &mut dyn FnMut(u64) -> Result<()>) -> Result<()> {
         let _ = work;
-        Err(Error::unavailable(format!("the queue of {}", self.info().name), "its backend does not lend it"))
+        Err(queue_is_not_lent(self.info()))
+    }
+
+    /// What ends the waits for a queue that was lent.
+    #[doc(hidden)]
+    fn alarm(&self) -> Result<&Alarm> {
+        Err(queue_is_not_lent(self.info()))
+    }
+
+    /// The present end of a queue that was lent.
+    #[doc(hidden)]
+    fn mark(&self) -> Result<Box<dyn Mark>> {
+        Err(queue_is_not_lent(self.info()))
+    }
+
+    /// Lets the kernels of `peer`, a device of the same backend, reach this one's tensors if the hardware can.
+    #[doc(hidden)]
+    fn share_memory_with(&self, peer: &DeviceInfo) -> Result<()> {
+        let _ = peer;
+        Ok(())
     }
 
     /// The vendor's library of collectives between devices, or what to install.
@@ -126,6 +147,10 @@ pub unsafe trait Accelerator: Send + Sync + 'static {
         let what = format!("a library of collectives for {}", self.info().name);
         Err(Error::unavailable(what, "its backend has none"))
     }
+}
+
+fn queue_is_not_lent(device: &DeviceInfo) -> Error {
+    Error::unavailable(format!("the queue of {}", device.name), "its backend does not lend it")
 }
 
 /// Device memory. Dropping it frees the memory after the work already queued.

@@ -6,8 +6,9 @@ use std::ops::RangeInclusive;
 use super::overrides::Entry;
 use super::setting::Given;
 use super::{
-    BUCKET_BYTES, DEFAULT_BUCKET_BYTES, FORBID, FORCE, GRADIENT_COLLECTIVE, GradientCollective, Origin,
-    Overrides, Policy, Setting, UNSAFE_PREFIX, Value, nearest,
+    BUCKET_BYTES, COLLECTIVE_TIMEOUT, DEFAULT_BUCKET_BYTES, DEFAULT_TIMEOUT_SECONDS, FORBID, FORCE,
+    GRADIENT_COLLECTIVE, GradientCollective, Origin, Overrides, Policy, Setting, UNSAFE_PREFIX, Value,
+    nearest,
 };
 use crate::{Error, Result};
 
@@ -106,6 +107,13 @@ impl PolicyDefaults {
     pub fn usual_collective(self) -> Self {
         let reason = "A rank needs only its shard of the sum, which takes half the traffic of an all-reduce.";
         self.collective(GradientCollective::ReduceScatter, reason)
+    }
+
+    /// `collective_timeout_seconds`, for a backend that lends its queue to a vendor's collectives.
+    #[doc(hidden)]
+    pub fn collective_timeout(self) -> Self {
+        let reason = "Ten minutes, as in PyTorch. A rank that has died often looks like one that is slow.";
+        self.count(COLLECTIVE_TIMEOUT, DEFAULT_TIMEOUT_SECONDS, 1..=i32::MAX as usize, reason)
     }
 
     /// The defaults with the backend's section of `overrides`, or the first mistake in that.

@@ -9,6 +9,8 @@ mod kernels;
 mod overrides;
 mod setting;
 
+use std::time::Duration;
+
 pub(crate) use kernels::exclusions;
 pub use overrides::Overrides;
 pub use setting::{Origin, Setting, Value};
@@ -17,10 +19,12 @@ const FORCE: &str = "force";
 const FORBID: &str = "forbid";
 const GRADIENT_COLLECTIVE: &str = "gradient_collective";
 const BUCKET_BYTES: &str = "bucket_bytes";
+const COLLECTIVE_TIMEOUT: &str = "collective_timeout_seconds";
 /// Starts the key of a list whose items go to a compiler unchecked.
 const UNSAFE_PREFIX: &str = "unsafe_";
 
 const DEFAULT_BUCKET_BYTES: usize = 25 << 20;
+const DEFAULT_TIMEOUT_SECONDS: usize = 600;
 
 /// The settings in effect on a target. Two are equal if their values are, wherever those came from.
 ///
@@ -89,6 +93,12 @@ impl Policy {
     /// How many bytes of gradients go into one collective. It is at least 4.
     pub fn bucket_bytes(&self) -> usize {
         self.get(BUCKET_BYTES).and_then(|setting| setting.value().as_count()).unwrap_or(DEFAULT_BUCKET_BYTES)
+    }
+
+    /// How long a rank on a card waits for the others, to join or in one collective, before it fails.
+    pub fn collective_timeout(&self) -> Duration {
+        let seconds = self.get(COLLECTIVE_TIMEOUT).and_then(|setting| setting.value().as_count());
+        Duration::from_secs(seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS) as u64)
     }
 }
 

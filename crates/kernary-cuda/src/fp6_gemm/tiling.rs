@@ -53,7 +53,7 @@ impl Tiling {
         let has_room = self.crew.residents > 1 && self.shares() <= arch.multiprocessors;
         let fits_a_grid = self.split == 1 || self.shares() <= i32::MAX as usize;
         self.tokens <= self.crew.most_tokens
-            && self.split <= self.steps()
+            && self.split <= self.steps().min(arch.cluster_blocks)
             && fits_a_grid
             && (self.split <= 2 || has_room)
     }

@@ -52,7 +52,7 @@ fn leaves_nothing(body: impl FnOnce()) {
 #[test]
 #[ignore = "needs g++"]
 fn a_failure_during_work_is_returned() {
-    let functions = "hipMallocAsync hipMemsetD8Async hipMemcpyHtoDAsync hipMemcpyDtoHAsync hipStreamSynchronize \
+    let functions = "hipMalloc hipMemsetD8Async hipMemcpyHtoDAsync hipMemcpyDtoHAsync hipStreamSynchronize \
         hipModuleGetFunction hipModuleLaunchKernel \
         hipEventCreate hipEventRecord hipEventSynchronize hipEventElapsedTime \
         hipStreamCreateWithFlags hipStreamBeginCapture hipStreamEndCapture hipGraphInstantiate hipGraphLaunch \
@@ -68,9 +68,6 @@ fn a_failure_during_work_is_returned() {
             assert_is_injected(work(&device), "rocblas_set_stream");
             work(&device).unwrap();
         });
-    });
-    cards("gfx942").with("HIP_STAND_IN_VERSION", "6.1").run(|| {
-        leaves_nothing(|| fail_each_call("hipMalloc", |outcome| assert_is_injected(outcome, "hipMalloc")));
     });
 }
 
@@ -100,7 +97,7 @@ fn a_failure_to_compile_or_load_is_returned_and_is_not_remembered() {
 fn a_failure_to_release_costs_only_that_object() {
     cards("gfx942").run(|| {
         for function in
-            ["hipFreeAsync", "hipEventDestroy", "hipStreamDestroy", "hipGraphDestroy", "hipGraphExecDestroy"]
+            ["hipFree", "hipEventDestroy", "hipStreamDestroy", "hipGraphDestroy", "hipGraphExecDestroy"]
         {
             fail_each_call(function, |outcome| outcome.unwrap());
         }
@@ -149,12 +146,10 @@ fn a_failure_to_open_is_returned_and_is_not_remembered() {
 #[test]
 #[ignore = "needs g++"]
 fn exhausted_memory_is_its_own_error() {
-    for (version, function) in [("7.0", "hipMallocAsync"), ("6.1", "hipMalloc")] {
-        cards("gfx942").with("HIP_STAND_IN_VERSION", version).run(|| {
-            let device = kernary_rocm::open(0).unwrap();
-            exhaust(function);
-            assert!(matches!(device.zeros(square()), Err(Error::OutOfMemory { bytes: 16, .. })));
-            work(&device).unwrap();
-        });
-    }
+    cards("gfx942").run(|| {
+        let device = kernary_rocm::open(0).unwrap();
+        exhaust("hipMalloc");
+        assert!(matches!(device.zeros(square()), Err(Error::OutOfMemory { bytes: 16, .. })));
+        work(&device).unwrap();
+    });
 }

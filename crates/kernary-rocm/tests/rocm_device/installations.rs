@@ -64,11 +64,11 @@ fn a_release_out_of_range_says_what_to_install() {
 
 #[test]
 #[ignore = "needs g++"]
-fn rocm_5_works_from_one_library_with_neither_graphs_nor_pools() {
+fn rocm_5_works_from_one_library_without_graphs() {
     let folder = tempfile::tempdir().unwrap();
     with_only(&["libamdhip64.so"], folder.path()).with("HIP_STAND_IN_VERSION", "5.2").run(|| {
         work(&kernary_rocm::open(0).unwrap()).unwrap();
-        assert_eq!(["hipStreamBeginCapture", "hipMallocAsync", "rocblas_gemm_ex"].map(hip::calls), [0; 3]);
+        assert_eq!(["hipStreamBeginCapture", "rocblas_gemm_ex"].map(hip::calls), [0; 2]);
     });
 }
 
@@ -104,5 +104,34 @@ fn products_go_to_the_best_kernel_that_is_safe_on_the_architecture() {
     });
     hip::stand_in("gfx942", false).run(|| {
         assert_eq!(products(&kernary_rocm::open(0).unwrap(), DType::F16), ["gemm/matrix", "gemm/tiled"]);
+    });
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn no_product_goes_to_hipblaslt() {
+    let own = || Vec::from(["gemm/matrix", "gemm/tiled"]);
+    let all = || [vec!["gemm/rocblas"], own()].concat();
+    let check = |expected: [Vec<&str>; 3]| {
+        let devices = [0, 1, 2].map(|ordinal| kernary_rocm::open(ordinal).unwrap());
+        assert_eq!(devices.each_ref().map(|device| products(device, DType::F16)), expected);
+        work(&devices[2]).unwrap();
+    };
+    let cards = || cards("gfx942,gfx950,gfx1201");
+    cards().run(|| check([all(), own(), own()]));
+    cards().with("ROCBLAS_USE_HIPBLASLT", "0").run(|| check([all(), all(), all()]));
+    cards().with("ROCBLAS_USE_HIPBLASLT", "1").run(|| check([own(), own(), own()]));
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn a_rocblas_without_kernels_for_the_card_is_not_started() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("TensileLibrary_lazy_gfx942.dat"), "").unwrap();
+    cards("gfx942,gfx90a").with("ROCBLAS_TENSILE_LIBPATH", folder.path()).run(|| {
+        let [known, unknown] = [0, 1].map(|ordinal| kernary_rocm::open(ordinal).unwrap());
+        assert_eq!(products(&known, DType::F32), ["gemm/rocblas", "gemm/tiled"]);
+        assert_eq!(products(&unknown, DType::F32), ["gemm/tiled"]);
+        assert_eq!(hip::calls("rocblas_initialize"), 0);
     });
 }

@@ -5,6 +5,7 @@
 mod failures;
 mod installations;
 mod life_cycle;
+mod memory;
 
 use std::ffi::{c_int, c_uint};
 
@@ -69,5 +70,7 @@ fn work(device: &Device) -> Result<()> {
     let mut graph = device.capture(vec![device.plan(Gemm::new(&y, &x, &mut z))?])?;
     // SAFETY: the tensors are alive, and this thread's alone.
     unsafe { graph.replay()? };
-    device.download(&z).map(|z| assert_close(&z, PRODUCT))
+    assert_close(&device.download(&z)?, PRODUCT);
+    drop((x, y, z, graph));
+    device.synchronize()
 }

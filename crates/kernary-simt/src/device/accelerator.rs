@@ -3,10 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use kernary_core::backend::{Accelerator, Allocation, DeviceInfo, Library, Mem, Recording, Stream};
-use kernary_core::{Error, Fault, Result, Target};
+use kernary_core::backend::{
+    Accelerator, Alarm, Allocation, DeviceInfo, Library, Mark, Mem, Recording, Stream,
+};
+use kernary_core::{Fault, Result, Target};
 
-use super::graph::{self, Graph};
+use super::event::{self, Event};
+use super::graph::Graph;
 use super::memory::Memory;
 use super::{Context, Runtime};
 
@@ -18,8 +21,6 @@ pub struct GpuAccelerator<R: Runtime> {
     pub info: DeviceInfo,
     /// Kernels that launch in `context`.
     pub target: Target,
-    /// Whether memory comes from a stream-ordered pool.
-    pub has_pools: bool,
 }
 
 // SAFETY: all work goes to one stream, and the conformance suite holds each kernel to its operands.
@@ -33,26 +34,25 @@ unsafe impl<R: Runtime> Accelerator for GpuAccelerator<R> {
     }
 
     fn alloc(&self, bytes: usize) -> Result<Box<dyn Allocation>> {
-        // The pool would take all that is free before it failed, or reject the size as invalid.
-        if self.info.memory_bytes.is_some_and(|total| bytes as u64 > total) {
-            return Err(Error::out_of_memory(&self.info.name, bytes));
-        }
-        Ok(Box::new(Memory::zeroed(&self.context, bytes, self.has_pools)?))
+        Ok(Box::new(Memory::zeroed(&self.context, bytes)?))
     }
 
     unsafe fn write(&self, dst: Mem, src: &[u8]) -> Result<()> {
         if src.is_empty() {
             return Ok(());
         }
-        let _entered = self.context.enter()?;
         // SAFETY: the caller vouches for `dst`.
-        unsafe { self.context.runtime().write(dst.address(), src, self.context.queue()) }
+        let write = |runtime: &R| unsafe { runtime.write(dst.address(), src, self.context.queue()) };
+        if R::WRITE_WAITS {
+            return self.context.wait_with(write);
+        }
+        let _entered = self.context.enter()?;
+        self.context.alarm.check().and_then(|()| write(self.context.runtime()))
     }
 
     unsafe fn read(&self, src: Mem, dst: &mut [u8]) -> Result<()> {
-        let _entered = self.context.enter()?;
         // SAFETY: the caller vouches for `src`.
-        unsafe { self.context.runtime().read(src.address(), dst, self.context.queue()) }
+        self.context.wait_with(|runtime| unsafe { runtime.read(src.address(), dst, self.context.queue()) })
     }
 
     fn synchronize(&self) -> Result<()> {
@@ -71,12 +71,27 @@ unsafe impl<R: Runtime> Accelerator for GpuAccelerator<R> {
     }
 
     fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
-        graph::time(&self.context, work)
+        event::time(&self.context, work)
     }
 
     fn with_queue(&self, work: &mut dyn FnMut(u64) -> Result<()>) -> Result<()> {
         let _entered = self.context.enter()?;
         work(self.context.queue() as u64)
+    }
+
+    fn alarm(&self) -> Result<&Alarm> {
+        Ok(&self.context.alarm)
+    }
+
+    fn mark(&self) -> Result<Box<dyn Mark>> {
+        Ok(Box::new(Event::recorded(Arc::clone(&self.context))?))
+    }
+
+    /// Other memory than a pool's is within reach of any peer that asks the vendor for it.
+    fn share_memory_with(&self, peer: &DeviceInfo) -> Result<()> {
+        let _entered = self.context.enter()?;
+        // SAFETY: the device is entered.
+        self.context.runtime().pool().map_or(Ok(()), |pool| unsafe { pool.share_with(peer) })
     }
 
     fn collective_library(&self) -> Result<Library> {

@@ -1,8 +1,7 @@
-//! Graphs and timing.
+//! Graphs.
 
 use std::ptr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use kernary_core::Result;
 use kernary_core::backend::{Recording, Stream};
@@ -52,40 +51,4 @@ impl<R: Runtime> Drop for Graph<R> {
         // SAFETY: this owns the graph.
         self.context.clean_up(|runtime| unsafe { runtime.destroy_executable(self.executable.0) });
     }
-}
-
-/// An event that lives while its device is entered.
-struct Event<'a, R: Runtime>(&'a Context<R>, Object);
-
-impl<'a, R: Runtime> Event<'a, R> {
-    fn new(context: &'a Context<R>, _: &'a R::Entered) -> Result<Self> {
-        // SAFETY: the device is entered.
-        Ok(Self(context, unsafe { context.runtime().create_event()? }))
-    }
-
-    fn record(&self) -> Result<()> {
-        // SAFETY: the event and the queue are live.
-        unsafe { self.0.runtime().record(self.1, self.0.queue()) }
-    }
-}
-
-impl<R: Runtime> Drop for Event<'_, R> {
-    fn drop(&mut self) {
-        // SAFETY: this owns the event.
-        self.0.clean_up(|runtime| unsafe { runtime.destroy_event(self.1) });
-    }
-}
-
-pub(super) fn time<R: Runtime>(
-    context: &Context<R>,
-    work: &mut dyn FnMut() -> Result<()>,
-) -> Result<Duration> {
-    let entered = context.enter()?;
-    let (start, end) = (Event::new(context, &entered)?, Event::new(context, &entered)?);
-    start.record()?;
-    work()?;
-    end.record()?;
-    // SAFETY: both events are live and recorded.
-    let milliseconds = unsafe { context.runtime().milliseconds_between(start.1, end.1)? };
-    Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
 }

@@ -5,28 +5,41 @@ use std::sync::Arc;
 use kernary_core::backend::Allocation;
 use kernary_core::{Error, Result};
 
+use super::idle_blocks::Block;
 use super::{Context, Runtime};
+
+/// Idle blocks may hold one in so many of the device's bytes.
+const IDLE_SHARE: usize = 8;
 
 pub(super) struct Memory<R: Runtime> {
     context: Arc<Context<R>>,
-    /// 0 for no bytes.
-    address: u64,
-    /// Whether it came from the stream-ordered pool, which frees without waiting.
-    is_pooled: bool,
+    /// At address 0 for no bytes.
+    block: Block,
 }
 
 impl<R: Runtime> Memory<R> {
-    pub fn zeroed(context: &Arc<Context<R>>, bytes: usize, is_pooled: bool) -> Result<Self> {
-        let mut memory = Self { context: Arc::clone(context), address: 0, is_pooled };
+    pub fn zeroed(context: &Arc<Context<R>>, bytes: usize) -> Result<Self> {
+        let mut memory = Self { context: Arc::clone(context), block: Block::default() };
         if bytes == 0 {
             return Ok(memory);
         }
         let (_entered, runtime, queue) = (context.enter()?, context.runtime(), context.queue());
-        // SAFETY: the device is entered, and the bytes that are zeroed were just allocated, on this queue.
+        let new = |address: Option<u64>| {
+            let address = address.ok_or_else(|| Error::out_of_memory(&context.name, bytes))?;
+            Ok::<_, Error>(Block { bytes, address })
+        };
+        // SAFETY: the device is entered, and the bytes that are zeroed are new, or were last used on this queue.
         unsafe {
-            let address = runtime.alloc(bytes, is_pooled.then_some(queue))?;
-            memory.address = address.ok_or_else(|| Error::out_of_memory(&context.name, bytes))?;
-            runtime.zero(memory.address, bytes, queue)?;
+            memory.block = match runtime.pool() {
+                // A pool would take all that is free before it failed, or reject the size as invalid.
+                _ if bytes > context.memory_bytes => new(None)?,
+                Some(pool) => new(pool.alloc_on(queue, bytes)?)?,
+                None => {
+                    let idle = context.idle_blocks().take(bytes);
+                    idle.map_or_else(|| new(runtime.alloc(bytes)?), Ok)?
+                }
+            };
+            runtime.zero(memory.block.address, bytes, queue)?;
         }
         Ok(memory)
     }
@@ -34,23 +47,24 @@ impl<R: Runtime> Memory<R> {
 
 impl<R: Runtime> Allocation for Memory<R> {
     fn handle(&self) -> u64 {
-        self.address
+        self.block.address
     }
 }
 
 impl<R: Runtime> Drop for Memory<R> {
     fn drop(&mut self) {
-        if self.address == 0 {
+        let Self { context, block } = self;
+        if block.address == 0 {
             return;
         }
-        let queue = self.context.queue();
-        // SAFETY: this owns the memory, and either way it is freed after the work already queued.
-        self.context.clean_up(|runtime| unsafe {
-            if self.is_pooled {
-                return runtime.free(self.address, Some(queue));
-            }
-            runtime.wait(queue)?;
-            runtime.free(self.address, None)
-        });
+        if let Some(pool) = context.runtime().pool() {
+            // SAFETY: this owns the memory, which is freed after the work already queued.
+            return context.clean_up(|_| unsafe { pool.free_on(context.queue(), block.address) });
+        }
+        context.idle_blocks().insert(*block);
+        if context.idle_blocks().bytes() > context.memory_bytes / IDLE_SHARE && context.alarm.check().is_ok()
+        {
+            context.clean_up(|_| context.synchronize());
+        }
     }
 }

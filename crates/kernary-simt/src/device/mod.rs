@@ -6,7 +6,9 @@
 
 mod accelerator;
 mod context;
+mod event;
 mod graph;
+mod idle_blocks;
 mod memory;
 mod modules;
 mod rtc;
@@ -16,4 +18,4 @@ pub use accelerator::GpuAccelerator;
 pub use context::Context;
 pub use modules::{Modules, NoDevice, Toolchain};
 pub use rtc::{Getter, Rtc, Texts};
-pub use runtime::{Handle, Object, Runtime, Version};
+pub use runtime::{Handle, Object, Pool, Runtime, Version};

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::fmt;
 
 use kernary_core::Result;
-use kernary_core::backend::Library;
+use kernary_core::backend::{DeviceInfo, Library};
 
 /// One of a vendor's opaque objects: a stream, an event, a graph or a module.
 pub type Object = *mut c_void;
@@ -40,6 +40,9 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     /// While this lives, the device is current on this thread. The caller's own is restored afterwards.
     type Entered;
 
+    /// Whether [`write`](Self::write) always waits for its stream.
+    const WRITE_WAITS: bool;
+
     /// Makes the device current.
     fn enter(&self) -> Result<Self::Entered>;
 
@@ -53,10 +56,14 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     /// Destroys a stream.
     unsafe fn destroy_stream(&self, stream: Object) -> Result<()>;
 
-    /// Device memory, or `None` if there is too little. With a stream it comes from the pool, in that stream's order.
-    unsafe fn alloc(&self, bytes: usize, pool: Option<Object>) -> Result<Option<u64>>;
-    /// Frees device memory in the way that it was allocated.
-    unsafe fn free(&self, address: u64, pool: Option<Object>) -> Result<()>;
+    /// The device's total memory.
+    fn memory_bytes(&self) -> Result<usize>;
+    /// The vendor's allocator in a stream's order, if there is one that can be trusted.
+    fn pool(&self) -> Option<&dyn Pool>;
+    /// Device memory, or `None` if there is too little.
+    unsafe fn alloc(&self, bytes: usize) -> Result<Option<u64>>;
+    /// Frees what `alloc` gave. It may wait for the whole device.
+    unsafe fn free(&self, address: u64) -> Result<()>;
     /// Queues a fill with zeros.
     unsafe fn zero(&self, address: u64, bytes: usize, stream: Object) -> Result<()>;
     /// Queues a copy from the host. `src` is not empty, and is free again on return.
@@ -90,6 +97,8 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     unsafe fn create_event(&self) -> Result<Object>;
     /// Queues an event.
     unsafe fn record(&self, event: Object, stream: Object) -> Result<()>;
+    /// Whether the stream has got as far as a recorded event.
+    unsafe fn is_reached(&self, event: Object) -> Result<bool>;
     /// Waits for `end`, and gives the time since `start`.
     unsafe fn milliseconds_between(&self, start: Object, end: Object) -> Result<f32>;
     /// Destroys an event.
@@ -98,4 +107,18 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     /// Loads what the vendor's compiler made, for good and for every instance of the device. `None` if there is too
     /// little memory.
     unsafe fn load_module(&self, code: Vec<u8>) -> Result<Option<Object>>;
+}
+
+/// A vendor's allocator that takes and frees memory in the order of a stream, and so never waits.
+///
+/// # Safety
+/// As for [`Runtime`].
+#[allow(clippy::missing_safety_doc, reason = "the trait states it once for all")]
+pub unsafe trait Pool {
+    /// Device memory, or `None` if there is too little.
+    unsafe fn alloc_on(&self, stream: Object, bytes: usize) -> Result<Option<u64>>;
+    /// Frees it.
+    unsafe fn free_on(&self, stream: Object, address: u64) -> Result<()>;
+    /// Lets `peer` reach all of it, now and later, if the hardware can.
+    unsafe fn share_with(&self, peer: &DeviceInfo) -> Result<()>;
 }

@@ -59,6 +59,11 @@ impl Chip {
         }
     }
 
+    /// Whether rocBLAS tries hipBLASLt first, unless `ROCBLAS_USE_HIPBLASLT` says otherwise.
+    pub fn prefers_hipblaslt(&self) -> bool {
+        ["gfx950", "gfx1200", "gfx1201"].contains(&&*self.name)
+    }
+
     /// Whether matrix instructions on 16-bit inputs take and give zero for a subnormal number.
     pub fn flushes_matrix_subnormals(&self) -> bool {
         self.name == "gfx90a"

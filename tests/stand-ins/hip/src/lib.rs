@@ -16,6 +16,9 @@
 //! | A launch beyond HIP's limits, a stale handle, the wrong current device | an error from that call |
 //! | A missing wait | stale data, since a stream's work runs only when something waits for it |
 //! | Allocating or waiting during a capture | an error, and a spoiled capture |
+//! | A wait for a collective that another rank has left, which would never end | an error; a query says that it is not ready |
+//! | Using the memory pool of a Radeon card | an error from that call |
+//! | Counting on atomics being off where rocBLAS hands a product to hipBLASLt | an error from that call |
 //!
 //! A kernel's error is returned by the next wait, and by all later work on its device. The functions that
 //! give a status's text say what exactly was wrong. A read that misses an allocation but stays within its

@@ -238,6 +238,13 @@ impl Runtime {
         Ok(())
     }
 
+    /// Whether the stream holds a collective that waits for a rank that has left ahead of the stamp of `time`.
+    pub fn is_stuck(&mut self, handle: Handle, time: &Arc<OnceLock<Instant>>) -> Result<bool> {
+        let is_the_stamp = |work: &Work| matches!(work, Work::Stamp(stamp) if Arc::ptr_eq(stamp, time));
+        let mut ahead = self.stream(handle)?.queue.iter().take_while(|work| !is_the_stamp(work));
+        Ok(ahead.any(|work| matches!(work, Work::Take(seat) if seat.is_stuck())))
+    }
+
     pub fn synchronize(&mut self, handle: Handle) -> Result {
         self.forbid_in_capture(Some(handle))?;
         self.finish_blockers(handle)?;

@@ -14,6 +14,8 @@ pub(crate) struct Settings {
     pub compiler: String,
     pub timeout: Duration,
     pub injections: Vec<Injection>,
+    /// rocBLAS's own `ROCBLAS_USE_HIPBLASLT`, if it is set.
+    pub uses_hipblaslt: Option<bool>,
 }
 
 /// A failure to come.
@@ -38,6 +40,7 @@ impl Settings {
             release: setting("VERSION", "7.0").parse("6.3", release)?,
             memory_bytes: setting("MEMORY_MIB", "4096")
                 .parse("4096", |text| text.parse::<usize>().ok()?.checked_mul(1 << 20))?,
+            uses_hipblaslt: variable("ROCBLAS_USE_HIPBLASLT").map(|value| value.starts_with('1')),
             compiler: setting("CXX", "g++").value,
             timeout: setting("TIMEOUT_MS", "20000")
                 .parse("500", |text| text.parse().ok().filter(|&ms| ms > 0).map(Duration::from_millis))?,

@@ -4,6 +4,7 @@
 //! `KERNARY_LIBRARY_PATH` starts with a folder of links that give it the vendor's names.
 
 mod child;
+pub mod cuda;
 mod folder;
 pub mod hip;
 pub mod synapse;

@@ -25,6 +25,8 @@ struct State {
     devices: Vec<Option<usize>>,
     /// By rank, every call so far.
     calls: Vec<Vec<Arc<Offer>>>,
+    /// The ranks that will make no more.
+    gone: Vec<usize>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -70,7 +72,7 @@ impl Member {
         }
         let (rank, ranks, mut state) = (rank as usize, ranks as usize, lock(&group.state));
         if state.devices.is_empty() {
-            *state = State { devices: vec![None; ranks], calls: vec![Vec::new(); ranks] };
+            *state = State { devices: vec![None; ranks], calls: vec![Vec::new(); ranks], gone: Vec::new() };
         }
         if state.devices.len() != ranks {
             return Err(format!("the group has {} ranks, not {ranks}", state.devices.len()));
@@ -85,12 +87,32 @@ impl Member {
         Ok(Self { group, rank, ranks })
     }
 
-    /// Every rank's offer at this place in its order of calls.
-    pub(crate) fn meet(&self, offer: Arc<Offer>) -> Result<Vec<Arc<Offer>>, String> {
+    /// Leaves the group, as a rank does that dies. The others are not told.
+    pub fn leave(&self) {
+        lock(&self.group.state).gone.push(self.rank);
+        self.group.changed.notify_all();
+    }
+
+    pub(crate) fn has_left(&self) -> bool {
+        self.is_gone(&lock(&self.group.state))
+    }
+
+    /// Every rank's offer at this place in its order of calls, or `None` if one has left before it.
+    pub(crate) fn meet(&self, offer: Arc<Offer>) -> Result<Option<Vec<Arc<Offer>>>, String> {
         let mut state = lock(&self.group.state);
         let place = state.calls[self.rank].len();
         state.calls[self.rank].push(offer);
-        let state = self.group.wait(state, |state| state.calls.iter().all(|calls| calls.len() > place))?;
-        Ok(state.calls.iter().map(|calls| Arc::clone(&calls[place])).collect())
+        let is_decided = |state: &State| {
+            let has_called = |rank: &usize| state.calls[*rank].len() > place;
+            (0..self.ranks).all(|rank| has_called(&rank))
+                || self.is_gone(state)
+                || !state.gone.iter().all(has_called)
+        };
+        let state = self.group.wait(state, is_decided)?;
+        Ok(state.calls.iter().map(|calls| calls.get(place).cloned()).collect())
+    }
+
+    fn is_gone(&self, state: &State) -> bool {
+        state.gone.contains(&self.rank)
     }
 }

@@ -5,7 +5,8 @@
 //! for one: [`Seat::give`] takes a copy of the input, and [`Seat::result`] combines the copies.
 //!
 //! Where a real library would hang or corrupt memory, because the ranks' calls differ or one never comes, this
-//! returns a reason.
+//! returns a reason. After a rank has [left](Member::leave), the others' calls succeed and their streams are
+//! [stuck](Seat::is_stuck).
 
 mod call;
 mod group;

@@ -1,5 +1,6 @@
 //! One rank's part in one collective.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use crate::{Call, Collective, Member};
@@ -15,13 +16,16 @@ pub struct Seat {
     member: Member,
     own: Arc<Offer>,
     all: OnceLock<Vec<Arc<Offer>>>,
+    /// Whether a rank has left without making the call.
+    is_deserted: AtomicBool,
 }
 
 impl Seat {
     /// Checks what one rank can check alone, except that the memory exists.
     pub fn new(member: &Member, call: Call) -> Result<Arc<Self>, String> {
         let own = Arc::new(Offer { call, input: OnceLock::new() });
-        let seat = Self { member: member.clone(), own, all: OnceLock::new() };
+        let seat =
+            Self { member: member.clone(), own, all: OnceLock::new(), is_deserted: AtomicBool::new(false) };
         let ((from, from_bytes), (to, to_bytes)) = (seat.input(), seat.output());
         let own_part = (member.rank * seat.part_bytes()) as u64;
         let is_in_place = match call.collective {
@@ -59,13 +63,21 @@ impl Seat {
 
     /// Waits for the other ranks' calls. The caller has queued both steps, and holds no lock.
     pub fn meet(&self) -> Result<(), String> {
-        let all = self.member.meet(Arc::clone(&self.own))?;
+        let Some(all) = self.member.meet(Arc::clone(&self.own))? else {
+            self.is_deserted.store(true, Ordering::Relaxed);
+            return Ok(());
+        };
         let terms = |offer: &Offer| (offer.call.collective, offer.call.element, offer.call.count);
         if let Some(other) = all.iter().find(|other| terms(other) != terms(&self.own)) {
             return Err(format!("this rank calls {:?}, and another {:?}", terms(&self.own), terms(other)));
         }
         self.all.get_or_init(|| all);
         Ok(())
+    }
+
+    /// Whether the second step waits for a rank that has left. It does so until this one leaves too, by an abort.
+    pub fn is_stuck(&self) -> bool {
+        self.is_deserted.load(Ordering::Relaxed) && !self.member.has_left()
     }
 
     /// The first step.
@@ -80,6 +92,13 @@ impl Seat {
 
     /// The second step: what the output is to hold.
     pub fn result(&self) -> Result<Vec<u8>, String> {
+        if self.is_stuck() {
+            return Err("this would wait for ever, for a rank that has left".into());
+        }
+        // An aborted collective ends with garbage and no error.
+        if self.is_deserted.load(Ordering::Relaxed) {
+            return Ok(vec![0xff; self.output().1]);
+        }
         let all = self.all.get().ok_or("the ranks did not agree on a collective")?;
         let inputs = all.iter().map(|offer| offer.input.get().map(Vec::as_slice)).collect::<Option<Vec<_>>>();
         let inputs = inputs.ok_or("another rank failed before a collective")?;

@@ -88,6 +88,9 @@ impl Runtime {
 
     /// Work that is polled advances by one step, so that a loop of polls ends.
     pub fn poll_stream(&mut self, stream: Handle) -> Result {
+        if matches!(self.streams.get(stream)?.front(), Some(Work::Take(seat)) if seat.is_stuck()) {
+            return Err(Status::Busy.mishap("a collective waits for a rank that has left"));
+        }
         let Some(work) = self.streams.get_mut(stream)?.pop_front() else { return Ok(()) };
         self.perform(work)?;
         Err(Status::Busy.mishap("work is pending"))

@@ -36,7 +36,10 @@ fn pool_of(runtime: &mut Runtime, stream: Handle) -> Result<Owner> {
     require!(runtime.settings.has_pools(), NOT_SUPPORTED, "this release has no memory pools");
     let stream = runtime.stream(stream)?;
     require!(stream.capture.is_none(), NOT_SUPPORTED, "the stand-in's graphs own no memory");
-    Ok(Owner::Device(stream.device))
+    let device = stream.device;
+    let is_radeon = runtime.devices[device].chip.generation >= 10;
+    require!(!is_radeon, NOT_SUPPORTED, "on a Radeon card, the pool can wipe memory that is in use");
+    Ok(Owner::Device(device))
 }
 
 #[unsafe(no_mangle)]

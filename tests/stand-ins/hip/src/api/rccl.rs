@@ -71,11 +71,27 @@ pub(crate) extern "C" fn ncclCommInitRank(
     }))
 }
 
+fn leave(runtime: &mut Runtime, comm: Handle) -> Result {
+    runtime.communicators.remove(comm).map(|communicator| communicator.member.leave()).map_err(bad_argument)
+}
+
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn ncclCommDestroy(comm: Handle) -> Status {
-    conclude(begin("ncclCommDestroy", |runtime| {
-        runtime.communicators.remove(comm).map(drop).map_err(bad_argument)
-    }))
+    conclude(begin("ncclCommDestroy", |runtime| leave(runtime, comm)))
+}
+
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ncclCommAbort(comm: Handle) -> Status {
+    conclude(begin("ncclCommAbort", |runtime| leave(runtime, comm)))
+}
+
+/// A rank that has left is silent, as between the cards of one machine. The only errors are those that are injected.
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn ncclCommGetAsyncError(comm: Handle, error: Out<Status>) -> Status {
+    let status = conclude(begin("ncclCommGetAsyncError", |runtime| {
+        runtime.communicators.get(comm).map(drop).map_err(bad_argument)
+    }));
+    conclude(give(error, || Ok(status)))
 }
 
 fn element(datatype: c_int) -> Result<Element> {

@@ -21,6 +21,7 @@ pub(crate) struct Blas {
     stream: Handle,
     /// An address and a size, or zeros if rocBLAS is to allocate its own.
     workspace: (usize, usize),
+    allows_atomics: bool,
 }
 
 fn find(runtime: &mut Runtime, handle: Handle) -> Result<&mut Blas> {
@@ -47,7 +48,9 @@ pub(crate) extern "C" fn rocblas_initialize() {
 pub(crate) extern "C" fn rocblas_create_handle(handle: Out<Handle>) -> Status {
     call("rocblas_create_handle", |runtime| {
         let device = runtime.forbid_in_capture(None).and(runtime.current_device()).map_err(internal)?;
-        give(handle, || Ok(runtime.blas.add(Blas { device, stream: 0, workspace: (0, 0) })))
+        give(handle, || {
+            Ok(runtime.blas.add(Blas { device, stream: 0, workspace: (0, 0), allows_atomics: true }))
+        })
     })
 }
 
@@ -88,9 +91,8 @@ pub(crate) extern "C" fn rocblas_set_pointer_mode(handle: Handle, mode: c_int) -
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn rocblas_set_atomics_mode(handle: Handle, mode: c_int) -> Status {
     call("rocblas_set_atomics_mode", |runtime| {
-        find(runtime, handle)?;
         require!(mode == 0 || mode == 1, INVALID_VALUE, "there is no atomics mode {mode}");
-        Ok(())
+        find(runtime, handle).map(|blas| blas.allows_atomics = mode == 1)
     })
 }
 
@@ -150,7 +152,13 @@ pub(crate) extern "C" fn rocblas_gemm_ex(
     flags: u32,
 ) -> Status {
     call("rocblas_gemm_ex", |runtime| {
-        let Blas { device, stream, workspace } = *find(runtime, handle)?;
+        let Blas { device, stream, workspace, allows_atomics } = *find(runtime, handle)?;
+        let prefers_hipblaslt = runtime.devices[device].chip.prefers_hipblaslt();
+        require!(
+            allows_atomics || !runtime.settings.uses_hipblaslt.unwrap_or(prefers_hipblaslt),
+            INTERNAL_ERROR,
+            "the product would go to hipBLASLt, which is not told that atomics are off"
+        );
         let mut a = matrix(a, a_type, a_leading, [m, k], is_transposed(a_operation)?)?;
         let mut b = matrix(b, b_type, b_leading, [n, k], !is_transposed(b_operation)?)?;
         let mut c = matrix(c, c_type, c_leading, [m, n], false)?;

@@ -139,6 +139,21 @@ pub(crate) extern "C" fn hipEventSynchronize(event: Handle) -> Status {
     })
 }
 
+/// A query runs the work before the event, so that a loop of them ends.
+#[unsafe(no_mangle)]
+pub(crate) extern "C" fn hipEventQuery(event: Handle) -> Status {
+    let mut is_stuck = false;
+    let status = call("hipEventQuery", |runtime| {
+        let Event { device, ref record } = *runtime.events.get(event)?;
+        if let Some((stream, time)) = record.clone().filter(|(_, time)| time.get().is_none()) {
+            is_stuck = runtime.is_stuck(stream, &time)?;
+            runtime.advance(stream, || is_stuck || time.get().is_some())?;
+        }
+        runtime.require_usable(device)
+    });
+    if is_stuck { NOT_READY } else { status }
+}
+
 #[unsafe(no_mangle)]
 pub(crate) extern "C" fn hipEventElapsedTime(milliseconds: Out<f32>, start: Handle, end: Handle) -> Status {
     call("hipEventElapsedTime", |runtime| {

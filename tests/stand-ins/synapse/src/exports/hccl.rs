@@ -92,7 +92,16 @@ unsafe extern "C" fn hcclCommInitRank(comm: Out<Handle>, ranks: c_int, id: Uniqu
 
 #[unsafe(no_mangle)]
 extern "C" fn hcclCommDestroy(comm: Handle) -> c_int {
-    in_two_parts("hcclCommDestroy", |runtime| runtime.device(0)?.communicators.remove(comm).map(drop), Ok)
+    let leave =
+        |runtime: &mut Runtime| runtime.device(0)?.communicators.remove(comm).map(|member| member.leave());
+    in_two_parts("hcclCommDestroy", leave, Ok)
+}
+
+/// A rank that has left is silent, so the only errors are those that are injected.
+#[unsafe(no_mangle)]
+extern "C" fn hcclCommGetAsyncError(comm: Handle, error: &mut c_int) -> c_int {
+    *error = in_two_parts("hcclCommGetAsyncError", |runtime| runtime.communicators.get(comm).map(drop), Ok);
+    0
 }
 
 /// The header also lists 8-bit and 64-bit types, which the library rejects, as it does i32 before 1.20.
