@@ -307,3 +307,14 @@ fn a_calls_output_that_is_recorded_in_f64_needs_only_a_dtype() {
     );
     assert!(outcome(r#"{"op": "softmax", "tensors": {"y": {"dtype": "f32"}}}"#).starts_with("ok"));
 }
+
+/// Release 0.1.0 wrote these by `test --save` or `replay --out`, or passed them. They are never written again.
+#[test]
+fn the_files_of_version_1_give_their_recorded_values() {
+    let folder = answers().with_file_name("v1").join("cases");
+    for (name, cases) in [("layers", 12), ("calls", 35), ("saved_failure", 1), ("from_python", 3)] {
+        let report = on_cpu(&folder.join(format!("{name}.safetensors")), None).unwrap();
+        let expected = format!("{cases} passed, 0 failed, 0 unsupported");
+        assert_eq!(report.to_string(), expected, "{name}: {:#?}", report.outcomes());
+    }
+}

@@ -54,3 +54,53 @@ fn only_unsafe_code_can_define_a_macro() {
     let target = policy::target_with("sm_90", &overrides.set("cuda", "compiler_flags", ["-G"])).unwrap();
     assert_eq!(kernary::backend::compiler_options(target.policy(), "compiler_flags"), ["-G", "-DA=1"]);
 }
+
+/// Release 0.1.0 accepted `edited.toml` and its copy in UTF-16, and printed the others under it.
+#[test]
+fn the_files_of_version_1_keep_their_values() {
+    let expected: [(&str, &[&str]); 5] = [
+        (
+            "cpu",
+            &[
+                r#"simd = "portable""#,
+                "threads = 3",
+                r#"gradient_collective = "auto""#,
+                "bucket_bytes = 1048576",
+            ],
+        ),
+        (
+            "sm_90",
+            &[
+                r#"force = ["fp6_gemm/mma"]"#,
+                r#"forbid = ["gemm/cublaslt"]"#,
+                r#"compiler_flags = ["--fmad=false", "--ptxas-options=-O2"]"#,
+                r#"unsafe_compiler_flags = ["-DTUNED=1"]"#,
+                r#"gradient_collective = "all_reduce""#,
+            ],
+        ),
+        ("gfx942", &[r#"forbid = ["*/rocblas"]"#, r#"compiler_flags = ["-O2"]"#, "bucket_bytes = 64"]),
+        (
+            "gaudi2",
+            &[
+                r#"forbid = ["*/fused"]"#,
+                r#"graph_compiler = ["RUN_TPC_FUSER=false"]"#,
+                r#"unsafe_graph_compiler = ["TUNED=1"]"#,
+                r#"gradient_collective = "reduce_scatter""#,
+            ],
+        ),
+        ("webgpu", &[r#"forbid = ["softmax/*"]"#]),
+    ];
+    for (name, lines) in expected {
+        for file in ["edited", "windows", &format!("printed_{name}")] {
+            let path = format!("{}/data/v1/policies/{file}.toml", env!("CARGO_MANIFEST_DIR"));
+            let target = policy::target_with(name, &Overrides::read(path).unwrap()).unwrap();
+            for (key, value) in lines.iter().map(|line| line.split_once(" = ").unwrap()) {
+                assert_eq!(
+                    target.policy().get(key).unwrap().value().to_string(),
+                    value,
+                    "{key} of {name} in {file}"
+                );
+            }
+        }
+    }
+}
