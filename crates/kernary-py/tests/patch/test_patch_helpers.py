@@ -113,6 +113,9 @@ def own_tables(_, args, kwargs):
     [
         lambda decoder: decoder.rotary_emb.register_forward_hook(in_place),
         lambda decoder: decoder.layers[0].register_forward_pre_hook(own_tables, with_kwargs=True),
+        lambda decoder: decoder.layers[0].register_forward_pre_hook(
+            lambda _, args, kwargs: in_place(_, args, kwargs["position_embeddings"]), with_kwargs=True
+        ),
     ],
 )
 def test_tables_whose_halves_differ_are_read_whole(change):

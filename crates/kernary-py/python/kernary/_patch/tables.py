@@ -22,6 +22,11 @@ def has_repeating_tables(*arguments: object) -> bool:
     return RepeatingTables in [type(each) for each in arguments]
 
 
+def was_written(table: Tensor) -> bool:
+    """Whether it is known to have been changed in place since the rotary embedding made it."""
+    return not (torch.compiler.is_compiling() or table.is_inference()) and table._version > 0
+
+
 class MarkedTables(FusedForward):
     op = "rope"
     class_suffix = "RotaryEmbedding"
