@@ -39,10 +39,7 @@ pub(crate) fn open(ordinal: usize, overrides: &Overrides) -> Result<GpuAccelerat
     info.handicap =
         compiler.and_then(|compiler| compiler.require_support(capability)).err().map(|e| e.to_string());
     architecture.limits.has_cooperative_launch = cuda.attribute(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0;
-    // With no compiler there is no kernel to ask about, and none that would run in a cluster.
-    if info.handicap.is_none() {
-        architecture.limits.cluster_blocks = occupancy::cluster_blocks(&context, &architecture)?;
-    }
+    architecture.limits.cluster_blocks = occupancy::cluster_blocks(&context, &architecture.limits)?;
     Ok(GpuAccelerator {
         target: crate::kernels(&context.name, architecture, Some(Arc::clone(&context)), overrides)?,
         context,

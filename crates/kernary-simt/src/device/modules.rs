@@ -71,8 +71,7 @@ impl<T: Toolchain> Modules<T> {
         Self { toolchain, context, loaded }
     }
 
-    /// The module of `text`, which is null on a named target, and the bytes of its code.
-    pub fn module(&self, name: &str, text: &str) -> Result<(Object, usize)> {
+    fn module(&self, name: &str, text: &str) -> Result<(Object, usize)> {
         let cell = Arc::clone(lock(&self.loaded).entry(text.into()).or_default());
         let load = || {
             let (code, mut module) = (self.toolchain.compile(name, text)?, ptr::null_mut());
