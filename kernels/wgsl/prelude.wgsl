@@ -41,7 +41,7 @@ fn is_finite(x: f32) -> bool { return magnitude_bits(vec4(x)).x < INFINITY_BITS;
 fn are_nans(x: vec4f) -> vec4<bool> { return magnitude_bits(x) > vec4(INFINITY_BITS); }
 fn are_minus_infinity(x: vec4f) -> vec4<bool> { return to_bits(x) == vec4(SIGN_BIT | INFINITY_BITS); }
 
-// For a result that comes from `x` through a comparison or a built-in function, in which such a compiler may lose a NaN.
+// For a result that comes from `x` through a comparison or a built-in function, where fast math may lose a NaN.
 fn keeping_nans(x: vec4f, result: vec4f) -> vec4f { return select(result, x, are_nans(x) & vec4(FENCES)); }
 
 fn sum_of(x: vec4f) -> f32 { return (x.x + x.y) + (x.z + x.w); }

@@ -1,6 +1,6 @@
-// dx = ρ · (a − mean(a) − x̂ · mean(a·x̂)) + dsum, for a = dy · gain. A fixed number of workgroups walk the rows, and
-// each leaves its own part of the sums for dweight and dbias, or ADDS to the part that an earlier dispatch left. Where
-// a row FITS, the next one is on its way from memory while this one is worked on. Limited by memory bandwidth.
+// dx = ρ · (a − mean(a) − x̂ · mean(a·x̂)) + dsum, for a = dy · gain. A fixed number of workgroups walk the rows,
+// and each leaves its own part of the sums for dweight and dbias, or ADDS to the part that an earlier dispatch left.
+// Where a row FITS, the next one is on its way from memory while this one is worked on. Limited by memory bandwidth.
 
 var<private> fetched_xs: Held;
 var<private> fetched_dys: Held;

@@ -8,12 +8,12 @@ use crate::shader;
 
 /// Adds the arguments and results of the calls in `block` that put a value through a fence.
 fn find_fenced(module: &Module, block: &Block, found: &mut Vec<Handle<Expression>>) {
+    let is_fence =
+        |function: &Function| function.name.as_ref().is_some_and(|name| name.starts_with("fenced"));
     for statement in block {
         match statement {
-            Statement::Call { function, arguments, result } => {
-                if module.functions[*function].name.as_ref().is_some_and(|name| name.starts_with("fenced")) {
-                    found.extend(arguments.iter().chain(result));
-                }
+            Statement::Call { function, arguments, result } if is_fence(&module.functions[*function]) => {
+                found.extend(arguments.iter().chain(result));
             }
             Statement::Block(inner) => find_fenced(module, inner, found),
             Statement::If { accept: a, reject: b, .. } | Statement::Loop { body: a, continuing: b, .. } => {
@@ -34,8 +34,8 @@ fn is_inexact(function: &Function, operand: Handle<Expression>, fenced: &[Handle
     }
 }
 
-/// The difference of two close values is exact, and kernels count on it, as in `x − mean`. Regrouped with what follows,
-/// it is not. So each must go straight into a fence.
+/// The difference of two close values is exact, and kernels count on it, as in `x − mean`. Regrouped with what
+/// follows, it is not. So each must go straight into a fence.
 pub(super) fn check(name: &str, source: &str, module: &Module, info: &ModuleInfo) -> Result<()> {
     for (handle, function) in module.functions.iter() {
         let mut fenced = Vec::new();

@@ -47,7 +47,8 @@ const CASES: &[&str] = &[
     "fp6_quantize f32[100,3424]",
     "embedding_backward dy=f16[300,275]",
     "embedding lowest-bad-row",
-    "kept_rows",
+    "kept_rows late-first-row",
+    "kept_rows i32[3,275]",
     "add_rms_norm x=bf16[2,16400]",
     "add_layer_norm_backward f32[40,20001]",
     "layer_norm_backward x=f16[150,16400]",
@@ -58,6 +59,7 @@ const CASES: &[&str] = &[
     "cross_entropy logits_in_place=f16[4,32000]",
     "cross_entropy f16[3000,280]",
     "cross_entropy batch_labels=i64[3000]",
+    "cross_entropy f32[1500,256]",
     "cross_entropy lowest-bad-row",
     "jsd x=f32[9001,5]",
 ];
