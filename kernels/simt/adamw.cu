@@ -3,7 +3,7 @@
 KERNEL(adamw, THREADS, BLOCKS) {
     const Tensor tensor = Tensor::of(p, blockIdx.x);
     await_earlier_kernels();
-    const Step step = *p.step;
+    const Step step = tensor.step(p);
     if (step.skip) return;
     update_moments(
         p, step, tensor, [&](auto piece, const State& old, const f32(&m)[VEC], const f32(&v)[VEC]) {

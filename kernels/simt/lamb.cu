@@ -4,7 +4,7 @@
 KERNEL(lamb_moments, THREADS, BLOCKS) {
     const Tensor tensor = Tensor::of(p, blockIdx.x);
     await_earlier_kernels();
-    const Step step = *p.step;
+    const Step step = tensor.step(p);
     if (step.skip) return;
     Reducer<THREADS> reducer;
     f32 squares[2];
@@ -15,7 +15,7 @@ KERNEL(lamb_moments, THREADS, BLOCKS) {
 // One block for each tensor. On shards it ends the first call with the sums, and starts the second from them.
 KERNEL(lamb_ratios, THREADS, 1) {
     await_earlier_kernels();
-    if (p.step->skip) return;
+    if (is_skipped(p)) return;
     const Entry& tensor = p.table[blockIdx.x];
     const int chunks = p.whole_squares ? 0 : chunks_of(tensor);
     LongSum params, updates;
@@ -38,7 +38,7 @@ KERNEL(lamb_ratios, THREADS, 1) {
 KERNEL(lamb_update, THREADS, BLOCKS) {
     const Tensor tensor = Tensor::of(p, gridDim.x - 1 - blockIdx.x);
     await_earlier_kernels();
-    const Step step = *p.step;
+    const Step step = tensor.step(p);
     if (step.skip) return;
     update_from_moments(p, step, tensor, step.lr * p.ratios[tensor.position]);
 }

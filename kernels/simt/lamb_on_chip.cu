@@ -15,7 +15,7 @@ DEVICE u32 all_chunks(const Params& p) { return end_of(p.table[p.tensors - 1]); 
 
 KERNEL(lamb_clear, THREADS, 1) {
     await_earlier_kernels();
-    if (p.step->skip) return;
+    if (is_skipped(p)) return;
     const u32 index = blockIdx.x * THREADS + threadIdx.x;
     if (index < all_chunks(p)) post_of(p, index) = NOT_POSTED;
     // That of an empty tensor stays so.
@@ -24,7 +24,6 @@ KERNEL(lamb_clear, THREADS, 1) {
 
 struct Block {
     const Params& p;
-    const Step step;
     Reducer<THREADS> reducer;
     // The tensor whose ratio was needed last, and its step size.
     int sized = -1;
@@ -40,7 +39,7 @@ struct Block {
 
     DEVICE void begin(Tensor tensor) {
         f32 squares[2];
-        advance_moments(p, step, tensor, reducer, squares,
+        advance_moments(p, tensor.step(p), tensor, reducer, squares,
                         [&](auto piece, const f32(&u)[VEC]) { write(held(tensor, piece), u); });
         if (threadIdx.x > 0) return;
         post_of(p, tensor.chunk) = (u64)__float_as_uint(squares[1]) << 32 | __float_as_uint(squares[0]);
@@ -67,7 +66,7 @@ struct Block {
         reducer.sum(squares);
         const f32 ratio = trust_ratio(p, squares);
         if (threadIdx.x == 0 && tensor.entry.first_chunk % gridDim.x == blockIdx.x) p.ratios[tensor.position] = ratio;
-        sized = tensor.position, size = step.lr * ratio;
+        sized = tensor.position, size = tensor.step(p).lr * ratio;
     }
 
     DEVICE void finish(Tensor tensor) {
@@ -77,15 +76,15 @@ struct Block {
             const auto u = Vec<f32, VEC>::load(held(tensor, piece));
             f32 param[VEC];
             UNROLL for (int i = 0; i < VEC; i++) param[i] = old[i] - size * u[i];
-            store_state(p, step, tensor, piece, PARAM, param);
+            store_state(p, tensor.step(p), tensor, piece, PARAM, param);
         });
     }
 };
 
 KERNEL(lamb_on_chip, THREADS, BLOCKS) {
     await_earlier_kernels();
-    Block block{p, *p.step};
-    if (block.step.skip) return;
+    if (is_skipped(p)) return;
+    Block block{p};
     const u32 chunks = all_chunks(p), stride = gridDim.x;
     // The block's first and last chunk of a tensor that is not held.
     u32 first_left = chunks, last_left = 0;
@@ -108,6 +107,6 @@ KERNEL(lamb_on_chip, THREADS, BLOCKS) {
         const Tensor tensor = Tensor::of(p, chunk);
         if (block.is_held(tensor.entry)) continue;
         block.find_size(tensor);
-        update_from_moments(p, block.step, tensor, block.size);
+        update_from_moments(p, tensor.step(p), tensor, block.size);
     }
 }

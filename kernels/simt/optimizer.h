@@ -1,4 +1,4 @@
-// What Adam-like optimizers share: the table, the step's coefficients, the moments and rounding.
+// What Adam-like optimizers share: the table, the moments and rounding.
 // Parameters and moments are of STATE_T, f32 or bf16.
 
 struct Entry {
@@ -11,60 +11,20 @@ struct Entry {
     u16 is_aligned;
 };
 
-// What depends on values that live on the device. begin_step writes it for the other kernels.
-struct Step {
-    f32 grad_factor, lr, m_factor, v_factor;
-    u32 skip, noise_key;
-};
-
-// The positions of kernary's BiasCorrection.
-enum : u32 { CORRECT_MOMENTS, CORRECT_STEP_SIZE };
-
 struct Params {
-    Step* step;
+    // That of the call's count, and then one for each tensor if they have counts of their own.
+    const Step* steps;
     f32 *partials, *ratios;
     // On shards, LAMB is two calls. The first writes each tensor's sums of squares, and the second reads them.
     f32* shard_squares;
     const f32* whole_squares;
-    i64* steps_taken;
-    const f32 *grad_norm, *lr_factor, *loss_scale_factor;
-    double log_beta1, log_beta2;
-    f32 lr, loss_scale, max_grad_norm, clip_eps;
     f32 beta1, beta2, grad_share, square_share;
     f32 eps_inside, eps_outside, weight_decay, min_trust, max_trust;
-    u32 bias_correction, adapts, skips_non_finite;
-    u64 seed;
-    u32 first_tensor, tensors;
+    u32 adapts, first_tensor, tensors;
     Entry table[CAPACITY];
 };
 
-// The hash of kernary's `rounding_noise`.
-constexpr u32 GOLDEN = 0x9e3779b9u;
-
-DEVICE u32 mix(u32 x) {
-    x = (x ^ x >> 16) * 0x85ebca6bu;
-    x = (x ^ x >> 13) * 0xc2b2ae35u;
-    return x ^ x >> 16;
-}
-
-DEVICE u32 extend_key(u32 key, u32 word) { return mix((key + GOLDEN) ^ word); }
-
-KERNEL(begin_step, WAVE, 1) {
-    await_earlier_kernels();
-    if (threadIdx.x > 0) return;
-    f32 norm = p.grad_norm ? *p.grad_norm : 0,
-        scale = p.loss_scale * (p.loss_scale_factor ? *p.loss_scale_factor : 1);
-    f32 excess = p.max_grad_norm == INFINITE ? 0 : (norm / scale + p.clip_eps) / p.max_grad_norm;
-    Step step = {(MAXIMIZES ? -1 : 1) / scale / (excess <= 1 ? 1 : excess),
-                 p.lr * (p.lr_factor ? *p.lr_factor : 1), 1, 1, p.skips_non_finite && !is_finite(norm)};
-    i64 taken = *p.steps_taken, t = taken < 0 ? 1 : least(taken, 0x7ffffffffffffffell) + 1;
-    double c1 = -expm1(t * p.log_beta1), c2 = -expm1(t * p.log_beta2);
-    if (p.bias_correction == CORRECT_MOMENTS) step.m_factor = 1 / c1, step.v_factor = 1 / c2;
-    if (p.bias_correction == CORRECT_STEP_SIZE) step.lr *= sqrt(c2) / c1;
-    step.noise_key = extend_key(extend_key(extend_key(0, p.seed), p.seed >> 32), t);
-    if (!step.skip && !p.shard_squares) *p.steps_taken = t;
-    *p.step = step;
-}
+DEVICE bool is_skipped(const Params& p) { return p.steps->skip; }
 
 // The tensor that a block works on.
 struct Tensor {
@@ -76,6 +36,8 @@ struct Tensor {
         int position = tensor_of(p.table, p.tensors, chunk);
         return {p.table[position], position, chunk};
     }
+
+    DEVICE Step step(const Params& p) const { return p.steps[HAS_TENSOR_STEPS ? 1 + p.first_tensor + position : 0]; }
 };
 
 struct State {
@@ -119,15 +81,39 @@ DEVICE Vec<STATE_T, VEC> store_state(const Params& p, const Step& step, Tensor t
     return stored;
 }
 
+// Takes over the elements of a copy that are no longer the rounded master weight. They are stored at once, so that
+// LAMB's second pass need not read the copy again.
+template <class T, class P>
+DEVICE void follow_copy(const Entry& entry, P piece, Vec<STATE_T, VEC>& master, const Vec<T, VEC>& copy) {
+    f32 values[VEC];
+    widen(values, master);
+    const auto rounded = Vec<T, VEC>::round(values);
+    if (rounded.w[0] == copy.w[0] && rounded.w[1] == copy.w[1]) return;
+    UNROLL for (int i = 0; i < VEC; i++)
+        if (rounded[i] != copy[i]) values[i] = copy[i];
+    master = Vec<STATE_T, VEC>::round(values);
+    piece.store(entry.param, master);
+}
+
 // Forms the new moments of one chunk, and calls use(piece, old state, m, v).
 template <class Use> DEVICE void update_moments(const Params& p, const Step& step, Tensor tensor, Use use) {
     with_type(tensor.entry.grad, tensor.entry.grad_type, [&](auto grads) {
         struct Loaded {
             State state;
             decltype(Piece<true>{}.load(grads)) grad;
+            // Or f16's bits.
+            Vec<bf16, VEC> copy;
         };
-        auto load = [&](auto piece) { return Loaded{load_state(tensor.entry, piece), piece.load(grads)}; };
-        each_piece<AHEAD>(tensor.entry, tensor.chunk, load, [&](auto piece, const Loaded& old) {
+        const u8 synced_type = SYNCS_COPIES ? tensor.entry.copy_type : CODE_F32;
+        auto load = [&](auto piece) {
+            Loaded old = {load_state(tensor.entry, piece), piece.load(grads)};
+            if (synced_type != CODE_F32) old.copy = piece.load((const bf16*)tensor.entry.copy);
+            return old;
+        };
+        each_piece<AHEAD>(tensor.entry, tensor.chunk, load, [&](auto piece, Loaded old) {
+            if (synced_type == CODE_BF16) follow_copy(tensor.entry, piece, old.state.param, old.copy);
+            if (synced_type == CODE_F16)
+                follow_copy(tensor.entry, piece, old.state.param, Vec<f16, VEC>{{old.copy.w[0], old.copy.w[1]}});
             f32 m[VEC], v[VEC];
             UNROLL for (int i = 0; i < VEC; i++) {
                 f32 g = old.grad[i] * step.grad_factor;

@@ -1,5 +1,6 @@
 //! kernary's optimizers as [`candle_nn::Optimizer`]s.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::PoisonError;
 
@@ -16,14 +17,13 @@ pub type AdamW = Optimizer<AdamWConfig>;
 /// LAMB, in the variant that its [`LambConfig`] names. [`Optimizer`] has the methods.
 pub type Lamb = Optimizer<LambConfig>;
 
-/// The variables of `map` in the order of their names.
-///
-/// `VarMap::all_vars` has another order in every process, and a state file knows a variable only by its place.
+/// The variables of `map` in the order of their names. `VarMap::all_vars` has another order in every process.
 pub fn sorted_vars(map: &VarMap) -> Vec<Var> {
-    let vars = map.data().lock().unwrap_or_else(PoisonError::into_inner);
-    let mut named: Vec<_> = vars.iter().collect();
-    named.sort_by_key(|&(name, _)| name);
-    named.into_iter().map(|(_, var)| var.clone()).collect()
+    named_vars(map).into_values().collect()
+}
+
+fn named_vars(map: &VarMap) -> BTreeMap<String, Var> {
+    map.data().lock().unwrap_or_else(PoisonError::into_inner).clone().into_iter().collect()
 }
 
 /// The hyperparameters of one group, whose type picks the formula of an [`Optimizer`].
@@ -64,11 +64,11 @@ impl Formula for LambConfig {
 /// ```
 /// use candle_core::{DType, Device::Cpu};
 /// use candle_nn::{Init, Optimizer, VarMap};
-/// use kernary_candle::optim::{Lamb, LambConfig, sorted_vars};
+/// use kernary_candle::optim::{Lamb, LambConfig};
 ///
 /// let vars = VarMap::new();
 /// let weight = vars.get(2, "weight", Init::Const(1.0), DType::F32, &Cpu)?;
-/// let mut lamb = Lamb::new(sorted_vars(&vars), LambConfig::optax().lr(0.1))?;
+/// let mut lamb = Lamb::from_map(&vars, LambConfig::optax().lr(0.1))?;
 /// lamb.backward_step(&weight.sqr()?.sum_all()?)?;
 /// assert!((weight.to_vec1::<f32>()?[0] - 0.9).abs() < 1e-5);
 /// # Ok::<(), candle_core::Error>(())
@@ -84,12 +84,19 @@ fn params(vars: &[Var]) -> Vec<Arg<'_>> {
 }
 
 impl<C: Config> Optimizer<C> {
+    /// An optimizer for the variables of `map`, whose state files know each by its name.
+    pub fn from_map(map: &VarMap, config: C) -> Result<Self> {
+        let (names, vars): (Vec<_>, Vec<_>) =
+            named_vars(map).into_iter().filter(|(_, var)| !var.dtype().is_int()).unzip();
+        Self::from_builder(vars.into_iter().map(|var| (var, 0)), Self::builder(&[config]).names(names))
+    }
+
     /// An optimizer with a group for each of `configs`. Each variable comes with the index of its group.
     pub fn with_groups(vars: impl IntoIterator<Item = (Var, usize)>, configs: &[C]) -> Result<Self> {
         Self::from_builder(vars, Self::builder(configs))
     }
 
-    /// The options of [`from_builder`](Self::from_builder): pure bf16, stochastic rounding and AMSGrad.
+    /// The options of [`from_builder`](Self::from_builder): names, pure bf16, stochastic rounding and AMSGrad.
     pub fn builder(configs: &[C]) -> Builder<C> {
         kernary::optim::Optimizer::builder(configs)
     }
@@ -147,8 +154,8 @@ impl<C: Config> Optimizer<C> {
         self.state.inspect(|state| state.last_step())
     }
 
-    /// Takes the f32 master weights from the variables again. Call it after setting 16-bit variables, or the next
-    /// step overwrites them. It is not needed after [`load`](Self::load).
+    /// Makes the f32 master weights equal to the variables, which drops the bits that those cannot hold. No write
+    /// needs it: a step takes over each element that is no longer its master's rounding.
     pub fn reset_master_weights(&mut self) -> Result<()> {
         self.state.update(&params(&self.vars), |state, views| state.reset_master_weights(views))
     }
@@ -160,7 +167,8 @@ impl<C: Config> Optimizer<C> {
 
     /// Restores what [`save`](Self::save) wrote on any device, or changes nothing.
     ///
-    /// The variables must be in the same order as then: see [`sorted_vars`].
+    /// Variables are matched by name if both sides have names, as [`from_map`](Self::from_map) gives them, and
+    /// otherwise by their order.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
         self.state.update(&[], |state, _| state.load(path))
     }

@@ -76,6 +76,11 @@ impl Device {
 }
 
 impl Plan {
+    /// The op of the call.
+    pub fn op(&self) -> &'static OpDef {
+        self.op
+    }
+
     /// The kernel that was chosen.
     pub fn kernel(&self) -> &'static str {
         self.built.name

@@ -151,8 +151,7 @@ def test_master_weights_add_up_small_steps_and_follow_edits(kind, device):
     optimizers = [kind(halves, lr=1e-3, master_weights=True), kind(singles, lr=1e-3)]
     for optimizer, params in zip(optimizers, (halves, singles), strict=True):
         train(optimizer, params, range(3))
-        with torch.no_grad():
-            params[0][0] = 7.0
+        params[0].data[0] = 7.0
         train(optimizer, params, range(3, 6))
     torch.testing.assert_close([optimizers[0].state[p]["master"] for p in halves], singles)
     assert_same(halves, [optimizers[0].state[p]["master"].bfloat16() for p in halves])
@@ -177,7 +176,7 @@ def test_a_state_that_does_not_fit_changes_nothing(kind):
     train(optimizer, params, [1])
     good = copy.deepcopy(optimizer.state_dict())
     for message, spoil in {
-        "version 2": lambda saved: saved["param_groups"][0].update(kernary_version=2),
+        "version 3": lambda saved: saved["param_groups"][0].update(kernary_version=3),
         "`lr` is -1": lambda saved: saved["param_groups"][0].update(lr=-1),
         r"\[4\] parameters": lambda saved: saved["param_groups"][0]["params"].pop(),
         r"shape \[1\] for `exp_avg`": lambda saved: saved["state"][1].update(exp_avg=torch.ones(1)),
@@ -228,6 +227,8 @@ def test_bad_settings_and_gradients():
         "`max_grad_norm` is -1": lambda: FusedAdamW([{"params": [p], "max_grad_norm": -1}]),
         "`amsgrad` is set": lambda: FusedLamb([p], amsgrad=True),
         "`preset` is 'adam'": lambda: FusedLamb([p], preset="adam"),
+        "are both set": lambda: FusedLamb([p], master_weights=True, stochastic_rounding=True),
+        "`stochastic_rounding` is 'yes'": lambda: FusedAdamW([p], stochastic_rounding="yes"),
         "must not exceed": lambda: FusedLamb([p], min_coeff=20.0),
     }.items():
         with pytest.raises(ValueError, match=message):

@@ -5,7 +5,7 @@ fn run(workgroup: u32) {
     let chunk = enter_chunk(workgroup);
     let now = step_of(chunk);
     for (var column = chunk.column + thread * 4u; column < end_of(chunk); column += THREADS * 4u) {
-        let param = load_params(0u, column);
+        let param = synced_params(column);
         let peak = load_max_v(0u, column);
         var moments = new_moments(now, column);
         store_moments(now, column, moments);

@@ -7,7 +7,7 @@ fn run(workgroup: u32) {
     let end = select(end_of(chunk), 0u, is_skipped());
     var sums = vec3f();
     for (var column = chunk.column + thread * 4u; column < end; column += THREADS * 4u) {
-        let param = load_params(0u, column);
+        let param = synced_params(column);
         let moments = store_moments(now, column, new_moments(now, column));
         let u = select(ZEROS, update_of(now, param, moments), in_row(column, chunk.segment_len));
         sums += vec3(dot(param, param), dot(u, u), 0.0);

@@ -10,9 +10,24 @@ struct Step {
 }
 
 fn step_of(chunk: Chunk) -> Step {
-    let key = extend_key(bits_coefficients(0u, NOISE_KEY), chunk.tensor) + chunk.segment_start * GOLDEN;
-    return Step(get_coefficients(0u, GRAD_FACTOR), get_coefficients(0u, LEARNING_RATE),
-        get_coefficients(0u, M_FACTOR), get_coefficients(0u, V_FACTOR), key);
+    let row = select(0u, 1u + chunk.tensor, COUNTS_TENSORS);
+    let key = extend_key(bits_coefficients(row, NOISE_KEY), chunk.tensor) + chunk.segment_start * GOLDEN;
+    return Step(get_coefficients(row, GRAD_FACTOR), get_coefficients(row, LEARNING_RATE),
+        get_coefficients(row, M_FACTOR), get_coefficients(row, V_FACTOR), key);
+}
+
+// The parameters, which take over the elements of a synced copy that are no longer their rounding. Those are stored at
+// once, so that LAMB's second pass need not read the copy again.
+fn synced_params(column: u32) -> vec4f {
+    let master = load_params(0u, column);
+    if !SYNCS_COPIES || !HAS_COPIES { return master; }
+    let copy = load_copies(0u, column);
+    let rounded = round_as_copies(master);
+    let is_zero = (magnitude_bits(copy) | magnitude_bits(rounded)) == vec4(0u);
+    let agrees = is_zero | (bitcast<vec4u>(copy) == bitcast<vec4u>(rounded));
+    let synced = select(copy, master, agrees);
+    if !all(agrees) { store_params(0u, column, synced); }
+    return synced;
 }
 
 struct Moments {

@@ -1,4 +1,4 @@
-// One thread counts the step and writes its coefficients.
+// One thread advances a count of steps, and writes a row of coefficients.
 
 // 1 − βᵗ, which for a small t·ln β is summed as a series, since exp would cancel.
 fn correction(log_beta: f32, t: f32) -> f32 {
@@ -16,7 +16,7 @@ fn next_step(taken: vec2u) -> vec2u {
     return vec2(taken.x + 1u, taken.y + u32(taken.x == ~0u));
 }
 
-fn run(workgroup: u32) {
+fn begin(row: u32) {
     let norm = get_grad_norm(0u, 0u);
     let scale = p.loss_scale * select(1.0, get_loss_scale_factor(0u, 0u), HAS_LOSS_SCALE_FACTOR);
     var grad_factor = p.grad_sign / scale;
@@ -31,12 +31,12 @@ fn run(workgroup: u32) {
     let lr = p.lr * select(1.0, get_lr_factor(0u, 0u), HAS_LR_FACTOR);
     let skips = SKIPS_NON_FINITE && !is_finite(norm);
 
-    set_coefficients(0u, GRAD_FACTOR, grad_factor);
-    set_coefficients(0u, LEARNING_RATE, select(lr, lr * sqrt(c2) / c1, CORRECTS_STEP_SIZE));
-    set_coefficients(0u, M_FACTOR, select(1.0, 1.0 / c1, CORRECTS_MOMENTS));
-    set_coefficients(0u, V_FACTOR, select(1.0, 1.0 / c2, CORRECTS_MOMENTS));
-    set_bits_coefficients(0u, IS_SKIPPED, u32(skips));
-    set_bits_coefficients(0u, NOISE_KEY, extend_key(extend_key(extend_key(0u, p.seed.x), p.seed.y), t.x));
+    set_coefficients(row, GRAD_FACTOR, grad_factor);
+    set_coefficients(row, LEARNING_RATE, select(lr, lr * sqrt(c2) / c1, CORRECTS_STEP_SIZE));
+    set_coefficients(row, M_FACTOR, select(1.0, 1.0 / c1, CORRECTS_MOMENTS));
+    set_coefficients(row, V_FACTOR, select(1.0, 1.0 / c2, CORRECTS_MOMENTS));
+    set_bits_coefficients(row, IS_SKIPPED, u32(skips));
+    set_bits_coefficients(row, NOISE_KEY, extend_key(extend_key(extend_key(0u, p.seed.x), p.seed.y), t.x));
     if COUNTS && !skips {
         set_bits_steps(0u, 0u, t.x);
         set_bits_steps(0u, 1u, t.y);

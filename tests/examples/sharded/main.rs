@@ -14,10 +14,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use kernary::DType::{self, Bf16, F16, F32};
-use kernary::Result;
 use kernary::collective::Communicator;
+use kernary::ops::Fill;
 use kernary::optim::{AdamW, AdamWConfig, Builder, Config, Lamb, LambConfig};
 use kernary::policy::{self, GradientCollective, Overrides};
+use kernary::{Layout, Result};
 use pair::{BATCH, Pair, assert_close, grouped, params};
 
 const MIXED: &[DType] = &[F32, Bf16, F32, F16, F16];
@@ -76,6 +77,21 @@ fn a_nan_on_one_rank_skips_the_step_on_all<C: Config>(
         pair.assert_same("around a NaN")?;
     }
     assert_eq!(pair.sharded.step_count()?, 2);
+    Ok(())
+}
+
+/// Each rank's gradient fits its dtype, and their sum does not.
+fn sixteen_bit_gradients_are_summed_in_f32(ranks: &Communicator) -> Result<()> {
+    let (dev, count) = (ranks.device(), ranks.ranks() as f64);
+    for (dtype, first, others) in [(F16, 60_000.0, 60_000.0), (Bf16, 256.0, 1.0)] {
+        let param = dev.zeros(Layout::new(dtype, &[400])?)?;
+        let mut sharded = lamb().build_sharded(ranks, [(&param, 0)])?;
+        let (_, mut grads) = sharded.params_and_grads()?;
+        dev.run(Fill::new(grads.remove(0), if ranks.rank() == 0 { first } else { others }))?;
+        sharded.step()?;
+        let norm = 20.0 * (first + (count - 1.0) * others) / count;
+        assert_close(sharded.last_step()?.grad_norm.as_slice(), &[norm as f32], 1e-5, dtype.name());
+    }
     Ok(())
 }
 
@@ -186,6 +202,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         assert!(chosen != GradientCollective::Auto && [chosen, GradientCollective::Auto].contains(&wanted));
         ranks.agree("sharded", [("collective", chosen.name())])?;
         steps_match_one_process(&ranks)?;
+        sixteen_bit_gradients_are_summed_in_f32(&ranks)?;
         a_nan_on_one_rank_skips_the_step_on_all(&ranks, &lamb())?;
         a_nan_on_one_rank_skips_the_step_on_all(&ranks, &adamw())?;
         passed(&format!("steps and a NaN under {}", wanted.name()));

@@ -182,7 +182,10 @@ fn a_bad_optimizer_is_not_made() {
     let (p, config) = (dev.blank(F32, &[2, 2]), LambConfig::optax());
     dev.rejects(Lamb::new(&dev, [&p; 0], config), &["`params` is empty"]);
     dev.rejects(Lamb::new(&dev, [&p], config.max_grad_norm(Some(f64::NAN))), &["`max_grad_norm` is NaN"]);
-    dev.rejects(Lamb::new(&dev, [p.view().transpose(0, 1).unwrap()], config), &["`params[0]`", "contiguous"]);
+    let named =
+        |names: &[&str]| Lamb::builder(&[config]).names(names.iter().copied()).build(&dev, [(&p, 0); 2]);
+    dev.rejects(named(&["a"]), &["`names` has 1", "`params` has 2"]);
+    dev.rejects(named(&["a", "a"]), &["`names` has \"a\" twice"]);
     dev.rejects(Lamb::with_groups(&dev, [(&p, 1)], &[config]), &["group 1", "`configs` has 1"]);
     // SAFETY: making an optimizer reads no f32 parameter.
     let vast = unsafe { View::from_raw(&dev, 256, layout(F32, &[isize::MAX as usize / 5])) }.unwrap();

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs;
 
-use kernary::DType::{Bf16, F32};
+use kernary::DType::{Bf16, F16, F32};
 use kernary::optim::{AdamW, AdamWConfig, Lamb, LambConfig};
 use safetensors::SafeTensors;
 
@@ -30,14 +30,32 @@ fn with_count(file: &[u8], name: &str, count: i64) -> Vec<u8> {
 #[test]
 fn version_1_still_opens() {
     let (dev, (_folder, path)) = (device(), scratch_file());
-    fs::write(&path, include_bytes!("lamb_v1.safetensors")).unwrap();
-    let mut params = [dev.blank(Bf16, &[2]), dev.blank(F32, &[1])];
+    fs::write(&path, include_bytes!("../../data/v1/optimizers/lamb.safetensors")).unwrap();
+    let mut params = [dev.vector(Bf16, &[2.3311353, 3.3246412]), dev.blank(F32, &[1])];
     let mut lamb = Lamb::with_groups(&dev, params.iter().zip(0..), &[LambConfig::optax(); 2]).unwrap();
     lamb.load(&path).unwrap();
     assert_eq!(lamb.configs(), [LambConfig::apex().lr(0.1), LambConfig::deepspeed()]);
     assert_eq!((lamb.step_count().unwrap(), lamb.loss_scale(), lamb.skip_non_finite()), (2, 2.0, true));
     lamb.step(&mut params, &[dev.vector(F32, &[1.2, 1.6]), dev.blank(F32, &[1])]).unwrap();
     assert_close(dev.floats(lamb.master_weight(0).unwrap())[0], 2.045407);
+}
+
+/// The values are those of the released commit, before and after its next step.
+#[test]
+fn adamw_of_version_1_goes_on_as_it_would_have() {
+    let (dev, (_folder, path)) = (device(), scratch_file());
+    fs::write(&path, include_bytes!("../../data/v1/optimizers/adamw.safetensors")).unwrap();
+    let start =
+        [(F32, [2.8202534, 4.0804505]), (Bf16, [0.8203125, -1.9140625]), (F16, [0.3251953, 8.0703125])];
+    let mut params = start.map(|(dtype, values)| dev.vector(dtype, &values));
+    let builder = AdamW::builder(&[AdamWConfig::default()]).amsgrad(true).pure_bf16(true);
+    let mut adamw = builder.names(["c", "b", "a"]).build(&dev, params.iter().zip([0; 3])).unwrap();
+    adamw.load(&path).unwrap();
+    adamw.step(&mut params, [&dev.vector(F32, &[-0.25, 0.5]); 3]).unwrap();
+    let found =
+        [params[0].view(), params[1].view(), adamw.master_weight(2).unwrap()].map(|view| dev.floats(view));
+    let expected = [2.7678862, 4.04375, 0.76953125, -1.9453125, 0.27537867, 8.031762];
+    found.concat().into_iter().zip(expected).for_each(|(found, expected)| assert_close(found, expected));
 }
 
 #[test]
@@ -50,8 +68,8 @@ fn a_bad_file_is_named_and_changes_nothing() {
     let before = saved(&lamb, &path);
 
     let mut cases = vec![
-        (edited(&good, "version", "1", "2"), "version 2"),
-        (edited(&good, "version", "1", "one"), "`version`"),
+        (edited(&good, "version", "2", "3"), "version 3"),
+        (edited(&good, "version", "2", "one"), "`version`"),
         (edited(&good, "format", "lamb", "adamw"), "kernary.adamw"),
         (edited(&good, "settings", "0.999", "1.5"), "`beta2` is 1.5"),
         (edited(&good, "settings", "moments", "sometimes"), "`bias_correction`"),
@@ -60,6 +78,8 @@ fn a_bad_file_is_named_and_changes_nothing() {
         (edited(&good, "settings", "{", &"[".repeat(100_000)), "`settings`"),
         (edited(&good, "settings", "[0,0,1", "[0,1,1"), "parameter 1 in group 1"),
         (with_count(&good, "step.1", -1), "`step.1` is -1"),
+        (with_count(&good, "steps.4", -1), "`steps.4` is -1"),
+        (edited(&good, "settings", "{", r#"{"names":["a"],"#), "1 names for 6 parameters"),
         (with_count(&good, "step.0", i64::MAX), "`step.0` is 9223372036854775807"),
         ([&good[..], &[0]].concat(), "damaged"),
         (b"version https://git-lfs".to_vec(), "not a safetensors file"),
@@ -77,7 +97,7 @@ fn a_bad_file_is_named_and_changes_nothing() {
     assert_eq!(saved(&lamb, &path), before);
 
     // Another writer's order of tensors is fine.
-    fs::write(&path, edited(&good, "version", "1", "1")).unwrap();
+    fs::write(&path, edited(&good, "version", "2", "2")).unwrap();
     lamb.load(&path).unwrap();
     assert_eq!(saved(&lamb, &path), good);
 }

@@ -8,6 +8,7 @@ mod fp6_weight;
 mod lamb;
 mod lamb_files;
 mod linear_cross_entropy;
+mod optimizer_state;
 mod policy;
 mod pure_bf16;
 mod queries;

@@ -11,15 +11,16 @@ use stand_in_setup::hip;
 
 use crate::stand_ins::{amd_device, gaudi_device, hccl, on_ranks, rccl};
 
-fn pair(ranks: &Communicator) -> Result<Pair<LambConfig>> {
-    Pair::new(ranks, &Lamb::builder(&[LambConfig::apex().lr(0.1); 2]), &[DType::F32])
+fn pair(ranks: &Communicator, dtypes: &[DType]) -> Result<Pair<LambConfig>> {
+    Pair::new(ranks, &Lamb::builder(&[LambConfig::apex().lr(0.1); 2]), dtypes)
 }
 
 fn train_and_resume(open: fn(usize) -> Device) {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("state");
     let outcomes = on_ranks(2, open, |ranks| {
-        let (mut first, mut resumed) = (pair(ranks)?, pair(ranks)?);
+        let dtypes = [DType::F32, DType::Bf16];
+        let (mut first, mut resumed) = (pair(ranks, &dtypes)?, pair(ranks, &dtypes)?);
         first.step(0, false)?;
         first.assert_same("the first step")?;
         first.sharded.save(&path)?;
@@ -42,7 +43,7 @@ fn two_ranks_match_one_device() {
 fn a_later_step_issues_its_collectives_and_never_waits() {
     rccl().run(|| {
         on_ranks(1, amd_device, |ranks| {
-            let mut lamb = pair(ranks).unwrap().sharded;
+            let mut lamb = pair(ranks, &[DType::F32]).unwrap().sharded;
             lamb.step().unwrap();
             let names = ["ncclReduceScatter", "ncclAllReduce", "ncclAllGather", "hipStreamSynchronize"];
             let before = names.map(hip::calls);

@@ -74,9 +74,10 @@ fn adamw_matches_candles_with_a_schedule_and_clipping() -> Result<()> {
 }
 
 #[test]
-fn adamw_passes_over_a_variable_with_no_gradient_as_candles_does() -> Result<()> {
+fn a_variable_counts_only_the_steps_in_which_it_has_a_gradient() -> Result<()> {
+    const MISSING: [&[usize]; 5] = [&[0], &[], &[0, 1, 2], &[1, 2], &[]];
     fn train(optimizer: &mut impl Optimizer, vars: &[Var]) -> Result<()> {
-        for (missing, step) in [&[0][..], &[], &[0, 1, 2], &[1, 2], &[]].into_iter().zip(0..) {
+        for (missing, step) in MISSING.into_iter().zip(0..) {
             let mut store = grads(vars, step, 1.0)?;
             missing.iter().for_each(|&index: &usize| drop(store.remove(&vars[index])));
             optimizer.step(&store)?;
@@ -85,7 +86,12 @@ fn adamw_passes_over_a_variable_with_no_gradient_as_candles_does() -> Result<()>
     }
     let expected = vars(DType::F64, &Device::Cpu)?;
     let params = ParamsAdamW { lr: 0.3, weight_decay: 0.5, ..ParamsAdamW::default() };
-    train(&mut candle_nn::AdamW::new(expected.clone(), params)?, &expected)?;
+    for (index, var) in expected.iter().enumerate() {
+        let mut alone = candle_nn::AdamW::new(vec![var.clone()], params.clone())?;
+        for (_, step) in MISSING.into_iter().zip(0..).filter(|(missing, _)| !missing.contains(&index)) {
+            alone.step(&grads(&expected, step, 1.0)?)?;
+        }
+    }
 
     // The limit is never reached, but has the norm of the gradients computed.
     let config = AdamWConfig::default().lr(0.3).weight_decay(0.5).max_grad_norm(Some(1e3));
@@ -207,6 +213,8 @@ fn master_weights_follow_candles_work() -> Result<()> {
             assert_eq!(values(&vars[0])?, [value; 8]);
 
             vars[0].set(&late(-value)?)?;
+            adamw.step(&grads(&vars, 0, 1.0)?)?;
+            assert_eq!(values(&vars[0])?, [-value; 8]);
             adamw.reset_master_weights()?;
             adamw.step(&grads(&vars, 0, 1.0)?)?;
             drop(adamw);
@@ -255,11 +263,17 @@ fn only_variables_of_narrow_floats_are_taken() -> Result<()> {
 }
 
 #[test]
-fn a_map_is_sorted_by_name() -> Result<()> {
+fn a_maps_variables_are_known_by_name() -> Result<()> {
     let map = VarMap::new();
     for len in [3, 7, 1, 5, 2, 6, 4] {
         map.get(len, &format!("layer.{len}"), Init::Const(0.0), DType::F32, &Device::Cpu)?;
     }
     assert!(sorted_vars(&map).iter().map(|var| var.elem_count()).eq(1..=7));
+
+    let folder = tempfile::tempdir()?;
+    let (path, config) = (folder.path().join("state.safetensors"), AdamWConfig::default());
+    AdamW::from_map(&map, config)?.save(&path)?;
+    let builder = AdamW::builder(&[config]).names((1..=7).rev().map(|len| format!("layer.{len}")));
+    AdamW::from_builder(sorted_vars(&map).into_iter().rev().zip([0; 7]), builder)?.load(&path)?;
     Ok(())
 }

@@ -37,13 +37,17 @@ fn step(case: &mut Draft<'_>, dice: &Dice) -> usize {
     for name in &["v", "max_v"][..dice.within(1..3)] {
         case.list(name, state().map(|v| v.uniform(1e-4, 0.01)));
     }
-    case.tensor("step", dice.dense(I64, &[]).values(&[dice.pick(&[0.0, 1.0, 6.0, 1000.0])]));
+    let count = || dice.dense(I64, &[]).values(&[dice.pick(&[0.0, 1.0, 6.0, 1000.0])]);
+    case.tensor("step", count());
+    if dice.one_in(2) {
+        case.list("tensor_steps", shapes.iter().map(|_| count()));
+    }
     if dtype == F32 && dice.one_in(2) {
         // They hold numbers, since a skipped step must leave them alone.
         let copy = |shape: &Vec<usize>| {
             dice.dense(dice.pick(&[F16, Bf16]), if dice.one_in(5) { &[0] } else { shape }).normal(0.0, 1.0)
         };
-        case.list("copies", shapes.iter().map(copy));
+        case.list(dice.pick(&["copies", "synced_copies"]), shapes.iter().map(copy));
     } else if dtype == Bf16 && case.flag("stochastic_rounding") {
         case.integer("seed", dice.pick(&[0, 7, -0x1234_5678_9abc]));
     }

@@ -3,7 +3,9 @@ use kernary_core::ops::adamw::*;
 use rayon::prelude::*;
 
 use super::OpSuite;
-use super::optimizer::{Step, bf16_cases, case, edge_cases, first_step, quotient, with_copies};
+use super::optimizer::{
+    Step, bf16_cases, case, edge_cases, first_step, frontend_cases, quotient, synced_params, with_copies,
+};
 use super::shapes::{pick, single, sweep, tensor_lists};
 use crate::Tier::Full;
 use crate::approx::{Approx, exact};
@@ -15,12 +17,15 @@ use crate::spec::tensor;
 pub(super) static SUITE: OpSuite = OpSuite { op: &OP, cases, oracle };
 
 fn oracle(args: &Args<'_>) -> Expected {
-    let Some(step) = Step::begin(args, Approx::constant(CLIP_EPS)) else { return Expected::default() };
+    let begin = |tensor| Step::begin(args, Approx::constant(CLIP_EPS), tensor);
+    let Some(step) = begin(None) else { return Expected::default() };
     let (eps, remainder) = (args.scalar(EPS), exact(1.0) - step.lr * args.scalar(WEIGHT_DECAY));
     let sign = if args.flag(MAXIMIZE) { -1.0 } else { 1.0 };
     let mut expected = Expected::default().near(STEP, vec![exact(step.t)]);
     for index in 0..args.list(PARAMS).len() {
-        let [p, grad, m, v] = [PARAMS, GRADS, M, V].map(|slot| args.list(slot)[index].values());
+        let (step, p) = (begin(Some(index)).expect("it is not skipped"), synced_params(args, index));
+        expected = expected.near(TENSOR_STEPS, vec![exact(step.t)]);
+        let [grad, m, v] = [GRADS, M, V].map(|slot| args.list(slot)[index].values());
         let (max_v, stored) = (args.list(MAX_V).get(index).map(Array::values), step.storing(args, index));
         let advance = |at: usize| {
             let (m, v) = step.moments(sign * grad[at], m[at], v[at]);
@@ -29,7 +34,7 @@ fn oracle(args: &Args<'_>) -> Expected {
             [remainder * p[at] - step.lr * update, m, v, peak]
         };
         let states: Vec<_> = (0..p.len()).into_par_iter().with_min_len(1024).map(advance).collect();
-        for (slot, lane) in [(PARAMS, 0), (COPIES, 0), (M, 1), (V, 2), (MAX_V, 3)] {
+        for (slot, lane) in [(PARAMS, 0), (COPIES, 0), (SYNCED_COPIES, 0), (M, 1), (V, 2), (MAX_V, 3)] {
             let values = states.iter().enumerate().map(|(at, state)| stored(state[lane], at, lane));
             expected = expected.near(slot, values.collect());
         }
@@ -76,5 +81,5 @@ fn cases() -> Vec<Case> {
             .scalar(WEIGHT_DECAY, 0.0)
             .named("pitfall-tiny-eps"),
     ];
-    sized.chain(pure).chain(edge_cases(&OP, Full)).chain(special).collect()
+    sized.chain(pure).chain(edge_cases(&OP, Full)).chain(special).chain(frontend_cases(&OP)).collect()
 }

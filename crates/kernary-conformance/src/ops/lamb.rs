@@ -3,7 +3,9 @@ use kernary_core::ops::lamb::*;
 use rayon::prelude::*;
 
 use super::OpSuite;
-use super::optimizer::{self, Step, quotient, with_copies};
+use super::optimizer::{
+    self, Step, quotient, synced_params, with_copies, with_synced_copies, with_tensor_steps,
+};
 use super::shapes::{for_floats, pick, single, tensor_lists};
 use crate::Tier::{Full, Huge, Quick};
 use crate::approx::{exact, repeated_sum};
@@ -14,16 +16,9 @@ use crate::spec::{Fill, tensor};
 pub(super) static SUITE: OpSuite = OpSuite { op: &OP, cases, oracle };
 
 fn oracle(args: &Args<'_>) -> Expected {
-    let Some(mut step) = Step::begin(args, args.scalar(CLIP_EPS)) else { return Expected::default() };
+    let begin = |tensor| Step::begin(args, args.scalar(CLIP_EPS), tensor);
+    let Some(Step { t, .. }) = begin(None) else { return Expected::default() };
     let (one, eps, decay) = (exact(1.0), args.scalar(EPS), args.scalar(WEIGHT_DECAY));
-    let (c1, c2, lr) = match args.choice(BIAS_CORRECTION) {
-        "moments" => (step.c1, step.c2, step.lr),
-        "step_size" => (one, one, step.lr * step.c2.sqrt() / step.c1),
-        _ => (one, one, step.lr),
-    };
-    if args.flag(NO_GRAD_AVERAGING) {
-        step.gain = one;
-    }
     let (eps_inside, adapts) =
         (args.flag(EPS_INSIDE_SQRT), decay.value != 0.0 || !args.flag(ADAPT_ONLY_WITH_DECAY));
 
@@ -32,7 +27,17 @@ fn oracle(args: &Args<'_>) -> Expected {
 
     let (mut expected, mut ratios, mut shard_squares) = (Expected::default(), Vec::new(), Vec::new());
     for index in 0..args.list(PARAMS).len() {
-        let [p, grad, m, v] = [PARAMS, GRADS, M, V].map(|slot| args.list(slot)[index].values());
+        let mut step = begin(Some(index)).expect("it is not skipped");
+        let (c1, c2, lr) = match args.choice(BIAS_CORRECTION) {
+            "moments" => (step.c1, step.c2, step.lr),
+            "step_size" => (one, one, step.lr * step.c2.sqrt() / step.c1),
+            _ => (one, one, step.lr),
+        };
+        if args.flag(NO_GRAD_AVERAGING) {
+            step.gain = one;
+        }
+        let p = if is_second { args.list(PARAMS)[index].values() } else { synced_params(args, index) };
+        let [grad, m, v] = [GRADS, M, V].map(|slot| args.list(slot)[index].values());
         let stored = step.storing(args, index);
         let advance = (0..p.len()).into_par_iter().with_min_len(1024).map(|at| {
             let (m, v) = if is_second {
@@ -55,6 +60,9 @@ fn oracle(args: &Args<'_>) -> Expected {
         };
         if is_first {
             shard_squares.extend(squares);
+            if args.has(SYNCED_COPIES) {
+                expected = expected.near(PARAMS, p);
+            }
             continue;
         }
         let ratio = match (squares[0].sqrt(), squares[1].sqrt()) {
@@ -62,13 +70,14 @@ fn oracle(args: &Args<'_>) -> Expected {
             (p, u) => (p / u).clamp(args.scalar(MIN_TRUST).value, args.scalar(MAX_TRUST).value),
         };
         let p: Vec<_> = (0..p.len()).map(|at| stored(p[at] - lr * ratio * u[at], at, 0)).collect();
-        expected = expected.near(COPIES, p.clone()).near(PARAMS, p);
+        expected = expected.near(COPIES, p.clone()).near(SYNCED_COPIES, p.clone()).near(PARAMS, p);
+        expected = expected.near(TENSOR_STEPS, vec![exact(step.t)]);
         ratios.push(ratio);
     }
     if is_first {
         return expected.near(SHARD_SQUARES, shard_squares);
     }
-    expected.near(TRUST_RATIOS, ratios).near(STEP, vec![exact(step.t)])
+    expected.near(TRUST_RATIOS, ratios).near(STEP, vec![exact(t)])
 }
 
 fn observed(case: Case) -> Case {
@@ -131,6 +140,7 @@ fn shard_cases() -> impl Iterator<Item = Case> {
     let steps = [
         with_options(with_copies(plain(&lens), &lens, 0), 1),
         with_options(pure.flag(STOCHASTIC_ROUNDING), 4),
+        deepspeed(with_synced_copies(with_tensor_steps(plain(&lens)))),
         single(plain(&[33]), GRAD_NORM, f64::NAN).flag(SKIP_NON_FINITE),
         with_options(plain(&lens), 5).tier(Full),
         plain(&many).tier(Full),
@@ -171,7 +181,9 @@ fn cases() -> Vec<Case> {
     let small = || case(&lens, |_| F32, |_| 0);
     let options = (0..7).map(|turn| with_options(small(), turn));
     let pure = optimizer::bf16_cases(&OP).into_iter().zip(1..).map(|(case, turn)| with_options(case, turn));
-    let shared = pure.chain(optimizer::edge_cases(&OP, Quick)).map(observed);
+    let frontends = optimizer::frontend_cases(&OP).into_iter().zip([1, 0].into_iter().cycle());
+    let frontends = frontends.map(|(case, turn)| with_options(case, turn));
+    let shared = pure.chain(optimizer::edge_cases(&OP, Quick)).chain(frontends).map(observed);
     let worked = || first_step(&[3.0, 4.0], &[0.6, 0.8], F32).named("pitfall-variant");
     let special = [
         worked(),

@@ -24,8 +24,8 @@ pub(super) struct Step {
 }
 
 impl Step {
-    /// `None` if the step is skipped.
-    pub(super) fn begin(args: &Args<'_>, clip_eps: Approx) -> Option<Self> {
+    /// For the call as a whole, or for the `tensor` at a position. `None` if the step is skipped.
+    pub(super) fn begin(args: &Args<'_>, clip_eps: Approx, tensor: Option<usize>) -> Option<Self> {
         let scalar = |name| args.scalar(args.case.slot(name));
         let single = |name, absent| args.single_or(args.case.slot(name), absent);
         let (norm, limit) = (single("grad_norm", 0.0), scalar("max_grad_norm"));
@@ -36,7 +36,9 @@ impl Step {
         if limit.value.is_finite() {
             divisor = divisor * ((exact(norm) / divisor + clip_eps) / limit).clamp(1.0, f64::INFINITY);
         }
-        let (t, betas) = (single("step", 0.0).max(0.0) + 1.0, ["beta1", "beta2"].map(scalar));
+        let own =
+            tensor.and_then(|index| args.list(args.case.slot("tensor_steps")).get(index)?.values().pop());
+        let (t, betas) = (own.unwrap_or(single("step", 0.0)).max(0.0) + 1.0, ["beta1", "beta2"].map(scalar));
         let [c1, c2] = betas.map(|beta| exact(1.0) - beta.pow(t));
         let lr = scalar("lr") * single("lr_factor", 1.0);
         Some(Self { t, c1, c2, lr, gain: exact(1.0) - betas[0], betas, divisor })
@@ -70,6 +72,20 @@ impl Step {
             Approx::between(stored(near.value - near.error), stored(near.value + near.error))
         }
     }
+}
+
+/// The `index`th parameter as the step finds it.
+pub(super) fn synced_params(args: &Args<'_>, index: usize) -> Vec<f64> {
+    let [params, synced] = args.slots(["params", "synced_copies"]);
+    let mut values = args.list(params)[index].values();
+    if let Some(copy) = args.list(synced).get(index) {
+        let edited = values
+            .iter_mut()
+            .zip(copy.values())
+            .filter(|(master, found)| round(**master, copy.dtype) != *found);
+        edited.for_each(|(master, found)| *master = found);
+    }
+    values
 }
 
 pub(super) fn quotient(numerator: Approx, denominator: Approx) -> Approx {
@@ -115,6 +131,54 @@ pub(super) fn with_copies(case: Case, lens: &[usize], turn: usize) -> Case {
     };
     let copies = case.slot("copies");
     case.list(copies, lens.iter().enumerate().map(copy))
+}
+
+/// Gives each tensor a count of its own, but for some that are empty.
+pub(super) fn with_tensor_steps(case: Case) -> Case {
+    let count = |(index, param): (usize, &Spec)| match param.layout.is_empty() && index % 2 == 0 {
+        true => tensor(I64, &[0]),
+        false => tensor(I64, &[]).values(&[pick(index, &[0.0, 40.0, 2.0, -3.0, 5e9])]),
+    };
+    let [params, counts] = ["params", "tensor_steps"].map(|name| case.slot(name));
+    let specs = Vec::from_iter(case.specs_in(params).unwrap_or_default().iter().enumerate().map(count));
+    case.list(counts, specs)
+}
+
+/// Each is the rounding of a master weight in both 16-bit formats, which loses more than a step's error.
+const ROUNDED: [f64; 3] = [1.0, -0.5, 0.0];
+const MASTERS: [f64; 3] = [1.0003, -0.5002, 1e-45];
+
+/// Master weights, of whose copies a few elements, or all, have been written to.
+pub(super) fn with_synced_copies(case: Case) -> Case {
+    let case = map(case, "params", |param| param.values(&MASTERS));
+    let copy = |(index, param): (usize, &Spec)| {
+        let shape = if index % 7 == 5 { &[0] } else { param.layout.shape() };
+        let copy = tensor(pick(index, &[Bf16, F16]), shape).offset(index / 4 % 2);
+        let written = (0..copy.layout.len()).step_by(17);
+        if index % 3 == 2 { copy.normal(0.0, 1.0) } else { copy.values(&ROUNDED).with(written, 5.0) }
+    };
+    let [params, copies] = ["params", "synced_copies"].map(|name| case.slot(name));
+    let specs = Vec::from_iter(case.specs_in(params).unwrap_or_default().iter().enumerate().map(copy));
+    case.list(copies, specs)
+}
+
+/// Steps as the frontends take them, with a count for each tensor and synced copies.
+pub(super) fn frontend_cases(op: &'static OpDef) -> Vec<Case> {
+    let slot = |name| Case::new(op).slot(name);
+    let mixed = |lens: &[usize]| with_synced_copies(with_tensor_steps(case(op, F32, lens, |_| Bf16, |_| 0)));
+    let lens = [9000, 4099, 33, 0, 0, 7];
+    let pure =
+        with_tensor_steps(case(op, Bf16, &[275, 33, 0], |_| Bf16, |_| 0)).flag(slot("stochastic_rounding"));
+    let skipped = single(mixed(&lens), slot("grad_norm"), f64::NAN).flag(slot("skip_non_finite"));
+    let healed = map(mixed(&[33]), "params", |master| master.with([1, 2], f64::NAN));
+    vec![
+        mixed(&lens).named("pitfall-written-parameter"),
+        pure.named("pitfall-late-parameter"),
+        skipped.named("skipped-step"),
+        healed.tier(Full),
+        mixed(&Vec::from_iter((0..4200).map(|index| index * 37 % 11))).tier(Full),
+        mixed(&[3_000_001, 1024]).tier(Full),
+    ]
 }
 
 /// Each list with bf16 state, rounded to nearest and stochastically.

@@ -46,6 +46,12 @@ pub const SKIP_NON_FINITE: Slot = Slot::flag(18, "skip_non_finite");
 pub const STOCHASTIC_ROUNDING: Slot = Slot::flag(19, "stochastic_rounding");
 /// The seed of that noise.
 pub const SEED: Slot = Slot::integer(20, "seed", 0);
+/// As `copies`, for parameters that are master weights: where a copy is no longer the rounding of its parameter,
+/// someone has written to it, and the step starts from the copy.
+pub const SYNCED_COPIES: Slot = Slot::list(21, "synced_copies", Access::Update).optional();
+/// For each tensor, the steps that it has taken: one i64, which the op increments, and which gives `t` in place of
+/// `step`. An empty tensor may have an empty count.
+pub const TENSOR_STEPS: Slot = Slot::list(22, "tensor_steps", Access::Update).optional();
 
 /// The op's definition.
 pub static OP: OpDef = OpDef::new(
@@ -72,6 +78,8 @@ pub static OP: OpDef = OpDef::new(
         SKIP_NON_FINITE,
         STOCHASTIC_ROUNDING,
         SEED,
+        SYNCED_COPIES,
+        TENSOR_STEPS,
     ],
     check,
 );
@@ -118,6 +126,18 @@ impl<'a> AdamW<'a> {
     /// Receive the new f32 parameters in f16 or bf16. An empty tensor stands for no copy.
     pub fn copies(self, copies: impl IntoIterator<Item: Into<Output<'a>>>) -> Self {
         Self(self.0.outputs(COPIES, copies))
+    }
+
+    /// As `copies`, for parameters that are master weights: where a copy is no longer the rounding of its parameter,
+    /// someone has written to it, and the step starts from the copy.
+    pub fn synced_copies(self, synced_copies: impl IntoIterator<Item: Into<Output<'a>>>) -> Self {
+        Self(self.0.outputs(SYNCED_COPIES, synced_copies))
+    }
+
+    /// For each tensor, the steps that it has taken: one i64, which the op increments, and which gives `t` in place of
+    /// `step`. An empty tensor may have an empty count.
+    pub fn tensor_steps(self, tensor_steps: impl IntoIterator<Item: Into<Output<'a>>>) -> Self {
+        Self(self.0.outputs(TENSOR_STEPS, tensor_steps))
     }
 
     /// For AMSGrad: the running maximum of `v`, like `params`, which takes the place of `v` in the update.

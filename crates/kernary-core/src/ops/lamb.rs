@@ -64,6 +64,12 @@ pub const SEED: Slot = Slot::integer(26, "seed", 0);
 pub const SHARD_SQUARES: Slot = Slot::updated(27, "shard_squares").optional();
 /// Makes this the second call, which does the rest of the step. It holds `shard_squares` summed over all shards.
 pub const WHOLE_SQUARES: Slot = Slot::input(28, "whole_squares").optional();
+/// As `copies`, for parameters that are master weights: where a copy is no longer the rounding of its parameter,
+/// someone has written to it, and the step starts from the copy.
+pub const SYNCED_COPIES: Slot = Slot::list(29, "synced_copies", Access::Update).optional();
+/// For each tensor, the steps that it has taken: one i64, which the op increments, and which gives `t` in place of
+/// `step`. An empty tensor may have an empty count.
+pub const TENSOR_STEPS: Slot = Slot::list(30, "tensor_steps", Access::Update).optional();
 
 /// The op's definition.
 pub static OP: OpDef = OpDef::new(
@@ -98,6 +104,8 @@ pub static OP: OpDef = OpDef::new(
         SEED,
         SHARD_SQUARES,
         WHOLE_SQUARES,
+        SYNCED_COPIES,
+        TENSOR_STEPS,
     ],
     check,
 )
@@ -157,6 +165,18 @@ impl<'a> Lamb<'a> {
     /// Receive the new f32 parameters in f16 or bf16. An empty tensor stands for no copy.
     pub fn copies(self, copies: impl IntoIterator<Item: Into<Output<'a>>>) -> Self {
         Self(self.0.outputs(COPIES, copies))
+    }
+
+    /// As `copies`, for parameters that are master weights: where a copy is no longer the rounding of its parameter,
+    /// someone has written to it, and the step starts from the copy.
+    pub fn synced_copies(self, synced_copies: impl IntoIterator<Item: Into<Output<'a>>>) -> Self {
+        Self(self.0.outputs(SYNCED_COPIES, synced_copies))
+    }
+
+    /// For each tensor, the steps that it has taken: one i64, which the op increments, and which gives `t` in place of
+    /// `step`. An empty tensor may have an empty count.
+    pub fn tensor_steps(self, tensor_steps: impl IntoIterator<Item: Into<Output<'a>>>) -> Self {
+        Self(self.0.outputs(TENSOR_STEPS, tensor_steps))
     }
 
     /// Receives `r` for each tensor, in f32.

@@ -1,7 +1,7 @@
 //! The rules that the optimizers share. They name their slots alike.
 
 use super::rules;
-use crate::backend::Problem;
+use crate::backend::{Problem, Slot};
 use crate::{DType, Layout, Result};
 
 pub(super) fn check(p: &Problem) -> Result<()> {
@@ -15,9 +15,15 @@ pub(super) fn check(p: &Problem) -> Result<()> {
     }
     rules::dtype(p, grads, DType::FLOATS)?;
     rules::parallel_list(p, grads, params, |_| false)?;
-    rules::dtype(p, copies, &[DType::F16, DType::Bf16])?;
-    rules::parallel_list(p, copies, params, Layout::is_empty)?;
-    for (option, needed) in [(copies, DType::F32), (stochastic, DType::Bf16)] {
+    let synced = slot("synced_copies");
+    for copies in [copies, synced] {
+        rules::dtype(p, copies, &[DType::F16, DType::Bf16])?;
+        rules::parallel_list(p, copies, params, Layout::is_empty)?;
+    }
+    if p.has(copies) && p.has(synced) {
+        return Err(p.invalid(format!("{copies} and {synced} are both set, but a step writes one copy")));
+    }
+    for (option, needed) in [(copies, DType::F32), (synced, DType::F32), (stochastic, DType::Bf16)] {
         if let Some(found) = p.dtype(params).filter(|&found| p.has(option) && found != needed) {
             return Err(p.invalid(format!("{option} is set, but needs {params} in {needed}, not {found}")));
         }
@@ -25,6 +31,7 @@ pub(super) fn check(p: &Problem) -> Result<()> {
     rules::needs(p, slot("seed"), &[stochastic])?;
 
     rules::single(p, slot("step"), DType::I64)?;
+    check_counts(p, slot("tensor_steps"), params)?;
     for name in ["grad_norm", "lr_factor", "loss_scale_factor"] {
         rules::single(p, slot(name), DType::F32)?;
     }
@@ -32,4 +39,18 @@ pub(super) fn check(p: &Problem) -> Result<()> {
     rules::needs(p, clips, &[norm])?;
     rules::needs(p, skips, &[norm])?;
     rules::needs(p, norm, &[clips, skips])
+}
+
+fn check_counts(p: &Problem, counts: Slot, params: Slot) -> Result<()> {
+    rules::dtype(p, counts, &[DType::I64])?;
+    rules::parallel_list(p, counts, params, |_| true)?;
+    for (index, (count, param)) in p.operands(counts).iter().zip(p.operands(params)).enumerate() {
+        if count.layout.len() != 1 && !(count.layout.is_empty() && param.layout.is_empty()) {
+            let (name, shape) = (counts.name(), count.layout.shape());
+            return Err(
+                p.invalid(format!("`{name}[{index}]` has shape {shape:?}, but must hold one element"))
+            );
+        }
+    }
+    Ok(())
 }

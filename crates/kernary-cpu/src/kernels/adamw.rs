@@ -23,6 +23,8 @@ pub(super) static KERNEL: CpuKernel = CpuKernel {
         V,
         STEP,
         COPIES,
+        SYNCED_COPIES,
+        TENSOR_STEPS,
         MAX_V,
         GRAD_NORM,
         LR_FACTOR,
@@ -39,20 +41,22 @@ pub(super) static KERNEL: CpuKernel = CpuKernel {
         STOCHASTIC_ROUNDING,
         SEED,
     ],
-    accept: |p| dense(p, &[], &[PARAMS, GRADS, M, V, COPIES, MAX_V]),
+    accept: |p| dense(p, &[], &[PARAMS, GRADS, M, V, COPIES, SYNCED_COPIES, MAX_V]),
     run,
 };
 
 fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
-    let Some(mut step) = Step::begin(isa, operands, CLIP_EPS) else { return Ok(()) };
+    let Some((mut step, counts)) = Step::begin(isa, operands, CLIP_EPS) else { return Ok(()) };
     if operands.flag(MAXIMIZE) {
         step.moments.grad_factor *= -1.0;
     }
     let len: usize = operands.problem.operands(PARAMS).iter().map(|param| param.layout.len()).sum();
-    let parts = Parameter::all(operands).flat_map(|tensor| tensor.split(GRAIN));
+    let parts = Parameter::all(operands, counts).flat_map(|tensor| tensor.split(GRAIN));
     parallel::for_each(len.saturating_mul(COST), parts, |part| {
+        let step = step.corrected(&part);
         let State { cols, grad, p, m, v, max_v } = &mut State::new(&step, part);
         for cols in blocks(cols.clone()) {
+            p.follow_copy(&cols);
             let (first, mut second) = (m.get(&cols), v.get(&cols));
             advance(isa, step.moments, grad.get(0, cols.clone()), [first, second]);
             if let Some(max_v) = max_v {

@@ -25,6 +25,8 @@ pub(super) static KERNEL: CpuKernel = CpuKernel {
         V,
         STEP,
         COPIES,
+        SYNCED_COPIES,
+        TENSOR_STEPS,
         TRUST_RATIOS,
         GRAD_NORM,
         LR_FACTOR,
@@ -49,7 +51,13 @@ pub(super) static KERNEL: CpuKernel = CpuKernel {
         SHARD_SQUARES,
         WHOLE_SQUARES,
     ],
-    accept: |p| dense(p, &[], &[PARAMS, GRADS, M, V, COPIES, TRUST_RATIOS, SHARD_SQUARES, WHOLE_SQUARES]),
+    accept: |p| {
+        dense(
+            p,
+            &[],
+            &[PARAMS, GRADS, M, V, COPIES, SYNCED_COPIES, TRUST_RATIOS, SHARD_SQUARES, WHOLE_SQUARES],
+        )
+    },
     run,
 };
 
@@ -57,9 +65,9 @@ pub(super) static KERNEL: CpuKernel = CpuKernel {
 const LARGE: usize = 8 * GRAIN;
 
 fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
-    let Some(step) = Step::begin(isa, operands, operands.scalar(CLIP_EPS)) else { return Ok(()) };
+    let Some((step, counts)) = Step::begin(isa, operands, operands.scalar(CLIP_EPS)) else { return Ok(()) };
     let lamb = Variant::new(step, operands);
-    let mut tensors = Parameter::all(operands)
+    let mut tensors = Parameter::all(operands, counts)
         .zip(or_none(Some(operands.slice_mut(TRUST_RATIOS).iter_mut())))
         .zip(or_none(Some(operands.slice_mut::<f32>(SHARD_SQUARES).chunks_exact_mut(2))))
         .zip(or_none(Some(operands.slice::<f32>(WHOLE_SQUARES).chunks_exact(2))));
@@ -71,6 +79,7 @@ fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
         parallel::for_each(work, tensors, |(((mut tensor, trust_ratio), shard_squares), whole_squares)| {
             // A tensor stays on this thread unless it has the others to itself.
             let work = if alone { work } else { 0 };
+            let lamb = Variant { step: lamb.step.corrected(&tensor), ..lamb };
             let squares = match whole_squares {
                 Some(squares) => [squares[0], squares[1]].map(f64::from),
                 None => lamb.move_moments(tensor.reborrow(), work),
@@ -97,13 +106,7 @@ struct Variant {
 
 impl Variant {
     fn new(mut step: Step, operands: &Operands<'_>) -> Self {
-        let correction = BiasCorrection::of(operands.problem, BIAS_CORRECTION);
-        if correction != BiasCorrection::Moments {
-            step.direction.correction = [1.0; 2];
-        }
-        if correction == BiasCorrection::StepSize {
-            step.lr *= step.bias[1].sqrt() / step.bias[0];
-        }
+        step.bias_correction = BiasCorrection::of(operands.problem, BIAS_CORRECTION);
         if operands.flag(NO_GRAD_AVERAGING) {
             step.moments.intake[0] = 1.0;
         }
@@ -122,6 +125,7 @@ impl Variant {
             let State { cols, mut grad, mut p, mut m, mut v, .. } = State::new(&self.step, part);
             sum_blocks(cols, |cols| {
                 advance(isa, moments, grad.get(0, cols.clone()), [m.get(&cols), v.get(&cols)]);
+                p.follow_copy(&cols);
                 m.keep(&cols);
                 v.keep(&cols);
                 measure(isa, direction, [p.get(&cols), m.get(&cols), v.get(&cols)])

@@ -4,10 +4,11 @@
 
 use std::ops::Range;
 
+use kernary_core::DType;
 use kernary_core::backend::Slot;
-use kernary_core::ops::rounding_noise;
+use kernary_core::ops::{BiasCorrection, rounding_noise};
 
-use crate::blocks::{Reader, Writer, store};
+use crate::blocks::{Buffer, Reader, Writer, load, store};
 use crate::operands::{Matrix, Operands, Tile};
 use crate::parallel::or_none;
 use crate::simd::{Isa, Vector, vectorized};
@@ -20,16 +21,17 @@ fn slot(operands: &Operands<'_>, name: &str) -> Slot {
 }
 
 /// The constants of one step, worked out in f64.
+#[derive(Clone, Copy)]
 pub(super) struct Step {
     pub(super) isa: Isa,
     pub(super) lr: f64,
-    /// `c1` and `c2`.
-    pub(super) bias: [f64; 2],
+    betas: [f64; 2],
+    pub(super) bias_correction: BiasCorrection,
     pub(super) moments: Moments,
     pub(super) direction: Direction,
     /// The seed of stochastic rounding.
     seed: Option<i64>,
-    count: i64,
+    syncs_copies: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -41,7 +43,7 @@ pub(super) struct Moments {
 
 #[derive(Clone, Copy)]
 pub(super) struct Direction {
-    pub(super) correction: [f32; 2],
+    correction: [f32; 2],
     pub(super) inner_eps: f32,
     pub(super) outer_eps: f32,
     weight_decay: f32,
@@ -59,48 +61,70 @@ impl Direction {
 
 impl Step {
     /// Counts the step and gives AdamW's constants for it, unless it is to be skipped.
-    pub(super) fn begin(isa: Isa, operands: &Operands<'_>, clip_eps: f64) -> Option<Self> {
+    pub(super) fn begin(isa: Isa, operands: &Operands<'_>, clip_eps: f64) -> Option<(Self, Counts)> {
         let slot = |name| slot(operands, name);
         let (scalar, single) = (|name| operands.scalar(slot(name)), |name| operands.single(slot(name)));
         if operands.flag(slot("skip_non_finite")) && !single("grad_norm").is_some_and(f64::is_finite) {
             return None;
         }
-        let taken = &mut operands.slice_mut::<i64>(slot("step"))[0];
-        let count = (*taken).max(0).saturating_add(1);
         // The first of LAMB's two calls on shards leaves the counting to the second.
-        if !operands.problem.op().slot("shard_squares").is_some_and(|slot| operands.problem.has(slot)) {
-            *taken = count;
-        }
+        let advances =
+            !operands.problem.op().slot("shard_squares").is_some_and(|slot| operands.problem.has(slot));
+        let next = |count: Tile<'_>| {
+            count.into_row::<i64>(0).first_mut().map_or(1, |taken| {
+                let next = (*taken).max(0).saturating_add(1);
+                *taken = if advances { next } else { *taken };
+                next
+            })
+        };
+        let counts = ["step", "tensor_steps"].into_iter().flat_map(|name| operands.flat_mut(slot(name)));
 
         let betas = ["beta1", "beta2"].map(scalar);
-        let bias = betas.map(|beta| 1.0 - beta.powf(count as f64));
         let loss_scale = scalar("loss_scale") * single("loss_scale_factor").unwrap_or(1.0);
         let clip = single("grad_norm")
             .map_or(1.0, |norm| ((norm / loss_scale + clip_eps) / scalar("max_grad_norm")).max(1.0));
-        Some(Self {
+        let step = Self {
             isa,
             lr: scalar("lr") * single("lr_factor").unwrap_or(1.0),
-            bias,
+            betas,
+            bias_correction: BiasCorrection::Moments,
             moments: Moments {
                 grad_factor: (loss_scale * clip).recip() as f32,
                 decay: betas.map(|beta| beta as f32),
                 intake: betas.map(|beta| (1.0 - beta) as f32),
             },
             direction: Direction {
-                correction: bias.map(|bias| bias.recip() as f32),
+                correction: [1.0; 2],
                 inner_eps: 0.0,
                 outer_eps: scalar("eps") as f32,
                 weight_decay: scalar("weight_decay") as f32,
             },
             seed: operands.flag(slot("stochastic_rounding")).then(|| operands.problem.integer(slot("seed"))),
-            count,
-        })
+            syncs_copies: operands.problem.has(slot("synced_copies")),
+        };
+        Some((step, Counts(counts.map(next).collect())))
+    }
+
+    /// With the bias correction of `tensor`.
+    pub(super) fn corrected(mut self, tensor: &Parameter<'_>) -> Self {
+        let [c1, c2] = self.betas.map(|beta| 1.0 - beta.powf(tensor.t as f64));
+        match self.bias_correction {
+            BiasCorrection::Moments => self.direction.correction = [c1, c2].map(|c| c.recip() as f32),
+            BiasCorrection::StepSize => self.lr *= c2.sqrt() / c1,
+            _ => {}
+        }
+        self
     }
 }
+
+/// The number of this step for the call, and then for each tensor if they have counts of their own.
+pub(super) struct Counts(Vec<i64>);
 
 /// One tensor of the list with its state, or a part of one.
 pub(super) struct Parameter<'a> {
     position: usize,
+    /// The number of its step.
+    t: i64,
     grad: Matrix<'a>,
     p: Tile<'a>,
     /// `m`, `v`, and those of `max_v` and the copy that there are.
@@ -108,12 +132,17 @@ pub(super) struct Parameter<'a> {
 }
 
 impl<'a> Parameter<'a> {
-    pub(super) fn all(operands: &Operands<'a>) -> impl Iterator<Item = Self> + Send + use<'a> {
-        let mut others = ["m", "v", "max_v", "copies"]
+    pub(super) fn all(
+        operands: &Operands<'a>,
+        Counts(counts): Counts,
+    ) -> impl Iterator<Item = Self> + Send + use<'a> {
+        let copies = if operands.problem.has(slot(operands, "copies")) { "copies" } else { "synced_copies" };
+        let mut others = ["m", "v", "max_v", copies]
             .map(|name| or_none(operands.problem.op().slot(name).map(|slot| operands.flat_mut(slot))));
         let tensors = operands.flat_mut(slot(operands, "params")).zip(operands.flat(slot(operands, "grads")));
         tensors.enumerate().map(move |(position, (p, grad))| Self {
             position,
+            t: *counts.get(1 + position).unwrap_or(&counts[0]),
             grad,
             p,
             others: others.each_mut().map(|tiles| tiles.next()?),
@@ -126,15 +155,16 @@ impl<'a> Parameter<'a> {
 
     pub(super) fn reborrow(&mut self) -> Parameter<'_> {
         let others = self.others.each_mut().map(|tile| tile.as_mut().map(Tile::reborrow));
-        Parameter { position: self.position, grad: self.grad, p: self.p.reborrow(), others }
+        Parameter { position: self.position, t: self.t, grad: self.grad, p: self.p.reborrow(), others }
     }
 
     /// Cuts into parts of up to `len` elements.
     pub(super) fn split(self, len: usize) -> impl Iterator<Item = Self> + Send {
-        let Self { position, grad, p, others } = self;
+        let Self { position, t, grad, p, others } = self;
         let mut others = others.map(|tile| or_none(tile.map(|tile| tile.split([1, len]))));
         p.split([1, len]).map(move |p| Self {
             position,
+            t,
             grad,
             p,
             others: others.each_mut().map(|tiles| tiles.next()?),
@@ -154,12 +184,12 @@ pub(super) struct State<'a> {
 
 impl<'a> State<'a> {
     #[inline]
-    pub(super) fn new(step: &Step, Parameter { position, grad, p, others }: Parameter<'a>) -> Self {
+    pub(super) fn new(step: &Step, Parameter { position, t, grad, p, others }: Parameter<'a>) -> Self {
         let [Some(m), Some(v), max_v, copy] = others else { unreachable!("the moments are required") };
         let (isa, cols) = (step.isa, p.cols());
         let stored = |stream, tile, copy| {
-            let noise = step.seed.map(|seed| Noise { seed, step: step.count, tensor: position, stream });
-            Stored { isa, values: Writer::new(isa, tile), copy, noise }
+            let noise = step.seed.map(|seed| Noise { seed, step: t, tensor: position, stream });
+            Stored { isa, values: Writer::new(isa, tile), copy, is_synced: step.syncs_copies, noise }
         };
         Self {
             cols,
@@ -177,6 +207,7 @@ pub(super) struct Stored<'a> {
     isa: Isa,
     values: Writer<'a>,
     copy: Option<Tile<'a>>,
+    is_synced: bool,
     noise: Option<Noise>,
 }
 
@@ -194,6 +225,16 @@ impl Stored<'_> {
     #[inline]
     pub(super) fn get(&mut self, cols: &Range<usize>) -> &mut [f32] {
         self.values.get(0, cols.clone())
+    }
+
+    /// Takes over the elements of a synced copy that are no longer the rounded master weight.
+    #[inline]
+    pub(super) fn follow_copy(&mut self, cols: &Range<usize>) {
+        let Some(copy) = self.copy.as_ref().filter(|_| self.is_synced) else { return };
+        let mut buffer = Buffer::default();
+        let found = buffer.first(cols.len());
+        load(self.isa, copy.segment(0, cols.clone()), 0, 0..cols.len(), found);
+        self.values.update(0, cols.clone(), |master| follow(self.isa, copy.dtype(), found, master));
     }
 
     /// Rounds and stores the block that was last got and has since been changed.
@@ -221,6 +262,13 @@ vectorized! {
 
     pub(super) fn descend(direction: Direction, size: f32, moments: [&[f32]; 2], p: &mut [f32]) {
         V::each(moments, [p], |[m, v], [p]| *p = direction.at(*p, m, v).mul_add(V::splat(-size), *p));
+    }
+
+    fn follow(dtype: DType, copy: &[f32], master: &mut [f32]) {
+        V::each([copy], [master], |[copy], [master]| {
+            let [rounded, copy, old] = [master.round_to(dtype), copy, *master].map(V::to_array);
+            *master = V::from_array(std::array::from_fn(|i| if rounded[i] == copy[i] { old[i] } else { copy[i] }));
+        });
     }
 
     /// Leaves values that bf16 holds exactly. `start` is the position of the first in its tensor.

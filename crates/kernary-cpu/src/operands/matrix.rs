@@ -247,7 +247,7 @@ impl<'a> Tile<'a> {
     }
 
     #[inline]
-    pub(super) fn into_row<T: Pod>(self, row: usize) -> &'a mut [T] {
+    pub(crate) fn into_row<T: Pod>(self, row: usize) -> &'a mut [T] {
         assert!(self.has_dense_rows() && self.rows.contains(&row));
         // SAFETY: the elements are ours alone and adjacent, and any bits are a `T`.
         unsafe { std::slice::from_raw_parts_mut(self.whole.locate(row, self.cols()), self.cols.len()) }

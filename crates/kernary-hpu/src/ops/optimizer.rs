@@ -1,11 +1,11 @@
 //! LAMB and AdamW. Synapse has no kernel for LAMB, and its AdamW compiles the hyperparameters in.
 //!
-//! One small graph advances the step count and works out the numbers that every tensor shares. A graph for each
+//! One small graph advances the call's step count and works out the numbers that every tensor shares. A graph for each
 //! batch of tensors follows, which knows nothing of a tensor's place in the list.
 
 use kernary_core::Refusal;
 use kernary_core::backend::{Problem, Slot};
-use kernary_core::ops::{adamw, lamb};
+use kernary_core::ops::{BiasCorrection, adamw, lamb};
 
 use super::noise::{self, Lane};
 use super::tensor_list::batches;
@@ -23,6 +23,8 @@ pub(super) fn graphs() -> [OpGraph; 2] {
             V,
             STEP,
             COPIES,
+            SYNCED_COPIES,
+            TENSOR_STEPS,
             TRUST_RATIOS,
             GRAD_NORM,
             LR_FACTOR,
@@ -61,6 +63,8 @@ pub(super) fn graphs() -> [OpGraph; 2] {
             V,
             STEP,
             COPIES,
+            SYNCED_COPIES,
+            TENSOR_STEPS,
             MAX_V,
             GRAD_NORM,
             LR_FACTOR,
@@ -99,8 +103,7 @@ struct Rates<'g> {
     /// What each moment keeps of itself, and takes of the gradient or its square.
     betas: [Float<'g>; 2],
     gains: [Float<'g>; 2],
-    /// What each moment is divided by.
-    corrections: [Float<'g>; 2],
+    log_betas: [Float<'g>; 2],
     lr: Float<'g>,
     eps: Float<'g>,
     weight_decay: Float<'g>,
@@ -110,8 +113,8 @@ struct Rates<'g> {
 impl<'g> Rates<'g> {
     const COUNT: usize = 12;
 
-    /// For step number `t`, with no bounds on the trust.
-    fn new(s: &'g Step<'_>, t: Float<'g>, clip_eps: Float<'g>) -> Self {
+    /// With no bounds on the trust.
+    fn new(s: &'g Step<'_>, clip_eps: Float<'g>) -> Self {
         let [lr, lr_factor, eps, weight_decay] = s.slots(["lr", "lr_factor", "eps", "weight_decay"]);
         let [scale, scale_factor, norm, limit] =
             s.slots(["loss_scale", "loss_scale_factor", "grad_norm", "max_grad_norm"]);
@@ -126,7 +129,7 @@ impl<'g> Rates<'g> {
             divisor,
             betas: betas.map(|beta| s.scalar(beta)),
             gains: betas.map(|beta| s.derived(beta, |beta| 1.0 - beta)),
-            corrections: betas.map(|beta| -(t * s.derived(beta, f64::ln)).expm1()),
+            log_betas: betas.map(|beta| s.derived(beta, f64::ln)),
             lr: times(lr, lr_factor),
             eps: s.epsilon(eps),
             weight_decay: s.scalar(weight_decay),
@@ -135,19 +138,66 @@ impl<'g> Rates<'g> {
     }
 
     fn joined(self) -> Float<'g> {
-        let Self { divisor, betas, gains, corrections, lr, eps, weight_decay, trust_bounds } = self;
+        let Self { divisor, betas, gains, log_betas, lr, eps, weight_decay, trust_bounds } = self;
         Float::concat(
             0,
-            &[betas, gains, corrections, trust_bounds, [divisor, lr], [eps, weight_decay]].concat(),
+            &[betas, gains, log_betas, trust_bounds, [divisor, lr], [eps, weight_decay]].concat(),
         )
     }
 
     fn split(joined: Float<'g>) -> Self {
         let pair = |at: usize| [2 * at, 2 * at + 1].map(|at| joined.slice(0, at..at + 1));
-        let [betas, gains, corrections, trust_bounds, [divisor, lr], [eps, weight_decay]] =
+        let [betas, gains, log_betas, trust_bounds, [divisor, lr], [eps, weight_decay]] =
             std::array::from_fn(pair);
-        Self { divisor, betas, gains, corrections, lr, eps, weight_decay, trust_bounds }
+        Self { divisor, betas, gains, log_betas, lr, eps, weight_decay, trust_bounds }
     }
+}
+
+/// The numbers that follow from counts of steps, with an element for each count.
+#[derive(Clone, Copy)]
+struct Progress<'g> {
+    /// The low word of `t`.
+    t: Int<'g>,
+    /// What each moment is divided by.
+    corrections: [Float<'g>; 2],
+    lr: Float<'g>,
+}
+
+impl<'g> Progress<'g> {
+    fn new(s: &Step<'_>, rates: Rates<'g>, t: Wide<'g>) -> Self {
+        let [c1, c2] = rates.log_betas.map(|log_beta| -(t.float() * log_beta).expm1());
+        let one = c1.graph().filled(1.0, &c1.shape());
+        let (corrections, lr_factor) =
+            match s.p.op().slot("bias_correction").map(|slot| BiasCorrection::of(s.p, slot)) {
+                None | Some(BiasCorrection::Moments) => ([c1, c2], one),
+                Some(BiasCorrection::StepSize) => ([one; 2], c2.sqrt() / c1),
+                Some(_) => ([one; 2], one),
+            };
+        Self { t: t.low, corrections, lr: rates.lr * lr_factor }
+    }
+
+    fn element(self, at: usize) -> Self {
+        let Self { t, corrections, lr } = self;
+        let range = || at..at + 1;
+        Self {
+            t: t.slice(0, range()),
+            corrections: corrections.map(|c| c.slice(0, range())),
+            lr: lr.slice(0, range()),
+        }
+    }
+}
+
+/// Advances the `counts`, and returns the number of this step for each.
+fn count_step<'g>(s: &'g Step<'_>, counts: &[Region]) -> Wide<'g> {
+    let words = Vec::from_iter(counts.iter().map(|count| s.load(count, &[1, 2]).int()));
+    let taken = Wide::from_words(Int::concat(0, &words));
+    let t = Wide::select(taken.high.less(0), Wide::constant(s, 0), taken).successor();
+    // The first of LAMB's two calls on shards leaves the counting to the second.
+    if !s.p.op().slot("shard_squares").is_some_and(|slot| s.p.has(slot)) {
+        let words = is_taken(s).map_or(t, |is_taken| Wide::select(is_taken, t, taken)).words();
+        counts.iter().enumerate().for_each(|(at, count)| s.put(count, words.slice(0, at..at + 1)));
+    }
+    t
 }
 
 /// One position in the lists.
@@ -155,6 +205,7 @@ struct Member<'g> {
     s: &'g Step<'g>,
     index: usize,
     rates: Rates<'g>,
+    progress: Progress<'g>,
     /// Each element's noise, if rounding is stochastic.
     noise: Option<[Int<'g>; 4]>,
 }
@@ -163,6 +214,25 @@ impl<'g> Member<'g> {
     fn read(&self, list: Slot) -> Float<'g> {
         let region = self.s.member(list, self.index);
         self.s.load(&region, &[region.len()]).float()
+    }
+
+    fn copy(&self) -> Option<Region> {
+        let is_given = |&list: &Slot| {
+            self.s.p.operands(list).get(self.index).is_some_and(|copy| !copy.layout.is_empty())
+        };
+        self.s
+            .slots(["copies", "synced_copies"])
+            .into_iter()
+            .find(is_given)
+            .map(|list| self.s.member(list, self.index))
+    }
+
+    /// The parameters, with the elements of a synced copy that are no longer their rounding.
+    fn synced_params(&self) -> Option<Float<'g>> {
+        let [params, synced] = self.s.slots(["params", "synced_copies"]);
+        let elem = self.copy().filter(|_| self.s.p.has(synced))?.elem;
+        let (master, copy) = (self.read(params), self.read(synced));
+        Some(master.rounded(elem).equals(copy).select(master, copy))
     }
 
     /// The new moments, before any rounding.
@@ -183,10 +253,10 @@ impl<'g> Member<'g> {
 
     /// Writes the new parameters, and their copy if they have one.
     fn finish(&self, p: Float<'g>) {
-        let [params, copies] = self.s.slots(["params", "copies"]);
+        let [params] = self.s.slots(["params"]);
         self.update(params, Lane::Parameter, p);
-        if self.s.p.operands(copies).get(self.index).is_some_and(|copy| !copy.layout.is_empty()) {
-            self.write(&self.s.member(copies, self.index), p);
+        if let Some(copy) = self.copy() {
+            self.write(&copy, p);
         }
     }
 
@@ -202,59 +272,62 @@ fn is_taken<'g>(s: &'g Step<'_>) -> Option<Mask<'g>> {
     s.vector(norm).filter(|_| s.flag(skips)).map(Float::is_finite)
 }
 
-fn optimize(s: &Step<'_>, rates: for<'g> fn(&'g Step<'_>, Float<'g>) -> Rates<'g>, update: fn(&Member<'_>)) {
-    let [params, grads, copies, step] = s.slots(["params", "grads", "copies", "step"]);
-    let [stochastic, seed] = s.slots(["stochastic_rounding", "seed"]);
-    let shared = s.buffer(Elem::F32, Rates::COUNT);
-    let keys = s.flag(stochastic).then(|| s.buffer(Elem::I32, s.p.operands(params).len()));
+fn optimize(s: &Step<'_>, rates: for<'g> fn(&'g Step<'_>) -> Rates<'g>, update: fn(&Member<'_>)) {
+    let [params, grads, copies, synced] = s.slots(["params", "grads", "copies", "synced_copies"]);
+    let [step, tensor_steps, stochastic, seed] =
+        s.slots(["step", "tensor_steps", "stochastic_rounding", "seed"]);
+    let (shared, shared_t) = (s.buffer(Elem::F32, Rates::COUNT), s.buffer(Elem::I32, 2));
+    let positions = s.flag(stochastic).then(|| s.buffer(Elem::I32, s.p.operands(params).len()));
     s.earlier(|s| {
-        let taken = s.integers(step);
-        let t = Wide::select(taken.high.less(0), Wide::constant(s, 0), taken).successor();
-        // The first of LAMB's two calls on shards leaves the counting to the second.
-        if !s.p.op().slot("shard_squares").is_some_and(|slot| s.p.has(slot)) {
-            s.put(
-                &s.region(step),
-                is_taken(s).map_or(t, |is_taken| Wide::select(is_taken, t, taken)).words(),
-            );
-        }
-        s.put(&shared, rates(s, t.float()).joined().raw());
-        if let Some(keys) = &keys {
-            s.put(keys, noise::keys(s.p.integer(seed), t.low, s.range(keys.len())).raw());
+        s.put(&shared_t, count_step(s, &[s.region(step)]).words());
+        s.put(&shared, rates(s).joined().raw());
+        if let Some(positions) = &positions {
+            s.put(positions, s.range(positions.len()).raw());
         }
     });
-    for batch in batches(s.p, &[params, grads, copies]) {
+    for batch in batches(s.p, &[params, grads, copies, synced, tensor_steps]) {
         s.earlier(|s| {
             let rates = Rates::split(s.load(&shared, &[Rates::COUNT]).float());
+            let of_call = Progress::new(s, rates, Wide::from_words(s.load(&shared_t, &[1, 2]).int()));
+            let has_count = |index: usize| {
+                s.p.operands(tensor_steps).get(index).is_some_and(|count| !count.layout.is_empty())
+            };
+            let counts =
+                batch.iter().filter(|&&index| has_count(index)).map(|&index| s.member(tensor_steps, index));
+            let counts = Vec::from_iter(counts);
+            let own = (!counts.is_empty()).then(|| Progress::new(s, rates, count_step(s, &counts)));
+            let mut own = own.into_iter().flat_map(|all| (0..).map(move |at| all.element(at)));
             for index in batch {
-                let key = keys.as_ref().map(|keys| s.load(&keys.element(index), &[1]).int());
-                let noise = key.map(|key| noise::lanes(key, s.range(s.member(params, index).len())));
-                update(&Member { s, index, rates, noise });
+                let progress = has_count(index).then(|| own.next()).flatten().unwrap_or(of_call);
+                let noise = positions.as_ref().map(|positions| {
+                    let key = noise::keys(
+                        s.p.integer(seed),
+                        progress.t,
+                        s.load(&positions.element(index), &[1]).int(),
+                    );
+                    noise::lanes(key, s.range(s.member(params, index).len()))
+                });
+                update(&Member { s, index, rates, progress, noise });
             }
         });
     }
 }
 
-fn lamb_rates<'g>(s: &'g Step<'_>, t: Float<'g>) -> Rates<'g> {
+fn lamb_rates<'g>(s: &'g Step<'_>) -> Rates<'g> {
     use lamb::*;
-    let (mut rates, one) = (Rates::new(s, t, s.scalar(CLIP_EPS)), s.constant(1.0));
-    let ([c1, c2], correction) = (rates.corrections, BiasCorrection::of(s.p, BIAS_CORRECTION));
-    if correction == BiasCorrection::StepSize {
-        rates.lr = rates.lr * c2.sqrt() / c1;
-    }
-    if correction != BiasCorrection::Moments {
-        rates.corrections = [one; 2];
-    }
+    let mut rates = Rates::new(s, s.scalar(CLIP_EPS));
     if s.flag(NO_GRAD_AVERAGING) {
-        rates.gains[0] = one;
+        rates.gains[0] = s.constant(1.0);
     }
     Rates { trust_bounds: [MIN_TRUST, MAX_TRUST].map(|bound| s.scalar(bound)), ..rates }
 }
 
 fn lamb_update(member: &Member<'_>) {
     use lamb::*;
-    let Rates { corrections: [c1, c2], lr, eps, weight_decay, trust_bounds: [least, most], .. } =
-        member.rates;
-    let (s, p) = (member.s, member.read(PARAMS));
+    let Rates { eps, weight_decay, trust_bounds: [least, most], .. } = member.rates;
+    let (s, Progress { corrections: [c1, c2], lr, .. }) = (member.s, member.progress);
+    let synced = member.synced_params().filter(|_| !s.p.has(WHOLE_SQUARES));
+    let p = synced.unwrap_or_else(|| member.read(PARAMS));
     let [m, v] = if s.p.has(WHOLE_SQUARES) {
         [M, V].map(|list| member.read(list))
     } else {
@@ -272,6 +345,9 @@ fn lamb_update(member: &Member<'_>) {
         [p, u].map(|x| x.square().total())
     };
     if s.p.has(SHARD_SQUARES) {
+        if synced.is_some() {
+            member.update(PARAMS, Lane::Parameter, p);
+        }
         return member.write(&row(SHARD_SQUARES), Float::concat(0, &squares));
     }
     let [p_norm, u_norm] = squares.map(Float::sqrt);
@@ -286,14 +362,15 @@ fn lamb_update(member: &Member<'_>) {
     member.finish(p - lr * ratio * u);
 }
 
-fn adamw_rates<'g>(s: &'g Step<'_>, t: Float<'g>) -> Rates<'g> {
-    let rates = Rates::new(s, t, s.constant(adamw::CLIP_EPS as f32));
+fn adamw_rates<'g>(s: &'g Step<'_>) -> Rates<'g> {
+    let rates = Rates::new(s, s.constant(adamw::CLIP_EPS as f32));
     if s.flag(adamw::MAXIMIZE) { Rates { divisor: -rates.divisor, ..rates } } else { rates }
 }
 
 fn adamw_update(member: &Member<'_>) {
     use adamw::*;
-    let Rates { corrections: [c1, c2], lr, eps, weight_decay, .. } = member.rates;
+    let (Rates { eps, weight_decay, .. }, Progress { corrections: [c1, c2], lr, .. }) =
+        (member.rates, member.progress);
     let [m, mut v] = member.moments();
     member.update(M, Lane::M, m);
     member.update(V, Lane::V, v);
@@ -301,6 +378,6 @@ fn adamw_update(member: &Member<'_>) {
         v = v.at_least(member.read(MAX_V));
         member.update(MAX_V, Lane::MaxV, v);
     }
-    member
-        .finish(member.read(PARAMS) * (1.0 - lr * weight_decay) - lr * (m / c1).over((v / c2).sqrt() + eps));
+    let p = member.synced_params().unwrap_or_else(|| member.read(PARAMS));
+    member.finish(p * (1.0 - lr * weight_decay) - lr * (m / c1).over((v / c2).sqrt() + eps));
 }

@@ -2,10 +2,10 @@
 
 use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, Problem, Slot};
-use kernary_core::ops::BiasCorrection;
 use kernary_core::ops::adamw::*;
 
-use super::optimizer::{Head, STEP_BYTES, Step};
+use super::optimizer::Step;
+use super::optimizer_begin;
 use super::tensor_list::THREADS;
 use crate::{Arch, Gpu, Launch, Recipe, source_file};
 
@@ -16,6 +16,8 @@ const SLOTS: &[Slot] = &[
     V,
     STEP,
     COPIES,
+    SYNCED_COPIES,
+    TENSOR_STEPS,
     MAX_V,
     GRAD_NORM,
     LR_FACTOR,
@@ -38,9 +40,7 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
 }
 
 fn choose(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
-    let recipe = Step::new(arch, p, &[source_file!("adamw.cu")])?.recipe(
-        |batch| [Launch::new("adamw", batch.chunks, THREADS)],
-        |_, head| Head { clip_eps: CLIP_EPS as f32, bias_correction: BiasCorrection::Moments as u32, ..head },
-    );
-    Ok(recipe.scratch(STEP_BYTES))
+    let recipe = Step::new(arch, p, &[source_file!("adamw.cu")])?
+        .recipe(|batch| [Launch::new("adamw", batch.chunks, THREADS)], |_, head| head);
+    Ok(recipe.scratch(optimizer_begin::scratch_bytes(p)))
 }

@@ -4,7 +4,8 @@ use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::lamb::*;
 use kernary_core::{DType, Refusal};
 
-use super::optimizer::{CHUNK, Head, STEP_BYTES, Step};
+use super::optimizer::{CHUNK, Head, Step};
+use super::optimizer_begin;
 use super::tensor_list::{Batch, THREADS};
 use crate::{Arch, Gpu, Launch, Recipe, Source, source_file};
 
@@ -15,6 +16,8 @@ const SLOTS: &[Slot] = &[
     V,
     STEP,
     COPIES,
+    SYNCED_COPIES,
+    TENSOR_STEPS,
     TRUST_RATIOS,
     GRAD_NORM,
     LR_FACTOR,
@@ -110,25 +113,23 @@ fn recipe<const N: usize>(
     p.require_contiguous(&[TRUST_RATIOS, SHARD_SQUARES, WHOLE_SQUARES])?;
     // The batches run one after another, so they share the room for two sums a chunk.
     let chunks = step.batches.iter().map(|batch| batch.chunks).max().unwrap_or(0);
-    let ratios_at = chunks.saturating_mul(2 * size_of::<f32>()).saturating_add(STEP_BYTES);
+    let partials_at = optimizer_begin::scratch_bytes(p);
+    let ratios_at = chunks.saturating_mul(2 * size_of::<f32>()).saturating_add(partials_at);
     let [keeps_ratios, eps_inside, no_averaging] =
         [TRUST_RATIOS, EPS_INSIDE_SQRT, NO_GRAD_AVERAGING].map(|slot| p.has(slot));
     let adapts = !p.has(ADAPT_ONLY_WITH_DECAY) || p.has(WEIGHT_DECAY);
-    let bias_correction = p.integer(BIAS_CORRECTION) as u32;
     let recipe = step.recipe(launches, move |args, head| {
         let ratios = if keeps_ratios { args.address(TRUST_RATIOS) } else { args.scratch(ratios_at) };
         Head {
-            partials: args.scratch(STEP_BYTES),
+            partials: args.scratch(partials_at),
             ratios: ratios + u64::from(head.first_tensor) * size_of::<f32>() as u64,
             shard_squares: args.address(SHARD_SQUARES),
             whole_squares: args.address(WHOLE_SQUARES),
-            clip_eps: args.scalar(CLIP_EPS),
             grad_share: if no_averaging { 1.0 } else { head.grad_share },
             eps_inside: if eps_inside { head.eps_outside } else { 0.0 },
             eps_outside: if eps_inside { 0.0 } else { head.eps_outside },
             min_trust: args.scalar(MIN_TRUST),
             max_trust: args.scalar(MAX_TRUST),
-            bias_correction,
             adapts: adapts.into(),
             ..head
         }

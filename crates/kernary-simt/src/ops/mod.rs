@@ -18,6 +18,7 @@ mod lamb;
 mod matrix;
 mod norm;
 mod optimizer;
+mod optimizer_begin;
 mod rope;
 mod row_share;
 mod softmax;

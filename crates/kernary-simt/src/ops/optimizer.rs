@@ -4,32 +4,22 @@ use bytemuck::{Pod, Zeroable};
 use kernary_core::backend::{Problem, Slot};
 use kernary_core::{DType, Refusal};
 
+use super::optimizer_begin;
 use super::tensor_list::{self, Batch};
 use crate::{Arch, Args, Launch, Recipe, Source, SourceFile, source_file};
 
 /// Elements for each block. On an H200, `lamb bert-large` takes 3110 µs with 4096 and 3151 µs with 8192.
 pub(super) const CHUNK: usize = 4096;
-/// Scratch starts with the header's `Step`.
-pub(super) const STEP_BYTES: usize = 32;
 
 /// The header's `Params`, up to its table.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(super) struct Head {
-    pub step: u64,
+    pub steps: u64,
     pub partials: u64,
     pub ratios: u64,
     pub shard_squares: u64,
     pub whole_squares: u64,
-    pub steps_taken: u64,
-    pub grad_norm: u64,
-    pub lr_factor: u64,
-    pub loss_scale_factor: u64,
-    pub log_betas: [f64; 2],
-    pub lr: f32,
-    pub loss_scale: f32,
-    pub max_grad_norm: f32,
-    pub clip_eps: f32,
     pub betas: [f32; 2],
     pub grad_share: f32,
     pub square_share: f32,
@@ -38,10 +28,7 @@ pub(super) struct Head {
     pub weight_decay: f32,
     pub min_trust: f32,
     pub max_trust: f32,
-    pub bias_correction: u32,
     pub adapts: u32,
-    pub skips_non_finite: u32,
-    pub seed: i64,
     pub first_tensor: u32,
     pub tensors: u32,
 }
@@ -63,6 +50,7 @@ struct Entry {
 
 /// An optimizer step cut into launches that each take a table of tensors. The optimizers name their slots alike.
 pub(super) struct Step<'a> {
+    arch: &'a Arch,
     problem: &'a Problem,
     lists: [Option<Slot>; LISTS.len()],
     source: Source,
@@ -70,13 +58,13 @@ pub(super) struct Step<'a> {
     pub batches: Vec<Batch>,
 }
 
-fn shared_slot(p: &Problem, name: &str) -> Slot {
+pub(super) fn shared_slot(p: &Problem, name: &str) -> Slot {
     p.op().slot(name).expect("every optimizer has this slot")
 }
 
 impl<'a> Step<'a> {
     /// For kernels in which a block takes one chunk.
-    pub fn new(arch: &Arch, p: &'a Problem, files: &[SourceFile]) -> Result<Self, Refusal> {
+    pub fn new(arch: &'a Arch, p: &'a Problem, files: &[SourceFile]) -> Result<Self, Refusal> {
         // The same bytes in flight for either dtype. On an H200, `adamw.bf16 bert-large` takes 1289 µs with 2, 1184 with 4.
         Self::tuned(arch, p, files, |source, dtype| {
             source.number("AHEAD", 8 / dtype.size()).number("BLOCKS", 4)
@@ -85,24 +73,29 @@ impl<'a> Step<'a> {
 
     /// `tune` is given the state's dtype, and defines at least `AHEAD` and `BLOCKS`.
     pub fn tuned(
-        arch: &Arch,
+        arch: &'a Arch,
         p: &'a Problem,
         files: &[SourceFile],
         tune: impl FnOnce(Source, DType) -> Source,
     ) -> Result<Self, Refusal> {
-        let lists = LISTS.map(|name| p.op().slot(name));
+        let has = |name| p.op().slot(name).is_some_and(|slot| p.has(slot));
+        let syncs = has("synced_copies");
+        let lists =
+            LISTS.map(|name| p.op().slot(if syncs && name == "copies" { "synced_copies" } else { name }));
         p.require_contiguous(&lists.into_iter().flatten().collect::<Vec<_>>())?;
         let params = p.operands(shared_slot(p, "params"));
         let dtype = params.first().map_or(DType::F32, |param| param.layout.dtype());
         let capacity = tensor_list::capacity::<Head, Entry>(arch, params.len());
-        let has = |name| p.op().slot(name).is_some_and(|slot| p.has(slot));
-        let source = Source::new(&[&[tensor_list::HEADER, source_file!("optimizer.h")], files].concat())
+        let headers = [tensor_list::HEADER, optimizer_begin::HEADER, source_file!("optimizer.h")];
+        let source = Source::new(&[&headers, files].concat())
             .dtype("STATE_T", dtype)
             .flag("HAS_MAX_V", has("max_v"))
-            .flag("MAXIMIZES", has("maximize"))
+            .flag("HAS_TENSOR_STEPS", has("tensor_steps"))
+            .flag("SYNCS_COPIES", syncs)
             .flag("STOCHASTIC", has("stochastic_rounding"))
             .number("CHUNK", CHUNK);
         Ok(Self {
+            arch,
             problem: p,
             lists,
             source: tune(source, dtype),
@@ -132,37 +125,23 @@ impl<'a> Step<'a> {
     /// What every optimizer sets alike.
     fn shared_head(&self) -> impl Fn(&Args<'_>) -> Head + Copy + Send + Sync + use<> {
         let slot = |name| shared_slot(self.problem, name);
-        let [step, grad_norm, lr_factor, loss_scale_factor] =
-            ["step", "grad_norm", "lr_factor", "loss_scale_factor"].map(slot);
-        let [lr, loss_scale, max_grad_norm, eps, weight_decay] =
-            ["lr", "loss_scale", "max_grad_norm", "eps", "weight_decay"].map(slot);
+        let [eps, weight_decay] = ["eps", "weight_decay"].map(slot);
         let betas = ["beta1", "beta2"].map(slot);
-        let (skips, seed) = (self.problem.has(slot("skip_non_finite")), self.problem.integer(slot("seed")));
         move |args| {
             let betas = betas.map(|slot| args.frame.scalar(slot));
             Head {
-                step: args.scratch(0),
-                steps_taken: args.address(step),
-                grad_norm: args.address(grad_norm),
-                lr_factor: args.address(lr_factor),
-                loss_scale_factor: args.address(loss_scale_factor),
-                log_betas: betas.map(f64::ln),
-                lr: args.scalar(lr),
-                loss_scale: args.scalar(loss_scale),
-                max_grad_norm: args.scalar(max_grad_norm),
+                steps: args.scratch(0),
                 betas: betas.map(|beta| beta as f32),
                 grad_share: (1.0 - betas[0]) as f32,
                 square_share: (1.0 - betas[1]) as f32,
                 eps_outside: args.scalar(eps),
                 weight_decay: args.scalar(weight_decay),
-                skips_non_finite: skips.into(),
-                seed,
                 ..Head::zeroed()
             }
         }
     }
 
-    /// `begin_step`, then `launches` of each batch. `complete` adds the optimizer's own settings to a head.
+    /// The step's beginning, then `launches` of each batch. `complete` adds the optimizer's own settings to a head.
     pub fn recipe<const N: usize>(
         &self,
         launches: impl Fn(&Batch) -> [Launch; N],
@@ -182,8 +161,7 @@ impl<'a> Step<'a> {
                     .collect()
             })
         };
-        let start = add(Recipe::default(), &[Launch::new("begin_step", 1, 1)], 0, Vec::new());
-        (self.batches.iter()).fold(start, |recipe, batch| {
+        (self.batches.iter()).fold(optimizer_begin::recipe(self.arch, self.problem), |recipe, batch| {
             add(recipe, &launches(batch), batch.tensors.start, self.table(batch))
         })
     }

@@ -1,12 +1,12 @@
 //! LAMB and AdamW, which name their slots alike.
 
-use kernary_core::Refusal;
 use kernary_core::backend::{Frame, KernelDef, Problem, Slot};
 use kernary_core::ops::{BiasCorrection, adamw, lamb};
+use kernary_core::{DType, Refusal};
 
 use super::lists::{CHUNK, Family, Lists};
 use crate::dispatch::{Dispatch, Param, Segment, THREADS};
-use crate::matrix::Matrix;
+use crate::matrix::{Home, Matrix};
 use crate::recipe::{Gpu, Recipe};
 use crate::shader::{File, wgsl};
 
@@ -18,7 +18,7 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
         ($op:ident: $($own:ident),*) => {{
             use $op::*;
             &[
-                PARAMS, GRADS, M, V, STEP, COPIES, GRAD_NORM, LR_FACTOR, LOSS_SCALE_FACTOR, LR, BETA1, BETA2, EPS,
+                PARAMS, GRADS, M, V, STEP, TENSOR_STEPS, COPIES, SYNCED_COPIES, GRAD_NORM, LR_FACTOR, LOSS_SCALE_FACTOR, LR, BETA1, BETA2, EPS,
                 WEIGHT_DECAY, LOSS_SCALE, MAX_GRAD_NORM, SKIP_NON_FINITE, STOCHASTIC_ROUNDING, SEED, $($own),*
             ]
         }};
@@ -38,34 +38,57 @@ struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    /// Pushes the dispatch that counts the step.
+    /// Pushes the dispatches that count the step.
     fn begin(p: &'a Problem, recipe: &mut Recipe, correction: BiasCorrection) -> Result<Self, Refusal> {
-        let lists = Lists::new(p, &recipe.capabilities, LISTS.map(|name| p.op().slot(name)))?;
-        let step = Self { p, lists, coefficients: recipe.scratch(1, 6) };
-        let mut begin =
-            Dispatch { threads: 1, ..Dispatch::new(&[COEFFICIENTS, wgsl!("ops/optimizer_begin")], 1) };
+        let [synced, tensor_steps] =
+            ["synced_copies", "tensor_steps"].map(|name| p.op().slot(name).filter(|&slot| p.has(slot)));
+        let lists = LISTS.map(|name| synced.filter(|_| name == "copies").or(p.op().slot(name)));
+        let counts = tensor_steps.map_or(&[][..], |slot| p.operands(slot));
+        let lists = Lists::new(p, &recipe.capabilities, lists)?;
+        let step = Self { p, lists, coefficients: recipe.scratch(1 + counts.len(), 6) };
+
+        let files = |kernel| [COEFFICIENTS, wgsl!("ops/optimizer_begin"), kernel];
+        let of_call = Dispatch::new(&files(wgsl!("ops/optimizer_begin_call")), 1);
+        recipe.push(
+            step.count(of_call.elements("steps", Matrix::column(p, p.op().slot("step"))?), correction)?,
+        )?;
+        if let Some(slot) = tensor_steps {
+            let counted = (0..counts.len()).filter(|&tensor| !counts[tensor].layout.is_empty());
+            let words =
+                counted.map(|tensor| Segment { tensor, start: 0, len: 2, first_chunk: 0, workgroups: 1 });
+            let of_tensors = Dispatch::over_segments(
+                &files(wgsl!("ops/optimizer_begin_tensors")),
+                &Vec::from_iter(words),
+                1,
+            );
+            let steps = Matrix::new(Home::List(slot), DType::I64.size(), DType::I32, [1, 2], 0);
+            recipe.push(step.count(of_tensors.elements("steps", steps), correction)?)?;
+        }
+        Ok(step)
+    }
+
+    /// Completes a dispatch of `optimizer_begin.wgsl`, which has its `steps`.
+    fn count(&self, mut begin: Dispatch, correction: BiasCorrection) -> Result<Dispatch, Refusal> {
+        let p = self.p;
         for name in ["grad_norm", "lr_factor", "loss_scale_factor"] {
             begin = begin.elements(name, Matrix::column(p, p.op().slot(name))?);
         }
-        let grad_sign = if step.has("maximize") { -1.0 } else { 1.0 };
-        recipe.push(
-            (begin.elements("steps", Matrix::column(p, p.op().slot("step"))?))
-                .elements("coefficients", step.coefficients)
-                .flag("COUNTS", !step.has("shard_squares"))
-                .flag("CLIPS", step.has("max_grad_norm"))
-                .flag("SKIPS_NON_FINITE", step.has("skip_non_finite"))
-                .flag("CORRECTS_MOMENTS", correction == BiasCorrection::Moments)
-                .flag("CORRECTS_STEP_SIZE", correction == BiasCorrection::StepSize)
-                .param("seed", Param::Wide(p.integer(step.slot("seed"))))
-                .float("grad_sign", move |_| grad_sign)
-                .float("log_beta1", step.derived("beta1", |beta| beta.ln().max(-100.0)))
-                .float("log_beta2", step.derived("beta2", |beta| beta.ln().max(-100.0)))
-                .scalar_or("clip_eps", p.op().slot("clip_eps"), adamw::CLIP_EPS)
-                .scalar(step.slot("lr"))
-                .scalar(step.slot("loss_scale"))
-                .scalar(step.slot("max_grad_norm")),
-        )?;
-        Ok(step)
+        let grad_sign = if self.has("maximize") { -1.0 } else { 1.0 };
+        Ok(Dispatch { threads: 1, ..begin }
+            .elements("coefficients", self.coefficients)
+            .flag("COUNTS", !self.has("shard_squares"))
+            .flag("CLIPS", self.has("max_grad_norm"))
+            .flag("SKIPS_NON_FINITE", self.has("skip_non_finite"))
+            .flag("CORRECTS_MOMENTS", correction == BiasCorrection::Moments)
+            .flag("CORRECTS_STEP_SIZE", correction == BiasCorrection::StepSize)
+            .param("seed", Param::Wide(p.integer(self.slot("seed"))))
+            .float("grad_sign", move |_| grad_sign)
+            .float("log_beta1", self.derived("beta1", |beta| beta.ln().max(-100.0)))
+            .float("log_beta2", self.derived("beta2", |beta| beta.ln().max(-100.0)))
+            .scalar_or("clip_eps", p.op().slot("clip_eps"), adamw::CLIP_EPS)
+            .scalar(self.slot("lr"))
+            .scalar(self.slot("loss_scale"))
+            .scalar(self.slot("max_grad_norm")))
     }
 
     fn slot(&self, name: &str) -> Slot {
@@ -87,6 +110,8 @@ impl<'a> Step<'a> {
         let (averages, is_inside) = (!self.has("no_grad_averaging"), self.has("eps_inside_sqrt"));
         Dispatch::over_segments(&[COEFFICIENTS, wgsl!("ops/optimizer"), kernel], &family.segments, CHUNK)
             .flag("STOCHASTIC", self.has("stochastic_rounding"))
+            .flag("COUNTS_TENSORS", self.has("tensor_steps"))
+            .flag("SYNCS_COPIES", self.has("synced_copies"))
             .each_by_quads(LISTS, lists)
             .elements("coefficients", self.coefficients)
             .scalar(self.slot("beta1"))
@@ -112,7 +137,11 @@ fn choose_lamb(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     let ratios =
         Matrix::column(p, TRUST_RATIOS)?.unwrap_or_else(|| recipe.scratch(step.lists.chunks.len(), 1));
     for family in step.lists.families.iter().filter(|_| whole_squares.is_none()) {
-        let moments = step.pass(wgsl!("ops/lamb_moments"), family, &["copies"]);
+        let moments = step.pass(
+            wgsl!("ops/lamb_moments"),
+            family,
+            if p.has(SYNCED_COPIES) { &[] } else { &["copies"] },
+        );
         recipe.push(moments.team(THREADS).elements("squares", squares))?;
     }
     let tensors: Vec<_> = (step.lists.chunks.iter().enumerate())

@@ -4,17 +4,19 @@
 //! options, and [`Sharded`] spreads either over several devices.
 
 // `optimizer` is written once, over a `rule` that `adamw` and `lamb` each supply. Its parts are `params` (dtypes
-// and master weights), `groups`, `arena` (state), `prepared` (a step that is queued whole or not at all) and
-// `state_file`. `optimizer/sharded` runs one on each rank's share of the parameters.
+// and master weights), `groups`, `arena` (state), `staging` (strided tensors), `prepared` (a step that is queued
+// whole or not at all), `state_file` and `names`. `optimizer/sharded` runs one on each rank's share of the parameters.
 
 mod adamw;
 mod arena;
 mod groups;
 mod lamb;
+mod names;
 mod optimizer;
 mod params;
 mod prepared;
 mod rule;
+mod staging;
 mod state_file;
 
 pub use adamw::AdamW;

@@ -22,7 +22,7 @@ pub(super) struct Params {
 pub(super) struct Weights<'a> {
     /// What the op updates.
     pub values: Vec<ViewMut<'a>>,
-    /// Where it writes 16-bit copies, if any parameter needs one.
+    /// The 16-bit parameters, if any has a master weight.
     pub copies: Option<Vec<ViewMut<'a>>>,
 }
 
@@ -183,8 +183,6 @@ pub(super) fn check_float(
         format!("on the optimizer's instance of {}", device.name())
     } else if !DType::FLOATS.contains(&layout.dtype()) {
         "f32, f16 or bf16".into()
-    } else if !layout.is_contiguous() {
-        "contiguous".into()
     } else {
         return Ok(());
     };

@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use crate::tensor_file::{Header, file_dtype, read_header, swap_if_big_endian};
 use crate::{DType, Error, Layout, Result, View};
 
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 
 /// The limit of the safetensors crate, which leaves room for 300,000 parameter tensors.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -79,13 +79,14 @@ pub(super) struct StateFile<'p> {
     /// At the start of the data.
     file: File,
     metadata: Metadata,
+    pub version: u64,
 }
 
 impl<'p> StateFile<'p> {
     pub fn open(path: &'p Path, format: &str) -> Result<Self> {
         let (file, metadata) =
             read_header(path, MAX_HEADER_BYTES).map_err(|error| Error::file(path, error))?;
-        let this = Self { path, file, metadata };
+        let this = Self { path, file, metadata, version: 0 };
         if this.note("format") != Some(format) {
             let found = this.note("format").map_or("missing".into(), |found| format!("{found:?}"));
             return Err(this.error(format_args!(
@@ -93,7 +94,7 @@ impl<'p> StateFile<'p> {
             )));
         }
         match this.note("version").and_then(|version| version.parse::<u64>().ok()) {
-            Some(1..=VERSION) => Ok(this),
+            Some(version @ 1..=VERSION) => Ok(Self { version, ..this }),
             Some(newer) if newer > VERSION => Err(this.error(format_args!(
                 "has format version {newer}, but this kernary reads up to {VERSION}; upgrade kernary"
             ))),

@@ -15,7 +15,8 @@ class FusedAdamW(FusedOptimizer):
     """`torch.optim.AdamW`, with its arguments and results.
 
     `max_grad_norm` clips as `clip_grad_norm_` over all groups would, but leaves the gradients as they are.
-    `master_weights` steps bf16 parameters through a copy in f32, as f16 ones always are. `foreach`, `fused` and
+    `master_weights` steps bf16 parameters through a copy in f32, as f16 ones always are. `stochastic_rounding`, which
+    is `True` or a seed, instead rounds them and their moments up or down without bias. `foreach`, `fused` and
     `capturable` pick among torch's implementations. The one here is always fused and capturable, so any value will do.
 
     >>> param = torch.tensor([3.0, 4.0], requires_grad=True)
@@ -44,12 +45,13 @@ class FusedAdamW(FusedOptimizer):
         fused: bool | None = None,
         max_grad_norm: float | None = None,
         master_weights: bool = False,
+        stochastic_rounding: bool | int = False,
     ) -> None:
         if differentiable:
             raise ValueError("adamw: `differentiable` is set, but a fused step has no gradient; use torch.optim.AdamW")
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
         more = {"maximize": maximize, "max_grad_norm": max_grad_norm, "master_weights": master_weights}
-        super().__init__(params, defaults | more)
+        super().__init__(params, defaults | more | {"stochastic_rounding": stochastic_rounding})
 
     def _options(self, group: Group) -> Slots:
         return {"maximize": group["maximize"]}

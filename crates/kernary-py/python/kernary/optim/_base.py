@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,9 +13,12 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from kernary._backend import DEVICES
-from kernary.optim import _sharding, _state
+from kernary.optim import _layout, _partitions, _sharding, _state, _state_dict
 from kernary.optim._sharding import Sharding
-from kernary.optim._state import Group, State
+from kernary.optim._state import Form, Group, State
+
+_SEED_STRIDE = 0x9E3779B97F4A7C15
+"""Gives each call of a step a seed of its own, since an op tells tensors apart only within its list."""
 
 Slots = dict[str, Any]
 
@@ -32,28 +36,44 @@ class Update(NamedTuple):
 
 @dataclass
 class Batch:
-    """The updates of one call, which share a group, a step count, a device, a dtype and a sharding."""
+    """The updates of one call, which share a group, a device, a dtype and a sharding."""
 
     group: Group
     sharding: Sharding | None
-    updates: list[Update]
-    states: list[State]
+    form: Form
+    updates: list[Update] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
+    staged: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    """Tensors that the op cannot write, each with the copy that it writes instead."""
 
 
 class FusedOptimizer(torch.optim.Optimizer):
     _op: ClassVar[str]
     _has_checked_ranks = False
+    _enclosing: Callable[[], torch.optim.Optimizer | None] = staticmethod(lambda: None)
     # GradScaler then leaves `grad_scale` and `found_inf` on the optimizer, in place of reading them on the host.
     _step_supports_amp_scaling = True
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
-        super().__init__(params, defaults | {_state.VERSION_KEY: _state.VERSION})
+        self._given, self._enclosing = _partitions.GivenParameters(), _partitions.enclosing_optimizer()
+        super().__init__(params, defaults | {_state_dict.VERSION_KEY: _state_dict.VERSION})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "_given"):
+            self._given = _partitions.GivenParameters()
+            for group in self.param_groups:
+                self._given.add(group)
 
     def _options(self, group: Group) -> Slots:
         """The slots that are particular to this optimizer."""
         raise NotImplementedError
 
     def _settings(self, group: Group) -> Slots:
+        if not isinstance(option := group["stochastic_rounding"], int | None):
+            raise ValueError(f"{self._op}: `stochastic_rounding` is {option!r}, but must be True, False or a seed")
+        if group["master_weights"] and _state.rounding_seed(group) is not None:
+            raise ValueError(f"{self._op}: `master_weights` and `stochastic_rounding` are both set, but bf16 takes one")
         beta1, beta2 = group["betas"]
         settings = {"beta1": beta1, "beta2": beta2, "eps": group["eps"], "weight_decay": group["weight_decay"]}
         limit = None if group["max_grad_norm"] in (0, math.inf) else group["max_grad_norm"]
@@ -69,31 +89,34 @@ class FusedOptimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             self._check(self.defaults | param_group)
         super().add_param_group(param_group)
+        self._given.add(self.param_groups[-1])
 
     @_disable_dynamo
     @torch.no_grad()
     def _run(self, updates: list[list[Update]], loss_scale: float = 1.0) -> list[tuple[Batch, Slots]]:
         """Takes a step with each group's updates, and returns the calls. A device's are all checked before any runs."""
-        batches = self._batches(updates)
-        calls = [(batch, self._slots(batch) | {"loss_scale": loss_scale}) for batch in batches]
+        for group in self.param_groups:
+            if self._op == "lamb" or self._settings(group)["max_grad_norm"] is not None:
+                self._given.require_whole(self._op, group)
+        batches = enumerate(self._batches(updates))
+        calls = [(batch, self._slots(batch, number) | {"loss_scale": loss_scale}) for number, batch in batches]
         if calls and not self._has_checked_ranks:
             self._check_ranks(calls)
             self._has_checked_ranks = True
         self._scale_and_clip(calls)
         self._launch(calls)
+        for batch, _ in calls:
+            for tensor, copy in batch.staged:
+                tensor.copy_(copy)
         written = [tensor for group in updates for u in group for tensor in (u.param, u.copy) if tensor is not None]
         torch.autograd.graph.increment_version(written)
-        self._versions = {id(param): param._version for param in written}
         return calls
 
     def _check_ranks(self, calls: list[tuple[Batch, Slots]]) -> None:
         meshes: dict[Any, None] = {}
         facts = []
-        for batch, slots in calls:
+        for batch, _ in calls:
             params = [update.param for update in batch.updates]
-            needs_norms = self._op == "lamb" or slots["max_grad_norm"] is not None
-            if needs_norms and any(getattr(param, "_fsdp_flattened", False) for param in params):
-                raise ValueError(f"{self._op}: a parameter is FSDP1's, whose whole norm is unknown; use fully_shard")
             if batch.sharding is not None:
                 meshes[batch.sharding.mesh] = None
                 settings = self._settings(batch.group).items()
@@ -111,59 +134,59 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _batches(self, updates: list[list[Update]]) -> list[Batch]:
         batches: dict[object, Batch] = {}
-        counts, versions = _state.Counts(), getattr(self, "_versions", {})
         for group, its_updates in zip(self.param_groups, updates, strict=True):
             for update in its_updates:
-                param, state = update.param, self.state.get(update.param)
+                param = update.param
                 self._require_dense(update.grad)
                 sharding = _sharding.of(self._op, param)
-                if not state:
-                    self._require_no_capture(param, "take its first step")
-                    state = self.state[param] = _state.fresh(param, group, counts.of(param, 0))
-                elif "master" in state and versions.get(id(param)) != param._version:
-                    _state.follow_edits(param, state["master"])
-                key = (id(group), id(state["step"]), param.dtype, update.copy is None, update.grad_norm, sharding)
-                if key not in batches:
-                    batches[key] = Batch(group, sharding, [], [])
-                batches[key].updates.append(update)
-                batches[key].states.append(state)
-        self._separate_counts(list(batches.values()))
+                key = (id(group), param.device, param.dtype, update.copy is None, update.grad_norm, sharding)
+                if (batch := batches.get(key)) is None:
+                    batch = batches[key] = Batch(group, sharding, Form(group, param.dtype))
+                batch.updates.append(update)
+                batch.states.append(self._state_of(param, batch.form))
         return list(batches.values())
 
-    def _separate_counts(self, batches: list[Batch]) -> None:
-        """Gives a batch its own step count if it shares one with another, or with a parameter that is left out."""
-        stepping = {id(state) for batch in batches for state in batch.states}
-        taken = {id(state["step"]) for state in self.state.values() if state and id(state) not in stepping}
-        for batch in batches:
-            step = batch.states[0]["step"]
-            if id(step) in taken:
-                self._require_no_capture(step, "step other parameters than the last time")
-                step = step.clone()
-                for state in batch.states:
-                    state["step"] = step
-            taken.add(id(step))
+    def _state_of(self, param: Tensor, form: Form) -> State:
+        state: State | None = self.state.get(param)
+        if not state:
+            self._require_no_capture(param, "take its first step")
+            state = self.state[param] = form.fresh(param)
+        elif not form.fits(state, param):
+            self._require_no_capture(param, "move its state to its parameter")
+            form.require_same_options(self._op, state, param)
+            fitted = form.copy_of(state, param, f"{self._op}: a parameter's state")
+            state.clear()
+            state.update(fitted)
+        return state
 
-    def _slots(self, batch: Batch) -> Slots:
+    def _slots(self, batch: Batch, number: int) -> Slots:
+        """Those of the step's call with this `number`."""
         params, grads, copies, _ = zip(*batch.updates, strict=True)
-        first, slots = batch.states[0], self._settings(batch.group)
-        _state.require_unchanged(self._op, params[0], batch.group, first)
-        lists: Slots = {"params": params, "grads": grads}
-        lists |= {slot: [state[key] for state in batch.states] for slot, key in _state.MOMENTS.items() if key in first}
+        first, slots = params[0], self._settings(batch.group)
+        lists: _layout.Lists = {"params": params, "grads": grads}
+        moments = {slot: key for slot, key in _state.MOMENTS.items() if key in batch.form.keys}
+        lists |= {slot: [state[key] for state in batch.states] for slot, key in moments.items()}
         if copies[0] is not None:
-            if params[0].dtype != torch.float32:
-                raise ValueError(f"{self._op}: `output_params` needs parameters in float32, not {params[0].dtype}")
+            if first.dtype != torch.float32:
+                raise ValueError(f"{self._op}: `output_params` needs parameters in float32, not {first.dtype}")
             lists["copies"] = copies
-        elif "master" in first:
-            lists |= {"params": [state["master"] for state in batch.states], "copies": params}
+        elif batch.form.has_master:
+            lists |= {"params": [state["master"] for state in batch.states], "synced_copies": params}
         if batch.sharding is not None:
             for slot, tensors in lists.items():
                 lists[slot] = list(map(partial(_sharding.matching_part, self._op, slot), tensors, params))
-            params = lists["params"]
-        if not all(map(Tensor.is_contiguous, params)):
-            lists = {slot: list(map(_in_memory_order, tensors, params)) for slot, tensors in lists.items()}
-        if isinstance(slots["lr"], Tensor) and slots["lr"].is_cuda:
-            slots |= {"lr": 1.0, "lr_factor": slots["lr"].to(params[0].device, torch.float32)}
-        return slots | lists | {"step": first["step"]}
+        lists, batch.staged = _layout.contiguous(self._op, lists)
+
+        if batch.form.dtype == torch.bfloat16 and (seed := _state.rounding_seed(batch.group)) is not None:
+            slots |= {"stochastic_rounding": True, "seed": (seed + number * _SEED_STRIDE) % 2**63}
+        if isinstance(slots["lr"], Tensor):
+            if slots["lr"].is_cuda:
+                slots |= {"lr": 1.0, "lr_factor": slots["lr"].to(first.device, torch.float32)}
+            elif _is_capturing(first):
+                raise RuntimeError(f"{self._op}: `lr` is a tensor on the host, but a graph needs one on {first.device}")
+        # Nothing reads the call's own count, since each parameter has one.
+        calls = torch.zeros((), dtype=torch.int64, device=first.device)
+        return slots | lists | {"step": calls, "tensor_steps": [state["step"] for state in batch.states]}
 
     def _scale_and_clip(self, calls: list[tuple[Batch, Slots]]) -> None:
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
@@ -184,9 +207,16 @@ class FusedOptimizer(torch.optim.Optimizer):
                 slots["skip_non_finite"] = True
 
     def _gradient_norm(self, calls: list[tuple[Batch, Slots]]) -> Tensor:
-        by_place, norms = defaultdict(list), []
-        for batch, slots in calls:
-            by_place[batch.updates[0].param.device, batch.sharding].extend(slots["grads"])
+        by_place: dict[tuple[torch.device, Sharding | None], list[Tensor]] = defaultdict(list)
+        norms = []
+        if (enclosing := self._enclosing()) is not None:
+            # It shares out the parameters, but every rank has all of their gradients.
+            for group in enclosing.param_groups:
+                for update in with_gradients(group):
+                    by_place[update.grad.device, None].append(update.grad)
+        else:
+            for batch, slots in calls:
+                by_place[batch.updates[0].param.device, batch.sharding].extend(slots["grads"])
         for (device, sharding), grads in by_place.items():
             norm = torch.empty((), dtype=torch.float32, device=device)
             DEVICES[device].run("grad_norm", grads=grads, norm=norm)
@@ -198,41 +228,44 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ValueError(f"{self._op}: a gradient is {grad.layout}, but must be dense")
 
     def _require_no_capture(self, tensor: Tensor, what: str) -> None:
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        if _is_capturing(tensor):
             raise RuntimeError(f"{type(self).__name__} cannot {what} during graph capture; take such a step before")
 
     def state_dict(self) -> dict[str, Any]:
         """torch's `AdamW` loads that of `FusedAdamW`. Reading the step counts waits for the device."""
 
-        def separate_counts(_: object, saved: dict[str, Any]) -> None:
-            saved["state"] = {key: _state.exported(state) for key, state in saved["state"].items()}
+        def export_counts(_: object, saved: dict[str, Any]) -> None:
+            saved["state"] = {key: _state_dict.exported(state) for key, state in saved["state"].items()}
 
-        with self.register_state_dict_post_hook(separate_counts, prepend=True):
+        with self.register_state_dict_post_hook(export_counts, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also takes the state of torch's `AdamW` and DeepSpeed's `FusedLamb`. On an error, nothing changes."""
+        """Also takes the state of torch's `AdamW` and DeepSpeed's `FusedLamb`. On an error, nothing changes.
+
+        If both sides have `param_names`, parameters are matched by name, and otherwise by their order.
+        """
         states: dict[Tensor, State] = {}
+        rates = [group["lr"] for group in self.param_groups]
 
         def take_states(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             sizes = [[len(group["params"]) for group in of] for of in (saved["param_groups"], self.param_groups)]
             if sizes[0] != sizes[1]:
                 raise ValueError(f"the state's groups have {sizes[0]} parameters, but the optimizer's have {sizes[1]}")
-            groups, counts = [], _state.Counts()
+            groups = []
             for own, group in zip(self.param_groups, saved["param_groups"], strict=True):
-                version = group.get(_state.VERSION_KEY, _state.VERSION)
-                if version != _state.VERSION:
-                    raise ValueError(f"the state has version {version}, but this kernary reads {_state.VERSION}")
-                groups.append({key: own[key] for key in self.defaults if key in own} | group)
+                settings = {key: own[key] for key in self.defaults if key in own}
+                names = {"param_names": own["param_names"]} if "param_names" in own else {}
+                groups.append(settings | _state_dict.upgraded(self._op, group) | names)
                 self._check(groups[-1])
-                for param, index in zip(own["params"], group["params"], strict=True):
-                    if entry := saved["state"].get(index):
-                        states[param] = _state.restored(entry, param, groups[-1], counts, f"parameter {index}'s state")
+                for param, key in zip(own["params"], _state_dict.keys_of_params(own, group), strict=True):
+                    if entry := saved["state"].get(key):
+                        states[param] = Form(groups[-1], param.dtype).copy_of(entry, param, f"parameter {key}'s state")
             return {"state": {}, "param_groups": groups}
 
         def put_states(_: object) -> None:
             self.state.update(states)
-            self._versions = {}
+            _state_dict.keep_rate_tensors(rates, self.param_groups)
 
         # As the innermost hooks, so that the user's own see the whole state.
         with (
@@ -246,8 +279,5 @@ def with_gradients(group: Group) -> list[Update]:
     return [Update(param, grad) for param in group["params"] if (grad := param.grad) is not None]
 
 
-def _in_memory_order(tensor: Tensor, param: Tensor) -> Tensor:
-    """`tensor` with its dimensions in the order that makes `param` contiguous, as for one in channels-last."""
-    if tensor.dim() != param.dim():
-        return tensor
-    return tensor.permute(sorted(range(param.dim()), key=param.stride, reverse=True))
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

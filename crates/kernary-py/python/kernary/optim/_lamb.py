@@ -19,8 +19,11 @@ class FusedLamb(FusedOptimizer):
     """DeepSpeed's `FusedLamb`, with its arguments and results, or the LAMB that `preset` names.
 
     An argument left at `None` takes the preset's value; docs/optimizers.md lists them. `max_grad_norm` clips by the
-    norm of all groups' gradients, and 0 turns that off. `master_weights` steps bf16 parameters through a copy in f32,
-    as f16 ones always are.
+    norm of all groups' gradients, and 0 turns that off.
+
+    A step is smaller than bf16 can hold, so 16-bit parameters are stepped through master weights in f32. For bf16,
+    `stochastic_rounding`, which is `True` or a seed, trains in a third of that state. With neither, by
+    `master_weights=False`, most weights never move.
 
     >>> param = torch.tensor([3.0, 4.0], requires_grad=True)
     >>> optimizer = FusedLamb([param], lr=0.1, preset="optax")
@@ -50,7 +53,8 @@ class FusedLamb(FusedOptimizer):
         preset: Literal["deepspeed", "apex", "timm", "optax"] = "deepspeed",
         always_adapt: bool | None = None,
         grad_averaging: bool = True,
-        master_weights: bool = False,
+        master_weights: bool | None = None,
+        stochastic_rounding: bool | int = False,
     ) -> None:
         if preset not in _PRESETS:
             raise ValueError(f"lamb: `preset` is {preset!r}, but must be one of {list(_PRESETS)}")
@@ -67,9 +71,11 @@ class FusedLamb(FusedOptimizer):
             "amsgrad": amsgrad,
             "always_adapt": always_adapt,
             "grad_averaging": grad_averaging,
-            "master_weights": master_weights,
         }
-        super().__init__(params, _PRESETS[preset] | {key: value for key, value in given.items() if value is not None})
+        settings = _PRESETS[preset] | {key: value for key, value in given.items() if value is not None}
+        super().__init__(
+            params, settings | {"master_weights": master_weights, "stochastic_rounding": stochastic_rounding}
+        )
 
     def _options(self, group: Group) -> Slots:
         if group["amsgrad"]:
@@ -87,10 +93,10 @@ class FusedLamb(FusedOptimizer):
             "no_grad_averaging": not group["grad_averaging"],
         }
 
-    def _slots(self, batch: Batch) -> Slots:
+    def _slots(self, batch: Batch, number: int) -> Slots:
         # A step that is skipped leaves these as they are.
         ratios = torch.ones(len(batch.updates), dtype=torch.float32, device=batch.updates[0].param.device)
-        return super()._slots(batch) | {"trust_ratios": ratios}
+        return super()._slots(batch, number) | {"trust_ratios": ratios}
 
     def _launch(self, calls: list[tuple[Batch, Slots]]) -> None:
         """A step on shards is two calls, between which the ranks add up each tensor's sums of squares."""

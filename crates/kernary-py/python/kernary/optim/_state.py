@@ -1,81 +1,82 @@
-"""What an optimizer keeps for a parameter, under the names that torch and DeepSpeed use.
-
-A kernel reads one step count for its whole list, so parameters that have taken the same steps share one tensor.
-"""
+"""What an optimizer keeps for a parameter, under the names that torch and DeepSpeed use."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kernary.optim import _sharding
+from kernary.optim import _layout, _sharding
 
 Group = dict[str, Any]
-State = dict[str, Tensor]
-
-VERSION = 1
-VERSION_KEY = "kernary_version"
-"""Kept in each group, since tools that convert a state dict drop entries of its own."""
+State = dict[str, Any]
 
 MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq", "max_v": "max_exp_avg_sq"}
 """The ops' slots, and the keys that hold them."""
 
 
-class Counts:
-    """Hands out one tensor for each device and number of steps."""
-
-    def __init__(self) -> None:
-        self._tensors: dict[tuple[torch.device, int], Tensor] = {}
-
-    def of(self, param: Tensor, steps: int) -> Tensor:
-        if (param.device, steps) not in self._tensors:
-            self._tensors[param.device, steps] = torch.full((), steps, dtype=torch.int64, device=param.device)
-        return self._tensors[param.device, steps]
+def rounding_seed(group: Group) -> int | None:
+    option = group["stochastic_rounding"]
+    return None if option is None or option is False else 0 if option is True else int(option)
 
 
-def needs_master(param: Tensor, group: Group) -> bool:
-    return param.dtype == torch.float16 or (param.dtype == torch.bfloat16 and bool(group["master_weights"]))
+def needs_master(dtype: torch.dtype, group: Group) -> bool:
+    if dtype != torch.bfloat16:
+        return dtype == torch.float16
+    wanted = group["master_weights"]
+    return rounding_seed(group) is None if wanted is None else bool(wanted)
 
 
-def require_unchanged(op: str, param: Tensor, group: Group, state: State) -> None:
-    """Refuses a change to an option that decided which tensors `fresh` made."""
-    for option, is_set, key in (
-        ("amsgrad", bool(group.get("amsgrad")), MOMENTS["max_v"]),
-        ("master_weights", needs_master(param, group), "master"),
-    ):
-        if is_set != (key in state):
-            raise ValueError(f"{op}: `{option}` is {is_set}, but must stay {not is_set}, as in the first step")
+class Form:
+    """The tensors that a group keeps for a parameter of one dtype."""
+
+    def __init__(self, group: Group, param_dtype: torch.dtype) -> None:
+        self.has_master, self.has_maximum = needs_master(param_dtype, group), bool(group.get("amsgrad"))
+        self.dtype = torch.float32 if self.has_master else param_dtype
+        self.keys = list(MOMENTS.values())[: 2 + self.has_maximum] + ["master"] * self.has_master
+
+    def fresh(self, param: Tensor) -> State:
+        state = {key: torch.zeros_like(param, dtype=self.dtype) for key in self.keys if key != "master"}
+        master = {"master": param.detach().float()} if self.has_master else {}
+        return {"step": count(param, 0, "")} | state | master
+
+    def fits(self, state: State, param: Tensor) -> bool:
+        """Whether the kernels take `state` as it is. Users move, cast and replace both it and the parameter."""
+        step, device = state.get("step"), param.device
+        if not isinstance(step, Tensor) or step.dtype != torch.int64 or step.device != device:
+            return False
+        for key in self.keys:
+            value = state.get(key)
+            if value is None or value.dtype != self.dtype or value.device != device:
+                return False
+            if value.stride() != param.stride() and not _layout.in_memory_order(value, param).is_contiguous():
+                return False
+        return ("master" in state, MOMENTS["max_v"] in state) == (self.has_master, self.has_maximum)
+
+    def require_same_options(self, op: str, state: State, param: Tensor) -> None:
+        """Refuses a change to an option that decided which tensors the state has."""
+        # Moments in f32 with no master are those of a parameter that has since been cast.
+        was_cast = "master" not in state and getattr(state.get(MOMENTS["m"]), "dtype", None) == torch.float32
+        options = [("amsgrad", self.has_maximum, MOMENTS["max_v"])]
+        options += [("master_weights", self.has_master, "master")] * (param.dtype == torch.bfloat16 and not was_cast)
+        for option, is_set, key in options:
+            if is_set != (key in state):
+                raise ValueError(f"{op}: `{option}` is {is_set}, but must stay {not is_set}, as in the first step")
+
+    def copy_of(self, given: State, param: Tensor, name: str) -> State:
+        """`given` in this form. torch's own loader would round it to the parameter's dtype."""
+        state = {key: value for key, value in given.items() if key not in ("master", MOMENTS["max_v"])}
+        state["step"] = count(param, given.get("step"), name)
+        for key in self.keys:
+            value = given.get(key, param if key == "master" else None)
+            if not isinstance(value, Tensor) or value.shape != param.shape:
+                found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else "no tensor"
+                raise ValueError(f"{name} has {found} for `{key}`, but needs shape {list(param.shape)}")
+            state[key] = torch.empty_like(param, dtype=self.dtype).copy_(_sharding.placed_like(value.detach(), param))
+        return state
 
 
-def fresh(param: Tensor, group: Group, step: Tensor) -> State:
-    has_master = needs_master(param, group)
-    weights = param.detach().float() if has_master else param
-    keys = list(MOMENTS.values())[: 3 if group.get("amsgrad") else 2]
-    state = {"step": step} | {key: torch.zeros_like(weights) for key in keys}
-    return state | {"master": weights} if has_master else state
-
-
-def exported(state: State) -> State:
-    """With a count of its own, as a float on the host. torch would add to a shared one once for each parameter."""
-    return state and state | {"step": state["step"].to("cpu", torch.float64)}
-
-
-def restored(saved: dict[str, Any], param: Tensor, group: Group, counts: Counts, name: str) -> State:
-    """A copy of `saved` on the parameter's device. torch's own loader would round it to the parameter's dtype."""
-    steps = float(saved.get("step", -1))
-    if not steps.is_integer() or steps < 0:
-        raise ValueError(f"{name} has a `step` of {saved.get('step')}, but needs a whole number from 0 on")
-    state = fresh(param, group, counts.of(param, int(steps)))
-    for key in state.keys() - {"step"}:
-        value = saved.get(key, param if key == "master" else None)
-        if not isinstance(value, Tensor) or value.shape != param.shape:
-            found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else "no tensor"
-            raise ValueError(f"{name} has {found} for `{key}`, but needs shape {list(param.shape)}")
-        state[key].copy_(_sharding.placed_like(value.detach(), param))
-    return state
-
-
-def follow_edits(param: Tensor, master: Tensor) -> None:
-    """Takes over the elements of `param` that are no longer the rounded master weight."""
-    param, master = _sharding.local(param), _sharding.local(master)
-    torch.where(master.to(param.dtype) == param, master, param, out=master)
+def count(param: Tensor, steps: Any, name: str) -> Tensor:
+    number = -1.0 if steps is None else float(steps)
+    if not (number.is_integer() and 0 <= number < 2**63):
+        raise ValueError(f"{name} has a `step` of {steps}, but needs a whole number from 0 on")
+    return torch.full((), int(number), dtype=torch.int64, device=param.device)

@@ -2,8 +2,10 @@
 
 use super::{Optimizer, Settings};
 use crate::optim::arena::Arena;
+use crate::optim::names;
 use crate::optim::params::Params;
 use crate::optim::rule::Config;
+use crate::optim::staging::Staging;
 use crate::{DType, Device, Layout, Result, View};
 
 /// An [`Optimizer`] yet to be made, from [`Optimizer::builder`]. Every option is off at first.
@@ -24,6 +26,7 @@ pub struct Builder<C> {
     pub(in crate::optim) pure_bf16: bool,
     pub(in crate::optim) rounding_seed: Option<u64>,
     pub(in crate::optim) amsgrad: bool,
+    pub(in crate::optim) names: Option<Vec<String>>,
 }
 
 impl<C: Config> Builder<C> {
@@ -40,16 +43,25 @@ impl<C: Config> Builder<C> {
         Self { rounding_seed: Some(seed), ..self }
     }
 
+    /// Names the parameters, in their order. A state file keeps the names, and loads by name into an optimizer that
+    /// has them too, whatever its order.
+    pub fn names(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { names: Some(names.into_iter().map(Into::into).collect()), ..self }
+    }
+
     /// Allocates the state. Each parameter comes with the index of its group.
     pub fn build<'a, P: Into<View<'a>>>(
         self,
         device: &Device,
         params: impl IntoIterator<Item = (P, usize)>,
     ) -> Result<Optimizer<C>> {
-        let Self { configs, pure_bf16, rounding_seed, amsgrad } = self;
+        let Self { configs, pure_bf16, rounding_seed, amsgrad, names } = self;
         let settings = Settings { configs, loss_scale: 1.0, skip_non_finite: false, rounding_seed };
         settings.check(device, pure_bf16)?;
         let params: Vec<_> = params.into_iter().map(|(param, group)| (param.into(), group)).collect();
+        if let Some(names) = &names {
+            names::check(C::OP.name(), names, params.len())?;
+        }
         let params = Params::new(C::OP.name(), device, &params, settings.configs.len(), pure_bf16)?;
         let groups = params.groups();
         Ok(Optimizer {
@@ -57,11 +69,14 @@ impl<C: Config> Builder<C> {
             v: params.new_state()?,
             max_v: amsgrad.then(|| params.new_state()).transpose()?,
             steps: Arena::zeros(device, groups.parts.iter().map(|_| (DType::I64, [1])))?,
+            param_steps: Arena::zeros(device, params.layouts().iter().map(|_| (DType::I64, [1])))?,
             trust_ratios: Arena::zeros(device, groups.sizes().map(|size| (DType::F32, [size])))?,
             grad_norm: device.zeros(Layout::new(DType::F32, &[])?)?,
             no_grad: device.zeros(Layout::new(DType::F32, &[0])?)?,
             measured: None,
             prepared: None,
+            staging: Staging::default(),
+            names,
             params,
             settings,
         })

@@ -14,14 +14,15 @@ use super::arena::Arena;
 use super::params::{Params, stepping};
 use super::prepared::{Arguments, PreparedStep};
 use super::rule::{Config, Required};
+use super::staging::{Staged, Staging};
 use crate::ops::GradNorm;
 use crate::{Call, Device, Output, Plan, Result, Tensor, View, ViewMut};
 
 /// The state and parameter groups around an optimizer's op. Use it as [`AdamW`](super::AdamW) or [`Lamb`](super::Lamb).
 ///
-/// Parameters and gradients are contiguous, and each is f32, f16 or bf16. For a 16-bit parameter the optimizer
-/// keeps an f32 master weight, updates that, and overwrites the parameter with its rounded value, unless it is
-/// built for [`pure_bf16`](Builder::pure_bf16).
+/// Parameters and gradients are each f32, f16 or bf16. For a 16-bit parameter the optimizer keeps an f32 master
+/// weight, updates that, and gives the parameter its rounded value, unless it is built for
+/// [`pure_bf16`](Builder::pure_bf16). A step starts from whatever has been written to the parameter since the last.
 ///
 /// ```
 /// use kernary::optim::{AdamW, AdamWConfig};
@@ -50,6 +51,8 @@ pub struct Optimizer<C> {
     max_v: Option<Arena>,
     /// A count for each part, since the op increments its own. They move together.
     steps: Arena,
+    /// The steps in which each parameter had a gradient, which decide its bias correction.
+    param_steps: Arena,
     /// A vector for each part, if the op reports them.
     trust_ratios: Arena,
     /// The norm of the gradients before unscaling.
@@ -59,6 +62,8 @@ pub struct Optimizer<C> {
     /// How to read `grad_norm`, if the latest step computed it.
     measured: Option<Measured>,
     prepared: Option<(PreparedStep, Settings<C>)>,
+    staging: Staging,
+    names: Option<Vec<String>>,
 }
 
 #[derive(Clone, Copy)]
@@ -98,7 +103,13 @@ impl<C: Config> Optimizer<C> {
 
     /// The start of an optimizer with a group for each of `configs`, and other options.
     pub fn builder(configs: &[C]) -> Builder<C> {
-        Builder { configs: configs.to_vec(), pure_bf16: false, rounding_seed: None, amsgrad: false }
+        Builder {
+            configs: configs.to_vec(),
+            pure_bf16: false,
+            rounding_seed: None,
+            amsgrad: false,
+            names: None,
+        }
     }
 
     /// Each group's hyperparameters.
@@ -135,6 +146,7 @@ impl<C: Config> Optimizer<C> {
     ///
     /// Everything is checked, built and allocated before anything is queued, so a bad argument or a lack of
     /// memory changes nothing. A step is cheapest on the same tensors as the last, with at most `lr` changed.
+    /// A tensor that is not contiguous goes through a dense copy, which the optimizer keeps.
     pub fn step<'p, 'g>(
         &mut self,
         params: impl IntoIterator<Item: Into<ViewMut<'p>>>,
@@ -160,13 +172,14 @@ impl<C: Config> Optimizer<C> {
     /// The last step with the present learning rates, if nothing else has changed.
     fn reuse(&mut self, arguments: &Arguments<'_>) -> Option<PreparedStep> {
         let (mut step, mut settings) = self.prepared.take()?;
-        self.follow_rates(&mut step.plans[usize::from(settings.measured().is_some())..], &mut settings)?;
+        self.follow_rates(&mut step.plans, &mut settings)?;
         (settings == self.settings && step.is_bound_to(arguments)).then_some(step)
     }
 
     /// Gives the present learning rates to a plan for each part, and to the `settings` that they were made with.
     fn follow_rates(&mut self, plans: &mut [Plan], settings: &mut Settings<C>) -> Option<()> {
-        for (plan, part) in plans.iter_mut().zip(&self.params.groups().parts) {
+        let updates = plans.iter_mut().filter(|plan| plan.op() == C::OP);
+        for (plan, part) in updates.zip(&self.params.groups().parts) {
             let lr = *self.settings.configs[part.group].lr_mut();
             plan.set_scalar(C::slot("lr"), lr).ok()?;
             *settings.configs[part.group].lr_mut() = lr;
@@ -188,11 +201,8 @@ impl<C: Config> Optimizer<C> {
         self.partial_plans(params, grads.into_iter().map(|grad| Some(grad.into())), lr_factor)
     }
 
-    /// As [`plans`](Self::plans), but a parameter whose gradient is `None` is passed over: it keeps its value and
-    /// moments, and its trust ratio is 1.
-    ///
-    /// The step counts for it too, so its later bias correction is that of the others. That is candle's rule, while
-    /// PyTorch keeps a count for each parameter.
+    /// As [`plans`](Self::plans), but a parameter whose gradient is `None` is passed over: it keeps its value, its
+    /// moments and its count of steps, as in PyTorch, and its trust ratio is 1.
     pub fn partial_plans<'p, 'g>(
         &mut self,
         params: impl IntoIterator<Item: Into<ViewMut<'p>>>,
@@ -217,16 +227,21 @@ impl<C: Config> Optimizer<C> {
         self.params.check_params(params.iter().map(ViewMut::view))?;
         self.params.check_grads(given)?;
 
-        let mut plans = Vec::new();
-        if self.settings.measured().is_some() {
-            let grads = given.iter().map(|grad| grad.unwrap_or(self.no_grad.view()));
-            plans.push(device.plan(GradNorm::new(grads, &mut self.grad_norm))?);
-        }
-        let params = params.iter_mut().map(ViewMut::view_mut).collect();
-        for call in self.calls(&self.settings.clone(), params, given, lr_factor)? {
-            plans.push(device.plan(call)?);
-        }
-        Ok(plans)
+        let mut staging = mem::take(&mut self.staging);
+        let plans = staging.stage(C::OP.name(), &device, params, given).and_then(|staged| {
+            let Staged { params, grads, before: mut plans, after } = staged;
+            if self.settings.measured().is_some() {
+                let grads = grads.iter().map(|grad| grad.unwrap_or(self.no_grad.view()));
+                plans.push(device.plan(GradNorm::new(grads, &mut self.grad_norm))?);
+            }
+            for call in self.calls(&self.settings.clone(), params, &grads, lr_factor)? {
+                plans.push(device.plan(call)?);
+            }
+            plans.extend(after);
+            Ok(plans)
+        });
+        self.staging = staging;
+        plans
     }
 
     /// The op's call for each part.
@@ -243,6 +258,7 @@ impl<C: Config> Optimizer<C> {
         let mut m = groups.split(stepping(self.m.views_mut()?, given)?);
         let mut v = groups.split(stepping(self.v.views_mut()?, given)?);
         let max_v = self.max_v.as_mut().map(|max_v| stepping(max_v.views_mut()?, given)).transpose()?;
+        let mut param_steps = groups.split::<Output<'_>>(stepping(self.param_steps.views_mut()?, given)?);
         let mut max_v = max_v.map(|max_v| groups.split::<Output<'_>>(max_v));
         let counters = self.steps.views_mut()?.into_iter().zip(self.trust_ratios.views_mut()?);
         let weights = self.params.weights(params, given)?;
@@ -256,8 +272,9 @@ impl<C: Config> Optimizer<C> {
                 step: step.into(),
             };
             let mut call = settings.call(parts[index], required, self.grad_norm.view().into());
+            call = call.outputs(C::slot("tensor_steps"), param_steps[index].drain(..));
             if let Some(copies) = weights.copies {
-                call = call.outputs(C::slot("copies"), copies);
+                call = call.outputs(C::slot("synced_copies"), copies);
             }
             if let Some(max_v) = &mut max_v {
                 call = call.outputs(C::slot("max_v"), max_v[index].drain(..));
@@ -300,8 +317,8 @@ impl<C: Config> Optimizer<C> {
         self.params.master(index)
     }
 
-    /// Takes the master weights from `params` again. Call it after writing to 16-bit parameters yourself, or
-    /// the next step overwrites what you wrote. It is not needed after [`load`](Self::load).
+    /// Makes the master weights equal to `params`, which drops the bits that those cannot hold. No write needs it:
+    /// a step takes over each element that is no longer its master's rounding.
     pub fn reset_master_weights<'a>(
         &mut self,
         params: impl IntoIterator<Item: Into<View<'a>>>,

@@ -6,6 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::{Optimizer, Settings};
+use crate::optim::names;
 use crate::optim::rule::Config;
 use crate::optim::state_file::{self, StateFile};
 use crate::{Error, Layout, Result, View};
@@ -13,6 +14,7 @@ use crate::{Error, Layout, Result, View};
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
     Step,
+    ParamSteps,
     M,
     V,
     MaxV,
@@ -28,14 +30,16 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    /// The parameter that it belongs to.
+    /// The parameter whose shape it has.
     pub fn param(&self) -> Option<usize> {
-        (self.kind != Kind::Step).then_some(self.index)
+        (![Kind::Step, Kind::ParamSteps].contains(&self.kind)).then_some(self.index)
     }
 
-    fn described(&self) -> (String, Layout) {
-        let prefix = ["step", "m", "v", "max_v", "master"][self.kind as usize];
-        (format!("{prefix}.{}", self.index), self.layout)
+    /// In a file that has the optimizer's parameters at `positions`.
+    fn described(&self, positions: impl Fn(usize) -> usize) -> (String, Layout) {
+        let prefix = ["step", "steps", "m", "v", "max_v", "master"][self.kind as usize];
+        let index = if self.kind == Kind::Step { self.index } else { positions(self.index) };
+        (format!("{prefix}.{index}"), self.layout)
     }
 }
 
@@ -56,7 +60,7 @@ impl<C: Config> Optimizer<C> {
         format!("kernary.{}", C::OP.name())
     }
 
-    /// Writes the moments, master weights, step count and hyperparameters to a safetensors file, but not the
+    /// Writes the moments, master weights, step counts and hyperparameters to a safetensors file, but not the
     /// parameters. Waits for the device. A file already at `path` is replaced whole or not at all.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let entries = self.entries(self.params.layouts())?;
@@ -69,6 +73,13 @@ impl<C: Config> Optimizer<C> {
         let mut entries = Vec::new();
         for index in 0..self.params.groups().parts.len() {
             entries.push(Entry { kind: Kind::Step, index, layout: self.steps.view(index)?.layout() });
+        }
+        for index in 0..params.len() {
+            entries.push(Entry {
+                kind: Kind::ParamSteps,
+                index,
+                layout: self.param_steps.view(index)?.layout(),
+            });
         }
         for kind in [Kind::M, Kind::V, Kind::MaxV, Kind::Master] {
             for (index, param) in params.iter().enumerate() {
@@ -89,6 +100,7 @@ impl<C: Config> Optimizer<C> {
     pub(super) fn tensor(&self, entry: &Entry) -> Result<View<'_>> {
         let arena = match entry.kind {
             Kind::Step => &self.steps,
+            Kind::ParamSteps => &self.param_steps,
             Kind::M => &self.m,
             Kind::V => &self.v,
             Kind::MaxV => self.max_v.as_ref().expect("only AMSGrad has these entries"),
@@ -113,15 +125,17 @@ impl<C: Config> Optimizer<C> {
             amsgrad: self.max_v.is_some(),
             pure_bf16: self.params.is_pure_bf16(),
             stochastic_rounding: self.settings.rounding_seed,
+            names: self.names.clone(),
         };
-        let tensors: Vec<_> = entries.iter().map(Entry::described).collect();
+        let tensors: Vec<_> = entries.iter().map(|entry| entry.described(|index| index)).collect();
         state_file::save(path, &Self::format(), &record, &tensors, data)
     }
 
     /// Restores what [`save`](Self::save) wrote, from any device, with the hyperparameters and rounding seed.
     ///
     /// The optimizer must have been made for the same shapes and groups, with the same parameters in 16 bits and
-    /// the same choice of `pure_bf16` and `amsgrad`. If the file is unreadable, damaged or does not fit, the
+    /// the same choice of `pure_bf16` and `amsgrad`. If both have [names](super::Builder::names), parameters are
+    /// matched by those, and otherwise by their order. If the file is unreadable, damaged or does not fit, the
     /// optimizer is unchanged.
     pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let params = self.params.layouts();
@@ -138,9 +152,7 @@ impl<C: Config> Optimizer<C> {
     ) -> Result<Saved<C>> {
         let file = StateFile::open(path, &Self::format())?;
         let record: SettingsRecord<C::Record> = file.settings()?;
-        if let Some(difference) = self.difference(&record) {
-            return Err(file.error(difference));
-        }
+        let positions = self.positions_in(&record).map_err(|difference| file.error(difference))?;
         let bad_settings = |error: Error| file.error(format_args!("has bad `settings`: {error}"));
         let configs = record.groups.iter().map(C::from_record).collect::<Result<_>>();
         let settings = Settings {
@@ -151,10 +163,15 @@ impl<C: Config> Optimizer<C> {
         };
         settings.check(self.params.device(), record.pure_bf16).map_err(bad_settings)?;
 
-        let entries = self.entries(params)?;
-        let tensors: Vec<_> = entries.iter().map(Entry::described).collect();
+        // In version 1, every parameter had the optimizer's count.
+        let (shared, entries): (Vec<_>, Vec<_>) = self
+            .entries(params)?
+            .into_iter()
+            .partition(|entry| file.version == 1 && entry.kind == Kind::ParamSteps);
+        let tensors: Vec<_> = entries.iter().map(|entry| entry.described(|index| positions[index])).collect();
         let data = file.read(&tensors, entries.iter().map(|entry| entry.param().map_or(0..1, &run)))?;
-        Ok(Saved { settings, tensors: entries.into_iter().zip(data).collect() })
+        let shared: Vec<_> = shared.into_iter().map(|entry| (entry, data[0].clone())).collect();
+        Ok(Saved { settings, tensors: entries.into_iter().zip(data).chain(shared).collect() })
     }
 
     pub(super) fn restore(&mut self, Saved { settings, tensors }: Saved<C>) -> Result<()> {
@@ -162,6 +179,7 @@ impl<C: Config> Optimizer<C> {
         for (entry, bytes) in tensors {
             let arena = match entry.kind {
                 Kind::Step => &mut self.steps,
+                Kind::ParamSteps => &mut self.param_steps,
                 Kind::M => &mut self.m,
                 Kind::V => &mut self.v,
                 Kind::MaxV => self.max_v.as_mut().expect("only AMSGrad has these entries"),
@@ -175,13 +193,14 @@ impl<C: Config> Optimizer<C> {
         Ok(())
     }
 
-    fn difference(&self, record: &SettingsRecord<C::Record>) -> Option<String> {
+    /// Where the file has each of the optimizer's parameters, or how the two differ.
+    fn positions_in(&self, record: &SettingsRecord<C::Record>) -> Result<Vec<usize>, String> {
         let options = [
             ("pure_bf16", record.pure_bf16, self.params.is_pure_bf16()),
             ("amsgrad", record.amsgrad, self.max_v.is_some()),
         ];
         if let Some((option, saved, own)) = options.iter().find(|(_, saved, own)| saved != own) {
-            return Some(format!(
+            return Err(format!(
                 "was saved with `{option}` {saved}, but this optimizer was built with it {own}"
             ));
         }
@@ -189,10 +208,30 @@ impl<C: Config> Optimizer<C> {
         let counts =
             [("parameters", saved.len(), own.of_param.len()), ("groups", record.groups.len(), own.count)];
         if let Some((what, saved, own)) = counts.iter().find(|(_, saved, own)| saved != own) {
-            return Some(format!("holds the state of {saved} {what}, but this optimizer has {own}"));
+            return Err(format!("holds the state of {saved} {what}, but this optimizer has {own}"));
         }
-        let (index, (saved, own)) = saved.iter().zip(&own.of_param).enumerate().find(|(_, (a, b))| a != b)?;
-        Some(format!("has parameter {index} in group {saved}, but this optimizer has it in group {own}"))
+        let positions = match (&record.names, &self.names) {
+            (Some(names), _) if names.len() != saved.len() => {
+                return Err(format!(
+                    "is damaged: it has {} names for {} parameters",
+                    names.len(),
+                    saved.len()
+                ));
+            }
+            (Some(saved), Some(own)) => names::find(saved, own)?,
+            _ => (0..saved.len()).collect(),
+        };
+        let groups = positions.iter().map(|&position| saved[position]).zip(own.of_param.iter().copied());
+        match groups.enumerate().find(|(_, (saved, own))| saved != own) {
+            Some((index, (saved, own))) => {
+                let name =
+                    self.names.as_ref().map_or(index.to_string(), |names| format!("{:?}", names[index]));
+                Err(format!(
+                    "has parameter {name} in group {saved}, but this optimizer has it in group {own}"
+                ))
+            }
+            None => Ok(positions),
+        }
     }
 }
 
@@ -210,4 +249,6 @@ struct SettingsRecord<G> {
     /// The seed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     stochastic_rounding: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    names: Option<Vec<String>>,
 }

@@ -19,7 +19,7 @@ pub(super) fn on_set_up<C: Config>(
     builder: &Builder<C>,
     params: &[(View<'_>, usize)],
 ) -> Result<()> {
-    let Builder { configs, pure_bf16, rounding_seed, amsgrad } = builder.clone();
+    let Builder { configs, pure_bf16, rounding_seed, amsgrad, names } = builder.clone();
     let mut facts = vec![
         ("optimizer".into(), C::OP.name().into()),
         ("pure_bf16".into(), pure_bf16.to_string()),
@@ -27,6 +27,7 @@ pub(super) fn on_set_up<C: Config>(
     ];
     let described = |(param, group): &(View<'_>, usize)| format!("{} in group {group}", param.layout());
     facts.extend((0..).map(|index| format!("params[{index}]")).zip(params.iter().map(described)));
+    facts.extend((0..).map(|index| format!("names[{index}]")).zip(names.unwrap_or_default()));
     facts.extend(of_settings(&Settings { configs, loss_scale: 1.0, skip_non_finite: false, rounding_seed }));
     let policy = ranks.device().target().policy().settings();
     facts.extend(policy.iter().map(|setting| (setting.key().into(), setting.value().to_string())));

@@ -55,6 +55,16 @@ impl Buckets {
         bound(rank)..bound(rank + 1)
     }
 
+    /// The [`run`](Self::run) of each tensor, in `shards` that are this rank's part of each bucket.
+    pub fn runs_in<'a>(&self, shards: &[View<'a>], rank: usize) -> Result<Vec<View<'a>>> {
+        let run = |(index, &(bucket, start)): (usize, &(usize, usize))| {
+            let (shard, len) = (shards[bucket], self.run(index, rank).len());
+            let shard_len = shard.layout().len();
+            shard.narrow(0, start.saturating_sub(rank * shard_len).min(shard_len), len)
+        };
+        self.places.iter().enumerate().map(run).collect()
+    }
+
     /// Each tensor in its own shape.
     pub fn tensors<'a>(&self, buffers: &'a [Tensor]) -> Result<Vec<View<'a>>> {
         let tensor = |(&(bucket, start), layout): (&(usize, usize), &Layout)| {

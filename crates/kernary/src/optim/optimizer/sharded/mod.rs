@@ -9,6 +9,7 @@ mod step;
 use std::fmt;
 
 use self::buckets::Buckets;
+use self::gradient_sum::GradientSum;
 use self::step::Stages;
 use super::{Builder, Optimizer, StepReport};
 use crate::collective::Communicator;
@@ -22,7 +23,7 @@ use crate::{DType, Layout, Result, Tensor, View, ViewMut};
 ///
 /// Each rank keeps the moments and master weights of its own shard only. Trust ratios, the gradient norm and the
 /// decision to skip a step are still those of the whole tensors. The parameters and gradients live here, in the
-/// buckets that collectives move, so a step copies nothing.
+/// buckets that collectives move. Gradients are summed in f32.
 ///
 /// Every rank must call [`step`](Self::step), [`save`](Self::save) and [`load`](Self::load) in the same order, and
 /// make the same changes to the settings and the parameters. The other methods involve no other rank.
@@ -51,9 +52,7 @@ pub struct Sharded<C> {
     shard: Optimizer<C>,
     buckets: Buckets,
     values: Vec<Tensor>,
-    grads: Vec<Tensor>,
-    /// Never `Auto`.
-    collective: GradientCollective,
+    grads: GradientSum,
     /// The norm of each rank's shards of the gradients.
     norms: Tensor,
     /// LAMB's two sums for each parameter, in the order of the parts.
@@ -78,7 +77,7 @@ impl<C: Config> Builder<C> {
         let allocated = Sharded::allocate(self, ranks, &params);
         let mut sharded = agreement::together::<C, _>(ranks, "build_sharded", allocated)?;
         sharded.values.iter_mut().try_for_each(|bucket| ranks.broadcast(bucket, 0))?;
-        sharded.collective = gradient_sum::choose::<C>(ranks, &mut sharded.grads)?;
+        sharded.grads.choose_collective::<C>(ranks)?;
         let reset = sharded.reset_master_weights();
         agreement::together::<C, _>(ranks, "build_sharded", reset).map(|()| sharded)
     }
@@ -102,10 +101,9 @@ impl<C: Config> Sharded<C> {
         Ok(Self {
             ranks: ranks.clone(),
             shard,
-            grads: buckets.allocate(device)?,
+            grads: GradientSum::new(ranks, &buckets)?,
             values,
             buckets,
-            collective: GradientCollective::AllReduce,
             norms: device.zeros(Layout::new(DType::F32, &[ranks.ranks()])?)?,
             squares: device.zeros(Layout::new(DType::F32, &[params.len(), 2])?)?,
             stages: None,
@@ -118,7 +116,7 @@ impl<C: Config> Sharded<C> {
         self.buckets.tensors(&self.values)
     }
 
-    /// The parameters, to restore a checkpoint. See [`reset_master_weights`](Self::reset_master_weights).
+    /// The parameters, to restore a checkpoint.
     pub fn params_mut(&mut self) -> Result<Vec<ViewMut<'_>>> {
         self.buckets.tensors_mut(&mut self.values)
     }
@@ -126,10 +124,10 @@ impl<C: Config> Sharded<C> {
     /// The parameters, and the places for this rank's gradients, each in its parameter's dtype and shape. Write
     /// all of them before each step.
     pub fn params_and_grads(&mut self) -> Result<(Vec<View<'_>>, Vec<ViewMut<'_>>)> {
-        Ok((self.buckets.tensors(&self.values)?, self.buckets.tensors_mut(&mut self.grads)?))
+        Ok((self.buckets.tensors(&self.values)?, self.buckets.tensors_mut(&mut self.grads.own)?))
     }
 
-    /// Takes the master weights from the parameters again, as [`Optimizer::reset_master_weights`] does.
+    /// See [`Optimizer::reset_master_weights`].
     pub fn reset_master_weights(&mut self) -> Result<()> {
         let runs = self.buckets.runs(&mut self.values, self.ranks.rank())?;
         self.shard.reset_master_weights(runs.iter().map(ViewMut::view))
@@ -137,7 +135,7 @@ impl<C: Config> Sharded<C> {
 
     /// The collective that sums the gradients. For a policy of `auto`, it is the one that was chosen.
     pub fn gradient_collective(&self) -> GradientCollective {
-        self.collective
+        self.grads.collective
     }
 
     /// The size of this rank's moments and master weights.
@@ -199,7 +197,7 @@ impl<C: fmt::Debug> fmt::Debug for Sharded<C> {
         f.debug_struct("Sharded")
             .field("ranks", &self.ranks)
             .field("buckets", &self.values.len())
-            .field("collective", &self.collective)
+            .field("collective", &self.grads.collective)
             .field("shard", &self.shard)
             .finish_non_exhaustive()
     }

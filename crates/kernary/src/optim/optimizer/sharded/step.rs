@@ -1,6 +1,6 @@
 //! One step: kernels on this rank's shards, with collectives between them.
 
-use super::{Sharded, agreement, gradient_sum};
+use super::{Sharded, agreement};
 use crate::collective::Reduction;
 use crate::ops::{GradNorm, lamb};
 use crate::optim::Config;
@@ -43,7 +43,7 @@ impl<C: Config> Sharded<C> {
     fn queue(&mut self, stages: &mut Stages<C>) -> Result<()> {
         // SAFETY: the plans point only at tensors of `self`, which is borrowed here.
         let mut launch = |plans: &[Plan]| unsafe { stages.scratch.launch(plans) };
-        gradient_sum::queue(&self.ranks, self.collective, &mut self.grads)?;
+        self.grads.queue(&self.ranks)?;
         if let Some(norms) = &stages.norms {
             launch(&norms[..1])?;
             self.ranks.all_gather_in_place(&mut self.norms)?;
@@ -73,8 +73,8 @@ impl<C: Config> Sharded<C> {
         let (device, rank, settings) =
             (self.ranks.device().clone(), self.ranks.rank(), self.shard_settings());
         self.shard.settings.check(&device, self.shard.params.is_pure_bf16())?;
-        let grads = self.buckets.runs(&mut self.grads, rank)?;
-        let grads: Vec<_> = grads.iter().map(|grad| Some(grad.view())).collect();
+        let grads = self.buckets.runs_in(&self.grads.shards(&self.ranks)?, rank)?;
+        let grads: Vec<_> = grads.into_iter().map(Some).collect();
 
         let mut norms = None;
         if settings.measured().is_some() {

@@ -1,0 +1,1 @@
+fn run(workgroup: u32) { begin(0u); }

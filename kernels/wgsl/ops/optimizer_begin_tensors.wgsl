@@ -1,0 +1,3 @@
+// Here a segment is the two words of a tensor's count.
+
+fn run(workgroup: u32) { begin(1u + enter_chunk(workgroup).tensor); }
