@@ -4,7 +4,8 @@
 // A loop marked `// unrolled` is written out by the host, so that the arrays it indexes stay in registers.
 //
 // A thread's other loops may take only so many turns in all (`Capabilities::walk`), and a test adds them up. Unless a
-// loop counts up to a constant, a parameter or a tensor's size, the line above it gives the most that it takes.
+// loop counts up to a constant, a parameter or a tensor's size, or through a list's chunk, the line above it gives the
+// most that it takes.
 //
 // WGSL lets a compiler regroup arithmetic and assume that no infinity or NaN occurs, and Metal's does. So a mask, an
 // infinite loss or the mark of a bad label is recognized by its bits and made from its bits. Those bits, and any value

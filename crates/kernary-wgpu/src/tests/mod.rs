@@ -5,6 +5,7 @@ mod fences;
 mod latitude;
 mod limits;
 mod long_sums;
+mod loops;
 mod stripes;
 mod translation;
 
