@@ -21,11 +21,13 @@ pub(crate) struct Checkpoint(checkpoint::Checkpoint);
 impl Checkpoint {
     #[new]
     fn new(py: Python<'_>, path: PathBuf, ignore_activations: bool) -> PyResult<Self> {
-        let open = || match ignore_activations {
-            true => checkpoint::Checkpoint::open_ignoring_activations(path),
-            false => checkpoint::Checkpoint::open(path),
-        };
-        py.detach(open).map(Self).map_err(raise)
+        py.detach(|| checkpoint::Checkpoint::open_base(&path, ignore_activations)).map(Self).map_err(raise)
+    }
+
+    /// Whether PEFT's files lie beside the weights, in which case transformers applies them.
+    #[getter]
+    fn has_adapter(&self) -> bool {
+        self.0.has_adapter()
     }
 
     /// The `quantization_config` to write, as JSON. `left` has the linear layers that it does not cover.

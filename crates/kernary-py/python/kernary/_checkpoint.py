@@ -2,7 +2,6 @@
 
 from collections import Counter
 from os import PathLike
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +48,7 @@ class Checkpoint:
 
     def __init__(self, path: str | PathLike[str], ignore_activations: bool) -> None:
         self.path, self._native = path, _native.Checkpoint(path, ignore_activations)
+        self.has_adapter = self._native.has_adapter
         self.files = self._native.files()
         self.fp6: dict[str, Fp6Entry] = {}
         self._unpacked: dict[str, tuple[torch.dtype, list[int]]] = {}
@@ -117,12 +117,6 @@ class Checkpoint:
         return None if entry.shape == needed else f"it has shape {entry.shape}, but the model needs {needed}"
 
 
-def has_adapter(path: str | PathLike[str]) -> bool:
-    """Whether PEFT's files lie beside the weights, in which case transformers applies them."""
-    has_weights = any(Path(path, f"adapter_model.{kind}").exists() for kind in ("safetensors", "bin"))
-    return has_weights and Path(path, "adapter_config.json").exists()
-
-
 def load_checkpoint(
     model: torch.nn.Module, path: str | PathLike[str], *, ignore_activations: bool = False
 ) -> list[str]:
@@ -139,7 +133,7 @@ def load_checkpoint(
     'model.layers.0.mlp.down_proj'
     """
     checkpoint, state, uses = Checkpoint(path, ignore_activations), _state_with_weights(model), count_uses(model)
-    if has_adapter(path):
+    if checkpoint.has_adapter:
         raise ValueError(f"{path}: has an adapter, which `from_pretrained` applies; use that, or move the adapter out")
     _require_fit(checkpoint, state)
 

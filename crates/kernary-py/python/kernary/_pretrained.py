@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kernary._checkpoint import Checkpoint, has_adapter
+from kernary._checkpoint import Checkpoint
 from kernary._transformers import Options
 
 
@@ -39,15 +39,16 @@ def from_pretrained(
         raise TypeError(f"from_pretrained: `model_class` is {model_class!r}, but must be a model class of transformers")
     if dtype not in (None, torch.float32, torch.float16, torch.bfloat16):
         raise ValueError(f"from_pretrained: `dtype` is {dtype!r}, but must be torch.float32, float16 or bfloat16")
-    entry_point = Checkpoint(folder, ignore_activations).files[0]
+    checkpoint = Checkpoint(folder, ignore_activations)
+    entry_point = checkpoint.files[0]
     if not Path(folder, "config.json").is_file():
         raise ValueError(f"{folder}: is not a folder with a config.json; for a lone file, use `load_checkpoint`")
-    if Path(folder, "adapter_config.json").exists() and not has_adapter(folder):
+    if Path(folder, "adapter_config.json").exists() and not checkpoint.has_adapter:
         raise ValueError(
             f"{folder}: has adapter_config.json, but no adapter_model.safetensors; copy that from the original "
             "model's folder, or remove adapter_config.json to go without the adapter"
         )
-    if has_adapter(folder) and not find_spec("peft"):
+    if checkpoint.has_adapter and not find_spec("peft"):
         raise ValueError(f"{folder}: has an adapter, which takes the package peft; install that")
     config: Any = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     stored = vars(config).pop("quantization_config", None) or {}

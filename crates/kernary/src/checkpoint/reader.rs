@@ -65,15 +65,37 @@ impl Entry {
 }
 
 impl Checkpoint {
-    /// Opens a file or a folder. It is an error if the checkpoint asks for quantized activations too.
+    /// Opens a file or a folder. It is an error if the checkpoint asks for quantized activations too, or has a PEFT
+    /// adapter beside its weights.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::new(Files::open(path.as_ref())?, false)
+        Self::open_base(path.as_ref(), false)?.without_adapter()
     }
 
     /// As [`open`](Self::open), but takes the weights of a checkpoint that asks for quantized activations, as
     /// Quark's stock schemes do. kernary does not round activations, so results differ somewhat from Quark's.
     pub fn open_ignoring_activations(path: impl AsRef<Path>) -> Result<Self> {
-        Self::new(Files::open(path.as_ref())?, true)
+        Self::open_base(path.as_ref(), true)?.without_adapter()
+    }
+
+    /// For a frontend that applies the adapter itself.
+    #[doc(hidden)]
+    pub fn open_base(path: &Path, ignores_activations: bool) -> Result<Self> {
+        Self::new(Files::open(path)?, ignores_activations)
+    }
+
+    #[doc(hidden)]
+    pub fn has_adapter(&self) -> bool {
+        let has = |name| self.files.path.join(name).exists();
+        has("adapter_config.json") && (has("adapter_model.safetensors") || has("adapter_model.bin"))
+    }
+
+    fn without_adapter(self) -> Result<Self> {
+        if self.has_adapter() {
+            let message = "has an adapter, which only PyTorch's `from_pretrained` applies; merge it before quantizing, \
+                or move it out to read the base model";
+            return Err(Error::file(&self.files.path, message));
+        }
+        Ok(self)
     }
 
     fn new(files: Files, ignores_activations: bool) -> Result<Self> {

@@ -44,6 +44,9 @@ fn a_folder_keeps_its_shards_and_its_other_files_but_no_second_copy_of_the_weigh
     assert_eq!(index["weight_map"]["y.up.weight_scale"], "b.safetensors");
     let own = json!({ "quant_method": "kernary", "version": 1, "format": "e3m2", "scales": "channel" });
     assert_eq!(folder.json("in/fp6/config.json"), json!({ "model_type": "toy", "quantization_config": own }));
+    let refusal = folder.open("in/fp6").unwrap_err().to_string();
+    assert!(refusal.contains("has an adapter") && refusal.contains("move it out"), "{refusal}");
+    fs::remove_file(folder.path("in/fp6/adapter_model.safetensors")).unwrap();
     let checkpoint = folder.open("in/fp6").unwrap();
     let names: Vec<_> = checkpoint.entries().map(|entry| entry.name()).collect();
     assert_eq!(names, ["embed.weight", "x.up.weight", "y.up.bias", "y.up.weight"]);
