@@ -12,6 +12,7 @@ use crate::builds::Workspace;
 use crate::checklist::Checklist;
 use crate::installs;
 use crate::process::{Run, command, root};
+use crate::program::Program;
 
 pub const PACKAGE: &str = "crates/kernary-py";
 
@@ -24,8 +25,10 @@ pub fn check(list: &mut Checklist, full: bool) {
         python("-m mypy").current_dir(root().join(PACKAGE)).run()
     });
     let modules = "torch, transformers, peft, accelerate, pytest, maturin, pip";
-    optional("the Python wheel runs the README's snippet and its tests", modules, &from_wheel);
+    optional("the Python wheel runs the README's snippet and its tests", modules, &|| from_wheel(""));
     if full {
+        let with_deepspeed = format!("{modules}, deepspeed");
+        optional("the Python tests under DeepSpeed", &with_deepspeed, &|| from_wheel("-m deepspeed"));
         optional("the Python package installs from its sdist", modules, &from_sdist);
         optional("the Python package installs from a git URL, at the last commit", modules, &|| {
             let (url, commit) = installs::last_commit()?;
@@ -52,13 +55,14 @@ fn maturin(args: &str) -> Result<(PathBuf, TempDir)> {
     Ok((made.path(), folder))
 }
 
-fn from_wheel() -> Result<()> {
+fn from_wheel(pytest_args: &str) -> Result<()> {
     // The dev profile shares the workspace's build of every dependency whose features are the same.
     let (wheel, _folder) = maturin("build --locked --profile dev")?;
     let environment = Environment::new()?;
     environment.installer().arg(wheel).run()?;
     environment.run_snippet()?;
-    environment.python("-m pytest --quiet -p no:cacheprovider").arg(root().join(PACKAGE).join("tests")).run()
+    let mut pytest = environment.python(&format!("-m pytest --quiet -p no:cacheprovider {pytest_args}"));
+    pytest.arg(root().join(PACKAGE).join("tests")).env("KERNARY", Program::build()?.0).run()
 }
 
 fn from_sdist() -> Result<()> {

@@ -30,7 +30,7 @@ pub fn run(args: &Args) -> Result<()> {
     list.check("tests and doctests", || cargo("test --workspace --no-fail-fast").run());
     list.check("the backend of docs/backends.md conforms, outside the workspace", guide::check);
     let has_python = python::python("--version").works().then_some(()).ok_or("install python3");
-    list.optional("the README's chart is current", has_python, || {
+    list.optional("the chart of speedups is current", has_python, || {
         python::python("benches/chart.py --check").run()
     });
     if let Some((program, training, machine)) = list.prepare("build the program and the example", build) {

@@ -170,7 +170,7 @@ def test_a_state_finds_its_parameters_by_name(kind, device):
     train(twin, resumed, range(3, 5))
     assert_same(list(twin.parameters()), list(model.parameters()))
 
-    with pytest.raises(ValueError, match="no parameter named 'a'.*delete `param_names`"):
+    with pytest.raises(ValueError, match=r"no parameter named 'a'.*delete `param_names`"):
         kind(zip("abcd", model.parameters(), strict=True)).load_state_dict(saved)
     with pytest.raises(ValueError, match="some are there twice"):
         kind(zip(["0.bias"] * 4, model.parameters(), strict=True)).load_state_dict(saved)

@@ -1,6 +1,7 @@
-"""A patched model under DeepSpeed's ZeRO, against a stock one under the same. Each rank runs this file as a program."""
+"""Under DeepSpeed's ZeRO, against a stock model and torch's optimizer. Each rank runs this file as a program."""
 
 import os
+from functools import partial
 from unittest import mock
 
 import kernary
@@ -8,16 +9,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from kernary import functional
+from kernary.optim import FusedAdamW, FusedLamb
 from ranks import assert_passed, logs_of_ranks, run_as_rank
 from tiny_models import LAYERS, OBJECTIVES, FormedLogits, assert_close, batch, build
 
 pytestmark = pytest.mark.deepspeed
 
 
-def engine_of(model, stage):
+def engine_of(model, stage, make_optimizer=None):
     partitions = {"stage": stage, "reduce_bucket_size": 65536, "stage3_param_persistence_threshold": 0}
     config = {"train_micro_batch_size_per_gpu": 2, "zero_allow_untested_optimizer": True}
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    optimizer = (make_optimizer or partial(torch.optim.SGD, lr=0.5))(model.parameters())
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config | {"zero_optimization": partitions})[0]
 
 
@@ -83,7 +85,22 @@ def stage_2_runs_every_fusion():
     assert_trains_alike(2)
 
 
+def adamw_steps_flat_partitions_as_torch_does():
+    for stage in (1, 3):
+        makers = [partial(kind, lr=0.01, eps=1e-3) for kind in (FusedAdamW, torch.optim.AdamW)]
+        assert_close(*(train(engine_of(build("Granite", "cpu", use_cache=False), stage, make))[0] for make in makers))
+
+
+def what_needs_a_whole_norm_refuses_flat_partitions():
+    for stage in (1, 2, 3):
+        for make in (FusedLamb, partial(FusedAdamW, max_grad_norm=1.0)):
+            with pytest.raises(ValueError, match="flat partition"):
+                train(engine_of(build("Granite", "cpu", use_cache=False), stage, make))
+
+
 CHECKS = [
+    adamw_steps_flat_partitions_as_torch_does,
+    what_needs_a_whole_norm_refuses_flat_partitions,
     stage_3_runs_every_fusion,
     stage_3_with_a_tied_head_and_checkpoints_is_patched_afterwards,
     stage_3_still_calls_a_users_hook,

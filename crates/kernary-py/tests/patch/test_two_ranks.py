@@ -16,6 +16,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 OPTIMIZERS = [
@@ -116,6 +117,26 @@ def other_placements_and_master_weights():
         optimizers[1].step(grads=list(grads))
 
 
+def zero_redundancy_clips_by_the_whole_norm_and_resumes():
+    for make in OPTIMIZERS:
+        alone = small_pair()[0]
+        model = nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
+        make_shared = partial(ZeroRedundancyOptimizer, optimizer_class=make.func, **make.keywords)
+        reference, optimizer = make(alone.parameters()), make_shared(model.parameters())
+        for seed in range(4):
+            if seed == 2:
+                optimizer.consolidate_state_dict(to=0)
+                saved = [optimizer.state_dict() if dist.get_rank() == 0 else None]
+                dist.broadcast_object_list(saved, src=0)
+                optimizer = make_shared(model.parameters())
+                optimizer.load_state_dict(saved[0])
+            backward(alone, seed, share=False)
+            backward(model, seed)
+            reference.step()
+            optimizer.step()
+        assert_same(model.parameters(), alone.parameters())
+
+
 def ranks_that_disagree_both_get_an_error():
     _, model = small_pair()
     backward(model, 0)
@@ -166,6 +187,7 @@ CHECKS = [
     a_nan_on_one_rank_skips_the_step_on_both,
     state_resumes_sharded_or_whole,
     other_placements_and_master_weights,
+    zero_redundancy_clips_by_the_whole_norm_and_resumes,
     ranks_that_disagree_both_get_an_error,
     a_patched_model_trains_under_ddp,
     a_patched_model_trains_under_fsdp,
