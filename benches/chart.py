@@ -1,4 +1,4 @@
-"""Draw docs/speedup.svg: kernary's speedup over the fastest peer, for each speed target.
+"""Draw docs/speedup.svg: kernary's speedup over the fastest peer in peers.py, for each speed target.
 
 Each folder of benches/measured holds the files of one run, and both sides of a target come from the same folder.
 """
@@ -107,7 +107,7 @@ def draw(runs: list[list[Path]]) -> str:
         sys.exit(f"timings must come from one device, got {sorted(devices)}")
     if not (speedups := measure(runs)):
         sys.exit("no run has both kernary's timings and its peers' for any target")
-    title = f"Speedup over the fastest peer, on an {devices.pop()}"
+    title = f"Speedup over the fastest of PyTorch, Liger, DeepSpeed and Humming, on an {devices.pop()}"
     key = "A dot is a shape, and a bar their geometric mean. Orange is slower than the peer. The scale is logarithmic."
     missing = [label(target.name) for target in SPEED_TARGETS if target.name not in speedups]
     notes = wrap(f"Not in the stored runs: {'; '.join(missing)}.", 115) if missing else []
