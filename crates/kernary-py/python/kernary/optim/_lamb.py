@@ -73,15 +73,18 @@ class FusedLamb(FusedOptimizer):
             "grad_averaging": grad_averaging,
         }
         settings = _PRESETS[preset] | {key: value for key, value in given.items() if value is not None}
-        super().__init__(
-            params, settings | {"master_weights": master_weights, "stochastic_rounding": stochastic_rounding}
-        )
+        rounding = {"master_weights": master_weights, "stochastic_rounding": stochastic_rounding}
+        super().__init__(params, settings | rounding | {"preset": preset})
+
+    def add_param_group(self, param_group: Group) -> None:
+        # ZeroRedundancyOptimizer repeats the optimizer's arguments in each group.
+        if isinstance(param_group, dict) and param_group.get("preset") not in (None, self.defaults["preset"]):
+            raise ValueError("lamb: a group has a `preset` of its own, but only the whole optimizer can")
+        super().add_param_group(param_group)
 
     def _options(self, group: Group) -> Slots:
         if group["amsgrad"]:
             raise ValueError("lamb: `amsgrad` is set, but LAMB has no such variant")
-        if "preset" in group:
-            raise ValueError("lamb: a group has a `preset`, but only the whole optimizer can")
         correction = "moments" if group["corrects_moments"] else "step_size"
         return {
             "clip_eps": group["clip_eps"],
