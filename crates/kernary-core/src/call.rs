@@ -198,6 +198,26 @@ impl<'a> Call<'a> {
         &self.problem
     }
 
+    /// The layout of a new tensor for the output `slot`, from the inputs and options that are set so far.
+    ///
+    /// ```
+    /// use kernary::ops::cross_entropy::{LABELS, LOGITS, LOSS, OP, REDUCTION};
+    /// use kernary::{Call, DType, Layout};
+    ///
+    /// let (logits, labels) = (Layout::new(DType::Bf16, &[8, 100])?, Layout::new(DType::I64, &[8])?);
+    /// let call = Call::new(&OP).input(LOGITS, logits).input(LABELS, labels).choice(REDUCTION, "none");
+    /// assert_eq!(call.output_layout(LOSS)?, Layout::new(DType::F32, &[8])?);
+    /// # Ok::<(), kernary::Error>(())
+    /// ```
+    pub fn output_layout(&self, slot: Slot) -> Result<Layout> {
+        let p = &self.problem;
+        match &self.mistake {
+            Some(mistake) => Err(mistake.clone()),
+            None if p.op.slots().contains(&slot) => p.op.rule(slot).layout_in(p, slot),
+            None => Err(p.invalid(format!("{slot} is a slot of another op"))),
+        }
+    }
+
     /// Sets two slots to the halves of each row of `tensor`, which the caller knows as `name`.
     pub(crate) fn input_halves(self, slots: [Slot; 2], name: &str, tensor: Input<'a>) -> Self {
         self.halves(slots, name, tensor.0, false)
@@ -283,7 +303,7 @@ impl<'a> Call<'a> {
         if let Some(mistake) = &self.mistake {
             return Err(mistake.clone());
         }
-        (self.problem.op.check_scalars)(&Frame::of_scalars(&self.values))?;
+        (self.problem.op.check_scalars)(&Frame::of_scalars(self.problem.op, &self.values))?;
         if self.foreign && self.described.is_none() {
             aliasing::check(&self.problem, &self.values)?;
         }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use crate::backend::{Accelerator, Allocation, DeviceInfo, Frame, Kernel, Mem, Stream, Value};
+use crate::backend::{Accelerator, Allocation, DeviceInfo, Frame, Kernel, Mem, OpDef, Stream, Value};
 use crate::ops::CopyInto;
 use crate::{Call, DType, Element, Error, Layout, Result, Support, Target, Tensor, View, ViewMut};
 
@@ -73,17 +73,22 @@ impl Device {
         let built = self.making_room(|| self.target().built(&problem))?;
         // SAFETY: `values` came with `problem` from borrows of this device's memory, exclusive where the op
         // writes. They last until the work is queued, and later uses and frees follow it on the same queue.
-        unsafe { self.launch_with_own_scratch(&*built.kernel, &values) }
+        unsafe { self.launch_with_own_scratch(&*built.kernel, problem.op(), &values) }
     }
 
     /// # Safety
     /// As for [`Kernel::launch`], except that scratch is provided.
-    unsafe fn launch_with_own_scratch(&self, kernel: &dyn Kernel, values: &[Value]) -> Result<()> {
+    unsafe fn launch_with_own_scratch(
+        &self,
+        kernel: &dyn Kernel,
+        op: &'static OpDef,
+        values: &[Value],
+    ) -> Result<()> {
         let bytes = kernel.scratch_bytes();
         let scratch = if bytes == 0 { None } else { Some(self.take_scratch(bytes)?) };
         let mem = scratch.as_ref().map_or(Mem::NULL, |scratch| Mem::new(scratch.allocation.handle()));
         // SAFETY: the scratch is large enough and ours alone; its next user queues after us.
-        let launched = unsafe { kernel.launch(&Frame::new(values, mem, Stream::Own)) };
+        let launched = unsafe { kernel.launch(&Frame::new(op, values, mem, Stream::Own)) };
         if let Some(scratch) = scratch {
             self.idle_scratch().push(scratch);
         }

@@ -8,6 +8,9 @@
 //! The [`backend`] module has an example of the first two.
 #![warn(missing_debug_implementations)]
 
+// The paths that `op` writes.
+extern crate self as kernary;
+
 mod aliasing;
 pub mod backend;
 mod call;
@@ -18,12 +21,14 @@ mod dtype;
 pub mod env;
 mod error;
 mod fault;
+pub mod formula;
 mod layout;
 pub mod ops;
 mod plan;
 mod plan_cache;
 pub mod policy;
 mod problem;
+mod rule;
 mod slot;
 mod target;
 mod tensor;
@@ -35,6 +40,29 @@ pub use dtype::{DType, Element};
 pub use error::{Error, Refusal, Result};
 pub use fault::{Fault, FaultKind};
 pub use half::{bf16, f16};
+/// Declares an op, as a struct with a field for each slot. [`formula`] has an example.
+///
+/// The struct becomes the op's builder. Beside it come a constant for each slot, the definition `OP`, `Arguments` for
+/// kernels and `Terms` for the formula, so each op needs a module of its own.
+///
+/// | Field's type | Slot |
+/// | --- | --- |
+/// | `Input`, `Output`, `Update` | A tensor. In an `Option` it may be left out, and in a `Vec` it is a list |
+/// | `f64` | A scalar, with its [domain](backend::Domain): `#[slot(default(1.0, Positive))]`. A new value compiles nothing |
+/// | `i64`, `bool` | An integer with `#[slot(default(0))]`, or a flag that is off. Each value has its own kernel |
+/// | An enum of [`ops`], such as `Reduction` | A choice, whose first variant is the default |
+///
+/// The other items of `#[slot(..)]` are the methods of [`Rule`](backend::Rule), such as `rows` and `like(x)`. The
+/// builder's `new` takes the required tensors in order, and every other slot has a method unless it has `no_method`.
+///
+/// | After the name | Means |
+/// | --- | --- |
+/// | `formula` | `fn formula(op: Terms<'_>)` computes the op on every backend |
+/// | `check` | `fn check(p: &Problem) -> Result<()>` has further rules |
+/// | `check_scalars` | `fn check_scalars(frame: &Frame<'_>) -> Result<()>` relates one scalar to another |
+/// | `no_new` | The builder's `new` is written by hand |
+#[doc(inline)]
+pub use kernary_macros::op;
 pub use layout::{Layout, Rows};
 pub use plan::{Graph, Plan};
 pub use target::{Support, Target};

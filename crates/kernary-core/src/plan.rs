@@ -103,7 +103,7 @@ impl Plan {
             (Value::Unset, Value::Unset) => Ok(()),
             (&Value::Scalar(old), new @ Value::Scalar(_)) => {
                 self.values[slot.index] = new;
-                (self.op.check_scalars)(&Frame::of_scalars(&self.values))
+                (self.op.check_scalars)(&Frame::of_scalars(self.op, &self.values))
                     .inspect_err(|_| self.values[slot.index] = Value::Scalar(old))
             }
             _ => Err(invalid(format!("{slot} moves to or from its default, which needs a new plan"))),
@@ -138,7 +138,7 @@ impl Plan {
         };
         // SAFETY: the values came with the kernel's problem, scratch was checked, and the caller vouches
         // for lifetimes and ordering.
-        unsafe { self.built.kernel.launch(&Frame::new(&self.values, mem, stream)) }
+        unsafe { self.built.kernel.launch(&Frame::new(self.op, &self.values, mem, stream)) }
     }
 }
 
@@ -165,8 +165,9 @@ impl Graph {
     unsafe fn launch_each(&self, stream: Stream) -> Result<()> {
         let scratch = self.scratch.view().mem;
         // SAFETY: the scratch fits the largest plan, and one stream runs them in turn.
-        let launch =
-            |plan: &Plan| unsafe { plan.built.kernel.launch(&Frame::new(&plan.values, scratch, stream)) };
+        let launch = |plan: &Plan| unsafe {
+            plan.built.kernel.launch(&Frame::new(plan.op, &plan.values, scratch, stream))
+        };
         self.plans.iter().try_for_each(launch)
     }
 }

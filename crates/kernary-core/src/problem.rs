@@ -63,12 +63,17 @@ impl Problem {
 
     /// Whether the call sets `slot`. An option at its default counts as unset.
     pub fn has(&self, slot: Slot) -> bool {
-        self.specs[slot.index] != Spec::Unset
+        *self.spec(slot) != Spec::Unset
+    }
+
+    #[inline]
+    fn spec(&self, slot: Slot) -> &Spec {
+        self.specs.get(self.op.position(slot)).unwrap_or(&Spec::Unset)
     }
 
     /// The tensors in `slot`: none if it is unset, one, or a list.
     pub fn operands(&self, slot: Slot) -> &[Operand] {
-        match &self.specs[slot.index] {
+        match self.spec(slot) {
             Spec::Tensor(operand) => std::slice::from_ref(operand),
             Spec::List(operands) => operands,
             _ => &[],
@@ -95,7 +100,7 @@ impl Problem {
 
     /// The value of an integer slot, or the position of a choice.
     pub fn integer(&self, slot: Slot) -> i64 {
-        if let Spec::Integer(value) = self.specs[slot.index] { value } else { slot.default_integer() }
+        if let Spec::Integer(value) = *self.spec(slot) { value } else { slot.default_integer() }
     }
 
     /// The tensor in `slot` as rows, or the refusal that a row kernel gives.
@@ -139,6 +144,9 @@ impl Problem {
                 );
             }
         }
+        let set = || self.op.slots().iter().zip(self.op.rules).filter(|(slot, _)| self.has(**slot));
+        set().try_for_each(|(&slot, rule)| rule.check_alone(self, slot))?;
+        set().try_for_each(|(&slot, rule)| rule.check_against_others(self, slot))?;
         (self.op.check)(self)
     }
 }

@@ -3,7 +3,8 @@
 use std::fmt;
 
 use crate::Result;
-use crate::backend::{Frame, Problem, Value};
+use crate::backend::{Frame, Problem, Rule, Value};
+use crate::formula::Tracer;
 
 /// How an op uses a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,8 +80,13 @@ pub enum SlotKind {
 }
 
 /// One named argument of an [`OpDef`]. A slot's index and default never change between releases.
+///
+/// It belongs to one op. In a [`Call`](crate::Call) of another it is an error, and a [`Problem`] or [`Frame`] of
+/// another panics.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Slot {
+    /// A hash of the op's path.
+    op: u64,
     pub(crate) index: usize,
     name: &'static str,
     kind: SlotKind,
@@ -88,44 +94,26 @@ pub struct Slot {
 }
 
 impl Slot {
-    const fn new(index: usize, name: &'static str, kind: SlotKind) -> Self {
-        Self { index, name, kind, required: matches!(kind, SlotKind::Tensor(_) | SlotKind::List(_)) }
+    const ABSENT: usize = usize::MAX;
+
+    #[doc(hidden)]
+    pub const fn new(op: &str, index: usize, name: &'static str, kind: SlotKind, required: bool) -> Self {
+        // FNV-1a, since no library's hash is `const`.
+        let (mut hash, mut rest) = (0xcbf2_9ce4_8422_2325_u64, op.as_bytes());
+        while let [byte, later @ ..] = rest {
+            (hash, rest) = ((hash ^ *byte as u64).wrapping_mul(0x100_0000_01b3), later);
+        }
+        Self { op: hash, index, name, kind, required }
     }
 
-    pub(crate) const fn input(index: usize, name: &'static str) -> Self {
-        Self::new(index, name, SlotKind::Tensor(Access::Read))
+    /// What stands for this slot in `op`, a relative that lacks it.
+    pub(crate) const fn absent_from(self, op: &OpDef) -> Self {
+        Self { op: op.slots[0].op, index: Self::ABSENT, required: false, ..self }
     }
 
-    pub(crate) const fn output(index: usize, name: &'static str) -> Self {
-        Self::new(index, name, SlotKind::Tensor(Access::Write))
-    }
-
-    pub(crate) const fn updated(index: usize, name: &'static str) -> Self {
-        Self::new(index, name, SlotKind::Tensor(Access::Update))
-    }
-
-    pub(crate) const fn list(index: usize, name: &'static str, access: Access) -> Self {
-        Self::new(index, name, SlotKind::List(access))
-    }
-
-    pub(crate) const fn scalar(index: usize, name: &'static str, default: f64, domain: Domain) -> Self {
-        Self::new(index, name, SlotKind::Scalar(default, domain))
-    }
-
-    pub(crate) const fn integer(index: usize, name: &'static str, default: i64) -> Self {
-        Self::new(index, name, SlotKind::Integer(default))
-    }
-
-    pub(crate) const fn choice(index: usize, name: &'static str, names: &'static [&'static str]) -> Self {
-        Self::new(index, name, SlotKind::Choice(names))
-    }
-
-    pub(crate) const fn flag(index: usize, name: &'static str) -> Self {
-        Self::choice(index, name, &["false", "true"])
-    }
-
-    pub(crate) const fn optional(self) -> Self {
-        Self { required: false, ..self }
+    /// False if a [family](crate::ops::families) gave this slot for an op that lacks it. It is then never set.
+    pub fn exists(&self) -> bool {
+        self.index != Self::ABSENT
     }
 
     /// The argument's name.
@@ -192,29 +180,40 @@ impl fmt::Display for Slot {
 pub struct OpDef {
     name: &'static str,
     slots: &'static [Slot],
+    pub(crate) rules: &'static [Rule],
     pub(crate) check: fn(&Problem) -> Result<()>,
     pub(crate) check_scalars: fn(&Frame<'_>) -> Result<()>,
+    pub(crate) formula: Option<Trace>,
 }
 
+type Trace = for<'f> fn(&'f Tracer<'f>);
+
+#[doc(hidden)]
 impl OpDef {
-    pub(crate) const fn new(
-        name: &'static str,
-        slots: &'static [Slot],
-        check: fn(&Problem) -> Result<()>,
-    ) -> Self {
+    pub const fn new(name: &'static str, slots: &'static [Slot], rules: &'static [Rule]) -> Self {
+        assert!(!slots.is_empty() && slots.len() == rules.len(), "an op needs slots, and a rule for each");
         let mut position = 0;
         while position < slots.len() {
-            assert!(slots[position].index == position, "slots must be listed in the order of their indices");
+            assert!(slots[position].index == position && slots[position].op == slots[0].op);
             position += 1;
         }
-        Self { name, slots, check, check_scalars: |_| Ok(()) }
+        Self { name, slots, rules, check: |_| Ok(()), check_scalars: |_| Ok(()), formula: None }
     }
 
-    /// Adds a rule that relates one scalar to another.
-    pub(crate) const fn with_scalar_rule(self, check_scalars: fn(&Frame<'_>) -> Result<()>) -> Self {
+    pub const fn with_check(self, check: fn(&Problem) -> Result<()>) -> Self {
+        Self { check, ..self }
+    }
+
+    pub const fn with_scalar_check(self, check_scalars: fn(&Frame<'_>) -> Result<()>) -> Self {
         Self { check_scalars, ..self }
     }
 
+    pub const fn with_formula(self, trace: Trace) -> Self {
+        Self { formula: Some(trace), ..self }
+    }
+}
+
+impl OpDef {
     /// The op's name.
     pub fn name(&self) -> &'static str {
         self.name
@@ -225,10 +224,42 @@ impl OpDef {
         self.slots
     }
 
-    /// The argument with this name.
-    pub fn slot(&self, name: &str) -> Option<Slot> {
-        self.slots.iter().copied().find(|slot| slot.name == name)
+    /// The argument with this name, for text from a user or a file. Code takes the op's constants.
+    pub const fn slot(&self, name: &str) -> Option<Slot> {
+        let mut rest = self.slots;
+        while let [slot, later @ ..] = rest {
+            if is_same_text(slot.name.as_bytes(), name.as_bytes()) {
+                return Some(*slot);
+            }
+            rest = later;
+        }
+        None
     }
+
+    /// The dtypes, shape and companions that the op's declaration asks of `slot`.
+    ///
+    /// # Panics
+    /// If it is a slot of another op.
+    pub fn rule(&self, slot: Slot) -> &'static Rule {
+        self.rules.get(self.position(slot)).unwrap_or(&Rule::ANY)
+    }
+
+    /// Past the end for a slot that does not exist.
+    #[inline]
+    pub(crate) fn position(&self, slot: Slot) -> usize {
+        assert!(slot.op == self.slots[0].op, "{self:?}: {slot} is a slot of another op");
+        slot.index
+    }
+}
+
+/// `==`, which is not `const`.
+const fn is_same_text(mut a: &[u8], mut b: &[u8]) -> bool {
+    while let ([x, a_rest @ ..], [y, b_rest @ ..]) = (a, b)
+        && *x == *y
+    {
+        (a, b) = (a_rest, b_rest);
+    }
+    a.is_empty() && b.is_empty()
 }
 
 impl PartialEq for OpDef {

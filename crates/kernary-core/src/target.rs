@@ -124,20 +124,23 @@ impl Target {
         problem: &Problem,
     ) -> Result<impl Iterator<Item = (&'static str, Result<Choice, Refusal>)>> {
         problem.validate()?;
-        let of_op =
-            self.kernels.iter().zip(&self.exclusions).filter(|(kernel, _)| kernel.op() == problem.op());
-        let forced = problem.forced_kernel.as_deref();
-        if let Some(forced) =
-            forced.filter(|forced| of_op.clone().all(|(kernel, _)| kernel.name() != *forced))
-        {
-            let known: Vec<_> = of_op.map(|(kernel, _)| kernel.name()).collect();
+        let (op, forced) = (problem.op(), problem.forced_kernel.as_deref());
+        let listed = self.kernels.iter().zip(&self.exclusions).filter(move |(kernel, _)| kernel.op() == op);
+        let is_unlisted = listed.clone().next().is_none();
+        let unlisted =
+            self.kernels.iter().filter(|_| is_unlisted).find_map(|kernel| kernel.for_formula_of(op));
+        let names = listed.clone().map(|(kernel, _)| kernel).chain(&unlisted).map(KernelDef::name);
+        if let Some(forced) = forced.filter(|forced| names.clone().all(|name| name != *forced)) {
+            let known = Vec::from_iter(names);
             return Err(problem.invalid(format!("{} has no kernel {forced:?}, only {known:?}", self.name)));
         }
-        let considered = of_op.filter(move |(kernel, _)| forced.is_none_or(|forced| forced == kernel.name()));
-        Ok(considered.map(|(kernel, exclusion)| match exclusion {
+        let considered =
+            listed.filter(move |(kernel, _)| forced.is_none_or(|forced| forced == kernel.name()));
+        let verdicts = considered.map(|(kernel, exclusion)| match exclusion {
             Some(why) => (kernel.name(), Err(Refusal::new(why.clone()).by(kernel.name()))),
             None => (kernel.name(), kernel.choose(problem, self)),
-        }))
+        });
+        Ok(verdicts.chain(unlisted.map(|kernel| (kernel.name(), kernel.choose(problem, self)))))
     }
 
     pub(crate) fn choose(&self, problem: &Problem) -> Result<(&'static str, Choice)> {

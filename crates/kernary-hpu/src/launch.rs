@@ -98,14 +98,14 @@ impl Loaded {
     pub unsafe fn run(
         &self,
         operand: impl Fn(Slot, usize) -> u64,
-        scalar: impl Fn(Slot) -> f64,
+        scalar: impl Fn(&Scalar) -> f32,
     ) -> Result<()> {
         let queue = self.queue.as_ref().ok_or_else(|| Error::invalid(self.name, "its target has no card"))?;
         let mut turn = queue.turn();
         let workspace = turn.workspace();
-        for &Scalar { slot, function, offset } in &self.scalars {
+        for number in &self.scalars {
             // SAFETY: the workspace was made large enough in `new`, and never shrinks.
-            unsafe { queue.stream.set(workspace + offset as u64, function(scalar(slot)) as f32)? };
+            unsafe { queue.stream.set(workspace + number.offset as u64, scalar(number))? };
         }
         for launch in &self.launches {
             let mut start = |home| match home {
@@ -129,7 +129,7 @@ impl Kernel for Loaded {
             return Err(Error::invalid(self.name, message));
         }
         // SAFETY: the caller vouches for the frame.
-        unsafe { self.run(|slot, index| frame.list(slot)[index].address(), |slot| frame.scalar(slot)) }
+        unsafe { self.run(|slot, index| frame.list(slot)[index].address(), |number| (number.value)(frame)) }
     }
 }
 

@@ -3,7 +3,8 @@
 use std::cell::RefCell;
 use std::ops::Deref;
 
-use kernary_core::backend::{Problem, Slot};
+use kernary_core::backend::{Frame, Problem, Slot};
+use kernary_core::formula::lowering::Uniform;
 use kernary_core::{DType, FaultKind};
 
 use crate::faults::RECORD_WORDS;
@@ -21,15 +22,14 @@ pub(crate) struct Program {
 
 /// An f32 in the workspace that each launch sets, so that no recipe depends on its value.
 pub(crate) struct Scalar {
-    pub slot: Slot,
-    pub function: fn(f64) -> f64,
+    pub value: Box<dyn Fn(&Frame<'_>) -> f32 + Send + Sync>,
     pub offset: usize,
 }
 
 impl Program {
-    pub fn describe(p: &Problem, is_fused: bool, describe: fn(&Step<'_>)) -> Self {
+    pub fn describe(p: &Problem, describe: impl FnOnce(&Step<'_>)) -> Self {
         let program = RefCell::default();
-        Step::new(p, is_fused, &program).run(describe);
+        Step::new(p, &program).run(describe);
         let mut program = program.into_inner();
         let sections = || program.graphs.iter().flat_map(|(_, sections)| sections);
         let is_read = |offset| sections().any(|read| read.home == Home::Workspace && read.offset == offset);
@@ -45,8 +45,6 @@ impl Program {
 /// One graph of a program, with the problem's operands.
 pub(crate) struct Step<'a> {
     pub p: &'a Problem,
-    /// Whether the op is to use Synapse's [`fused`](crate::graph::fused) kernel.
-    pub is_fused: bool,
     program: &'a RefCell<Program>,
     graph: Graph,
     /// Buffers that hold results, each with the strided region that it is for.
@@ -62,8 +60,8 @@ impl Deref for Step<'_> {
 }
 
 impl<'a> Step<'a> {
-    fn new(p: &'a Problem, is_fused: bool, program: &'a RefCell<Program>) -> Self {
-        Self { p, is_fused, program, graph: Graph::default(), to_spread: RefCell::default() }
+    fn new(p: &'a Problem, program: &'a RefCell<Program>) -> Self {
+        Self { p, program, graph: Graph::default(), to_spread: RefCell::default() }
     }
 
     fn run<T>(self, describe: impl FnOnce(&Step<'_>) -> T) -> T {
@@ -80,13 +78,7 @@ impl<'a> Step<'a> {
 
     /// Describes another graph, which runs before this one.
     pub fn earlier<T>(&self, describe: impl FnOnce(&Step<'_>) -> T) -> T {
-        Step::new(self.p, self.is_fused, self.program).run(describe)
-    }
-
-    /// For code that serves several ops, which name their slots alike.
-    pub fn slots<const N: usize>(&self, names: [&str; N]) -> [Slot; N] {
-        names
-            .map(|name| self.p.op().slot(name).unwrap_or_else(|| panic!("{:?} has no `{name}`", self.p.op())))
+        Step::new(self.p, self.program).run(describe)
     }
 
     pub fn flag(&self, slot: Slot) -> bool {
@@ -144,15 +136,23 @@ impl<'a> Step<'a> {
         self.derived(slot, |value| value)
     }
 
-    /// A scalar that keeps a divisor from zero. Arithmetic may take a subnormal one for zero, so that is rounded up.
+    /// A scalar that keeps a divisor from zero.
     pub fn epsilon(&self, slot: Slot) -> Float<'_> {
-        self.derived(slot, |eps| if (eps as f32).is_subnormal() { f32::MIN_POSITIVE.into() } else { eps })
+        self.set_by_launch(move |frame| normal(frame.scalar(slot) as f32))
+    }
+
+    pub fn uniform(&self, uniform: Uniform) -> Float<'_> {
+        self.set_by_launch(move |frame| normal(uniform.value(frame)))
     }
 
     /// A function of a scalar that would lose precision in f32.
     pub fn derived(&self, slot: Slot, function: fn(f64) -> f64) -> Float<'_> {
+        self.set_by_launch(move |frame| function(frame.scalar(slot)) as f32)
+    }
+
+    fn set_by_launch(&self, value: impl Fn(&Frame<'_>) -> f32 + Send + Sync + 'static) -> Float<'_> {
         let buffer = self.buffer(Elem::F32, 1);
-        self.program.borrow_mut().scalars.push(Scalar { slot, function, offset: buffer.offset });
+        self.program.borrow_mut().scalars.push(Scalar { value: Box::new(value), offset: buffer.offset });
         self.load(&buffer, &[1]).float()
     }
 
@@ -205,4 +205,9 @@ impl<'a> Step<'a> {
     pub fn report_value<'g>(&'g self, kind: FaultKind, is_bad: Mask<'g>, values: Wide<'g>, limit: usize) {
         self.report(is_bad, limit, |row| (self.constant(kind as i32), values.gather(row)));
     }
+}
+
+/// Arithmetic may take a subnormal number for zero, and then divide by it, so that is rounded away from zero.
+fn normal(number: f32) -> f32 {
+    if number.is_subnormal() { f32::MIN_POSITIVE.copysign(number) } else { number }
 }

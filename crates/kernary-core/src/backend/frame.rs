@@ -1,6 +1,6 @@
 //! The half of a call that only a launch sees.
 
-use super::{Slot, SlotKind};
+use super::{OpDef, Slot, SlotKind};
 
 /// The largest alignment in bytes that a [`Problem`](super::Problem) tells apart.
 pub const MAX_ALIGNMENT: usize = 16;
@@ -77,18 +77,24 @@ impl Value {
 /// The addresses, scalar values, scratch and stream of one launch.
 #[derive(Debug)]
 pub struct Frame<'a> {
+    op: &'static OpDef,
     values: &'a [Value],
     scratch: Mem,
     stream: Stream,
 }
 
 impl<'a> Frame<'a> {
-    pub(crate) fn new(values: &'a [Value], scratch: Mem, stream: Stream) -> Self {
-        Self { values, scratch, stream }
+    pub(crate) fn new(op: &'static OpDef, values: &'a [Value], scratch: Mem, stream: Stream) -> Self {
+        Self { op, values, scratch, stream }
     }
 
-    pub(crate) fn of_scalars(values: &'a [Value]) -> Self {
-        Self::new(values, Mem::NULL, Stream::Own)
+    pub(crate) fn of_scalars(op: &'static OpDef, values: &'a [Value]) -> Self {
+        Self::new(op, values, Mem::NULL, Stream::Own)
+    }
+
+    #[inline]
+    fn value(&self, slot: Slot) -> &'a Value {
+        self.values.get(self.op.position(slot)).unwrap_or(&Value::Unset)
     }
 
     /// The tensor in `slot`, or [`Mem::NULL`] if it is unset.
@@ -98,7 +104,7 @@ impl<'a> Frame<'a> {
 
     /// The tensors in `slot`.
     pub fn list(&self, slot: Slot) -> &'a [Mem] {
-        self.values[slot.index].mems()
+        self.value(slot).mems()
     }
 
     /// The scalar in `slot`, or its default.
@@ -106,7 +112,7 @@ impl<'a> Frame<'a> {
     /// # Panics
     /// If the slot is not a scalar.
     pub fn scalar(&self, slot: Slot) -> f64 {
-        match (&self.values[slot.index], slot.kind()) {
+        match (self.value(slot), slot.kind()) {
             (&Value::Scalar(value), _) | (_, SlotKind::Scalar(value, _)) => value,
             _ => panic!("{slot} is not a scalar"),
         }

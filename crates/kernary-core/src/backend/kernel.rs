@@ -1,9 +1,12 @@
 //! Choose, build, launch.
 
+use std::collections::BTreeSet;
 use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::{Frame, OpDef, Problem, Slot};
-use crate::{Layout, Refusal, Result, Target};
+use crate::formula::lowering::Formula;
+use crate::{Layout, Refusal, Result, Target, ops};
 
 /// A kernel built for one [`Problem`]. It keeps no state between launches.
 #[allow(unsafe_code)]
@@ -53,6 +56,32 @@ impl fmt::Debug for Choice {
 }
 
 type Choose = Box<dyn Fn(&Problem, &Target) -> Result<Choice, Refusal> + Send + Sync>;
+type Lower = dyn Fn(&'static str, &Problem, Formula) -> Result<Choice, Refusal> + Send + Sync;
+
+/// A backend's way to make a kernel of any formula.
+#[derive(Clone)]
+struct Lowering {
+    variant: &'static str,
+    lower: Arc<Lower>,
+}
+
+impl Lowering {
+    fn kernel(&self, op: &'static OpDef) -> Option<KernelDef> {
+        op.formula?;
+        let (name, lower) = (interned(format!("{}/{}", op.name(), self.variant)), Arc::clone(&self.lower));
+        let kernel = KernelDef::new(name, op, op.slots(), move |p| lower(name, p, Formula::of(p)?));
+        Some(KernelDef { lowering: Some(self.clone()), ..kernel })
+    }
+}
+
+/// Ops and variants are static, so the names made of them are few.
+fn interned(name: String) -> &'static str {
+    static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    let mut names = NAMES.lock().unwrap_or_else(PoisonError::into_inner);
+    let name = names.get(&*name).copied().unwrap_or_else(|| name.leak());
+    names.insert(name);
+    name
+}
 
 /// One entry in a backend's list of kernels.
 pub struct KernelDef {
@@ -60,6 +89,8 @@ pub struct KernelDef {
     op: &'static OpDef,
     slots: &'static [Slot],
     choose: Choose,
+    /// Of a formula's kernel. It serves ops that are declared outside kernary too.
+    lowering: Option<Lowering>,
 }
 
 impl KernelDef {
@@ -73,7 +104,23 @@ impl KernelDef {
         slots: &'static [Slot],
         choose: impl Fn(&Problem) -> Result<Choice, Refusal> + Send + Sync + 'static,
     ) -> Self {
-        Self { name, op, slots, choose: Box::new(move |problem, _| choose(problem)) }
+        Self { name, op, slots, choose: Box::new(move |problem, _| choose(problem)), lowering: None }
+    }
+
+    /// A kernel named `op/variant` for every op that has a [formula](crate::formula), to come last in the list.
+    ///
+    /// `lower` is their choose step. It is given the kernel's name, the problem and the problem's formula.
+    pub fn formulas(
+        variant: &'static str,
+        lower: impl Fn(&'static str, &Problem, Formula) -> Result<Choice, Refusal> + Send + Sync + 'static,
+    ) -> Vec<Self> {
+        let lowering = Lowering { variant, lower: Arc::new(lower) };
+        ops::ALL.iter().filter_map(|op| lowering.kernel(op)).collect()
+    }
+
+    /// The kernel of a user's op, if this is a formula's.
+    pub(crate) fn for_formula_of(&self, op: &'static OpDef) -> Option<Self> {
+        self.lowering.as_ref()?.kernel(op)
     }
 
     /// A composition, which is released together with its op and so implements every slot.
@@ -82,7 +129,7 @@ impl KernelDef {
         op: &'static OpDef,
         choose: fn(&Problem, &Target) -> Result<Choice, Refusal>,
     ) -> Self {
-        Self { name, op, slots: op.slots(), choose: Box::new(choose) }
+        Self { name, op, slots: op.slots(), choose: Box::new(choose), lowering: None }
     }
 
     /// The kernel's name.

@@ -60,6 +60,7 @@ pub use library::Library;
 
 pub use crate::policy::defaults::{PolicyDefaults, cannot_apply, compiler_options};
 pub use crate::problem::{Operand, Problem};
+pub use crate::rule::{Dims, Rule, Shape};
 pub use crate::slot::{Access, Domain, OpDef, Slot, SlotKind};
 use crate::{Error, Fault, Result, Target};
 

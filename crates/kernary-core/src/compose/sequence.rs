@@ -191,7 +191,7 @@ impl Kernel for Composed {
             let scratch = frame.scratch().advance(self.buffer_bytes);
             // SAFETY: each place lies within the tensor or buffer that it was cut from, which the caller
             // vouches for, and the step's kernel was built for exactly these operands.
-            unsafe { built.kernel.launch(&Frame::new(&values, scratch, frame.stream()))? };
+            unsafe { built.kernel.launch(&Frame::new(op, &values, scratch, frame.stream()))? };
         }
         Ok(())
     }

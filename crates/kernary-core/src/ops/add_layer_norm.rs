@@ -1,71 +1,41 @@
-//! The slots of [`AddLayerNorm`].
+//! [`AddLayerNorm`] and its slots.
 
-use super::rules;
-use crate::backend::{Domain, OpDef, Problem, Slot};
-use crate::{Call, Input, Output, Result};
+use super::norm_formulas::Standardized;
+use crate::op;
 
-/// The output of a block's branch, `[.., n]` of T.
-pub const X: Slot = Slot::input(0, "x");
-/// The residual stream, like `x`.
-pub const RESIDUAL: Slot = Slot::input(1, "residual");
-/// Receives the new residual stream, like `x`.
-pub const SUM: Slot = Slot::output(2, "sum");
-/// Receives its norm, like `x`.
-pub const Y: Slot = Slot::output(3, "y");
-/// A weight for each column, `[n]` of T or f32. Absent means ones.
-pub const WEIGHT: Slot = Slot::input(4, "weight").optional();
-/// Multiplies `x` in the sum: 1 by default, `residual_multiplier` for Granite.
-pub const BRANCH_SCALE: Slot = Slot::scalar(5, "branch_scale", 1.0, Domain::Finite);
-/// A bias for each column, `[n]` of T or f32. Absent means zeros.
-pub const BIAS: Slot = Slot::input(6, "bias").optional();
-/// Added to the variance; 1e-5 by default.
-pub const EPS: Slot = Slot::scalar(7, "eps", 1e-5, Domain::NonNegative);
-
-/// The op's definition.
-pub static OP: OpDef =
-    OpDef::new("add_layer_norm", &[X, RESIDUAL, SUM, Y, WEIGHT, BRANCH_SCALE, BIAS, EPS], check);
-
-builder! {
-    /// A residual connection and the [`LayerNorm`](super::LayerNorm) that follows it, in one pass.
-    ///
-    /// `sum = residual + branch_scale · x`, rounded once to T, and `y` is the norm of that rounded sum.
-    AddLayerNorm
-}
-
-impl<'a> AddLayerNorm<'a> {
-    /// Writes the new residual stream and its norm.
-    pub fn new(
-        x: impl Into<Input<'a>>,
-        residual: impl Into<Input<'a>>,
-        sum: impl Into<Output<'a>>,
-        y: impl Into<Output<'a>>,
-    ) -> Self {
-        Self(Call::new(&OP).input(X, x).input(RESIDUAL, residual).output(SUM, sum).output(Y, y))
-    }
-
+/// A residual connection and the [`LayerNorm`](super::LayerNorm) that follows it, in one pass.
+///
+/// `sum = residual + branch_scale · x`, rounded once to T, and `y` is the norm of that rounded sum.
+#[op("add_layer_norm", formula)]
+pub struct AddLayerNorm {
+    /// The output of a block's branch, `[.., n]` of T.
+    #[slot(rows)]
+    x: Input,
+    /// The residual stream, like `x`.
+    #[slot(like(x))]
+    residual: Input,
+    /// Receives the new residual stream, like `x`.
+    #[slot(like(x))]
+    sum: Output,
+    /// Receives its norm, like `x`.
+    #[slot(like(x))]
+    y: Output,
     /// A weight for each column, `[n]` of T or f32. Absent means ones.
-    pub fn weight(self, weight: impl Into<Input<'a>>) -> Self {
-        Self(self.0.input(WEIGHT, weight))
-    }
-
+    #[slot(per_column(x))]
+    weight: Option<Input>,
     /// Multiplies `x` in the sum: 1 by default, `residual_multiplier` for Granite.
-    pub fn branch_scale(self, branch_scale: f64) -> Self {
-        Self(self.0.scalar(BRANCH_SCALE, branch_scale))
-    }
-
+    #[slot(default(1.0, Finite))]
+    branch_scale: f64,
     /// A bias for each column, `[n]` of T or f32. Absent means zeros.
-    pub fn bias(self, bias: impl Into<Input<'a>>) -> Self {
-        Self(self.0.input(BIAS, bias))
-    }
-
+    #[slot(per_column(x))]
+    bias: Option<Input>,
     /// Added to the variance; 1e-5 by default.
-    pub fn eps(self, eps: f64) -> Self {
-        Self(self.0.scalar(EPS, eps))
-    }
+    #[slot(default(1e-5, NonNegative))]
+    eps: f64,
 }
 
-fn check(p: &Problem) -> Result<()> {
-    let x = rules::float_rows(p, X)?;
-    x.alike(p, &[RESIDUAL, SUM, Y])?;
-    x.per_column(p, &[WEIGHT, BIAS])
+fn formula(op: Terms<'_>) {
+    let sum = (op.residual + op.branch_scale * op.x).rounded(op.x.dtype());
+    op.sum.set(sum);
+    op.y.set(Standardized::new(sum, op.eps, op.weight).result(op.bias));
 }

@@ -1,44 +1,32 @@
-//! The slots of [`Fp6Pack`].
+//! [`Fp6Pack`] and its slots.
 
 use super::rules;
-use crate::backend::{OpDef, Problem, Slot};
-use crate::{Call, DType, Input, Layout, Output, Result, Target};
-
-/// The codes, `[N, K]` of e3m2 or e2m3.
-pub const CODES: Slot = Slot::input(0, "codes");
-/// The result, with the layout from [`Fp6Pack::layout`]. A choose step finds it unset while that is being asked for.
-pub const PACKED: Slot = Slot::output(1, "packed");
-/// E8M0 scales to store with the codes, `[N, ⌈K / 32⌉]` of u8.
-pub const BLOCK_SCALES: Slot = Slot::input(2, "block_scales").optional();
+use crate::backend::Problem;
+use crate::{Call, DType, Layout, Result, Target, op};
 
 /// The codes along `K` that share a block scale. The last block of a row may be shorter.
 pub const BLOCK: usize = 32;
 
-/// The op's definition.
-pub static OP: OpDef = OpDef::new("fp6_pack", &[CODES, PACKED, BLOCK_SCALES], check);
-
-builder! {
-    /// Arranges FP6 codes, six bits each, as the device's [`Fp6Gemm`](super::Fp6Gemm) reads them.
-    ///
-    /// The arrangement is private to the backend and may change, so save codes, not packed tensors. It depends
-    /// on the weight and the device, never on the batch size. Every byte of `packed` is written.
-    /// A byte above 63 in `codes` is a [`Fault`](crate::Fault), and its low six bits are packed. So is a block
-    /// scale of 255, which means NaN, and 254 is packed. Of several such bytes, any may be named.
-    Fp6Pack
+/// Arranges FP6 codes, six bits each, as the device's [`Fp6Gemm`](super::Fp6Gemm) reads them.
+///
+/// The arrangement is private to the backend and may change, so save codes, not packed tensors. It depends
+/// on the weight and the device, never on the batch size. Every byte of `packed` is written.
+/// A byte above 63 in `codes` is a [`Fault`](crate::Fault), and its low six bits are packed. So is a block
+/// scale of 255, which means NaN, and 254 is packed. Of several such bytes, any may be named.
+#[op("fp6_pack", check)]
+pub struct Fp6Pack {
+    /// The codes, `[N, K]` of e3m2 or e2m3.
+    #[slot(dtypes(E3m2, E2m3), rank(2))]
+    codes: Input,
+    /// The result, with the layout from [`Fp6Pack::layout`]. A choose step finds it unset while that is being asked for.
+    #[slot(packed, shape(All(codes)))]
+    packed: Output,
+    /// OCP MX scales to store with the codes, `[N, ⌈K / 32⌉]` of u8. A byte `b` multiplies its 32 codes by `2^(b − 127)`.
+    /// `packed` then has the layout from [`Fp6Pack::block_scaled_layout`].
+    block_scales: Option<Input>,
 }
 
 impl<'a> Fp6Pack<'a> {
-    /// Packs `codes` into `packed`.
-    pub fn new(codes: impl Into<Input<'a>>, packed: impl Into<Output<'a>>) -> Self {
-        Self(Call::new(&OP).input(CODES, codes).output(PACKED, packed))
-    }
-
-    /// Stores OCP MX scales too, `[N, ⌈K / 32⌉]` of u8. A byte `b` multiplies its 32 codes by `2^(b − 127)`.
-    /// `packed` then has the layout from [`block_scaled_layout`](Self::block_scaled_layout).
-    pub fn block_scales(self, block_scales: impl Into<Input<'a>>) -> Self {
-        Self(self.0.input(BLOCK_SCALES, block_scales))
-    }
-
     /// The layout that `target` packs contiguous codes of this dtype and shape into.
     pub fn layout(target: &Target, codes: Layout) -> Result<Layout> {
         target.packed_layout(&Call::new(&OP).input(CODES, codes).asking_for_layout())
@@ -66,10 +54,7 @@ pub fn has_block_scales(packed: Layout) -> bool {
 }
 
 fn check(p: &Problem) -> Result<()> {
-    rules::dtype(p, CODES, DType::FP6)?;
-    let shape: [usize; 2] = rules::dims(p, CODES)?;
     if let Some(packed) = p.optional(PACKED) {
-        rules::packed_fp6(p, PACKED)?;
         rules::dtype(p, CODES, &[packed.dtype()])?;
         if has_block_scales(packed) != p.has(BLOCK_SCALES) {
             let (state, needed) =
@@ -79,6 +64,5 @@ fn check(p: &Problem) -> Result<()> {
             )));
         }
     }
-    rules::block_scales(p, BLOCK_SCALES, CODES)?;
-    rules::shape(p, PACKED, &shape, "like `codes`")
+    rules::block_scales(p, BLOCK_SCALES, CODES)
 }

@@ -1,31 +1,33 @@
-//! The slots of [`GroupNorm`].
+//! [`GroupNorm`] and its slots.
 
 use super::rules;
-use crate::backend::{Domain, OpDef, Problem, Slot};
-use crate::{Call, Input, Output, Result};
+use crate::backend::Problem;
+use crate::{Call, Input, Output, Result, op};
 
-/// The input, `[N, C, ..]` of T.
-pub const X: Slot = Slot::input(0, "x");
-/// The result, like `x`.
-pub const Y: Slot = Slot::output(1, "y");
-/// A weight for each channel, `[C]` of T or f32. Absent means ones.
-pub const WEIGHT: Slot = Slot::input(2, "weight").optional();
-/// A bias for each channel, `[C]` of T or f32. Absent means zeros.
-pub const BIAS: Slot = Slot::input(3, "bias").optional();
-/// How many groups the channels form. It must divide `C`.
-pub const GROUPS: Slot = Slot::integer(4, "groups", 1);
-/// Added to the variance; 1e-5 by default.
-pub const EPS: Slot = Slot::scalar(5, "eps", 1e-5, Domain::NonNegative);
-
-/// The op's definition.
-pub static OP: OpDef = OpDef::new("group_norm", &[X, Y, WEIGHT, BIAS, GROUPS, EPS], check);
-
-builder! {
-    /// Normalization of each group of neighbouring channels of each sample.
-    ///
-    /// `y = x̂ · weight + bias`, with `x̂` as in [`LayerNorm`](super::LayerNorm) over all the elements of a group,
-    /// and a weight and bias for each channel.
-    GroupNorm
+/// Normalization of each group of neighbouring channels of each sample.
+///
+/// `y = x̂ · weight + bias`, with `x̂` as in [`LayerNorm`](super::LayerNorm) over all the elements of a group,
+/// and a weight and bias for each channel.
+#[op("group_norm", check, no_new)]
+pub struct GroupNorm {
+    /// The input, `[N, C, ..]` of T.
+    #[slot(rows)]
+    x: Input,
+    /// The result, like `x`.
+    #[slot(like(x))]
+    y: Output,
+    /// A weight for each channel, `[C]` of T or f32. Absent means ones.
+    #[slot(dtype_of(x), dtypes(F32), shape(Axis(x, 1)), because("one value for each channel of `x`"))]
+    weight: Option<Input>,
+    /// A bias for each channel, `[C]` of T or f32. Absent means zeros.
+    #[slot(dtype_of(x), dtypes(F32), shape(Axis(x, 1)), because("one value for each channel of `x`"))]
+    bias: Option<Input>,
+    /// How many groups the channels form. It must divide `C`.
+    #[slot(default(1), at_least(1), no_method)]
+    groups: i64,
+    /// Added to the variance; 1e-5 by default.
+    #[slot(default(1e-5, NonNegative))]
+    eps: f64,
 }
 
 impl<'a> GroupNorm<'a> {
@@ -33,24 +35,8 @@ impl<'a> GroupNorm<'a> {
     pub fn new(x: impl Into<Input<'a>>, groups: i64, y: impl Into<Output<'a>>) -> Self {
         Self(Call::new(&OP).input(X, x).integer(GROUPS, groups).output(Y, y))
     }
-
-    /// A weight for each channel, `[C]` of T or f32. Absent means ones.
-    pub fn weight(self, weight: impl Into<Input<'a>>) -> Self {
-        Self(self.0.input(WEIGHT, weight))
-    }
-
-    /// A bias for each channel, `[C]` of T or f32. Absent means zeros.
-    pub fn bias(self, bias: impl Into<Input<'a>>) -> Self {
-        Self(self.0.input(BIAS, bias))
-    }
-
-    /// Added to the variance; 1e-5 by default.
-    pub fn eps(self, eps: f64) -> Self {
-        Self(self.0.scalar(EPS, eps))
-    }
 }
 
 fn check(p: &Problem) -> Result<()> {
-    rules::float_rows(p, X)?.alike(p, &[Y])?;
-    rules::grouped_channels(p, X, GROUPS, &[WEIGHT, BIAS])
+    rules::grouped_channels(p, X, GROUPS)
 }

@@ -1,92 +1,68 @@
-//! The slots of [`Jsd`].
+//! [`Jsd`] and its slots.
 
-use super::rules;
-use crate::backend::{Domain, OpDef, Problem, Slot};
-use crate::{Call, DType, Input, Output, Result};
+use super::KlReduction;
+use super::divergence::{Kept, upstream, weighted};
+use crate::{DType, op};
 
-/// The student's log-probabilities, `[.., V]` of T.
-pub const X: Slot = Slot::input(0, "x");
-/// The teacher's log-probabilities, like `x`.
-pub const LOG_TARGET: Slot = Slot::input(1, "log_target");
-/// The loss: one f32.
-pub const LOSS: Slot = Slot::output(2, "loss");
-/// Receives the gradient of `x`, like `x`.
-pub const DX: Slot = Slot::output(3, "dx").optional();
-/// The gradient of the loss, like `loss`.
-pub const DLOSS: Slot = Slot::input(4, "dloss").optional();
-/// Marks rows to leave out with `ignore_index`: `[..]` of i32 or i64. Other values are not looked at.
-pub const LABELS: Slot = Slot::input(5, "labels").optional();
-/// The label of rows to leave out; −100 by default.
-pub const IGNORE_INDEX: Slot = Slot::integer(6, "ignore_index", -100);
-/// The teacher's share of the mixture; 0.5 by default.
-pub const BETA: Slot = Slot::scalar(7, "beta", 0.5, Domain::Fraction);
-/// Multiplies the gradient before it is rounded, as loss scaling needs; 1 by default.
-pub const GRAD_SCALE: Slot = Slot::scalar(8, "grad_scale", 1.0, Domain::Finite);
-
-/// The op's definition.
-pub static OP: OpDef =
-    OpDef::new("jsd", &[X, LOG_TARGET, LOSS, DX, DLOSS, LABELS, IGNORE_INDEX, BETA, GRAD_SCALE], check);
-
-builder! {
-    /// The generalized Jensen-Shannon divergence of a student from a teacher, and its gradient in the same pass.
-    ///
-    /// With `Q = exp(x)`, `P = exp(log_target)` and `M = β·P + (1 − β)·Q`, a row's loss is
-    /// `β·KL(P‖M) + (1 − β)·KL(Q‖M)`. It is `KL(P‖Q)` for `β` 0 and `KL(Q‖P)` for `β` 1. A term whose probability
-    /// is 0 is 0. The loss is the mean over the kept rows, or 0 if there are none.
-    ///
-    /// The gradient is `(1 − β)·Q·ln(Q/M)`, or `−P` for `β` 0, or `Q·(ln(Q/P) + 1)` for `β` 1, divided by the
-    /// number of kept rows and times `grad_scale` and `dloss`. It is 0 in the other rows, whatever they hold.
-    Jsd
-}
-
-impl<'a> Jsd<'a> {
-    /// The loss alone, until [`dx`](Self::dx) is set.
-    pub fn new(
-        x: impl Into<Input<'a>>,
-        log_target: impl Into<Input<'a>>,
-        loss: impl Into<Output<'a>>,
-    ) -> Self {
-        Self(Call::new(&OP).input(X, x).input(LOG_TARGET, log_target).output(LOSS, loss))
-    }
-
+/// The generalized Jensen-Shannon divergence of a student from a teacher, and its gradient in the same pass.
+///
+/// With `Q = exp(x)`, `P = exp(log_target)` and `M = β·P + (1 − β)·Q`, a row's loss is
+/// `β·KL(P‖M) + (1 − β)·KL(Q‖M)`. It is `KL(P‖Q)` for `β` 0 and `KL(Q‖P)` for `β` 1. A term whose probability
+/// is 0 is 0. The loss is the mean over the kept rows, or 0 if there are none.
+///
+/// The gradient is `(1 − β)·Q·ln(Q/M)`, or `−P` for `β` 0, or `Q·(ln(Q/P) + 1)` for `β` 1, divided by the
+/// number of kept rows and times `grad_scale` and `dloss`. It is 0 in the other rows, whatever they hold.
+#[op("jsd", formula)]
+pub struct Jsd {
+    /// The student's log-probabilities, `[.., V]` of T.
+    #[slot(rows)]
+    x: Input,
+    /// The teacher's log-probabilities, like `x`.
+    #[slot(like(x))]
+    log_target: Input,
+    /// The loss: one f32.
+    #[slot(single)]
+    loss: Output,
     /// Receives the gradient of `x`, like `x`.
-    pub fn dx(self, dx: impl Into<Output<'a>>) -> Self {
-        Self(self.0.output(DX, dx))
-    }
-
+    #[slot(like(x))]
+    dx: Option<Output>,
     /// The gradient of the loss, like `loss`.
-    pub fn dloss(self, dloss: impl Into<Input<'a>>) -> Self {
-        Self(self.0.input(DLOSS, dloss))
-    }
-
+    #[slot(single, needs(dx))]
+    dloss: Option<Input>,
     /// Marks rows to leave out with `ignore_index`: `[..]` of i32 or i64. Other values are not looked at.
-    pub fn labels(self, labels: impl Into<Input<'a>>) -> Self {
-        Self(self.0.input(LABELS, labels))
-    }
-
+    #[slot(labels(x))]
+    labels: Option<Input>,
     /// The label of rows to leave out; −100 by default.
-    pub fn ignore_index(self, ignore_index: i64) -> Self {
-        Self(self.0.integer(IGNORE_INDEX, ignore_index))
-    }
-
+    #[slot(default(-100), needs(labels))]
+    ignore_index: i64,
     /// The teacher's share of the mixture; 0.5 by default.
-    pub fn beta(self, beta: f64) -> Self {
-        Self(self.0.scalar(BETA, beta))
-    }
-
+    #[slot(default(0.5, Fraction))]
+    beta: f64,
     /// Multiplies the gradient before it is rounded, as loss scaling needs; 1 by default.
-    pub fn grad_scale(self, grad_scale: f64) -> Self {
-        Self(self.0.scalar(GRAD_SCALE, grad_scale))
-    }
+    #[slot(default(1.0, Finite), needs(dx))]
+    grad_scale: f64,
 }
 
-fn check(p: &Problem) -> Result<()> {
-    let x = rules::float_rows(p, X)?;
-    x.alike(p, &[LOG_TARGET, DX])?;
-    x.per_row(p, LABELS, DType::INDICES)?;
-    rules::single(p, LOSS, DType::F32)?;
-    rules::single(p, DLOSS, DType::F32)?;
-    rules::needs(p, IGNORE_INDEX, &[LABELS])?;
-    rules::needs(p, DLOSS, &[DX])?;
-    rules::needs(p, GRAD_SCALE, &[DX])
+fn formula(op: Terms<'_>) {
+    // Everything is relative to the larger probability, so the mixture neither underflows nor meets ∞ − ∞.
+    let is_q_less = op.x.less(op.log_target);
+    let top = is_q_less.select(op.log_target, op.x).at_least(f64::from(f32::MIN));
+    let (ln_q, ln_p, scale) = (op.x - top, op.log_target - top, top.exp());
+    let ratio = (ln_q + ln_p).exp();
+
+    // At either end of `beta` the mixture is one of the two, and the other's divergence from it counts in full.
+    let (beta, rest) = (op.beta.rounded(DType::F32), 1.0 - op.beta);
+    let (is_forward, is_reverse) = (beta.equals(0.0), rest.equals(0.0));
+    let q = is_reverse.select(1.0, rest) * is_q_less.select(ratio, 1.0);
+    let p = is_forward.select(1.0, beta) * is_q_less.select(1.0, ratio);
+    let ln_m = is_forward.select(ln_q, is_reverse.select(ln_p, (q + p).ln()));
+    let (q, p) = (q * scale, p * scale);
+    let student = weighted(q, ln_q - ln_m);
+    let slope = student + is_reverse.select(1.0, 0.0) * q - is_forward.select(1.0, 0.0) * p;
+
+    let kept = Kept::new(op.x, op.labels, op.ignore_index);
+    let (loss, factor) =
+        KlReduction::BatchMean.apply(kept.only(student + weighted(p, ln_p - ln_m)), kept.count);
+    op.loss.set(loss);
+    op.dx.set(kept.only(slope * upstream(factor, op.grad_scale, op.dloss)));
 }

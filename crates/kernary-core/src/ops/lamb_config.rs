@@ -2,25 +2,17 @@
 
 use super::lamb;
 use crate::Call;
-use crate::backend::{Problem, Slot};
 
-/// Where LAMB corrects for moments that start at zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum BiasCorrection {
-    /// `m` is divided by `c1` and `v` by `c2`, as in Adam.
-    Moments,
-    /// The moments are used as they are, and the learning rate is multiplied by `√c2 / c1`. Since the trust
-    /// ratio cancels the size of the update, this acts as a warm-up.
-    StepSize,
-    /// Nowhere.
-    None,
-}
-
-impl BiasCorrection {
-    /// For backends: the correction that a problem holds in `slot`.
-    pub fn of(problem: &Problem, slot: Slot) -> Self {
-        [Self::Moments, Self::StepSize, Self::None][problem.integer(slot) as usize]
+choices! {
+    /// Where LAMB corrects for moments that start at zero.
+    pub enum BiasCorrection {
+        /// `m` is divided by `c1` and `v` by `c2`, as in Adam.
+        Moments = "moments",
+        /// The moments are used as they are, and the learning rate is multiplied by `√c2 / c1`. Since the trust
+        /// ratio cancels the size of the update, this acts as a warm-up.
+        StepSize = "step_size",
+        /// Nowhere.
+        None = "none",
     }
 }
 

@@ -5,29 +5,42 @@
 //! otherwise, and results are rounded to nearest, ties to even. The same call on the same device gives
 //! the same bits every time. Empty tensors are valid everywhere.
 
-/// Declares a builder: a typed wrapper around a [`Call`](crate::Call).
-macro_rules! builder {
-    ($(#[$doc:meta])* $name:ident) => {
+/// Declares the enum of a choice, with each variant's name in text. The first is the default.
+macro_rules! choices {
+    ($(#[$doc:meta])* pub enum $name:ident {
+        $(#[$first_doc:meta])* $first:ident = $first_text:literal,
+        $($(#[$later_doc:meta])* $later:ident = $later_text:literal,)*
+    }) => {
         $(#[$doc])*
-        ///
-        /// [`kernary::ops`](https://docs.rs/kernary/latest/kernary/ops/) has an example.
-        #[derive(Debug)]
-        #[must_use = "a call does nothing until a device runs it"]
-        pub struct $name<'a>(pub(crate) $crate::Call<'a>);
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $name {
+            $(#[$first_doc])*
+            #[default]
+            $first,
+            $($(#[$later_doc])* $later,)*
+        }
 
-        impl<'a> From<$name<'a>> for $crate::Call<'a> {
-            fn from(builder: $name<'a>) -> Self {
-                builder.0
+        impl $name {
+            #[doc(hidden)]
+            pub const NAMES: &[&str] = &[$first_text, $($later_text),*];
+
+            /// For backends: the choice that a problem holds in `slot`.
+            pub fn of(problem: &$crate::backend::Problem, slot: $crate::backend::Slot) -> Self {
+                [Self::$first, $(Self::$later),*][problem.integer(slot) as usize]
             }
         }
     };
 }
 
 mod adamw_config;
+mod divergence;
+pub mod families;
 mod lamb_config;
 mod noise;
+mod norm_formulas;
 mod optimizer_rules;
-mod rules;
+pub(crate) mod rules;
 
 pub mod adamw;
 pub mod add_layer_norm;

@@ -1,44 +1,47 @@
-//! The slots of [`Rope`].
+//! [`Rope`] and its slots.
 
 use super::rules;
-use crate::backend::{OpDef, Problem, Slot};
-use crate::{Call, DType, Input, Output, Result};
+use crate::backend::Problem;
+use crate::{Call, DType, Input, Output, Result, op};
 
-/// The queries, `[batch, heads, seq, dim]` of T.
-pub const Q: Slot = Slot::input(0, "q").optional();
-/// The result for `q`, like `q`.
-pub const Q_OUT: Slot = Slot::output(1, "q_out").optional();
-/// Stands in for `q` and `q_out`.
-pub const Q_IN_PLACE: Slot = Slot::updated(2, "q_in_place").optional();
-/// The keys, like `q` with any number of heads.
-pub const K: Slot = Slot::input(3, "k").optional();
-/// The result for `k`, like `k`.
-pub const K_OUT: Slot = Slot::output(4, "k_out").optional();
-/// Stands in for `k` and `k_out`.
-pub const K_IN_PLACE: Slot = Slot::updated(5, "k_in_place").optional();
-/// The cosines, `[batch or 1, seq, pairs]` of T or f32, with `2·pairs ≤ dim`.
-pub const COS: Slot = Slot::input(6, "cos");
-/// The sines, like `cos`.
-pub const SIN: Slot = Slot::input(7, "sin");
-/// Pairs neighbouring lanes, as GPT-J and Llama 4 do.
-pub const INTERLEAVED: Slot = Slot::flag(8, "interleaved");
-/// Turns the other way, which takes the gradients of the results to those of the inputs.
-pub const BACKWARD: Slot = Slot::flag(9, "backward");
-
-/// The op's definition.
-pub static OP: OpDef =
-    OpDef::new("rope", &[Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN, INTERLEAVED, BACKWARD], check);
-
-builder! {
-    /// Rotary position embedding of queries and keys in one launch, and with `backward` its gradient.
-    ///
-    /// Each of the first `pairs` pairs of a head is turned by its angle: `(a, b) → (a·cos − b·sin, b·cos + a·sin)`,
-    /// in f32. Pair `i` is lanes `i` and `i + pairs`, or `2i` and `2i + 1` if `interleaved`. Later lanes pass through.
-    ///
-    /// Dimensions may be in any order in memory, so for `[batch, seq, heads, dim]` pass a transposed view. For tables
-    /// that repeat each angle in both halves, as Hugging Face's do, pass the first half. Form the angles in f32 or
-    /// better: bf16 cannot tell position 257 from 256.
-    Rope
+/// Rotary position embedding of queries and keys in one launch, and with `backward` its gradient.
+///
+/// Each of the first `pairs` pairs of a head is turned by its angle: `(a, b) → (a·cos − b·sin, b·cos + a·sin)`,
+/// in f32. Pair `i` is lanes `i` and `i + pairs`, or `2i` and `2i + 1` if `interleaved`. Later lanes pass through.
+///
+/// Dimensions may be in any order in memory, so for `[batch, seq, heads, dim]` pass a transposed view. For tables
+/// that repeat each angle in both halves, as Hugging Face's do, pass the first half. Form the angles in f32 or
+/// better: bf16 cannot tell position 257 from 256.
+#[op("rope", check, no_new)]
+pub struct Rope {
+    /// The queries, `[batch, heads, seq, dim]` of T.
+    #[slot(floats, rank(4), needs(q_out), no_method)]
+    q: Option<Input>,
+    /// The result for `q`, like `q`.
+    #[slot(like(q), needs(q), no_method)]
+    q_out: Option<Output>,
+    /// Stands in for `q` and `q_out`.
+    #[slot(floats, rank(4), no_method)]
+    q_in_place: Option<Update>,
+    /// The keys, like `q` with any number of heads.
+    #[slot(floats, rank(4), needs(k_out), no_method)]
+    k: Option<Input>,
+    /// The result for `k`, like `k`.
+    #[slot(like(k), needs(k), no_method)]
+    k_out: Option<Output>,
+    /// Stands in for `k` and `k_out`.
+    #[slot(rank(4), no_method)]
+    k_in_place: Option<Update>,
+    /// The cosines, `[batch or 1, seq, pairs]` of T or f32, with `2·pairs ≤ dim`.
+    #[slot(rank(3))]
+    cos: Input,
+    /// The sines, like `cos`.
+    #[slot(like(cos))]
+    sin: Input,
+    /// Pairs neighbouring lanes, as GPT-J and Llama 4 do.
+    interleaved: bool,
+    /// Turns the other way, which takes the gradients of the results to those of the inputs.
+    backward: bool,
 }
 
 impl<'a> Rope<'a> {
@@ -70,29 +73,11 @@ impl<'a> Rope<'a> {
     pub fn keys_in_place(self, k: impl Into<Output<'a>>) -> Self {
         Self(self.0.output(K_IN_PLACE, k))
     }
-
-    /// Pairs neighbouring lanes, as GPT-J and Llama 4 do.
-    pub fn interleaved(self, interleaved: bool) -> Self {
-        Self(self.0.integer(INTERLEAVED, interleaved.into()))
-    }
-
-    /// Turns the other way, which takes the gradients of the results to those of the inputs.
-    pub fn backward(self, backward: bool) -> Self {
-        Self(self.0.integer(BACKWARD, backward.into()))
-    }
 }
 
 fn check(p: &Problem) -> Result<()> {
     let queries = rules::either(p, Q, Q_IN_PLACE)?;
-    let dtype = rules::float_rows(p, queries)?.dtype();
-    let [batch, _, seq, dim] = rules::dims(p, queries)?;
-    for (input, output) in [(Q, Q_OUT), (K, K_OUT)] {
-        rules::needs(p, input, &[output])?;
-        rules::needs(p, output, &[input])?;
-        if p.has(input) {
-            rules::float_rows(p, input)?.alike(p, &[output])?;
-        }
-    }
+    let (dtype, [batch, _, seq, dim]) = (p.layout(queries).dtype(), rules::dims(p, queries)?);
     if p.has(K) || p.has(K_IN_PLACE) {
         let keys = rules::either(p, K, K_IN_PLACE)?;
         let [_, heads, _, _] = rules::dims(p, keys)?;
@@ -112,6 +97,5 @@ fn check(p: &Problem) -> Result<()> {
         COS,
         &needed,
         format_args!("an angle for each position of {queries} and each pair to turn"),
-    )?;
-    rules::float_rows(p, COS)?.alike(p, &[SIN])
+    )
 }

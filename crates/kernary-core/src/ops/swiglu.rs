@@ -1,38 +1,31 @@
-//! The slots of [`Swiglu`].
+//! [`Swiglu`] and its slots.
 
-use super::rules;
-use crate::backend::{OpDef, Problem, Slot};
-use crate::{Call, Input, Output, Result};
+use crate::{Call, Input, Output, op};
 
-/// The input of the activation, `[.., n]` of T.
-pub const GATE: Slot = Slot::input(0, "gate");
-/// What the activation multiplies, like `gate`.
-pub const UP: Slot = Slot::input(1, "up");
-/// The result, like `gate`.
-pub const Y: Slot = Slot::output(2, "y");
-
-/// The op's definition.
-pub static OP: OpDef = OpDef::new("swiglu", &[GATE, UP, Y], check);
-
-builder! {
-    /// The gated activation of Llama: `y = silu(gate) · up`, where `silu(a) = a·σ(a)`.
-    ///
-    /// `silu(gate)` is rounded to T before the product, as it is when the two are separate ops.
-    Swiglu
+/// The gated activation of Llama: `y = silu(gate) · up`, where `silu(a) = a·σ(a)`.
+///
+/// `silu(gate)` is rounded to T before the product, as it is when the two are separate ops.
+#[op("swiglu", formula)]
+pub struct Swiglu {
+    /// The input of the activation, `[.., n]` of T.
+    #[slot(rows)]
+    gate: Input,
+    /// What the activation multiplies, like `gate`.
+    #[slot(like(gate))]
+    up: Input,
+    /// The result, like `gate`.
+    #[slot(like(gate))]
+    y: Output,
 }
 
 impl<'a> Swiglu<'a> {
-    /// Writes the activation to `y`.
-    pub fn new(gate: impl Into<Input<'a>>, up: impl Into<Input<'a>>, y: impl Into<Output<'a>>) -> Self {
-        Self(Call::new(&OP).input(GATE, gate).input(UP, up).output(Y, y))
-    }
-
     /// The same for a `gate_up` of `[.., 2n]`, whose rows hold the gate and then what it multiplies.
     pub fn halves(gate_up: impl Into<Input<'a>>, y: impl Into<Output<'a>>) -> Self {
         Self(Call::new(&OP).input_halves([GATE, UP], "gate_up", gate_up.into()).output(Y, y))
     }
 }
 
-fn check(p: &Problem) -> Result<()> {
-    rules::float_rows(p, GATE)?.alike(p, &[UP, Y])
+fn formula(op: Terms<'_>) {
+    let [value, _] = op.gate.silu();
+    op.y.set(value.rounded(op.gate.dtype()) * op.up);
 }

@@ -1,49 +1,30 @@
-//! The slots of [`SwigluBackward`].
+//! [`SwigluBackward`] and its slots.
 
-use super::rules;
-use crate::backend::{OpDef, Problem, Slot};
-use crate::{Call, Input, Output, Result};
+use crate::{Call, Input, Output, op};
 
-/// The input of the activation, `[.., n]` of T.
-pub const GATE: Slot = Slot::input(0, "gate");
-/// What the activation multiplies, like `gate`.
-pub const UP: Slot = Slot::input(1, "up");
-/// The gradient of the output, like `gate`.
-pub const DY: Slot = Slot::input(2, "dy");
-/// The gradient of `gate`.
-pub const DGATE: Slot = Slot::output(3, "dgate");
-/// The gradient of `up`.
-pub const DUP: Slot = Slot::output(4, "dup");
-
-/// The op's definition.
-pub static OP: OpDef = OpDef::new("swiglu_backward", &[GATE, UP, DY, DGATE, DUP], check);
-
-builder! {
-    /// The gradients of [`Swiglu`](super::Swiglu).
-    ///
-    /// `dgate = dy · up · σ(gate) · (1 + gate·(1 − σ(gate)))` and `dup = dy · silu(gate)`, each rounded once.
-    SwigluBackward
+/// The gradients of [`Swiglu`](super::Swiglu).
+///
+/// `dgate = dy · up · σ(gate) · (1 + gate·(1 − σ(gate)))` and `dup = dy · silu(gate)`, each rounded once.
+#[op("swiglu_backward", formula)]
+pub struct SwigluBackward {
+    /// The input of the activation, `[.., n]` of T.
+    #[slot(rows)]
+    gate: Input,
+    /// What the activation multiplies, like `gate`.
+    #[slot(like(gate))]
+    up: Input,
+    /// The gradient of the output, like `gate`.
+    #[slot(like(gate))]
+    dy: Input,
+    /// The gradient of `gate`.
+    #[slot(like(gate))]
+    dgate: Output,
+    /// The gradient of `up`.
+    #[slot(like(gate))]
+    dup: Output,
 }
 
 impl<'a> SwigluBackward<'a> {
-    /// Writes both gradients.
-    pub fn new(
-        gate: impl Into<Input<'a>>,
-        up: impl Into<Input<'a>>,
-        dy: impl Into<Input<'a>>,
-        dgate: impl Into<Output<'a>>,
-        dup: impl Into<Output<'a>>,
-    ) -> Self {
-        Self(
-            Call::new(&OP)
-                .input(GATE, gate)
-                .input(UP, up)
-                .input(DY, dy)
-                .output(DGATE, dgate)
-                .output(DUP, dup),
-        )
-    }
-
     /// The same for a `gate_up` and `dgate_up` of `[.., 2n]`, whose rows hold the gate's half first.
     pub fn halves(
         gate_up: impl Into<Input<'a>>,
@@ -55,6 +36,8 @@ impl<'a> SwigluBackward<'a> {
     }
 }
 
-fn check(p: &Problem) -> Result<()> {
-    rules::float_rows(p, GATE)?.alike(p, &[UP, DY, DGATE, DUP])
+fn formula(op: Terms<'_>) {
+    let [value, slope] = op.gate.silu();
+    op.dgate.set(op.dy * (op.up * slope));
+    op.dup.set(op.dy * value);
 }

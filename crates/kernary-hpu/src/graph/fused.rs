@@ -88,14 +88,6 @@ pub(crate) fn silu_backward<'g>(x: Float<'g>, dy: Float<'g>) -> Float<'g> {
     simple("silu_bwd", Params::None, &[dy, x])
 }
 
-pub(crate) fn gelu(x: Float<'_>, is_tanh: bool) -> Float<'_> {
-    call("gelu_fwd", Params::Flags(&[is_tanh]), &[x], [x.alike(), x.alike()])[0]
-}
-
-pub(crate) fn gelu_backward<'g>(x: Float<'g>, dy: Float<'g>, is_tanh: bool) -> Float<'g> {
-    simple("cgelu_bwd", Params::Flags(&[is_tanh]), &[dy, x])
-}
-
 /// Turns lane `i` with lane `i + pairs` of `[batch, heads, seq, 2·pairs]`, by `[batch or 1, 1, seq, pairs]`.
 ///
 /// The kernel takes this layout only with one table for the batch, and each token's row in that.

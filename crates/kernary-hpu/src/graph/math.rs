@@ -174,12 +174,7 @@ macro_rules! functions {
 }
 
 impl<'g> Float<'g> {
-    functions!(abs sqrt rsqrt exp expm1 log tanh erf);
-
-    pub fn sigmoid(self) -> Self {
-        const NO_SATURATION: &[u32] = &[1];
-        elementwise("sigmoid", Params::Words(NO_SATURATION), &[self.raw()], Elem::F32).typed()
-    }
+    functions!(abs sqrt rsqrt exp expm1 log tanh);
 
     /// The correctly rounded quotient. `/` is faster, but multiplies by an approximate reciprocal, which is zero for a
     /// divisor above 2¹²⁶.

@@ -73,6 +73,10 @@ impl Region {
         1 + self.dims.iter().map(|(size, stride)| (size - 1) * stride).sum::<usize>()
     }
 
+    pub fn advanced(self, bytes: usize) -> Self {
+        Self { offset: self.offset + bytes, ..self }
+    }
+
     /// One element of a vector.
     pub fn element(&self, index: usize) -> Self {
         Self::dense(self.home, self.offset + index * self.dims[0].1 * self.elem.size(), self.elem, 1)

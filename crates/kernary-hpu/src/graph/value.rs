@@ -95,7 +95,7 @@ impl<'g, K: Copy> Value<'g, K> {
         Self { graph, id, kind: PhantomData }
     }
 
-    pub(super) fn typed<L: Copy>(self) -> Value<'g, L> {
+    pub fn typed<L: Copy>(self) -> Value<'g, L> {
         Value::new(self.graph, self.id)
     }
 

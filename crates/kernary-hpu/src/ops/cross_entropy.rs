@@ -5,7 +5,6 @@ use kernary_core::backend::{Problem, Slot};
 use kernary_core::ops::Reduction;
 use kernary_core::ops::cross_entropy::*;
 
-use super::softmax::Distribution;
 use super::{OpGraph, countable};
 use crate::graph::{Float, Int, Mask, Wide};
 use crate::program::Step;
@@ -124,4 +123,24 @@ fn cross_entropy(s: &Step<'_>) {
     }
     let gradient = (pull * probability - target) * upstream.column();
     s.write(dlogits, labels.is_kept.column().select(slope.map_or(gradient, |slope| gradient * slope), 0.0));
+}
+
+/// The softmax of each row of a matrix.
+struct Distribution<'g> {
+    probability: Float<'g>,
+    log_probability: Float<'g>,
+    log_sum_exp: Float<'g>,
+}
+
+impl<'g> Distribution<'g> {
+    fn of(x: Float<'g>) -> Self {
+        let top = x.max(&[1]);
+        let share = (x - top).exp();
+        let total = share.sum(&[1]);
+        Self {
+            probability: share / total,
+            log_probability: x - top - total.log(),
+            log_sum_exp: top + total.log(),
+        }
+    }
 }

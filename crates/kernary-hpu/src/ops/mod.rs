@@ -1,10 +1,9 @@
-//! Each op as its formula. Linear cross-entropy is core's composition of these.
+//! The graph of each op that has no formula, and of each for which Synapse has a fused kernel.
 
 mod cross_entropy;
-mod divergence;
 mod embedding;
+mod formula;
 mod fp6;
-mod gated;
 mod gemm;
 mod grad_norm;
 mod group_norm;
@@ -16,6 +15,7 @@ mod optimizer;
 mod rope;
 mod sequences;
 mod softmax;
+mod swiglu;
 mod tensor_list;
 
 use std::sync::Arc;
@@ -43,11 +43,10 @@ pub(crate) fn target(
     let graphs = [
         &norm::graphs()[..],
         &group_norm::graphs(),
-        &gated::graphs(),
+        &swiglu::graphs(),
         &rope::graphs(),
         &softmax::graphs(),
         &cross_entropy::graphs(),
-        &divergence::graphs(),
         &optimizer::graphs(),
         &grad_norm::graphs(),
         &fp6::graphs(),
@@ -56,17 +55,32 @@ pub(crate) fn target(
         &kept_rows::graphs(),
         &moves::graphs(),
     ];
-    let (recipes, mut kernels) = (Arc::new(Recipes::new(generation, configuration)), Vec::new());
-    for graph in graphs.concat() {
-        let forms = graph.fused_name.map(|name| (name, true)).into_iter().chain([(graph.name, false)]);
-        kernels.extend(forms.map(|(name, is_fused)| graph.kernel(name, is_fused, &recipes, &queue)));
-    }
+    let loader = Loader { recipes: Arc::new(Recipes::new(generation, configuration)), queue };
+    let mut kernels = Vec::from_iter(graphs.concat().into_iter().map(|graph| graph.kernel(loader.clone())));
+    kernels.extend(KernelDef::formulas("elementary", move |name, p, formula| {
+        check_layouts(p, false)?;
+        formula::check(&formula)?;
+        Ok(loader.accept(name, p, move |s| formula::describe(s, &formula)))
+    }));
     Target::with_policy(name, kernels, policy)
+}
+
+#[derive(Clone)]
+struct Loader {
+    recipes: Arc<Recipes>,
+    queue: Option<Arc<Queue>>,
+}
+
+impl Loader {
+    fn accept(&self, name: &'static str, p: &Problem, describe: impl FnOnce(&Step<'_>) + 'static) -> Choice {
+        let (problem, Self { recipes, queue }) = (p.clone(), self.clone());
+        Choice::new(move || Loaded::new(name, Program::describe(&problem, describe), &recipes, queue))
+    }
 }
 
 type Check = fn(&Problem) -> Result<(), Refusal>;
 
-/// An op's description, which makes one kernel, or two if it has a fused form.
+/// The description of a kernel. One named `op/fused` uses a [`fused`](crate::graph::fused) kernel of Synapse's.
 #[derive(Clone, Copy)]
 struct OpGraph {
     name: &'static str,
@@ -74,55 +88,23 @@ struct OpGraph {
     slots: &'static [Slot],
     describe: fn(&Step<'_>),
     check: Check,
-    fused_name: Option<&'static str>,
-    fused_check: Check,
     packed_layout: fn(&Problem) -> Option<Layout>,
 }
 
 impl OpGraph {
     fn new(name: &'static str, op: &'static OpDef, slots: &'static [Slot], describe: fn(&Step<'_>)) -> Self {
-        let any: Check = |_| Ok(());
-        Self {
-            name,
-            op,
-            slots,
-            describe,
-            check: any,
-            fused_name: None,
-            fused_check: any,
-            packed_layout: |_| None,
-        }
+        Self { name, op, slots, describe, check: |_| Ok(()), packed_layout: |_| None }
     }
 
     fn only_if(self, check: Check) -> Self {
         Self { check, ..self }
     }
 
-    fn fused(self, name: &'static str) -> Self {
-        Self { fused_name: Some(name), ..self }
-    }
-
-    fn fused_only_if(self, name: &'static str, fused_check: Check) -> Self {
-        Self { fused_check, ..self.fused(name) }
-    }
-
-    fn kernel(
-        self,
-        name: &'static str,
-        is_fused: bool,
-        recipes: &Arc<Recipes>,
-        queue: &Option<Arc<Queue>>,
-    ) -> KernelDef {
-        let (recipes, queue) = (Arc::clone(recipes), queue.clone());
-        KernelDef::new(name, self.op, self.slots, move |p| {
-            check_layouts(p, is_fused)?;
+    fn kernel(self, loader: Loader) -> KernelDef {
+        KernelDef::new(self.name, self.op, self.slots, move |p| {
+            check_layouts(p, self.name.ends_with("/fused"))?;
             (self.check)(p)?;
-            if is_fused {
-                (self.fused_check)(p)?;
-            }
-            let (problem, recipes, queue) = (p.clone(), Arc::clone(&recipes), queue.clone());
-            let program = move || Program::describe(&problem, is_fused, self.describe);
-            let choice = Choice::new(move || Loaded::new(name, program(), &recipes, queue));
+            let choice = loader.accept(self.name, p, self.describe);
             Ok((self.packed_layout)(p).into_iter().fold(choice, Choice::with_packed_layout))
         })
     }

@@ -5,6 +5,7 @@
 
 use kernary_core::Refusal;
 use kernary_core::backend::{Problem, Slot};
+use kernary_core::ops::families::Optimizer;
 use kernary_core::ops::{BiasCorrection, adamw, lamb};
 
 use super::noise::{self, Lane};
@@ -88,9 +89,10 @@ pub(super) fn graphs() -> [OpGraph; 2] {
 }
 
 fn has_countable_noise(p: &Problem) -> Result<(), Refusal> {
-    let longest = p.operands(lamb::PARAMS).iter().map(|param| param.layout.len()).max();
-    match longest.filter(|_| p.op().slot("stochastic_rounding").is_some_and(|slot| p.has(slot))) {
-        Some(len) => countable(lamb::PARAMS, "elements in a tensor for stochastic rounding", len),
+    let &Optimizer { params, stochastic_rounding, .. } = Optimizer::of(p.op());
+    let longest = p.operands(params).iter().map(|param| param.layout.len()).max();
+    match longest.filter(|_| p.has(stochastic_rounding)) {
+        Some(len) => countable(params, "elements in a tensor for stochastic rounding", len),
         None => Ok(()),
     }
 }
@@ -115,16 +117,21 @@ impl<'g> Rates<'g> {
 
     /// With no bounds on the trust.
     fn new(s: &'g Step<'_>, clip_eps: Float<'g>) -> Self {
-        let [lr, lr_factor, eps, weight_decay] = s.slots(["lr", "lr_factor", "eps", "weight_decay"]);
-        let [scale, scale_factor, norm, limit] =
-            s.slots(["loss_scale", "loss_scale_factor", "grad_norm", "max_grad_norm"]);
+        let &Optimizer { lr, lr_factor, eps, weight_decay, beta1, beta2, .. } = Optimizer::of(s.p.op());
+        let &Optimizer {
+            loss_scale: scale,
+            loss_scale_factor: scale_factor,
+            grad_norm: norm,
+            max_grad_norm: limit,
+            ..
+        } = Optimizer::of(s.p.op());
         let times = |scalar, factor| s.vector(factor).into_iter().fold(s.scalar(scalar), |a, b| a * b);
         let mut divisor = times(scale, scale_factor);
         if let Some(norm) = s.vector(norm).filter(|_| s.p.has(limit)) {
             divisor =
                 divisor * (norm.div_precise(divisor) + clip_eps).div_precise(s.scalar(limit)).at_least(1.0);
         }
-        let betas = s.slots(["beta1", "beta2"]);
+        let betas = [beta1, beta2];
         Self {
             divisor,
             betas: betas.map(|beta| s.scalar(beta)),
@@ -167,12 +174,12 @@ impl<'g> Progress<'g> {
     fn new(s: &Step<'_>, rates: Rates<'g>, t: Wide<'g>) -> Self {
         let [c1, c2] = rates.log_betas.map(|log_beta| -(t.float() * log_beta).expm1());
         let one = c1.graph().filled(1.0, &c1.shape());
-        let (corrections, lr_factor) =
-            match s.p.op().slot("bias_correction").map(|slot| BiasCorrection::of(s.p, slot)) {
-                None | Some(BiasCorrection::Moments) => ([c1, c2], one),
-                Some(BiasCorrection::StepSize) => ([one; 2], c2.sqrt() / c1),
-                Some(_) => ([one; 2], one),
-            };
+        let (corrections, lr_factor) = match BiasCorrection::of(s.p, Optimizer::of(s.p.op()).bias_correction)
+        {
+            BiasCorrection::Moments => ([c1, c2], one),
+            BiasCorrection::StepSize => ([one; 2], c2.sqrt() / c1),
+            _ => ([one; 2], one),
+        };
         Self { t: t.low, corrections, lr: rates.lr * lr_factor }
     }
 
@@ -193,7 +200,7 @@ fn count_step<'g>(s: &'g Step<'_>, counts: &[Region]) -> Wide<'g> {
     let taken = Wide::from_words(Int::concat(0, &words));
     let t = Wide::select(taken.high.less(0), Wide::constant(s, 0), taken).successor();
     // The first of LAMB's two calls on shards leaves the counting to the second.
-    if !s.p.op().slot("shard_squares").is_some_and(|slot| s.p.has(slot)) {
+    if !s.p.has(Optimizer::of(s.p.op()).shard_squares) {
         let words = is_taken(s).map_or(t, |is_taken| Wide::select(is_taken, t, taken)).words();
         counts.iter().enumerate().for_each(|(at, count)| s.put(count, words.slice(0, at..at + 1)));
     }
@@ -220,8 +227,8 @@ impl<'g> Member<'g> {
         let is_given = |&list: &Slot| {
             self.s.p.operands(list).get(self.index).is_some_and(|copy| !copy.layout.is_empty())
         };
-        self.s
-            .slots(["copies", "synced_copies"])
+        let slots = Optimizer::of(self.s.p.op());
+        [slots.copies, slots.synced_copies]
             .into_iter()
             .find(is_given)
             .map(|list| self.s.member(list, self.index))
@@ -229,7 +236,7 @@ impl<'g> Member<'g> {
 
     /// The parameters, with the elements of a synced copy that are no longer their rounding.
     fn synced_params(&self) -> Option<Float<'g>> {
-        let [params, synced] = self.s.slots(["params", "synced_copies"]);
+        let &Optimizer { params, synced_copies: synced, .. } = Optimizer::of(self.s.p.op());
         let elem = self.copy().filter(|_| self.s.p.has(synced))?.elem;
         let (master, copy) = (self.read(params), self.read(synced));
         Some(master.rounded(elem).equals(copy).select(master, copy))
@@ -238,7 +245,8 @@ impl<'g> Member<'g> {
     /// The new moments, before any rounding.
     fn moments(&self) -> [Float<'g>; 2] {
         let Rates { divisor, betas, gains, .. } = self.rates;
-        let [grad, m, v] = self.s.slots(["grads", "m", "v"]).map(|list| self.read(list));
+        let slots = Optimizer::of(self.s.p.op());
+        let [grad, m, v] = [slots.grads, slots.m, slots.v].map(|list| self.read(list));
         let g = grad.div_by_large(divisor);
         [betas[0] * m + gains[0] * g, betas[1] * v + gains[1] * g * g]
     }
@@ -253,7 +261,7 @@ impl<'g> Member<'g> {
 
     /// Writes the new parameters, and their copy if they have one.
     fn finish(&self, p: Float<'g>) {
-        let [params] = self.s.slots(["params"]);
+        let &Optimizer { params, .. } = Optimizer::of(self.s.p.op());
         self.update(params, Lane::Parameter, p);
         if let Some(copy) = self.copy() {
             self.write(&copy, p);
@@ -268,14 +276,14 @@ impl<'g> Member<'g> {
 
 /// Whether the step is taken, if it can be skipped.
 fn is_taken<'g>(s: &'g Step<'_>) -> Option<Mask<'g>> {
-    let [norm, skips] = s.slots(["grad_norm", "skip_non_finite"]);
+    let &Optimizer { grad_norm: norm, skip_non_finite: skips, .. } = Optimizer::of(s.p.op());
     s.vector(norm).filter(|_| s.flag(skips)).map(Float::is_finite)
 }
 
 fn optimize(s: &Step<'_>, rates: for<'g> fn(&'g Step<'_>) -> Rates<'g>, update: fn(&Member<'_>)) {
-    let [params, grads, copies, synced] = s.slots(["params", "grads", "copies", "synced_copies"]);
-    let [step, tensor_steps, stochastic, seed] =
-        s.slots(["step", "tensor_steps", "stochastic_rounding", "seed"]);
+    let &Optimizer { params, grads, copies, synced_copies: synced, .. } = Optimizer::of(s.p.op());
+    let &Optimizer { step, tensor_steps, stochastic_rounding: stochastic, seed, .. } =
+        Optimizer::of(s.p.op());
     let (shared, shared_t) = (s.buffer(Elem::F32, Rates::COUNT), s.buffer(Elem::I32, 2));
     let positions = s.flag(stochastic).then(|| s.buffer(Elem::I32, s.p.operands(params).len()));
     s.earlier(|s| {

@@ -1,6 +1,6 @@
 //! Rotary position embedding.
 
-use kernary_core::Refusal;
+use kernary_core::backend::Slot;
 use kernary_core::ops::rope::*;
 
 use super::{OpGraph, countable};
@@ -9,17 +9,16 @@ use crate::program::Step;
 
 const LANES: usize = 3;
 
-pub(super) fn graphs() -> [OpGraph; 1] {
-    let slots = &[Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN, INTERLEAVED, BACKWARD];
-    [OpGraph::new("rope/elementary", &OP, slots, rope).fused_only_if("rope/fused", |p| {
-        match p.has(INTERLEAVED) {
-            true => Err(Refusal::new(format!("does not implement {INTERLEAVED}"))),
-            false => countable(COS, "rows", p.layout(COS).shape()[..2].iter().product()),
-        }
-    })]
+pub(super) fn graphs() -> [OpGraph; 2] {
+    const SLOTS: &[Slot] = &[INTERLEAVED, Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN, BACKWARD];
+    [
+        OpGraph::new("rope/fused", &OP, &SLOTS[1..], |s| rope(s, true))
+            .only_if(|p| countable(COS, "rows", p.layout(COS).shape()[..2].iter().product())),
+        OpGraph::new("rope/elementary", &OP, SLOTS, |s| rope(s, false)),
+    ]
 }
 
-fn rope(s: &Step<'_>) {
+fn rope(s: &Step<'_>, is_fused: bool) {
     let mut tables = s.region(COS).shape();
     tables.insert(1, 1);
     let (cos, sin, turned) = (s.floats(COS, &tables), s.floats(SIN, &tables), 2 * tables[LANES]);
@@ -29,7 +28,7 @@ fn rope(s: &Step<'_>) {
         let shape = s.region(from).shape();
         let x = s.floats(from, &shape);
         let (front, rest) = (x.slice(LANES, 0..turned), x.slice(LANES, turned..shape[LANES]));
-        let front = if s.is_fused {
+        let front = if is_fused {
             fused::rotate_halves(front, cos, sin)
         } else if s.flag(INTERLEAVED) {
             let in_pairs = |x: Float<'_>, width| [&x.shape()[..LANES], &[turned / 2, width]].concat();

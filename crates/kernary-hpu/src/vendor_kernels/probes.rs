@@ -221,15 +221,6 @@ fn floats() -> Vec<Probe> {
         near("expm1_fwd_f32", [vector(F32, &[-1e-6, -1e-3])], |[x]| x.expm1() / x, &[0.9999995, 0.9995002]),
         unary("log", |x| x.log(), f64::ln),
         unary("tanh", |x| x.tanh(), f64::tanh),
-        unary("sigmoid", |x| x.sigmoid(), |x| (1.0 + (-x).exp()).recip()),
-        // A kernel that saturates gives 0 this far out.
-        near("sigmoid_fwd_f32", [vector(F32, &[-30.0])], |[x]| x.sigmoid() * 30f32.exp(), &[1.0]),
-        near(
-            "erf_fwd_f32",
-            x(),
-            |[x]| x.erf(),
-            &[0.8427008, -0.9953223, 0.5204999, 0.9999779, 0.2763264, -0.8427008],
-        ),
         near("reduce_sum_multi_dim_fwd_f32", x(), |[x]| x.sum(&[0]), &[4.0, -1.75, -0.5]),
         near("reduce_max_multi_dim_fwd_f32", x(), |[x]| x.max(&[1]), &[1.0, 3.0]),
     ];
@@ -378,30 +369,6 @@ fn layers() -> Vec<Probe> {
             [x(), dy()],
             |[x, dy]| fused::silu_backward(x, dy),
             &[0.4638353, -0.09078425, -0.7399612, 2.176208, -0.311855, 0.01808237],
-        ),
-        near(
-            "gelu_fwd_f32",
-            [x()],
-            |[x]| fused::gelu(x, false),
-            &[0.8413447, -0.04550026, 0.3457312, 2.99595, 0.1496766, -0.1586553],
-        ),
-        near(
-            "gelu_fwd_f32",
-            [x()],
-            |[x]| fused::gelu(x, true),
-            &[0.841192, -0.04540231, 0.345714, 2.996363, 0.1496754, -0.158808],
-        ),
-        near(
-            "cgelu_bwd_f32",
-            [x(), dy()],
-            |[x, dy]| fused::gelu_backward(x, dy, false),
-            &[0.5416577, -0.0852318, -0.8674951, 2.023891, -0.3476867, -0.02082887],
-        ),
-        near(
-            "cgelu_bwd_f32",
-            [x(), dy()],
-            |[x, dy]| fused::gelu_backward(x, dy, true),
-            &[0.541482, -0.08609926, -0.8673699, 2.023168, -0.347677, -0.02074102],
         ),
         rotation(1),
         rotation(2),

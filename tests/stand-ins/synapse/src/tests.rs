@@ -211,7 +211,6 @@ fn a_kernel_takes_only_its_own_operands_and_parameters() {
     refuses("add_fwd_f32", &[F32, BF16, F32], &[], "must be F32");
     refuses("less_fwd_f32", &[F32; 3], &[], "must be I8");
     refuses("softmax_fwd_f32", &[F32, F32], &[0; 8], "8 bytes");
-    refuses("sigmoid_fwd_f32", &[F32, F32], &[], "0 bytes");
     refuses("rotary_pos_embedding_fwd_f32", &[F32; 4], &[0; 8], "4 inputs");
     refuses("gemm", &[F16, BF16, F32], &[0; 2], "one float dtype");
     refuses("gemm", &[I32; 3], &[0; 2], "one float dtype");

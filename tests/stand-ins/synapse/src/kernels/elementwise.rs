@@ -1,7 +1,5 @@
 //! Kernels that treat each element alone.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
-
 use super::{Kernel, Node, expect, expect_repeats_to, single};
 use crate::abi::Status;
 use crate::array::{Array, Form, from_floats, from_integers};
@@ -21,12 +19,8 @@ pub fn find(stem: &str, dtype: DType, node: Node<'_>) -> Option<Result<Kernel>> 
         ("expm1_fwd", F32) => plain(unary(node, f64::exp_m1)),
         ("log_fwd", F32) => plain(unary(node, f64::ln)),
         ("tanh_fwd", F32) => plain(unary(node, f64::tanh)),
-        ("erf_fwd", F32) => plain(unary(node, |x| erf(x))),
-        ("sigmoid_fwd", F32) => logistic(node),
         ("silu_fwd", F32) => plain(unary(node, |x| x * sigmoid(x))),
         ("silu_bwd", F32) => plain(floats(node, F32, F32, |dy, x| dy * sigmoid(x) * (1.0 + x * sigmoid(-x)))),
-        ("gelu_fwd", F32) => gelu(node),
-        ("cgelu_bwd", F32) => gelu_backward(node),
 
         ("add_fwd", F32) => plain(floats(node, F32, F32, |a, b| a + b)),
         ("sub_fwd", F32) => plain(floats(node, F32, F32, |a, b| a - b)),
@@ -52,19 +46,8 @@ pub fn find(stem: &str, dtype: DType, node: Node<'_>) -> Option<Result<Kernel>> 
     })
 }
 
-#[allow(unsafe_code, reason = "the C library's `erf` accepts any number")]
-unsafe extern "C" {
-    safe fn erf(x: f64) -> f64;
-}
-
 fn sigmoid(x: f64) -> f64 {
     (1.0 + (-x).exp()).recip()
-}
-
-/// `ns_SigmoidKernel::Params`. No source says from where on the default flavor saturates.
-fn logistic(node: Node<'_>) -> Result<Kernel> {
-    require!(node.params(&[4])?.i32(0) == 1, "only the flavor that does not saturate is modelled");
-    unary(node, sigmoid)
 }
 
 /// `tpc-special.h` takes reciprocals and roots from tables that are not published. Their error is imitated by
@@ -196,33 +179,4 @@ fn range(node: Node<'_>) -> Result<Kernel> {
     let len = limit.abs_diff(start).div_ceil(delta.unsigned_abs());
     expect("output", y, &Form::new(I32, &[len as usize]))?;
     single(move |_| from_integers(I32, (0..len as i64).map(|i| start + i * delta).collect()))
-}
-
-/// The factor by which GELU multiplies `x`, and its derivative.
-fn gelu_gate(x: f64, is_approximate: bool) -> (f64, f64) {
-    let scale = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
-    if is_approximate {
-        let inner = 2.0 * scale * (x + 0.044715 * x.powi(3));
-        (sigmoid(inner), sigmoid(inner) * sigmoid(-inner) * 2.0 * scale * (1.0 + 3.0 * 0.044715 * x * x))
-    } else {
-        (0.5 + 0.5 * erf(x * FRAC_1_SQRT_2), 0.5 * scale * (-0.5 * x * x).exp())
-    }
-}
-
-/// `ns_GeluKernel::Params`. What the second output holds is not documented, so here it is NaN.
-fn gelu(node: Node<'_>) -> Result<Kernel> {
-    let (([x], [y, spare]), is_approximate) = (node.operands()?, node.params(&[1])?.bool(0)?);
-    expect("second output", spare, x)?;
-    let gelu = if is_approximate { |x| x * gelu_gate(x, true).0 } else { |x| x * gelu_gate(x, false).0 };
-    let first = unary(Node { outputs: &[y], ..node }, gelu)?;
-    let len = x.len();
-    Ok(Box::new(move |inputs| Ok([first(inputs)?, vec![f32::NAN.to_le_bytes().repeat(len)]].concat())))
-}
-
-fn gelu_backward(node: Node<'_>) -> Result<Kernel> {
-    let is_approximate = node.params(&[1])?.bool(0)?;
-    floats(node, F32, F32, move |dy, x| {
-        let (gate, slope) = gelu_gate(x, is_approximate);
-        dy * (gate + x * slope)
-    })
 }
