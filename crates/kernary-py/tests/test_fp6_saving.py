@@ -46,6 +46,21 @@ def test_layers_of_any_width_and_variant_round_trip(tmp_path):
     assert_loads_back(model, tmp_path / "all")
 
 
+@pytest.mark.parametrize("part", ["model", "model.layers", "model.layers.0.mlp"])
+def test_a_model_round_trips_if_only_a_part_was_given_to_quantize(part, tmp_path):
+    model = llama()
+    kernary.quantize(model.get_submodule(part))
+    model.save_pretrained(tmp_path)
+    assert_loads_back(model, tmp_path)
+
+
+def test_a_layer_that_was_put_in_by_hand_round_trips(tmp_path):
+    model = llama()
+    model.lm_head = kernary.nn.Fp6Linear.from_linear(model.lm_head)
+    model.save_pretrained(tmp_path)
+    assert_loads_back(model, tmp_path)
+
+
 def test_the_state_dict_that_is_given_is_the_one_saved(tmp_path):
     model, other = quantized(), quantized()
     other.model.norm.weight.data += 1

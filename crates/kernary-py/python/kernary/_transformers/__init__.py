@@ -1,6 +1,7 @@
 """FP6 as a quantization method of transformers. This module imports none of transformers, and those within it do."""
 
 import sys
+from functools import wraps
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -39,10 +40,14 @@ def _method(model: Any) -> str | None:
 def mark(model: torch.nn.Module, scale_rule: ScaleRule | None) -> None:
     """Gives a quantizer to each model with FP6 layers, which `save_pretrained` asks for the tensors to write."""
     for holder in _models(model):
-        if any(isinstance(layer, Fp6Layer) for layer in holder.modules()):
-            from kernary._transformers.quantizer import Fp6Config, Fp6Quantizer
+        _mark_one(holder, scale_rule)
 
-            holder.hf_quantizer = Fp6Quantizer(Fp6Config(), scale_rule=scale_rule)
+
+def _mark_one(model: Any, scale_rule: ScaleRule | None) -> None:
+    if any(isinstance(layer, Fp6Layer) for layer in model.modules()):
+        from kernary._transformers.quantizer import Fp6Config, Fp6Quantizer
+
+        model.hf_quantizer = Fp6Quantizer(Fp6Config(), scale_rule=scale_rule)
 
 
 def unmark(model: torch.nn.Module) -> None:
@@ -51,10 +56,31 @@ def unmark(model: torch.nn.Module) -> None:
             holder.hf_quantizer.remove_quantization_config(holder)
 
 
+def _is_supported() -> bool:
+    """Earlier versions load by other hooks, and must still import."""
+    return int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5
+
+
 def _register() -> None:
-    # Earlier versions load by other hooks, and must still import.
-    if int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5:
+    if _is_supported():
         import_module("kernary._transformers.quantizer")
 
 
+def _mark_before_saving() -> None:
+    """A part that is quantized cannot reach the model around it, whose files would then load as random weights."""
+    if not _is_supported():
+        return
+    base = sys.modules["transformers.modeling_utils"].PreTrainedModel
+    stock = base.save_pretrained
+
+    @wraps(stock)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _method(self) is None:
+            _mark_one(self, None)
+        return stock(self, *args, **kwargs)
+
+    base.save_pretrained = save_pretrained
+
+
 after_import("transformers.quantizers.auto", _register)
+after_import("transformers.modeling_utils", _mark_before_saving)
