@@ -67,6 +67,15 @@ def test_merging_is_refused_until_the_base_is_dequantized(safe_merge, tmp_path):
     assert_close(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), expected)
 
 
+def test_a_merged_adapter_is_refused_until_it_is_unloaded():
+    model = with_lora(llama(), init_lora_weights=False)
+    model.merge_adapter()
+    with pytest.raises(ValueError, match=r"merged adapter.*merge_and_unload"):
+        kernary.quantize(model)
+    assert not fp6_layers(model)
+    assert len(kernary.quantize(model.merge_and_unload())) == 14
+
+
 def test_an_adapter_is_saved_loaded_and_unloaded(tmp_path):
     model, base = llama(), llama()
     for each in (model, base):

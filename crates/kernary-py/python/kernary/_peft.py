@@ -15,6 +15,11 @@ def is_adapter(parent: torch.nn.Module, name: str) -> bool:
     return is_of_peft and (name not in _BASES or "parameter_name" in vars(parent))
 
 
+def merged_layer(modules: dict[str, torch.nn.Module]) -> str | None:
+    """One whose adapter is in its base's weight. PEFT writes to that to disable or change the adapter."""
+    return next((name for name, module in modules.items() if vars(module).get("merged_adapters")), None)
+
+
 def _refuse_to_train_whole(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
     """PEFT would train the parameters of a copy, and an FP6 weight is none."""
     is_wrapped = name == "original_module" and type(parent).__name__ == "ModulesToSaveWrapper"

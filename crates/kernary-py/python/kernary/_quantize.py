@@ -37,6 +37,11 @@ def quantize(
     if method := _transformers.foreign_method(model):
         raise ValueError(f"quantize: `model` is already quantized by {method}; start from it in f32, f16 or bf16")
     modules = dict(model.named_modules())
+    if (merged := _peft.merged_layer(modules)) is not None:
+        raise ValueError(
+            f"quantize: `{merged}` has a merged adapter, which could not be taken out of an FP6 weight; "
+            "call `merge_and_unload` or `unmerge_adapter` first"
+        )
     patterns = [exclude] if isinstance(exclude, str) else list(exclude)
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in modules):
