@@ -93,6 +93,16 @@ def test_a_logger_keeps_the_values_that_it_takes(keep, device):
     assert_same_logits(kept, stock(**batch(device)).logits)
 
 
+@torch.no_grad()
+def test_a_write_to_what_a_hook_kept_leaves_the_logits(device):
+    stock, patched = pair("Llama", device)
+    kept = []
+    patched.model.norm.register_forward_hook(lambda module, inputs, hidden: kept.append(hidden))
+    output = patched(**batch(device))
+    kept[0].zero_()
+    assert_same_logits(output.logits, stock(**batch(device)).logits)
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_the_mode_of_the_call_decides_on_gradients(mode, device):
     def loss_of(output):

@@ -90,9 +90,8 @@ class FusedLoss(FusedForward):
             # A graph's replay runs no Python.
             if not defer or capturing:
                 return loss, None, False
-            # The caller may write to the hidden states that it gets.
-            hidden = hidden if output.hidden_states is None else hidden.clone()
-            return loss, deferred_logits(head, hidden, divisor, softcap), is_sharded(head)
+            # The caller may write to the hidden states, which it gets in the output or from a hook.
+            return loss, deferred_logits(head, hidden.clone(), divisor, softcap), is_sharded(head)
 
         found = with_weights(head, loss_and_logits, headless.hidden)
         if found is None:
