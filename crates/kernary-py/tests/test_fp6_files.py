@@ -83,3 +83,11 @@ def test_a_released_state_dict_gives_what_it_gave(device):
     for name, layer in layers.items():
         assert_same([layer.dequantize().cpu()], [expected[f"state_dict/{name}/weight"]])
         assert_near([layer(expected["x"].to(device))], [expected[f"state_dict/{name}/y"]])
+
+
+def test_released_pickles_of_layers_work():
+    layers = torch.load(RELEASED.with_name("layers.pt"), weights_only=False)
+    linear, loss = layers["linear"].to("cpu"), layers["loss"]
+    x, labels = torch.linspace(-1, 1, 64).view(2, 32), torch.tensor([0, 3])
+    expected = torch.nn.functional.linear(x, linear.weight, linear.bias)
+    assert_close(loss(linear(x), labels), torch.nn.functional.cross_entropy(expected, labels, label_smoothing=0.1))

@@ -77,6 +77,11 @@ class Fp6Layer(torch.nn.Module):
         self.register_parameter("bias", torch.nn.Parameter(zeros) if bias else None)
         self._store(self.scales.new_zeros(out_features, in_features, dtype=torch.uint8))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle of 0.1.0 has no dtype but its bias's.
+        dtype = getattr(state["_parameters"]["bias"], "dtype", torch.float32)
+        super().__setstate__({"_dtype": dtype} | state)  # type: ignore[no-untyped-call]
+
     @classmethod
     def from_linear(
         cls,

@@ -35,6 +35,11 @@ class _CrossEntropy(torch.nn.Module):
         vars(self).update(_DEFAULTS, **options)
         self.register_buffer("class_weight", class_weight)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle of 0.1.0 has the options that were given in one dictionary.
+        given = {} if "reduction" in state else state.pop("options")
+        super().__setstate__(_DEFAULTS | given | state)  # type: ignore[no-untyped-call]
+
     def __setattr__(self, name: str, value: Any) -> None:
         # torch's name for `class_weight`, which would be kept and never read.
         if name == "weight" and type(self) in (CrossEntropyLoss, LinearCrossEntropyLoss):
