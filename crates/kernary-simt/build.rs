@@ -1,7 +1,7 @@
 //! Finds the kernel sources, which git without symlinks leaves outside the crate.
 
 fn main() {
-    let linked = std::path::Path::new("kernels").is_dir();
-    println!("cargo::rustc-env=KERNELS={}", if linked { "kernels" } else { "../../kernels/simt" });
-    println!("cargo::rerun-if-changed=build.rs");
+    let folder = if std::path::Path::new("kernels").is_dir() { "kernels" } else { "../../kernels/simt" };
+    println!("cargo::rustc-env=KERNELS={folder}");
+    println!("cargo::rerun-if-changed={folder}");
 }

@@ -1,4 +1,10 @@
-// Hopper's copy engine, whose copies complete on a Barrier. The host defines STAGES.
+// Hopper's copy engine, whose copies complete on a Barrier.
+//
+// Host defines: STAGES.
+
+#pragma once
+
+#include "../simt/prelude.h"
 
 // The driver's description of a matrix, and of the size of the boxes that are copied from it.
 struct alignas(64) TensorMap {

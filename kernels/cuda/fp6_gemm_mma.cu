@@ -4,6 +4,11 @@
 // tokens.
 //
 // A run is one block of scales, so with those its products are summed apart and then scaled in f32.
+//
+// Host defines: BLOCKS, BLOCK_SCALES, DEPTH, OCTETS, PREFETCH, T, THREADS, TILES.
+
+#include "../simt/fp6_gemm.h"
+#include "fp6_mma.h"
 
 constexpr int WARPS = THREADS / 32;
 

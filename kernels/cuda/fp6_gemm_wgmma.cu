@@ -6,6 +6,13 @@
 // block takes one patch after another, and the copies for the next run under the stores of the last.
 // Limited by memory bandwidth up to 64 tokens, and by the tensor cores beyond.
 // Guaranteed by choose: at least SPLIT tiles along K, and a cluster for each patch if SPLIT is above 1.
+//
+// Host defines: BLOCKS, BLOCK_SCALES, COLUMN_ORDER, SHARED_BYTES, SHIFTS_REGISTERS, SPLIT, STAGES, T, THREADS,
+// Host defines: TILES, TOKENS, WORKERS, Y_ALIGNED.
+
+#include "bulk_copy.h"
+#include "fp6_row_scales.h"
+#include "wgmma.h"
 
 static_assert(COLUMN_ORDER, "the tensor cores read x in its own order");
 static_assert(STAGES >= 2, "a stage is given back only during the next");

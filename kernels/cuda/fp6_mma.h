@@ -1,4 +1,10 @@
 // FP6 codes as the 16×16 operand of a warp's matrix instruction.
+//
+// Host defines: MANTISSA_BITS, T.
+
+#pragma once
+
+#include "../simt/fp6.h"
 
 constexpr bool IS_F16 = same_type<T, f16>;
 

@@ -3,6 +3,13 @@
 // With block scales, that is the row's greatest. Each block's weights are multiplied by their own scale over it,
 // which is exact in 16 bits down to a ratio of 2^-DEEPEST. A row with a block below that is wide, and its tile is
 // left to multiply_wide().
+//
+// Host defines: BIAS_T, BLOCK_SCALES, T.
+
+#pragma once
+
+#include "../simt/fp6_gemm.h"
+#include "fp6_mma.h"
 
 constexpr int DEEPEST = 22;
 // The exponent field of the greatest multiplier. In f16 it lifts the weights as far from underflow as can be.

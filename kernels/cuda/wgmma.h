@@ -1,6 +1,12 @@
 // Hopper's warp-group product: four warps multiply 64×16 values in their registers by 16×TOKENS in shared memory,
 // while they go on to other work. A warp's 16 rows and its sums are spread over its lanes as for mma.sync.
-// The host defines TOKENS, and T as f16 or bf16.
+// T is f16 or bf16.
+//
+// Host defines: T, TOKENS.
+
+#pragma once
+
+#include "../simt/prelude.h"
 
 // For 16 columns of a tile that the copy engine wrote as rows of 128 bytes, swizzled in groups of eight rows.
 DEVICE u64 describe_operand(u32 shared) {

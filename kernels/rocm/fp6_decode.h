@@ -1,4 +1,11 @@
 // FP6 codes as operands of matrix cores.
+//
+// Host defines: T.
+
+#pragma once
+
+#include "../simt/fp6_gemm.h"
+#include "matrix_core.h"
 
 // The packed tiles of 16 rows. Those past the end repeat the last ones, and their results are dropped.
 DEVICE const u32* tiles_of(const Params& p, i64 row_tile) {

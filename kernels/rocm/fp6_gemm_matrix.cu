@@ -1,5 +1,11 @@
 // The FP6 product for many tokens: the dense kernel's tile, with weights decoded in registers on their way to
 // shared memory, once for every TILE tokens. Limited by the matrix cores.
+//
+// Host defines: BIAS_T, BLOCK_SCALES.
+
+#include "fp6_decode.h"
+#include "tile_product.h"
+#include "unaligned.h"
 
 // Feeds the rows of the weight from `top` on. A step is two runs of a packed tile, and a thread takes one
 // lane's.

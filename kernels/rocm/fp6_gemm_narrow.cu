@@ -5,6 +5,11 @@
 // A packed lane holds two rows, g and g + 8. So the left operand's 16 rows are the values of g in two tiles,
 // and the same words decode to two operands: no word is loaded twice. The four packed lanes of a row
 // are dealt to the groups, PARTS to each.
+//
+// Host defines: BATCHES, BLOCK_SCALES, PAIRS, T, THREADS, WAVE.
+
+#include "fp6_decode.h"
+#include "unaligned.h"
 
 constexpr int WAVES = THREADS / WAVE, PARTS = 4 / GROUPS, ROWS = PAIRS * 2 * TILE_ROWS;
 

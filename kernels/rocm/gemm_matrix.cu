@@ -2,6 +2,12 @@
 // tile, they split K, and split s writes the M rows from s·M on. Limited by the matrix cores, or at few rows
 // by memory bandwidth. Guaranteed by choose: the rows of C are dense; A and B are dense along K if ALONG_K
 // says so, else across it.
+//
+// Host defines: A_ALONG_K, B_ALONG_K, C_T, T.
+
+#include "../simt/gemm.h"
+#include "tile_product.h"
+#include "unaligned.h"
 
 template <bool ALONG_K> DEVICE Panel<ALONG_K> panel_of(Matrix<const T> matrix, i64 top, i64 rows) {
     return Panel<ALONG_K>(matrix.data, ALONG_K ? matrix.row_stride : matrix.column_stride, top, rows);

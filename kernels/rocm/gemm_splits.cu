@@ -1,5 +1,9 @@
 // Ends a product whose K was split: a thread adds up one element's parts, in order. Here `a` holds the parts,
 // a row for each element of C, and `k` counts them.
+//
+// Host defines: C_T, THREADS.
+
+#include "../simt/gemm.h"
 
 KERNEL(add_splits, THREADS, 1) {
     const i64 element = (i64)blockIdx.x * THREADS + threadIdx.x;

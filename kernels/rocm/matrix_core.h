@@ -1,11 +1,17 @@
-// One wave's product of two operands of 16 rows, left · rightᵀ, on each family's matrix cores. The host
-// defines FAMILY, and T as f16 or bf16.
+// One wave's product of two operands of 16 rows, left · rightᵀ, on each family's matrix cores. T is f16 or
+// bf16.
 //
 // A wave is GROUPS groups of 16 lanes, and each lane of a group stands for one row of an operand. A group
 // brings a share of 8 columns. Which columns those are is the caller's choice: it is the same for both
 // operands, so their order within an instruction does not matter either.
 //
 // A lane's sums are those of its right_row() with SUMS neighbouring left rows, from first_sum_row() on.
+//
+// Host defines: FAMILY, T, WAVE.
+
+#pragma once
+
+#include "../simt/prelude.h"
 
 #define CDNA2 1
 #define CDNA3 2

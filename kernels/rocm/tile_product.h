@@ -1,6 +1,13 @@
 // A block's product of two panels of TILE rows, down · acrossᵀ, STEP columns at a time through shared memory.
 // While the waves multiply one step, the next is on its way into registers: four vectors a thread of each
 // panel. A row of a panel reaches only its own results, so rows past a matrix's end may hold anything.
+//
+// Host defines: T, TILE, WAVE.
+
+#pragma once
+
+#include "matrix_core.h"
+#include "unaligned.h"
 
 constexpr int STEP = 64, THREADS = 2 * TILE;
 // As many as fit in 64 KiB of shared memory.

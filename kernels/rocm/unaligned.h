@@ -1,6 +1,10 @@
 // Vectors in global memory at any element's address. AMD's loads and stores need no more alignment than that,
 // so each of these is still one instruction for every 16 bytes.
 
+#pragma once
+
+#include "../simt/prelude.h"
+
 template <int N, class E> DEVICE Vec<E, N> load_unaligned(const E* from) {
     Vec<E, N> v;
     __builtin_memcpy(v.w, from, sizeof(E) * N);

@@ -1,4 +1,8 @@
 // AdamW in one pass: 28 bytes a parameter in f32. Limited by memory bandwidth.
+//
+// Host defines: BLOCKS, HAS_MAX_V.
+
+#include "optimizer.h"
 
 KERNEL(adamw, THREADS, BLOCKS) {
     const Tensor tensor = Tensor::of(p, blockIdx.x);

@@ -1,5 +1,11 @@
 // For kernels in which a cluster of CLUSTER blocks shares a row. With ON_CHIP each block keeps its share in
 // shared memory, so memory is read once however many passes there are; without, every pass reads it again.
+//
+// Host defines: CLUSTER.
+
+#pragma once
+
+#include "prelude.h"
 
 DEVICE u32 rank_in_cluster() { return blockIdx.x % CLUSTER; }
 DEVICE i64 row_of_cluster() { return blockIdx.x / CLUSTER; }

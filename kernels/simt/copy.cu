@@ -1,6 +1,10 @@
 // Copies or casts between any two layouts, or with FILLS writes one value.
 // Choose has merged what dimensions it could into RANK, innermost
 // first, and counts the innermost in vectors of VEC. Limited by memory bandwidth where VEC > 1.
+//
+// Host defines: DST_T, EACH, FILLS, RANK, SRC_T, THREADS, VEC.
+
+#include "prelude.h"
 
 struct Dimension {
     u64 size, src_stride, dst_stride;
@@ -10,8 +14,8 @@ struct Params {
     const SRC_T* src;
     DST_T* dst;
     u64 vectors;
-    f32 value, unused;
-    Dimension dims[6];
+    f32 value;
+    Dimension dims[RANK];
 };
 
 template <class From, class To> DEVICE void put(const Vec<From, VEC>& vector, To* to) {

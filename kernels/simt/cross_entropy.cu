@@ -1,6 +1,12 @@
 // Cross-entropy in three launches: check and count the labels; each row's loss and gradient; add up the
 // losses. The first pass over a row sums the exponentials of the classes other than the label, from which
 // both the loss and P[label] − 1 follow without cancellation. Limited by memory bandwidth.
+//
+// Host defines: BATCH_LABEL_T, BLOCKS, HAS_CLASS_WEIGHT, HAS_GRADIENT, HAS_LOGIT_SCALE, HAS_SMOOTHING,
+// Host defines: HAS_SOFTCAP, LABEL_T, T, THREADS, WEIGHT_T.
+
+#include "fault.h"
+#include "row_share.h"
 
 // What a row's loss and z-loss are multiplied by, and the gradient on top of that.
 struct Factors {

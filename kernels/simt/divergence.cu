@@ -1,6 +1,10 @@
 // KL and Jensen-Shannon divergences. No element depends on another, so each gets its loss and gradient in one
 // pass; a block leaves the sum of its losses, and one last block adds those in order. Limited by memory
 // bandwidth.
+//
+// Host defines: HAS_LABELS, IS_JSD, LABEL_T, LOG_TARGET, PER_ELEMENT, T, THREADS, TURNS, VEC.
+
+#include "elementwise.h"
 
 struct Params {
     Rows<const T> x, target;

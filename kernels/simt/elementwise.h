@@ -2,6 +2,12 @@
 // every operand contiguous and joined its rows, which saves a division. Narrow vectors are limited by
 // instructions, so with NEARBY a block divides once, and finds its vectors from there in 32 bits.
 // Guaranteed by choose: every row starts aligned to a vector, and with NEARBY a block spans under 2³¹ elements.
+//
+// Host defines: NEARBY, ONE_ROW, THREADS, TURNS, VEC.
+
+#pragma once
+
+#include "prelude.h"
 
 struct Grid {
     i64 rows, width;

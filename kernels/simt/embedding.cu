@@ -1,4 +1,9 @@
 // Embedding lookup and its gradient. `grid` is the matrix that is written: y, or the table's gradient.
+//
+// Host defines: BACKWARD, COLUMNS, DST_T, INDEX_T, NEARBY, T, THREADS, TURNS, VEC.
+
+#include "elementwise.h"
+#include "fault.h"
 
 struct Params {
     Rows<const T> src;  // the table, or dy

@@ -1,5 +1,9 @@
 // Reports bad data to the host without trapping, which would kill the context.
 
+#pragma once
+
+#include "prelude.h"
+
 // In host memory that the device maps. The host reads it once `kind` is set, then clears both words.
 struct Fault {
     u32 claimed, kind;

@@ -13,6 +13,12 @@
 // of row g, that of run 0 lowest, and word 2g + 1 those of row g + 8. After the last tile comes a word for
 // each padded row, with its greatest scale in bits 0 to 7 and its least in bits 8 to 15. Those count only
 // blocks that hold a value other than ±0, and are both 0 if there is none.
+//
+// Host defines: BLOCK_SCALES, COLUMN_ORDER, MANTISSA_BITS.
+
+#pragma once
+
+#include "prelude.h"
 
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 128, LANES = 32, RUNS = 4;
 constexpr int CODE_WORDS = 384, TILE_WORDS = CODE_WORDS + (BLOCK_SCALES ? TILE_ROWS : 0);

@@ -1,5 +1,9 @@
 // The plain FP6 product, with no matrix units: one tile of rows by TOKENS tokens a block. Each set of 32
 // threads takes every SETS-th tile along K. Limited by f32 arithmetic.
+//
+// Host defines: BLOCK_SCALES, T, THREADS, TOKENS.
+
+#include "fp6_gemm.h"
 
 constexpr int SETS = THREADS / LANES;
 

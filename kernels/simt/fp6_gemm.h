@@ -1,4 +1,10 @@
 // What the FP6 products share. A block takes some tokens and some tiles of rows, and its threads split K.
+//
+// Host defines: BIAS_T, BLOCK_SCALES, COLUMN_ORDER, T, X_ALIGNED.
+
+#pragma once
+
+#include "fp6.h"
 
 struct Params {
     Rows<const T> x;

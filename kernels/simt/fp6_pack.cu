@@ -1,4 +1,9 @@
 // Packs and unpacks. A block takes a tile, and a thread one run of one lane.
+//
+// Host defines: BLOCK_SCALES.
+
+#include "fault.h"
+#include "fp6.h"
 
 struct Params {
     Rows<u8> codes;

@@ -1,5 +1,10 @@
 // One block quantizes a row: its largest magnitude, then its codes. With BLOCK_SCALES, each set of 32 threads
 // does that for one block of values at a time.
+//
+// Host defines: BLOCK_SCALES, MANTISSA_BITS, T, THREADS.
+
+#include "fault.h"
+#include "fp6.h"
 
 struct Params {
     Rows<const T> weight;
@@ -7,8 +12,9 @@ struct Params {
     Rows<u8> block_scales;
     f32* scales;
     Fault* fault;
-    i64 width, scales_are_given;
-    u64 carry;  // Added to the bits of a block's largest magnitude before its exponent is taken.
+    i64 width;
+    u32 scales_are_given;
+    u32 carry;  // Added to the bits of a block's largest magnitude before its exponent is taken.
 };
 
 DEVICE u8 encode(f32 x) {
@@ -32,7 +38,7 @@ KERNEL(quantize, THREADS, 1) {
         const f32 x = k < p.width ? read(p.weight[row] + k) : 0;
         is_bad |= !is_finite(x);
         const f32 largest = Reducer<32, THREADS>().max(fabsf(x));
-        const int scale = max((int)((__float_as_uint(largest) + (u32)p.carry) >> 23) - EMAX, 0);
+        const int scale = max((int)((__float_as_uint(largest) + p.carry) >> 23) - EMAX, 0);
         if (k >= p.width) continue;
         if (k % 32 == 0) p.block_scales[row][k / 32] = scale;
         p.codes[row][k] = encode(x * __uint_as_float((u32)(254 - scale) << 23));

@@ -1,4 +1,8 @@
 // Gated activations, y = f(gate) · up, and with BACKWARD their gradients. Limited by memory bandwidth.
+//
+// Host defines: ACTIVATION, BACKWARD, NEARBY, T, THREADS, TURNS, VEC.
+
+#include "elementwise.h"
 
 struct Params {
     Rows<const T> gate, up, dy;

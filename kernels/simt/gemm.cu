@@ -1,5 +1,9 @@
 // The plain matrix product, for any strides: a block owns a 64×64 tile of C and each thread 4×4 of it, with
 // 16 steps of K at a time staged in shared memory. Limited by f32 arithmetic; it uses no matrix units.
+//
+// Host defines: C_T, T.
+
+#include "gemm.h"
 
 constexpr int TILE = 64, STEP = 16, THREADS = 256;
 typedef f32 Stage[STEP][TILE + 4];

@@ -1,4 +1,10 @@
 // What the dense products share.
+//
+// Host defines: C_T, T.
+
+#pragma once
+
+#include "prelude.h"
 
 template <class E> struct Matrix {
     E* data;

@@ -1,10 +1,14 @@
 // The norm of a list of tensors: a sum of squares for each chunk, then one block adds those in order.
+//
+// Host defines: CAPACITY.
+
+#include "tensor_list.h"
 
 struct Entry {
     const void* data;
     i64 count;
     u32 first_chunk;
-    u16 type, is_aligned;
+    u8 dtype, is_aligned;
 };
 
 struct Params {
@@ -17,7 +21,7 @@ KERNEL(sum_squares, THREADS, 1) {
     await_earlier_kernels();
     const Entry& tensor = p.table[tensor_of(p.table, p.tensors, blockIdx.x)];
     f32 sum = 0;
-    with_type(tensor.data, tensor.type, [&](auto data) {
+    with_type(tensor.data, tensor.dtype, [&](auto data) {
         each_piece<8>(
             tensor, blockIdx.x, [&](auto piece) { return piece.load(data); },
             [&](auto, auto x) { sum += (x[0] * x[0] + x[1] * x[1]) + (x[2] * x[2] + x[3] * x[3]); });

@@ -3,6 +3,12 @@
 // that channel's gradients. Blocks centre on their own means and then merge, which takes one exchange and
 // cannot cancel. Limited by memory bandwidth. Guaranteed by choose: tensors are contiguous and aligned to a
 // vector, VEC divides a channel, and with ON_CHIP tensors start at a multiple of 16 bytes.
+//
+// Host defines: BACKWARD, BIAS_T, BLOCKS, CLUSTER, DBIAS_T, DWEIGHT_T, ONE_PIECE_EACH, ON_CHIP, T,
+// Host defines: TEAM_THREADS, THREADS, VEC, WEIGHT_T.
+
+#include "cluster.h"
+#include "span.h"
 
 struct Params {
     const T *x, *dy;

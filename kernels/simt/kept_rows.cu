@@ -1,5 +1,9 @@
 // Lists the kept rows with one block: each thread counts a run of labels, learns how many come before its
 // run, and writes its own. A batch's labels are few, so this is limited by latency.
+//
+// Host defines: LABEL_T.
+
+#include "fault.h"
 
 struct Params {
     const LABEL_T* labels;

@@ -1,5 +1,9 @@
 // LAMB in two passes: the moments and each chunk's sums of squares, then the update, which forms u again rather
 // than store it. That is 40 bytes a parameter. Limited by memory bandwidth.
+//
+// Host defines: BLOCKS.
+
+#include "lamb.h"
 
 KERNEL(lamb_moments, THREADS, BLOCKS) {
     const Tensor tensor = Tensor::of(p, blockIdx.x);

@@ -1,4 +1,10 @@
 // The parts of a LAMB step, which needs a tensor's norms before it can change any element.
+//
+// Host defines: AHEAD, CHUNK.
+
+#pragma once
+
+#include "optimizer.h"
 
 DEVICE f32 update_of(const Params& p, const Step& step, f32 param, f32 m, f32 v) {
     return direction(p, step, m, v) + p.weight_decay * param;

@@ -5,6 +5,10 @@
 //
 // All blocks run at once, by a cooperative launch. They cannot deadlock: a block waits only for tensors that end
 // before its next chunk, so the one whose next chunk is lowest never waits.
+//
+// Host defines: BLOCKS, CHUNK, SLOTS.
+
+#include "lamb.h"
 
 // No arithmetic gives these bits.
 constexpr u64 NOT_POSTED = ~0ull;

@@ -1,6 +1,13 @@
 // The arithmetic of RMSNorm and, with CENTERED, LayerNorm, on one vector of VEC elements.
 // With HAS_ADDEND a residual joins x first, or in the backward pass its gradient joins dx last.
 // T is the data's type; WEIGHT_T, BIAS_T, DWEIGHT_T and DBIAS_T are T or f32.
+//
+// Host defines: BIAS_T, CENTERED, DBIAS_T, DWEIGHT_T, HAS_ADDEND, HAS_BIAS, HAS_DBIAS, HAS_DWEIGHT, HAS_OFFSET,
+// Host defines: HAS_SIDE, HAS_WEIGHT, ROUNDS_EARLY, T, VEC, WEIGHT_T.
+
+#pragma once
+
+#include "cluster.h"
 
 struct Params {
     Rows<const T> x, dy, addend;

@@ -1,4 +1,8 @@
 // Rows go straight from memory to the registers of norm_row.h, and back. Limited by memory bandwidth.
+//
+// Host defines: BACKWARD, BLOCKS, CLUSTER, DEPTH, EARLY_AFFINE, GROUP, HAS_ADDEND, T, THREADS, VECS.
+
+#include "norm_row.h"
 
 DEVICE bool is_row(const Params& p, i64 row) { return BACKWARD ? row >= 0 : row < p.rows; }
 

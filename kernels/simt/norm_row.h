@@ -3,6 +3,13 @@
 // they are wide, the CLUSTER blocks of a cluster each own `p.share` columns.
 // Guaranteed by choose: everything is aligned to a vector, VEC divides the width, and only a thread's last
 // vector can lie past its block's columns, or in a cluster its last two.
+//
+// Host defines: BACKWARD, CENTERED, CLUSTER, EARLY_AFFINE, GROUP, T, THREADS, VEC, VECS, WAVE.
+
+#pragma once
+
+#include "norm.h"
+#include "relay.h"
 
 constexpr int GROUPS = THREADS / GROUP;
 typedef Data Row[VECS];

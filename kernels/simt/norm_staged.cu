@@ -3,6 +3,11 @@
 // starts, and the narrow accesses of norm_row.h stay on chip. The next tile loads while this one is computed.
 // Guaranteed by choose: the rows of a tile follow each other in every operand, and shared memory has a
 // buffer for each operand.
+//
+// Host defines: BACKWARD, BLOCKS, CLUSTER, GROUP, HAS_ADDEND, HAS_SIDE, PASSES, T, THREADS, VEC, VECS, WAVE.
+
+#include "norm_row.h"
+#include "span.h"
 
 constexpr int TILE_ROWS = GROUPS * PASSES;
 constexpr int BUFFER_VECTORS = THREADS * PASSES * VECS * VEC / WHOLE + 1;

@@ -1,6 +1,10 @@
 // The plain kernel, for any width: a block takes a row at a time and reads it once for each reduction and
 // once more for the result, mostly from cache. The column sums live in the block's own part of scratch.
 // Guaranteed by choose: everything is aligned to a vector, VEC divides the width, no more blocks than rows.
+//
+// Host defines: BACKWARD, CENTERED, HAS_ADDEND, T, THREADS, VEC.
+
+#include "norm.h"
 
 #define EACH_VECTOR(column) \
     UNROLL_BY(4) for (i64 column = threadIdx.x * VEC; column < p.width; column += THREADS * VEC)

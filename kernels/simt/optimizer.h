@@ -1,5 +1,12 @@
 // What Adam-like optimizers share: the table, the moments and rounding.
 // Parameters and moments are of STATE_T, f32 or bf16.
+//
+// Host defines: AHEAD, CAPACITY, HAS_MAX_V, HAS_TENSOR_STEPS, STATE_T, STOCHASTIC, SYNCS_COPIES.
+
+#pragma once
+
+#include "optimizer_step.h"
+#include "tensor_list.h"
 
 struct Entry {
     STATE_T *param, *m, *v, *max_v;
@@ -7,8 +14,7 @@ struct Entry {
     void* copy;
     i64 count;
     u32 first_chunk;
-    u8 grad_type, copy_type;
-    u16 is_aligned;
+    u8 grad_type, copy_type, is_aligned;
 };
 
 struct Params {

@@ -1,4 +1,8 @@
 // Each thread advances one count of steps, and writes the Step that goes with it.
+//
+// Host defines: CAPACITY, THREADS.
+
+#include "optimizer_step.h"
 
 // The positions of kernary's BiasCorrection.
 enum : u32 { CORRECT_MOMENTS, CORRECT_STEP_SIZE };

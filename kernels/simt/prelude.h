@@ -1,5 +1,9 @@
 // What every kernel builds on, and the only portable file that names a vendor. It includes nothing, since
-// run-time compilers ship no headers. The host defines WAVE (32 or 64) and PARAMS_BYTES.
+// run-time compilers ship no headers. WAVE is 32 or 64.
+//
+// Host defines: PARAMS_BYTES, PARAMS_FIELDS, WAVE.
+
+#pragma once
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -42,6 +46,7 @@ DEVICE u32 round_to_bf16_bits(f32 x) {
 #ifdef __HIPCC_RTC__
 
 #define PARAMS const Params p
+#define OFFSET_IN_PARAMS(field) __builtin_offsetof(Params, field)
 // HIP counts waves on each of a multiprocessor's four SIMDs.
 #define BOUNDS(threads, blocks) __launch_bounds__(threads, ((threads) * (blocks) / WAVE + 3) / 4)
 // For a loop of guarded loads, each of which holds a mask of lanes in scalar registers.
@@ -82,6 +87,7 @@ DEVICE u32 round_to_f16_pair(f32 lo, f32 hi) { return round_to_f16_bits(lo) | ro
 #else
 
 #define PARAMS const __grid_constant__ Params p
+#define OFFSET_IN_PARAMS(field) __INTADDR__(&((Params*)0)->field)
 #define BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
 #define UNROLL_GUARDED(count) UNROLL_BY(count)
 DEVICE f32 shuffle_xor(f32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
@@ -235,9 +241,21 @@ template <class T> DEVICE T* in_block(T* shared, u32) { return shared; }
 
 #endif
 
+// Addresses and integers of one size are alike to the host.
+template <class A, class B>
+constexpr bool same_kind = sizeof(A) == sizeof(B) && same_type<A, f32> == same_type<B, f32> &&
+                           same_type<A, double> == same_type<B, double>;
+
+// PARAMS_FIELDS has one of these for each number that the host gives.
+#define HOST_SETS(field, offset, type)                                                                 \
+    static_assert(OFFSET_IN_PARAMS(field) == offset && same_kind<decltype(value_of(((Params*)0)->field)), type>, \
+                  "the host sets " #field " as " #type " at byte " #offset);
+template <class A> __device__ A value_of(A);
+
 // An entry point of `threads` a block, with registers left for `blocks` on a multiprocessor.
 #define KERNEL(name, threads, blocks)                                                   \
     static_assert(sizeof(Params) == PARAMS_BYTES, "the host packs a different Params"); \
+    PARAMS_FIELDS                                                                       \
     extern "C" __global__ void BOUNDS(threads, blocks) name(PARAMS)
 
 template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }

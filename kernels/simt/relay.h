@@ -1,5 +1,11 @@
 // cluster.h's exchange for a kernel that makes one for each of many rows. The cluster's own barrier would
 // also wait for the stores of the row before, and empty L1.
+//
+// Host defines: CLUSTER.
+
+#pragma once
+
+#include "cluster.h"
 
 template <class Value> class Relay {
 #if CLUSTER > 1

@@ -2,13 +2,17 @@
 // HEADS heads of q or k, or further along the head one vector of lanes that only pass through. Limited by
 // memory bandwidth. Guaranteed by choose: every vector is whole and aligned. With JOINED the pairs are
 // neighbours in one vector; otherwise they are two vectors, `partner` elements apart.
+//
+// Host defines: HEADS, JOINED, PAIRS, T, TABLE_T, THREADS.
+
+#include "prelude.h"
 
 struct Strides {
     i64 batch, head, position;
 };
 
 struct Heads {
-    const T* in;
+    const T* input;
     T* out;
     Strides in_strides, out_strides;
     i64 count, copied_units;
@@ -49,7 +53,7 @@ KERNEL(rope, THREADS, HEADS > 2 ? 4 : 1) {
     const bool turns = unit < p.turned_units;
     const i64 lane = turns ? unit * p.unit_step : 2 * p.pairs + (unit - p.turned_units) * WIDTH;
     auto offset = [&](Strides s) { return batch * s.batch + head * s.head + position * s.position + lane; };
-    const T* in = settled(heads.in + offset(heads.in_strides));
+    const T* in = settled(heads.input + offset(heads.in_strides));
     T* out = settled(heads.out + offset(heads.out_strides));
     const int count = least<i64>(heads.count - head, HEADS);
     Vec<T, WIDTH> x[HEADS][PARTS];

@@ -1,5 +1,11 @@
 // A row of each of INPUTS matrices, shared out among the threads of a cluster in vectors of 16 bytes. Rows
 // may start anywhere: the few elements outside the first input's aligned body go to one thread each.
+//
+// Host defines: CLUSTER, ON_CHIP, T, THREADS.
+
+#pragma once
+
+#include "cluster.h"
 
 constexpr int VEC = 16 / sizeof(T);
 

@@ -1,8 +1,12 @@
 // Softmax, or with LOG its logarithm, and with BACKWARD the gradient: one pass to reduce a row, one to write
 // it. Limited by memory bandwidth.
+//
+// Host defines: BACKWARD, BLOCKS, CLUSTER, LOG, T, THREADS.
+
+#include "row_share.h"
 
 struct Params {
-    Rows<const T> in, dy;  // `in` is x, or y in the backward pass
+    Rows<const T> input, dy;  // `input` is x, or y in the backward pass
     Rows<T> out;
     i64 rows, width;
 };
@@ -12,7 +16,7 @@ KERNEL(softmax, THREADS, BLOCKS) {
     begin_cluster();
     const i64 row = row_of_cluster();
 #if !BACKWARD
-    RowShare<1> share({p.in[row]}, p.width);
+    RowShare<1> share({p.input[row]}, p.width);
     share.load();
     share.wait();
     auto exponentials = ExpSum<0>::empty();
@@ -25,7 +29,7 @@ KERNEL(softmax, THREADS, BLOCKS) {
     const f32 max = exponentials.max, total = exponentials.sums[0], factor = LOG ? logf(total) : 1 / total;
     auto result = [&](f32 x, f32) { return LOG ? (x - max) - factor : fast_exp(x - max) * factor; };
 #else
-    RowShare<2> share({p.in[row], p.dy[row]}, p.width);
+    RowShare<2> share({p.input[row], p.dy[row]}, p.width);
     share.load();
     share.wait();
     f32 own = 0, total = 0;

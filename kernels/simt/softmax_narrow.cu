@@ -1,9 +1,13 @@
 // Softmax and its gradient, as in softmax.cu, for rows too narrow to keep a block busy. GROUP lanes of a wave
 // hold a row in registers, each with VECS vectors of it, and take PASSES rows to keep enough bytes in flight.
 // Guaranteed by choose: every row starts aligned to a vector, and VEC divides the width.
+//
+// Host defines: BACKWARD, GROUP, LOG, PASSES, T, THREADS, VEC, VECS.
+
+#include "prelude.h"
 
 struct Params {
-    Rows<const T> in, dy;  // `in` is x, or y in the backward pass
+    Rows<const T> input, dy;  // `input` is x, or y in the backward pass
     Rows<T> out;
     i64 rows, width;
 };
@@ -59,7 +63,7 @@ KERNEL(softmax, THREADS, 1) {
     UNROLL for (int pass = 0; pass < PASSES; pass++)
         UNROLL for (int v = 0; v < VECS; v++) {
             const u32 row = least(row_of(pass), rows - 1);
-            in[pass][v] = Vec<T, VEC>::load_if(in_row(p, v), at(p.in, row, v));
+            in[pass][v] = Vec<T, VEC>::load_if(in_row(p, v), at(p.input, row, v));
             dy[pass][v] = Vec<T, VEC>::load_if(BACKWARD && in_row(p, v), at(p.dy, row, v));
         }
     UNROLL for (int pass = 0; pass < PASSES; pass++) {

@@ -1,5 +1,11 @@
 // A run of memory that a block moves to or from shared memory in whole vectors of 16 bytes, wherever it starts.
 // The copy starts as far into a vector, so its buffer needs one to spare.
+//
+// Host defines: T, THREADS.
+
+#pragma once
+
+#include "prelude.h"
 
 constexpr int WHOLE = 16 / sizeof(T);
 

@@ -1,6 +1,12 @@
 // Work on a list of tensors in one launch. The table of up to CAPACITY tensors travels in the kernel's
 // parameters, so nothing is uploaded and a graph records it. A block takes one chunk of CHUNK elements of one
 // tensor.
+//
+// Host defines: CAPACITY, CHUNK.
+
+#pragma once
+
+#include "prelude.h"
 
 constexpr int THREADS = 256, VEC = 4;
 

@@ -14,6 +14,7 @@ pub mod device;
 mod driver;
 mod fault;
 mod ops;
+mod params;
 mod recipe;
 mod source;
 
@@ -24,8 +25,12 @@ pub use driver::{Driver, Function, Gpu, Launch};
 #[doc(hidden)]
 pub use fault::FaultRecord;
 #[doc(hidden)]
+pub use include_dir;
+#[doc(hidden)]
 pub use ops::{fp6_gemm, gemm, kernels, lamb_on_chip};
 #[doc(hidden)]
-pub use recipe::{Args, Recipe};
+pub use params::{Aligned, Args, Description, Param, Params};
 #[doc(hidden)]
-pub use source::{Source, SourceFile};
+pub use recipe::Recipe;
+#[doc(hidden)]
+pub use source::{Folder, Source};

@@ -1,15 +1,11 @@
 //! What a kernel's choose step decides, and its way to the driver.
 
-use bytemuck::Pod;
-use kernary_core::backend::{Choice, Frame, Kernel, Slot};
+use kernary_core::backend::{Choice, Frame, Kernel};
 use kernary_core::{Layout, Refusal, Result};
 
-use crate::{Function, Gpu, Launch, Source};
+use crate::{Args, Function, Gpu, Launch, Param, Params, Source};
 
 pub(crate) const MAX_BLOCKS: usize = i32::MAX as usize;
-
-/// Packs a pass's parameters and hands their bytes on.
-type Pack = Box<dyn Fn(&Args<'_>, &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> + Send + Sync>;
 
 /// The launches that serve one problem, in order. The default does nothing, which serves an empty problem.
 #[derive(Default)]
@@ -23,64 +19,24 @@ pub struct Recipe {
 struct Pass {
     source: Source,
     launches: Vec<Launch>,
-    pack: Pack,
+    params: Params,
 }
 
 impl Recipe {
-    /// A recipe of one pass.
-    pub fn of<P: Pod>(
+    /// A recipe of one pass, whose parameters are these [`fields!`](crate::fields).
+    pub fn of<P: Param>(
         source: Source,
         launches: &[Launch],
-        params: impl Fn(&Args<'_>) -> P + Send + Sync + 'static,
+        fields: impl Fn(&Args<'_>) -> P + Send + Sync + 'static,
     ) -> Self {
-        Self::default().then(source, launches, params)
+        Self::default().then(source, launches, Params::of(fields))
     }
 
-    /// [`of`](Self::of), for parameters that take a call of the driver to make.
-    pub fn try_of<P: Pod>(
-        source: Source,
-        launches: &[Launch],
-        params: impl Fn(&Args<'_>) -> Result<P> + Send + Sync + 'static,
-    ) -> Self {
-        let pack: Pack = Box::new(move |args, launch| launch(bytemuck::bytes_of(&params(args)?)));
-        Self::default().push(source, launches, size_of::<P>(), pack)
-    }
-
-    /// Adds a pass. `P` mirrors the source's `Params`, and a difference in size is a compile error.
-    pub fn then<P: Pod>(
-        self,
-        source: Source,
-        launches: &[Launch],
-        params: impl Fn(&Args<'_>) -> P + Send + Sync + 'static,
-    ) -> Self {
-        let pack: Pack = Box::new(move |args, launch| launch(bytemuck::bytes_of(&params(args))));
-        self.push(source, launches, size_of::<P>(), pack)
-    }
-
-    /// Adds a pass whose `Params` ends in a table of `capacity` entries, of which `entries` gives the first.
-    pub(crate) fn then_with_table<H: Pod, E: Pod>(
-        self,
-        source: Source,
-        launches: &[Launch],
-        capacity: usize,
-        head: impl Fn(&Args<'_>) -> H + Send + Sync + 'static,
-        entries: impl Fn(&Args<'_>) -> Vec<E> + Send + Sync + 'static,
-    ) -> Self {
-        let size = size_of::<H>() + capacity * size_of::<E>();
-        let pack: Pack = Box::new(move |args, launch| {
-            let mut bytes = Vec::with_capacity(size);
-            bytes.extend_from_slice(bytemuck::bytes_of(&head(args)));
-            bytes.extend_from_slice(bytemuck::cast_slice(&entries(args)));
-            bytes.resize(size, 0);
-            launch(&bytes)
-        });
-        self.push(source.number("CAPACITY", capacity), launches, size, pack)
-    }
-
-    fn push(mut self, source: Source, launches: &[Launch], params_bytes: usize, pack: Pack) -> Self {
+    /// Adds a pass.
+    pub fn then(mut self, source: Source, launches: &[Launch], params: Params) -> Self {
         let launches: Vec<_> = launches.iter().copied().filter(|launch| launch.blocks > 0).collect();
         if !launches.is_empty() {
-            self.passes.push(Pass { source: source.number("PARAMS_BYTES", params_bytes), launches, pack });
+            self.passes.push(Pass { source, launches, params });
         }
         self
     }
@@ -115,18 +71,18 @@ impl Recipe {
 
     fn build(self, gpu: &Gpu) -> Result<Built> {
         let mut passes = Vec::new();
-        for Pass { source, launches, pack } in self.passes {
-            let source = source.number("WAVE", gpu.arch.wave);
-            let text = source.text();
+        for Pass { source, launches, params } in self.passes {
+            let source = params.define(source.number("WAVE", gpu.arch.wave));
+            let text = source.text()?;
             let load = |launch| gpu.driver.load(source.name(), &text, launch);
-            passes.push((launches.into_iter().map(load).collect::<Result<_>>()?, pack));
+            passes.push((launches.into_iter().map(load).collect::<Result<_>>()?, params));
         }
         Ok(Built { passes, scratch_bytes: self.scratch_bytes, fault: gpu.driver.fault_address() })
     }
 }
 
 struct Built {
-    passes: Vec<(Vec<Box<dyn Function>>, Pack)>,
+    passes: Vec<(Vec<Box<dyn Function>>, Params)>,
     scratch_bytes: usize,
     fault: u64,
 }
@@ -139,48 +95,13 @@ impl Kernel for Built {
 
     unsafe fn launch(&self, frame: &Frame<'_>) -> Result<()> {
         let args = Args { frame, fault: self.fault };
-        for (functions, pack) in &self.passes {
-            pack(&args, &mut |params| {
-                // SAFETY: the parameters have the size that the source asserts, and name only memory from
+        for (functions, params) in &self.passes {
+            params.pack(&args, |bytes| {
+                // SAFETY: the parameters have the layout that the source asserts, and name only memory from
                 // `frame`, which the caller vouches for.
-                functions.iter().try_for_each(|f| unsafe { f.launch(frame.stream(), params) })
+                functions.iter().try_for_each(|f| unsafe { f.launch(frame.stream(), bytes) })
             })?;
         }
         Ok(())
-    }
-}
-
-/// A launch's values, in the forms that kernels take.
-pub struct Args<'a> {
-    pub(crate) frame: &'a Frame<'a>,
-    pub(crate) fault: u64,
-}
-
-/// The prelude's `Rows`.
-#[repr(C)]
-#[derive(Clone, Copy, Default, Pod, bytemuck::Zeroable)]
-pub(crate) struct RowsParam {
-    pub data: u64,
-    stride: u64,
-}
-
-impl Args<'_> {
-    /// The address in `slot`, or 0 if it is unset or the op has none.
-    pub(crate) fn address(&self, slot: impl Into<Option<Slot>>) -> u64 {
-        slot.into().map_or(0, |slot| self.frame.mem(slot).address())
-    }
-
-    pub(crate) fn rows(&self, matrix: impl Into<Option<crate::ops::Matrix>>) -> RowsParam {
-        let param =
-            |m: crate::ops::Matrix| RowsParam { data: self.address(m.slot), stride: m.rows.stride as u64 };
-        matrix.into().map_or_else(RowsParam::default, param)
-    }
-
-    pub(crate) fn scalar(&self, slot: Slot) -> f32 {
-        self.frame.scalar(slot) as f32
-    }
-
-    pub(crate) fn scratch(&self, offset: usize) -> u64 {
-        self.frame.scratch().advance(offset).address()
     }
 }

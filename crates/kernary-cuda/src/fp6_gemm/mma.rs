@@ -4,7 +4,7 @@ use kernary_core::Refusal;
 use kernary_core::backend::KernelDef;
 use kernary_core::ops::fp6_gemm::OP;
 use kernary_simt::fp6_gemm::{Product, SLOTS};
-use kernary_simt::{Arch, Gpu, Launch, Recipe, source_file};
+use kernary_simt::{Arch, Gpu, Launch, Recipe};
 
 use crate::architecture::AMPERE;
 
@@ -31,7 +31,7 @@ fn recipe(arch: &Arch, product: Product) -> Recipe {
     // With more blocks than multiprocessors, two shallow blocks on each beat one deep one. On an H200, m16n28672k8192
     // takes 50 µs against 58; m16n8192k28672, which has 128 blocks, 54 against 47.
     let is_crowded = blocks > arch.multiprocessors && octets < 4;
-    let source = (product.source(&[source_file!("fp6_mma.h"), source_file!("fp6_gemm_mma.cu")]))
+    let source = (product.define(super::KERNELS.source("fp6_gemm_mma.cu")))
         .number("THREADS", 32 * WARPS)
         .number("BLOCKS", if is_crowded { 2 } else { 1 })
         .number("TILES", tiles)

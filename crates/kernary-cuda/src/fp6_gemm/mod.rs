@@ -11,9 +11,11 @@ use std::sync::Arc;
 use kernary_core::backend::{KernelDef, Problem};
 use kernary_core::{DType, Refusal};
 use kernary_simt::fp6_gemm::Product;
-use kernary_simt::{Arch, Gpu};
+use kernary_simt::{Arch, Folder, Gpu, kernel_folder};
 
 use crate::runtime::Context;
+
+static KERNELS: Folder = kernel_folder!();
 
 /// Columns are 32-bit numbers in the kernels, with room to step past the end.
 const MAX_LEN: usize = 1 << 30;

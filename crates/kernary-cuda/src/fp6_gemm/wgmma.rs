@@ -2,27 +2,17 @@
 
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
 use kernary_core::Refusal;
 use kernary_core::backend::KernelDef;
-use kernary_core::ops::fp6_gemm::OP;
-use kernary_simt::fp6_gemm::{self, Product, SLOTS, TILE_COLUMNS};
-use kernary_simt::{Arch, Gpu, Launch, Recipe, source_file};
+use kernary_core::ops::fp6_gemm::{OP, WEIGHT, X};
+use kernary_simt::fp6_gemm::{Product, SLOTS, TILE_COLUMNS};
+use kernary_simt::{Aligned, Arch, Gpu, Launch, Params, Recipe, fields};
 
 use super::MAX_LEN;
 use super::tiling::Tiling;
 use crate::architecture::HOPPER;
 use crate::runtime::Context;
-use crate::tensor_map::{Boxes, Form, STRIDE_LIMIT, TensorMap};
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Params {
-    product: fp6_gemm::Params,
-    /// The maps are aligned to 64 bytes.
-    padding: [u8; 48],
-    maps: [TensorMap; 2],
-}
+use crate::tensor_map::{Boxes, Form, STRIDE_LIMIT};
 
 pub(super) fn kernel(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>) -> KernelDef {
     gpu.kernel("fp6_gemm/wgmma", &OP, SLOTS, move |arch, p| {
@@ -57,14 +47,7 @@ fn recipe(
     context: Option<Arc<Context>>,
 ) -> Recipe {
     let (stages, shared_bytes) = tiling.ring(arch, product.tile_bytes());
-    let files = [
-        source_file!("bulk_copy.h"),
-        source_file!("wgmma.h"),
-        source_file!("fp6_mma.h"),
-        source_file!("fp6_row_scales.h"),
-        source_file!("fp6_gemm_wgmma.cu"),
-    ];
-    let source = (product.source(&files))
+    let source = (product.define(super::KERNELS.source("fp6_gemm_wgmma.cu")))
         .flag("Y_ALIGNED", product.is_y_aligned())
         .number("THREADS", tiling.threads())
         .number("BLOCKS", tiling.crew.residents)
@@ -90,10 +73,11 @@ fn recipe(
         box_size: [product.tile_bytes() / size_of::<u64>(), tiling.block_tiles()],
         stride_bytes: row_bytes,
     };
-    Recipe::try_of(source, &[Launch { shared_bytes, cluster: tiling.split, ..launch }], move |args| {
+    let params = Params::of(move |args| product.params(args)).try_and(move |args| {
         let _entered = context.as_ref().map(|context| context.enter()).transpose()?;
-        let product = product.params(args);
-        let [x_address, weight_address] = product.operands();
-        Ok(Params { product, padding: [0; 48], maps: [x.at(x_address)?, weight.at(weight_address)?] })
-    })
+        let maps = [x.at(args.address(X))?, weight.at(args.address(WEIGHT))?];
+        let [x_map, weight_map] = maps.map(|opaque| Aligned::<64, _>(fields! { opaque }));
+        Ok(fields! { x_map, weight_map })
+    });
+    Recipe::default().then(source, &[Launch { shared_bytes, cluster: tiling.split, ..launch }], params)
 }

@@ -4,11 +4,10 @@ use kernary_core::Refusal;
 use kernary_core::backend::KernelDef;
 use kernary_core::ops::fp6_gemm::OP;
 use kernary_simt::fp6_gemm::{Product, SLOTS};
-use kernary_simt::{Arch, Gpu, Launch, Recipe, SourceFile, source_file};
+use kernary_simt::{Arch, Gpu, Launch, Recipe};
 
-use super::{MATRIX_CORE, MatrixCores, TILE_PRODUCT, Tiles, UNALIGNED, for_cores, require_16_bits};
+use super::{MatrixCores, Tiles, for_cores, require_16_bits};
 
-const DECODE: SourceFile = source_file!("fp6_decode.h");
 /// The rows of one operand of a matrix instruction.
 const BATCH_TOKENS: usize = 16;
 const MOST_BATCHES: usize = 2;
@@ -40,9 +39,11 @@ fn narrow_recipe(arch: &Arch, cores: MatrixCores, product: Product) -> Recipe {
     let pairs = if has_room && is_crowded(2) { 2 } else { 1 };
     // With few blocks it takes more waves in each to keep enough loads in flight.
     let threads = arch.wave * if is_crowded(pairs) { 4 } else { 8 };
-    let source = product.source(&[MATRIX_CORE, UNALIGNED, DECODE, source_file!("fp6_gemm_narrow.cu")]);
-    let source =
-        for_cores(source, cores).number("THREADS", threads).number("PAIRS", pairs).number("BATCHES", batches);
+    let source = product
+        .define(for_cores("fp6_gemm_narrow.cu", cores))
+        .number("THREADS", threads)
+        .number("PAIRS", pairs)
+        .number("BATCHES", batches);
     product.recipe(source, Launch::new("fp6_gemm", blocks_of(pairs), threads))
 }
 
@@ -55,8 +56,7 @@ pub(super) fn tiled(gpu: &Gpu, cores: MatrixCores) -> KernelDef {
             true => Tiles::small(product.tokens(), product.channels()),
             false => Tiles::over(arch, product.tokens(), product.channels()),
         };
-        let files = [MATRIX_CORE, UNALIGNED, TILE_PRODUCT, DECODE, source_file!("fp6_gemm_matrix.cu")];
-        let source = tiles.define(for_cores(product.source(&files), cores));
+        let source = tiles.define(product.define(for_cores("fp6_gemm_matrix.cu", cores)));
         Ok(product.recipe(source, tiles.launch("fp6_gemm", 1)))
     })
 }

@@ -4,9 +4,9 @@ use kernary_core::backend::{KernelDef, Problem};
 use kernary_core::ops::gemm::{OP, SCRATCH_LIMIT};
 use kernary_core::{DType, Refusal};
 use kernary_simt::gemm::{Product, SLOTS, Strided};
-use kernary_simt::{Arch, Gpu, Launch, Recipe, source_file};
+use kernary_simt::{Arch, Gpu, Launch, Recipe};
 
-use super::{MATRIX_CORE, MatrixCores, TILE_PRODUCT, Tiles, UNALIGNED, for_cores, require_16_bits};
+use super::{KERNELS, MatrixCores, Tiles, for_cores, require_16_bits};
 
 /// Blocks of small tiles that fit in a multiprocessor's shared memory.
 const RESIDENT_BLOCKS: usize = 4;
@@ -29,8 +29,7 @@ fn choose(arch: &Arch, cores: MatrixCores, p: &Problem) -> Result<Recipe, Refusa
 
     let tiles = Tiles::over(arch, product.m, product.n);
     let multiply = |product: Product, splits| {
-        let source = product.source(&[MATRIX_CORE, UNALIGNED, TILE_PRODUCT, source_file!("gemm_matrix.cu")]);
-        let source = (tiles.define(for_cores(source, cores)))
+        let source = (tiles.define(for_cores("gemm_matrix.cu", cores)))
             .flag("A_ALONG_K", a_along_k)
             .flag("B_ALONG_K", b_along_k);
         product.append_to(Recipe::default(), source, tiles.launch("gemm", splits))
@@ -48,7 +47,7 @@ fn choose(arch: &Arch, cores: MatrixCores, p: &Problem) -> Result<Recipe, Refusa
         |row_stride, column_stride| Strided { slot: None, dtype: DType::F32, row_stride, column_stride };
     let recipe = multiply(Product { c: parts(product.n, 1), ..product }, splits);
     let sum = Product { a: parts(1, elements), k: splits, ..product };
-    let source = sum.source(&[source_file!("gemm_splits.cu")]).number("THREADS", THREADS);
+    let source = KERNELS.source("gemm_splits.cu").number("THREADS", THREADS);
     let launch = Launch::new("add_splits", elements.div_ceil(THREADS), THREADS);
     Ok(sum.append_to(recipe, source, launch).scratch(splits * elements * size_of::<f32>()))
 }

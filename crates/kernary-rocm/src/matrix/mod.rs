@@ -7,21 +7,19 @@ mod gemm;
 
 use kernary_core::backend::KernelDef;
 use kernary_core::{DType, Refusal};
-use kernary_simt::{Arch, Gpu, Launch, Source, SourceFile, source_file};
+use kernary_simt::{Arch, Folder, Gpu, Launch, Source, kernel_folder};
 
 use crate::architecture::MatrixCores;
 
-const MATRIX_CORE: SourceFile = source_file!("matrix_core.h");
-const UNALIGNED: SourceFile = source_file!("unaligned.h");
-const TILE_PRODUCT: SourceFile = source_file!("tile_product.h");
+static KERNELS: Folder = kernel_folder!();
 
 /// The kernels for `cores`, those of each op best first.
 pub(crate) fn kernels(gpu: &Gpu, cores: MatrixCores) -> Vec<KernelDef> {
     vec![fp6_gemm::narrow(gpu, cores), fp6_gemm::tiled(gpu, cores), gemm::kernel(gpu, cores)]
 }
 
-/// Tells `matrix_core.h` which instructions there are.
-fn for_cores(source: Source, cores: MatrixCores) -> Source {
+/// The source of `file`, in which `matrix_core.h` knows which instructions there are.
+fn for_cores(file: &'static str, cores: MatrixCores) -> Source {
     let family = match cores {
         MatrixCores::Cdna2 => "CDNA2",
         MatrixCores::Cdna3 => "CDNA3",
@@ -29,13 +27,14 @@ fn for_cores(source: Source, cores: MatrixCores) -> Source {
         MatrixCores::Rdna3 => "RDNA3",
         MatrixCores::Rdna4 => "RDNA4",
     };
-    source.symbol("FAMILY", family)
+    KERNELS.source(file).symbol("FAMILY", family)
 }
 
 fn require_16_bits(dtype: DType) -> Result<(), Refusal> {
-    match dtype {
-        DType::F16 | DType::Bf16 => Ok(()),
-        _ => Err(Refusal::new(format!("needs f16 or bf16, got {dtype}"))),
+    if [DType::F16, DType::Bf16].contains(&dtype) {
+        Ok(())
+    } else {
+        Err(Refusal::new(format!("needs f16 or bf16, got {dtype}")))
     }
 }
 

@@ -29,7 +29,8 @@ impl Variant {
             let (dtype, name) = line.strip_prefix("typedef ")?.strip_suffix(';')?.split_once(' ')?;
             Some((name, dtype))
         });
-        macros.filter_map(|line| line.strip_prefix("#define ")?.split_once(' ')).chain(types)
+        let macros = macros.filter_map(|line| line.strip_prefix("#define ")?.split_once(' '));
+        macros.filter(|&(name, _)| name != "PARAMS_FIELDS").chain(types)
     }
 
     pub fn defined(&self, name: &str) -> Option<&str> {

@@ -5,9 +5,8 @@ use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::adamw::*;
 
 use super::optimizer::Step;
-use super::optimizer_begin;
 use super::tensor_list::THREADS;
-use crate::{Arch, Gpu, Launch, Recipe, source_file};
+use crate::{Arch, Gpu, Launch, Recipe};
 
 const SLOTS: &[Slot] = &[
     PARAMS,
@@ -40,7 +39,5 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
 }
 
 fn choose(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
-    let recipe = Step::new(arch, p, &[source_file!("adamw.cu")])?
-        .recipe(|batch| [Launch::new("adamw", batch.chunks, THREADS)], |_, head| head);
-    Ok(recipe.scratch(optimizer_begin::scratch_bytes(p)))
+    Ok(Step::new(arch, p, "adamw.cu")?.recipe(|batch| [Launch::new("adamw", batch.chunks, THREADS)]))
 }

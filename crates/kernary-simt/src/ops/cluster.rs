@@ -2,9 +2,7 @@
 
 use kernary_core::Refusal;
 
-use crate::{Arch, Launch, Source, SourceFile, source_file};
-
-pub(super) const HEADER: SourceFile = source_file!("cluster.h");
+use crate::{Arch, Launch, Source};
 
 /// Left for the kernels' own small shared arrays.
 const RESERVED_SHARED_BYTES: usize = 2048;

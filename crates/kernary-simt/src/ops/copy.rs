@@ -1,12 +1,11 @@
 //! Copies, casts and fills.
 
-use bytemuck::{Pod, Zeroable};
 use kernary_core::backend::{Axis, KernelDef, MAX_ALIGNMENT, Operand, Problem, Slot};
 use kernary_core::ops::{copy, fill};
 use kernary_core::{DType, Layout};
 
 use super::matrix::{starts_aligned, vector_len};
-use crate::{Gpu, Launch, Recipe, Source, source_file};
+use crate::{Gpu, Launch, Params, Recipe, Source, fields};
 
 const THREADS: usize = 256;
 
@@ -21,37 +20,10 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     ]
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
-struct Dimension {
-    size: u64,
-    src_stride: u64,
-    dst_stride: u64,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Params {
-    src: u64,
-    dst: u64,
-    vectors: u64,
-    value: f32,
-    unused: f32,
-    dims: [Dimension; 6],
-}
-
 /// At least one dimension, in the order of the destination's memory, with dense neighbours merged.
-fn merged_dimensions(src: Layout, dst: Layout) -> Vec<Dimension> {
-    let dimension = |Axis { size, strides: [src, dst] }| Dimension {
-        size: size as u64,
-        src_stride: src as u64,
-        dst_stride: dst as u64,
-    };
-    let mut dims: Vec<_> = Axis::merged(Axis::of(src, dst)).into_iter().map(dimension).collect();
-    if dims.is_empty() {
-        dims.push(Dimension { size: 1, ..Dimension::default() });
-    }
-    dims
+fn merged_dimensions(src: Layout, dst: Layout) -> Vec<Axis> {
+    let dims = Axis::merged(Axis::of(src, dst));
+    if dims.is_empty() { vec![Axis { size: 1, strides: [0; 2] }] } else { dims }
 }
 
 /// With no source, this fills: as if from the destination itself, but with a value from the parameters.
@@ -63,14 +35,11 @@ fn choose(p: &Problem, src_slot: Option<Slot>, dst_slot: Slot) -> Recipe {
     let mut dims = merged_dimensions(src.layout, dst.layout);
     let size = |operand: Operand| operand.layout.dtype().size();
     let vec = vector_len(MAX_ALIGNMENT / size(src).max(size(dst)), |len| {
-        let whole = |n: u64| n.is_multiple_of(len as u64);
-        let inner = dims[0].src_stride == 1 && dims[0].dst_stride == 1 && whole(dims[0].size);
-        let outer = dims[1..].iter().all(|dim| whole(dim.src_stride) && whole(dim.dst_stride));
+        let inner = dims[0].strides == [1, 1] && dims[0].size.is_multiple_of(len);
+        let outer = dims[1..].iter().flat_map(|dim| dim.strides).all(|stride| stride.is_multiple_of(len));
         inner && outer && starts_aligned(&src, len) && starts_aligned(&dst, len)
     });
-    let Dimension { size: len, src_stride, dst_stride } = dims[0];
-    let step = vec as u64;
-    dims[0] = Dimension { size: len / step, src_stride: src_stride * step, dst_stride: dst_stride * step };
+    dims[0] = Axis { size: dims[0].size / vec, strides: dims[0].strides.map(|stride| stride * vec) };
 
     // A plain copy moves bits, so one variant serves all the dtypes of a size.
     let bits = match size(src) {
@@ -86,7 +55,7 @@ fn choose(p: &Problem, src_slot: Option<Slot>, dst_slot: Slot) -> Recipe {
         Some(_) => (from, to),
     };
     let each = if vec * size(src) >= 16 { 1 } else { 4 };
-    let source = Source::new(&[source_file!("copy.cu")])
+    let source = Source::portable("copy.cu")
         .dtype("SRC_T", from)
         .dtype("DST_T", to)
         .number("RANK", dims.len())
@@ -95,17 +64,19 @@ fn choose(p: &Problem, src_slot: Option<Slot>, dst_slot: Slot) -> Recipe {
         .number("THREADS", THREADS)
         .flag("FILLS", src_slot.is_none());
     let vectors = src.layout.len() / vec;
-    let dims = std::array::from_fn(|d| dims.get(d).copied().unwrap_or_default());
-    Recipe::of(source, &[Launch::new("copy", vectors.div_ceil(each * THREADS), THREADS)], move |args| {
-        Params {
-            src: args.address(src_slot),
-            dst: args.address(dst_slot),
-            value: if src_slot.is_none() { args.scalar(fill::VALUE) } else { 0.0 },
-            unused: 0.0,
-            vectors: vectors as u64,
-            dims,
+    let (src, dst, rank) = (src_slot, dst_slot, dims.len());
+    let params = Params::of(move |args| {
+        fields! {
+            src: args.address(src),
+            dst: args.address(dst),
+            vectors,
+            value: if src.is_none() { args.scalar(fill::VALUE) } else { 0.0 },
         }
-    })
+    });
+    let params = params.array("dims", rank, dims, |_, &Axis { size, strides: [src_stride, dst_stride] }| {
+        fields! { size, src_stride, dst_stride }
+    });
+    Recipe::default().then(source, &[Launch::new("copy", vectors.div_ceil(each * THREADS), THREADS)], params)
 }
 
 #[cfg(test)]

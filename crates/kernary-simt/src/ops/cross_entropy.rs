@@ -1,14 +1,13 @@
 //! Cross-entropy.
 
-use bytemuck::{Pod, Zeroable};
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::cross_entropy::*;
 use kernary_core::{DType, Refusal};
 
 use super::cluster::Cluster;
 use super::{Matrix, row_share};
-use crate::recipe::{MAX_BLOCKS, RowsParam};
-use crate::{Gpu, Launch, Recipe, source_file};
+use crate::recipe::MAX_BLOCKS;
+use crate::{Gpu, Launch, Recipe, Source, fields};
 
 const SLOTS: &[Slot] = &[
     LOGITS,
@@ -48,35 +47,6 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     ]
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Params {
-    logits: RowsParam,
-    dlogits: RowsParam,
-    labels: u64,
-    batch_labels: u64,
-    class_weight: u64,
-    dloss: u64,
-    divisor: u64,
-    earlier_loss: u64,
-    row_losses: u64,
-    loss: u64,
-    gradient_unit: u64,
-    factors: u64,
-    fault: u64,
-    rows: u64,
-    batch_rows: u64,
-    classes: u64,
-    ignore_index: i64,
-    dloss_stride: u64,
-    smoothing: f32,
-    z_loss: f32,
-    softcap: f32,
-    logit_scale: f32,
-    grad_scale: f32,
-    is_mean: u32,
-}
-
 fn logits(p: &Problem) -> Result<Matrix, Refusal> {
     Matrix::of(p, if p.has(LOGITS) { LOGITS } else { LOGITS_IN_PLACE })
 }
@@ -89,47 +59,49 @@ fn recipe(p: &Problem, cluster: Cluster) -> Result<Recipe, Refusal> {
     let dlogits = Matrix::optional(p, DLOGITS)?.or(Matrix::optional(p, LOGITS_IN_PLACE)?);
     let (reduction, ignore_index) = (Reduction::of(p, REDUCTION), p.integer(IGNORE_INDEX));
     let is_reduced = reduction != Reduction::None;
-    let files = [source_file!("fault.h"), source_file!("cross_entropy.cu")];
-    let source = (cluster.define(row_share::source(&files), !p.has(LABEL_SMOOTHING) && !p.has(SOFTCAP)))
-        .dtype("T", logits.dtype)
-        .dtype("LABEL_T", p.layout(LABELS).dtype())
-        .dtype("BATCH_LABEL_T", batch.dtype())
-        .dtype("WEIGHT_T", p.dtype(CLASS_WEIGHT).unwrap_or(DType::F32))
-        .flag("HAS_GRADIENT", dlogits.is_some())
-        .flag("HAS_CLASS_WEIGHT", p.has(CLASS_WEIGHT))
-        .flag("HAS_SMOOTHING", p.has(LABEL_SMOOTHING))
-        .flag("HAS_SOFTCAP", p.has(SOFTCAP))
-        .flag("HAS_LOGIT_SCALE", p.has(LOGIT_SCALE));
+    let source = (cluster
+        .define(Source::portable("cross_entropy.cu"), !p.has(LABEL_SMOOTHING) && !p.has(SOFTCAP)))
+    .dtype("T", logits.dtype)
+    .dtype("LABEL_T", p.layout(LABELS).dtype())
+    .dtype("BATCH_LABEL_T", batch.dtype())
+    .dtype("WEIGHT_T", p.dtype(CLASS_WEIGHT).unwrap_or(DType::F32))
+    .flag("HAS_GRADIENT", dlogits.is_some())
+    .flag("HAS_CLASS_WEIGHT", p.has(CLASS_WEIGHT))
+    .flag("HAS_SMOOTHING", p.has(LABEL_SMOOTHING))
+    .flag("HAS_SOFTCAP", p.has(SOFTCAP))
+    .flag("HAS_LOGIT_SCALE", p.has(LOGIT_SCALE));
     let launches = [
         Launch::new("count_labels", 1, 1024),
         cluster.launch("row_loss", logits.rows.count),
         Launch::new("sum_losses", is_reduced.into(), 1024),
     ];
-    let recipe = Recipe::of(source, &launches, move |args| Params {
-        logits: args.rows(logits),
-        dlogits: args.rows(dlogits),
-        labels: args.address(LABELS),
-        batch_labels: args.address(batch_labels),
-        class_weight: args.address(CLASS_WEIGHT),
-        dloss: args.address(DLOSS),
-        divisor: args.address(DIVISOR),
-        earlier_loss: args.address(EARLIER_LOSS),
-        row_losses: if is_reduced { args.scratch(FACTORS_BYTES) } else { args.address(LOSS) },
-        loss: args.address(LOSS),
-        gradient_unit: args.address(GRADIENT_UNIT),
-        factors: args.scratch(0),
-        fault: args.fault,
-        rows: logits.rows.count as u64,
-        batch_rows: batch.len() as u64,
-        classes: logits.rows.width as u64,
-        ignore_index,
-        dloss_stride: (!is_reduced).into(),
-        smoothing: args.scalar(LABEL_SMOOTHING),
-        z_loss: args.scalar(Z_LOSS),
-        softcap: args.scalar(SOFTCAP),
-        logit_scale: args.scalar(LOGIT_SCALE),
-        grad_scale: args.scalar(GRAD_SCALE),
-        is_mean: (reduction == Reduction::Mean).into(),
+    let recipe = Recipe::of(source, &launches, move |args| {
+        fields! {
+            logits: args.rows(logits),
+            dlogits: args.rows(dlogits),
+            labels: args.address(LABELS),
+            batch_labels: args.address(batch_labels),
+            class_weight: args.address(CLASS_WEIGHT),
+            dloss: args.address(DLOSS),
+            divisor: args.address(DIVISOR),
+            earlier_loss: args.address(EARLIER_LOSS),
+            row_losses: if is_reduced { args.scratch(FACTORS_BYTES) } else { args.address(LOSS) },
+            loss: args.address(LOSS),
+            gradient_unit: args.address(GRADIENT_UNIT),
+            factors: args.scratch(0),
+            fault: args.fault,
+            rows: logits.rows.count,
+            batch_rows: batch.len(),
+            classes: logits.rows.width,
+            ignore_index,
+            dloss_stride: usize::from(!is_reduced),
+            smoothing: args.scalar(LABEL_SMOOTHING),
+            z_loss: args.scalar(Z_LOSS),
+            softcap: args.scalar(SOFTCAP),
+            logit_scale: args.scalar(LOGIT_SCALE),
+            grad_scale: args.scalar(GRAD_SCALE),
+            is_mean: reduction == Reduction::Mean,
+        }
     });
     Ok(recipe.scratch(
         FACTORS_BYTES + if is_reduced { logits.rows.count.min(MAX_BLOCKS) * size_of::<f32>() } else { 0 },

@@ -1,14 +1,12 @@
 //! KL and Jensen-Shannon divergences.
 
-use bytemuck::{Pod, Zeroable};
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::{KlReduction, jsd, kl_div};
 use kernary_core::{DType, Refusal};
 
 use super::Matrix;
-use super::elementwise::{self, Deal, Grid};
-use crate::recipe::RowsParam;
-use crate::{Gpu, Launch, Recipe, Source, source_file};
+use super::elementwise::Deal;
+use crate::{Gpu, Launch, Recipe, Source, fields};
 
 /// Vectors for each thread. On an H200, `jsd.loss+grad` takes 527 µs with 1, 454 with 2 and 428 with 4.
 const TURNS: usize = 4;
@@ -37,26 +35,6 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     ]
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Params {
-    /// x, the target, dx, and with no reduction the losses and their gradients.
-    matrices: [RowsParam; 5],
-    dloss: u64,
-    labels: u64,
-    partials: u64,
-    loss: u64,
-    counted_share: u64,
-    grid: Grid,
-    blocks: u64,
-    rows: u64,
-    ignore_index: i64,
-    share: f32,
-    grad_scale: f32,
-    beta: f32,
-    student_share: f32,
-}
-
 fn choose(
     p: &Problem,
     [x, target, dx, loss, dloss, grad_scale]: [Slot; 6],
@@ -78,7 +56,7 @@ fn choose(
         KlReduction::Mean => 1.0 / (rows.count * rows.width).max(1) as f64,
         _ => 1.0,
     };
-    let source = (deal.define(Source::new(&[elementwise::HEADER, source_file!("divergence.cu")])))
+    let source = (deal.define(Source::portable("divergence.cu")))
         .dtype("T", present[0].dtype)
         .dtype("LABEL_T", labels.and_then(|slot| p.dtype(slot)).unwrap_or(DType::I64))
         .flag("IS_JSD", is_jsd)
@@ -94,22 +72,23 @@ fn choose(
     ];
     let recipe = Recipe::of(source, &launches, move |args| {
         let beta = if is_jsd { args.frame.scalar(jsd::BETA) } else { 0.0 };
-        Params {
-            matrices: matrices.map(|matrix| args.rows(matrix)),
-            dloss: args.address((!per_element).then_some(dloss)),
-            labels: args.address(labels),
-            partials: args.scratch(SHARE_BYTES),
-            loss: args.address(loss),
-            counted_share: args.scratch(0),
-            grid: deal.grid,
-            blocks: blocks as u64,
-            rows: rows.count as u64,
-            ignore_index,
-            share: share as f32,
-            grad_scale: args.scalar(grad_scale),
-            beta: beta as f32,
-            student_share: (1.0 - beta) as f32,
-        }
+        let [x, target, dx, losses, dlosses] = matrices.map(|matrix| args.rows(matrix));
+        fields! {
+        x, target, dx, losses, dlosses,
+                   dloss: args.address((!per_element).then_some(dloss)),
+                   labels: args.address(labels),
+                   partials: args.scratch(SHARE_BYTES),
+                   loss: args.address(loss),
+                   counted_share: args.scratch(0),
+                   grid: deal.grid(),
+                   blocks,
+                   rows: rows.count,
+                   ignore_index,
+                   share: share as f32,
+                   grad_scale: args.scalar(grad_scale),
+                   beta: beta as f32,
+                   student_share: (1.0 - beta) as f32,
+               }
     });
     Ok(recipe.scratch(if per_element { 0 } else { SHARE_BYTES + blocks * size_of::<f32>() }))
 }

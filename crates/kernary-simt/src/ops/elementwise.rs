@@ -1,24 +1,16 @@
 //! The host side of `elementwise.h`.
 
-use bytemuck::{Pod, Zeroable};
+use kernary_core::Rows;
 
 use super::matrix::{Matrix, vector_len};
-use crate::{Launch, Source, source_file};
+use crate::{Launch, Param, Source, fields};
 
-pub(super) const HEADER: crate::SourceFile = source_file!("elementwise.h");
 pub(super) const THREADS: usize = 256;
-
-/// The header's `Grid`.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Grid {
-    rows: u64,
-    width: u64,
-}
 
 /// How the elements of the first of some matrices are dealt out to threads.
 pub(super) struct Deal {
-    pub grid: Grid,
+    rows: usize,
+    width: usize,
     vec: usize,
     turns: usize,
     one_row: bool,
@@ -30,10 +22,10 @@ impl Deal {
     fn new(matrices: &[Matrix], vec: usize, one_row: bool) -> Self {
         let first = matrices[0];
         let pitch = matrices.iter().map(|matrix| matrix.rows.stride).fold(first.rows.width, usize::max);
-        let (rows, width) = (first.rows.count as u64, first.rows.width as u64);
-        let grid = if one_row { Grid { rows: 1, width: rows * width } } else { Grid { rows, width } };
+        let Rows { count, width, .. } = first.rows;
+        let (rows, width) = if one_row { (1, count * width) } else { (count, width) };
         // A thread keeps 16 bytes of each operand in flight.
-        Self { grid, vec, turns: first.widest_vector() / vec, one_row, pitch }
+        Self { rows, width, vec, turns: first.widest_vector() / vec, one_row, pitch }
     }
 
     /// For matrices of one shape, whose rows may be joined.
@@ -58,13 +50,17 @@ impl Deal {
     }
 
     fn vectors_in_row(&self) -> usize {
-        (self.grid.width as usize).div_ceil(self.vec)
+        self.width.div_ceil(self.vec)
     }
 
     /// The header's `NEARBY`, which pays only over several turns.
     fn is_nearby(&self) -> bool {
         let rows_of_block = self.turns * THREADS / self.vectors_in_row().max(1) + 2;
         !self.one_row && self.turns > 1 && self.pitch.saturating_mul(rows_of_block) < 1 << 31
+    }
+
+    pub fn grid(&self) -> impl Param + use<> {
+        fields! { rows: self.rows, width: self.width }
     }
 
     pub fn define(&self, source: Source) -> Source {
@@ -74,7 +70,7 @@ impl Deal {
     }
 
     pub fn launch(&self, entry: &'static str) -> Launch {
-        let vectors = self.grid.rows as usize * self.vectors_in_row();
+        let vectors = self.rows * self.vectors_in_row();
         Launch::new(entry, vectors.div_ceil(self.turns * THREADS), THREADS)
     }
 }

@@ -1,14 +1,12 @@
 //! Embedding lookup and its gradient.
 
-use bytemuck::{Pod, Zeroable};
 use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::{embedding as forward, embedding_backward as backward};
 
 use super::Matrix;
-use super::elementwise::{self, Deal, Grid, THREADS};
-use crate::recipe::RowsParam;
-use crate::{Gpu, Launch, Recipe, Source, source_file};
+use super::elementwise::{Deal, THREADS};
+use crate::{Gpu, Launch, Recipe, Source, fields};
 
 /// The columns that a thread sums in the backward pass.
 const COLUMNS: usize = 8;
@@ -26,18 +24,6 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
             })
         },
     ]
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Params {
-    src: RowsParam,
-    dst: RowsParam,
-    indices: u64,
-    fault: u64,
-    grid: Grid,
-    positions: u64,
-    entries: u64,
 }
 
 fn look_up(p: &Problem) -> Result<Recipe, Refusal> {
@@ -66,21 +52,22 @@ fn recipe(
 ) -> Result<Recipe, Refusal> {
     p.require_contiguous(&[indices])?;
     let positions = p.layout(indices).len();
-    let files = [source_file!("fault.h"), elementwise::HEADER, source_file!("embedding.cu")];
-    let source = (deal.define(Source::new(&files)))
+    let source = (deal.define(Source::portable("embedding.cu")))
         .dtype("T", src.dtype)
         .dtype("DST_T", dst.dtype)
         .dtype("INDEX_T", p.layout(indices).dtype())
         .number("COLUMNS", COLUMNS)
         .flag("BACKWARD", *p.op() == backward::OP);
     let launches = [&[Launch::new("check_indices", positions.min(1), 1024)], launches].concat();
-    Ok(Recipe::of(source, &launches, move |args| Params {
-        src: args.rows(src),
-        dst: args.rows(dst),
-        indices: args.address(indices),
-        fault: args.fault,
-        grid: deal.grid,
-        positions: positions as u64,
-        entries: entries as u64,
+    Ok(Recipe::of(source, &launches, move |args| {
+        fields! {
+            src: args.rows(src),
+            dst: args.rows(dst),
+            indices: args.address(indices),
+            fault: args.fault,
+            grid: deal.grid(),
+            positions,
+            entries,
+        }
     }))
 }

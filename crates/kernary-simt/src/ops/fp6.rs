@@ -1,14 +1,12 @@
 //! Quantizing, packing and unpacking FP6, and the host side of `fp6.h`.
 
-use bytemuck::{Pod, Zeroable};
 use kernary_core::backend::{KernelDef, MAX_ALIGNMENT, Problem, Slot};
 use kernary_core::ops::fp6_pack::{BLOCK, has_block_scales};
 use kernary_core::ops::{fp6_pack, fp6_quantize, fp6_unpack};
 use kernary_core::{DType, Layout, Refusal};
 
 use super::Matrix;
-use crate::recipe::RowsParam;
-use crate::{Arch, Gpu, Launch, Recipe, Source, SourceFile, source_file};
+use crate::{Arch, Gpu, Launch, Recipe, Source, fields};
 
 /// The output channels in a tile of a packed weight.
 pub const TILE_ROWS: usize = 16;
@@ -111,9 +109,9 @@ impl Packing {
             .map_err(|error| Refusal::new(format!("cannot pad the weight to whole tiles: {error}")))
     }
 
-    /// `fp6.h` for codes of `format`, and then `files`.
-    pub fn source(self, format: DType, files: &[SourceFile]) -> Source {
-        Source::new(&[&[source_file!("fp6.h")], files].concat())
+    /// Tells `fp6.h` the form, for codes of `format`.
+    pub fn define(self, source: Source, format: DType) -> Source {
+        source
             .number("MANTISSA_BITS", if format == DType::E3m2 { 2 } else { 3 })
             .flag("BLOCK_SCALES", self.has_block_scales)
             .flag("COLUMN_ORDER", self.is_in_column_order)
@@ -124,36 +122,25 @@ fn quantize(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
     use fp6_quantize::*;
     const THREADS: usize = 256;
 
-    #[repr(C)]
-    #[derive(Clone, Copy, Pod, Zeroable)]
-    struct Params {
-        weight: RowsParam,
-        codes: RowsParam,
-        block_scales: RowsParam,
-        scales: u64,
-        fault: u64,
-        width: u64,
-        scales_are_given: u64,
-        carry: u64,
-    }
-
     p.require_contiguous(&[SCALES, GIVEN_SCALES])?;
     let (weight, codes, given) = (Matrix::of(p, WEIGHT)?, Matrix::of(p, CODES)?, p.has(GIVEN_SCALES));
     let (block_scales, carry) =
         (Matrix::optional(p, BLOCK_SCALES)?, ScaleRule::of(p, SCALE_RULE).carry(codes.dtype));
-    let files = [source_file!("fault.h"), source_file!("fp6_quantize.cu")];
-    let source = (Packing::new(arch, block_scales.is_some()).source(codes.dtype, &files))
-        .dtype("T", weight.dtype)
-        .number("THREADS", THREADS);
-    Ok(Recipe::of(source, &[Launch::new("quantize", weight.rows.count, THREADS)], move |args| Params {
-        weight: args.rows(weight),
-        codes: args.rows(codes),
-        block_scales: args.rows(block_scales),
-        scales: args.address(if given { GIVEN_SCALES } else { SCALES }),
-        fault: args.fault,
-        width: weight.rows.width as u64,
-        scales_are_given: given.into(),
-        carry: carry.into(),
+    let source = (Packing::new(arch, block_scales.is_some())
+        .define(Source::portable("fp6_quantize.cu"), codes.dtype))
+    .dtype("T", weight.dtype)
+    .number("THREADS", THREADS);
+    Ok(Recipe::of(source, &[Launch::new("quantize", weight.rows.count, THREADS)], move |args| {
+        fields! {
+            weight: args.rows(weight),
+            codes: args.rows(codes),
+            block_scales: args.rows(block_scales),
+            scales: args.address(if given { GIVEN_SCALES } else { SCALES }),
+            fault: args.fault,
+            width: weight.rows.width,
+            scales_are_given: given,
+            carry,
+        }
     }))
 }
 
@@ -164,27 +151,18 @@ fn repack(
     entries: &[(&'static str, usize)],
     [codes, block_scales, packed]: [Slot; 3],
 ) -> Result<Recipe, Refusal> {
-    #[repr(C)]
-    #[derive(Clone, Copy, Pod, Zeroable)]
-    struct Params {
-        codes: RowsParam,
-        block_scales: RowsParam,
-        packed: u64,
-        fault: u64,
-        n: u64,
-        k: u64,
-    }
-
     packing.require(p, packed)?;
     let (codes, block_scales) = (Matrix::of(p, codes)?, Matrix::optional(p, block_scales)?);
-    let source = packing.source(codes.dtype, &[source_file!("fault.h"), source_file!("fp6_pack.cu")]);
+    let source = packing.define(Source::portable("fp6_pack.cu"), codes.dtype);
     let launches: Vec<_> = entries.iter().map(|&(entry, blocks)| Launch::new(entry, blocks, 128)).collect();
-    Ok(Recipe::of(source, &launches, move |args| Params {
-        codes: args.rows(codes),
-        block_scales: args.rows(block_scales),
-        packed: args.address(packed),
-        fault: args.fault,
-        n: codes.rows.count as u64,
-        k: codes.rows.width as u64,
+    Ok(Recipe::of(source, &launches, move |args| {
+        fields! {
+            codes: args.rows(codes),
+            block_scales: args.rows(block_scales),
+            packed: args.address(packed),
+            fault: args.fault,
+            n: codes.rows.count,
+            k: codes.rows.width,
+        }
     }))
 }

@@ -1,6 +1,5 @@
 //! The plain FP6 product, and the host side of `fp6_gemm.h`, which vendors' kernels share.
 
-use bytemuck::{Pod, Zeroable};
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::fp6_gemm::*;
 use kernary_core::{DType, Refusal};
@@ -8,8 +7,7 @@ use kernary_core::{DType, Refusal};
 use super::Matrix;
 use super::fp6::Packing;
 pub use super::fp6::{TILE_COLUMNS, TILE_ROWS};
-use crate::recipe::RowsParam;
-use crate::{Arch, Args, Gpu, Launch, Recipe, Source, SourceFile, source_file};
+use crate::{Arch, Args, Gpu, Launch, Param, Recipe, Source, fields};
 
 /// The slots that `fp6_gemm.h` implements.
 pub const SLOTS: &[Slot] = &[X, WEIGHT, SCALES, Y, BIAS];
@@ -20,33 +18,12 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![gpu.kernel("fp6_gemm/plain", &OP, SLOTS, |arch, p| {
         let product = Product::of(arch, p)?;
         let source = product
-            .source(&[source_file!("fp6_gemm.cu")])
+            .define(Source::portable("fp6_gemm.cu"))
             .number("THREADS", THREADS)
             .number("TOKENS", TOKENS);
         let blocks = product.tokens().div_ceil(TOKENS) * product.row_tiles();
         Ok(product.recipe(source, Launch::new("fp6_gemm", blocks, THREADS)))
     })]
-}
-
-/// The `Params` of `fp6_gemm.h`.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Params {
-    x: RowsParam,
-    y: RowsParam,
-    weight: u64,
-    scales: u64,
-    bias: u64,
-    m: u64,
-    n: u64,
-    k: u64,
-}
-
-impl Params {
-    /// The addresses of `x` and of the weight.
-    pub fn operands(&self) -> [u64; 2] {
-        [self.x.data, self.weight]
-    }
 }
 
 /// An FP6 product whose operands are as `fp6_gemm.h` needs them.
@@ -116,9 +93,9 @@ impl Product {
         self.channels().div_ceil(TILE_ROWS)
     }
 
-    /// The shared headers and then `files`.
-    pub fn source(&self, files: &[SourceFile]) -> Source {
-        (self.packing.source(self.format, &[&[source_file!("fp6_gemm.h")], files].concat()))
+    /// Defines what `fp6_gemm.h` and `fp6.h` list.
+    pub fn define(&self, source: Source) -> Source {
+        (self.packing.define(source, self.format))
             .dtype("T", self.x.dtype)
             .dtype("BIAS_T", self.bias)
             .flag("X_ALIGNED", self.x.is_aligned(8) && self.k().is_multiple_of(8))
@@ -129,17 +106,17 @@ impl Product {
         Recipe::of(source, &[launch], move |args| self.params(args))
     }
 
-    /// The parameters of a launch.
-    pub fn params(&self, args: &Args<'_>) -> Params {
-        Params {
+    /// The fields of `Params` in `fp6_gemm.h`.
+    pub fn params(&self, args: &Args<'_>) -> impl Param + use<> {
+        fields! {
             x: args.rows(self.x),
             y: args.rows(self.y),
             weight: args.address(WEIGHT),
             scales: args.address(SCALES),
             bias: args.address(BIAS),
-            m: self.tokens() as u64,
-            n: self.channels() as u64,
-            k: self.k() as u64,
+            m: self.tokens(),
+            n: self.channels(),
+            k: self.k(),
         }
     }
 }

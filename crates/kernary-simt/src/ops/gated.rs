@@ -1,14 +1,12 @@
 //! Gated activations, forward and backward.
 
-use bytemuck::{Pod, Zeroable};
 use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::{Approximate, geglu, geglu_backward, swiglu, swiglu_backward};
 
 use super::Matrix;
-use super::elementwise::{self, Deal, Grid};
-use crate::recipe::RowsParam;
-use crate::{Gpu, Recipe, Source, source_file};
+use super::elementwise::Deal;
+use crate::{Gpu, Recipe, Source, fields};
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![
@@ -40,23 +38,16 @@ fn gelu(p: &Problem, approximate: Slot) -> &'static str {
 
 const OPERANDS: [&str; 6] = ["gate", "up", "dy", "y", "dgate", "dup"];
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Params {
-    operands: [RowsParam; OPERANDS.len()],
-    grid: Grid,
-}
-
 fn choose(p: &Problem, activation: &'static str) -> Result<Recipe, Refusal> {
     let operands = Matrix::each(p, OPERANDS.map(|name| p.op().slot(name)))?;
     let present: Vec<_> = operands.into_iter().flatten().collect();
     let deal = Deal::joining_rows(&present);
-    let source = (deal.define(Source::new(&[elementwise::HEADER, source_file!("gated.cu")])))
+    let source = (deal.define(Source::portable("gated.cu")))
         .dtype("T", present[0].dtype)
         .symbol("ACTIVATION", activation)
         .flag("BACKWARD", p.op().slot("dy").is_some());
-    Ok(Recipe::of(source, &[deal.launch("gated")], move |args| Params {
-        operands: operands.map(|matrix| args.rows(matrix)),
-        grid: deal.grid,
+    Ok(Recipe::of(source, &[deal.launch("gated")], move |args| {
+        let [gate, up, dy, y, dgate, dup] = operands.map(|matrix| args.rows(matrix));
+        fields! { gate, up, dy, y, dgate, dup, grid: deal.grid() }
     }))
 }

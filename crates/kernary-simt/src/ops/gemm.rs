@@ -1,11 +1,10 @@
 //! The plain matrix product, and the host side of `gemm.h`, which vendors' kernels share.
 
-use bytemuck::{Pod, Zeroable};
 use kernary_core::DType;
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::gemm::{A, ALPHA, B, BETA, C, DEVICE_ALPHA, OP, SCRATCH_LIMIT};
 
-use crate::{Args, Gpu, Launch, Recipe, Source, SourceFile, source_file};
+use crate::{Args, Gpu, Launch, Param, Params, Recipe, Source, fields};
 
 /// The slots that `gemm.h` implements, and the limit on scratch, which is for each kernel to keep.
 pub const SLOTS: &[Slot] = &[A, B, C, ALPHA, BETA, DEVICE_ALPHA, SCRATCH_LIMIT];
@@ -15,21 +14,8 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![gpu.kernel("gemm/tiled", &OP, SLOTS, |_, p| {
         let product = Product::of(p);
         let launch = Launch::new("gemm", product.m.div_ceil(TILE) * product.n.div_ceil(TILE), 256);
-        Ok(product.append_to(Recipe::default(), product.source(&[source_file!("gemm.cu")]), launch))
+        Ok(product.append_to(Recipe::default(), Source::portable("gemm.cu"), launch))
     })]
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Params {
-    /// The address, row stride and column stride of A, of B transposed, and of C.
-    matrices: [[u64; 3]; 3],
-    device_alpha: u64,
-    m: u64,
-    n: u64,
-    k: u64,
-    alpha: f32,
-    beta: f32,
 }
 
 /// A matrix with any strides.
@@ -55,9 +41,9 @@ impl Strided {
         Self { row_stride: self.column_stride, column_stride: self.row_stride, ..self }
     }
 
-    fn param(self, args: &Args<'_>) -> [u64; 3] {
-        let address = self.slot.map_or_else(|| args.scratch(0), |slot| args.address(slot));
-        [address, self.row_stride as u64, self.column_stride as u64]
+    fn param(self, args: &Args<'_>) -> impl Param + use<> {
+        let data = self.slot.map_or_else(|| args.scratch(0), |slot| args.address(slot));
+        fields! { data, row_stride: self.row_stride, column_stride: self.column_stride }
     }
 }
 
@@ -92,23 +78,16 @@ impl Product {
         Self { a: b_transposed, b_transposed: a, c: c.transposed(), m: n, n: m, k }
     }
 
-    /// The shared header and then `files`.
-    pub fn source(&self, files: &[SourceFile]) -> Source {
-        Source::new(&[&[source_file!("gemm.h")], files].concat())
-            .dtype("T", self.a.dtype)
-            .dtype("C_T", self.c.dtype)
-    }
-
-    /// Adds one launch of `source` to `recipe`.
+    /// Adds one launch of `source`, which includes `gemm.h`, to `recipe`.
     pub fn append_to(self, recipe: Recipe, source: Source, launch: Launch) -> Recipe {
-        recipe.then(source, &[launch], move |args| {
+        let params = Params::of(move |args| {
             let (device_alpha, alpha, beta) = match self.c.slot {
                 Some(_) => (args.address(DEVICE_ALPHA), args.scalar(ALPHA), args.scalar(BETA)),
                 None => (0, 1.0, 0.0),
             };
-            let matrices = [self.a, self.b_transposed, self.c].map(|matrix| matrix.param(args));
-            let [m, n, k] = [self.m, self.n, self.k].map(|length| length as u64);
-            Params { matrices, device_alpha, m, n, k, alpha, beta }
-        })
+            let [a, b_transposed, c] = [self.a, self.b_transposed, self.c].map(|matrix| matrix.param(args));
+            fields! { a, b_transposed, c, device_alpha, m: self.m, n: self.n, k: self.k, alpha, beta }
+        });
+        recipe.then(source.dtype("T", self.a.dtype).dtype("C_T", self.c.dtype), &[launch], params)
     }
 }

@@ -1,13 +1,13 @@
 //! GroupNorm, forward and backward.
 
-use bytemuck::{Pod, Zeroable};
 use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, MAX_ALIGNMENT, Problem, Slot};
+use kernary_core::ops::families::Norm;
 use kernary_core::ops::{group_norm as forward, group_norm_backward as backward};
 
-use super::cluster::{self, Cluster};
+use super::cluster::Cluster;
 use super::matrix::{starts_aligned, vector_len};
-use crate::{Arch, Gpu, Launch, Recipe, Source, source_file};
+use crate::{Arch, Gpu, Launch, Recipe, Source, fields};
 
 /// Whole vectors of a piece for each thread. On an H200, `group_norm.fwd 32x512x4096x32` takes 74 µs with 8, 81 with 4.
 const THREAD_VECTORS: usize = 8;
@@ -31,33 +31,13 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     ]
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Params {
-    /// x, dy and the output.
-    data: [u64; 3],
-    /// The weight, the bias and their gradients.
-    per_channel: [u64; 4],
-    partials: u64,
-    shifts: u64,
-    samples: u64,
-    groups: u64,
-    channels: u32,
-    channel_vectors: u32,
-    cuts: u32,
-    piece_vectors: u32,
-    block_pieces: u32,
-    eps: f32,
-}
-
 fn choose(arch: &Arch, p: &Problem, on_chip: bool) -> Result<Recipe, Refusal> {
-    let slot = |name| p.op().slot(name);
-    let [x, groups, eps] = ["x", "groups", "eps"].map(|name| slot(name).expect("both passes have this slot"));
-    let data = [Some(x), slot("dy"), slot("y").or(slot("dx"))];
-    let per_channel = ["weight", "bias", "dweight", "dbias"].map(slot);
-    p.require_contiguous(&data.into_iter().chain(per_channel).flatten().collect::<Vec<_>>())?;
+    let &Norm { x, y, dy, dx, weight, bias, dweight, dbias, groups, eps, .. } = Norm::of(p.op());
+    let is_backward = dy.exists();
+    let out = if is_backward { dx } else { y };
+    p.require_contiguous(&[x, dy, out, weight, bias, dweight, dbias])?;
 
-    let (layout, groups, is_backward) = (p.layout(x), p.integer(groups) as usize, data[1].is_some());
+    let (layout, groups) = (p.layout(x), p.integer(groups) as usize);
     let (size, all_channels) = (layout.dtype().size(), layout.shape()[1]);
     // With nothing to normalize, only the sums over no samples remain.
     let (samples, channels, spatial) = match layout.is_empty() {
@@ -65,7 +45,8 @@ fn choose(arch: &Arch, p: &Problem, on_chip: bool) -> Result<Recipe, Refusal> {
         false => (layout.shape()[0], all_channels / groups, layout.shape()[2..].iter().product()),
     };
     let whole = MAX_ALIGNMENT / size;
-    let start_aligned = |len| data.iter().flatten().all(|&slot| starts_aligned(&p.operands(slot)[0], len));
+    let start_aligned =
+        |len| [x, dy, out].into_iter().flat_map(|slot| p.operands(slot)).all(|it| starts_aligned(it, len));
     let vec = vector_len(whole, |len| spatial.is_multiple_of(len) && start_aligned(len));
     let vec = if on_chip && vec < whole { 1 } else { vec };
     let (channel_vectors, thread_vectors) =
@@ -95,36 +76,41 @@ fn choose(arch: &Arch, p: &Problem, on_chip: bool) -> Result<Recipe, Refusal> {
 
     let block_pieces = block_pieces(cluster.blocks);
     cluster.threads = (block_pieces * team).next_multiple_of(arch.wave).min(512);
-    let files = [cluster::HEADER, source_file!("span.h"), source_file!("group_norm.cu")];
-    let mut source = (cluster.define(Source::new(&files), !is_backward))
+    let mut source = (cluster.define(Source::portable("group_norm.cu"), !is_backward))
         .dtype("T", layout.dtype())
         .number("VEC", vec)
         .number("TEAM_THREADS", team)
         .flag("ONE_PIECE_EACH", block_pieces * team <= cluster.threads)
         .flag("BACKWARD", is_backward);
-    for (name, slot) in ["WEIGHT_T", "BIAS_T", "DWEIGHT_T", "DBIAS_T"].into_iter().zip(per_channel) {
-        source = source.dtype(name, slot.and_then(|slot| p.dtype(slot)).unwrap_or(layout.dtype()));
+    for (name, slot) in [("WEIGHT_T", weight), ("BIAS_T", bias), ("DWEIGHT_T", dweight), ("DBIAS_T", dbias)] {
+        source = source.dtype(name, p.dtype(slot).unwrap_or(layout.dtype()));
     }
-    let summed_channels =
-        if per_channel[2..].iter().flatten().any(|&slot| p.has(slot)) { all_channels } else { 0 };
+    let summed_channels = if p.has(dweight) || p.has(dbias) { all_channels } else { 0 };
     let launches =
         [cluster.launch("group_norm", samples * groups), Launch::new("sum_channels", summed_channels, 128)];
     let pair = 2 * size_of::<f32>();
     let partials_bytes = (samples * summed_channels * cuts).saturating_mul(pair);
     let shifts_bytes = launches[0].blocks.saturating_mul(pair * summed_channels.min(1));
-    let recipe = Recipe::of(source, &launches, move |args| Params {
-        data: data.map(|slot| args.address(slot)),
-        per_channel: per_channel.map(|slot| args.address(slot)),
-        partials: args.scratch(0),
-        shifts: args.scratch(partials_bytes),
-        samples: samples as u64,
-        groups: groups as u64,
-        channels: channels as u32,
-        channel_vectors: channel_vectors as u32,
-        cuts: cuts as u32,
-        piece_vectors: piece_vectors as u32,
-        block_pieces: block_pieces as u32,
-        eps: args.scalar(eps),
+    let recipe = Recipe::of(source, &launches, move |args| {
+        fields! {
+            x: args.address(x),
+            dy: args.address(dy),
+            out: args.address(out),
+            weight: args.address(weight),
+            bias: args.address(bias),
+            dweight: args.address(dweight),
+            dbias: args.address(dbias),
+            partials: args.scratch(0),
+            shifts: args.scratch(partials_bytes),
+            samples,
+            groups,
+            channels: channels as u32,
+            channel_vectors: channel_vectors as u32,
+            cuts: cuts as u32,
+            piece_vectors: piece_vectors as u32,
+            block_pieces: block_pieces as u32,
+            eps: args.scalar(eps),
+        }
     });
     Ok(recipe.scratch(partials_bytes.saturating_add(shifts_bytes)))
 }

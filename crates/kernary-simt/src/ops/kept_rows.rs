@@ -1,11 +1,10 @@
 //! Listing the rows that are not ignored.
 
-use bytemuck::{Pod, Zeroable};
 use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, Problem};
 use kernary_core::ops::kept_rows::*;
 
-use crate::{Gpu, Launch, Recipe, Source, source_file};
+use crate::{Gpu, Launch, Recipe, Source, fields};
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![
@@ -15,27 +14,20 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     ]
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Params {
-    lists: [u64; 4],
-    fault: u64,
-    count: u64,
-    capacity: u64,
-    ignore_index: i64,
-}
-
 fn choose(p: &Problem) -> Result<Recipe, Refusal> {
-    let lists = [LABELS, ROWS, PLACES, KEPT_LABELS];
-    p.require_contiguous(&lists)?;
+    p.require_contiguous(&[LABELS, ROWS, PLACES, KEPT_LABELS])?;
     let (labels, capacity, ignore_index) = (p.layout(LABELS), p.layout(ROWS).len(), p.integer(IGNORE_INDEX));
-    let source = Source::new(&[source_file!("fault.h"), source_file!("kept_rows.cu")])
-        .dtype("LABEL_T", labels.dtype());
-    Ok(Recipe::of(source, &[Launch::new("kept_rows", 1, 1024)], move |args| Params {
-        lists: lists.map(|slot| args.address(slot)),
-        fault: args.fault,
-        count: labels.len() as u64,
-        capacity: capacity as u64,
-        ignore_index,
+    let source = Source::portable("kept_rows.cu").dtype("LABEL_T", labels.dtype());
+    Ok(Recipe::of(source, &[Launch::new("kept_rows", 1, 1024)], move |args| {
+        fields! {
+            labels: args.address(LABELS),
+            rows: args.address(ROWS),
+            places: args.address(PLACES),
+            kept_labels: args.address(KEPT_LABELS),
+            fault: args.fault,
+            count: labels.len(),
+            capacity,
+            ignore_index,
+        }
     }))
 }

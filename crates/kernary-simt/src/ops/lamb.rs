@@ -4,10 +4,9 @@ use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::lamb::*;
 use kernary_core::{DType, Refusal};
 
-use super::optimizer::{CHUNK, Head, Step};
-use super::optimizer_begin;
-use super::tensor_list::{Batch, THREADS};
-use crate::{Arch, Gpu, Launch, Recipe, Source, source_file};
+use super::optimizer::{CHUNK, Step};
+use super::tensor_list::THREADS;
+use crate::{Arch, Gpu, Launch, Recipe, Source};
 
 const SLOTS: &[Slot] = &[
     PARAMS,
@@ -58,10 +57,8 @@ fn one_pass(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
     // 2796 with two loads ahead, and over 3000 with 2 and 6 or with 3 and 3.
     const RESIDENTS: usize = 3;
     const HELD_CHUNKS: usize = 4;
-    let tune = |source: Source, _| {
-        source.number("AHEAD", 1).number("BLOCKS", RESIDENTS).number("SLOTS", HELD_CHUNKS)
-    };
-    let step = Step::tuned(arch, p, &[source_file!("lamb.h"), source_file!("lamb_on_chip.cu")], tune)?;
+    let source = Source::portable("lamb_on_chip.cu").number("AHEAD", 1).number("BLOCKS", RESIDENTS);
+    let step = Step::tuned(arch, p, |_| source.number("SLOTS", HELD_CHUNKS))?;
 
     let (params, most_blocks) = (p.operands(PARAMS), RESIDENTS * arch.multiprocessors);
     let most_held = HELD_CHUNKS * most_blocks * CHUNK;
@@ -86,53 +83,21 @@ fn one_pass(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
         ));
     }
     let shared_bytes = HELD_CHUNKS * CHUNK * size_of::<f32>();
-    recipe(p, &step, |batch| {
+    Ok(step.recipe(|batch| {
         let clear =
             Launch::new("lamb_clear", batch.chunks.max(batch.tensors.len()).div_ceil(THREADS), THREADS);
         let pass = Launch::new("lamb_on_chip", batch.chunks.min(most_blocks), THREADS);
         [clear, Launch { shared_bytes, is_cooperative: true, ..pass }]
-    })
+    }))
 }
 
 fn two_pass(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
-    let step = Step::new(arch, p, &[source_file!("lamb.h"), source_file!("lamb.cu")])?;
-    recipe(p, &step, |batch| {
+    let step = Step::new(arch, p, "lamb.cu")?;
+    Ok(step.recipe(|batch| {
         // A launch of no blocks is left out.
         let [moments, update] =
             [WHOLE_SQUARES, SHARD_SQUARES].map(|slot| if p.has(slot) { 0 } else { batch.chunks });
         [("lamb_moments", moments), ("lamb_ratios", batch.tensors.len()), ("lamb_update", update)]
             .map(|(entry, blocks)| Launch::new(entry, blocks, THREADS))
-    })
-}
-
-fn recipe<const N: usize>(
-    p: &Problem,
-    step: &Step<'_>,
-    launches: impl Fn(&Batch) -> [Launch; N],
-) -> Result<Recipe, Refusal> {
-    p.require_contiguous(&[TRUST_RATIOS, SHARD_SQUARES, WHOLE_SQUARES])?;
-    // The batches run one after another, so they share the room for two sums a chunk.
-    let chunks = step.batches.iter().map(|batch| batch.chunks).max().unwrap_or(0);
-    let partials_at = optimizer_begin::scratch_bytes(p);
-    let ratios_at = chunks.saturating_mul(2 * size_of::<f32>()).saturating_add(partials_at);
-    let [keeps_ratios, eps_inside, no_averaging] =
-        [TRUST_RATIOS, EPS_INSIDE_SQRT, NO_GRAD_AVERAGING].map(|slot| p.has(slot));
-    let adapts = !p.has(ADAPT_ONLY_WITH_DECAY) || p.has(WEIGHT_DECAY);
-    let recipe = step.recipe(launches, move |args, head| {
-        let ratios = if keeps_ratios { args.address(TRUST_RATIOS) } else { args.scratch(ratios_at) };
-        Head {
-            partials: args.scratch(partials_at),
-            ratios: ratios + u64::from(head.first_tensor) * size_of::<f32>() as u64,
-            shard_squares: args.address(SHARD_SQUARES),
-            whole_squares: args.address(WHOLE_SQUARES),
-            grad_share: if no_averaging { 1.0 } else { head.grad_share },
-            eps_inside: if eps_inside { head.eps_outside } else { 0.0 },
-            eps_outside: if eps_inside { 0.0 } else { head.eps_outside },
-            min_trust: args.scalar(MIN_TRUST),
-            max_trust: args.scalar(MAX_TRUST),
-            adapts: adapts.into(),
-            ..head
-        }
-    });
-    Ok(recipe.scratch(ratios_at.saturating_add(p.operands(PARAMS).len() * size_of::<f32>())))
+    }))
 }

@@ -1,168 +1,179 @@
 //! The host side of `optimizer.h`.
 
-use bytemuck::{Pod, Zeroable};
 use kernary_core::backend::{Problem, Slot};
+use kernary_core::ops::families::Optimizer;
+use kernary_core::ops::lamb;
 use kernary_core::{DType, Refusal};
 
 use super::optimizer_begin;
 use super::tensor_list::{self, Batch};
-use crate::{Arch, Args, Launch, Recipe, Source, SourceFile, source_file};
+use crate::{Arch, Args, Launch, Param, Params, Recipe, Source, fields};
 
 /// Elements for each block. On an H200, `lamb bert-large` takes 3110 µs with 4096 and 3151 µs with 8192.
 pub(super) const CHUNK: usize = 4096;
 
-/// The header's `Params`, up to its table.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Head {
-    pub steps: u64,
-    pub partials: u64,
-    pub ratios: u64,
-    pub shard_squares: u64,
-    pub whole_squares: u64,
-    pub betas: [f32; 2],
-    pub grad_share: f32,
-    pub square_share: f32,
-    pub eps_inside: f32,
-    pub eps_outside: f32,
-    pub weight_decay: f32,
-    pub min_trust: f32,
-    pub max_trust: f32,
-    pub adapts: u32,
-    pub first_tensor: u32,
-    pub tensors: u32,
-}
+/// The lists of parameters, the three moments, gradients and copies.
+type Lists = [Slot; 6];
 
-/// The lists of tensors, in the order of the header's `Entry`.
-const LISTS: [&str; 6] = ["params", "m", "v", "max_v", "grads", "copies"];
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Entry {
-    addresses: [u64; LISTS.len()],
-    count: u64,
+/// What choose knows of one tensor of a step.
+struct Tensor {
+    index: usize,
+    count: usize,
     first_chunk: u32,
     grad_type: u8,
     /// The code of f32 stands for no copy.
     copy_type: u8,
-    is_aligned: u16,
+    is_aligned: u8,
 }
 
-/// An optimizer step cut into launches that each take a table of tensors. The optimizers name their slots alike.
+impl Tensor {
+    fn new(p: &Problem, lists: Lists, index: usize, first_chunk: u32) -> Self {
+        let operands = lists.map(|slot| p.operands(slot).get(index).filter(|it| !it.layout.is_empty()));
+        let [param, .., grad, copy] = operands;
+        Self {
+            index,
+            count: param.map_or(0, |param| param.layout.len()),
+            first_chunk,
+            grad_type: grad.map_or(0, tensor_list::type_code),
+            copy_type: copy.map_or(0, tensor_list::type_code),
+            is_aligned: operands.into_iter().flatten().all(tensor_list::is_aligned).into(),
+        }
+    }
+
+    fn entry(&self, args: &Args<'_>, lists: Lists) -> impl Param + use<> {
+        let &Self { index, count, first_chunk, grad_type, copy_type, is_aligned } = self;
+        let [param, m, v, max_v, grad, copy] = lists.map(|slot| args.address_in(slot, index));
+        fields! { param, m, v, max_v, grad, copy, count, first_chunk, grad_type, copy_type, is_aligned }
+    }
+}
+
+/// What the header's `Params` has before its table.
+#[derive(Clone, Copy)]
+struct Settings {
+    slots: &'static Optimizer,
+    /// Where in scratch LAMB has its chunks' sums, and its trust ratios unless the call keeps them.
+    partials_at: usize,
+    ratios_at: Option<usize>,
+    is_lamb: bool,
+    averages_grads: bool,
+    is_eps_inside: bool,
+    adapts: bool,
+}
+
+impl Settings {
+    fn head(self, args: &Args<'_>, first_tensor: usize, tensors: usize) -> impl Param + use<> {
+        let Self { slots, .. } = self;
+        let [beta1, beta2] = [slots.beta1, slots.beta2].map(|slot| args.frame.scalar(slot));
+        let ratios = self.ratios_at.map_or_else(|| args.address(slots.trust_ratios), |at| args.scratch(at));
+        let of_lamb = |slot| if self.is_lamb { args.scalar(slot) } else { 0.0 };
+        let eps = args.scalar(slots.eps);
+        fields! {
+            steps: args.scratch(0),
+            partials: args.scratch(self.partials_at),
+            ratios: ratios + (first_tensor * size_of::<f32>()) as u64,
+            shard_squares: args.address(slots.shard_squares),
+            whole_squares: args.address(slots.whole_squares),
+            beta1: beta1 as f32,
+            beta2: beta2 as f32,
+            grad_share: if self.averages_grads { (1.0 - beta1) as f32 } else { 1.0 },
+            square_share: (1.0 - beta2) as f32,
+            eps_inside: if self.is_eps_inside { eps } else { 0.0 },
+            eps_outside: if self.is_eps_inside { 0.0 } else { eps },
+            weight_decay: args.scalar(slots.weight_decay),
+            min_trust: of_lamb(lamb::MIN_TRUST),
+            max_trust: of_lamb(lamb::MAX_TRUST),
+            adapts: self.adapts,
+            first_tensor: first_tensor as u32,
+            tensors: tensors as u32,
+        }
+    }
+}
+
+/// An optimizer step cut into launches that each take a table of tensors.
 pub(super) struct Step<'a> {
     arch: &'a Arch,
     problem: &'a Problem,
-    lists: [Option<Slot>; LISTS.len()],
+    lists: Lists,
+    settings: Settings,
     source: Source,
     capacity: usize,
+    scratch_bytes: usize,
     pub batches: Vec<Batch>,
-}
-
-pub(super) fn shared_slot(p: &Problem, name: &str) -> Slot {
-    p.op().slot(name).expect("every optimizer has this slot")
 }
 
 impl<'a> Step<'a> {
     /// For kernels in which a block takes one chunk.
-    pub fn new(arch: &'a Arch, p: &'a Problem, files: &[SourceFile]) -> Result<Self, Refusal> {
+    pub fn new(arch: &'a Arch, p: &'a Problem, file: &'static str) -> Result<Self, Refusal> {
         // The same bytes in flight for either dtype. On an H200, `adamw.bf16 bert-large` takes 1289 µs with 2, 1184 with 4.
-        Self::tuned(arch, p, files, |source, dtype| {
-            source.number("AHEAD", 8 / dtype.size()).number("BLOCKS", 4)
+        Self::tuned(arch, p, |dtype| {
+            Source::portable(file).number("AHEAD", 8 / dtype.size()).number("BLOCKS", 4)
         })
     }
 
-    /// `tune` is given the state's dtype, and defines at least `AHEAD` and `BLOCKS`.
+    /// `source` is given the state's dtype, and defines `AHEAD` and what its own file lists.
     pub fn tuned(
         arch: &'a Arch,
         p: &'a Problem,
-        files: &[SourceFile],
-        tune: impl FnOnce(Source, DType) -> Source,
+        source: impl FnOnce(DType) -> Source,
     ) -> Result<Self, Refusal> {
-        let has = |name| p.op().slot(name).is_some_and(|slot| p.has(slot));
-        let syncs = has("synced_copies");
-        let lists =
-            LISTS.map(|name| p.op().slot(if syncs && name == "copies" { "synced_copies" } else { name }));
-        p.require_contiguous(&lists.into_iter().flatten().collect::<Vec<_>>())?;
-        let params = p.operands(shared_slot(p, "params"));
-        let dtype = params.first().map_or(DType::F32, |param| param.layout.dtype());
-        let capacity = tensor_list::capacity::<Head, Entry>(arch, params.len());
-        let headers = [tensor_list::HEADER, optimizer_begin::HEADER, source_file!("optimizer.h")];
-        let source = Source::new(&[&headers, files].concat())
-            .dtype("STATE_T", dtype)
-            .flag("HAS_MAX_V", has("max_v"))
-            .flag("HAS_TENSOR_STEPS", has("tensor_steps"))
-            .flag("SYNCS_COPIES", syncs)
-            .flag("STOCHASTIC", has("stochastic_rounding"))
-            .number("CHUNK", CHUNK);
-        Ok(Self {
-            arch,
-            problem: p,
-            lists,
-            source: tune(source, dtype),
-            capacity,
-            batches: tensor_list::batches(params, capacity, CHUNK),
-        })
-    }
-
-    fn table(&self, batch: &Batch) -> Vec<Entry> {
-        let entry = |(index, &first_chunk): (usize, &u32)| {
-            let operands = self
-                .lists
-                .map(|slot| self.problem.operands(slot?).get(index).filter(|o| !o.layout.is_empty()));
-            let [param, .., grad, copy] = operands;
-            Entry {
-                addresses: [0; LISTS.len()],
-                count: param.map_or(0, |param| param.layout.len() as u64),
-                first_chunk,
-                grad_type: grad.map_or(0, tensor_list::type_code),
-                copy_type: copy.map_or(0, tensor_list::type_code),
-                is_aligned: operands.into_iter().flatten().all(tensor_list::is_aligned).into(),
-            }
+        let slots = Optimizer::of(p.op());
+        let copies = if p.has(slots.synced_copies) { slots.synced_copies } else { slots.copies };
+        let lists = [slots.params, slots.m, slots.v, slots.max_v, slots.grads, copies];
+        p.require_contiguous(&lists)?;
+        p.require_contiguous(&[slots.trust_ratios, slots.shard_squares, slots.whole_squares])?;
+        let (params, is_lamb) = (p.operands(slots.params), *p.op() == lamb::OP);
+        let has = |slot| is_lamb && p.has(slot);
+        let mut settings = Settings {
+            slots,
+            partials_at: optimizer_begin::scratch_bytes(p),
+            ratios_at: None,
+            is_lamb,
+            averages_grads: !has(lamb::NO_GRAD_AVERAGING),
+            is_eps_inside: has(lamb::EPS_INSIDE_SQRT),
+            adapts: !has(lamb::ADAPT_ONLY_WITH_DECAY) || has(lamb::WEIGHT_DECAY),
         };
-        batch.tensors.clone().zip(&batch.first_chunks).map(entry).collect()
-    }
+        let (head, entry) = (
+            |args: &Args<'_>| settings.head(args, 0, 0),
+            |args: &Args<'_>, it: &Tensor| it.entry(args, lists),
+        );
+        let capacity = tensor_list::capacity(arch, params.len(), &head, &entry);
+        let batches = tensor_list::batches(params, capacity, CHUNK);
 
-    /// What every optimizer sets alike.
-    fn shared_head(&self) -> impl Fn(&Args<'_>) -> Head + Copy + Send + Sync + use<> {
-        let slot = |name| shared_slot(self.problem, name);
-        let [eps, weight_decay] = ["eps", "weight_decay"].map(slot);
-        let betas = ["beta1", "beta2"].map(slot);
-        move |args| {
-            let betas = betas.map(|slot| args.frame.scalar(slot));
-            Head {
-                steps: args.scratch(0),
-                betas: betas.map(|beta| beta as f32),
-                grad_share: (1.0 - betas[0]) as f32,
-                square_share: (1.0 - betas[1]) as f32,
-                eps_outside: args.scalar(eps),
-                weight_decay: args.scalar(weight_decay),
-                ..Head::zeroed()
-            }
+        let mut scratch_bytes = settings.partials_at;
+        if is_lamb {
+            // The batches run one after another, so they share the room for two sums a chunk.
+            let chunks = batches.iter().map(|batch| batch.chunks).max().unwrap_or(0);
+            let ratios_at = chunks.saturating_mul(2 * size_of::<f32>()).saturating_add(scratch_bytes);
+            settings.ratios_at = (!p.has(slots.trust_ratios)).then_some(ratios_at);
+            scratch_bytes = ratios_at.saturating_add(params.len() * size_of::<f32>());
         }
+        let dtype = params.first().map_or(DType::F32, |param| param.layout.dtype());
+        let source = (source(dtype).dtype("STATE_T", dtype))
+            .flag("HAS_MAX_V", p.has(slots.max_v))
+            .flag("HAS_TENSOR_STEPS", p.has(slots.tensor_steps))
+            .flag("SYNCS_COPIES", p.has(slots.synced_copies))
+            .flag("STOCHASTIC", p.has(slots.stochastic_rounding))
+            .number("CHUNK", CHUNK)
+            .number("CAPACITY", capacity);
+        Ok(Self { arch, problem: p, lists, settings, source, capacity, scratch_bytes, batches })
     }
 
-    /// The step's beginning, then `launches` of each batch. `complete` adds the optimizer's own settings to a head.
-    pub fn recipe<const N: usize>(
-        &self,
-        launches: impl Fn(&Batch) -> [Launch; N],
-        complete: impl Fn(&Args<'_>, Head) -> Head + Copy + Send + Sync + 'static,
-    ) -> Recipe {
-        let (shared, lists) = (self.shared_head(), self.lists);
-        let add = |recipe: Recipe, launches: &[Launch], first: usize, table: Vec<Entry>| {
-            let (first_tensor, tensors) = (first as u32, table.len() as u32);
-            let head = move |args: &Args<'_>| complete(args, Head { first_tensor, tensors, ..shared(args) });
-            recipe.then_with_table(self.source.clone(), launches, self.capacity, head, move |args| {
-                let lists = lists.map(|slot| slot.map_or(&[][..], |slot| args.frame.list(slot)));
-                let addresses =
-                    |index: usize| lists.map(|list| list.get(index).map_or(0, |mem| mem.address()));
-                (first..)
-                    .zip(&table)
-                    .map(|(index, entry)| Entry { addresses: addresses(index), ..*entry })
-                    .collect()
-            })
+    /// The step's beginning, then `launches` of each batch.
+    pub fn recipe<const N: usize>(&self, launches: impl Fn(&Batch) -> [Launch; N]) -> Recipe {
+        let &Self { problem, lists, settings, .. } = self;
+        let add = |recipe: Recipe, batch: &Batch| {
+            let (first, count) = (batch.tensors.start, batch.tensors.len());
+            let tensors = (first..)
+                .zip(&batch.first_chunks)
+                .map(|(index, &chunk)| Tensor::new(problem, lists, index, chunk));
+            let params = Params::of(move |args| settings.head(args, first, count)).array(
+                "table",
+                self.capacity,
+                tensors.collect(),
+                move |args, tensor| tensor.entry(args, lists),
+            );
+            recipe.then(self.source.clone(), &launches(batch), params)
         };
-        (self.batches.iter()).fold(optimizer_begin::recipe(self.arch, self.problem), |recipe, batch| {
-            add(recipe, &launches(batch), batch.tensors.start, self.table(batch))
-        })
+        self.batches.iter().fold(optimizer_begin::recipe(self.arch, problem), add).scratch(self.scratch_bytes)
     }
 }

@@ -1,95 +1,70 @@
 //! The host side of `optimizer_begin.cu`.
 
-use bytemuck::{Pod, Zeroable};
-use kernary_core::backend::{MAX_ALIGNMENT, Operand, Problem};
+use kernary_core::backend::{MAX_ALIGNMENT, Operand, Problem, Slot};
+use kernary_core::ops::families::Optimizer;
 use kernary_core::ops::{BiasCorrection, adamw};
 
-use super::optimizer::shared_slot;
 use super::tensor_list;
-use crate::{Arch, Args, Launch, Recipe, Source, SourceFile, source_file};
+use crate::{Arch, Args, Launch, Params, Recipe, Source, fields};
 
-pub(super) const HEADER: SourceFile = source_file!("optimizer_step.h");
 const STEP_BYTES: usize = 24;
 /// Small blocks spread the counts over many multiprocessors, which on most cards are slow at f64.
 const THREADS: usize = 64;
 
-/// The kernel's `Params`, up to its table.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Head {
-    steps: u64,
-    grad_norm: u64,
-    lr_factor: u64,
-    loss_scale_factor: u64,
-    log_betas: [f64; 2],
-    seed: i64,
-    lr: f32,
-    loss_scale: f32,
-    max_grad_norm: f32,
-    clip_eps: f32,
-    grad_sign: f32,
-    bias_correction: u32,
-    skips_non_finite: u32,
-    advances: u32,
-}
-
 /// Scratch starts with this many bytes of the header's `Step`s.
 pub(super) fn scratch_bytes(p: &Problem) -> usize {
-    (STEP_BYTES * (1 + p.operands(shared_slot(p, "tensor_steps")).len())).next_multiple_of(MAX_ALIGNMENT)
+    (STEP_BYTES * (1 + p.operands(Optimizer::of(p.op()).tensor_steps).len())).next_multiple_of(MAX_ALIGNMENT)
 }
 
 /// Counts the step, for the call and for each tensor that has a count.
 pub(super) fn recipe(arch: &Arch, p: &Problem) -> Recipe {
-    let lists = ["step", "tensor_steps"].map(|name| shared_slot(p, name));
-    let places = lists.into_iter().flat_map(|slot| {
+    let slots = Optimizer::of(p.op());
+    let places = [slots.step, slots.tensor_steps].into_iter().flat_map(|slot| {
         let place =
             move |(index, count): (usize, &Operand)| (!count.layout.is_empty()).then_some((slot, index));
         p.operands(slot).iter().enumerate().map(place)
     });
-    let (places, head) = (Vec::from_iter(places), head(p));
-    let capacity = tensor_list::capacity::<Head, u64>(arch, places.len());
-    let source = Source::new(&[HEADER, source_file!("optimizer_begin.cu")]).number("THREADS", THREADS);
+    let places = Vec::from_iter(places);
+    let correction = match slots.bias_correction.exists() {
+        true => BiasCorrection::of(p, slots.bias_correction),
+        false => BiasCorrection::Moments,
+    };
+    let (seed, maximizes) = (p.integer(slots.seed), *p.op() == adamw::OP && p.has(adamw::MAXIMIZE));
+    // The first of LAMB's two calls on shards leaves the counting to the second.
+    let (skips_non_finite, advances) = (p.has(slots.skip_non_finite), !p.has(slots.shard_squares));
+    let head = |first_count: usize| {
+        move |args: &Args<'_>| {
+            fields! {
+                steps: args.scratch(first_count * STEP_BYTES),
+                grad_norm: args.address(slots.grad_norm),
+                lr_factor: args.address(slots.lr_factor),
+                loss_scale_factor: args.address(slots.loss_scale_factor),
+                log_beta1: args.frame.scalar(slots.beta1).ln(),
+                log_beta2: args.frame.scalar(slots.beta2).ln(),
+                seed,
+                lr: args.scalar(slots.lr),
+                loss_scale: args.scalar(slots.loss_scale),
+                max_grad_norm: args.scalar(slots.max_grad_norm),
+                clip_eps: if slots.clip_eps.exists() { args.scalar(slots.clip_eps) } else { adamw::CLIP_EPS as f32 },
+                grad_sign: if maximizes { -1f32 } else { 1.0 },
+                bias_correction: correction as u32,
+                skips_non_finite,
+                advances,
+            }
+        }
+    };
+    let count = |args: &Args<'_>, place: &Option<(Slot, usize)>| {
+        place.map_or(0, |(slot, index)| args.address_in(slot, index))
+    };
+    let capacity = tensor_list::capacity(arch, places.len(), &head(0), &count);
+    let source =
+        Source::portable("optimizer_begin.cu").number("THREADS", THREADS).number("CAPACITY", capacity);
     places.chunks(capacity).enumerate().fold(Recipe::default(), |recipe, (batch, places)| {
-        let (launch, places) =
-            (Launch::new("begin_step", places.len().div_ceil(THREADS), THREADS), places.to_vec());
-        recipe.then_with_table(
+        let params = Params::of(head(batch * capacity)).array("counts", capacity, places.to_vec(), count);
+        recipe.then(
             source.clone(),
-            &[launch],
-            capacity,
-            move |args| Head { steps: args.scratch(batch * capacity * STEP_BYTES), ..head(args) },
-            move |args| {
-                let address = |(slot, index): (_, usize)| args.frame.list(slot)[index].address();
-                places.iter().map(|place| place.map_or(0, address)).collect()
-            },
+            &[Launch::new("begin_step", places.len().div_ceil(THREADS), THREADS)],
+            params,
         )
     })
-}
-
-fn head(p: &Problem) -> impl Fn(&Args<'_>) -> Head + Copy + Send + Sync + use<> {
-    let (slot, has) = (|name| shared_slot(p, name), |name| p.op().slot(name).is_some_and(|slot| p.has(slot)));
-    let [grad_norm, lr_factor, loss_scale_factor] = ["grad_norm", "lr_factor", "loss_scale_factor"].map(slot);
-    let [lr, loss_scale, max_grad_norm] = ["lr", "loss_scale", "max_grad_norm"].map(slot);
-    let (betas, clip_eps) = (["beta1", "beta2"].map(slot), p.op().slot("clip_eps"));
-    let correction =
-        p.op().slot("bias_correction").map_or(BiasCorrection::Moments, |slot| BiasCorrection::of(p, slot));
-    let fixed = Head {
-        seed: p.integer(slot("seed")),
-        grad_sign: if has("maximize") { -1.0 } else { 1.0 },
-        bias_correction: correction as u32,
-        skips_non_finite: has("skip_non_finite").into(),
-        // The first of LAMB's two calls on shards leaves the counting to the second.
-        advances: (!has("shard_squares")).into(),
-        ..Head::zeroed()
-    };
-    move |args| Head {
-        grad_norm: args.address(grad_norm),
-        lr_factor: args.address(lr_factor),
-        loss_scale_factor: args.address(loss_scale_factor),
-        log_betas: betas.map(|beta| args.frame.scalar(beta).ln()),
-        lr: args.scalar(lr),
-        loss_scale: args.scalar(loss_scale),
-        max_grad_norm: args.scalar(max_grad_norm),
-        clip_eps: clip_eps.map_or(adamw::CLIP_EPS as f32, |slot| args.scalar(slot)),
-        ..fixed
-    }
 }

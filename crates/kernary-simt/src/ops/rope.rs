@@ -1,12 +1,11 @@
 //! Rotary position embedding.
 
-use bytemuck::{Pod, Zeroable};
 use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, MAX_ALIGNMENT, Operand, Problem, Slot};
 use kernary_core::ops::rope::*;
 
 use super::matrix::{starts_aligned, vector_len};
-use crate::{Gpu, Launch, Recipe, Source, source_file};
+use crate::{Args, Gpu, Launch, Param, Params, Recipe, Source, fields};
 
 const THREADS: usize = 256;
 /// Heads for each thread. On an H200, `rope.interleaved.fwd` takes 180 µs with 2, 190 with 4 and 185 with 8.
@@ -19,50 +18,34 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![gpu.kernel("rope/vector", &OP, slots, |_, p| choose(p))]
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
+/// The queries or the keys, which may be absent.
+#[derive(Clone, Copy, Default)]
 struct Heads {
     /// These two are of the input and then the output.
-    addresses: [u64; 2],
-    strides: [[u64; 3]; 2],
-    count: u64,
-    copied_units: u64,
+    slots: [Option<Slot>; 2],
+    strides: [[usize; 3]; 2],
+    count: usize,
+    copied_units: usize,
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Table {
-    data: u64,
-    strides: [u64; 2],
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Params {
-    tensors: [Heads; 2],
-    tables: [Table; 2],
-    units: u64,
-    turned_units: u64,
-    q_runs: u64,
-    runs: u64,
-    positions: u64,
-    batches: u64,
-    pairs: u64,
-    unit_step: u64,
-    partner: u64,
-    heads_are_inner: u32,
-    direction: f32,
+impl Heads {
+    fn param(self, args: &Args<'_>) -> impl Param + use<> {
+        let [input, out] = self.slots.map(|slot| args.address(slot));
+        let [in_strides, out_strides] =
+            self.strides.map(|[batch, head, position]| fields! { batch, head, position });
+        fields! { input, out, in_strides, out_strides, count: self.count, copied_units: self.copied_units }
+    }
 }
 
 /// The strides of the first `N` dimensions, with 0 for one of size 1, which makes a table broadcast.
-fn outer_strides<const N: usize>(operand: Operand) -> [u64; N] {
+fn outer_strides<const N: usize>(operand: Operand) -> [usize; N] {
     let layout = operand.layout;
-    std::array::from_fn(|dim| if layout.shape()[dim] == 1 { 0 } else { layout.strides()[dim] as u64 })
+    std::array::from_fn(|dim| if layout.shape()[dim] == 1 { 0 } else { layout.strides()[dim] })
 }
 
 fn is_aligned<const N: usize>(operand: Operand, len: usize) -> bool {
     starts_aligned(&operand, len)
-        && outer_strides::<N>(operand).iter().all(|stride| stride.is_multiple_of(len as u64))
+        && outer_strides::<N>(operand).iter().all(|stride| stride.is_multiple_of(len))
 }
 
 fn choose(p: &Problem) -> Result<Recipe, Refusal> {
@@ -97,54 +80,45 @@ fn choose(p: &Problem) -> Result<Recipe, Refusal> {
     });
     let heads = tensors.map(|slots| {
         slots.map_or(Heads::default(), |[input, output]| Heads {
-            addresses: [0; 2],
+            slots: [input, output].map(Some),
             strides: [input, output].map(|slot| outer_strides(operand(slot))),
-            count: p.layout(input).shape()[1] as u64,
-            copied_units: if input == output { 0 } else { (passed / width) as u64 },
+            count: p.layout(input).shape()[1],
+            copied_units: if input == output { 0 } else { passed / width },
         })
     });
 
     let run_heads = (RUN_BYTES / (2 * pairs_in(width) * q.layout.dtype().size())).max(RUN_HEADS);
-    let [q_runs, k_runs] = heads.map(|heads| heads.count.div_ceil(run_heads as u64));
-    let turned_units = (pairs / pairs_in(width)) as u64;
+    let [q_runs, k_runs] = heads.map(|heads| heads.count.div_ceil(run_heads));
+    let turned_units = pairs / pairs_in(width);
     let units = turned_units + heads[0].copied_units.max(heads[1].copied_units);
-    let threads = ((q_runs + k_runs) * units).saturating_mul((batches * positions) as u64);
-    let params = Params {
-        tensors: heads,
-        tables: [COS, SIN].map(|slot| Table { data: 0, strides: outer_strides(operand(slot)) }),
+    let threads = ((q_runs + k_runs) * units).saturating_mul(batches * positions);
+    let tables = [COS, SIN].map(|slot| (slot, outer_strides(operand(slot))));
+    let sizes = fields! {
         units,
         turned_units,
         q_runs,
         runs: q_runs + k_runs,
-        positions: positions as u64,
-        batches: batches as u64,
-        pairs: pairs as u64,
-        unit_step: (pairs_in(width) * (1 + usize::from(is_interleaved))) as u64,
-        partner: if is_interleaved { 1 } else { pairs as u64 },
-        heads_are_inner: (q.layout.strides()[1] < q.layout.strides()[2]).into(),
-        direction: if p.has(BACKWARD) { -1.0 } else { 1.0 },
+        positions,
+        batches,
+        pairs,
+        unit_step: pairs_in(width) * (1 + usize::from(is_interleaved)),
+        partner: if is_interleaved { 1 } else { pairs },
+        heads_are_inner: q.layout.strides()[1] < q.layout.strides()[2],
+        direction: if p.has(BACKWARD) { -1f32 } else { 1.0 },
     };
-    let source = Source::new(&[source_file!("rope.cu")])
+    let source = Source::portable("rope.cu")
         .dtype("T", q.layout.dtype())
         .dtype("TABLE_T", p.layout(COS).dtype())
         .number("THREADS", THREADS)
         .number("HEADS", run_heads)
         .number("PAIRS", pairs_in(width))
         .flag("JOINED", is_interleaved && width > 1);
-    Ok(Recipe::of(
-        source,
-        &[Launch::new("rope", threads.div_ceil(THREADS as u64) as usize, THREADS)],
-        move |args| {
-            let mut params = params;
-            for (heads, slots) in params.tensors.iter_mut().zip(tensors) {
-                heads.addresses = slots.map_or([0; 2], |slots| slots.map(|slot| args.address(slot)));
-            }
-            params
-                .tables
-                .iter_mut()
-                .zip([COS, SIN])
-                .for_each(|(table, slot)| table.data = args.address(slot));
-            params
-        },
-    ))
+    let operands = Params::of(move |args| {
+        let [cos, sin] = tables.map(|(slot, [batch_stride, position_stride])| {
+            fields! { data: args.address(slot), batch_stride, position_stride }
+        });
+        fields! { tensors: heads.map(|heads| heads.param(args)), cos, sin }
+    });
+    let launch = Launch::new("rope", threads.div_ceil(THREADS), THREADS);
+    Ok(Recipe::default().then(source, &[launch], operands.and(move |_| sizes)))
 }

@@ -3,13 +3,8 @@
 use kernary_core::Refusal;
 
 use super::Matrix;
-use super::cluster::{self, Cluster};
-use crate::{Arch, Source, SourceFile, source_file};
-
-/// The headers, and then `files`.
-pub(super) fn source(files: &[SourceFile]) -> Source {
-    Source::new(&[&[cluster::HEADER, source_file!("row_share.h")], files].concat())
-}
+use super::cluster::Cluster;
+use crate::Arch;
 
 /// Holds a row of each of `inputs` matrices like this one. A block's share is whole lines of 8 vectors.
 pub(super) fn on_chip(arch: &Arch, matrix: Matrix, inputs: usize) -> Result<Cluster, Refusal> {

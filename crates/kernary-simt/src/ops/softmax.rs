@@ -1,6 +1,5 @@
 //! Softmax and log-softmax, forward and backward.
 
-use bytemuck::{Pod, Zeroable};
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::{softmax as forward, softmax_backward as backward};
 use kernary_core::{Refusal, Rows};
@@ -8,8 +7,7 @@ use kernary_core::{Refusal, Rows};
 use super::cluster::Cluster;
 use super::matrix::vector_len;
 use super::{Matrix, row_share};
-use crate::recipe::RowsParam;
-use crate::{Arch, Gpu, Launch, Recipe, Source, source_file};
+use crate::{Arch, Gpu, Launch, Recipe, Source, fields};
 
 /// The slots of the input, its upstream gradient, the output and the flag.
 type Roles = (Slot, Option<Slot>, Slot, Slot);
@@ -32,16 +30,6 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     ]
 }
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Params {
-    input: RowsParam,
-    dy: RowsParam,
-    out: RowsParam,
-    rows: u64,
-    width: u64,
-}
-
 /// Spreads the rows of some matrices over threads. The last matrix is the output.
 type Spread = fn(&Arch, &[Matrix]) -> Result<(Source, Launch), Refusal>;
 
@@ -52,12 +40,14 @@ fn choose(arch: &Arch, p: &Problem, (input, dy, out, log): Roles, spread: Spread
     }
     let (source, launch) = spread(arch, &Vec::from_iter([Some(input), dy, Some(out)].into_iter().flatten()))?;
     let source = source.dtype("T", input.dtype).flag("LOG", p.has(log)).flag("BACKWARD", dy.is_some());
-    Ok(Recipe::of(source, &[launch], move |args| Params {
-        input: args.rows(input),
-        dy: args.rows(dy),
-        out: args.rows(out),
-        rows: input.rows.count as u64,
-        width: input.rows.width as u64,
+    Ok(Recipe::of(source, &[launch], move |args| {
+        fields! {
+            input: args.rows(input),
+            dy: args.rows(dy),
+            out: args.rows(out),
+            rows: input.rows.count,
+            width: input.rows.width,
+        }
     }))
 }
 
@@ -78,7 +68,7 @@ fn narrow(arch: &Arch, matrices: &[Matrix]) -> Result<(Source, Launch), Refusal>
     let group = width.div_ceil(HELD).max(filling).next_power_of_two().min(arch.wave);
     let vecs = vectors.div_ceil(group);
     let passes = (HELD / (vecs * vec)).max(1);
-    let source = (Source::new(&[source_file!("softmax_narrow.cu")]).number("THREADS", THREADS))
+    let source = (Source::portable("softmax_narrow.cu").number("THREADS", THREADS))
         .number("GROUP", group)
         .number("VEC", vec)
         .number("VECS", vecs)
@@ -95,6 +85,6 @@ fn streamed(arch: &Arch, matrices: &[Matrix]) -> Result<(Source, Launch), Refusa
 }
 
 fn in_cluster(cluster: &Cluster, input: Matrix) -> (Source, Launch) {
-    let source = cluster.define(row_share::source(&[source_file!("softmax.cu")]), true);
+    let source = cluster.define(Source::portable("softmax.cu"), true);
     (source, cluster.launch("softmax", input.rows.count))
 }

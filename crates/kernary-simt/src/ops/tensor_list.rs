@@ -6,9 +6,8 @@ use kernary_core::DType;
 use kernary_core::backend::Operand;
 
 use super::matrix::starts_aligned;
-use crate::{Arch, SourceFile, source_file};
+use crate::{Arch, Args, Param};
 
-pub(super) const HEADER: SourceFile = source_file!("tensor_list.h");
 pub(super) const THREADS: usize = 256;
 const VEC: usize = 4;
 /// Every driver takes this many bytes of parameters, so short lists do not pay for copying a large table. Long ones
@@ -24,9 +23,14 @@ pub(super) struct Batch {
     pub chunks: usize,
 }
 
-/// The entries that fit beside a head of `H`, for a list of `tensors`.
-pub(super) fn capacity<H, Entry>(arch: &Arch, tensors: usize) -> usize {
-    let fitting = |bytes: usize| (bytes - size_of::<H>()) / size_of::<Entry>();
+/// The entries that fit in a table after a head, for a list of `tensors`. Only the types of the two functions count.
+pub(super) fn capacity<Head: Param, Item, Entry: Param>(
+    arch: &Arch,
+    tensors: usize,
+    _: &impl Fn(&Args<'_>) -> Head,
+    _: &impl Fn(&Args<'_>, &Item) -> Entry,
+) -> usize {
+    let fitting = |bytes: usize| (bytes - Head::bytes()) / Entry::bytes();
     let small = fitting(SMALL_PARAMETER_BYTES);
     if tensors <= small { small } else { fitting(arch.parameter_bytes) }
 }
@@ -48,11 +52,9 @@ pub(super) fn batches(list: &[Operand], capacity: usize, chunk: usize) -> Vec<Ba
 
 /// The header's `TypeCode`.
 pub(super) fn type_code(operand: &Operand) -> u8 {
-    match operand.layout.dtype() {
-        DType::F16 => 1,
-        DType::Bf16 => 2,
-        _ => 0,
-    }
+    const CODES: [DType; 3] = [DType::F32, DType::F16, DType::Bf16];
+    let code = CODES.iter().position(|&dtype| dtype == operand.layout.dtype());
+    code.expect("the ops' lists have only these dtypes") as u8
 }
 
 pub(super) fn is_aligned(operand: &Operand) -> bool {

@@ -6,7 +6,7 @@ use kernary_core::backend::MAX_ALIGNMENT;
 use kernary_core::{DType, Refusal};
 
 use super::Operands;
-use crate::{Arch, Launch, Recipe, Source, SourceFile, source_file};
+use crate::{Arch, Launch, Recipe, Source};
 
 const MAX_GROUP: usize = 512;
 
@@ -52,10 +52,8 @@ impl Spread {
         self.share.div_ceil(self.group * self.vec) * self.vec
     }
 
-    fn source(&self, o: &Operands, files: &[SourceFile]) -> Source {
-        (o.source(&[&[source_file!("relay.h"), source_file!("norm_row.h")], files].concat()))
-            .number("GROUP", self.group)
-            .number("VECS", self.held() / self.vec)
+    fn source(&self, o: &Operands, file: &'static str) -> Source {
+        o.source(file).number("GROUP", self.group).number("VECS", self.held() / self.vec)
     }
 
     /// The clusters that run at once, with `resident_blocks` on a multiprocessor.
@@ -103,7 +101,7 @@ pub(super) fn row(arch: &Arch, o: Operands) -> Result<Recipe, Refusal> {
     if o.is_backward() {
         clusters = clusters.min(spread.resident_clusters(arch, resident_blocks));
     }
-    let source = (spread.source(&o, &[source_file!("norm_row.cu")]))
+    let source = (spread.source(&o, "norm_row.cu"))
         .number("BLOCKS", resident_blocks)
         // There are no registers for more rows of f32 or of single elements.
         .number("DEPTH", if o.x.dtype == DType::F32 || vec == 1 { 1 } else { depth })
@@ -149,7 +147,7 @@ pub(super) fn staged(arch: &Arch, o: Operands) -> Result<Recipe, Refusal> {
     let resident_blocks = fitting_blocks.min(MAX_GROUP / threads);
     let tiles = o.x.rows.count.div_ceil(passes * groups);
     let launch = spread.launch(tiles.min(spread.resident_clusters(arch, resident_blocks)), groups);
-    let source = (spread.source(&o, &[source_file!("span.h"), source_file!("norm_staged.cu")]))
+    let source = (spread.source(&o, "norm_staged.cu"))
         .number("BLOCKS", resident_blocks)
         .number("PASSES", passes)
         .flag("EARLY_AFFINE", true);

@@ -6,7 +6,7 @@ mod operands;
 use kernary_core::backend::KernelDef;
 
 use self::operands::Operands;
-use crate::{Arch, Gpu, Launch, Recipe, source_file};
+use crate::{Arch, Gpu, Launch, Recipe};
 
 /// Lists an op's kernels, which implement the same slots.
 macro_rules! of_op {
@@ -52,5 +52,5 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
 
 fn wide(arch: &Arch, o: Operands) -> Recipe {
     let launch = Launch::new("norm_rows", o.x.rows.count.min(2 * arch.multiprocessors), 512);
-    o.recipe(o.source(&[source_file!("norm_wide.cu")]), launch, o.x.rows.width)
+    o.recipe(o.source("norm_wide.cu"), launch, o.x.rows.width)
 }

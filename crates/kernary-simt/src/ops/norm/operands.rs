@@ -1,37 +1,12 @@
 //! The host side of `norm.h`: the operands of any of the norms.
 
-use bytemuck::{Pod, Zeroable};
-use kernary_core::backend::{Problem, Slot};
+use kernary_core::backend::Problem;
 use kernary_core::ops::Casting;
+use kernary_core::ops::families::Norm;
 use kernary_core::{DType, Refusal};
 
-use crate::ops::cluster;
 use crate::ops::matrix::{Matrix, vector_len};
-use crate::recipe::RowsParam;
-use crate::{Launch, Recipe, Source, SourceFile, source_file};
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Params {
-    x: RowsParam,
-    dy: RowsParam,
-    addend: RowsParam,
-    out: RowsParam,
-    side: RowsParam,
-    weight: u64,
-    bias: u64,
-    dweight: u64,
-    dbias: u64,
-    partials: u64,
-    rows: u64,
-    width: u64,
-    clusters: u64,
-    eps: f32,
-    offset: f32,
-    branch_scale: f32,
-    count: f32,
-    share: u64,
-}
+use crate::{Launch, Recipe, Source, fields};
 
 #[derive(Clone, Copy)]
 pub(super) struct Operands {
@@ -44,26 +19,26 @@ pub(super) struct Operands {
     bias: Option<Matrix>,
     dweight: Option<Matrix>,
     dbias: Option<Matrix>,
-    eps: Option<Slot>,
-    offset: Option<Slot>,
-    branch_scale: Option<Slot>,
+    slots: &'static Norm,
+    has_offset: bool,
     centered: bool,
     rounds_early: bool,
 }
 
 impl Operands {
-    /// The norms name their slots alike, so one reader serves them all.
     pub fn of(p: &Problem, centered: bool) -> Result<Self, Refusal> {
-        let slot = |name| p.op().slot(name);
-        let [x, addend, out, side] = match (slot("dresidual"), slot("dy")) {
-            (Some(_), _) => ["sum", "dsum", "dresidual", "dx"],
-            (None, Some(_)) => ["x", "dsum", "dx", "dresidual"],
-            (None, None) => ["x", "residual", "y", "sum"],
+        let slots @ &Norm {
+            x, residual, sum, y, dy, dsum, dresidual, dx, weight, bias, dweight, dbias, ..
+        } = Norm::of(p.op());
+        let [x, addend, out, side] = match (dresidual.exists(), dy.exists()) {
+            (true, _) => [sum, dsum, dresidual, dx],
+            (false, true) => [x, dsum, dx, dresidual],
+            (false, false) => [x, residual, y, sum],
         };
         let [x, dy, addend, out, side, weight, bias, dweight, dbias] =
-            Matrix::each(p, [x, "dy", addend, out, side, "weight", "bias", "dweight", "dbias"].map(slot))?;
+            Matrix::each(p, [x, dy, addend, out, side, weight, bias, dweight, dbias].map(Some))?;
         let x = x.expect("every norm requires its input");
-        let is_llama = slot("casting").is_some_and(|slot| Casting::of(p, slot) == Casting::Llama);
+        let is_llama = slots.casting.exists() && Casting::of(p, slots.casting) == Casting::Llama;
         Ok(Self {
             x,
             dy,
@@ -74,9 +49,8 @@ impl Operands {
             bias,
             dweight,
             dbias,
-            eps: slot("eps"),
-            offset: slot("offset").filter(|&slot| p.has(slot)),
-            branch_scale: slot("branch_scale"),
+            slots,
+            has_offset: p.has(slots.offset),
             centered,
             rounds_early: is_llama && weight.is_some() && x.dtype != DType::F32,
         })
@@ -102,10 +76,10 @@ impl Operands {
         })
     }
 
-    /// The headers, and then `files`.
-    pub fn source(&self, files: &[SourceFile]) -> Source {
+    /// A `file` that includes `norm.h`.
+    pub fn source(&self, file: &'static str) -> Source {
         let dtype = |matrix: Option<Matrix>| matrix.unwrap_or(self.x).dtype;
-        Source::new(&[&[cluster::HEADER, source_file!("norm.h")], files].concat())
+        Source::portable(file)
             .dtype("T", self.x.dtype)
             .dtype("WEIGHT_T", dtype(self.weight))
             .dtype("BIAS_T", dtype(self.bias))
@@ -117,7 +91,7 @@ impl Operands {
             .flag("HAS_BIAS", self.bias.is_some())
             .flag("HAS_DWEIGHT", self.dweight.is_some())
             .flag("HAS_DBIAS", self.dbias.is_some())
-            .flag("HAS_OFFSET", self.offset.is_some())
+            .flag("HAS_OFFSET", self.has_offset)
             .flag("ROUNDS_EARLY", self.rounds_early)
             .flag("CENTERED", self.centered)
             .flag("BACKWARD", self.is_backward())
@@ -133,25 +107,27 @@ impl Operands {
         let (across, threads) = if clusters <= 16 { (128, 128) } else { (32, 512) };
         let launches = [rows, Launch::new("sum_columns", summed_columns.div_ceil(across), threads)];
         let slot = |matrix: Option<Matrix>| matrix.map(|matrix| matrix.slot);
-        Recipe::of(source, &launches, move |args| Params {
-            x: args.rows(self.x),
-            dy: args.rows(self.dy),
-            addend: args.rows(self.addend),
-            out: args.rows(self.out),
-            side: args.rows(self.side),
-            weight: args.address(slot(self.weight)),
-            bias: args.address(slot(self.bias)),
-            dweight: args.address(slot(self.dweight)),
-            dbias: args.address(slot(self.dbias)),
-            partials: args.scratch(0),
-            rows: self.x.rows.count as u64,
-            width: self.x.rows.width as u64,
-            clusters: clusters as u64,
-            eps: self.eps.map_or(0.0, |slot| args.scalar(slot)),
-            offset: self.offset.map_or(0.0, |slot| args.scalar(slot)),
-            branch_scale: self.branch_scale.map_or(1.0, |slot| args.scalar(slot)),
-            count: self.x.rows.width as f32,
-            share: share as u64,
+        Recipe::of(source, &launches, move |args| {
+            fields! {
+                x: args.rows(self.x),
+                dy: args.rows(self.dy),
+                addend: args.rows(self.addend),
+                out: args.rows(self.out),
+                side: args.rows(self.side),
+                weight: args.address(slot(self.weight)),
+                bias: args.address(slot(self.bias)),
+                dweight: args.address(slot(self.dweight)),
+                dbias: args.address(slot(self.dbias)),
+                partials: args.scratch(0),
+                rows: self.x.rows.count,
+                width: self.x.rows.width,
+                clusters,
+                eps: args.scalar(self.slots.eps),
+                offset: args.scalar(self.slots.offset),
+                branch_scale: args.scalar(self.slots.branch_scale),
+                count: self.x.rows.width as f32,
+                share,
+            }
         })
         .scratch(clusters.saturating_mul(summed_columns).saturating_mul(size_of::<f32>()))
     }
