@@ -25,6 +25,7 @@ mod arena;
 mod array;
 mod case;
 mod case_file;
+mod declared;
 mod draw;
 mod ops;
 mod oracle;

@@ -162,6 +162,11 @@ impl Rule {
         (self.dtype_of, self.dtypes)
     }
 
+    /// For frontends: the slots of which one must be set along with this, if any.
+    pub fn declared_needs(&self) -> &'static [Slot] {
+        self.needs
+    }
+
     pub(crate) fn shape_in(&self, p: &Problem) -> Shape {
         let is_reduced = self.reduction.is_some_and(|slot| match slot.kind() {
             SlotKind::Choice(names) => names[p.integer(slot) as usize] != "none",

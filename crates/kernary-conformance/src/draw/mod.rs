@@ -1,7 +1,8 @@
-//! Cases drawn from a seed. To add an op, write a function like `rows::softmax` and list it in [`drafter`].
+//! Cases drawn from a seed. An op over rows needs nothing here. For any other, add a function to [`drafter`].
 //!
 //! A draw depends on its op's name, its seed and its number alone, so its line is enough to make it again.
 
+mod declared;
 mod dice;
 mod draft;
 mod fp6;
@@ -14,7 +15,7 @@ mod spoil;
 
 use std::fmt;
 
-use kernary_core::backend::OpDef;
+use kernary_core::backend::{OpDef, Shape};
 
 use self::dice::Dice;
 use self::draft::Draft;
@@ -52,6 +53,7 @@ fn drafter(op: &OpDef) -> Option<Drafter> {
         "kept_rows" => moves::kept_rows,
         "copy" => moves::copy,
         "fill" => moves::fill,
+        _ if op.rule(op.slots()[0]).declared_shape().0 == Shape::Rows => declared::over_rows,
         _ => return None,
     })
 }

@@ -1,19 +1,20 @@
-//! The Kullback-Leibler and Jensen-Shannon divergences.
+//! The Kullback-Leibler and Jensen-Shannon divergences, and the total variation distance.
 
 use kernary_core::DType::{Bf16, F16, F32, I32, I64};
 use kernary_core::backend::Slot;
-use kernary_core::ops::{jsd, kl_div};
+use kernary_core::ops::{jsd, kl_div, tvd};
 
-use super::OpSuite;
 use super::shapes::{PAST_2_POW_31, Rows, distribution_rows, pick, with_dloss};
+use super::{OpSuite, by_rule};
 use crate::Tier::{Full, Huge, Quick};
 use crate::approx::{Approx, FLUSH, exact, repeated_sum, round};
 use crate::case::Case;
 use crate::oracle::{Args, Expected, by_row};
-use crate::spec::{Place, tensor};
+use crate::spec::{Place, Spec, tensor};
 
 pub(super) static KL: OpSuite = OpSuite { op: &kl_div::OP, cases: kl_cases, oracle: kl_oracle };
 pub(super) static JENSEN_SHANNON: OpSuite = OpSuite { op: &jsd::OP, cases: jsd_cases, oracle: jsd_oracle };
+pub(super) static TOTAL_VARIATION: OpSuite = OpSuite { op: &tvd::OP, cases: tvd_cases, oracle: tvd_oracle };
 
 const MASK: f64 = f64::NEG_INFINITY;
 
@@ -85,6 +86,42 @@ fn jsd_oracle(args: &Args<'_>) -> Expected {
         <(Vec<_>, Vec<_>)>::into(terms.map(|(loss, slope)| (loss, slope * upstream)).unzip())
     });
     Expected::default().near(LOSS, vec![repeated_sum(losses, repeats) * factor]).near(DX, dx)
+}
+
+fn tvd_oracle(args: &Args<'_>) -> Expected {
+    use tvd::*;
+    let ((rows, n), x, target) = (args.rows(X), args.values(X), args.values(TARGET));
+    let labels = args.list(LABELS).first();
+    let is_kept = |row: usize| labels.is_none_or(|labels| labels.integer(row) != args.integer(IGNORE_INDEX));
+    let (kept, dloss) = ((0..rows).filter(|&row| is_kept(row)).count(), args.values_or(DLOSS, 1.0, 1));
+    let factor = match args.choice(REDUCTION) {
+        "batchmean" => share(kept),
+        "mean" => share(kept * n),
+        _ => exact(1.0),
+    };
+    let element = |at: usize| {
+        let gap = if is_kept(at / n) { x[at] - target[at] } else { 0.0 };
+        let slope = if gap == 0.0 { 0.0 } else { gap.signum() / 2.0 };
+        (exact(gap.abs()) * 0.5, factor * args.scalar(GRAD_SCALE) * slope * dloss[at % dloss.len()])
+    };
+    let (losses, dx): (Vec<_>, Vec<_>) = (0..rows * n).map(element).unzip();
+    let loss = if args.choice(REDUCTION) == "none" { losses } else { vec![repeated_sum(losses, 1) * factor] };
+    Expected::default().near(LOSS, loss).near(DX, dx)
+}
+
+fn tvd_cases() -> Vec<Case> {
+    use tvd::*;
+    let reduced = |name, values: fn(Spec) -> Spec| {
+        let case =
+            by_rule::special(&OP, name, values).choice(REDUCTION, "mean").tensor(LOSS, tensor(F32, &[]));
+        with_dloss(case).integer(IGNORE_INDEX, -100)
+    };
+    let special = [
+        reduced("equal-elements", |x| x.with(0..100, 0.25)).map(TARGET, |target| target.with(0..100, 0.25)),
+        reduced("ignored-row-of-nan", |x| x.with(256..512, f64::NAN)),
+        reduced("pitfall-all-ignored", |x| x).map(LABELS, |labels| labels.values(&[-100.0])),
+    ];
+    by_rule::cases(&OP).into_iter().chain(special).collect()
 }
 
 /// Log-probabilities in `slot`, of which each row's last is `last`.

@@ -46,7 +46,11 @@ fn silu(a: f64) -> (Approx, Approx) {
 }
 
 fn gelu_of(args: &Args<'_>) -> Activation {
-    match args.choice(args.case.slot("approximate")) {
+    gelu_in(args.choice(args.case.slot("approximate")))
+}
+
+pub(super) fn gelu_in(form: &str) -> Activation {
+    match form {
         "tanh" => |a| {
             let (root, cubic) = (Approx::constant(FRAC_2_PI.sqrt()), Approx::constant(0.044715) * a * a);
             let tanh = (root * a * (cubic + 1.0)).tanh();

@@ -6,9 +6,12 @@
 
 mod adamw;
 mod add_norm;
+mod by_rule;
 mod copy;
 mod cross_entropy;
 mod divergence;
+mod dyt;
+mod elementwise;
 mod embedding;
 mod fill;
 mod fp6;
@@ -21,7 +24,9 @@ mod kept_rows;
 mod lamb;
 mod layer_norm;
 mod linear_cross_entropy;
+mod lowering;
 mod optimizer;
+mod poly_norm;
 mod rms_norm;
 mod rope;
 mod shapes;
@@ -60,6 +65,19 @@ pub(crate) static ALL: &[&OpSuite] = &[
     &linear_cross_entropy::SUITE,
     &divergence::KL,
     &divergence::JENSEN_SHANNON,
+    &divergence::TOTAL_VARIATION,
+    &dyt::FORWARD,
+    &dyt::BACKWARD,
+    &poly_norm::FORWARD,
+    &poly_norm::BACKWARD,
+    &elementwise::ADD,
+    &elementwise::MULTIPLY,
+    &elementwise::MULTIPLY_BACKWARD,
+    &elementwise::GELU,
+    &elementwise::GELU_BACKWARD,
+    &elementwise::SQUARED_RELU,
+    &elementwise::SQUARED_RELU_BACKWARD,
+    &lowering::SUITE,
     &lamb::SUITE,
     &adamw::SUITE,
     &grad_norm::SUITE,

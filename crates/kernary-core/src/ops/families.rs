@@ -54,7 +54,7 @@ families! {
     Gated [swiglu swiglu_backward geglu geglu_backward] { gate up y dy dgate dup approximate }
 
     /// The losses that give their gradient in the same call.
-    Loss [cross_entropy linear_cross_entropy kl_div jsd] {
+    Loss [cross_entropy linear_cross_entropy kl_div jsd tvd] {
         labels loss dloss class_weight divisor reduction ignore_index label_smoothing z_loss softcap logit_scale
         grad_scale
     }

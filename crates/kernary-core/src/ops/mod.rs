@@ -43,12 +43,15 @@ mod optimizer_rules;
 pub(crate) mod rules;
 
 pub mod adamw;
+pub mod add;
 pub mod add_layer_norm;
 pub mod add_layer_norm_backward;
 pub mod add_rms_norm;
 pub mod add_rms_norm_backward;
 pub mod copy;
 pub mod cross_entropy;
+pub mod dyt;
+pub mod dyt_backward;
 pub mod embedding;
 pub mod embedding_backward;
 pub mod fill;
@@ -58,6 +61,8 @@ pub mod fp6_quantize;
 pub mod fp6_unpack;
 pub mod geglu;
 pub mod geglu_backward;
+pub mod gelu;
+pub mod gelu_backward;
 pub mod gemm;
 pub mod grad_norm;
 pub mod group_norm;
@@ -69,21 +74,31 @@ pub mod lamb;
 pub mod layer_norm;
 pub mod layer_norm_backward;
 pub mod linear_cross_entropy;
+pub mod multiply;
+pub mod multiply_backward;
+pub mod poly_norm;
+pub mod poly_norm_backward;
 pub mod rms_norm;
 pub mod rms_norm_backward;
 pub mod rope;
 pub mod softmax;
 pub mod softmax_backward;
+pub mod squared_relu;
+pub mod squared_relu_backward;
 pub mod swiglu;
 pub mod swiglu_backward;
+pub mod tvd;
 
 pub use adamw::{AdamW, AdamWConfig};
+pub use add::Add;
 pub use add_layer_norm::AddLayerNorm;
 pub use add_layer_norm_backward::AddLayerNormBackward;
 pub use add_rms_norm::AddRmsNorm;
 pub use add_rms_norm_backward::AddRmsNormBackward;
 pub use copy::CopyInto;
 pub use cross_entropy::{CrossEntropy, Reduction};
+pub use dyt::Dyt;
+pub use dyt_backward::DytBackward;
 pub use embedding::Embedding;
 pub use embedding_backward::EmbeddingBackward;
 pub use fill::Fill;
@@ -93,6 +108,8 @@ pub use fp6_quantize::{Fp6Quantize, ScaleRule};
 pub use fp6_unpack::Fp6Unpack;
 pub use geglu::{Approximate, Geglu};
 pub use geglu_backward::GegluBackward;
+pub use gelu::Gelu;
+pub use gelu_backward::GeluBackward;
 pub use gemm::Gemm;
 pub use grad_norm::GradNorm;
 pub use group_norm::GroupNorm;
@@ -104,14 +121,21 @@ pub use lamb::{BiasCorrection, Lamb, LambConfig};
 pub use layer_norm::LayerNorm;
 pub use layer_norm_backward::LayerNormBackward;
 pub use linear_cross_entropy::LinearCrossEntropy;
+pub use multiply::Multiply;
+pub use multiply_backward::MultiplyBackward;
 pub use noise::rounding_noise;
+pub use poly_norm::PolyNorm;
+pub use poly_norm_backward::PolyNormBackward;
 pub use rms_norm::{Casting, RmsNorm};
 pub use rms_norm_backward::RmsNormBackward;
 pub use rope::Rope;
 pub use softmax::Softmax;
 pub use softmax_backward::SoftmaxBackward;
+pub use squared_relu::SquaredRelu;
+pub use squared_relu_backward::SquaredReluBackward;
 pub use swiglu::Swiglu;
 pub use swiglu_backward::SwigluBackward;
+pub use tvd::Tvd;
 
 use crate::backend::OpDef;
 
@@ -138,6 +162,18 @@ pub static ALL: &[&OpDef] = &[
     &linear_cross_entropy::OP,
     &kl_div::OP,
     &jsd::OP,
+    &tvd::OP,
+    &dyt::OP,
+    &dyt_backward::OP,
+    &poly_norm::OP,
+    &poly_norm_backward::OP,
+    &add::OP,
+    &multiply::OP,
+    &multiply_backward::OP,
+    &gelu::OP,
+    &gelu_backward::OP,
+    &squared_relu::OP,
+    &squared_relu_backward::OP,
     &lamb::OP,
     &adamw::OP,
     &grad_norm::OP,

@@ -1,14 +1,14 @@
-//! The formulas of RMSNorm and LayerNorm, which their forms with a residual share.
+//! What the passes and forms of each norm share.
 
 use super::Casting;
 use crate::DType;
 use crate::formula::{Float, Out};
 
-pub(super) fn inverse_rms<'f>(x: Float<'f>, eps: Float<'f>) -> Float<'f> {
+fn inverse_rms<'f>(x: Float<'f>, eps: Float<'f>) -> Float<'f> {
     (x.square().row_mean() + eps).rsqrt()
 }
 
-fn times<'f>(value: Float<'f>, gain: Option<Float<'f>>) -> Float<'f> {
+pub(super) fn times<'f>(value: Float<'f>, gain: Option<Float<'f>>) -> Float<'f> {
     gain.map_or(value, |gain| value * gain)
 }
 
@@ -70,5 +70,28 @@ impl<'f> Standardized<'f> {
         dbias.set(dy.column_sum());
         let a = times(dy, self.weight);
         self.rho * (a - a.row_mean() - self.unit * (a * self.unit).row_mean())
+    }
+}
+
+/// What brings the cube, the square and the first power of each row to a mean square of 1.
+pub(super) struct Powers<'f> {
+    /// The rows times `scale`, which keeps a sixth power from overflowing.
+    pub scaled: Float<'f>,
+    pub scale: Float<'f>,
+    /// For the powers of `scaled`.
+    pub rho: [Float<'f>; 3],
+}
+
+impl<'f> Powers<'f> {
+    pub fn new(x: Float<'f>, eps: Float<'f>) -> Self {
+        let scale = 1.0 / x.abs().row_max().at_least(1.0);
+        let scaled = x * scale;
+        let powers = |u: Float<'f>| [u.square() * u, u.square(), u];
+        let (of_rows, of_scale) = (powers(scaled), powers(scale));
+        Self {
+            scaled,
+            scale,
+            rho: std::array::from_fn(|k| inverse_rms(of_rows[k], eps * of_scale[k].square())),
+        }
     }
 }

@@ -27,7 +27,7 @@ const HEADS: Shapes = Shapes {
     accelerator: &[&["8192x4096x128256", "8192x2304x256000", "16384x576x49152", "8192x2048x49155"]],
     cpu: &[&["512x256x32000"]],
 };
-const DISTRIBUTIONS: Shapes =
+pub const DISTRIBUTIONS: Shapes =
     Shapes { forms: &["{rows}x{classes}"], accelerator: &[&["8192x32000"]], cpu: &[&["256x32000"]] };
 
 const IGNORED: i64 = -100;

@@ -4,6 +4,7 @@
 
 mod activations;
 mod data;
+mod formulas;
 mod losses;
 mod norms;
 mod optimizers;
@@ -46,9 +47,18 @@ impl Benchmark {
 }
 
 pub fn all() -> impl Iterator<Item = &'static Benchmark> {
-    [data::ALL, norms::ALL, activations::ALL, rope::ALL, losses::ALL, optimizers::ALL, products::ALL]
-        .into_iter()
-        .flatten()
+    [
+        data::ALL,
+        norms::ALL,
+        activations::ALL,
+        rope::ALL,
+        losses::ALL,
+        formulas::ALL,
+        optimizers::ALL,
+        products::ALL,
+    ]
+    .into_iter()
+    .flatten()
 }
 
 fn moves(bytes: f64) -> Result<Cost> {

@@ -23,7 +23,7 @@ pub const ALL: &[Benchmark] = &[
     Benchmark::new("group_norm.bwd", &IMAGES, NATIVE, group_norm_backward),
 ];
 
-const NORMS: Shapes = Shapes {
+pub const NORMS: Shapes = Shapes {
     forms: &["{rows}x{cols}"],
     accelerator: &[&["16384x4096", "8192x8192", "32768x768", "262144x128", "8x4096"]],
     cpu: &[&["2048x4096", "32768x128", "8x4096"]],

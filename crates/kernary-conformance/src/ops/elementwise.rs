@@ -1,0 +1,87 @@
+//! Sums, products and plain activations.
+
+use kernary_core::backend::{OpDef, Slot};
+use kernary_core::ops::{
+    add, gelu, gelu_backward, multiply, multiply_backward, squared_relu, squared_relu_backward,
+};
+use rayon::prelude::*;
+
+use super::gated::gelu_in;
+use super::{OpSuite, by_rule};
+use crate::approx::{Approx, exact};
+use crate::case::Case;
+use crate::oracle::{Args, Expected};
+use crate::spec::Fill;
+
+pub(super) static ADD: OpSuite = {
+    use add::*;
+    OpSuite {
+        op: &OP,
+        cases: || by_rule::with_huge_case(&OP),
+        oracle: |args| Expected::default().near(Y, zip(args, [A, B], |a, b| exact(a) + b)),
+    }
+};
+pub(super) static MULTIPLY: OpSuite = {
+    use multiply::*;
+    OpSuite {
+        op: &OP,
+        cases: || by_rule::cases(&OP),
+        oracle: |args| Expected::default().near(Y, zip(args, [A, B], product)),
+    }
+};
+pub(super) static MULTIPLY_BACKWARD: OpSuite = {
+    use multiply_backward::*;
+    let oracle = |args: &Args<'_>| {
+        Expected::default().near(DA, zip(args, [DY, B], product)).near(DB, zip(args, [DY, A], product))
+    };
+    OpSuite { op: &OP, cases: || by_rule::cases(&OP), oracle }
+};
+pub(super) static GELU: OpSuite = {
+    use gelu::*;
+    let oracle = |args: &Args<'_>| {
+        let form = gelu_in(args.choice(APPROXIMATE));
+        Expected::default().near(Y, zip(args, [X, X], |x, _| form(x).0))
+    };
+    OpSuite { op: &OP, cases: || activation_cases(&OP, 1e30), oracle }
+};
+pub(super) static GELU_BACKWARD: OpSuite = {
+    use gelu_backward::*;
+    let oracle = |args: &Args<'_>| {
+        let form = gelu_in(args.choice(APPROXIMATE));
+        Expected::default().near(DX, zip(args, [X, DY], |x, dy| form(x).1 * dy))
+    };
+    OpSuite { op: &OP, cases: || activation_cases(&OP, 1e30), oracle }
+};
+pub(super) static SQUARED_RELU: OpSuite = {
+    use squared_relu::*;
+    let oracle =
+        |args: &Args<'_>| Expected::default().near(Y, zip(args, [X, X], |x, _| product(relu(x), relu(x))));
+    OpSuite { op: &OP, cases: || activation_cases(&OP, 1e15), oracle }
+};
+pub(super) static SQUARED_RELU_BACKWARD: OpSuite = {
+    use squared_relu_backward::*;
+    let oracle = |args: &Args<'_>| {
+        Expected::default().near(DX, zip(args, [X, DY], |x, dy| product(2.0 * relu(x), dy)))
+    };
+    OpSuite { op: &OP, cases: || activation_cases(&OP, 1e15), oracle }
+};
+
+fn product(a: f64, b: f64) -> Approx {
+    exact(a) * b
+}
+
+/// NaN stays.
+fn relu(x: f64) -> f64 {
+    if x < 0.0 { 0.0 } else { x }
+}
+
+fn zip(args: &Args<'_>, [a, b]: [Slot; 2], function: impl Fn(f64, f64) -> Approx + Sync) -> Vec<Approx> {
+    (args.values(a), args.values(b)).into_par_iter().map(|(a, b)| function(a, b)).collect()
+}
+
+fn activation_cases(op: &'static OpDef, largest: f64) -> Vec<Case> {
+    let extremes = by_rule::special(op, "saturation", |x| {
+        x.fill(Fill::Magnitudes(1.0 / largest, largest)).with([3], f64::NAN)
+    });
+    by_rule::cases(op).into_iter().chain([extremes]).collect()
+}

@@ -1,0 +1,29 @@
+//! [`Dyt`] and its slots.
+
+use super::norm_formulas::times;
+use crate::op;
+
+/// Dynamic tanh, which stands in for a norm and takes no statistics: `y = weight · tanh(alpha · x) + bias`.
+#[op("dyt", formula)]
+pub struct Dyt {
+    /// The input, `[.., n]` of T.
+    #[slot(rows)]
+    x: Input,
+    /// The steepness: one element of T or f32.
+    #[slot(single, dtype_of(x))]
+    alpha: Input,
+    /// The result, like `x`.
+    #[slot(like(x))]
+    y: Output,
+    /// A weight for each column, `[n]` of T or f32. Absent means ones.
+    #[slot(per_column(x))]
+    weight: Option<Input>,
+    /// A bias for each column, `[n]` of T or f32. Absent means zeros.
+    #[slot(per_column(x))]
+    bias: Option<Input>,
+}
+
+fn formula(op: Terms<'_>) {
+    let y = times((op.alpha * op.x).tanh(), op.weight);
+    op.y.set(op.bias.map_or(y, |bias| y + bias));
+}
