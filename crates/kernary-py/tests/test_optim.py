@@ -1,7 +1,10 @@
 import copy
+import functools
 import inspect
 import io
 import json
+import math
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,7 @@ import torch
 from kernary.optim import FusedAdamW, FusedLamb
 from op_cases import assert_same
 from safetensors import safe_open
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 ANSWERS = Path(__file__).resolve().parents[3] / "tests/data/answers.safetensors"
 with safe_open(ANSWERS, "pt") as file:
@@ -124,6 +128,66 @@ def test_grad_scaler_unscales_and_skips(kind, unscales, max_grad_norm, device):
     torch.testing.assert_close(scaled, plain)
 
 
+class Forwarding:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def __getattr__(self, name):
+        optimizer = self.optimizer
+        return getattr(optimizer, name)
+
+
+def clip(optimizer, *_):
+    torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
+
+
+@pytest.mark.parametrize("case", ["wrapper", "subclass", "replaced_step", "hook", "global_hook"])
+def test_grad_scaler_unscales_for_code_that_comes_before_the_kernel(case, device):
+    def run(kind, cleanup):
+        class Clipping(kind):
+            @torch.no_grad()
+            def step(self):
+                clip(self)
+                super().step()
+
+        params = parameters(device)
+        optimizer = (Clipping if case == "subclass" else kind)(params, lr=0.1, eps=0.1)
+        torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        if case == "wrapper":
+            optimizer = Forwarding(optimizer)
+        elif case == "replaced_step":
+            optimizer.step = functools.wraps(inner := optimizer.step)(lambda: (clip(optimizer), inner()))
+        elif case == "hook":
+            optimizer.register_step_pre_hook(clip)
+        elif case == "global_hook":
+            cleanup.enter_context(register_optimizer_step_pre_hook(clip))
+        scaler = torch.amp.GradScaler(device.type)
+        scaler.scale(torch.ones((), device=device))
+        for step in range(3):
+            set_gradients(params, step, math.inf if step == 1 else scaler.get_scale())
+            scaler.step(optimizer)
+            scaler.update()
+        return params
+
+    with ExitStack() as cleanup:
+        ours = run(FusedAdamW, cleanup)
+    with ExitStack() as cleanup:
+        torch.testing.assert_close(ours, run(torch.optim.AdamW, cleanup))
+
+
+@both
+def test_grad_scaler_leaves_a_scheduled_step_to_the_kernel(kind, device):
+    params = parameters(device, torch.float16)
+    optimizer, scaler = type("Subclass", (kind,), {})(params), torch.amp.GradScaler(device.type, init_scale=8)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    scaler.scale(torch.ones((), device=device))
+    set_gradients(params, 0, 8.0)
+    scaled = params[0].grad.clone()
+    scaler.step(optimizer)
+    assert torch.equal(params[0].grad, scaled)
+    torch.testing.assert_close(optimizer.state[params[0]]["exp_avg"], scaled.float() / 80)
+
+
 @both
 @pytest.mark.parametrize(
     ("dtype", "masters"),
@@ -136,7 +200,7 @@ def test_a_resumed_run_is_bit_identical(kind, dtype, masters, device):
     torch.save(optimizer.state_dict(), file)
     file.seek(0)
     copies = [p.detach().clone().requires_grad_() for p in params]
-    resumed = kind(copies, lr=5.0)
+    resumed = kind(copies, lr=5.0, master_weights=False)
     resumed.load_state_dict(torch.load(file, map_location="cpu"))
     train(optimizer, params, range(3, 5))
     train(resumed, copies, range(3, 5))
@@ -189,14 +253,16 @@ def test_a_state_that_does_not_fit_changes_nothing(kind):
         assert_same([optimizer.state_dict()["state"]], [good["state"]])
 
 
-@pytest.mark.parametrize("option", ["amsgrad", "master_weights"])
 @pytest.mark.parametrize("at_first", [False, True])
-def test_an_option_that_shaped_the_state_cannot_change(option, at_first):
+def test_master_weights_can_change_but_amsgrad_cannot(at_first):
     params = parameters("cpu", torch.bfloat16)
-    optimizer = FusedAdamW(params, **{option: at_first})
+    optimizer = FusedAdamW(params, amsgrad=at_first, master_weights=at_first)
     train(optimizer, params, [1])
-    optimizer.param_groups[0][option] = not at_first
-    with pytest.raises(ValueError, match=f"`{option}` is {not at_first}, but must stay"):
+    optimizer.param_groups[0]["master_weights"] = not at_first
+    optimizer.step()
+    assert ("master" in optimizer.state[params[0]]) != at_first and optimizer.state[params[0]]["step"] == 2
+    optimizer.param_groups[0]["amsgrad"] = not at_first
+    with pytest.raises(ValueError, match=f"`amsgrad` is {not at_first}, but must stay"):
         optimizer.step()
 
 

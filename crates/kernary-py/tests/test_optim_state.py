@@ -3,6 +3,7 @@
 import copy
 import io
 from functools import partial
+from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -147,7 +148,7 @@ def test_a_parameter_that_overlaps_itself_is_refused():
 
 
 @both
-@pytest.mark.parametrize("dtypes", [(torch.float32, torch.bfloat16), (torch.float16, torch.float32)])
+@pytest.mark.parametrize("dtypes", list(permutations([torch.float32, torch.float16, torch.bfloat16], 2)), ids=str)
 def test_a_model_is_cast_between_steps(kind, dtypes, device):
     models = [network(device).to(dtype) for dtype in (dtypes[0], torch.float32)]
     for model, dtype in zip(models, (dtypes[1], torch.float32), strict=True):
@@ -155,6 +156,84 @@ def test_a_model_is_cast_between_steps(kind, dtypes, device):
         train(model, optimizer, range(3))
         train(model.to(dtype), optimizer, range(3, 6))
     torch.testing.assert_close(*(list(model.float().parameters()) for model in models), rtol=0, atol=4e-3)
+
+
+@pytest.mark.parametrize("tie", ["listed_twice", "data", "transposed", "across_groups"])
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_parameters_that_share_memory_are_stepped_in_turn(tie, device):
+    def run(kind):
+        model = network(device)
+        groups = [{"params": list(model[0].parameters())}, {"params": list(model[2].parameters())}]
+        if tie == "listed_twice":
+            groups[0]["params"].append(model[0].weight)
+        else:
+            model[2].weight.data = model[0].weight.data.T if tie == "transposed" else model[0].weight.data
+        if tie != "across_groups":
+            groups[0]["params"] += groups.pop()["params"]
+        train(model, kind(groups, lr=0.01, foreach=False), range(3))
+        return model.parameters()
+
+    assert_as_torch(run)
+
+
+def test_tied_parameters_with_master_weights_are_refused():
+    model = network().bfloat16()
+    model[2].weight.data = model[0].weight.data
+    with pytest.raises(ValueError, match=r"share their memory.*`b.weight = a.weight`"):
+        train(model, FusedLamb(model.parameters()), [0])
+    assert_same([model[0].weight], [network()[0].weight.bfloat16()])
+
+
+@both
+def test_a_parameter_grows_with_its_moments(kind, device):
+    param = torch.ones(4, 8, dtype=torch.bfloat16, device=device)
+    optimizer, param.grad = kind([param], master_weights=True), torch.ones_like(param)
+    optimizer.step()
+    param.data = torch.cat([param.data, param.data])
+    param.grad, state = torch.ones_like(param), optimizer.state[param]
+    with pytest.raises(ValueError, match=r"shape \[4, 8\] for `exp_avg`, but needs shape \[8, 8\]"):
+        optimizer.step()
+    state.update({key: torch.cat([state[key]] * 2) for key in ("exp_avg", "exp_avg_sq")})
+    optimizer.step()
+    assert state["step"] == 2 and state["master"].max() < 1 and torch.equal(state["master"].bfloat16(), param)
+
+
+MASTERS, STOCHASTIC = {"master_weights": True}, {"stochastic_rounding": 5}
+
+
+@pytest.mark.parametrize(
+    ("kind", "own", "saved", "has_master", "seed"),
+    [
+        (FusedLamb, {}, {}, True, False),
+        (FusedLamb, {}, STOCHASTIC, False, 5),
+        (FusedLamb, STOCHASTIC, {}, False, 5),
+        (FusedAdamW, MASTERS, {}, True, False),
+        (FusedAdamW, MASTERS, STOCHASTIC, True, False),
+        (FusedAdamW, STOCHASTIC, MASTERS, False, 5),
+        (FusedAdamW, {"stochastic_rounding": True}, STOCHASTIC, False, 5),
+        (FusedAdamW, {}, MASTERS, True, False),
+    ],
+)
+def test_a_load_keeps_master_weights_and_stochastic_rounding(kind, own, saved, has_master, seed):
+    model = network().bfloat16()
+    first, resumed = FusedAdamW(model.parameters(), **saved), kind(model.parameters(), **own)
+    train(model, first, [0])
+    resumed.load_state_dict(first.state_dict())
+    train(model, resumed, [1])
+    assert ("master" in resumed.state[model[0].bias]) == has_master
+    assert resumed.param_groups[0]["stochastic_rounding"] == seed
+
+
+@both
+def test_state_of_the_users_own_is_kept(kind):
+    model = network()
+    first, resumed = kind(model.parameters()), kind(model.parameters())
+    own = {"warm_up": {"step": 3}, "resets": 2, model[0].bias: {"is_slow": True}}
+    first.state.update(own)
+    resumed.load_state_dict(through_the_host(first))
+    assert resumed.state == own
+    train(model, resumed, [0])
+    assert resumed.state[model[0].bias]["is_slow"] and resumed.state[model[0].bias]["step"] == 1
 
 
 @both
@@ -207,6 +286,8 @@ def test_a_load_keeps_rate_tensors_and_entries_of_the_users_own(device):
     rates = [group["lr"] for group in resumed.param_groups]
     assert rates[0] is rate and rates == [0.25, 0.125] and rates[1].device == device
     assert resumed.state[model[0].bias]["resets"] == 2
+    resumed.add_param_group({"params": [torch.ones(1, device=device)]})
+    assert resumed.param_groups[2]["lr"] == 0.5
 
 
 @both
@@ -219,6 +300,19 @@ def test_a_released_state_dict_goes_on_as_it_would_have(kind, device):
         param.grad = torch.tensor([-0.25, 0.5]).to(param)
     optimizer.step()
     torch.testing.assert_close(params, saved["next_params"], rtol=1e-6, atol=0)
+
+
+@both
+def test_an_optimizer_that_the_release_pickled_whole_goes_on(kind):
+    optimizer, next_params = torch.load(RELEASED / "pickled.pt", weights_only=False)[kind.__name__]
+    *params, bf16 = optimizer.param_groups[0]["params"]
+    optimizer.add_param_group({"params": [torch.ones(2)]})
+    for param in (*params, bf16):
+        param.grad = torch.tensor([-0.25, 0.5]).to(param)
+    optimizer.step()
+    torch.testing.assert_close([*params, bf16], next_params)
+    assert [state["step"] for state in optimizer.state.values()] == [2] * 4
+    assert ("master" in optimizer.state[bf16]) == (kind is FusedLamb)
 
 
 def test_a_released_lamb_run_in_bf16_gains_master_weights():

@@ -13,7 +13,7 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from kernary._backend import DEVICES
-from kernary.optim import _layout, _partitions, _sharding, _state, _state_dict
+from kernary.optim import _layout, _partitions, _scaling, _sharding, _state, _state_dict
 from kernary.optim._sharding import Sharding
 from kernary.optim._state import Form, Group, State
 
@@ -51,8 +51,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     _op: ClassVar[str]
     _has_checked_ranks = False
     _enclosing: Callable[[], torch.optim.Optimizer | None] = staticmethod(lambda: None)
-    # GradScaler then leaves `grad_scale` and `found_inf` on the optimizer, in place of reading them on the host.
-    _step_supports_amp_scaling = True
+    _step_supports_amp_scaling = _scaling.TakesScaledGradients()
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         self._given, self._enclosing = _partitions.GivenParameters(), _partitions.enclosing_optimizer()
@@ -64,6 +63,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._given = _partitions.GivenParameters()
             for group in self.param_groups:
                 self._given.add(group)
+            if self.defaults[_state_dict.VERSION_KEY] == 1:
+                _state_dict.upgrade_pickled(self._op, self)
 
     def _options(self, group: Group) -> Slots:
         """The slots that are particular to this optimizer."""
@@ -134,12 +135,14 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _batches(self, updates: list[list[Update]]) -> list[Batch]:
         batches: dict[object, Batch] = {}
+        ties = _layout.Ties(self._op)
         for group, its_updates in zip(self.param_groups, updates, strict=True):
             for update in its_updates:
                 param = update.param
                 self._require_dense(update.grad)
                 sharding = _sharding.of(self._op, param)
-                key = (id(group), param.device, param.dtype, update.copy is None, update.grad_norm, sharding)
+                turn = ties.turn(param, group)
+                key = (id(group), param.device, param.dtype, update.copy is None, update.grad_norm, sharding, turn)
                 if (batch := batches.get(key)) is None:
                     batch = batches[key] = Batch(group, sharding, Form(group, param.dtype))
                 batch.updates.append(update)
@@ -148,12 +151,12 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _state_of(self, param: Tensor, form: Form) -> State:
         state: State | None = self.state.get(param)
-        if not state:
+        if state is None or not _state.has_begun(state):
             self._require_no_capture(param, "take its first step")
-            state = self.state[param] = form.fresh(param)
+            state = self.state[param] = (state or {}) | form.fresh(param)
         elif not form.fits(state, param):
             self._require_no_capture(param, "move its state to its parameter")
-            form.require_same_options(self._op, state, param)
+            form.require_same_amsgrad(self._op, state)
             fitted = form.copy_of(state, param, f"{self._op}: a parameter's state")
             state.clear()
             state.update(fitted)
@@ -235,7 +238,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """torch's `AdamW` loads that of `FusedAdamW`. Reading the step counts waits for the device."""
 
         def export_counts(_: object, saved: dict[str, Any]) -> None:
-            saved["state"] = {key: _state_dict.exported(state) for key, state in saved["state"].items()}
+            for key in _state_dict.all_keys(saved) & saved["state"].keys():
+                saved["state"][key] = _state_dict.exported(saved["state"][key])
 
         with self.register_state_dict_post_hook(export_counts, prepend=True):
             return super().state_dict()
@@ -243,9 +247,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of torch's `AdamW` and DeepSpeed's `FusedLamb`. On an error, nothing changes.
 
-        If both sides have `param_names`, parameters are matched by name, and otherwise by their order.
+        If both sides have `param_names`, parameters are matched by name, and otherwise by their order. The optimizer
+        keeps the master weights or stochastic rounding that it has.
         """
-        states: dict[Tensor, State] = {}
+        states: dict[Any, Any] = {}
         rates = [group["lr"] for group in self.param_groups]
 
         def take_states(_: object, saved: dict[str, Any]) -> dict[str, Any]:
@@ -256,16 +261,22 @@ class FusedOptimizer(torch.optim.Optimizer):
             for own, group in zip(self.param_groups, saved["param_groups"], strict=True):
                 settings = {key: own[key] for key in self.defaults if key in own}
                 names = {"param_names": own["param_names"]} if "param_names" in own else {}
-                groups.append(settings | _state_dict.upgraded(self._op, group) | names)
+                groups.append(
+                    _state_dict.with_rounding_of(own, settings | _state_dict.upgraded(self._op, group) | names)
+                )
                 self._check(groups[-1])
                 for param, key in zip(own["params"], _state_dict.keys_of_params(own, group), strict=True):
-                    if entry := saved["state"].get(key):
+                    if _state.has_begun(entry := saved["state"].get(key, {})):
                         states[param] = Form(groups[-1], param.dtype).copy_of(entry, param, f"parameter {key}'s state")
+                    elif entry:
+                        states[param] = dict(entry)
+            keys = _state_dict.all_keys(saved)
+            states.update((key, value) for key, value in saved["state"].items() if key not in keys)
             return {"state": {}, "param_groups": groups}
 
         def put_states(_: object) -> None:
             self.state.update(states)
-            _state_dict.keep_rate_tensors(rates, self.param_groups)
+            _state_dict.keep_rate_tensors(rates, self)
 
         # As the innermost hooks, so that the user's own see the whole state.
         with (

@@ -78,7 +78,7 @@ class FusedLamb(FusedOptimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         # ZeroRedundancyOptimizer repeats the optimizer's arguments in each group.
-        if isinstance(param_group, dict) and param_group.get("preset") not in (None, self.defaults["preset"]):
+        if isinstance(param_group, dict) and param_group.get("preset") not in (None, self.defaults.get("preset")):
             raise ValueError("lamb: a group has a `preset` of its own, but only the whole optimizer can")
         super().add_param_group(param_group)
 

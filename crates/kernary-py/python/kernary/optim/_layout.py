@@ -4,14 +4,30 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from kernary.optim._state import Group, in_memory_order, needs_master
+
 Lists = dict[str, Sequence[Tensor]]
 
 
-def in_memory_order(tensor: Tensor, param: Tensor) -> Tensor:
-    """`tensor` with its dimensions in the order that makes `param` contiguous, as for one in channels-last."""
-    if tensor.dim() != param.dim():
-        return tensor
-    return tensor.permute(sorted(range(param.dim()), key=param.stride, reverse=True))
+class Ties:
+    """Finds the parameters of a step that are listed twice or tied through `.data`. torch steps them one by one."""
+
+    def __init__(self, op: str) -> None:
+        self._op = op
+        self._earlier: dict[int, list[Tensor]] = {}
+
+    def turn(self, param: Tensor, group: Group) -> int:
+        """How often this step has already updated the memory of `param`."""
+        sharers = self._earlier.setdefault(param.data_ptr() or id(param), [])
+        sharers.append(param)
+        if len(sharers) > 1:
+            has_two_masters = param is not sharers[0] and needs_master(param.dtype, group)
+            if has_two_masters or not all(in_memory_order(each, each).is_contiguous() for each in sharers):
+                raise ValueError(
+                    f"{self._op}: two parameters of shape {list(param.shape)} share their memory, but each is stepped "
+                    "through a copy; tie them by `b.weight = a.weight`, and list that parameter once"
+                )
+        return len(sharers) - 1
 
 
 def contiguous(op: str, lists: Lists) -> tuple[Lists, list[tuple[Tensor, Tensor]]]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernary.optim import _layout, _sharding
+from kernary.optim import _sharding
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -24,6 +24,18 @@ def needs_master(dtype: torch.dtype, group: Group) -> bool:
         return dtype == torch.float16
     wanted = group["master_weights"]
     return rounding_seed(group) is None if wanted is None else bool(wanted)
+
+
+def has_begun(state: State) -> bool:
+    """Whether it holds more than entries of the user's own."""
+    return any(key in state for key in ("step", *MOMENTS.values()))
+
+
+def in_memory_order(tensor: Tensor, param: Tensor) -> Tensor:
+    """`tensor` with its dimensions in the order that makes `param` contiguous, as for one in channels-last."""
+    if tensor.dim() != param.dim():
+        return tensor
+    return tensor.permute(sorted(range(param.dim()), key=param.stride, reverse=True))
 
 
 class Form:
@@ -46,28 +58,25 @@ class Form:
             return False
         for key in self.keys:
             value = state.get(key)
-            if value is None or value.dtype != self.dtype or value.device != device:
+            if value is None or value.dtype != self.dtype or value.device != device or value.shape != param.shape:
                 return False
-            if value.stride() != param.stride() and not _layout.in_memory_order(value, param).is_contiguous():
+            if value.stride() != param.stride() and not in_memory_order(value, param).is_contiguous():
                 return False
         return ("master" in state, MOMENTS["max_v"] in state) == (self.has_master, self.has_maximum)
 
-    def require_same_options(self, op: str, state: State, param: Tensor) -> None:
-        """Refuses a change to an option that decided which tensors the state has."""
-        # Moments in f32 with no master are those of a parameter that has since been cast.
-        was_cast = "master" not in state and getattr(state.get(MOMENTS["m"]), "dtype", None) == torch.float32
-        options = [("amsgrad", self.has_maximum, MOMENTS["max_v"])]
-        options += [("master_weights", self.has_master, "master")] * (param.dtype == torch.bfloat16 and not was_cast)
-        for option, is_set, key in options:
-            if is_set != (key in state):
-                raise ValueError(f"{op}: `{option}` is {is_set}, but must stay {not is_set}, as in the first step")
+    def require_same_amsgrad(self, op: str, state: State) -> None:
+        if (is_set := self.has_maximum) != (MOMENTS["max_v"] in state):
+            raise ValueError(f"{op}: `amsgrad` is {is_set}, but must stay {not is_set}, as in the first step")
 
     def copy_of(self, given: State, param: Tensor, name: str) -> State:
         """`given` in this form. torch's own loader would round it to the parameter's dtype."""
         state = {key: value for key, value in given.items() if key not in ("master", MOMENTS["max_v"])}
         state["step"] = count(param, given.get("step"), name)
         for key in self.keys:
-            value = given.get(key, param if key == "master" else None)
+            value = given.get(key)
+            if key == "master" and getattr(value, "shape", None) != param.shape:
+                # A master holds only a few more bits of its parameter, which may since have been resized.
+                value = param
             if not isinstance(value, Tensor) or value.shape != param.shape:
                 found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else "no tensor"
                 raise ValueError(f"{name} has {found} for `{key}`, but needs shape {list(param.shape)}")

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from kernary.optim._state import Group, State
+from kernary.optim._state import Form, Group, State, rounding_seed
 
 VERSION = 2
 VERSION_KEY = "kernary_version"
@@ -18,7 +19,12 @@ _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped
 
 def exported(state: State) -> State:
     """With the count as a float on the host, as torch keeps it."""
-    return state and state | {"step": torch.as_tensor(state["step"]).to("cpu", torch.float64)}
+    return state | {"step": torch.as_tensor(state["step"]).to("cpu", torch.float64)} if "step" in state else state
+
+
+def all_keys(saved: dict[str, Any]) -> set[Any]:
+    """Those in a state dict's `state` that stand for parameters. Any other is the user's own."""
+    return {key for group in saved["param_groups"] for key in group["params"]}
 
 
 def upgraded(op: str, saved: Group) -> Group:
@@ -29,6 +35,27 @@ def upgraded(op: str, saved: Group) -> Group:
         # That was the default, under which bf16 stalls, so the optimizer's own choice stands.
         saved = {key: value for key, value in saved.items() if key != "master_weights"}
     return saved | {VERSION_KEY: VERSION}
+
+
+def upgrade_pickled(op: str, optimizer: Optimizer) -> None:
+    """For one that version 1 pickled whole, whose parameters also share their step counts."""
+    for group in (optimizer.defaults, *optimizer.param_groups):
+        settings = {"master_weights": None, "stochastic_rounding": False} | upgraded(op, group)
+        group.update(settings)
+        for param in group.get("params", ()):
+            if state := optimizer.state.get(param):
+                optimizer.state[param] = Form(group, param.dtype).copy_of(state, param, f"{op}: a parameter's state")
+
+
+def with_rounding_of(own: Group, loaded: Group) -> Group:
+    """`loaded`, but with the master weights or stochastic rounding of `own`, without which bf16 may stall."""
+    is_stochastic = rounding_seed(loaded) is not None
+    if own["master_weights"] is None or rounding_seed(own) is not None:
+        # LAMB's default asks for either. A stochastic state brings its seed.
+        is_kept = not is_stochastic
+    else:
+        is_kept = own["master_weights"]
+    return loaded | {key: own[key] for key in ("master_weights", "stochastic_rounding") if is_kept}
 
 
 def keys_of_params(own: Group, saved: Group) -> Sequence[Any]:
@@ -51,10 +78,13 @@ def _unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def keep_rate_tensors(rates: list[Any], groups: list[Group]) -> None:
+def keep_rate_tensors(rates: list[Any], optimizer: Optimizer) -> None:
     """Puts the loaded rates into the tensors that the groups had, which a schedule or a graph may hold too."""
+    if isinstance(default := optimizer.defaults["lr"], Tensor):
+        # It is one of those, but a group that is added later must not get a loaded rate.
+        optimizer.defaults["lr"] = default.clone()
     taken: dict[int, float] = {}
-    for rate, group in zip(rates, groups, strict=True):
+    for rate, group in zip(rates, optimizer.param_groups, strict=True):
         if isinstance(rate, Tensor):
             value = float(group["lr"])
             # Groups share the default's tensor, which cannot hold two rates.
