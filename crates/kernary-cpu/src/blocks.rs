@@ -8,6 +8,7 @@ use std::ops::Range;
 use half::{bf16, f16};
 use kernary_core::DType;
 
+use crate::float::Float;
 use crate::operands::{Matrix, Tile};
 use crate::prefetch::Ahead;
 use crate::simd::{Isa, LANES, Vector, Words, vectorized};
@@ -72,10 +73,10 @@ pub(crate) fn sum_blocks<const N: usize>(
 }
 
 vectorized! {
-    fn widen(dtype: DType, words: &[u16], values: &mut [f32]) {
+    fn widen(dtype: Float, words: &[u16], values: &mut [f32]) {
         let convert = |words: [u16; LANES]| {
             let words = Words::from_array(words);
-            if dtype == DType::F16 { V::from_f16(words) } else { V::from_bf16(words) }
+            if dtype == Float::F16 { V::from_f16(words) } else { V::from_bf16(words) }
         };
         let ((words, last_words), (values, last_values)) = (words.as_chunks(), values.as_chunks_mut());
         for (words, values) in words.iter().zip(values) {
@@ -88,8 +89,8 @@ vectorized! {
         }
     }
 
-    fn narrow(dtype: DType, values: &[f32], words: &mut [u16]) {
-        let convert = |values: V| if dtype == DType::F16 { values.to_f16() } else { values.to_bf16() }.to_array();
+    fn narrow(dtype: Float, values: &[f32], words: &mut [u16]) {
+        let convert = |values: V| if dtype == Float::F16 { values.to_f16() } else { values.to_bf16() }.to_array();
         let ((values, last_values), (words, last_words)) = (values.as_chunks(), words.as_chunks_mut());
         for (values, words) in values.iter().zip(words) {
             *words = convert(V::from_array(*values));
@@ -105,23 +106,51 @@ pub(crate) fn load(isa: Isa, matrix: Matrix<'_>, row: usize, cols: Range<usize>,
     fn fill(values: &mut [f32], source: impl Iterator<Item = f32>) {
         values.iter_mut().zip(source).for_each(|(value, found)| *value = found);
     }
-    match (matrix.dtype(), matrix.has_dense_rows()) {
-        (DType::F32, true) => values.copy_from_slice(matrix.row(row, cols)),
-        (dtype, true) => widen(isa, dtype, matrix.row(row, cols), values),
-        (DType::F32, false) => fill(values, matrix.elements(row, cols)),
-        (DType::F16, false) => fill(values, matrix.elements(row, cols).map(f16::to_f32)),
-        (_, false) => fill(values, matrix.elements(row, cols).map(bf16::to_f32)),
+    match (Float::of(matrix.dtype()), matrix.has_dense_rows()) {
+        (Float::F32, true) => values.copy_from_slice(matrix.row(row, cols)),
+        (dtype @ (Float::F16 | Float::Bf16), true) => widen(isa, dtype, matrix.row(row, cols), values),
+        (Float::F32, false) => fill(values, matrix.elements(row, cols)),
+        (Float::F16, false) => fill(values, matrix.elements(row, cols).map(f16::to_f32)),
+        (Float::Bf16, false) => fill(values, matrix.elements(row, cols).map(bf16::to_f32)),
     }
 }
 
 /// Rounds `values` into part of a row, of any length and stride.
 pub(crate) fn store(isa: Isa, tile: &mut Tile<'_>, row: usize, cols: Range<usize>, values: &[f32]) {
-    match (tile.dtype(), tile.has_dense_rows()) {
-        (DType::F32, true) => tile.row_mut(row, cols).copy_from_slice(values),
-        (dtype, true) => narrow(isa, dtype, values, tile.row_mut(row, cols)),
-        (DType::F32, false) => tile.set(row, cols, values.iter().copied()),
-        (DType::F16, false) => tile.set(row, cols, values.iter().copied().map(f16::from_f32)),
-        (_, false) => tile.set(row, cols, values.iter().copied().map(bf16::from_f32)),
+    match (Float::of(tile.dtype()), tile.has_dense_rows()) {
+        (Float::F32, true) => tile.row_mut(row, cols).copy_from_slice(values),
+        (dtype @ (Float::F16 | Float::Bf16), true) => narrow(isa, dtype, values, tile.row_mut(row, cols)),
+        (Float::F32, false) => tile.set(row, cols, values.iter().copied()),
+        (Float::F16, false) => tile.set(row, cols, values.iter().copied().map(f16::from_f32)),
+        (Float::Bf16, false) => tile.set(row, cols, values.iter().copied().map(bf16::from_f32)),
+    }
+}
+
+/// Converts up to a block of dense rows to f32, one after the other.
+pub(crate) fn load_rows(isa: Isa, rows: Matrix<'_>, values: &mut [f32]) {
+    let dtype = Float::of(rows.dtype());
+    if dtype == Float::F32 {
+        rows.gather(values);
+    } else if rows.is_contiguous() {
+        widen(isa, dtype, rows.as_slice(), values);
+    } else {
+        let words = &mut [0; BLOCK][..values.len()];
+        rows.gather(words);
+        widen(isa, dtype, words, values);
+    }
+}
+
+/// Rounds up to a block of `values` into dense rows.
+pub(crate) fn store_rows(isa: Isa, rows: Tile<'_>, values: &[f32]) {
+    let dtype = Float::of(rows.dtype());
+    if dtype == Float::F32 {
+        rows.scatter(values);
+    } else if rows.as_matrix().is_contiguous() {
+        narrow(isa, dtype, values, rows.into_slice());
+    } else {
+        let words = &mut [0; BLOCK][..values.len()];
+        narrow(isa, dtype, values, words);
+        rows.scatter(words);
     }
 }
 
@@ -253,9 +282,9 @@ mod tests {
         let floats: Vec<_> = every_word.iter().flat_map(around).map(f32::from_bits).collect();
         let same = |a: f32, b: f32| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan());
         for (isa, dtype) in
-            [Isa::best(), Isa::PORTABLE].into_iter().flat_map(|isa| [(isa, DType::F16), (isa, DType::Bf16)])
+            [Isa::best(), Isa::PORTABLE].into_iter().flat_map(|isa| [(isa, Float::F16), (isa, Float::Bf16)])
         {
-            let is_f16 = dtype == DType::F16;
+            let is_f16 = dtype == Float::F16;
             let decode = |word| {
                 if is_f16 { f16::from_bits(word).to_f32_const() } else { bf16::from_bits(word).to_f32() }
             };

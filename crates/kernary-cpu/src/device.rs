@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use kernary_core::backend::{
-    Accelerator, Allocation, Choice, DeviceInfo, Frame, Kernel, KernelDef, Mem, Problem, Stream,
+    Accelerator, Allocation, Choice, DeviceInfo, Frame, Kernel, KernelDef, Mem, OpDef, Problem, Stream,
 };
 use kernary_core::policy::Policy;
 use kernary_core::{Error, Fault, Result, Target};
@@ -14,7 +14,7 @@ use crate::kernels::{self, CpuKernel};
 use crate::operands::Operands;
 use crate::simd::Isa;
 use crate::threads::Threads;
-use crate::{NAME, memory, policy};
+use crate::{NAME, formula, memory, policy};
 
 type FirstFault = Arc<Mutex<Option<Fault>>>;
 
@@ -61,7 +61,15 @@ pub(crate) fn kernels(isa: Isa, threads: Threads, fault: &FirstFault) -> Vec<Ker
             Ok(needs.packed_layout.into_iter().fold(choice, Choice::with_packed_layout))
         })
     };
-    kernels::ALL.iter().map(define).collect()
+    kernels::ALL.iter().map(define).chain(formula::kernels(isa, threads)).collect()
+}
+
+pub(crate) fn require_own_stream(op: &OpDef, frame: &Frame<'_>) -> Result<()> {
+    if frame.stream() == Stream::Own {
+        return Ok(());
+    }
+    let message = format!("`stream` is {:?}, but must be `Stream::Own` on the CPU", frame.stream());
+    Err(Error::invalid(op.name(), message))
 }
 
 struct Built {
@@ -79,10 +87,7 @@ impl Kernel for Built {
     }
 
     unsafe fn launch(&self, frame: &Frame<'_>) -> Result<()> {
-        if frame.stream() != Stream::Own {
-            let message = format!("`stream` is {:?}, but must be `Stream::Own` on the CPU", frame.stream());
-            return Err(Error::invalid(self.kernel.op.name(), message));
-        }
+        require_own_stream(self.kernel.op, frame)?;
         // SAFETY: our caller vouches that the frame matches this problem and has this much scratch.
         let operands = unsafe { Operands::new(&self.problem, frame, self.scratch_bytes) };
         match self.threads.enter(|| (self.kernel.run)(self.isa, &operands)) {

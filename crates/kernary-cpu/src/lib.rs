@@ -10,6 +10,8 @@
 mod blocks;
 mod column_sums;
 mod device;
+mod float;
+mod formula;
 mod kernels;
 mod memory;
 mod operands;

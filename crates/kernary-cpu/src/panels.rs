@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::blocks::{BLOCK, Buffer, load, pieces, store};
+use crate::blocks::{BLOCK, Buffer, load_rows, pieces, store_rows};
 use crate::operands::{Matrix, Tile};
 use crate::simd::{Isa, LANES};
 
@@ -48,7 +48,7 @@ impl Panels {
         buffer: &'b mut Buffer,
     ) -> &'b mut [Column] {
         let (values, turned) = (self.unturned.first(rows.len() * self.width), buffer.first(BLOCK));
-        load_rows(self.isa, matrix, rows.clone(), values);
+        load_rows(self.isa, matrix.part(rows.clone(), 0..self.width), values);
         for (&value, &place) in values.iter().zip(&self.places) {
             turned[usize::from(place) % BLOCK] = value;
         }
@@ -61,32 +61,6 @@ impl Panels {
         for (value, &place) in values.iter_mut().zip(&self.places) {
             *value = turned[usize::from(place) % BLOCK];
         }
-        store_rows(self.isa, tile, rows, values);
+        store_rows(self.isa, tile.band(rows), values);
     }
-}
-
-/// Converts whole rows to f32, one after the other.
-pub(crate) fn load_rows(isa: Isa, matrix: Matrix<'_>, rows: Range<usize>, values: &mut [f32]) {
-    let width = matrix.width();
-    if matrix.is_contiguous() {
-        return load(
-            isa,
-            matrix.part(rows, 0..width).reshaped([1, values.len()]),
-            0,
-            0..values.len(),
-            values,
-        );
-    }
-    rows.zip(values.chunks_exact_mut(width))
-        .for_each(|(row, values)| load(isa, matrix, row, 0..width, values));
-}
-
-/// Rounds `values` into whole rows.
-pub(crate) fn store_rows(isa: Isa, tile: &mut Tile<'_>, rows: Range<usize>, values: &[f32]) {
-    let cols = tile.cols();
-    if tile.as_matrix().is_contiguous() {
-        return store(isa, &mut tile.band(rows).reshaped([1, values.len()]), 0, 0..values.len(), values);
-    }
-    rows.zip(values.chunks_exact(cols.len()))
-        .for_each(|(row, values)| store(isa, tile, row, cols.clone(), values));
 }

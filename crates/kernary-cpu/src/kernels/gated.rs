@@ -1,10 +1,11 @@
 //! The gated activations and their gradients, in one pass each.
 
+use kernary_core::Result;
 use kernary_core::backend::Slot;
 use kernary_core::ops::{Approximate, geglu, geglu_backward, swiglu, swiglu_backward};
-use kernary_core::{DType, Result};
 
 use super::{CpuKernel, dense, elementwise};
+use crate::float::Float;
 use crate::operands::Operands;
 use crate::simd::math::{normal, sigmoid};
 use crate::simd::{Isa, Vector, specialized, vectorized};
@@ -98,7 +99,7 @@ impl Activation {
     }
 
     fn forward(self, isa: Isa, operands: &Operands<'_>, inputs: [Slot; 2], y: Slot) -> Result<()> {
-        let dtype = operands.problem.layout(y).dtype();
+        let dtype = Float::of(operands.problem.layout(y).dtype());
         elementwise::map(isa, operands, inputs, [y], &|given, y| activate(isa, self, dtype, given, y));
         Ok(())
     }
@@ -118,7 +119,7 @@ impl Activation {
 }
 
 vectorized! {
-    fn activate(activation: Activation, dtype: DType, given: [&[f32]; 2], y: [&mut [f32]; 1]) {
+    fn activate(activation: Activation, dtype: Float, given: [&[f32]; 2], y: [&mut [f32]; 1]) {
         specialized!(activation == Activation::Silu, V::each(given, y, |[gate, up], [y]| {
             *y = activation.at(gate).0.round_to(dtype) * up;
         }));

@@ -4,15 +4,15 @@
 //! A task takes whole rows. The pass that finds a row's statistics, or adds the residual, brings it into the
 //! cache for the later ones, so memory is read once. Meanwhile they ask for a later row.
 
-use kernary_core::DType;
 use kernary_core::backend::Slot;
 use kernary_core::ops::{Casting, add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm};
 
 use super::grouping::{Affine, Grouping};
 use super::{CpuKernel, dense, narrow_norm};
-use crate::blocks::{Buffer, ONES, Reader, Writer, ZEROS, blocks, lead, sum_blocks};
+use crate::blocks::{Buffer, ONES, Reader, Writer, ZEROS, blocks, lead, load_rows, store_rows, sum_blocks};
+use crate::float::Float;
 use crate::operands::{Matrix, Operands, Tile};
-use crate::panels::{NARROW, Panels, load_rows, store_rows};
+use crate::panels::{NARROW, Panels};
 use crate::parallel;
 use crate::prefetch::Ahead;
 use crate::simd::{self, Isa, Vector, specialized, vectorized};
@@ -104,7 +104,7 @@ pub(super) struct Norm<'a> {
     pub(super) eps: f64,
     pub(super) offset: f32,
     /// What `x̂` is rounded to before it meets the weight.
-    pub(super) rounding: DType,
+    pub(super) rounding: Float,
 }
 
 /// What turns a row into `x̂`: one row's numbers, or vectors of them.
@@ -143,7 +143,7 @@ impl<V: Vector> Statistics<V> {
 impl<'a> Norm<'a> {
     pub(super) fn layer(isa: Isa, operands: &Operands<'a>, [weight, eps]: [Slot; 2]) -> Self {
         let (weight, eps) = (operands.optional(weight), operands.scalar(eps));
-        Self { isa, weight, grouping: None, centred: true, eps, offset: 0.0, rounding: DType::F32 }
+        Self { isa, weight, grouping: None, centred: true, eps, offset: 0.0, rounding: Float::F32 }
     }
 
     pub(super) fn group(isa: Isa, operands: &Operands<'a>, slots: [Slot; 2], grouping: Grouping) -> Self {
@@ -157,7 +157,7 @@ impl<'a> Norm<'a> {
     ) -> Self {
         let norm = Self::layer(isa, operands, [weight, eps]);
         let rounds = Casting::of(operands.problem, casting) == Casting::Llama;
-        let rounding = if rounds { operands.problem.layout(x).dtype() } else { DType::F32 };
+        let rounding = if rounds { Float::of(operands.problem.layout(x).dtype()) } else { Float::F32 };
         Self { centred: false, offset: operands.scalar(offset) as f32, rounding, ..norm }
     }
 
@@ -252,10 +252,10 @@ fn add_band(isa: Isa, scale: f32, terms: [Matrix<'_>; 2], mut sum: Tile<'_>) {
         let mut buffers: [Buffer; 3] = Default::default();
         for rows in Panels::cut(rows, width) {
             let [x, residual, values] = buffers.each_mut().map(|buffer| buffer.first(rows.len() * width));
-            load_rows(isa, terms[0], rows.clone(), x);
-            load_rows(isa, terms[1], rows.clone(), residual);
+            load_rows(isa, terms[0].part(rows.clone(), 0..width), x);
+            load_rows(isa, terms[1].part(rows.clone(), 0..width), residual);
             scale_and_add(isa, scale, [x, residual], values);
-            store_rows(isa, &mut sum, rows, values);
+            store_rows(isa, sum.band(rows), values);
         }
         return;
     }
@@ -291,7 +291,7 @@ vectorized! {
     ) {
         let (statistics, offset, rounding) = (statistics.splat(), V::splat(norm.offset), norm.rounding);
         specialized!(
-            rounding == DType::F32,
+            rounding == Float::F32,
             V::each_streaming(streaming, [ahead], given, [y], |[x, weight, bias], [y]| {
                 *y = statistics.normalize(x).round_to(rounding).mul_add(weight + offset, bias);
             })

@@ -3,18 +3,19 @@
 //! A task takes a band of whole rows and makes its passes over each while it is in the cache. The gradients
 //! of the weight and bias are summed per band in scratch, and then over the bands in order.
 
+use kernary_core::Refusal;
 use kernary_core::backend::{Problem, Slot};
 use kernary_core::ops::{
     add_layer_norm_backward, add_rms_norm_backward, group_norm_backward, layer_norm_backward,
     rms_norm_backward,
 };
-use kernary_core::{DType, Refusal};
 
 use super::grouping::Grouping;
 use super::norm::{Norm, Statistics};
 use super::{CpuKernel, Needs, dense, narrow_norm};
 use crate::blocks::{Buffer, Reader, Writer, blocks, lead, sum_blocks};
 use crate::column_sums::{Band, ColumnSums};
+use crate::float::Float;
 use crate::operands::{Matrix, Operands, Tile};
 use crate::panels::Panels;
 use crate::parallel::{self, or_none};
@@ -301,7 +302,7 @@ vectorized! {
         let (statistics, means) = (row.0.splat(), [V::splat(row.1[0]), V::splat(row.1[1])]);
         let (offset, rounding) = (V::splat(norm.offset), norm.rounding);
         specialized!(
-            rounding == DType::F32,
+            rounding == Float::F32,
             V::each_streaming(streaming, [ahead], given, gradients, |[x, dy, weight], [dx, dweight, dbias]| {
                 let normalized = statistics.normalize(x);
                 *dx = statistics.input_gradient(normalized, dy * (weight + offset), means);

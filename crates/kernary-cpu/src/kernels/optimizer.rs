@@ -1,24 +1,18 @@
 //! What LAMB and AdamW share: Adam's moments and direction, and state in f32 or bf16.
-//!
-//! The two ops name their common slots alike, so this module finds them by name.
 
 use std::ops::Range;
 
-use kernary_core::DType;
-use kernary_core::backend::Slot;
+use kernary_core::ops::families::Optimizer;
 use kernary_core::ops::{BiasCorrection, rounding_noise};
 
 use crate::blocks::{Buffer, Reader, Writer, load, store};
+use crate::float::Float;
 use crate::operands::{Matrix, Operands, Tile};
 use crate::parallel::or_none;
 use crate::simd::{Isa, Vector, vectorized};
 
 /// The cost of a parameter, in elements of a simple op.
 pub(super) const COST: usize = 4;
-
-fn slot(operands: &Operands<'_>, name: &str) -> Slot {
-    operands.problem.op().slot(name).expect("every optimizer has this slot")
-}
 
 /// The constants of one step, worked out in f64.
 #[derive(Clone, Copy)]
@@ -62,14 +56,13 @@ impl Direction {
 impl Step {
     /// Counts the step and gives AdamW's constants for it, unless it is to be skipped.
     pub(super) fn begin(isa: Isa, operands: &Operands<'_>, clip_eps: f64) -> Option<(Self, Counts)> {
-        let slot = |name| slot(operands, name);
-        let (scalar, single) = (|name| operands.scalar(slot(name)), |name| operands.single(slot(name)));
-        if operands.flag(slot("skip_non_finite")) && !single("grad_norm").is_some_and(f64::is_finite) {
+        let slots = Optimizer::of(operands.problem.op());
+        let (scalar, single) = (|slot| operands.scalar(slot), |slot| operands.single(slot));
+        if operands.flag(slots.skip_non_finite) && !single(slots.grad_norm).is_some_and(f64::is_finite) {
             return None;
         }
         // The first of LAMB's two calls on shards leaves the counting to the second.
-        let advances =
-            !operands.problem.op().slot("shard_squares").is_some_and(|slot| operands.problem.has(slot));
+        let advances = !operands.problem.has(slots.shard_squares);
         let next = |count: Tile<'_>| {
             count.into_row::<i64>(0).first_mut().map_or(1, |taken| {
                 let next = (*taken).max(0).saturating_add(1);
@@ -77,15 +70,15 @@ impl Step {
                 next
             })
         };
-        let counts = ["step", "tensor_steps"].into_iter().flat_map(|name| operands.flat_mut(slot(name)));
+        let counts = [slots.step, slots.tensor_steps].into_iter().flat_map(|slot| operands.flat_mut(slot));
 
-        let betas = ["beta1", "beta2"].map(scalar);
-        let loss_scale = scalar("loss_scale") * single("loss_scale_factor").unwrap_or(1.0);
-        let clip = single("grad_norm")
-            .map_or(1.0, |norm| ((norm / loss_scale + clip_eps) / scalar("max_grad_norm")).max(1.0));
+        let betas = [slots.beta1, slots.beta2].map(scalar);
+        let loss_scale = scalar(slots.loss_scale) * single(slots.loss_scale_factor).unwrap_or(1.0);
+        let clip = single(slots.grad_norm)
+            .map_or(1.0, |norm| ((norm / loss_scale + clip_eps) / scalar(slots.max_grad_norm)).max(1.0));
         let step = Self {
             isa,
-            lr: scalar("lr") * single("lr_factor").unwrap_or(1.0),
+            lr: scalar(slots.lr) * single(slots.lr_factor).unwrap_or(1.0),
             betas,
             bias_correction: BiasCorrection::Moments,
             moments: Moments {
@@ -96,11 +89,11 @@ impl Step {
             direction: Direction {
                 correction: [1.0; 2],
                 inner_eps: 0.0,
-                outer_eps: scalar("eps") as f32,
-                weight_decay: scalar("weight_decay") as f32,
+                outer_eps: scalar(slots.eps) as f32,
+                weight_decay: scalar(slots.weight_decay) as f32,
             },
-            seed: operands.flag(slot("stochastic_rounding")).then(|| operands.problem.integer(slot("seed"))),
-            syncs_copies: operands.problem.has(slot("synced_copies")),
+            seed: operands.flag(slots.stochastic_rounding).then(|| operands.problem.integer(slots.seed)),
+            syncs_copies: operands.problem.has(slots.synced_copies),
         };
         Some((step, Counts(counts.map(next).collect())))
     }
@@ -136,10 +129,11 @@ impl<'a> Parameter<'a> {
         operands: &Operands<'a>,
         Counts(counts): Counts,
     ) -> impl Iterator<Item = Self> + Send + use<'a> {
-        let copies = if operands.problem.has(slot(operands, "copies")) { "copies" } else { "synced_copies" };
-        let mut others = ["m", "v", "max_v", copies]
-            .map(|name| or_none(operands.problem.op().slot(name).map(|slot| operands.flat_mut(slot))));
-        let tensors = operands.flat_mut(slot(operands, "params")).zip(operands.flat(slot(operands, "grads")));
+        let slots = Optimizer::of(operands.problem.op());
+        let copies = if operands.problem.has(slots.copies) { slots.copies } else { slots.synced_copies };
+        let mut others =
+            [slots.m, slots.v, slots.max_v, copies].map(|slot| or_none(Some(operands.flat_mut(slot))));
+        let tensors = operands.flat_mut(slots.params).zip(operands.flat(slots.grads));
         tensors.enumerate().map(move |(position, (p, grad))| Self {
             position,
             t: *counts.get(1 + position).unwrap_or(&counts[0]),
@@ -234,7 +228,8 @@ impl Stored<'_> {
         let mut buffer = Buffer::default();
         let found = buffer.first(cols.len());
         load(self.isa, copy.segment(0, cols.clone()), 0, 0..cols.len(), found);
-        self.values.update(0, cols.clone(), |master| follow(self.isa, copy.dtype(), found, master));
+        self.values
+            .update(0, cols.clone(), |master| follow(self.isa, Float::of(copy.dtype()), found, master));
     }
 
     /// Rounds and stores the block that was last got and has since been changed.
@@ -264,10 +259,9 @@ vectorized! {
         V::each(moments, [p], |[m, v], [p]| *p = direction.at(*p, m, v).mul_add(V::splat(-size), *p));
     }
 
-    fn follow(dtype: DType, copy: &[f32], master: &mut [f32]) {
+    fn follow(dtype: Float, copy: &[f32], master: &mut [f32]) {
         V::each([copy], [master], |[copy], [master]| {
-            let [rounded, copy, old] = [master.round_to(dtype), copy, *master].map(V::to_array);
-            *master = V::from_array(std::array::from_fn(|i| if rounded[i] == copy[i] { old[i] } else { copy[i] }));
+            *master = master.round_to(dtype).if_equal(copy, *master, copy);
         });
     }
 

@@ -9,6 +9,9 @@ use kernary_core::DType;
 
 use crate::prefetch::Ahead;
 
+/// Rows with fewer elements are copied sooner a column at a time.
+const FEW_COLUMNS: usize = 12;
+
 /// A shared borrow of a matrix with any strides.
 #[derive(Clone, Copy)]
 pub(crate) struct Matrix<'a> {
@@ -80,6 +83,7 @@ impl<'a> Matrix<'a> {
     }
 
     /// The same elements in another shape. They must be contiguous.
+    #[inline]
     pub(crate) fn reshaped(self, shape: [usize; 2]) -> Self {
         assert!(self.is_contiguous());
         assert_eq!(shape[0].checked_mul(shape[1]), Some(self.len()));
@@ -117,8 +121,30 @@ impl<'a> Matrix<'a> {
         unsafe { std::slice::from_raw_parts(self.locate(row, cols.clone()), cols.len()) }
     }
 
+    /// All the elements, which must be contiguous.
+    #[inline]
+    pub(crate) fn as_slice<T: Pod>(self) -> &'a [T] {
+        self.reshaped([1, self.len()]).row(0, 0..self.len())
+    }
+
+    /// Copies dense rows to `values`, one after the other.
+    pub(crate) fn gather<T: Pod>(self, values: &mut [T]) {
+        let [height, width] = self.shape;
+        if self.is_contiguous() {
+            values.copy_from_slice(self.as_slice());
+        } else if width < FEW_COLUMNS {
+            for col in 0..width {
+                let column = self.transposed().elements(col, 0..height);
+                values.chunks_exact_mut(width).zip(column).for_each(|(row, value)| row[col] = value);
+            }
+        } else {
+            let rows = values.chunks_exact_mut(width).enumerate();
+            rows.for_each(|(row, values)| values.copy_from_slice(self.row(row, 0..width)));
+        }
+    }
+
     /// Part of a row with any stride.
-    pub(crate) fn elements<T: Pod>(&self, row: usize, cols: Range<usize>) -> impl Iterator<Item = T> {
+    pub(crate) fn elements<T: Pod>(self, row: usize, cols: Range<usize>) -> impl Iterator<Item = T> {
         let (first, stride) = (self.locate::<T>(row, cols.clone()), self.strides[1]);
         // SAFETY: the elements are in bounds, and any bits are a `T`.
         (0..cols.len()).map(move |col| unsafe { first.add(col * stride).read() })
@@ -183,6 +209,7 @@ impl<'a> Tile<'a> {
     }
 
     /// As [`Matrix::reshaped`], numbered from 0 again.
+    #[inline]
     pub(crate) fn reshaped(self, shape: [usize; 2]) -> Self {
         Self {
             whole: self.whole.part(self.rows, self.cols).reshaped(shape),
@@ -259,6 +286,29 @@ impl<'a> Tile<'a> {
         for (col, value) in (0..cols.len()).zip(values) {
             // SAFETY: `segment` checked that the element is ours.
             unsafe { first.add(col * self.whole.strides[1]).write(value) };
+        }
+    }
+
+    /// All the elements, which must be contiguous.
+    #[inline]
+    pub(crate) fn into_slice<T: Pod>(self) -> &'a mut [T] {
+        let len = self.len();
+        self.reshaped([1, len]).into_row(0)
+    }
+
+    /// The inverse of [`Matrix::gather`].
+    pub(crate) fn scatter<T: Pod>(mut self, values: &[T]) {
+        let (rows, cols) = (self.rows(), self.cols());
+        if self.as_matrix().is_contiguous() {
+            self.into_slice().copy_from_slice(values);
+        } else if cols.len() < FEW_COLUMNS {
+            let mut columns = Self { whole: self.whole.transposed(), rows: self.cols, cols: self.rows };
+            for (at, col) in cols.clone().enumerate() {
+                columns.set(col, rows.clone(), values.chunks_exact(cols.len()).map(|row| row[at]));
+            }
+        } else {
+            let rows = rows.zip(values.chunks_exact(cols.len()));
+            rows.for_each(|(row, values)| self.row_mut(row, cols.clone()).copy_from_slice(values));
         }
     }
 

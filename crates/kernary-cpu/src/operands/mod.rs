@@ -4,6 +4,7 @@
 #![allow(unsafe_code, reason = "this is where addresses become slices")]
 
 mod matrix;
+mod pass;
 
 use std::cell::Cell;
 
@@ -11,6 +12,7 @@ use bytemuck::Pod;
 use kernary_core::backend::{Access, Frame, Problem, Slot};
 use kernary_core::{DType, Layout};
 pub(crate) use matrix::{Matrix, Tile};
+pub(crate) use pass::PassOperands;
 
 use crate::memory::{ask_for_huge_pages, pointer};
 
@@ -33,7 +35,12 @@ pub(crate) enum Indices<'a> {
     I64(&'a [i64]),
 }
 
-impl Indices<'_> {
+impl<'a> Indices<'a> {
+    /// The elements of a contiguous matrix of i32 or i64.
+    pub(crate) fn of(matrix: Matrix<'a>) -> Self {
+        if matrix.dtype() == DType::I32 { Self::I32(matrix.as_slice()) } else { Self::I64(matrix.as_slice()) }
+    }
+
     pub(crate) fn get(self, position: usize) -> i64 {
         match self {
             Self::I32(indices) => indices[position].into(),
@@ -67,10 +74,13 @@ impl<'a> Operands<'a> {
 
     /// The tensors of a slot, with the right to read them or, if `write`, the sole right to write them.
     fn claim(&self, slot: Slot, write: bool) -> impl Iterator<Item = (*mut u8, &'a Layout)> + Send + use<'a> {
-        let position = self.problem.op().slots().iter().position(|own| *own == slot);
-        let bit = 1u64.checked_shl(position.expect("a slot of this op") as u32).expect("at most 64 slots");
-        assert_eq!(slot.access() != Some(Access::Read), write, "{slot} has another kind of access");
-        assert!(!write || self.taken.replace(self.taken.get() | bit) & bit == 0, "{slot} is taken twice");
+        if slot.exists() {
+            let position = self.problem.op().slots().iter().position(|own| *own == slot);
+            let bit =
+                1u64.checked_shl(position.expect("a slot of this op") as u32).expect("at most 64 slots");
+            assert_eq!(slot.access() != Some(Access::Read), write, "{slot} has another kind of access");
+            assert!(!write || self.taken.replace(self.taken.get() | bit) & bit == 0, "{slot} is taken twice");
+        }
         let tensors = self.frame.list(slot).iter().zip(self.problem.operands(slot));
         tensors.map(move |(&mem, operand)| {
             if slot.access() == Some(Access::Write) && operand.layout.is_contiguous() {
@@ -164,7 +174,7 @@ impl<'a> Operands<'a> {
 
     /// The elements of a contiguous input, or the bytes of a packed one. Empty if the slot is unset.
     pub(crate) fn slice<T: Pod>(&self, slot: Slot) -> &'a [T] {
-        self.flat(slot).next().map_or(&[], |matrix| matrix.row(0, 0..matrix.width()))
+        self.flat(slot).next().map_or(&[], Matrix::as_slice)
     }
 
     /// An output, as [`slice`](Self::slice) gives an input.
@@ -178,10 +188,7 @@ impl<'a> Operands<'a> {
     }
 
     pub(crate) fn indices(&self, slot: Slot) -> Indices<'a> {
-        match self.problem.dtype(slot) {
-            Some(DType::I32) => Indices::I32(self.slice(slot)),
-            _ => Indices::I64(self.slice(slot)),
-        }
+        self.flat(slot).next().map_or(Indices::I64(&[]), Indices::of)
     }
 
     /// The scratch that the kernel asked for, with any contents. A second call gets none.

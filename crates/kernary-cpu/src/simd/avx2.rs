@@ -224,6 +224,12 @@ impl Vector for Floats {
     }
 
     #[inline(always)]
+    fn if_equal(self, other: Self, then: Self, otherwise: Self) -> Self {
+        let equal = both!(_mm256_cmp_ps::<_CMP_EQ_OQ>, self, other);
+        both!(_mm256_blendv_ps, otherwise, then, equal)
+    }
+
+    #[inline(always)]
     fn shift_left(self, bits: u32) -> Self {
         shifted!(_mm256_sll_epi32, self, bits)
     }

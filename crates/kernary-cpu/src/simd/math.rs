@@ -22,7 +22,8 @@ pub(crate) fn abs<V: Vector>(x: V) -> V {
 /// Of (eʳ − 1 − r) / r², for |r| ≤ ½ ln 2.
 const EXP_TAYLOR: [f32; 6] = [1. / 2., 1. / 6., 1. / 24., 1. / 120., 1. / 720., 1. / 5040.];
 
-/// eˣ, as 2ⁿ·eʳ with |r| ≤ ½ ln 2. It is 0 below the least normal number, and infinite from 2^127.5 on.
+/// eˣ, as 2ⁿ·eʳ with |r| ≤ ½ ln 2. It is 0 below the least normal number. From 2^127.5 on, n stays 127 and r
+/// grows, which costs a few more units before the product overflows.
 #[inline(always)]
 pub(crate) fn exp<V: Vector>(x: V) -> V {
     // Adding this rounds to a whole number, and leaves the exponent field of 2ⁿ in the low bits.
@@ -31,8 +32,7 @@ pub(crate) fn exp<V: Vector>(x: V) -> V {
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
 
-    let x = V::splat(89.0).min(x);
-    let rounded = x.mul_add(V::splat(LOG2_E), V::splat(ROUNDER));
+    let rounded = V::splat(ROUNDER + 127.0).min(x.mul_add(V::splat(LOG2_E), V::splat(ROUNDER)));
     let n = rounded - V::splat(ROUNDER);
     let r = n.mul_add(V::splat(-LN_2_LOW), n.mul_add(V::splat(-LN_2_HIGH), x));
     let power = quintic(r, EXP_TAYLOR).mul_add(r * r, r + V::splat(1.0));
@@ -151,18 +151,18 @@ mod tests {
     #[test]
     fn errors_are_a_few_units_in_the_last_place() {
         let exact: [fn(f64) -> f64; 10] = [
-            |x| if x.exp() < 127.5f64.exp2() { x.exp() } else { x * f64::INFINITY },
+            f64::exp,
             |x| 1.0 / (1.0 + (-x).exp()),
             |x| 1.0 / (1.0 + x.exp()),
             f64::tanh,
             |x| x.cosh().powi(-2),
-            |x| if x.exp() < 127.5f64.exp2() { x.exp_m1() } else { x * f64::INFINITY },
+            f64::exp_m1,
             f64::ln,
             |x| if x.is_infinite() { f64::NAN } else { x.ln_1p() },
             normal_below,
             density,
         ];
-        let ends = [0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, 88.3, 88.8, -87.3, -103.0];
+        let ends = [0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, 88.3, 88.7, 88.8, -87.3, -103.0];
         let x: Vec<_> = (0..=u32::MAX).step_by(9973).map(f32::from_bits).chain(ends).collect();
         for isa in [Isa::best(), Isa::PORTABLE] {
             let mut results = [(); 10].map(|()| vec![0.0; x.len()]);
@@ -172,7 +172,7 @@ mod tests {
                     let needed = exact(x.into());
                     let flushed = if needed.abs() < 5e-38 { needed.abs() } else { 0.0 };
                     // The normal distribution is a product of an exponential, a quotient and a polynomial.
-                    let units = if function == 8 { 6.0 } else { 3.0 };
+                    let units = if function == 8 || needed > 127.5f64.exp2() { 6.0 } else { 3.0 };
                     let bound = units * f64::from(f32::EPSILON) * needed.abs() + flushed;
                     let close = found == needed as f32 || (f64::from(found) - needed).abs() < bound;
                     assert!(

@@ -10,8 +10,7 @@ pub(crate) mod portable;
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Sub};
 use std::slice;
 
-use kernary_core::DType;
-
+use crate::float::Float;
 use crate::prefetch::{self, Ahead};
 use crate::streaming::{CACHE_LINE, Streaming};
 
@@ -148,6 +147,8 @@ pub(crate) trait Vector:
     fn min(self, other: Self) -> Self;
     /// `then` in the lanes where `self < limit`, and `otherwise` in the rest.
     fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self;
+    /// `then` in the lanes where `self == other`, and `otherwise` in the rest.
+    fn if_equal(self, other: Self, then: Self, otherwise: Self) -> Self;
     /// Shifts the bits of each lane.
     fn shift_left(self, bits: u32) -> Self;
     /// Shifts the bits of each lane, with zeros in those vacated.
@@ -207,11 +208,11 @@ pub(crate) trait Vector:
 
     /// The nearest values of a float `dtype`.
     #[inline(always)]
-    fn round_to(self, dtype: DType) -> Self {
+    fn round_to(self, dtype: Float) -> Self {
         match dtype {
-            DType::F16 => Self::from_f16(self.to_f16()),
-            DType::Bf16 => Self::from_bf16(self.to_bf16()),
-            _ => self,
+            Float::F16 => Self::from_f16(self.to_f16()),
+            Float::Bf16 => Self::from_bf16(self.to_bf16()),
+            Float::F32 => self,
         }
     }
 

@@ -128,6 +128,11 @@ impl Vector for Floats {
     }
 
     #[inline(always)]
+    fn if_equal(self, other: Self, then: Self, otherwise: Self) -> Self {
+        Self(lanes(|i| std::hint::select_unpredictable(self.0[i] == other.0[i], then.0[i], otherwise.0[i])))
+    }
+
+    #[inline(always)]
     fn shift_left(self, bits: u32) -> Self {
         Self(lanes(|i| f32::from_bits(self.0[i].to_bits() << bits)))
     }

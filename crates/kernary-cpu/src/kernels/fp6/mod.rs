@@ -19,10 +19,11 @@ struct Format {
 
 impl Format {
     fn of(dtype: DType) -> Self {
-        match dtype {
-            DType::E3m2 => Self { mantissa_bits: 2, bias: 3, largest: 28.0, emax: 4 },
-            _ => Self { mantissa_bits: 3, bias: 1, largest: 7.5, emax: 2 },
-        }
+        let formats = [
+            (DType::E3m2, Self { mantissa_bits: 2, bias: 3, largest: 28.0, emax: 4 }),
+            (DType::E2m3, Self { mantissa_bits: 3, bias: 1, largest: 7.5, emax: 2 }),
+        ];
+        formats.into_iter().find(|(known, _)| *known == dtype).expect("core has checked the dtype").1
     }
 }
 
