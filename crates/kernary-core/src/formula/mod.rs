@@ -1,6 +1,6 @@
 //! An op's mathematics, written once and fused into a kernel on every backend.
 //!
-//! ```no_run
+//! ```
 //! mod huber {
 //!     /// The mean Huber loss, and its gradient in the same pass.
 //!     #[kernary::op("huber", formula)]
