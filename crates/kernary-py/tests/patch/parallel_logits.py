@@ -46,6 +46,16 @@ def fsdp_reduces_whatever_the_objective_reads():
             assert_mean_of_ranks(stock, patched, seed, objective)
 
 
+def a_hook_on_the_logits_acts_under_ddp_and_fsdp():
+    def objective(output):
+        output.logits.register_hook(lambda gradient: gradient / 2)
+        return output.loss
+
+    stock, patched = pair("Granite", "cpu", use_cache=False)
+    assert_mean_of_ranks(stock, torch.nn.parallel.DistributedDataParallel(patched), 0, objective)
+    assert_mean_of_ranks(*sharded_pair(reshard_after_forward=True), 0, objective)
+
+
 def one_rank_of_fsdp_reads_logits_after_the_step():
     stock, patched = sharded_pair()
     output = patched(**batch("cpu"))
@@ -58,5 +68,6 @@ def one_rank_of_fsdp_reads_logits_after_the_step():
 CHECKS = [
     ddp_reduces_whatever_the_objective_reads,
     fsdp_reduces_whatever_the_objective_reads,
+    a_hook_on_the_logits_acts_under_ddp_and_fsdp,
     one_rank_of_fsdp_reads_logits_after_the_step,
 ]

@@ -72,6 +72,32 @@ def test_logits_can_be_read_inside_compiled_code(read, graphs):
     torch.testing.assert_close(torch.compile(spread, backend=graphs, fullgraph=True)(patched), spread(stock))
 
 
+def test_logits_that_compiled_code_returns_have_gradients(graphs):
+    stock, patched = pair("Granite", "cpu", num_hidden_layers=1, use_cache=False)
+    inputs = batch("cpu")
+    found = torch.compile(lambda: patched(**inputs).logits, backend="aot_eager", fullgraph=True)()
+    gradients = [
+        torch.autograd.grad(logits.square().mean(), model.lm_head.weight)
+        for model, logits in ((patched, found), (stock, stock(**inputs).logits))
+    ]
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_hook_on_logits_within_compiled_code_is_refused_with_a_way_out(graphs):
+    def loss_of(model, **options):
+        output = model(**inputs, **options)
+        loss = output.loss
+        output.logits.register_hook(lambda gradient: gradient / 2)
+        return loss
+
+    inputs, compiled = batch("cpu"), torch.compile(loss_of, backend=graphs)
+    stock, patched = pair("Granite", "cpu", num_hidden_layers=1, use_cache=False)
+    with pytest.raises(RuntimeError, match="skip_logits=False"):
+        compiled(patched)
+    found = torch.autograd.grad(compiled(patched, skip_logits=False), patched.lm_head.weight)
+    torch.testing.assert_close(found, torch.autograd.grad(loss_of(stock), stock.lm_head.weight))
+
+
 def test_lazy_logits_can_be_passed_to_compiled_code(graphs):
     objective = torch.compile(lambda logits: logits.square().mean(), backend="aot_eager")
     assert_same_step(*pair("Granite", "cpu"), batch("cpu"), loss_of=lambda output: objective([*output.values()][1]))

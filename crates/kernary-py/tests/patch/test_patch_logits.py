@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -176,3 +177,121 @@ def test_other_later_changes_do_not_reach_the_logits(change, device):
 
     expected, found = map(logits, pair("Granite", device))
     assert_same_logits(found, expected)
+
+
+def halved(gradient):
+    return gradient / 2
+
+
+def hooked(read, hook):
+    return lambda output: read(output).register_hook(hook)
+
+
+def by_name(output):
+    return output.logits
+
+
+def hooked_between_reads(output):
+    """Either tensor may be the one that is hooked, and the other the one that is used."""
+    early = walked(output)
+    late = output.logits
+    early.register_hook(halved)
+    late.register_hook(torch.neg)
+    return early.square().mean() + late.sin().mean()
+
+
+def used_and_then_hooked(output):
+    term = walked(output).square().mean()
+    output.logits.register_hook(halved)
+    return term
+
+
+def written_and_then_hooked(output):
+    masked_in_place(walked(output))
+    output.logits.register_hook(halved)
+    return output.logits.square().mean()
+
+
+def hooked_and_then_written(output):
+    output.logits.register_hook(halved)
+    return masked_in_place(output.logits).square().mean()
+
+
+INTERVENTIONS = {
+    "zero": hooked(by_name, lambda gradient: gradient * 0),
+    "in place": hooked(by_name, lambda gradient: gradient.clamp_(-0.01, 0.01)),
+    "walked": hooked(walked, halved),
+    "node": lambda output: output.logits.grad_fn.register_prehook(lambda gradients: (halved(gradients[0]),)),
+    "between reads": hooked_between_reads,
+    "used first": used_and_then_hooked,
+    "written first": written_and_then_hooked,
+    "written later": hooked_and_then_written,
+}
+
+
+@pytest.mark.parametrize("intervention", INTERVENTIONS)
+def test_a_hook_on_the_logits_acts_on_the_gradient_of_the_loss(intervention, device):
+    def loss_of(output):
+        loss = 3 * output.loss
+        term = INTERVENTIONS[intervention](output)
+        return loss + term if isinstance(term, torch.Tensor) else loss
+
+    assert_same_step(*pair("Gemma2", device), batch(device) | {"num_items_in_batch": torch.tensor(7)}, loss_of=loss_of)
+
+
+def retained(loss, logits):
+    logits.retain_grad()
+    loss.backward()
+    return logits.grad
+
+
+def kept_by_a_hook(loss, logits):
+    kept = []
+    logits.register_hook(kept.append)
+    loss.backward()
+    return kept[0]
+
+
+def as_an_input(loss, logits):
+    loss.backward(inputs=[logits])
+    return logits.grad
+
+
+@pytest.mark.parametrize("read", [by_name, walked])
+@pytest.mark.parametrize("ask", [retained, kept_by_a_hook, as_an_input, lambda *pair: torch.autograd.grad(*pair)[0]])
+def test_the_gradient_of_the_logits_outlasts_the_step(ask, read, device):
+    def results(model):
+        output = model(**batch(device))
+        gradient = ask(output.loss, read(output))
+        model.lm_head.weight.data.zero_()
+        return {"logits": gradient} | {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+    expected, found = map(results, pair("Granite", device))
+    assert_close(found, expected)
+
+
+def test_logits_that_are_only_read_cost_the_backward_pass_nothing(device):
+    output = pair("Granite", device)[1](**batch(device))
+    output.logits.argmax(-1)
+    with FormedLogits() as formed:
+        output.loss.backward(retain_graph=True)
+        output.loss.backward()
+    assert not formed.any
+    with pytest.raises(RuntimeError, match="retain_graph"):
+        output.loss.backward()
+
+
+def test_the_loss_does_not_keep_the_logits(device):
+    output = pair("Granite", device)[1](**batch(device))
+    loss, memory = output.loss, weakref.ref(output.logits.untyped_storage())
+    del output
+    assert memory() is None
+    loss.backward()
+
+
+def test_the_gradient_of_the_logits_refuses_a_second_derivative(device):
+    _, patched = pair("Granite", device)
+    output = patched(**batch(device))
+    for of, by in [(output.loss, output.logits), (output.logits.sum(), patched.lm_head.weight)]:
+        with pytest.raises(NotImplementedError, match="unpatch"):
+            torch.autograd.grad(of, by, create_graph=True)

@@ -90,7 +90,7 @@ class FormedLogits(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         for each in tree_leaves(result):
-            self.any |= type(each) is torch.Tensor and each.shape[2:] == (VOCABULARY,)
+            self.any |= type(each) is torch.Tensor and each.shape[2:] == (VOCABULARY,) and any(each.stride())
         return result
 
 

@@ -1,11 +1,11 @@
 """A tensor whose values are computed when they are first read."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map_only
 
@@ -37,6 +37,8 @@ class LazyTensor(Tensor):
     """It has its place in autograd's graph from the start, so DDP, FSDP and DeepSpeed hook it like any other output."""
 
     contents: Values
+    source: Tensor | None = None
+    """An ordinary tensor with no values yet, just before this one in the graph."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -80,43 +82,45 @@ class LazyTensor(Tensor):
     def plain(self) -> Any:
         """An ordinary tensor with the same memory, whose gradient comes here whatever the mode is now."""
         with torch.inference_mode(False), torch.enable_grad():
-            return Plain.apply(self)  # type: ignore[no-untyped-call]
+            return Alias.apply(self, lambda: self.memory().detach())  # type: ignore[no-untyped-call]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def settle(self) -> None:
+        """Computes the values, and becomes an ordinary tensor in place, unless autograd has come to rely on this one.
+
+        A second tensor would not do, since a hook on either would miss the gradients of the other's uses.
+        """
+        values = self.memory()
+        if self.requires_grad and (self._version or self._backward_hooks or self.retains_grad):
+            return
+        ordinary = self.plain() if self.source is None else self.source
+        # It refuses a tensor that an op has saved.
+        with suppress(RuntimeError):
+            torch.utils.swap_tensors(self, ordinary)
+            vars(ordinary).clear()
+            self.data = values
 
     numpy, tolist, data_ptr, untyped_storage = map(of_plain, ("numpy", "tolist", "data_ptr", "untyped_storage"))
     __repr__, __dlpack__ = map(of_plain, ("__repr__", "__dlpack__"))  # type: ignore[assignment]
     __reduce_ex__, __deepcopy__ = map(of_plain, ("__reduce_ex__", "__deepcopy__"))
 
 
-class Plain(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, lazy: LazyTensor) -> Tensor:
-        return lazy.memory().detach()
+class Alias(torch.autograd.Function):
+    """The tensor from `make`, which has the values of `tensor` and hands its gradient on untouched."""
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
-
-
-class Lazily(torch.autograd.Function):
-    """`function(*values)` as a lazy tensor. `values` equal `inputs`, which get the gradients."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, function: Function, shape: torch.Size, dtype: torch.dtype, values: list[Tensor], *inputs: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, tensor: Tensor, make: Callable[[], Tensor]) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.function, ctx.values = function, [each.detach() for each in values]
-        held = ctx.values
-        return LazyTensor(Values(lambda: function(*held)), shape, dtype, inputs[0].device)
+        return make()
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-        if gradient is None:
-            return (None,) * len(ctx.needs_input_grad)
-        needs = ctx.needs_input_grad[-len(ctx.values) :]
-        leaves = [each.detach().requires_grad_(need) for each, need in zip(ctx.values, needs, strict=True)]
-        with torch.enable_grad():
-            result = ctx.function(*leaves)
-        found = iter(torch.autograd.grad(result, [each for each in leaves if each.requires_grad], gradient))
-        return tuple(next(found) if need else None for need in ctx.needs_input_grad)
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        return gradient, None
+
+
+def lazy_alias(source: Tensor, compute: Callable[[], Tensor]) -> LazyTensor:
+    """`source` has the result's place in the graph, and `compute` gives its values."""
+    apply: Function = Alias.apply
+    lazy: LazyTensor = apply(source, lambda: LazyTensor(Values(compute), source.shape, source.dtype, source.device))
+    lazy.source = source if source.requires_grad else None
+    return lazy

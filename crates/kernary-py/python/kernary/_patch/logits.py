@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,10 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kernary import _dtypes
 
+from .gradients import LogitsNode, LossNode
 from .guards import Function
 from .head import Head, fingerprint_of
-from .lazy import Lazily, LazyTensor
+from .lazy import LazyTensor, lazy_alias
 from .partitions import is_partitioned
 
 
@@ -21,7 +22,7 @@ def is_sharded(layer: nn.Module) -> bool:
     return getattr(layer, "_is_fsdp_managed_module", False) or is_partitioned(layer.weight)
 
 
-def deferred_logits(layer: Any, hidden: Tensor, divisor: float | None, softcap: float | None) -> Any:
+def recipe_for(layer: Any, hidden: Tensor, loss: Tensor, divisor: float | None, softcap: float | None) -> "Recipe":
     weight, bias, dtype = layer.weight, layer.bias, _dtypes.of_autocast(hidden) or hidden.dtype
     if is_sharded(layer):
         head, kept = Head(dtype, divisor, softcap), weight.detach().to(dtype, copy=True)
@@ -31,15 +32,29 @@ def deferred_logits(layer: Any, hidden: Tensor, divisor: float | None, softcap: 
     if bias is not None:
         inputs.append(bias)
         values.append(bias.detach().clone())
-    recipe = Recipe(head, inputs, values)
-    return recipe if torch.compiler.is_compiling() else recipe.tensor()
+    return Recipe(head, loss, inputs, values)
+
+
+class CompiledLogits(Tensor):
+    """Those read within compiled code. The loss is in the graph by then, and its gradient does not pass them."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def register_hook(self, hook: object) -> NoReturn:
+        self.retain_grad()
+
+    def retain_grad(self) -> NoReturn:
+        raise RuntimeError(
+            "patch: `logits` that were read within compiled code do not see the gradient of the loss. To hook or "
+            "retain their gradient, call the model with `skip_logits=False`."
+        )
 
 
 class Recipe:
     """The logits within compiled code, which cannot make a lazy tensor. Outside it they become one."""
 
-    def __init__(self, head: Head, inputs: list[Tensor], values: list[Tensor]) -> None:
-        self.head, self.inputs, self.values = head, inputs, values
+    def __init__(self, head: Head, loss: Tensor, inputs: list[Tensor], values: list[Tensor]) -> None:
+        self.head, self.loss, self.inputs, self.values = head, loss, inputs, values
         self.dtype = head.dtype
         self.grad = torch.is_grad_enabled()
 
@@ -56,11 +71,17 @@ class Recipe:
     def tensor(self) -> Tensor:
         with torch.set_grad_enabled(self.grad):
             if torch.compiler.is_compiling():
-                return self.head.logits(*self.inputs).to(self.dtype)
-            shape = (*self.values[0].shape[:-1], len(self.values[1]))
-            apply: Function = Lazily.apply
-            logits: Tensor = apply(self.head.logits, shape, self.head.dtype, self.values, *self.inputs)
+                logits = self.head.logits(*self.inputs).to(self.dtype)
+                return logits.as_subclass(CompiledLogits) if logits.requires_grad else logits
+            head, values = self.head, [each.detach() for each in self.values]
+            apply: Function = LogitsNode.apply
+            logits = lazy_alias(apply(head, values, self.loss, *self.inputs), lambda: head.logits(*values))
             return logits if logits.dtype == self.dtype else logits.to(self.dtype)
+
+    def loss_after(self, logits: Tensor, loss_of: Function) -> Any:
+        """The fused loss, in the place in the graph that `loss_of(logits)` would have."""
+        apply: Function = LossNode.apply
+        return apply(logits, self.loss.detach(), self.head, [each.detach() for each in self.values], loss_of)
 
 
 @dataclass
@@ -74,7 +95,7 @@ class OutputWithDeferredLogits(CausalLMOutputWithPast):
     def logits(self) -> Any:  # type: ignore[override]
         self.follow_recipe()
         if isinstance(self.held_logits, LazyTensor):
-            self["logits"] = self.held_logits.plain()
+            self.held_logits.settle()
         return self.held_logits
 
     def follow_recipe(self) -> None:

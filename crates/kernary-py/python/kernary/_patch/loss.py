@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Collection
+from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from transformers.loss import loss_utils
 
 from kernary import functional
@@ -17,7 +19,7 @@ from .checkpointing import as_in_forward_pass
 from .forward import FusedForward
 from .guards import bypass_obstacle, is_plain, is_served
 from .head import Head
-from .logits import OutputOfShardedModel, OutputWithDeferredLogits, deferred_logits, is_sharded
+from .logits import OutputOfShardedModel, OutputWithDeferredLogits, Recipe, is_sharded, recipe_for
 from .partitions import is_partitioned, with_weights
 from .proofs import agree, blank, call_of, proved
 from .stand_ins import WithoutHead, head_logits
@@ -74,7 +76,7 @@ class FusedLoss(FusedForward):
         headless = WithoutHead(model)
         output = forward(headless, *args, **inputs)
 
-        def loss_and_logits(hidden: Tensor) -> tuple[Any, Any, bool] | None:
+        def loss_and_logits(hidden: Tensor) -> tuple[Any, Recipe | None, bool] | None:
             if not can_multiply(hidden, head.weight) or target.numel() != hidden.shape[:-1].numel():
                 return None
             loss = functional.linear_cross_entropy(
@@ -91,15 +93,20 @@ class FusedLoss(FusedForward):
             if not defer or capturing:
                 return loss, None, False
             # The caller may write to the hidden states, which it gets in the output or from a hook.
-            return loss, deferred_logits(head, hidden.clone(), divisor, softcap), is_sharded(head)
+            recipe = recipe_for(head, hidden.clone(), loss, divisor, softcap)
+            return recipe if torch.compiler.is_compiling() else recipe.tensor(), recipe, is_sharded(head)
 
         found = with_weights(head, loss_and_logits, headless.hidden)
         if found is None:
             logits = head_logits(forward, model, headless.hidden)
             return type(output)(**{**output, "loss": self.loss_of(logits, labels, inputs), "logits": logits})
-        loss, logits, sharded = found
-        if logits is None:
-            return type(output)(**{**output, "loss": loss, "logits": None})
+        first, recipe, sharded = found
+        if recipe is None:
+            return type(output)(**{**output, "loss": first, "logits": None})
+        loss, logits = recipe.loss, first
+        if isinstance(logits, Tensor) and logits.requires_grad:
+            kept_target, options = tree_map_only(Tensor, Tensor.clone, (target, loss_options(inputs)))
+            loss = recipe.loss_after(logits, partial(cross_entropy, target=kept_target, **options))
         result = (OutputOfShardedModel if sharded else OutputWithDeferredLogits)(loss=loss, **output)
         result["logits"] = logits
         return result
@@ -108,8 +115,7 @@ class FusedLoss(FusedForward):
         """The loss of logits that exist, without the copy of them in f32."""
         target = shifted(labels, inputs)
         if is_served(logits) and target.numel() == logits.shape[:-1].numel():
-            target = target.to(logits.device).reshape(-1)
-            return functional.cross_entropy(logits.flatten(0, -2), target, **loss_options(inputs))
+            return cross_entropy(logits, target, **loss_options(inputs))
         options = {name: value for name, value in inputs.items() if name != "labels"}
         return self.module.loss_function(logits, labels, self.module.config.vocab_size, **options)
 
@@ -147,6 +153,10 @@ class FusedLoss(FusedForward):
         if outcomes[self.op] is None and reason is not None:
             return {self.op: reason, "cross_entropy": None}
         return outcomes
+
+
+def cross_entropy(logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+    return functional.cross_entropy(logits.flatten(0, -2), target.to(logits.device).reshape(-1), **options)
 
 
 def logit_options(config: Any, row: Architecture) -> tuple[float | None, float | None]:
