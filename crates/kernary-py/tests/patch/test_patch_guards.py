@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 from accelerate.hooks import ModelHook, add_hook_to_module
+from kernary._patch.tables import RepeatingTables
 from tiny_models import LAYERS, assert_close, assert_same_step, batch, build, pair, reasons, step
 from transformers.loss import loss_utils
 from transformers.models.granite import modeling_granite
@@ -112,7 +113,7 @@ def test_a_retired_keyword_reaches_its_decorator(name, monkeypatch, calls):
     decorate = deprecate_kwarg("tables", "99", new_name="position_embeddings")
     monkeypatch.setattr(type(module), "forward", decorate(type(module).forward))
     assert not kernary.patch(model).left
-    tables = model.model.rotary_emb(x, torch.arange(4)[None])
+    tables = RepeatingTables(*model.model.rotary_emb(x, torch.arange(4)[None]))
     expected = module(x, position_embeddings=tables)[0]
     assert calls["rope"] == 1
     with pytest.warns(FutureWarning, match="tables"):

@@ -6,7 +6,9 @@ import kernary
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny_models import assert_same_step, batch, build, pair, step
+from tiny_models import assert_same_step, batch, build, pair, reasons, step
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils._pytree import tree_map
 from transformers import activations
 from transformers.models.cohere import modeling_cohere
 from transformers.models.gemma2 import modeling_gemma2 as source
@@ -100,29 +102,71 @@ def test_a_fusion_returns_with_its_helper(monkeypatch, calls):
     assert calls["rope"]
 
 
-def in_place(_, args, tables):
-    tables[0][..., 0] = 0
+def in_place(tables):
+    tables[0].data[..., 0] = 0
+    return tables
 
 
-def own_tables(_, args, kwargs):
-    return args, kwargs | {"position_embeddings": uneven(kwargs["position_embeddings"])}
+def mapped(tables):
+    return tree_map(lambda table: table.cumsum(-1), tables)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda decoder: decoder.rotary_emb.register_forward_hook(in_place),
-        lambda decoder: decoder.layers[0].register_forward_pre_hook(own_tables, with_kwargs=True),
-        lambda decoder: decoder.layers[0].register_forward_pre_hook(
-            lambda _, args, kwargs: in_place(_, args, kwargs["position_embeddings"]), with_kwargs=True
-        ),
-    ],
-)
-def test_tables_whose_halves_differ_are_read_whole(change):
+def with_tables(kwargs, change):
+    return kwargs | {"position_embeddings": change(kwargs["position_embeddings"])}
+
+
+def pre_hook(module, change):
+    module.register_forward_pre_hook(lambda _, args, kwargs: (args, with_tables(kwargs, change)), with_kwargs=True)
+
+
+def hook(module, change):
+    module.register_forward_hook(lambda _, args, kwargs, out: with_tables(kwargs, change) and out, with_kwargs=True)
+
+
+def wrapper(module, change):
+    inner = module.forward
+    module.forward = lambda *args, **kwargs: inner(*args, **with_tables(kwargs, change))
+
+
+def subclass(module, change):
+    class Changing(type(module)):
+        def __call__(self, *args, **kwargs):
+            return super().__call__(*args, **with_tables(kwargs, change))
+
+    module.__class__ = Changing
+
+
+@pytest.mark.parametrize("change", [in_place, mapped])
+@pytest.mark.parametrize("way", [pre_hook, hook, wrapper, subclass])
+@pytest.mark.parametrize("name", ["layers.0", "layers.0.self_attn"])
+def test_tables_that_others_see_are_read_whole(name, way, change):
     stock, patched = pair("Llama", "cpu")
-    change(stock.model)
-    change(patched.model)
+    for model in (stock, patched):
+        way(model.model.get_submodule(name), change)
+    with torch.inference_mode():
+        torch.testing.assert_close(patched(**batch("cpu")).loss, stock(**batch("cpu")).loss)
+    assert name in reasons(kernary.patch(patched))["rope", "model.layers.1.self_attn"]
+
+
+def test_tables_that_are_changed_at_their_source_or_by_the_caller_are_read_whole():
+    def by_hand(model):
+        x = model.model.embed_tokens(batch("cpu")["input_ids"])
+        return model.model.layers[0](x, position_embeddings=mapped(model.model.rotary_emb(x, torch.arange(12)[None])))
+
+    stock, patched = pair("Llama", "cpu")
+    torch.testing.assert_close(by_hand(patched), by_hand(stock))
+    for model in (stock, patched):
+        model.model.rotary_emb.register_forward_hook(lambda _, args, tables: in_place(tables))
     assert_same_step(stock, patched, batch("cpu"))
+
+
+def test_what_cannot_change_the_tables_costs_no_fusion(calls):
+    _, patched = pair("Llama", "cpu", use_cache=False)
+    layers = patched.model.layers
+    layers[0].register_forward_hook(lambda *_: None)
+    layers[1] = checkpoint_wrapper(layers[1])
+    assert len(patched(**batch("cpu"), output_hidden_states=True).hidden_states) == 3
+    assert calls["rope"] == 2
 
 
 def test_probes_leave_the_random_numbers_alone_and_run_in_any_mode(monkeypatch):

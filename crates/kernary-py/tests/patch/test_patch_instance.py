@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
+from accelerate.utils import compile_regions
 from tiny_models import LAYERS, OPTIONS, assert_close, assert_same_step, batch, build, pair, reasons, step
 from transformers.models.granite import modeling_granite
 
@@ -49,12 +50,12 @@ def test_unpatch_reaches_under_a_later_wrapper(calls):
     for module in patched.modules():
         add_hook_to_module(module, ModelHook())
     assert_same_step(stock, patched, batch("cpu"))
-    assert calls["rope"] == LAYERS
+    assert calls["rms_norm"] == 2 * LAYERS + 1
     calls.clear()
     kernary.unpatch(patched)
     assert_same_step(stock, patched, batch("cpu"))
     assert not calls
-    assert ("rope", "model.layers.0.self_attn") not in reasons(kernary.patch(patched))
+    assert ("rms_norm", "model.norm") not in reasons(kernary.patch(patched))
     remove_hook_from_module(patched, recurse=True)
     assert not kernary.patch(patched).left
     assert_same_step(stock, patched, batch("cpu"))
@@ -80,7 +81,15 @@ def pickled(model):
     return torch.load(io.BytesIO(stored.getvalue()), weights_only=False)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def shallow_copy(module):
+    """Of each module, with parameters of its own."""
+    twin = copy.copy(module)
+    twin._modules = {name: shallow_copy(child) for name, child in module._modules.items()}
+    twin._parameters = copy.deepcopy(module._parameters)
+    return twin
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled, shallow_copy])
 def test_a_copy_is_patched_and_runs_its_own_weights(duplicate, calls):
     stock, patched = pair("Granite", "cpu")
     twin = duplicate(patched)
@@ -91,6 +100,14 @@ def test_a_copy_is_patched_and_runs_its_own_weights(duplicate, calls):
     assert calls["rope"] == calls["add_rms_norm"] == LAYERS
     kernary.unpatch(twin)
     assert not any("forward" in vars(module) for module in twin.modules())
+
+
+def test_a_copy_by_accelerate_runs_its_own_head():
+    stock, patched = pair("Granite", "cpu")
+    twin = compile_regions(patched, backend="eager")
+    twin.lm_head = stock.lm_head = torch.nn.Linear(32, stock.vocab_size)
+    with torch.compiler.set_stance("force_eager"):
+        torch.testing.assert_close(twin(**batch("cpu")).loss, stock(**batch("cpu")).loss)
 
 
 @pytest.mark.parametrize("skip_logits", [None, True])

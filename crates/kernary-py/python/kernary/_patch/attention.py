@@ -16,7 +16,7 @@ from .decorators import redecorated, undecorated
 from .forward import FusedForward
 from .guards import Function, has_class_forward, is_plain, is_served, origin
 from .proofs import agree, proved, sample
-from .tables import has_repeating_tables, was_written
+from .tables import has_repeating_tables
 
 ROTATE = "apply_rotary_pos_emb"
 
@@ -55,7 +55,6 @@ def can_rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
         and cos.dtype in (q.dtype, torch.float32)
         and cos.dim() == 3
         and not (cos.requires_grad or sin.requires_grad)
-        and not (was_written(cos) or was_written(sin))
     )
 
 

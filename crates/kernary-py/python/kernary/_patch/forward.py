@@ -16,6 +16,7 @@ from .guards import Function, has_class_forward, is_transformed, origin, refusal
 
 RECORD = "_kernary_forward"
 REPLICATE = "_replicate_for_data_parallel"
+REDUCE = "__reduce_ex__"
 
 
 class FusedForward:
@@ -96,32 +97,49 @@ class FusedForward:
         state = vars(self.module)
         state[RECORD] = self
         state[REPLICATE] = self.replicate
+        state[REDUCE] = MethodType(reduce, self.module)
         if "forward" not in state or has_class_forward(self.module) or is_entry(state["forward"]):
-            # It must follow the record: see `reinstalled`.
-            state.pop("forward", None)
             state["forward"] = MethodType(self.entry, self.module)
 
     def replicate(self) -> nn.Module:
         """DataParallel copies a module's attributes, so its replicas would all run the original's weights."""
         replica: nn.Module = getattr(type(self.module), REPLICATE)(self.module)
-        type(self)(replica, self.architecture).install()
+        self.install_on(replica)
         return replica
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def install_on(self, twin: nn.Module) -> "FusedForward":
+        return reinstalled(type(self), twin, self.architecture)
 
 
 def reinstalled(kind: type[FusedForward], module: nn.Module, architecture: Architecture) -> FusedForward:
-    """Pickle stores a bound method as a lookup by name, which must find the entry when its turn comes after this."""
     fused = kind(module, architecture)
-    vars(module)["forward"] = MethodType(fused.entry, module)
+    fused.install()
     return fused
 
 
+def reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
+    """A copy or a pickle is patched anew. `copy.copy` would give it the methods that are bound to the original."""
+    make, arguments, state, *rest = getattr(type(module), REDUCE)(module, protocol)
+    fused = vars(module)[RECORD]
+    return remade, (make, arguments, type(fused), fused.architecture), without_patch(state), *rest
+
+
+def remade(make: Function, arguments: tuple[object, ...], kind: type[FusedForward], architecture: Architecture) -> Any:
+    return reinstalled(kind, make(*arguments), architecture).module
+
+
+def without_patch(state: dict[str, Any]) -> dict[str, Any]:
+    """A wrapper that was put around the entry belongs to someone else, and stays."""
+    ours = (RECORD, REPLICATE, REDUCE, *(["forward"] if is_entry(state.get("forward")) else []))
+    return {name: value for name, value in state.items() if name not in ours}
+
+
 def uninstall(module: nn.Module) -> None:
-    """A wrapper that was put around the entry belongs to someone else. It stays, and its calls now pass through."""
+    """The calls of a wrapper around the entry now pass through."""
     state = vars(module)
-    if state.pop(RECORD, None) is not None:
-        del state[REPLICATE]
-    if is_entry(state.get("forward")):
-        del state["forward"]
+    for name in state.keys() - without_patch(state).keys():
+        del state[name]
 
 
 @cache
@@ -133,7 +151,12 @@ def entry_like(stock: Function) -> Function:
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         fused = getattr(self, RECORD, None)
-        return type(self).forward(self, *args, **kwargs) if fused is None else fused.run(*args, **kwargs)
+        if fused is None:
+            return type(self).forward(self, *args, **kwargs)
+        # accelerate's `compile_regions` copies a module's attributes, and binds their methods to the copy.
+        if fused.module is not self:
+            fused = fused.install_on(self)
+        return fused.run(*args, **kwargs)
 
     # torch.compile limits the recompilations of a code object, so each class gets its own.
     forward.__code__ = forward.__code__.replace()

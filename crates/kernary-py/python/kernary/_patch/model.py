@@ -34,38 +34,32 @@ def patch_model(model: nn.Module) -> PatchReport:
         for name, module in model.named_modules()
         if isinstance(module, kind.target(architecture))
     ]
-    embeddings = [module for name, module in inner.named_modules() if name.rpartition(".")[2] == "rotary_emb"]
-    odd_tables = next(filter(None, (rotary_obstacle(each, architecture) for each in embeddings)), None)
+    decoders = [each for each in model.modules() if isinstance(each, MarkedTables.target(architecture))]
+    markers = [MarkedTables(each, architecture) for each in decoders]
+    reasons = [marker.outcomes()[marker.op] for marker in markers] or ["the decoder is not transformers' own"]
+    odd_tables = next(filter(None, reasons), None)
 
     fusions: list[Fusion] = []
     for name, fused in places:
         outcomes = fused.outcomes()
         if odd_tables and isinstance(fused, FusedAttention):
-            outcomes = {fused.op: odd_tables}
+            outcomes = {fused.op: outcomes[fused.op] or odd_tables}
         if None in outcomes.values():
             fused.install()
         else:
             uninstall(fused.module)
         fusions += (Fusion(op=op, module=name, reason=reason) for op, reason in outcomes.items())
-    for embedding in embeddings:
+    for marker in markers:
         if any(fusion.op == MarkedTables.op and fusion.reason is None for fusion in fusions):
-            MarkedTables(embedding, architecture).install()
+            marker.install()
         else:
-            uninstall(embedding)
+            uninstall(marker.module)
     fusions += strangers(model, architecture)
     return PatchReport(
         architecture=architecture.name,
         replaced=tuple(fusion for fusion in fusions if fusion.reason is None),
         left=tuple(fusion for fusion in fusions if fusion.reason is not None),
     )
-
-
-def rotary_obstacle(embedding: nn.Module, architecture: Architecture) -> str | None:
-    """Why a rotary embedding cannot vouch for its tables."""
-    if not isinstance(embedding, MarkedTables.target(architecture)):
-        return f"rotary_emb is a {type(embedding).__module__}.{type(embedding).__name__}"
-    reason = MarkedTables(embedding, architecture).outcomes()[MarkedTables.op]
-    return None if reason is None else f"in rotary_emb, {reason}"
 
 
 def strangers(model: nn.Module, architecture: Architecture) -> Iterator[Fusion]:
