@@ -1,7 +1,9 @@
 """`save_pretrained`, `from_pretrained` and Trainer, through the quantization method that kernary registers."""
 
+import inspect
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import kernary
 import pytest
@@ -85,9 +87,35 @@ def test_plain_from_pretrained_takes_its_options(device, tmp_path):
         AutoModelForCausalLM.from_pretrained(tmp_path, vocab_size=99)
 
 
-def test_importing_kernary_first_registers_the_method():
-    check = "import kernary, transformers.quantizers.auto as auto; auto.AUTO_QUANTIZER_MAPPING['kernary']"
+def test_importing_kernary_first_registers_the_method_and_changes_no_other():
+    check = """
+import kernary, transformers.modeling_utils as modeling, transformers.quantizers.auto as auto
+auto.AUTO_QUANTIZER_MAPPING["kernary"]
+assert modeling.PreTrainedModel.save_pretrained.__code__.co_filename == modeling.__file__
+"""
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_a_model_without_fp6_layers_is_saved_as_ever(tmp_path):
+    quantized()
+    ours = transformers.PreTrainedModel.save_pretrained
+    stock = inspect.unwrap(ours)
+    for read in (inspect.signature, inspect.getfullargspec, inspect.getdoc, inspect.getsource):
+        assert read(ours) == read(stock)
+    outcomes = []
+    for save in (ours, stock):
+        save(model := llama(), folder := tmp_path / str(len(outcomes)), variant="a")
+        outcomes.append((vars(model).keys(), {path.name: path.read_bytes() for path in folder.iterdir()}))
+    assert outcomes[0] == outcomes[1]
+
+
+def test_fp6_layers_beside_another_method_are_not_saved(tmp_path):
+    model = llama()
+    model.hf_quantizer = SimpleNamespace(quantization_config=SimpleNamespace(quant_method="gptq"))
+    kernary.quantize(model.model)
+    with pytest.raises(ValueError, match=r"quantized by gptq.*kernary\.dequantize"):
+        model.save_pretrained(tmp_path)
+    assert not any(tmp_path.iterdir())
 
 
 def trained(model, folder, resume=None):

@@ -3,16 +3,20 @@
 import torch
 
 from kernary._imports import after_import
+from kernary._trainable import ALL_FROZEN
 from kernary.nn._fp6 import Fp6Layer
 
 _BASES = {"base_layer", "base_model", "model", "lora_model"}
 """The names under which PEFT's modules hold what they adapt."""
 
 
+def is_of_peft(module: torch.nn.Module) -> bool:
+    return any(kind.__module__.startswith("peft.") for kind in type(module).__mro__)
+
+
 def is_adapter(parent: torch.nn.Module, name: str) -> bool:
     """Whether the child `name` is PEFT's own, or a layer whose parameter PEFT swaps in every forward pass."""
-    is_of_peft = any(kind.__module__.startswith("peft.") for kind in type(parent).__mro__)
-    return is_of_peft and (name not in _BASES or "parameter_name" in vars(parent))
+    return is_of_peft(parent) and (name not in _BASES or "parameter_name" in vars(parent))
 
 
 def merged_layer(modules: dict[str, torch.nn.Module]) -> str | None:
@@ -30,7 +34,17 @@ def _refuse_to_train_whole(parent: torch.nn.Module, name: str, child: torch.nn.M
         )
 
 
-after_import(
-    "peft.utils.other",
-    lambda: torch.nn.modules.module.register_module_module_registration_hook(_refuse_to_train_whole),
-)
+def _freeze_base(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    """PEFT freezes the parameters of a model that it wraps, and would have frozen these weights with them."""
+    if name in ("model", "base_model") and child is not None and is_of_peft(parent) and not is_of_peft(child):
+        for layer in child.modules():
+            if isinstance(layer, Fp6Layer):
+                layer._trained, layer._frozen_then = False, ALL_FROZEN
+
+
+def _watch_wrapping() -> None:
+    for hook in (_refuse_to_train_whole, _freeze_base):
+        torch.nn.modules.module.register_module_module_registration_hook(hook)
+
+
+after_import("peft.utils.other", _watch_wrapping)

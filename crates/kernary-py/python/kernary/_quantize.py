@@ -8,6 +8,7 @@ import torch
 
 from kernary import _peft, _transformers
 from kernary._native import UnsupportedError
+from kernary._trainable import ALL_FROZEN, Frozen, count_frozen, would_train
 from kernary.nn._fp6 import Format, Fp6Layer, Fp6Linear, ScaleRule, Scales, check_scheme, conv1d_class, is_conv1d
 
 _TASK_HEADS = ("classifier", "score", "qa_outputs")
@@ -70,19 +71,36 @@ def quantize(
 def dequantize(model: torch.nn.Module) -> list[str]:
     """Turns the FP6 layers of `model` back into ordinary ones, in place, and returns their names.
 
-    Each has the values that it multiplied by, in the dtype of its `weight`, and stays frozen until `requires_grad_`.
+    Each has the values that it multiplied by, in the dtype of its `weight`. It trains if it did before it was
+    quantized, unless PEFT has wrapped the model since, or the whole model was frozen or unfrozen. If only some
+    parameters were, it is an error, since nothing tells whether the weight would have been among them.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(64, 10))
     >>> kernary.quantize(model), kernary.dequantize(model), type(model[0]).__name__
     (['0'], ['0'], 'Linear')
     """
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Fp6Layer)}
-    # All come first, so that running out of memory changes nothing.
-    weights = [layer._dense_weight() for layer in layers.values()]
+    # Under PEFT, what else trains says nothing of the base.
+    now = Frozen() if _has_adapters(model) else count_frozen(model)
+    # All come first, so that a refusal or running out of memory changes nothing.
+    weights = []
+    for name, layer in layers.items():
+        trains = would_train(layer._trained, layer._frozen_then, now)
+        if trains is None:
+            raise ValueError(
+                f"dequantize: some parameters were frozen or unfrozen while `{name}` was in FP6, so it is not known "
+                "whether its weight should train. Call `requires_grad_(True)` or `requires_grad_(False)` on the whole "
+                "model, dequantize that, and then choose what trains"
+            )
+        weights.append(torch.nn.Parameter(layer._dense_weight(), requires_grad=trains))
     for layer, weight in zip(layers.values(), weights, strict=True):
         layer._become_dense(weight)
     _transformers.unmark(model)
     return list(layers)
+
+
+def _has_adapters(model: torch.nn.Module) -> bool:
+    return any(map(_peft.is_of_peft, model.modules()))
 
 
 def _spared(modules: dict[str, torch.nn.Module], patterns: list[str]) -> Iterator[tuple[str, str]]:
@@ -152,7 +170,11 @@ def replace_layers(
     model: torch.nn.Module, replacements: dict[str, Fp6Layer], scale_rule: ScaleRule | None = None
 ) -> list[str]:
     """Puts the layers in under their names, and returns those."""
+    new = [layer for name, layer in replacements.items() if not isinstance(model.get_submodule(name), Fp6Layer)]
     for name, replacement in replacements.items():
         model.set_submodule(name, replacement)
+    frozen = ALL_FROZEN if _has_adapters(model) else count_frozen(model)
+    for layer in new:
+        layer._frozen_then = frozen
     _transformers.mark(model, scale_rule)
     return list(replacements)

@@ -1,7 +1,8 @@
 """FP6 as a quantization method of transformers. This module imports none of transformers, and those within it do."""
 
+import inspect
 import sys
-from functools import wraps
+from functools import cache, wraps
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -39,15 +40,18 @@ def _method(model: Any) -> str | None:
 
 def mark(model: torch.nn.Module, scale_rule: ScaleRule | None) -> None:
     """Gives a quantizer to each model with FP6 layers, which `save_pretrained` asks for the tensors to write."""
-    for holder in _models(model):
+    for holder in filter(_has_fp6, _models(model)):
         _mark_one(holder, scale_rule)
 
 
-def _mark_one(model: Any, scale_rule: ScaleRule | None) -> None:
-    if any(isinstance(layer, Fp6Layer) for layer in model.modules()):
-        from kernary._transformers.quantizer import Fp6Config, Fp6Quantizer
+def _has_fp6(model: torch.nn.Module) -> bool:
+    return any(isinstance(layer, Fp6Layer) for layer in model.modules())
 
-        model.hf_quantizer = Fp6Quantizer(Fp6Config(), scale_rule=scale_rule)
+
+def _mark_one(model: Any, scale_rule: ScaleRule | None) -> None:
+    from kernary._transformers.quantizer import Fp6Config, Fp6Quantizer
+
+    model.hf_quantizer = Fp6Quantizer(Fp6Config(), scale_rule=scale_rule)
 
 
 def unmark(model: torch.nn.Module) -> None:
@@ -66,6 +70,12 @@ def _register() -> None:
         import_module("kernary._transformers.quantizer")
 
 
+@cache
+def watch_saving() -> None:
+    """Each FP6 layer calls this as it is made, so a program that has none keeps transformers' own method."""
+    after_import("transformers.modeling_utils", _mark_before_saving)
+
+
 def _mark_before_saving() -> None:
     """A part that is quantized cannot reach the model around it, whose files would then load as random weights."""
     if not _is_supported():
@@ -75,12 +85,19 @@ def _mark_before_saving() -> None:
 
     @wraps(stock)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _method(self) is None:
-            _mark_one(self, None)
+        if _has_fp6(self) and (method := _method(self)) != "kernary":
+            if method is None:
+                _mark_one(self, None)
+            elif not getattr(self, "_hf_peft_config_loaded", False):
+                raise ValueError(
+                    f"save_pretrained: the model has FP6 layers and is quantized by {method}, but a config names only "
+                    "one method; call `kernary.dequantize` first"
+                )
         return stock(self, *args, **kwargs)
 
+    # `inspect.getfullargspec` does not follow `wraps`.
+    vars(save_pretrained)["__signature__"] = inspect.signature(stock)
     base.save_pretrained = save_pretrained
 
 
 after_import("transformers.quantizers.auto", _register)
-after_import("transformers.modeling_utils", _mark_before_saving)

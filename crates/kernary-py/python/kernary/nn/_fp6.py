@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kernary import _backend, _dtypes
 from kernary._ops import fp6
+from kernary._trainable import Frozen
 from kernary.nn._frozen import FrozenWeight, refuse_write
 
 Format = Literal["e3m2", "e2m3"]
@@ -54,6 +55,15 @@ class Fp6Layer(torch.nn.Module):
     """The codes in the arrangement of the device's kernels, or as they are on a device that has none."""
     scales: Tensor
     bias: torch.nn.Parameter | None
+    _trained = True
+    """Whether the weight would have trained when the model's parameters were as in `_frozen_then`."""
+    _frozen_then = Frozen()
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        from kernary._transformers import watch_saving
+
+        watch_saving()
+        return super().__new__(cls)
 
     def __init__(
         self,
@@ -107,15 +117,26 @@ class Fp6Layer(torch.nn.Module):
 
     def _in_place_of(self, linear: Any) -> Self:
         self.bias, self._dtype = linear.bias, linear.weight.dtype
+        if isinstance(linear, Fp6Layer):
+            self._trained, self._frozen_then = linear._trained, linear._frozen_then
+        else:
+            self._trained = linear.weight.requires_grad
         # Such as Conv1D's sizes, and the marks that models leave on their layers.
         vars(self).update({name: value for name, value in vars(linear).items() if not hasattr(self, name)})
         return self.train(linear.training)
 
-    def _become_dense(self, weight: Tensor) -> None:
-        """In place, so that hooks and every reference to the layer hold."""
-        del self.packed, self.scales, self.format, self._packing, self._dtype
+    def _become_dense(self, weight: torch.nn.Parameter) -> None:
+        """In place, so that hooks and every reference to the layer hold. A shallow copy shares the old tables."""
+        for name in ("format", "_packing", "_dtype", "_trained", "_frozen_then"):
+            vars(self).pop(name, None)
+        self._buffers = {name: each for name, each in self._buffers.items() if name not in ("packed", "scales")}
         self.__class__ = self._dense_class  # type: ignore[assignment]
-        self._parameters = {"weight": torch.nn.Parameter(weight, requires_grad=False), **self._parameters}
+        self._parameters = {"weight": weight, **self._parameters}
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """For the bias, and for the weight once it is dequantized."""
+        self._trained = requires_grad
+        return super().requires_grad_(requires_grad)
 
     @property
     def weight(self) -> Tensor:
@@ -124,7 +145,9 @@ class Fp6Layer(torch.nn.Module):
             return self._dense_weight()
         shape = (self.out_features, self.in_features)
         like = torch.empty(shape[::-1] if self._is_transposed else shape, dtype=self._dtype, device="meta")
-        return FrozenWeight(self._dense_weight, like, self.packed.device)
+        weight = FrozenWeight(self._dense_weight, like, self.packed.device)
+        weight.on_freeze = lambda: setattr(self, "_trained", False)
+        return weight
 
     def _dense_weight(self) -> Tensor:
         weight = self.dequantize().to(self._dtype)

@@ -22,6 +22,8 @@ class FrozenWeight(Tensor):
     """
 
     compute: Callable[[], Tensor]
+    on_freeze: Callable[[], None] | None = None
+    """Tells the layer that `requires_grad` was cleared."""
     _is_hf_initialized = True
     """Keeps transformers from drawing it anew."""
 
@@ -60,6 +62,8 @@ class FrozenWeight(Tensor):
     def __setattr__(self, name: str, value: object) -> None:
         if name == "data" or (name == "requires_grad" and value):
             refuse_write()
+        if name == "requires_grad" and self.on_freeze is not None:
+            self.on_freeze()
         super().__setattr__(name, value)
 
     def requires_grad_(self, mode: bool = True) -> Self:
