@@ -142,6 +142,11 @@ impl KernelDef {
         self.op
     }
 
+    /// Whether it comes from [`formulas`](Self::formulas).
+    pub fn is_formula(&self) -> bool {
+        self.lowering.is_some()
+    }
+
     pub(crate) fn choose(&self, problem: &Problem, target: &Target) -> Result<Choice, Refusal> {
         let unknown = self.op.slots().iter().find(|slot| problem.has(**slot) && !self.slots.contains(slot));
         let verdict = match unknown {
