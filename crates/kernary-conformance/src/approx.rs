@@ -7,6 +7,8 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use kernary_core::{DType, bf16, f16};
 
+use crate::format::Format;
+
 /// The unit roundoff of f32.
 const UNIT: f64 = 1.0 / (1 << 24) as f64;
 /// The relative error allowed to one operation. The margin is for kernels that arrange a formula otherwise.
@@ -29,20 +31,20 @@ pub(crate) const fn exact(value: f64) -> Approx {
 
 /// The nearest value of `dtype`, by way of f32 as in a kernel.
 pub(crate) fn round(value: f64, dtype: DType) -> f64 {
-    match dtype {
-        DType::F32 => (value as f32).into(),
-        DType::F16 => f16::from_f32(value as f32).into(),
-        DType::Bf16 => bf16::from_f32(value as f32).into(),
-        _ => value,
+    match Format::of(dtype) {
+        Format::F32 => (value as f32).into(),
+        Format::F16 => f16::from_f32(value as f32).into(),
+        Format::Bf16 => bf16::from_f32(value as f32).into(),
+        Format::I32 | Format::I64 | Format::Byte => value,
     }
 }
 
 /// The most that rounding a number of this magnitude to a 16-bit `dtype` can lose. Nothing for f32.
 pub(crate) fn rounding_error(magnitude: f64, dtype: DType) -> f64 {
-    match dtype {
-        DType::F16 => magnitude.max(f16::MIN_POSITIVE.into()) / 2048.0,
-        DType::Bf16 => magnitude / 256.0,
-        _ => 0.0,
+    match Format::of(dtype) {
+        Format::F16 => magnitude.max(f16::MIN_POSITIVE.into()) / 2048.0,
+        Format::Bf16 => magnitude / 256.0,
+        Format::F32 | Format::I32 | Format::I64 | Format::Byte => 0.0,
     }
 }
 

@@ -10,6 +10,7 @@ use kernary_core::{Call, DType, Device, Layout, Result, Tensor, View, ViewMut};
 
 use crate::array::{Array, byte_layout};
 use crate::case::{Case, is_written, tensor_name};
+use crate::format::Format;
 use crate::oracle::Args;
 use crate::spec::Spec;
 
@@ -304,11 +305,11 @@ fn sample_blocks(spec: &Spec) -> Vec<usize> {
 /// Guards are NaN, so that reading one spoils the result. Those of an output are signalling, which
 /// no arithmetic gives back, so that even writing what was computed from a guard shows.
 fn guard_element(slot: Slot, dtype: DType) -> Vec<u8> {
-    match dtype {
+    match Format::of(dtype) {
         _ if !is_written(slot) => vec![0xff],
-        DType::F32 => 0x7fa5_a5a5_u32.to_ne_bytes().into(),
-        DType::F16 => 0x7da5_u16.to_ne_bytes().into(),
-        DType::Bf16 => 0x7fa5_u16.to_ne_bytes().into(),
-        _ => vec![0xa5],
+        Format::F32 => 0x7fa5_a5a5_u32.to_ne_bytes().into(),
+        Format::F16 => 0x7da5_u16.to_ne_bytes().into(),
+        Format::Bf16 => 0x7fa5_u16.to_ne_bytes().into(),
+        Format::I32 | Format::I64 | Format::Byte => vec![0xa5],
     }
 }

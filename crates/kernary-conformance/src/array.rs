@@ -3,6 +3,8 @@
 use bytemuck::pod_read_unaligned as read;
 use kernary_core::{DType, Device, Layout, Result, Tensor, bf16, f16};
 
+use crate::format::Format;
+
 /// A dense tensor of any dtype. FP6 codes count as the integers 0 to 63.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Array {
@@ -55,20 +57,21 @@ impl Array {
 
     pub(crate) fn get(&self, index: usize) -> f64 {
         let bytes = self.element(index);
-        match self.dtype {
-            DType::F32 => read::<f32>(bytes).into(),
-            DType::F16 => read::<f16>(bytes).into(),
-            DType::Bf16 => read::<bf16>(bytes).into(),
-            _ => self.integer(index) as f64,
+        match Format::of(self.dtype) {
+            Format::F32 => read::<f32>(bytes).into(),
+            Format::F16 => read::<f16>(bytes).into(),
+            Format::Bf16 => read::<bf16>(bytes).into(),
+            Format::I32 | Format::I64 | Format::Byte => self.integer(index) as f64,
         }
     }
 
     pub(crate) fn integer(&self, index: usize) -> i64 {
         let bytes = self.element(index);
-        match self.dtype {
-            DType::I64 => read(bytes),
-            DType::I32 => read::<i32>(bytes).into(),
-            _ => bytes[0].into(),
+        match Format::of(self.dtype) {
+            Format::I64 => read(bytes),
+            Format::I32 => read::<i32>(bytes).into(),
+            Format::Byte => bytes[0].into(),
+            Format::F32 | Format::F16 | Format::Bf16 => panic!("{} holds no integers", self.dtype),
         }
     }
 
@@ -121,13 +124,13 @@ pub(crate) fn byte_layout(len: usize) -> Result<Layout> {
 }
 
 pub(crate) fn encode(value: f64, dtype: DType, element: &mut [u8]) {
-    match dtype {
-        DType::F32 => element.copy_from_slice(&(value as f32).to_ne_bytes()),
-        DType::F16 => element.copy_from_slice(&f16::from_f32(value as f32).to_ne_bytes()),
-        DType::Bf16 => element.copy_from_slice(&bf16::from_f32(value as f32).to_ne_bytes()),
-        DType::I32 => element.copy_from_slice(&(value as i32).to_ne_bytes()),
-        DType::I64 => element.copy_from_slice(&(value as i64).to_ne_bytes()),
-        _ => element[0] = value as u8,
+    match Format::of(dtype) {
+        Format::F32 => element.copy_from_slice(&(value as f32).to_ne_bytes()),
+        Format::F16 => element.copy_from_slice(&f16::from_f32(value as f32).to_ne_bytes()),
+        Format::Bf16 => element.copy_from_slice(&bf16::from_f32(value as f32).to_ne_bytes()),
+        Format::I32 => element.copy_from_slice(&(value as i32).to_ne_bytes()),
+        Format::I64 => element.copy_from_slice(&(value as i64).to_ne_bytes()),
+        Format::Byte => element[0] = value as u8,
     }
 }
 

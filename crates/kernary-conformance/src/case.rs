@@ -39,6 +39,8 @@ pub(crate) struct Case {
     pub(crate) draw: Option<Draw>,
     /// Whether it breaks a rule of its op, so that a query and a run must both fail.
     pub(crate) is_invalid: bool,
+    /// Whether a formula's kernel is left out where another kernel comes before it.
+    pub(crate) spares_formulas: bool,
 }
 
 /// FNV-1a, because the standard hasher may change between releases.
@@ -71,6 +73,7 @@ impl Case {
             name: None,
             draw: None,
             is_invalid: false,
+            spares_formulas: false,
         }
     }
 
@@ -137,11 +140,6 @@ impl Case {
 
     pub(crate) fn may_refuse(self) -> Self {
         Self { may_refuse: true, ..self }
-    }
-
-    /// For code that serves several ops, which name their slots alike.
-    pub(crate) fn slot(&self, name: &str) -> Slot {
-        self.op.slot(name).unwrap_or_else(|| panic!("{:?} has no slot `{name}`", self.op))
     }
 
     pub(crate) fn specs_in(&self, slot: Slot) -> Option<&[Spec]> {

@@ -27,6 +27,7 @@ mod case;
 mod case_file;
 mod declared;
 mod draw;
+mod format;
 mod ops;
 mod oracle;
 mod report;

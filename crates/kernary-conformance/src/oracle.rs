@@ -28,10 +28,6 @@ impl<'a> Args<'a> {
         }
     }
 
-    pub(crate) fn slots<const N: usize>(&self, names: [&str; N]) -> [Slot; N] {
-        names.map(|name| self.case.slot(name))
-    }
-
     pub(crate) fn has(&self, slot: Slot) -> bool {
         self.case.specs_in(slot).is_some()
     }

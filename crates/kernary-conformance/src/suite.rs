@@ -1,5 +1,6 @@
 //! Selects cases, builds them and runs them.
 
+use std::collections::HashMap;
 use std::sync::mpsc;
 
 use kernary_core::backend::KernelDef;
@@ -14,6 +15,8 @@ use crate::{Outcome, Progress, Report, Tier, Verdict, agreement};
 
 /// All the cases of a run are held at once.
 const MOST_DRAWS: u32 = 10_000;
+/// Of so many quick cases, one runs a formula's kernel that another shadows. Each variant costs a GPU backend a compile.
+const FORMULA_SAMPLE: usize = 8;
 
 /// Runs the cases of `tier` on every kernel of `device` that accepts them, after building them in parallel.
 ///
@@ -21,6 +24,9 @@ const MOST_DRAWS: u32 = 10_000;
 /// or the whole line of a failure. An empty one selects everything, and then also checks that every op has
 /// an oracle and every kernel a case. One that selects nothing is an error. The line of a drawn case finds it
 /// whatever the tier.
+///
+/// Where a hand-written kernel comes before a formula's, [`Tier::Quick`] runs the latter on a fixed eighth of the
+/// cases, unless the filter selects only one.
 pub fn run(device: &Device, tier: Tier, filter: &str, progress: impl FnMut(Progress<'_>)) -> Result<Report> {
     run_cases(device, select(tier, filter)?, filter, progress)
 }
@@ -122,7 +128,7 @@ pub(crate) fn drawn_cases(draw: Draw) -> impl Iterator<Item = (&'static OpSuite,
 
 fn select(tier: Tier, filter: &str) -> Result<Vec<(&'static OpSuite, Case)>> {
     let is_match = |(_, case): &(_, Case)| matches(&case.to_string(), filter);
-    let (selected, others): (Vec<_>, Vec<_>) = match (Draw::named_in(filter), tier) {
+    let (mut selected, others): (Vec<_>, Vec<_>) = match (Draw::named_in(filter), tier) {
         (Some(draw), _) => (drawn_cases(draw).filter(is_match).collect(), Vec::new()),
         (None, Tier::Drawn { seed, draws: draws @ 1..=MOST_DRAWS }) => {
             let all = (0..draws).flat_map(|number| drawn_cases(Draw { seed, number }));
@@ -132,8 +138,15 @@ fn select(tier: Tier, filter: &str) -> Result<Vec<(&'static OpSuite, Case)>> {
             let message = format!("`draws` is {draws}, but must be from 1 to {MOST_DRAWS}");
             return Err(Error::invalid("conformance", message));
         }
-        _ => all_cases().into_iter().filter(is_match).partition(|(_, case)| tier.includes(case.tier)),
+        _ => {
+            let cases = if tier == Tier::Quick { with_sampled_formulas(all_cases()) } else { all_cases() };
+            cases.into_iter().filter(is_match).partition(|(_, case)| tier.includes(case.tier))
+        }
     };
+    // A failure's line must find it again, whichever tier it came from.
+    if let [(_, only)] = &mut selected[..] {
+        only.spares_formulas = false;
+    }
     if !selected.is_empty() {
         return Ok(selected);
     }
@@ -142,6 +155,23 @@ fn select(tier: Tier, filter: &str) -> Result<Vec<(&'static OpSuite, Case)>> {
         None => "use words from a case's line, such as `rms_norm bf16`".into(),
     };
     Err(Error::invalid("conformance", format!("no case of the {tier} tier matches {filter:?}; {hint}")))
+}
+
+/// The sample has at least one case of each op in each dtype.
+fn with_sampled_formulas(mut cases: Vec<(&'static OpSuite, Case)>) -> Vec<(&'static OpSuite, Case)> {
+    let mut groups = HashMap::<_, Vec<_>>::new();
+    for (_, case) in cases.iter_mut().filter(|(_, case)| case.tier == Tier::Quick) {
+        case.spares_formulas = true;
+        if !case.may_refuse {
+            groups.entry((case.op, case.dtype())).or_default().push(case);
+        }
+    }
+    for group in groups.into_values() {
+        // Counted from the middle, since the first cases are the smallest.
+        let first = group.len() / 2 % FORMULA_SAMPLE;
+        group.into_iter().skip(first).step_by(FORMULA_SAMPLE).for_each(|case| case.spares_formulas = false);
+    }
+    cases
 }
 
 fn matches(line: &str, filter: &str) -> bool {
@@ -215,7 +245,10 @@ fn build_case(target: &Target, case: &Case) -> Vec<Outcome> {
             built.map_or_else(|e| Verdict::Failed(e.to_string()), |()| Verdict::Passed),
         )
     };
-    support.accepted().iter().map(build).collect()
+    let is_formula =
+        |name| target.kernels().iter().any(|kernel| kernel.name() == name && kernel.is_formula());
+    let is_spared = |name| case.spares_formulas && support.kernel() != Some(name) && is_formula(name);
+    support.accepted().iter().filter(|name| !is_spared(**name)).map(build).collect()
 }
 
 /// Ops with no oracle, and kernels that no case of any tier reaches.

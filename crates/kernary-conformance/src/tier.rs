@@ -9,7 +9,8 @@ use kernary_core::Error;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Tier {
-    /// Small cases: a few seconds on two cores, and fit for a sanitizer.
+    /// Small cases: a few seconds on two cores, and fit for a sanitizer. A formula's kernel that a hand-written one
+    /// shadows gets only a sample of them.
     Quick,
     /// The quick cases, and the sizes at which kernels change variant.
     Full,

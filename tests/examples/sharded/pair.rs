@@ -113,13 +113,11 @@ impl<C: Config> Pair<C> {
         }
         let mut bits = DefaultHasher::new();
         for (index, (found, expected)) in self.sharded.params()?.into_iter().zip(&self.params).enumerate() {
-            let tolerance = match expected.dtype() {
-                DType::F32 => 1e-5,
-                DType::F16 => 1e-3,
-                // Without a master weight, each step's rounding may go the other way.
-                _ if self.alone.master_weight(index).is_none() => 4e-2,
-                _ => 8e-3,
-            };
+            // Without a master weight, each step's rounding may go the other way.
+            let in_bf16 = if self.alone.master_weight(index).is_some() { 8e-3 } else { 4e-2 };
+            let tolerances = [(DType::F32, 1e-5), (DType::F16, 1e-3), (DType::Bf16, in_bf16)];
+            let listed = tolerances.into_iter().find(|(dtype, _)| *dtype == expected.dtype());
+            let (_, tolerance) = listed.expect("the parameters have these dtypes");
             let found = read(found)?;
             assert_close(&found, &read(expected.view())?, tolerance, &format!("{what}, parameter {index}"));
             found.into_iter().for_each(|value| bits.write_u32(value.to_bits()));

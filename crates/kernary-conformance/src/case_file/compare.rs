@@ -5,6 +5,7 @@ use kernary_core::DType;
 use super::fields::{Step, failed, unsupported};
 use super::storage::Stored;
 use crate::array::{Array, position};
+use crate::format::Format;
 
 /// One result of a case, and how near to the recorded one it must be.
 pub(super) struct Answer {
@@ -66,21 +67,21 @@ impl Answer {
 }
 
 fn share(dtype: DType) -> f64 {
-    match dtype {
-        DType::Bf16 => 1.0 / 32.0,
-        DType::F16 => 1.0 / 256.0,
-        _ => 1e-4,
+    match Format::of(dtype) {
+        Format::Bf16 => 1.0 / 32.0,
+        Format::F16 => 1.0 / 256.0,
+        Format::F32 | Format::I32 | Format::I64 | Format::Byte => 1e-4,
     }
 }
 
 /// The gap between neighbours of `dtype` at `value`. It matters for subnormals, and for an update too small
 /// for its parameter to resolve.
 fn spacing(value: f64, dtype: DType) -> f64 {
-    let (fraction_bits, least_exponent) = match dtype {
-        DType::F32 => (23.0, -126.0),
-        DType::F16 => (10.0, -14.0),
-        DType::Bf16 => (7.0, -126.0),
-        _ => return 0.0,
+    let (fraction_bits, least_exponent) = match Format::of(dtype) {
+        Format::F32 => (23.0, -126.0),
+        Format::F16 => (10.0, -14.0),
+        Format::Bf16 => (7.0, -126.0),
+        Format::I32 | Format::I64 | Format::Byte => return 0.0,
     };
     (value.abs().log2().floor().max(least_exponent) - fraction_bits).exp2()
 }

@@ -1,6 +1,7 @@
 //! Cases in the words of other libraries: a layer with its backward pass, run through the public ops.
 
 use kernary_core::backend::{OpDef, Slot};
+use kernary_core::ops::families::{Gated, Loss};
 use kernary_core::ops::{
     Fp6Quantize, Rope, cross_entropy, geglu, geglu_backward, jsd, kl_div, layer_norm, layer_norm_backward,
     linear_cross_entropy, rms_norm, rms_norm_backward, swiglu, swiglu_backward,
@@ -156,15 +157,16 @@ fn gated(
     let (gate, up) = (fields.input("gate")?.upload(device)?, fields.input("up")?.upload(device)?);
     let [dy] = upload(device, fields, ["dy"])?;
     fields.finish()?;
-    let run = |op: &'static OpDef, inputs: &[(&str, &Tensor)], outputs: &[&'static str]| {
-        let slot =
-            |name: &str| op.slot(name).expect("the gated activations name their slots as the file does");
-        let pass = inputs.iter().fold(Pass::new(op, &options), |pass, &(name, x)| pass.input(slot(name), x));
-        outputs.iter().fold(pass, |pass, name| pass.output(slot(name), name, &gate)).run(device, gate.dtype())
+    let pass = |op| {
+        let slots = Gated::of(op);
+        (slots, Pass::new(op, &options).input(slots.gate, &gate).input(slots.up, &up))
     };
-    let mut answers = run(forward, &[("gate", &gate), ("up", &up)], &["y"])?;
+    let (slots, first) = pass(forward);
+    let mut answers = first.output(slots.y, "y", &gate).run(device, gate.dtype())?;
     if let Some(dy) = &dy {
-        answers.extend(run(backward, &[("gate", &gate), ("up", &up), ("dy", dy)], &["dgate", "dup"])?);
+        let (slots, second) = pass(backward);
+        let second = second.input(slots.dy, dy).output(slots.dgate, "dgate", &gate);
+        answers.extend(second.output(slots.dup, "dup", &gate).run(device, gate.dtype())?);
     }
     Ok(answers)
 }
@@ -249,11 +251,11 @@ impl Labelling {
     }
 
     fn pass(&self, op: &'static OpDef) -> Step<Pass<'_>> {
-        let slot = |name| op.slot(name).expect("both cross-entropies have this slot");
+        let slots = Loss::of(op);
         let pass =
-            Pass::new(op, &self.options).input(slot("labels"), &self.target).input(slot("dloss"), &self.dy);
-        pass.input(slot("class_weight"), &self.class_weight)
-            .loss(slot("loss"), self.options.loss_shape(self.target.shape()))
+            Pass::new(op, &self.options).input(slots.labels, &self.target).input(slots.dloss, &self.dy);
+        pass.input(slots.class_weight, &self.class_weight)
+            .loss(slots.loss, self.options.loss_shape(self.target.shape()))
     }
 }
 

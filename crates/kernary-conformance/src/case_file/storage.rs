@@ -49,10 +49,10 @@ impl Stored {
 
     /// A recorded answer may also be in f64.
     pub(super) fn values(&self) -> Option<Vec<f64>> {
-        match self.dtype {
-            Dtype::F64 => Some(bytemuck::pod_collect_to_vec(&self.bytes)),
-            _ => self.to_array().as_ref().map(Array::values),
+        if self.dtype == Dtype::F64 {
+            return Some(bytemuck::pod_collect_to_vec(&self.bytes));
         }
+        self.to_array().as_ref().map(Array::values)
     }
 }
 

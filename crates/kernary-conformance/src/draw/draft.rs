@@ -1,13 +1,13 @@
-//! A case while it is drawn. Slots go by name, so that ops which name theirs alike share a function.
+//! A case while it is drawn.
 
 use kernary_core::DType::F32;
-use kernary_core::backend::{OpDef, SlotKind};
+use kernary_core::backend::{OpDef, Slot, SlotKind};
 
 use super::dice::Dice;
 use crate::case::Case;
 use crate::spec::Spec;
 
-/// Each method does nothing if the op has no slot of that name.
+/// A slot of the op's family that does not [exist](Slot::exists) in the op is left unset.
 pub(super) struct Draft<'a> {
     pub(super) case: Case,
     dice: &'a Dice,
@@ -18,35 +18,39 @@ impl<'a> Draft<'a> {
         Self { case: Case::new(op), dice }
     }
 
-    fn change(&mut self, change: impl FnOnce(Case) -> Case) {
-        let blank = Case::new(self.case.op);
-        self.case = change(std::mem::replace(&mut self.case, blank));
+    pub(super) fn op(&self) -> &'static OpDef {
+        self.case.op
     }
 
-    /// Whether the op has this slot.
-    pub(super) fn takes(&self, name: &str) -> bool {
-        self.case.op.slot(name).is_some()
-    }
-
-    /// Whether one of these slots holds tensors.
-    pub(super) fn has(&self, names: &[&str]) -> bool {
-        self.case.tensors.iter().any(|(slot, _)| names.contains(&slot.name()))
-    }
-
-    pub(super) fn list(&mut self, name: &str, specs: impl IntoIterator<Item = Spec>) {
-        if let Some(slot) = self.case.op.slot(name) {
-            self.change(|case| case.list(slot, specs));
+    fn change(&mut self, slot: Slot, change: impl FnOnce(Case) -> Case) {
+        if slot.exists() {
+            let blank = Case::new(self.op());
+            self.case = change(std::mem::replace(&mut self.case, blank));
         }
     }
 
-    pub(super) fn tensor(&mut self, name: &str, spec: Spec) {
-        self.list(name, [spec]);
+    /// Whether one of these slots holds tensors.
+    pub(super) fn has(&self, slots: &[Slot]) -> bool {
+        self.case.tensors.iter().any(|(slot, _)| slots.contains(slot))
+    }
+
+    pub(super) fn list(&mut self, slot: Slot, specs: impl IntoIterator<Item = Spec>) {
+        self.change(slot, |case| case.list(slot, specs));
+    }
+
+    pub(super) fn tensor(&mut self, slot: Slot, spec: Spec) {
+        self.list(slot, [spec]);
+    }
+
+    /// A tensor of its own in each of `slots`.
+    pub(super) fn each(&mut self, slots: &[Slot], spec: impl Fn() -> Spec) {
+        slots.iter().for_each(|&slot| self.tensor(slot, spec()));
     }
 
     /// Sets a required slot, and an optional one half of the time.
-    pub(super) fn maybe(&mut self, name: &str, spec: Spec) {
-        if self.case.op.slot(name).is_some_and(|slot| slot.is_required() || self.dice.one_in(2)) {
-            self.tensor(name, spec);
+    pub(super) fn maybe(&mut self, slot: Slot, spec: Spec) {
+        if slot.exists() && (slot.is_required() || self.dice.one_in(2)) {
+            self.tensor(slot, spec);
         }
     }
 
@@ -55,34 +59,30 @@ impl<'a> Draft<'a> {
         self.dice.dense(F32, self.dice.pick(&[&[][..], &[1], &[1, 1]])).values(&[self.dice.pick(values)])
     }
 
-    pub(super) fn maybe_single(&mut self, name: &str, values: &[f64]) {
-        self.maybe(name, self.single(values));
+    pub(super) fn maybe_single(&mut self, slot: Slot, values: &[f64]) {
+        self.maybe(slot, self.single(values));
     }
 
     /// Half of the time, sets a scalar to one of `values`, and returns whether it did.
-    pub(super) fn scalar(&mut self, name: &str, values: &[f64]) -> bool {
-        let (slot, value) = (self.case.op.slot(name).filter(|_| self.dice.one_in(2)), self.dice.pick(values));
-        slot.inspect(|&slot| self.change(|case| case.scalar(slot, value))).is_some()
+    pub(super) fn scalar(&mut self, slot: Slot, values: &[f64]) -> bool {
+        let (is_set, value) = (slot.exists() && self.dice.one_in(2), self.dice.pick(values));
+        self.change(slot, |case| case.when(is_set, |case| case.scalar(slot, value)));
+        is_set
     }
 
-    pub(super) fn integer(&mut self, name: &str, value: i64) {
-        if let Some(slot) = self.case.op.slot(name) {
-            self.change(|case| case.integer(slot, value));
-        }
+    pub(super) fn integer(&mut self, slot: Slot, value: i64) {
+        self.change(slot, |case| case.integer(slot, value));
     }
 
     /// Sets a choice to any of its names.
-    pub(super) fn choice(&mut self, name: &str) -> Option<&'static str> {
-        let slot = self.case.op.slot(name)?;
+    pub(super) fn choice(&mut self, slot: Slot) -> Option<&'static str> {
         let SlotKind::Choice(names) = slot.kind() else { panic!("{slot} is not a choice") };
-        let chosen = self.dice.pick(names);
-        if chosen != names[0] {
-            self.change(|case| case.choice(slot, chosen));
-        }
+        let chosen = slot.exists().then(|| self.dice.pick(names))?;
+        self.change(slot, |case| case.when(chosen != names[0], |case| case.choice(slot, chosen)));
         Some(chosen)
     }
 
-    pub(super) fn flag(&mut self, name: &str) -> bool {
-        self.choice(name) == Some("true")
+    pub(super) fn flag(&mut self, slot: Slot) -> bool {
+        self.choice(slot) == Some("true")
     }
 }

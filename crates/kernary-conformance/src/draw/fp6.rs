@@ -1,7 +1,8 @@
 //! The ops on FP6 weights.
 
 use kernary_core::DType::{self, F32, U8};
-use kernary_core::ops::fp6_pack::BLOCK;
+use kernary_core::ops::fp6_pack::{self, BLOCK};
+use kernary_core::ops::fp6_unpack;
 
 use super::rows::product_size;
 use super::{Dice, Draft};
@@ -23,16 +24,17 @@ fn with_a_flaw(dice: &Dice, spec: Spec, value: f64) -> Spec {
 }
 
 pub(super) fn quantize(case: &mut Draft<'_>, dice: &Dice) {
+    use kernary_core::ops::fp6_quantize::*;
     let size @ [n, _] = weight_size(dice);
     let weight = dice.rows(dice.float(), &size).normal(0.0, dice.pick(&[1.0, 0.02, 300.0]));
-    case.tensor("weight", with_a_flaw(dice, weight, dice.pick(&[f64::NAN, f64::NEG_INFINITY])));
-    case.tensor("codes", dice.dense(dice.pick(DType::FP6), &size));
+    case.tensor(WEIGHT, with_a_flaw(dice, weight, dice.pick(&[f64::NAN, f64::NEG_INFINITY])));
+    case.tensor(CODES, dice.dense(dice.pick(DType::FP6), &size));
     match dice.within(0..4) {
-        0 => case.tensor("scales", dice.dense(F32, &[n])),
-        1 => case.tensor("given_scales", with_a_flaw(dice, dice.dense(F32, &[n]).uniform(0.01, 2.0), 0.0)),
+        0 => case.tensor(SCALES, dice.dense(F32, &[n])),
+        1 => case.tensor(GIVEN_SCALES, with_a_flaw(dice, dice.dense(F32, &[n]).uniform(0.01, 2.0), 0.0)),
         _ => {
-            case.tensor("block_scales", block_scales(dice, size));
-            case.choice("scale_rule");
+            case.tensor(BLOCK_SCALES, block_scales(dice, size));
+            case.choice(SCALE_RULE);
         }
     }
 }
@@ -43,32 +45,35 @@ pub(super) fn packing(case: &mut Draft<'_>, dice: &Dice) {
     let (codes, scales, packed) =
         (dice.dense(format, &size), block_scales(dice, size), tensor(format, &size));
     let packed = |scales| if is_scaled { packed.packed_with(scales) } else { packed.packed() };
-    if case.case.op.name() == "fp6_pack" {
-        case.tensor("codes", with_a_flaw(dice, codes.uniform(0.0, 64.0), dice.pick(&[64.0, 255.0])));
-        case.tensor("packed", packed(Fill::Poison));
+    if *case.op() == fp6_pack::OP {
+        use fp6_pack::*;
+        case.tensor(CODES, with_a_flaw(dice, codes.uniform(0.0, 64.0), dice.pick(&[64.0, 255.0])));
+        case.tensor(PACKED, packed(Fill::Poison));
         if is_scaled {
-            case.tensor("block_scales", with_a_flaw(dice, scales.uniform(0.0, 255.0), 255.0));
+            case.tensor(BLOCK_SCALES, with_a_flaw(dice, scales.uniform(0.0, 255.0), 255.0));
         }
     } else {
-        case.tensor("packed", packed(Fill::Uniform(0.0, 255.0)).uniform(0.0, 64.0));
-        case.tensor("codes", codes);
+        use fp6_unpack::*;
+        case.tensor(PACKED, packed(Fill::Uniform(0.0, 255.0)).uniform(0.0, 64.0));
+        case.tensor(CODES, codes);
         if is_scaled {
-            case.maybe("block_scales", scales);
+            case.maybe(BLOCK_SCALES, scales);
         }
     }
 }
 
 pub(super) fn gemm(case: &mut Draft<'_>, dice: &Dice) {
+    use kernary_core::ops::fp6_gemm::*;
     let (dtype, [m, n, k]) = (dice.float(), product_size(dice));
     let (tokens, codes) = (dice.folded(m), tensor(dice.pick(DType::FP6), &[n, k]).uniform(0.0, 64.0));
-    case.tensor("x", dice.rows(dtype, &[&tokens[..], &[k]].concat()));
-    case.tensor("y", dice.rows(dtype, &[&tokens[..], &[n]].concat()));
-    case.maybe("bias", dice.dense(dice.or_f32(dtype), &[n]));
-    case.maybe("scales", dice.dense(F32, &[n]).uniform(0.001, 0.02));
+    case.tensor(X, dice.rows(dtype, &[&tokens[..], &[k]].concat()));
+    case.tensor(Y, dice.rows(dtype, &[&tokens[..], &[n]].concat()));
+    case.maybe(BIAS, dice.dense(dice.or_f32(dtype), &[n]));
+    case.maybe(SCALES, dice.dense(F32, &[n]).uniform(0.001, 0.02));
     let least_scale = dice.pick(&[117.0, 117.0, 90.0]);
-    let has_scales = case.has(&["scales"]);
+    let has_scales = case.has(&[SCALES]);
     case.tensor(
-        "weight",
+        WEIGHT,
         if has_scales { codes.packed() } else { codes.packed_with(Fill::Uniform(least_scale, 122.0)) },
     );
 }

@@ -1,6 +1,8 @@
 //! The cross-entropies and the divergences.
 
 use kernary_core::DType::{self, F32};
+use kernary_core::backend::Slot;
+use kernary_core::ops::families::Loss;
 
 use super::rows::{distribution, product_size};
 use super::{Dice, Draft};
@@ -9,7 +11,7 @@ use crate::spec::{Fill, Spec};
 /// Sets the option, and returns the label that is ignored.
 fn ignored_label(case: &mut Draft<'_>, dice: &Dice) -> f64 {
     let label = dice.pick(&[-100, -100, -1, 0, 2]);
-    case.integer("ignore_index", label);
+    case.integer(Loss::of(case.op()).ignore_index, label);
     label as f64
 }
 
@@ -32,43 +34,46 @@ pub(super) fn with_a_bad_one(dice: &Dice, indices: Spec, limit: usize) -> Spec {
 
 /// The loss, in the shape `unreduced` if the reduction is none, and what scales a gradient.
 fn loss(case: &mut Draft<'_>, dice: &Dice, unreduced: &[usize], has_gradient: bool) -> Option<&'static str> {
-    let reduction = case.choice("reduction");
+    let slots = Loss::of(case.op());
+    let reduction = case.choice(slots.reduction);
     let like_loss = |case: &Draft<'_>| match reduction {
         Some("none") => dice.dense(F32, unreduced).normal(0.0, 1.0),
         _ => case.single(&[0.7, -2.0]),
     };
-    case.tensor("loss", like_loss(case).fill(Fill::Poison));
+    case.tensor(slots.loss, like_loss(case).fill(Fill::Poison));
     if has_gradient {
-        case.maybe("dloss", like_loss(case));
-        case.scalar("grad_scale", &[1024.0, -3.0, 0.25]);
+        case.maybe(slots.dloss, like_loss(case));
+        case.scalar(slots.grad_scale, &[1024.0, -3.0, 0.25]);
     }
     reduction
 }
 
 fn cross_entropy_options(case: &mut Draft<'_>, dice: &Dice, weights: Spec, reduction: Option<&str>) {
+    let slots = Loss::of(case.op());
     // Kernels have a path for calls with none of these.
     if dice.one_in(4) {
         return;
     }
-    case.maybe("class_weight", weights.uniform(0.1, 2.0));
-    case.scalar("label_smoothing", &[0.1, 0.3, 1.0]);
-    case.scalar("z_loss", &[1e-3, 0.01]);
-    case.scalar("softcap", &[5.0, 30.0]);
-    case.scalar("logit_scale", &[0.125, 0.7, 2.0]);
+    case.maybe(slots.class_weight, weights.uniform(0.1, 2.0));
+    case.scalar(slots.label_smoothing, &[0.1, 0.3, 1.0]);
+    case.scalar(slots.z_loss, &[1e-3, 0.01]);
+    case.scalar(slots.softcap, &[5.0, 30.0]);
+    case.scalar(slots.logit_scale, &[0.125, 0.7, 2.0]);
     if reduction == Some("mean") {
-        case.maybe_single("divisor", &[37.0, 1000.0, -8.0, 0.0]);
+        case.maybe_single(slots.divisor, &[37.0, 1000.0, -8.0, 0.0]);
     }
 }
 
 pub(super) fn cross_entropy(case: &mut Draft<'_>, dice: &Dice) {
+    use kernary_core::ops::cross_entropy::*;
     let (dtype, shape, ignored) = (dice.float(), dice.row_shape(), ignored_label(case, dice));
     let (&classes, leading) = shape.split_last().expect("rows have a width");
     let logits = dice.rows(dtype, &shape).normal(dice.pick(&[0.0, -20.0]), 3.0);
-    case.tensor(if dice.one_in(3) { "logits_in_place" } else { "logits" }, logits);
-    if case.has(&["logits"]) && !dice.one_in(4) {
-        case.tensor("dlogits", dice.rows(dtype, &shape));
+    case.tensor(if dice.one_in(3) { LOGITS_IN_PLACE } else { LOGITS }, logits);
+    if case.has(&[LOGITS]) && !dice.one_in(4) {
+        case.tensor(DLOGITS, dice.rows(dtype, &shape));
     }
-    let has_gradient = case.has(&["dlogits", "logits_in_place"]);
+    let has_gradient = case.has(&[DLOGITS, LOGITS_IN_PLACE]);
     let reduction = loss(case, dice, leading, has_gradient);
     cross_entropy_options(case, dice, dice.dense(dice.or_f32(dtype), &[classes]), reduction);
 
@@ -76,80 +81,83 @@ pub(super) fn cross_entropy(case: &mut Draft<'_>, dice: &Dice) {
     // A call on part of a batch looks for bad labels in the batch alone.
     if classes > 0 && dice.one_in(4) {
         let (batch, _) = labels(dice, &dice.folded(dice.size(4096)), classes, ignored);
-        case.tensor("batch_labels", with_a_bad_one(dice, batch, classes));
-        case.tensor("labels", own);
+        case.tensor(BATCH_LABELS, with_a_bad_one(dice, batch, classes));
+        case.tensor(LABELS, own);
     } else {
-        case.tensor("labels", with_a_bad_one(dice, own, classes));
+        case.tensor(LABELS, with_a_bad_one(dice, own, classes));
     }
     if reduction != Some("none") && dice.one_in(3) {
-        case.tensor("earlier_loss", case.single(&[2.5]));
+        case.tensor(EARLIER_LOSS, case.single(&[2.5]));
     }
     if has_gradient && dice.one_in(3) {
-        case.tensor("gradient_unit", dice.dense(F32, &[]));
+        case.tensor(GRADIENT_UNIT, dice.dense(F32, &[]));
     }
 }
 
 pub(super) fn linear_cross_entropy(case: &mut Draft<'_>, dice: &Dice) {
+    use kernary_core::ops::linear_cross_entropy::*;
     let (dtype, [rows, classes, hidden], ignored) =
         (dice.float(), product_size(dice), ignored_label(case, dice));
     let tokens = dice.folded(rows);
     let (shape, rows) = ([&tokens[..], &[hidden]].concat(), tokens.iter().product::<usize>());
     let (labels, kept) = labels(dice, &tokens, classes, ignored);
-    case.tensor("x", dice.rows(dtype, &shape));
-    case.tensor("weight", dice.rows(dtype, &[classes, hidden]).normal(0.0, 2.0 / (hidden as f64).sqrt()));
-    case.tensor("labels", with_a_bad_one(dice, labels, classes));
-    case.maybe("bias", dice.dense(dtype, &[classes]));
+    case.tensor(X, dice.rows(dtype, &shape));
+    case.tensor(WEIGHT, dice.rows(dtype, &[classes, hidden]).normal(0.0, 2.0 / (hidden as f64).sqrt()));
+    case.tensor(LABELS, with_a_bad_one(dice, labels, classes));
+    case.maybe(BIAS, dice.dense(dtype, &[classes]));
 
-    let wanted = [!dice.one_in(4), case.has(&["bias"]) && !dice.one_in(3)];
-    let accumulates = wanted.contains(&true) && case.flag("accumulate");
+    let wanted = [!dice.one_in(4), case.has(&[BIAS]) && !dice.one_in(3)];
+    let accumulates = wanted.contains(&true) && case.flag(ACCUMULATE);
     let before = if accumulates { Fill::Normal(0.0, 0.02) } else { Fill::Poison };
-    let gradients = [("dweight", vec![classes, hidden]), ("dbias", vec![classes])];
-    for ((name, shape), _) in gradients.iter().zip(wanted).filter(|(_, is_wanted)| *is_wanted) {
-        case.tensor(name, dice.rows(dice.or_f32(dtype), shape).fill(before.clone()));
+    let gradients = [(DWEIGHT, vec![classes, hidden]), (DBIAS, vec![classes])];
+    for ((slot, shape), _) in gradients.iter().zip(wanted).filter(|(_, is_wanted)| *is_wanted) {
+        case.tensor(*slot, dice.rows(dice.or_f32(dtype), shape).fill(before.clone()));
     }
     if !dice.one_in(4) {
-        case.tensor("dx", dice.rows(dice.or_f32(dtype), &shape));
+        case.tensor(DX, dice.rows(dice.or_f32(dtype), &shape));
     }
-    let reduction = loss(case, dice, &tokens, case.has(&["dx", "dweight", "dbias"]));
+    let reduction = loss(case, dice, &tokens, case.has(&[DX, DWEIGHT, DBIAS]));
     cross_entropy_options(case, dice, dice.dense(dice.or_f32(dtype), &[classes]), reduction);
 
     let mut fixed = 4096 + 4 * classes;
     if dice.one_in(3) {
         let bound = dice.pick(&[kept, kept, kept + 5, rows + 1, kept / 2]);
-        case.integer("max_kept_rows", bound as i64);
+        case.integer(MAX_KEPT_ROWS, bound as i64);
         fixed += bound * (4 * hidden + 32);
     }
     if dice.one_in(2) {
         let per_row = (classes.next_multiple_of(64) + hidden) * dtype.size() + 4 * hidden;
         let budget = fixed + per_row * rows.div_ceil(dice.pick(&[1, 2, 3, 7, 12]));
-        case.integer("scratch_budget", if dice.one_in(12) { 100 } else { budget as i64 });
+        case.integer(SCRATCH_BUDGET, if dice.one_in(12) { 100 } else { budget as i64 });
         case.case.may_refuse = true;
     }
 }
 
-/// The student, the teacher in `target`, the loss and its gradient. Returns the shape.
-fn divergence(case: &mut Draft<'_>, dice: &Dice, target: &str, is_log: bool) -> Vec<usize> {
+/// The student, the teacher, the loss and its gradient. Returns the shape.
+fn divergence(case: &mut Draft<'_>, dice: &Dice, [x, target, dx]: [Slot; 3], is_log: bool) -> Vec<usize> {
     let (dtype, shape) = (dice.float(), dice.row_shape());
     let student = distribution(dice.rows(dtype, &shape), true);
-    case.tensor("x", super::rows::with_row_ends(student, -2.0));
+    case.tensor(x, super::rows::with_row_ends(student, -2.0));
     case.tensor(target, distribution(dice.rows(dtype, &shape), is_log));
     if !dice.one_in(4) {
-        case.tensor("dx", dice.rows(dtype, &shape));
+        case.tensor(dx, dice.rows(dtype, &shape));
     }
-    loss(case, dice, &shape, case.has(&["dx"]));
+    loss(case, dice, &shape, case.has(&[dx]));
     shape
 }
 
 pub(super) fn kl_div(case: &mut Draft<'_>, dice: &Dice) {
-    let is_log = case.flag("log_target");
-    divergence(case, dice, "target", is_log);
+    use kernary_core::ops::kl_div::*;
+    let is_log = case.flag(LOG_TARGET);
+    divergence(case, dice, [X, TARGET, DX], is_log);
 }
 
 pub(super) fn jsd(case: &mut Draft<'_>, dice: &Dice) {
-    let shape = divergence(case, dice, "log_target", true);
-    case.scalar("beta", &[0.0, 0.3, 0.9, 1.0]);
+    use kernary_core::ops::jsd::*;
+    let shape = divergence(case, dice, [X, LOG_TARGET, DX], true);
+    case.scalar(BETA, &[0.0, 0.3, 0.9, 1.0]);
     if dice.one_in(2) {
         let ignored = ignored_label(case, dice);
-        case.tensor("labels", labels(dice, &shape[..shape.len() - 1], 1000, ignored).0);
+        case.tensor(LABELS, labels(dice, &shape[..shape.len() - 1], 1000, ignored).0);
     }
 }

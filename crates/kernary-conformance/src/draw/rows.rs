@@ -1,15 +1,17 @@
 //! Activations, rotations and the dense product.
 
-use kernary_core::ops::gemm::LEAST_SCRATCH_LIMIT;
+use kernary_core::ops::families::Gated;
+use kernary_core::ops::{softmax, softmax_backward};
 
 use super::{Dice, Draft};
 use crate::spec::{Fill, Spec};
 
 pub(super) fn gated(case: &mut Draft<'_>, dice: &Dice) {
+    let slots = Gated::of(case.op());
     let (dtype, shape) = (dice.float(), dice.row_shape());
-    case.tensor("gate", dice.rows(dtype, &shape).normal(0.0, dice.pick(&[0.3, 3.0, 30.0])));
-    ["up", "y", "dy", "dgate", "dup"].iter().for_each(|name| case.tensor(name, dice.rows(dtype, &shape)));
-    case.choice("approximate");
+    case.tensor(slots.gate, dice.rows(dtype, &shape).normal(0.0, dice.pick(&[0.3, 3.0, 30.0])));
+    case.each(&[slots.up, slots.y, slots.dy, slots.dgate, slots.dup], || dice.rows(dtype, &shape));
+    case.choice(slots.approximate);
 }
 
 /// Gives the last element of each row a value so large that a dropped tail shows in a sum.
@@ -28,38 +30,44 @@ pub(super) fn distribution(spec: Spec, is_log: bool) -> Spec {
 }
 
 pub(super) fn softmax(case: &mut Draft<'_>, dice: &Dice) {
-    let (dtype, shape, is_log) = (dice.float(), dice.row_shape(), case.flag("log"));
+    let (dtype, shape) = (dice.float(), dice.row_shape());
     let data = || dice.rows(dtype, &shape);
-    if case.takes("dy") {
-        case.tensor("y", distribution(data(), is_log));
-        return ["dy", "dx"].iter().for_each(|name| case.tensor(name, data()));
+    if *case.op() == softmax_backward::OP {
+        use softmax_backward::{DX, DY, LOG, Y};
+        let is_log = case.flag(LOG);
+        case.tensor(Y, distribution(data(), is_log));
+        return case.each(&[DY, DX], data);
     }
+    case.flag(softmax::LOG);
     let (level, len) = (dice.pick(&[0.0, -20.0, 5.0]), shape.iter().product::<usize>());
     let masked = if dice.one_in(4) { dice.size(len).min(len) } else { 0 };
     case.tensor(
-        "x",
+        softmax::X,
         with_row_ends(data().normal(level, 3.0), level + 7.0).with(0..masked, f64::NEG_INFINITY),
     );
-    case.tensor("y", data());
+    case.tensor(softmax::Y, data());
 }
 
 pub(super) fn rope(case: &mut Draft<'_>, dice: &Dice) {
+    use kernary_core::ops::rope::*;
     let (dtype, batch, dim) = (dice.float(), dice.size(4), dice.width((dice.elements / 16).min(1024)));
     let most_heads = (dice.elements / (4 * dim).max(1)).min(64);
     let seq = dice.count(batch * dim * most_heads / 2);
-    let operands = [["q", "q_out", "q_in_place"], ["k", "k_out", "k_in_place"]];
-    for [input, output, in_place] in &operands[..dice.pick(&[1, 2, 2])] {
+    let operands = [[Q, Q_OUT, Q_IN_PLACE], [K, K_OUT, K_IN_PLACE]];
+    for &[input, output, in_place] in &operands[..dice.pick(&[1, 2, 2])] {
         let shape = [batch, dice.size(most_heads), seq, dim];
-        let heads =
-            || Some(dice.dense(dtype, &shape)).map(|h| if dice.one_in(2) { dice.permuted(h, 1) } else { h });
-        let names = if dice.one_in(3) { &[in_place][..] } else { &[input, output] };
-        names.iter().for_each(|name| case.list(name, heads()));
+        let heads = || {
+            let dense = dice.dense(dtype, &shape);
+            if dice.one_in(2) { dice.permuted(dense, 1) } else { dense }
+        };
+        let slots = if dice.one_in(3) { &[in_place][..] } else { &[input, output] };
+        case.each(slots, heads);
     }
     let pairs = if dice.one_in(3) { dice.width(dim / 2).min(dim / 2) } else { dim / 2 };
     let (dtype, shape) = (dice.or_f32(dtype), [dice.pick(&[1, batch]), seq, pairs]);
-    ["cos", "sin"].iter().for_each(|name| case.tensor(name, dice.rows(dtype, &shape).uniform(-1.0, 1.0)));
-    case.flag("interleaved");
-    case.flag("backward");
+    case.each(&[COS, SIN], || dice.rows(dtype, &shape).uniform(-1.0, 1.0));
+    case.flag(INTERLEAVED);
+    case.flag(BACKWARD);
 }
 
 /// The three sizes of a product. No matrix is much larger than a draw's tensors may be, and the oracle is quick.
@@ -76,19 +84,20 @@ pub(super) fn product_size(dice: &Dice) -> [usize; 3] {
 }
 
 pub(super) fn gemm(case: &mut Draft<'_>, dice: &Dice) {
+    use kernary_core::ops::gemm::*;
     let (dtype, [m, n, k]) = (dice.float(), product_size(dice));
     let matrix = |dtype, rows, columns| match dice.one_in(2) {
         true => dice.rows(dtype, &[rows, columns]),
         false => dice.rows(dtype, &[columns, rows]).transposed(),
     };
-    case.tensor("a", matrix(dtype, m, k));
-    case.tensor("b", matrix(dtype, k, n));
-    let before = if case.scalar("beta", &[1.0, 0.7, -2.0]) { Fill::Normal(0.0, 5.0) } else { Fill::Poison };
-    case.tensor("c", matrix(dice.or_f32(dtype), m, n).fill(before));
-    if !case.scalar("alpha", &[-0.3, 2.0, 0.0]) {
-        case.maybe_single("device_alpha", &[-0.3, 0.01]);
+    case.tensor(A, matrix(dtype, m, k));
+    case.tensor(B, matrix(dtype, k, n));
+    let before = if case.scalar(BETA, &[1.0, 0.7, -2.0]) { Fill::Normal(0.0, 5.0) } else { Fill::Poison };
+    case.tensor(C, matrix(dice.or_f32(dtype), m, n).fill(before));
+    if !case.scalar(ALPHA, &[-0.3, 2.0, 0.0]) {
+        case.maybe_single(DEVICE_ALPHA, &[-0.3, 0.01]);
     }
     if dice.one_in(3) {
-        case.integer("scratch_limit", dice.pick(&[LEAST_SCRATCH_LIMIT, 1 << 20]));
+        case.integer(SCRATCH_LIMIT, dice.pick(&[LEAST_SCRATCH_LIMIT, 1 << 20]));
     }
 }

@@ -2,6 +2,7 @@
 
 use kernary_core::DType::{Bf16, F16, F32};
 use kernary_core::backend::{OpDef, Slot};
+use kernary_core::ops::families::Norm;
 use kernary_core::ops::{add_layer_norm, add_layer_norm_backward, add_rms_norm, add_rms_norm_backward};
 
 use super::shapes::{PAST_2_POW_31, Rows, Sizes, pick, strided_gradients, swept_rows};
@@ -43,7 +44,7 @@ pub(super) static LAYER_BACKWARD: OpSuite = OpSuite {
 };
 
 fn forward_oracle(args: &Args<'_>, norm: fn(&Args<'_>, Slot, &[Approx]) -> Vec<Approx>) -> Expected {
-    let [x, residual, sum, y, scale] = args.slots(["x", "residual", "sum", "y", "branch_scale"]);
+    let Norm { x, residual, sum, y, branch_scale: scale, .. } = *Norm::of(args.case.op);
     let (scale, dtype) = (args.scalar(scale), args.dtype(x));
     // Sums of 16-bit numbers are often ties, which the usual margin would let go either way. So the only
     // freedom here is to fuse the product or not.
@@ -61,7 +62,7 @@ fn forward_oracle(args: &Args<'_>, norm: fn(&Args<'_>, Slot, &[Approx]) -> Vec<A
 }
 
 fn backward_oracle(args: &Args<'_>, (through_norm, expected): (Vec<Approx>, Expected)) -> Expected {
-    let [dsum, dresidual, dx, scale] = args.slots(["dsum", "dresidual", "dx", "branch_scale"]);
+    let Norm { dsum, dresidual, dx, branch_scale: scale, .. } = *Norm::of(args.case.op);
     let (dsum, scale) = (args.values_or(dsum, 0.0, through_norm.len()), args.scalar(scale));
     let total: Vec<_> = through_norm.into_iter().zip(dsum).map(|(own, later)| own + later).collect();
     expected.near(dx, total.iter().map(|&total| total * scale).collect()).near(dresidual, total)
@@ -114,8 +115,7 @@ fn each_apart<const N: usize>(case: &Case, slots: [Slot; N]) -> [Case; N] {
 }
 
 fn forward_cases(op: &'static OpDef, with_options: fn(Case, &Rows) -> Case) -> Vec<Case> {
-    let [x, residual, sum, y, scale] =
-        ["x", "residual", "sum", "y", "branch_scale"].map(|name| Case::new(op).slot(name));
+    let Norm { x, residual, sum, y, branch_scale: scale, .. } = *Norm::of(op);
     let case = |rows: Rows| {
         let case = rows.case(op, x, &[sum, y]).tensor(residual, rows.data.clone());
         with_options(case, &rows).scalar(scale, pick(rows.turn, &[1.0, 1.0, 0.2237, -1.4113]))
@@ -125,8 +125,7 @@ fn forward_cases(op: &'static OpDef, with_options: fn(Case, &Rows) -> Case) -> V
 }
 
 fn backward_cases(op: &'static OpDef, with_options: fn(Case, &Rows) -> Case) -> Vec<Case> {
-    let [sum, dy, dresidual, dsum, dx, scale] =
-        ["sum", "dy", "dresidual", "dsum", "dx", "branch_scale"].map(|name| Case::new(op).slot(name));
+    let Norm { sum, dy, dresidual, dsum, dx, branch_scale: scale, .. } = *Norm::of(op);
     let case = |rows: Rows| {
         let (optional, factor): (&[_], _) = match rows.turn % 4 {
             0 => (&[dsum, dx], 0.2237),

@@ -1,6 +1,6 @@
 use kernary_core::DType::{self, Bf16, F16, F32, I32, I64};
-use kernary_core::backend::Slot;
 use kernary_core::ops::cross_entropy::*;
+use kernary_core::ops::families;
 use kernary_core::{Fault, FaultKind};
 
 use super::OpSuite;
@@ -27,18 +27,18 @@ pub(super) struct Loss {
 
 /// The loss of the logits `x`, a row for each of `labels`, which are part of the `batch`.
 pub(super) fn loss(args: &Args<'_>, x: &[Approx], classes: usize, labels: &[i64], batch: &[i64]) -> Loss {
-    let slot = |own: Slot| args.case.slot(own.name());
-    let (ignore_index, repeats) = (args.integer(slot(IGNORE_INDEX)), args.repeats(slot(LABELS), 0));
+    let slots = families::Loss::of(args.case.op);
+    let (ignore_index, repeats) = (args.integer(slots.ignore_index), args.repeats(slots.labels, 0));
     let class =
         |label: i64| usize::try_from(label).ok().filter(|&class| class < classes && label != ignore_index);
     let bad_row = batch.iter().position(|&label| class(label).is_none() && label != ignore_index);
 
-    let weight = args.values_or(slot(CLASS_WEIGHT), 1.0, classes);
+    let weight = args.values_or(slots.class_weight, 1.0, classes);
     let all_weights = sum(weight.iter().copied().map(exact));
     let kept = || batch.iter().copied().filter_map(class);
-    let reduction = args.choice(slot(REDUCTION));
+    let reduction = args.choice(slots.reduction);
     let inverse = |own: Approx| {
-        let divisor = args.list(slot(DIVISOR)).first().map_or(own, |given| exact(given.get(0)));
+        let divisor = args.list(slots.divisor).first().map_or(own, |given| exact(given.get(0)));
         match reduction {
             "mean" if divisor.value == 0.0 => exact(0.0),
             "mean" => exact(1.0) / divisor,
@@ -46,13 +46,14 @@ pub(super) fn loss(args: &Args<'_>, x: &[Approx], classes: usize, labels: &[i64]
         }
     };
     let count = exact((kept().count() * repeats) as f64);
-    let is_weighted = args.has(slot(CLASS_WEIGHT));
+    let is_weighted = args.has(slots.class_weight);
     let share =
         inverse(if is_weighted { repeated_sum(kept().map(|y| exact(weight[y])), repeats) } else { count });
     let [smoothing, z_loss, scale, cap, grad_scale] =
-        [LABEL_SMOOTHING, Z_LOSS, LOGIT_SCALE, SOFTCAP, GRAD_SCALE].map(|own| args.scalar(slot(own)));
+        [slots.label_smoothing, slots.z_loss, slots.logit_scale, slots.softcap, slots.grad_scale]
+            .map(|slot| args.scalar(slot));
     let (hard, soft) = ((exact(1.0) - smoothing) * share, smoothing / classes as f64 * share);
-    let (z_loss, dloss) = (z_loss * inverse(count), args.values_or(slot(DLOSS), 1.0, 1));
+    let (z_loss, dloss) = (z_loss * inverse(count), args.values_or(slots.dloss, 1.0, 1));
     let dloss = |row: usize| dloss[row % dloss.len()];
 
     let [losses, gradient] = by_row(labels.len(), |row| {
@@ -141,10 +142,10 @@ fn case(logits: Spec, labels: DType, gradient: Gradient, reduction: &str) -> Cas
 }
 
 pub(super) fn with_every_option(case: Case, weights: Spec) -> Case {
-    let [class_weight, smoothing, z_loss, cap, scale] =
-        [CLASS_WEIGHT, LABEL_SMOOTHING, Z_LOSS, SOFTCAP, LOGIT_SCALE].map(|own| case.slot(own.name()));
-    let case = case.tensor(class_weight, weights).scalar(smoothing, 0.1).scalar(z_loss, 0.01);
-    case.scalar(cap, 5.0).scalar(scale, 0.7)
+    let families::Loss { class_weight, label_smoothing, z_loss, softcap, logit_scale, .. } =
+        *families::Loss::of(case.op);
+    let case = case.tensor(class_weight, weights).scalar(label_smoothing, 0.1).scalar(z_loss, 0.01);
+    case.scalar(softcap, 5.0).scalar(logit_scale, 0.7)
 }
 
 /// The slots for a call on some rows of a batch.

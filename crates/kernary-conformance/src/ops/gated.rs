@@ -3,7 +3,8 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, TAU};
 
 use kernary_core::DType::{Bf16, F16, F32};
-use kernary_core::backend::{OpDef, Slot};
+use kernary_core::backend::OpDef;
+use kernary_core::ops::families::Gated;
 use kernary_core::ops::{geglu, geglu_backward, swiglu, swiglu_backward};
 use rayon::prelude::*;
 
@@ -16,24 +17,21 @@ use crate::oracle::{Args, Expected};
 use crate::spec::Place::{Dense, Padded, Ragged, Shifted};
 use crate::spec::{Fill, tensor};
 
-pub(super) static SWIGLU_FORWARD: OpSuite = OpSuite {
-    op: &swiglu::OP,
-    cases: || forward_cases(&swiglu::OP),
-    oracle: |args| forward_oracle(args, silu),
-};
+pub(super) static SWIGLU_FORWARD: OpSuite =
+    OpSuite { op: &swiglu::OP, cases: || cases(&swiglu::OP), oracle: |args| forward_oracle(args, silu) };
 pub(super) static SWIGLU_BACKWARD: OpSuite = OpSuite {
     op: &swiglu_backward::OP,
-    cases: || backward_cases(&swiglu_backward::OP),
+    cases: || cases(&swiglu_backward::OP),
     oracle: |args| backward_oracle(args, silu),
 };
 pub(super) static GEGLU_FORWARD: OpSuite = OpSuite {
     op: &geglu::OP,
-    cases: || in_both_forms(forward_cases(&geglu::OP)),
+    cases: || in_both_forms(cases(&geglu::OP)),
     oracle: |args| forward_oracle(args, gelu_of(args)),
 };
 pub(super) static GEGLU_BACKWARD: OpSuite = OpSuite {
     op: &geglu_backward::OP,
-    cases: || in_both_forms(backward_cases(&geglu_backward::OP)),
+    cases: || in_both_forms(cases(&geglu_backward::OP)),
     oracle: |args| backward_oracle(args, gelu_of(args)),
 };
 
@@ -46,7 +44,7 @@ fn silu(a: f64) -> (Approx, Approx) {
 }
 
 fn gelu_of(args: &Args<'_>) -> Activation {
-    gelu_in(args.choice(args.case.slot("approximate")))
+    gelu_in(args.choice(Gated::of(args.case.op).approximate))
 }
 
 pub(super) fn gelu_in(form: &str) -> Activation {
@@ -73,13 +71,13 @@ fn gelu(a: f64, odd: Approx, density: Approx) -> (Approx, Approx) {
 }
 
 fn forward_oracle(args: &Args<'_>, activation: Activation) -> Expected {
-    let [gate, up, y] = args.slots(["gate", "up", "y"]);
+    let Gated { gate, up, y, .. } = *Gated::of(args.case.op);
     let (inputs, dtype) = ((args.values(gate), args.values(up)).into_par_iter(), args.dtype(gate));
     Expected::default().near(y, inputs.map(|(gate, up)| activation(gate).0.rounded(dtype) * up).collect())
 }
 
 fn backward_oracle(args: &Args<'_>, activation: Activation) -> Expected {
-    let [gate, up, dy, dgate, dup] = args.slots(["gate", "up", "dy", "dgate", "dup"]);
+    let Gated { gate, up, dy, dgate, dup, .. } = *Gated::of(args.case.op);
     let inputs = (args.values(gate), args.values(up), args.values(dy)).into_par_iter();
     let gradients = inputs.map(|(gate, up, dy)| {
         let (value, slope) = activation(gate);
@@ -96,13 +94,15 @@ fn in_both_forms(cases: Vec<Case>) -> Vec<Case> {
             let is_quick = case.name == Some("saturation") && case.dtype() == Some(F32)
                 || if case.name.is_some() { index % 2 == parity } else { index % 6 == 3 * parity + 1 };
             let tier = if case.tier == Quick && !is_quick { Full } else { case.tier };
-            case.clone().choice(case.slot("approximate"), form).tier(tier)
+            case.clone().choice(Gated::of(case.op).approximate, form).tier(tier)
         })
     };
     cases.into_iter().enumerate().flat_map(forms).collect()
 }
 
-fn cases(op: &'static OpDef, gate: Slot, others: &[Slot]) -> Vec<Case> {
+fn cases(op: &'static OpDef) -> Vec<Case> {
+    let Gated { gate, up, y, dy, dgate, dup, .. } = *Gated::of(op);
+    let others: &[_] = if y.exists() { &[up, y] } else { &[dy, up, dgate, dup] };
     let sizes: &[(_, &[usize], _)] = &[
         (Quick, &[1], Dense),
         (Quick, &[3, 275], Dense),
@@ -131,22 +131,11 @@ fn cases(op: &'static OpDef, gate: Slot, others: &[Slot]) -> Vec<Case> {
     ];
     // Each operand lies as it does in a tensor whose rows hold both halves.
     let halves = [(Bf16, 128), (F16, 275)].map(|(dtype, width)| {
-        let halves = [("gate", 0), ("up", width), ("dgate", 0), ("dup", width)];
-        let halves = halves.into_iter().filter_map(|(name, start)| Some((op.slot(name)?, start)));
+        let halves = [(gate, 0), (up, width), (dgate, 0), (dup, width)].into_iter();
         halves.fold(case(tensor(dtype, &[5, width])).named("halves"), |case, (slot, start)| {
             case.map(slot, |half| half.strides(&[2 * width, 1]).offset(start))
         })
     });
     let strided = strided_gradients(&case(tensor(F32, &[2, 4])), others[0]);
     sized.chain(saturating).chain(misaligned).chain(special).chain(halves).chain(strided).collect()
-}
-
-fn forward_cases(op: &'static OpDef) -> Vec<Case> {
-    let [gate, others @ ..] = ["gate", "up", "y"].map(|name| Case::new(op).slot(name));
-    cases(op, gate, &others)
-}
-
-fn backward_cases(op: &'static OpDef) -> Vec<Case> {
-    let [gate, others @ ..] = ["gate", "dy", "up", "dgate", "dup"].map(|name| Case::new(op).slot(name));
-    cases(op, gate, &others)
 }

@@ -1,5 +1,6 @@
 use kernary_core::DType::{self, F16, F32};
 use kernary_core::backend::Slot;
+use kernary_core::ops::families::Norm;
 use kernary_core::ops::{layer_norm as forward, layer_norm_backward as backward};
 
 use super::OpSuite;
@@ -40,7 +41,7 @@ pub(super) fn row_gradients(
 
 /// The norm of `x`, which is shaped like `data`.
 pub(super) fn norm(args: &Args<'_>, data: Slot, x: &[Approx]) -> Vec<Approx> {
-    let ((rows, n), [weight, bias, eps]) = (args.rows(data), args.slots(["weight", "bias", "eps"]));
+    let ((rows, n), &Norm { weight, bias, eps, .. }) = (args.rows(data), Norm::of(args.case.op));
     let (weight, bias) = (args.values_or(weight, 1.0, n), args.values_or(bias, 0.0, n));
     let [y] = by_row(rows, |row| {
         let (_, unit) = normalize(&x[row * n..][..n], args.scalar(eps));
@@ -51,7 +52,7 @@ pub(super) fn norm(args: &Args<'_>, data: Slot, x: &[Approx]) -> Vec<Approx> {
 
 /// The gradient of `data`, and what is expected of the weight's and the bias's.
 pub(super) fn gradients(args: &Args<'_>, data: Slot) -> (Vec<Approx>, Expected) {
-    let [upstream, weight, eps, dweight, dbias] = args.slots(["dy", "weight", "eps", "dweight", "dbias"]);
+    let Norm { dy: upstream, weight, eps, dweight, dbias, .. } = *Norm::of(args.case.op);
     let ((rows, n), x, dy) = (args.rows(data), args.exact_values(data), args.values(upstream));
     let weight = args.values_or(weight, 1.0, n);
     let [dx, terms] = by_row(rows, |row| {
@@ -73,37 +74,35 @@ fn backward_oracle(args: &Args<'_>) -> Expected {
 fn with_parameters(
     case: Case,
     turn: usize,
-    parameters: &[(&str, DType)],
+    parameters: &[(Slot, DType)],
     spec: impl Fn(DType) -> Spec,
 ) -> Case {
-    let eps = case.slot("eps");
-    parameters.iter().fold(case.when(turn % 4 == 1, |case| case.scalar(eps, 1e-3)), |case, &(name, dtype)| {
-        let slot = case.slot(name);
-        case.tensor(slot, spec(dtype))
-    })
+    let eps = Norm::of(case.op).eps;
+    let case = case.when(turn % 4 == 1, |case| case.scalar(eps, 1e-3));
+    parameters.iter().fold(case, |case, &(slot, dtype)| case.tensor(slot, spec(dtype)))
 }
 
 /// `parameter` makes a weight or bias of a dtype.
 pub(super) fn with_options(case: Case, rows: &Rows, parameter: impl Fn(DType) -> Spec) -> Case {
-    let own = rows.dtype();
+    let (own, &Norm { weight, bias, .. }) = (rows.dtype(), Norm::of(case.op));
     let parameters: &[_] = match rows.turn % 5 {
-        0 => &[("weight", own), ("bias", own)],
-        1 => &[("weight", F32), ("bias", F32)],
+        0 => &[(weight, own), (bias, own)],
+        1 => &[(weight, F32), (bias, F32)],
         2 => &[],
-        3 => &[("weight", own), ("bias", F32)],
-        _ => &[("bias", own)],
+        3 => &[(weight, own), (bias, F32)],
+        _ => &[(bias, own)],
     };
     with_parameters(case, rows.turn, parameters, parameter)
 }
 
 pub(super) fn with_backward_options(case: Case, rows: &Rows, parameter: impl Fn(DType) -> Spec) -> Case {
-    let own = rows.dtype();
+    let (own, &Norm { weight, dweight, dbias, .. }) = (rows.dtype(), Norm::of(case.op));
     let parameters: &[_] = match rows.turn % 6 {
-        0 | 4 => &[("weight", own), ("dweight", own), ("dbias", own)],
-        1 => &[("weight", F32), ("dweight", F32), ("dbias", F32)],
-        2 => &[("weight", own), ("dweight", F32)],
-        3 => &[("dbias", F32)],
-        _ if rows.turn % 12 == 5 => &[("weight", own)],
+        0 | 4 => &[(weight, own), (dweight, own), (dbias, own)],
+        1 => &[(weight, F32), (dweight, F32), (dbias, F32)],
+        2 => &[(weight, own), (dweight, F32)],
+        3 => &[(dbias, F32)],
+        _ if rows.turn % 12 == 5 => &[(weight, own)],
         _ => &[],
     };
     with_parameters(case, rows.turn, parameters, parameter)

@@ -81,12 +81,10 @@ fn oracle(args: &Args<'_>) -> Expected {
     let (labels, overflow) = effective_labels(args, &batch);
     let Loss { losses, gradient, unit, fault } = loss(args, &logits, classes, &labels, &batch);
     // In f16 the gradient is held in units that depend on the chunk, so only the size of its rounding is known.
-    let held = |g: Approx| match dtype {
-        F16 if g.value != 0.0 => {
-            g.widened(rounding_error((g.value.abs() + g.error) / unit.value, F16) * unit.value)
-        }
-        F16 => g,
-        _ => g.rounded(dtype),
+    let held = |g: Approx| match dtype == F16 {
+        true if g.value == 0.0 => g,
+        true => g.widened(rounding_error((g.value.abs() + g.error) / unit.value, F16) * unit.value),
+        false => g.rounded(dtype),
     };
     let (g, columns): (Vec<_>, _) =
         (gradient.into_iter().map(held).collect(), transposed(&weight, classes, hidden));

@@ -1,7 +1,8 @@
-//! What the optimizers share. They name their slots alike.
+//! What the optimizers share.
 
 use kernary_core::DType::{self, Bf16, F16, F32, I64};
 use kernary_core::backend::OpDef;
+use kernary_core::ops::families::Optimizer;
 use kernary_core::ops::rounding_noise;
 
 use super::shapes::{HUGE_TENSOR, pick, single, tensor_lists};
@@ -26,21 +27,22 @@ pub(super) struct Step {
 impl Step {
     /// For the call as a whole, or for the `tensor` at a position. `None` if the step is skipped.
     pub(super) fn begin(args: &Args<'_>, clip_eps: Approx, tensor: Option<usize>) -> Option<Self> {
-        let scalar = |name| args.scalar(args.case.slot(name));
-        let single = |name, absent| args.single_or(args.case.slot(name), absent);
-        let (norm, limit) = (single("grad_norm", 0.0), scalar("max_grad_norm"));
-        if args.flag(args.case.slot("skip_non_finite")) && !norm.is_finite() {
+        let slots = Optimizer::of(args.case.op);
+        let (norm, limit) = (args.single_or(slots.grad_norm, 0.0), args.scalar(slots.max_grad_norm));
+        if args.flag(slots.skip_non_finite) && !norm.is_finite() {
             return None;
         }
-        let mut divisor = scalar("loss_scale") * single("loss_scale_factor", 1.0);
+        let mut divisor = args.scalar(slots.loss_scale) * args.single_or(slots.loss_scale_factor, 1.0);
         if limit.value.is_finite() {
             divisor = divisor * ((exact(norm) / divisor + clip_eps) / limit).clamp(1.0, f64::INFINITY);
         }
-        let own =
-            tensor.and_then(|index| args.list(args.case.slot("tensor_steps")).get(index)?.values().pop());
-        let (t, betas) = (own.unwrap_or(single("step", 0.0)).max(0.0) + 1.0, ["beta1", "beta2"].map(scalar));
+        let own = tensor.and_then(|index| args.list(slots.tensor_steps).get(index)?.values().pop());
+        let (t, betas) = (
+            own.unwrap_or(args.single_or(slots.step, 0.0)).max(0.0) + 1.0,
+            [slots.beta1, slots.beta2].map(|beta| args.scalar(beta)),
+        );
         let [c1, c2] = betas.map(|beta| exact(1.0) - beta.pow(t));
-        let lr = scalar("lr") * single("lr_factor", 1.0);
+        let lr = args.scalar(slots.lr) * args.single_or(slots.lr_factor, 1.0);
         Some(Self { t, c1, c2, lr, gain: exact(1.0) - betas[0], betas, divisor })
     }
 
@@ -56,7 +58,7 @@ impl Step {
         args: &Args<'_>,
         index: usize,
     ) -> impl Fn(Approx, usize, usize) -> Approx + Sync + use<> {
-        let [params, stochastic, seed] = args.slots(["params", "stochastic_rounding", "seed"]);
+        let Optimizer { params, stochastic_rounding: stochastic, seed, .. } = *Optimizer::of(args.case.op);
         let (dtype, is_stochastic) = (args.dtype(params), args.flag(stochastic));
         let noise = rounding_noise(args.integer(seed), self.t as i64, index);
         move |near, at, lane| {
@@ -76,7 +78,7 @@ impl Step {
 
 /// The `index`th parameter as the step finds it.
 pub(super) fn synced_params(args: &Args<'_>, index: usize) -> Vec<f64> {
-    let [params, synced] = args.slots(["params", "synced_copies"]);
+    let Optimizer { params, synced_copies: synced, .. } = *Optimizer::of(args.case.op);
     let mut values = args.list(params)[index].values();
     if let Some(copy) = args.list(synced).get(index) {
         let edited = values
@@ -92,11 +94,6 @@ pub(super) fn quotient(numerator: Approx, denominator: Approx) -> Approx {
     if denominator.value == 0.0 { exact(0.0) } else { numerator / denominator }
 }
 
-fn map(case: Case, name: &str, change: impl Fn(Spec) -> Spec) -> Case {
-    let slot = case.slot(name);
-    case.map(slot, change)
-}
-
 /// A step in mid-training. The rate is large, so that the update is not lost in the rounding of `p`.
 pub(super) fn case(
     op: &'static OpDef,
@@ -105,12 +102,11 @@ pub(super) fn case(
     grads: impl Fn(usize) -> DType,
     offset: impl Fn(usize) -> usize,
 ) -> Case {
-    let case = Case::new(op);
-    let [params, gradients, m, v, step, lr] =
-        ["params", "grads", "m", "v", "step", "lr"].map(|name| case.slot(name));
+    let Optimizer { params, grads: gradients, m, v, step, lr, .. } = *Optimizer::of(op);
     let nth = |dtype, index: usize, shift: usize| tensor(dtype, &[lens[index]]).offset(offset(index + shift));
     let all = || 0..lens.len();
-    case.list(params, all().map(|index| nth(state, index, 0).normal(0.0, pick(index, &[1.0, 0.002, 40.0]))))
+    Case::new(op)
+        .list(params, all().map(|index| nth(state, index, 0).normal(0.0, pick(index, &[1.0, 0.002, 40.0]))))
         .list(gradients, all().map(|index| nth(grads(index), index, 1).normal(0.0, 0.3)))
         .list(m, all().map(|index| nth(state, index, 2).normal(0.0, 0.1)))
         .list(v, all().map(|index| nth(state, index, 3).uniform(1e-4, 0.01)))
@@ -119,9 +115,10 @@ pub(super) fn case(
 }
 
 pub(super) fn first_step(op: &'static OpDef, p: &[f64], grad: &[f64], dtype: DType) -> Case {
-    let values = [("params", p), ("grads", grad), ("m", &[0.0]), ("v", &[0.0]), ("step", &[0.0])];
+    let Optimizer { params, grads, m, v, step, .. } = *Optimizer::of(op);
+    let values = [(params, p), (grads, grad), (m, &[0.0]), (v, &[0.0]), (step, &[0.0])];
     let case = case(op, F32, &[p.len()], |_| dtype, |_| 0);
-    values.into_iter().fold(case, |case, (name, values)| map(case, name, |spec| spec.values(values)))
+    values.into_iter().fold(case, |case, (slot, values)| case.map(slot, |spec| spec.values(values)))
 }
 
 pub(super) fn with_copies(case: Case, lens: &[usize], turn: usize) -> Case {
@@ -129,7 +126,7 @@ pub(super) fn with_copies(case: Case, lens: &[usize], turn: usize) -> Case {
         tensor(pick(index + turn, &[Bf16, F16]), &[if index % 5 == 2 { 0 } else { len }])
             .offset(index / 4 % 2)
     };
-    let copies = case.slot("copies");
+    let copies = Optimizer::of(case.op).copies;
     case.list(copies, lens.iter().enumerate().map(copy))
 }
 
@@ -139,7 +136,7 @@ pub(super) fn with_tensor_steps(case: Case) -> Case {
         true => tensor(I64, &[0]),
         false => tensor(I64, &[]).values(&[pick(index, &[0.0, 40.0, 2.0, -3.0, 5e9])]),
     };
-    let [params, counts] = ["params", "tensor_steps"].map(|name| case.slot(name));
+    let Optimizer { params, tensor_steps: counts, .. } = *Optimizer::of(case.op);
     let specs = Vec::from_iter(case.specs_in(params).unwrap_or_default().iter().enumerate().map(count));
     case.list(counts, specs)
 }
@@ -150,27 +147,27 @@ const MASTERS: [f64; 3] = [1.0003, -0.5002, 1e-45];
 
 /// Master weights, of whose copies a few elements, or all, have been written to.
 pub(super) fn with_synced_copies(case: Case) -> Case {
-    let case = map(case, "params", |param| param.values(&MASTERS));
+    let Optimizer { params, synced_copies: copies, .. } = *Optimizer::of(case.op);
+    let case = case.map(params, |param| param.values(&MASTERS));
     let copy = |(index, param): (usize, &Spec)| {
         let shape = if index % 7 == 5 { &[0] } else { param.layout.shape() };
         let copy = tensor(pick(index, &[Bf16, F16]), shape).offset(index / 4 % 2);
         let written = (0..copy.layout.len()).step_by(17);
         if index % 3 == 2 { copy.normal(0.0, 1.0) } else { copy.values(&ROUNDED).with(written, 5.0) }
     };
-    let [params, copies] = ["params", "synced_copies"].map(|name| case.slot(name));
     let specs = Vec::from_iter(case.specs_in(params).unwrap_or_default().iter().enumerate().map(copy));
     case.list(copies, specs)
 }
 
 /// Steps as the frontends take them, with a count for each tensor and synced copies.
 pub(super) fn frontend_cases(op: &'static OpDef) -> Vec<Case> {
-    let slot = |name| Case::new(op).slot(name);
+    let slots = Optimizer::of(op);
     let mixed = |lens: &[usize]| with_synced_copies(with_tensor_steps(case(op, F32, lens, |_| Bf16, |_| 0)));
     let lens = [9000, 4099, 33, 0, 0, 7];
     let pure =
-        with_tensor_steps(case(op, Bf16, &[275, 33, 0], |_| Bf16, |_| 0)).flag(slot("stochastic_rounding"));
-    let skipped = single(mixed(&lens), slot("grad_norm"), f64::NAN).flag(slot("skip_non_finite"));
-    let healed = map(mixed(&[33]), "params", |master| master.with([1, 2], f64::NAN));
+        with_tensor_steps(case(op, Bf16, &[275, 33, 0], |_| Bf16, |_| 0)).flag(slots.stochastic_rounding);
+    let skipped = single(mixed(&lens), slots.grad_norm, f64::NAN).flag(slots.skip_non_finite);
+    let healed = mixed(&[33]).map(slots.params, |master| master.with([1, 2], f64::NAN));
     vec![
         mixed(&lens).named("pitfall-written-parameter"),
         pure.named("pitfall-late-parameter"),
@@ -187,7 +184,7 @@ pub(super) fn bf16_cases(op: &'static OpDef) -> Vec<Case> {
     for (turn, (tier, lens)) in tensor_lists().into_iter().enumerate() {
         let grads = |index| if turn % 2 == 0 { Bf16 } else { pick(index, DType::FLOATS) };
         let case = case(op, Bf16, &lens, grads, |index| turn % 2 * pick(index, &[0, 0, 0, 0, 0, 1, 3]));
-        let (stochastic, seed) = (case.slot("stochastic_rounding"), case.slot("seed"));
+        let Optimizer { stochastic_rounding: stochastic, seed, .. } = *Optimizer::of(op);
         cases.push(case.clone().tier(if turn == 0 { Quick } else { Full }));
         let case = case.flag(stochastic).integer(seed, pick(turn, &[0, -0x1234_5678_9abc, 7]));
         cases.push(case.tier(if turn == 0 { Full } else { tier }));
@@ -197,38 +194,37 @@ pub(super) fn bf16_cases(op: &'static OpDef) -> Vec<Case> {
 
 /// Misaligned, empty, skipped and extreme steps. `misaligned` is the tier for shifting each list on its own.
 pub(super) fn edge_cases(op: &'static OpDef, misaligned: Tier) -> Vec<Case> {
-    let slot = |name| Case::new(op).slot(name);
+    let slots = Optimizer::of(op);
     let dense = |lens: &[usize], dtype| case(op, F32, lens, |_| dtype, |_| 0);
     let lens = [275, 33, 7];
     let small = || dense(&lens, F32);
-    let shifted = ["params", "grads", "m", "v", "copies"].map(|name| {
-        map(with_copies(dense(&[4099], Bf16), &[4099], 0), name, |spec| spec.offset(1)).tier(misaligned)
+    let lists = [slots.params, slots.grads, slots.m, slots.v, slots.copies];
+    let shifted = lists.map(|slot| {
+        with_copies(dense(&[4099], Bf16), &[4099], 0).map(slot, |spec| spec.offset(1)).tier(misaligned)
     });
     let moving_empty = (0..100).map(|empty| {
         let lens: Vec<_> = (0..100).map(|index| if index == empty { 0 } else { 1 + index % 9 }).collect();
         dense(&lens, F32).named("pitfall-empty-in-list").tier(if empty == 99 { Quick } else { Full })
     });
     let skipped = [f64::INFINITY, f64::NAN].map(|norm| {
-        let case = map(with_copies(small(), &lens, 0), "copies", |copy| copy.normal(0.0, 1.0));
-        let case = single(map(case, "grads", |grad| grad.with([1], norm)), slot("grad_norm"), norm);
-        case.flag(slot("skip_non_finite")).named("skipped-step")
+        let case = with_copies(small(), &lens, 0).map(slots.copies, |copy| copy.normal(0.0, 1.0));
+        let case = single(case.map(slots.grads, |grad| grad.with([1], norm)), slots.grad_norm, norm);
+        case.flag(slots.skip_non_finite).named("skipped-step")
     });
-    let at_step = |step| map(small(), "step", |spec| spec.values(&[step]));
+    let at_step = |step| small().map(slots.step, |spec| spec.values(&[step]));
     let special = [
-        first_step(op, &[1.0, -2.0, 0.5], &[0.0, 1.0], F32)
-            .scalar(slot("eps"), 0.0)
-            .named("zero-denominator"),
+        first_step(op, &[1.0, -2.0, 0.5], &[0.0, 1.0], F32).scalar(slots.eps, 0.0).named("zero-denominator"),
         first_step(op, &[1.0, -2.0], &[65504.0, 1e-7], F16)
-            .scalar(slot("loss_scale"), 65536.0)
+            .scalar(slots.loss_scale, 65536.0)
             .named("f16-range"),
         dense(&[], F32).named("pitfall-empty"),
         dense(&[0], F32).named("pitfall-empty"),
         at_step(-5.0),
         at_step(5e9),
-        small().scalar(slot("beta1"), 0.0).scalar(slot("beta2"), 0.0),
-        map(small(), "grads", |grad| grad.strides(&[2])).named("pitfall-strided-gradient").may_refuse(),
+        small().scalar(slots.beta1, 0.0).scalar(slots.beta2, 0.0),
+        small().map(slots.grads, |grad| grad.strides(&[2])).named("pitfall-strided-gradient").may_refuse(),
         with_copies(dense(&[HUGE_TENSOR.0], Bf16), &[HUGE_TENSOR.0], 0)
-            .tiled(&["params", "grads", "m", "v", "copies"].map(slot), HUGE_TENSOR.1)
+            .tiled(&lists, HUGE_TENSOR.1)
             .named("pitfall-32-bit-offset")
             .tier(Huge),
     ];

@@ -1,5 +1,6 @@
 use kernary_core::DType::{self, Bf16, F32};
 use kernary_core::backend::Slot;
+use kernary_core::ops::families::Norm;
 use kernary_core::ops::{rms_norm as forward, rms_norm_backward as backward};
 
 use super::OpSuite;
@@ -22,7 +23,7 @@ fn normalize(x: &[Approx], eps: Approx) -> (Approx, Vec<Approx>) {
 
 /// `eps`, what multiplies each column, and the dtype that `x̂` is rounded to.
 fn options(args: &Args<'_>, data: Slot) -> (Approx, Vec<Approx>, DType) {
-    let [weight, eps, offset, casting] = args.slots(["weight", "eps", "offset", "casting"]);
+    let Norm { weight, eps, offset, casting, .. } = *Norm::of(args.case.op);
     let (weight, offset) = (args.values_or(weight, 1.0, args.rows(data).1), args.scalar(offset));
     let cast = if args.choice(casting) == "llama" { args.dtype(data) } else { F32 };
     (args.scalar(eps), weight.into_iter().map(|weight| offset + weight).collect(), cast)
@@ -40,7 +41,7 @@ pub(super) fn norm(args: &Args<'_>, data: Slot, x: &[Approx]) -> Vec<Approx> {
 
 /// The gradient of `data`, and what is expected of the weight's.
 pub(super) fn gradients(args: &Args<'_>, data: Slot) -> (Vec<Approx>, Expected) {
-    let [dy, dweight] = args.slots(["dy", "dweight"]);
+    let Norm { dy, dweight, .. } = *Norm::of(args.case.op);
     let ((rows, n), x, dy) = (args.rows(data), args.exact_values(data), args.values(dy));
     let (eps, gain, cast) = options(args, data);
     let [dx, terms] = by_row(rows, |row| {
@@ -65,7 +66,7 @@ fn backward_oracle(args: &Args<'_>) -> Expected {
 }
 
 pub(super) fn with_options(case: Case, rows: &Rows) -> Case {
-    let [weight, eps, offset, casting] = ["weight", "eps", "offset", "casting"].map(|name| case.slot(name));
+    let Norm { weight, eps, offset, casting, .. } = *Norm::of(case.op);
     let (own, f32) = (rows.per_column(rows.dtype()), rows.per_column(F32));
     match rows.turn % 5 {
         0 => case.tensor(weight, own),
@@ -77,9 +78,9 @@ pub(super) fn with_options(case: Case, rows: &Rows) -> Case {
 }
 
 pub(super) fn with_backward_options(case: Case, rows: &Rows) -> Case {
-    let (dweight, case) = (case.slot("dweight"), with_options(case, rows));
+    let (&Norm { weight, dweight, .. }, case) = (Norm::of(case.op), with_options(case, rows));
     let dtype = if rows.turn % 3 == 1 { F32 } else { rows.dtype() };
-    let is_trained = case.specs_in(case.slot("weight")).is_some() && rows.turn % 11 != 6;
+    let is_trained = case.specs_in(weight).is_some() && rows.turn % 11 != 6;
     case.when(is_trained, |case| case.tensor(dweight, rows.per_column(dtype)))
 }
 

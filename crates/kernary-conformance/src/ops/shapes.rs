@@ -2,6 +2,7 @@
 
 use kernary_core::DType::{self, Bf16, F16, F32};
 use kernary_core::backend::{OpDef, Slot};
+use kernary_core::ops::families::Loss;
 
 use crate::Tier::{self, Full, Huge, Quick};
 use crate::case::Case;
@@ -198,7 +199,7 @@ pub(super) fn single(case: Case, slot: Slot, value: f64) -> Case {
 
 /// An upstream gradient shaped like the case's loss.
 pub(super) fn with_dloss(case: Case) -> Case {
-    let (loss, dloss) = (case.slot("loss"), case.slot("dloss"));
+    let Loss { loss, dloss, .. } = *Loss::of(case.op);
     let layout = case.specs_in(loss).expect("every case has a loss")[0].layout;
     case.tensor(dloss, layout.into())
 }

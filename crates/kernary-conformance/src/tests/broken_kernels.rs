@@ -1,14 +1,17 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use kernary_core::backend::{Frame, KernelDef, OpDef, Problem, Slot, SlotKind};
+use kernary_core::backend::{Choice, Frame, KernelDef, OpDef, Problem, Slot, SlotKind};
+use kernary_core::ops::families::Optimizer;
 use kernary_core::ops::rms_norm::*;
-use kernary_core::ops::{cross_entropy, embedding, gemm, linear_cross_entropy};
-use kernary_core::{Call, DType, Device, Refusal, View, ViewMut};
+use kernary_core::ops::{adamw, cross_entropy, embedding, gemm, lamb, linear_cross_entropy};
+use kernary_core::{Call, DType, Device, Error, Refusal, View, ViewMut};
 
+use super::draws::Idle;
 use super::stand_in::{SCRATCH_BYTES, bytes, device, kernel};
 use crate::arena::Arena;
 use crate::case::{Case, is_written};
+use crate::ops::OpSuite;
 use crate::oracle::Args;
 use crate::suite::all_cases;
 use crate::trial::Trial;
@@ -32,11 +35,9 @@ pub(super) fn forward<'a>(cpu: &'a Device, problem: &Problem, frame: &Frame<'_>)
     forward_without(&[], cpu, problem, frame)
 }
 
-fn forward_without<'a>(names: &[&str], cpu: &'a Device, problem: &Problem, frame: &Frame<'_>) -> Call<'a> {
+fn forward_without<'a>(unset: &[Slot], cpu: &'a Device, problem: &Problem, frame: &Frame<'_>) -> Call<'a> {
     let mut call = Call::new(problem.op());
-    for &slot in
-        problem.op().slots().iter().filter(|slot| problem.has(**slot) && !names.contains(&slot.name()))
-    {
+    for &slot in problem.op().slots().iter().filter(|slot| problem.has(**slot) && !unset.contains(slot)) {
         let places =
             || frame.list(slot).iter().zip(problem.operands(slot)).map(|(mem, o)| (mem.address(), o.layout));
         // SAFETY: a launch's frame holds live memory with its problem's layouts.
@@ -201,41 +202,71 @@ fn a_fault_that_goes_unreported_fails() {
 }
 
 /// A backend whose `op` runs as if `slot` were unset.
-pub(super) fn ignoring(op: &'static OpDef, slot: Slot) -> Device {
+fn ignoring(op: &'static OpDef, slot: Slot) -> Device {
     let cpu = kernary_cpu::open().unwrap();
     let host = cpu.clone();
     let launch = move |problem: &Problem, frame: &Frame<'_>| {
         // Some slots are invalid without the option that they serve.
-        let unset = match slot.name() {
-            name @ ("max_grad_norm" | "skip_non_finite") => vec![name, "grad_norm"],
-            name @ "stochastic_rounding" => vec![name, "seed"],
-            name => vec![name],
-        };
+        let mut unset = vec![slot];
+        if [&lamb::OP, &adamw::OP].contains(&op) {
+            let Optimizer { max_grad_norm, skip_non_finite, grad_norm, stochastic_rounding, seed, .. } =
+                *Optimizer::of(op);
+            unset.extend([max_grad_norm, skip_non_finite].contains(&slot).then_some(grad_norm));
+            unset.extend((slot == stochastic_rounding).then_some(seed));
+        }
         cpu.run(forward_without(&unset, &cpu, problem, frame))
     };
     device(&host, vec![kernel(op, launch)])
 }
 
-#[test]
-fn the_quick_tier_notices_any_option_that_is_ignored() {
-    let (cases, mut unnoticed) = (all_cases(), Vec::new());
+/// The options that a backend could ignore and still get every value right, in the `cases` of their op.
+pub(super) fn unnoticed_options<I: Iterator<Item = Case>>(
+    cases: impl Fn(&'static OpSuite) -> I,
+) -> Vec<String> {
+    // These change the time and the memory, and no value.
+    let free =
+        [linear_cross_entropy::SCRATCH_BUDGET, linear_cross_entropy::MAX_KEPT_ROWS, gemm::SCRATCH_LIMIT];
+    let mut unnoticed = Vec::new();
     for suite in crate::ops::ALL.iter().filter(|suite| !suite.op.name().starts_with("fp6")) {
-        for &slot in suite.op.slots().iter().filter(|slot| slot.access().is_none()) {
-            let (device, is_quick) = (ignoring(suite.op, slot), |case: &Case| case.tier == Tier::Quick);
-            let sets = |case: &Case| case.op == suite.op && case.settings.iter().any(|(set, _)| *set == slot);
-            let is_caught = |case: &Case| {
-                let verdict = Trial::new(suite, case).run(&device, suite.op.name()).0;
+        for &slot in suite.op.slots().iter().filter(|slot| slot.access().is_none() && !free.contains(slot)) {
+            let device = ignoring(suite.op, slot);
+            let is_caught = |case: Case| {
+                let verdict = Trial::new(suite, &case).run(&device, suite.op.name()).0;
                 matches!(verdict, Verdict::Failed(why) if why.contains(" elements are wrong"))
             };
-            // These change the time and the memory, and no value.
-            let is_free = ["scratch_budget", "scratch_limit", "max_kept_rows"].contains(&slot.name());
-            let mut setting = cases.iter().map(|(_, case)| case).filter(|case| is_quick(case) && sets(case));
-            if !is_free && !setting.any(is_caught) {
-                unnoticed.push((suite.op, slot.name()));
+            if !cases(suite).filter(|case| case.settings.iter().any(|(set, _)| *set == slot)).any(is_caught) {
+                unnoticed.push(format!("{:?}: {slot}", suite.op));
             }
         }
     }
-    assert_eq!(unnoticed, []);
+    unnoticed
+}
+
+#[test]
+fn the_quick_tier_notices_any_option_that_is_ignored() {
+    let quick = |suite: &OpSuite| (suite.cases)().into_iter().filter(|case| case.tier == Tier::Quick);
+    assert_eq!(unnoticed_options(quick), [""; 0]);
+}
+
+#[test]
+fn only_the_quick_tier_spares_a_formula_that_another_kernel_shadows() {
+    let cpu = kernary_cpu::open().unwrap();
+    // How many cases are built for the formula, which refuses nothing and fails to build.
+    let reached = |is_shadowed: bool, tier, filter: &str| {
+        let failing =
+            |_, _: &Problem, _| Ok(Choice::new(|| Err::<Idle, _>(Error::invalid("formula", "is reached"))));
+        let kernels = is_shadowed.then(|| kernel(&OP, |_, _| Ok(()))).into_iter();
+        let device = device(&cpu, kernels.chain(KernelDef::formulas("formula", failing)).collect());
+        let mut outcomes = compile(device.target(), tier, filter, |_| {}).unwrap().outcomes;
+        outcomes.retain(|outcome| outcome.kernel == Some("rms_norm/formula"));
+        Vec::from_iter(outcomes.into_iter().map(|outcome| outcome.case))
+    };
+    let [all, sample] = [false, true].map(|is_shadowed| reached(is_shadowed, Tier::Quick, "rms_norm y="));
+    assert!(4 * sample.len() < all.len(), "{sample:#?}");
+    assert!(DType::FLOATS.iter().all(|dtype| sample.iter().any(|case| case.contains(&format!("x={dtype}")))));
+    assert_eq!(reached(true, Tier::Full, "rms_norm y="), reached(false, Tier::Full, "rms_norm y="));
+    let spared = all.iter().find(|case| !sample.contains(case)).unwrap();
+    assert_eq!(reached(true, Tier::Quick, spared), [&**spared]);
 }
 
 #[test]

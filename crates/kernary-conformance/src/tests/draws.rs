@@ -7,13 +7,13 @@ use kernary_core::backend::{Choice, Frame, Kernel, KernelDef, OpDef, Problem, Sl
 use kernary_core::ops::{fp6_pack, swiglu};
 use kernary_core::{Call, DType, Device, Error, Layout, Refusal, Result};
 
-use super::broken_kernels::{failure, forward, ignoring};
+use super::broken_kernels::{failure, forward, unnoticed_options};
 use super::stand_in::{bytes, device, kernel};
 use crate::case::{Case, Setting};
 use crate::draw::Draw;
+use crate::ops::OpSuite;
 use crate::suite::{all_cases, query};
-use crate::trial::Trial;
-use crate::{Report, Tier, Verdict, ops, replay, run, save_failures};
+use crate::{Report, Tier, replay, run, save_failures};
 
 fn draws_of(op: &'static OpDef) -> impl Iterator<Item = Case> {
     (0..300)
@@ -73,28 +73,9 @@ fn accepted_draws_set_and_leave_out_every_slot_and_vary_every_tensor() {
 
 #[test]
 fn the_draws_notice_any_option_that_is_ignored() {
-    let mut unnoticed = Vec::new();
-    for suite in ops::ALL.iter().filter(|suite| !suite.op.name().starts_with("fp6")) {
-        // These change the time and the memory, and no value.
-        let is_free = |name| ["scratch_budget", "scratch_limit", "max_kept_rows"].contains(&name);
-        for &slot in suite.op.slots().iter().filter(|slot| slot.access().is_none() && !is_free(slot.name())) {
-            let device = ignoring(suite.op, slot);
-            let is_small =
-                |case: &Case| case.specs().map(|(.., spec)| spec.layout.len()).sum::<usize>() < 20_000;
-            let sets = |case: &Case| case.settings.iter().any(|(set, _)| *set == slot);
-            let is_caught = |case: Case| {
-                let verdict = Trial::new(suite, &case).run(&device, suite.op.name()).0;
-                matches!(verdict, Verdict::Failed(why) if why.contains(" elements are wrong"))
-            };
-            if !draws_of(suite.op)
-                .filter(|case| sets(case) && is_small(case) && is_accepted(case))
-                .any(is_caught)
-            {
-                unnoticed.push((suite.op, slot.name()));
-            }
-        }
-    }
-    assert_eq!(unnoticed, []);
+    let is_small = |case: &Case| case.specs().map(|(.., spec)| spec.layout.len()).sum::<usize>() < 20_000;
+    let drawn = |suite: &OpSuite| draws_of(suite.op).filter(move |case| is_small(case) && is_accepted(case));
+    assert_eq!(unnoticed_options(drawn), [""; 0]);
 }
 
 /// The outcomes for `swiglu` alone, since the filter matches its backward too.
@@ -139,7 +120,7 @@ fn a_flaw_that_the_written_cases_miss_is_drawn_and_found_again_by_its_line_and_i
     assert_eq!(replay(&host, &path, None, |_| {}).unwrap().passed(), 1);
 }
 
-struct Idle;
+pub(super) struct Idle;
 
 impl Kernel for Idle {
     unsafe fn launch(&self, _: &Frame<'_>) -> Result<()> {

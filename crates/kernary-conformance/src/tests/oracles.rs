@@ -98,24 +98,28 @@ fn full_case(op: &'static OpDef, shape: &[usize]) -> Case {
     })
 }
 
-/// The gradient of a slot `x` is `dx`. A backward pass that reads a result of the forward one is given it.
-fn check_pair(passes: [&'static OpDef; 2], shape: &[usize], settings: &[(&str, Setting)]) {
+/// The two passes of an op name their slots alike, and the gradient of `x` is `dx`.
+fn namesake(op: &OpDef, prefix: &str, slot: Slot) -> Option<Slot> {
+    op.slot(&format!("{prefix}{}", slot.name()))
+}
+
+/// A backward pass that reads a result of the forward one is given it.
+fn check_pair(passes: [&'static OpDef; 2], shape: &[usize], settings: &[(Slot, Setting)]) {
     let [forward, mut backward] = passes.map(|op| {
-        let slot = |name| op.slot(name).unwrap();
-        settings
-            .iter()
-            .fold(full_case(op, shape), |case, (name, setting)| case.set(slot(name), setting.clone()))
+        let set =
+            |case: Case, (slot, to): &(Slot, Setting)| case.set(namesake(op, "", *slot).unwrap(), to.clone());
+        settings.iter().fold(full_case(op, shape), set)
     });
     let mut args = Args::generate(&forward);
     let (outputs, inputs): (Vec<_>, Vec<_>) =
         forward.specs().map(|(slot, ..)| slot).partition(|slot| is_written(*slot));
     for &output in &outputs {
-        if let Some(saved) = backward.op.slot(output.name()) {
+        if let Some(saved) = namesake(backward.op, "", output) {
             backward = backward.map(saved, |spec| spec.values(&values(&answer(&args), output, 0)));
         }
     }
     let backward_args = Args::generate(&backward);
-    let gradient_of = |slot: Slot| backward.slot(&format!("d{}", slot.name()));
+    let gradient_of = |slot: Slot| namesake(backward.op, "d", slot).unwrap();
     let upstream: Vec<_> =
         outputs.iter().map(|&slot| (slot, backward_args.values(gradient_of(slot)))).collect();
     for input in inputs {
@@ -125,8 +129,9 @@ fn check_pair(passes: [&'static OpDef; 2], shape: &[usize], settings: &[(&str, S
 
 #[test]
 fn backward_oracles_match_finite_differences() {
-    let (eps, offset) = (("eps", Setting::Scalar(0.1)), ("offset", Setting::Scalar(0.5)));
-    let (scale, choice) = (("branch_scale", Setting::Scalar(0.3)), |name: &str| Setting::Choice(name.into()));
+    let (eps, offset) = ((rms_norm::EPS, Setting::Scalar(0.1)), (rms_norm::OFFSET, Setting::Scalar(0.5)));
+    let (scale, choice) =
+        ((add_rms_norm::BRANCH_SCALE, Setting::Scalar(0.3)), |name: &str| Setting::Choice(name.into()));
     let on_rows = |forward, backward, settings: &[_]| check_pair([forward, backward], &[3, 5], settings);
     on_rows(&rms_norm::OP, &rms_norm_backward::OP, &[eps.clone(), offset.clone()]);
     on_rows(&layer_norm::OP, &layer_norm_backward::OP, std::slice::from_ref(&eps));
@@ -134,13 +139,13 @@ fn backward_oracles_match_finite_differences() {
     on_rows(&add_layer_norm::OP, &add_layer_norm_backward::OP, &[eps.clone(), scale]);
     on_rows(&swiglu::OP, &swiglu_backward::OP, &[]);
     for (form, log) in [("none", "false"), ("tanh", "true")] {
-        on_rows(&geglu::OP, &geglu_backward::OP, &[("approximate", choice(form))]);
-        on_rows(&softmax::OP, &softmax_backward::OP, &[("log", choice(log))]);
+        on_rows(&geglu::OP, &geglu_backward::OP, &[(geglu::APPROXIMATE, choice(form))]);
+        on_rows(&softmax::OP, &softmax_backward::OP, &[(softmax::LOG, choice(log))]);
     }
     check_pair(
         [&group_norm::OP, &group_norm_backward::OP],
         &[2, 6, 3],
-        &[eps, ("groups", Setting::Integer(2))],
+        &[eps, (group_norm::GROUPS, Setting::Integer(2))],
     );
 }
 
@@ -161,7 +166,7 @@ fn rope_backward_matches_finite_differences() {
 
 /// Checks the gradient of each of `inputs` that a loss gives along with its value.
 fn check_loss(case: Case, loss_shape: &[usize], inputs: &[(Slot, Slot)]) {
-    let (loss, dloss) = (case.slot("loss"), case.slot("dloss"));
+    let families::Loss { loss, dloss, .. } = *families::Loss::of(case.op);
     let case =
         case.tensor(loss, tensor(F32, loss_shape)).tensor(dloss, tensor(F32, loss_shape).uniform(0.5, 2.0));
     let like_input = |case: Case, &(input, gradient): &(Slot, Slot)| {
@@ -180,12 +185,15 @@ fn check_loss(case: Case, loss_shape: &[usize], inputs: &[(Slot, Slot)]) {
 fn cross_entropy_gradients_match_finite_differences_with_every_option() {
     for (reduction, loss) in [("mean", [].as_slice()), ("sum", &[]), ("none", &[4])] {
         let case = |op: &'static OpDef| {
-            let slot = |name| op.slot(name).unwrap();
-            let scalars = [("label_smoothing", 0.2), ("z_loss", 0.1), ("softcap", 2.0), ("logit_scale", 0.7)];
-            (scalars.into_iter().fold(Case::new(op), |case, (name, value)| case.scalar(slot(name), value)))
-                .tensor(slot("labels"), tensor(I64, &[4]).values(&[5.0, -100.0, 0.0, 2.0]))
-                .tensor(slot("class_weight"), tensor(F32, &[6]).uniform(0.1, 2.0))
-                .choice(slot("reduction"), reduction)
+            let slots = families::Loss::of(op);
+            Case::new(op)
+                .scalar(slots.label_smoothing, 0.2)
+                .scalar(slots.z_loss, 0.1)
+                .scalar(slots.softcap, 2.0)
+                .scalar(slots.logit_scale, 0.7)
+                .tensor(slots.labels, tensor(I64, &[4]).values(&[5.0, -100.0, 0.0, 2.0]))
+                .tensor(slots.class_weight, tensor(F32, &[6]).uniform(0.1, 2.0))
+                .choice(slots.reduction, reduction)
         };
         let plain = case(&cross_entropy::OP).tensor(cross_entropy::LOGITS, tensor(F32, &[4, 6]));
         check_loss(plain, loss, &[(cross_entropy::LOGITS, cross_entropy::DLOGITS)]);

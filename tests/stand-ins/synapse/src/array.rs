@@ -83,7 +83,7 @@ impl Array<'_> {
             F32 => self.decode(|bytes| f32::from_le_bytes(bytes).into()),
             F16 => self.decode(|bytes| Binary16::decode(u16::from_le_bytes(bytes))),
             BF16 => self.decode(|bytes| Brain16::decode(u16::from_le_bytes(bytes))),
-            _ => self.integers().into_iter().map(|value| value as f64).collect(),
+            I8 | U8 | I32 => self.integers().into_iter().map(|value| value as f64).collect(),
         }
     }
 
@@ -98,10 +98,10 @@ impl Array<'_> {
 
     /// As [`walk`], leaving the bits of each element as they are.
     pub fn walk(self, offset: usize, sizes: &[usize], strides: &[usize]) -> Vec<u8> {
-        match self.form.dtype.bytes() {
-            1 => walk(self.bytes, offset, sizes, strides),
-            2 => walk(self.bytes.as_chunks::<2>().0, offset, sizes, strides).into_flattened(),
-            _ => walk(self.bytes.as_chunks::<4>().0, offset, sizes, strides).into_flattened(),
+        match self.form.dtype {
+            I8 | U8 => walk(self.bytes, offset, sizes, strides),
+            F16 | BF16 => walk(self.bytes.as_chunks::<2>().0, offset, sizes, strides).into_flattened(),
+            F32 | I32 => walk(self.bytes.as_chunks::<4>().0, offset, sizes, strides).into_flattened(),
         }
     }
 
@@ -140,8 +140,9 @@ fn round(dtype: DType, values: Vec<f64>) -> Vec<u8> {
 /// Keeps the low bits.
 pub fn from_integers(dtype: DType, values: Vec<i64>) -> Vec<u8> {
     let values = values.into_iter();
-    match dtype.bytes() {
-        1 => encode(values, |value| (value as u8).to_le_bytes()),
-        _ => encode(values, |value| (value as u32).to_le_bytes()),
+    match dtype {
+        I8 | U8 => encode(values, |value| (value as u8).to_le_bytes()),
+        I32 | F32 => encode(values, |value| (value as u32).to_le_bytes()),
+        F16 | BF16 => encode(values, |value| (value as u16).to_le_bytes()),
     }
 }

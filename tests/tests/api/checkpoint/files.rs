@@ -31,7 +31,8 @@ impl Raw {
         let bytes = values.iter().flat_map(|&value| match dtype {
             Dtype::F16 => f16::from_f32(value).to_le_bytes().to_vec(),
             Dtype::BF16 => bf16::from_f32(value).to_le_bytes().to_vec(),
-            _ => value.to_le_bytes().to_vec(),
+            Dtype::F32 => value.to_le_bytes().to_vec(),
+            other => panic!("{other:?} is not a float dtype of these tests"),
         });
         Self { dtype, shape: shape.into(), bytes: bytes.collect() }
     }

@@ -28,7 +28,7 @@ fn flush(dtype: DType, bytes: Cow<'_, [u8]>) -> Cow<'_, [u8]> {
     match dtype {
         F32 => flush_elements::<4>(bytes),
         BF16 => flush_elements::<2>(bytes),
-        _ => bytes,
+        DType::F16 | DType::I8 | DType::U8 | DType::I32 => bytes,
     }
 }
 
