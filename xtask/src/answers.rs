@@ -6,7 +6,7 @@ use std::fs;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
-use crate::process::root;
+use crate::process::{root, sink};
 use crate::program::Program;
 use crate::subject::Subject;
 
@@ -28,7 +28,8 @@ pub fn check(program: &Program, subject: &Subject) -> Result<()> {
     let ops = ops_by_case(&fs::read(&file).with_context(|| format!("cannot read {FILE}"))?)?;
     let json = folder.path().join("report.json");
     // The status cannot show a case that was dropped or left unchecked, so the report decides.
-    let status = subject.command(&program.0, &["replay"]).arg(file).arg("--json").arg(&json).status()?;
+    let mut replay = subject.command(&program.0, &["replay"]);
+    let status = replay.arg(file).arg("--json").arg(&json).stdout(sink()?).stderr(sink()?).status()?;
     ensure!(matches!(status.code(), Some(0 | 1)) && json.exists(), "the replay broke off with {status}");
     judge(&ops, &serde_json::from_slice::<Report>(&fs::read(json)?)?.outcomes)
 }

@@ -1,7 +1,7 @@
 //! Builds of the library in the settings that users bring.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use crate::checklist::Checklist;
 use crate::mpi;
-use crate::process::{Run, cargo, command};
+use crate::process::{Run, cargo, command, say};
 
 #[derive(Deserialize)]
 pub struct Workspace {
@@ -36,9 +36,10 @@ struct Target {
 }
 
 impl Package {
-    /// The name of its library, as Rust code spells it.
+    /// The name of its library or its macros, as Rust code spells it.
     pub fn library(&self) -> Option<&str> {
-        self.targets.iter().find(|target| target.kind == ["lib"]).map(|target| &*target.name)
+        let is_library = |target: &&Target| target.kind == ["lib"] || target.kind == ["proc-macro"];
+        self.targets.iter().find(is_library).map(|target| &*target.name)
     }
 }
 
@@ -69,12 +70,37 @@ impl Workspace {
     }
 }
 
-/// What every run of the tests checks. It compiles no dependency that the CUDA backend does not need.
-pub fn check_cuda(list: &mut Checklist) {
-    list.check("the CUDA backend builds with no SDK and no default feature", without_sdk);
+/// Targets that kernary has not run on, but must pass `cargo check` for.
+const OTHER_TARGETS: [&str; 3] =
+    ["aarch64-unknown-linux-gnu", "aarch64-apple-darwin", "x86_64-pc-windows-msvc"];
+
+/// What every run of the tests checks.
+pub fn check_portability(list: &mut Checklist, is_full: bool) {
     list.check("candle's CUDA picks cudarc's version and its linking", beside_candle);
+    let rustc = env::var_os("KERNARY_TEST_RUSTC").unwrap_or("rustc".into());
+    // Without `pin-cudarc` and nvcc, cudarc declares its newest CUDA. The other builds have its oldest.
+    let library = "--package kernary --no-default-features --features cpu,cuda,hpu,rocm";
+    let whole = is_full.then_some(("the workspace", "--workspace --exclude *-stand-in"));
+    for (what, selection) in [("the library with no wgpu and no SDK", library)].into_iter().chain(whole) {
+        for target in OTHER_TARGETS {
+            let folder = command(&rustc, "--print target-libdir --target").arg(target).read();
+            let has_std = folder.is_ok_and(|folder| Path::new(folder.trim()).is_dir());
+            let advice =
+                format!("run `rustup target add {target}`, or name a rustc with it in KERNARY_TEST_RUSTC");
+            let (name, rustc) = (format!("{what} passes `cargo check` for {target}"), rustc.clone());
+            list.optional(&name, has_std.then_some(()).ok_or(&advice), move || {
+                let workspace = Workspace::read()?;
+                let mut check =
+                    workspace.side_cargo(&format!("check --locked --target {target} {selection}"));
+                // Another compiler would rebuild the side folder's macros and build scripts.
+                check.env("RUSTC", rustc).env("CARGO_TARGET_DIR", workspace.side_target().join("cross"));
+                Nvcc::absent()?.run(check)
+            });
+        }
+    }
 }
 
+/// These clean and rebuild in the side folder, so they must not overlap with its other users.
 pub fn check(list: &mut Checklist) {
     list.check("the library builds with each feature alone, and with no SDK", each_feature);
     list.check("the library builds with an unknown nvcc on PATH", unknown_nvcc);
@@ -85,10 +111,10 @@ fn each_feature() -> Result<()> {
     let features = workspace.library()?.features.keys().filter(|feature| *feature != "default");
     for feature in [""].into_iter().chain(features.map(String::as_str)) {
         if feature == "mpi" && mpi::find_tools().is_err() {
-            println!("skipped the feature mpi: Open MPI is missing");
+            say("skipped the feature mpi: Open MPI is missing");
             continue;
         }
-        println!("features: [{feature}]");
+        say(format_args!("features: [{feature}]"));
         let mut build = workspace.side_cargo("build --package kernary --no-default-features --features");
         build.arg(feature);
         nvcc.run(build)?;
@@ -98,12 +124,6 @@ fn each_feature() -> Result<()> {
         workspace
             .side_cargo("build --package kernary --no-default-features --features cpu,cuda,hpu,rocm,wgpu"),
     )
-}
-
-/// cudarc then declares its newest CUDA. The other builds have its oldest, and candle's has one between.
-fn without_sdk() -> Result<()> {
-    let check = Workspace::read()?.side_cargo("check --package kernary-cuda --no-default-features");
-    Nvcc::absent()?.run(check)
 }
 
 /// candle's own build needs nvcc, so this reads the features that cudarc would get.

@@ -1,14 +1,14 @@
 //! The checks that run kernels: on the machine's devices, and on the stand-ins.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 
 use crate::checklist::Checklist;
-use crate::process::Run;
-use crate::program::{Backend, Program};
+use crate::process::{Artifacts, Run};
+use crate::program::{Backend, Device, Program};
 use crate::stand_ins::Variables;
 use crate::subject::Subject;
 use crate::training::Training;
-use crate::{answers, ignored, rocm, stand_ins};
+use crate::{answers, endurance, ignored, rocm, stand_ins};
 
 /// `cargo xtask test-backend`.
 #[derive(clap::Args)]
@@ -25,29 +25,35 @@ pub struct Args {
 
 pub fn test_backend(Args { name, stand_in, filter }: &Args) -> Result<()> {
     // After a filter's first word, every option is taken for part of it.
-    let (late, filter): (Vec<_>, Vec<_>) = filter.iter().partition(|word| *word == "--stand-in");
-    let test =
-        |program: &Program, subject: Subject| subject.command(&program.0, &["test"]).args(&filter).run();
+    let (late, filter): (Vec<_>, Vec<_>) = filter.iter().cloned().partition(|word| word == "--stand-in");
     if !stand_in && late.is_empty() {
-        return test(&Program::build()?, Subject::new(name));
+        return test(&Program::build()?, &Subject::new(name), &filter);
     }
     let configurations = stand_ins::configurations(name)?;
-    let writes_file = |word: &&String| word.starts_with("--json") || word.starts_with("--save");
+    let writes_file = |word: &String| word.starts_with("--json") || word.starts_with("--save");
     ensure!(
         !filter.iter().any(writes_file),
         "each configuration would overwrite the file; select one with `cargo xtask stand-in`"
     );
     stand_ins::find_tools(name).map_err(anyhow::Error::msg)?;
     let (program, mut list) = (Program::build()?, Checklist::new(true, ""));
-    for configuration in &configurations {
-        list.check(&configuration.name, || test(&program, Subject::stand_in(&program, name, configuration)?));
+    for configuration in configurations {
+        let (program, backend, filter) = (program.clone(), name.clone(), filter.clone());
+        list.check(&configuration.name.clone(), move || {
+            test(&program, &Subject::stand_in(&program, &backend, &configuration)?, &filter)
+        });
     }
     list.finish()
 }
 
+fn test(program: &Program, subject: &Subject, options: &[String]) -> Result<()> {
+    subject.command(&program.0, &["test"]).args(options).run()
+}
+
 /// `cargo xtask report`.
 pub fn report(name: &str) -> Result<()> {
-    let (program, train) = Program::build_with_example()?;
+    let suite = Suite::new(&Program::build_with("")?, true)?;
+    let program = &suite.program;
     program.command().arg("--version").run()?;
     program.command().arg("devices").run()?;
     // One error for a device that does not open, instead of one for each check.
@@ -59,8 +65,8 @@ pub fn report(name: &str) -> Result<()> {
     } else if device.starts_with("rocm") {
         rocm::check_rocblas_declarations(&mut list);
     }
-    let mut suite = Suite { program: &program, training: Training::new(train), tier: "full" };
-    suite.run(&mut list, name, name, Ok(()), || Ok(Subject::new(name)));
+    let subject = Subject::new(name);
+    suite.run(&mut list, name, name, "", Ok(()), move || Ok(subject.clone()));
     list.finish()
 }
 
@@ -79,18 +85,24 @@ pub fn draws(backend: &str, is_full: bool) -> [String; 2] {
     [format!("--draws={}", if is_full { 10 * count } else { count }), "--seed=1".into()]
 }
 
-pub struct Suite<'a> {
-    pub program: &'a Program,
+#[derive(Clone)]
+pub struct Suite {
+    pub program: Program,
     pub training: Training,
-    pub tier: &'a str,
+    is_full: bool,
 }
 
-impl Suite<'_> {
-    pub fn on_devices(&mut self, list: &mut Checklist, backend: &Backend) {
-        for error in &backend.errors {
+impl Suite {
+    pub fn new(artifacts: &Artifacts, is_full: bool) -> Result<Self> {
+        Ok(Self { program: Program::among(artifacts)?, training: Training::new(artifacts)?, is_full })
+    }
+
+    /// What concerns a backend and no one device.
+    pub fn on_backend(&self, list: &mut Checklist, backend: &Backend) {
+        for error in backend.errors.clone() {
             let name = self.all_of(&backend.name);
             match &*backend.name {
-                "cpu" => list.check(&name, || bail!("{error}")),
+                "cpu" => list.check(&name, move || bail!("{error}")),
                 "wgpu" if backend.devices.is_empty() && cfg!(target_os = "linux") => {
                     list.missing(&name, format!("{error}; lavapipe, from Mesa's Vulkan drivers, will do"));
                 }
@@ -103,93 +115,72 @@ impl Suite<'_> {
                 ignored::run(&mut ignored::in_library("kernary-wgpu", "")?)
             });
         }
-        for device in &backend.devices {
-            let name = &device.name;
-            if let Some(handicap) = &device.handicap {
-                list.missing(&self.all_of(name), handicap);
-                continue;
-            }
-            match &*backend.name {
-                "wgpu" => self.on_adapter(list, name, &device.label()),
-                backend => self.run(list, backend, &device.label(), Ok(()), || Ok(Subject::new(name))),
-            }
-        }
     }
 
-    /// A driver may compile on one core, as lavapipe does, so the two sets of limits run side by side.
-    fn on_adapter(&mut self, list: &mut Checklist, name: &str, label: &str) {
-        let program = self.program;
-        for (cases, options) in self.case_sets("wgpu") {
-            list.check(&format!("{cases} on {label}, with every feature and at WebGPU's baseline"), || {
-                let test = |subject: Subject| subject.command(&program.0, &["test"]).args(&options).run();
-                std::thread::scope(|scope| {
-                    let baseline = scope.spawn(|| test(Subject::baseline(name)).context("at the baseline"));
-                    test(Subject::new(name)).and(baseline.join().expect("a failed command does not panic"))
-                })
-            });
+    pub fn on_device(&self, list: &mut Checklist, backend: &str, device: &Device) {
+        if let Some(handicap) = &device.handicap {
+            return list.missing(&self.all_of(&device.name), handicap);
         }
-        self.replay_and_train(list, label, Ok(()), || Ok(Subject::new(name)));
-        let label = format!("{label} at WebGPU's baseline");
-        self.replay_and_train(list, &label, Ok(()), || Ok(Subject::baseline(name)));
+        let (label, subject) = (device.label(), Subject::new(&device.name));
+        self.run(list, backend, &label, "", Ok(()), move || Ok(subject.clone()));
+        if backend == "wgpu" {
+            // Every shader is compiled anew there, and those for f16 differ the most.
+            let (filter, subject) = (if self.is_full { "" } else { "f16" }, Subject::baseline(&device.name));
+            let label = format!("{label} at WebGPU's baseline");
+            self.run(list, backend, &label, filter, Ok(()), move || Ok(subject.clone()));
+        }
+        endurance::on_device(list, device);
     }
 
-    pub fn on_stand_ins(&mut self, list: &mut Checklist, is_full: bool) {
-        let program = self.program;
+    pub fn on_stand_ins(&self, list: &mut Checklist) {
+        // The full tier would take an interpreter hours, and many gigabytes.
+        let quick = Self { is_full: false, ..self.clone() };
         for backend in stand_ins::BACKENDS {
             let tools = stand_ins::find_tools(backend);
             let configurations = stand_ins::configurations(backend).expect("it has a stand-in");
-            for configuration in
-                configurations.iter().filter(|configuration| is_full || configuration.is_usual)
-            {
-                self.run(list, backend, &configuration.name, tools, || {
-                    Subject::stand_in(program, backend, configuration)
+            for configuration in configurations.into_iter().filter(|one| self.is_full || one.is_usual) {
+                let program = self.program.clone();
+                quick.run(list, backend, &configuration.name.clone(), "", tools, move || {
+                    Subject::stand_in(&program, backend, &configuration)
                 });
             }
         }
+        endurance::on_stand_ins(list);
+    }
+
+    fn tier(&self) -> &'static str {
+        if self.is_full { "full" } else { "quick" }
     }
 
     fn all_of(&self, name: &str) -> String {
-        format!("the {} tier, the draws, the recorded answers and training on {name}", self.tier)
+        format!("the {} tier, the draws, the recorded answers and training on {name}", self.tier())
     }
 
-    /// What each is called, and its options for `kernary test`.
-    fn case_sets(&self, backend: &str) -> [(String, [String; 2]); 2] {
-        [
-            (format!("the {} tier", self.tier), ["--tier".into(), self.tier.into()]),
-            ("the draws".into(), draws(backend, self.tier == "full")),
-        ]
-    }
-
-    /// `subject` is called only for a check that is selected, since it may build a stand-in.
+    /// `filter` narrows the tier. `subject` is called only for a check that is selected, since it may build a stand-in.
     fn run(
-        &mut self,
+        &self,
         list: &mut Checklist,
         backend: &str,
         name: &str,
+        filter: &str,
         tools: Result<(), &str>,
-        subject: impl Fn() -> Result<Subject>,
+        subject: impl Fn() -> Result<Subject> + Clone + Send + 'static,
     ) {
-        for (cases, options) in self.case_sets(backend) {
-            list.optional(&format!("{cases} on {name}"), tools, || {
-                subject()?.command(&self.program.0, &["test"]).args(options).run()
-            });
+        type Step = Box<dyn FnOnce(&Suite, &Subject) -> Result<()> + Send>;
+        let cases = |options: Vec<String>| -> Step {
+            Box::new(move |suite, subject| test(&suite.program, subject, &options))
+        };
+        let tier = ["--tier", self.tier(), filter].into_iter().filter(|word| !word.is_empty());
+        let part = if filter.is_empty() { String::new() } else { format!("'s {filter} cases") };
+        let steps: [(&str, Step); 4] = [
+            (&format!("the {} tier{part}", self.tier()), cases(tier.map(String::from).collect())),
+            ("the draws", cases(draws(backend, self.is_full).into())),
+            ("the recorded answers", Box::new(|suite, subject| answers::check(&suite.program, subject))),
+            ("the train example's loss curve", Box::new(|suite, subject| suite.training.check(subject))),
+        ];
+        for (what, step) in steps {
+            let (suite, subject) = (self.clone(), subject.clone());
+            list.optional(&format!("{what} on {name}"), tools, move || step(&suite, &subject()?));
         }
-        self.replay_and_train(list, name, tools, subject);
-    }
-
-    fn replay_and_train(
-        &mut self,
-        list: &mut Checklist,
-        name: &str,
-        tools: Result<(), &str>,
-        subject: impl Fn() -> Result<Subject>,
-    ) {
-        let Self { program, training, .. } = self;
-        list.optional(&format!("the recorded answers on {name}"), tools, || {
-            answers::check(program, &subject()?)
-        });
-        list.optional(&format!("the train example's loss curve on {name}"), tools, || {
-            training.check(&subject()?)
-        });
     }
 }

@@ -4,17 +4,20 @@ use anyhow::Result;
 
 use crate::checklist::Checklist;
 use crate::process::{Run, cargo};
-use crate::program::Machine;
+use crate::program::Device;
 use crate::stand_ins::{self, Variables};
 
-pub fn check(list: &mut Checklist, machine: &Machine) {
-    let devices = machine.backends.iter().flat_map(|backend| &backend.devices);
-    for device in devices.filter(|device| device.name != "cpu" && device.handicap.is_none()) {
-        list.check(&format!("endurance on {}", device.label()), || run(&device.name, Variables::new()));
+pub fn on_device(list: &mut Checklist, device: &Device) {
+    if device.name != "cpu" {
+        let name = device.name.clone();
+        list.check(&format!("endurance on {}", device.label()), move || run(&name, Variables::new()));
     }
+}
+
+pub fn on_stand_ins(list: &mut Checklist) {
     for backend in stand_ins::BACKENDS {
         let usual = stand_ins::configurations(backend).expect("it has a stand-in").remove(0);
-        list.optional(&format!("endurance on {}", usual.name), stand_ins::find_tools(backend), || {
+        list.optional(&format!("endurance on {}", usual.name), stand_ins::find_tools(backend), move || {
             run(backend, usual.stand_in.variables()?)
         });
     }

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::process::{self, Run, cargo, command};
+use crate::process::{Artifacts, Run, cargo, command, say};
 
 /// Those in `tests/{name}` of any package. `filter` is for the test programs.
 pub fn in_tests(name: &str, filter: &str) -> Command {
@@ -16,13 +16,14 @@ pub fn in_tests(name: &str, filter: &str) -> Command {
 
 /// Those within one package's library.
 pub fn in_library(package: &str, filter: &str) -> Result<Command> {
-    let [tests] = process::build("test --quiet --no-run --workspace --lib", [&package.replace('-', "_")])?;
+    let tests = Artifacts::of(&mut cargo("test --quiet --no-run --workspace --lib"))?
+        .program(&package.replace('-', "_"))?;
     Ok(command(tests, &format!("--quiet --ignored {filter}")))
 }
 
 /// Fails unless some test ran, so that renaming one cannot drop it unseen.
 pub fn run(command: &mut Command) -> Result<()> {
-    let output = command.read().inspect(|output| print!("{output}"))?;
+    let output = command.read().inspect(|output| say(output.trim_end()))?;
     let ran = |line: &str| line.starts_with("test result: ok.") && !line.contains(" 0 passed");
     ensure!(output.lines().any(ran), "no ignored test was selected");
     Ok(())

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::builds::Workspace;
 use crate::checklist::Checklist;
+use crate::examples;
 use crate::process::{Run, command, root};
 
 pub fn check(list: &mut Checklist) {
@@ -106,19 +107,13 @@ fn run_snippet(workspace: &Workspace, dependency: &str) -> Result<()> {
     workspace.side_cargo("run").current_dir(folder.path()).run()
 }
 
-pub fn first_block(markdown: &str, language: &str) -> Option<String> {
-    let mut lines = markdown.lines().skip_while(|line| !line.starts_with(&format!("```{language}")));
-    lines.next()?;
-    Some(lines.take_while(|line| !line.starts_with("```")).collect::<Vec<_>>().join("\n"))
-}
-
 /// The first block of Rust in `markdown`, within a `main` if it has none.
 fn program_in(markdown: &str) -> Option<String> {
-    let code = first_block(markdown, "rust")?;
+    let code = examples::first(markdown, "rust")?;
     if code.contains("fn main(") {
         return Some(code);
     }
-    Some(format!("fn main() -> Result<(), Box<dyn std::error::Error>> {{\n{code}\nOk(())\n}}"))
+    Some(format!("fn main() -> Result<(), Box<dyn std::error::Error>> {{\n{code}Ok(())\n}}"))
 }
 
 #[cfg(test)]
@@ -128,7 +123,7 @@ mod tests {
     #[test]
     fn the_first_block_of_rust_becomes_a_program() {
         let page = "```sh\nls\n```\n```rust\r\nfn main() {}\r\n```\n```rust\nlater\n```\n";
-        assert_eq!(program_in(page).unwrap(), "fn main() {}");
+        assert_eq!(program_in(page).unwrap(), "fn main() {}\n");
         assert!(program_in("```rust\nlet a = 1;\n```").unwrap().contains("{\nlet a = 1;\nOk(())"));
         assert_eq!(program_in("```sh\nls\n```"), None);
     }

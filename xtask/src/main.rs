@@ -5,6 +5,7 @@ mod builds;
 mod checklist;
 mod devices;
 mod endurance;
+mod examples;
 mod guide;
 mod ignored;
 mod installs;
@@ -13,6 +14,7 @@ mod nvrtc;
 mod process;
 mod program;
 mod python;
+mod released;
 mod rocm;
 mod semver;
 mod stand_ins;
@@ -46,6 +48,8 @@ enum Task {
         /// The commit, such as the tag of the last release
         rev: String,
     },
+    /// Write the examples of the released commit's docs to tests/data
+    ReleasedExamples,
     /// Build the stand-in for a vendor's library, and print the variables that select it
     StandIn(stand_ins::Args),
     /// Generate docs/support.md
@@ -62,6 +66,7 @@ fn run(task: Task) -> Result<()> {
         Task::TestBackend(args) => devices::test_backend(&args),
         Task::Report { name } => devices::report(&name),
         Task::Semver { rev } => semver::check(&rev),
+        Task::ReleasedExamples => released::write(),
         Task::StandIn(args) => stand_ins::print_variables(&args),
         Task::SupportMatrix { check: true } => support::check(&Program::build()?),
         Task::SupportMatrix { check: false } => support::write(&Program::build()?),

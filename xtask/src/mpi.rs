@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use crate::checklist::Checklist;
-use crate::process::{self, Run, cargo, command};
+use crate::process::{Artifacts, Run, cargo, command};
 use crate::training::Training;
 
 /// With the whole workspace selected, only the crates that the feature reaches are built again.
@@ -36,7 +36,7 @@ pub fn find_tools() -> Result<(), &'static str> {
     is_present.then_some(()).ok_or("install Open MPI (openmpi-bin and libopenmpi-dev) and libclang")
 }
 
-pub fn check(list: &mut Checklist, training: &mut Training) {
+pub fn check(list: &mut Checklist, training: Training) {
     let present = find_tools();
     let clippy = cargo("clippy --version").works().then_some(()).ok_or("run `rustup component add clippy`");
     list.optional("clippy with the feature mpi", present.and(clippy), || {
@@ -50,7 +50,7 @@ pub fn check(list: &mut Checklist, training: &mut Training) {
         let (sharded, states) = (program("sharded")?, tempfile::tempdir()?);
         RANKS.into_iter().try_for_each(|ranks| mpirun(ranks, &sharded).arg(states.path()).run())
     });
-    list.optional("the train example under mpirun", present, || {
+    list.optional("the train example under mpirun", present, move || {
         let train = program("train")?;
         RANKS.into_iter().try_for_each(|ranks| {
             training.check_command(mpirun(ranks, &train).args(["--mpi", "--device", "cpu"]))
@@ -61,7 +61,7 @@ pub fn check(list: &mut Checklist, training: &mut Training) {
 /// All are built at once, so that every call selects the same features.
 fn program(name: &str) -> Result<PathBuf> {
     let targets = "--test collective --example sharded --example train";
-    process::build(&format!("build {SELECTION} {targets}"), [name]).map(|[path]| path)
+    Artifacts::of(&mut cargo(&format!("build {SELECTION} {targets}")))?.program(name)
 }
 
 fn communicator() -> Result<()> {

@@ -12,23 +12,21 @@ use crate::process::Run;
 use crate::program::{Backend, Program};
 
 /// The oldest target and the first with clusters, which between them take the source's branches both ways.
-const IN_DEPTH: &[&str] = &["sm_75", "sm_90"];
-/// Filters that reach every kernel, at a third of the cost.
-const COVERING: &[&str] = &["bf16", "fp6_pack", "fp6_unpack", "kept_rows"];
+const USUAL: [&str; 2] = ["sm_75", "sm_90"];
 
 pub fn check(list: &mut Checklist, program: &Program, cuda: &Backend, is_full: bool) {
     match &cuda.compiler {
         Some(compiler) if compiler.available => {
-            for target in &cuda.targets {
-                let filters = if is_full || IN_DEPTH.contains(&&**target) { &[""] } else { COVERING };
-                list.check(&format!("every kernel compiles for {target}"), || {
-                    compile(program, target, if is_full { "full" } else { "quick" }, filters)
+            for target in cuda.targets.iter().filter(|target| is_full || USUAL.contains(&target.as_str())) {
+                let (program, target) = (program.clone(), target.clone());
+                list.check(&format!("every kernel compiles for {target}"), move || {
+                    compile(&program, &target, if is_full { "full" } else { "quick" })
                 });
             }
-            for target in IN_DEPTH {
-                list.check(&format!("the draws compile for {target}"), || {
-                    program.command().args(["compile", "--target", target]).args(draws("cuda", is_full)).run()
-                });
+            for target in USUAL {
+                let mut compile = program.command();
+                compile.args(["compile", "--target", target]).args(draws("cuda", is_full));
+                list.check(&format!("the draws compile for {target}"), move || compile.run());
             }
         }
         compiler => list.missing(
@@ -38,7 +36,7 @@ pub fn check(list: &mut Checklist, program: &Program, cuda: &Backend, is_full: b
     }
 }
 
-fn compile(program: &Program, target: &str, tier: &str, filters: &[&str]) -> Result<()> {
+fn compile(program: &Program, target: &str, tier: &str) -> Result<()> {
     #[derive(Deserialize)]
     struct Report {
         outcomes: Vec<Built>,
@@ -51,13 +49,11 @@ fn compile(program: &Program, target: &str, tier: &str, filters: &[&str]) -> Res
     // An empty cache, so that everything is compiled.
     let folder = tempfile::tempdir()?;
     let json = folder.path().join("report.json");
-    for filter in filters {
-        let mut command = program.command();
-        command.args(["compile", "--tier", tier, "--target", target, "--json"]).arg(&json);
-        command.args(filter.split_whitespace()).env("KERNARY_CACHE_DIR", folder.path()).run()?;
-        let Report { outcomes } = serde_json::from_slice(&fs::read(&json)?)?;
-        outcomes.into_iter().filter_map(|built| built.kernel).for_each(|kernel| _ = missing.remove(&kernel));
-    }
+    let mut command = program.command();
+    command.args(["compile", "--tier", tier, "--target", target, "--json"]).arg(&json);
+    command.env("KERNARY_CACHE_DIR", folder.path()).run()?;
+    let Report { outcomes } = serde_json::from_slice(&fs::read(&json)?)?;
+    outcomes.into_iter().filter_map(|built| built.kernel).for_each(|kernel| _ = missing.remove(&kernel));
     ensure!(missing.is_empty(), "no case that was compiled reaches {missing:?}");
     Ok(())
 }

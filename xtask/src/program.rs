@@ -6,8 +6,9 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use crate::process::{self, Run};
+use crate::process::{Artifacts, Run, cargo};
 
+#[derive(Clone)]
 pub struct Program(pub PathBuf);
 
 #[derive(Deserialize)]
@@ -53,6 +54,10 @@ pub enum Kind {
 }
 
 impl Device {
+    pub fn is_card(&self) -> bool {
+        self.kind == Kind::Hardware && self.name != "cpu"
+    }
+
     pub fn label(&self) -> String {
         match self.kind {
             Kind::Hardware => self.name.clone(),
@@ -73,15 +78,17 @@ pub struct OpSupport {
 
 impl Program {
     pub fn build() -> Result<Self> {
-        Ok(Self::build_with_example()?.0)
+        Self::among(&Self::build_with("")?)
     }
 
-    /// Also gives the path of the train example.
-    pub fn build_with_example() -> Result<(Self, PathBuf)> {
+    /// Builds the program, the train example, and what these options of cargo's add.
+    pub fn build_with(more: &str) -> Result<Artifacts> {
         // This selection resolves features as `cargo test --workspace` does, so no dependency is built twice.
-        let [program, train] =
-            process::build("build --workspace --bin kernary --example train", ["kernary", "train"])?;
-        Ok((Self(program), train))
+        Artifacts::of(&mut cargo(&format!("build --workspace --bin kernary --example train {more}")))
+    }
+
+    pub fn among(artifacts: &Artifacts) -> Result<Self> {
+        artifacts.program("kernary").map(Self)
     }
 
     /// Starts in the caller's folder, so that relative paths mean what the user expects.

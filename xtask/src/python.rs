@@ -1,40 +1,63 @@
-//! The Python package: its types, and its wheel in a fresh environment outside the checkout.
+//! The Python package: its types and tests, and its installs in a fresh environment outside the checkout.
 
+use std::env::consts::DLL_EXTENSION;
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Arc;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use crate::builds::Workspace;
-use crate::checklist::Checklist;
-use crate::installs;
-use crate::process::{Run, command, root};
+use crate::checklist::{Check, Checklist};
+use crate::process::{Artifacts, Run, command, root};
 use crate::program::Program;
+use crate::{examples, installs};
 
 pub const PACKAGE: &str = "crates/kernary-py";
 
-pub fn check(list: &mut Checklist, full: bool) {
-    let mut optional = |name, modules: &str, check: &dyn Fn() -> Result<()>| {
-        let advice = format!("name a Python with {modules} in KERNARY_TEST_PYTHON");
-        list.optional(name, has(modules).then_some(()).ok_or(&advice), check);
-    };
-    optional("mypy on the Python package", "torch, transformers, mypy", &|| {
+const MODULES: &str = "torch, transformers, peft, accelerate, pytest";
+
+fn optional(list: &mut Checklist, name: &str, modules: &str, check: impl Check) {
+    let advice = format!("name a Python with {modules} in KERNARY_TEST_PYTHON");
+    list.optional(name, has(modules).then_some(()).ok_or(&advice), check);
+}
+
+pub fn check_types(list: &mut Checklist) {
+    optional(list, "mypy on the Python package", "torch, transformers, mypy", || {
         python("-m mypy").current_dir(root().join(PACKAGE)).run()
     });
-    let modules = "torch, transformers, peft, accelerate, pytest, maturin, pip";
-    optional("the Python wheel runs the README's snippet and its tests", modules, &|| from_wheel(""));
-    if full {
-        let with_deepspeed = format!("{modules}, deepspeed");
-        optional("the Python tests under DeepSpeed", &with_deepspeed, &|| from_wheel("-m deepspeed"));
-        optional("the Python package installs from its sdist", modules, &from_sdist);
-        optional("the Python package installs from a git URL, at the last commit", modules, &|| {
-            let (url, commit) = installs::last_commit()?;
-            from_source(format!("git+{url}@{commit}#subdirectory={PACKAGE}").into())
-        });
-    }
+}
+
+/// With the workspace's build of the extension. maturin's has other features, so it builds core and the CPU again.
+pub fn check_tests(list: &mut Checklist, artifacts: Arc<Artifacts>) {
+    optional(list, "the Python package runs the README's snippet and its tests", MODULES, move || {
+        let environment = Environment::new()?;
+        let package = environment.packages()?.join("kernary");
+        let copy = "import shutil, sys; shutil.copytree(*sys.argv[1:], ignore=shutil.ignore_patterns('*.so', '*.pyd'))";
+        python("-c").arg(copy).arg(root().join(PACKAGE).join("python/kernary")).arg(&package).run()?;
+        let extension = package.join(if cfg!(windows) { "_native.pyd" } else { "_native.abi3.so" });
+        fs::copy(artifacts.library("kernary_py", DLL_EXTENSION)?, extension)?;
+        environment.run_snippet()?;
+        environment.run_tests(&Program::among(&artifacts)?, "")
+    });
+}
+
+pub fn check_installs(list: &mut Checklist) {
+    let modules = format!("{MODULES}, maturin, pip");
+    optional(list, "the Python wheel runs the README's snippet and the manual's examples", &modules, || {
+        from_wheel("-k test_docs")
+    });
+    optional(list, "the Python tests under DeepSpeed", &format!("{modules}, deepspeed"), || {
+        from_wheel("-m deepspeed")
+    });
+    optional(list, "the Python package installs from its sdist", &modules, from_sdist);
+    optional(list, "the Python package installs from a git URL, at the last commit", &modules, || {
+        let (url, commit) = installs::last_commit()?;
+        from_source(format!("git+{url}@{commit}#subdirectory={PACKAGE}").into())
+    });
 }
 
 pub fn python(args: &str) -> Command {
@@ -61,8 +84,7 @@ fn from_wheel(pytest_args: &str) -> Result<()> {
     let environment = Environment::new()?;
     environment.installer().arg(wheel).run()?;
     environment.run_snippet()?;
-    let mut pytest = environment.python(&format!("-m pytest --quiet -p no:cacheprovider {pytest_args}"));
-    pytest.arg(root().join(PACKAGE).join("tests")).env("KERNARY", Program::build()?.0).run()
+    environment.run_tests(&Program::build()?, pytest_args)
 }
 
 fn from_sdist() -> Result<()> {
@@ -91,10 +113,20 @@ impl Environment {
         let environment = Self(tempfile::tempdir()?);
         python("-m venv --without-pip").arg(environment.0.path()).run()?;
         let borrowed = python("-c").arg("import sys; print(*filter(None, sys.path), sep='\\n')").read()?;
-        let script = "import sysconfig; print(sysconfig.get_path('purelib'))";
-        let packages = environment.python("-c").arg(script).read()?;
-        fs::write(Path::new(packages.trim()).join("borrowed.pth"), borrowed)?;
+        fs::write(environment.packages()?.join("borrowed.pth"), borrowed)?;
         Ok(environment)
+    }
+
+    fn packages(&self) -> Result<PathBuf> {
+        let script = "import sysconfig; print(sysconfig.get_path('purelib'))";
+        Ok(self.python("-c").arg(script).read()?.trim().into())
+    }
+
+    fn run_tests(&self, program: &Program, args: &str) -> Result<()> {
+        let mut pytest = self.python(&format!("-m pytest --quiet -p no:cacheprovider {args}"));
+        // torch's idle threads would spin on cores that other checks can use.
+        pytest.env("OMP_WAIT_POLICY", "passive").env("KERNARY", &program.0);
+        pytest.arg(root().join(PACKAGE).join("tests")).run()
     }
 
     fn python(&self, args: &str) -> Command {
@@ -109,7 +141,7 @@ impl Environment {
     }
 
     fn run_snippet(&self) -> Result<()> {
-        let snippet = installs::first_block(&installs::readme()?, "python");
+        let snippet = examples::first(&installs::readme()?, "python");
         self.python("-c").arg(snippet.context("README.md has no block of Python")?).run()
     }
 }

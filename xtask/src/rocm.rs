@@ -1,6 +1,7 @@
 //! What can be checked of ROCm with no card, apart from conformance on the stand-in.
 
 use std::env;
+use std::process::Command;
 
 use anyhow::ensure;
 use stand_in_setup::hip;
@@ -17,10 +18,10 @@ const HEADERS: &str = "KERNARY_TEST_HEADERS";
 pub fn check_runtime(list: &mut Checklist, program: &Program, rocm: &Backend) {
     let advice = "add the lib folder of ROCm 6's HIP to KERNARY_LIBRARY_PATH";
     let runtime = find(LIBRARIES, &["libamdhip64.so.6", "libhiprtc.so.6"], advice);
-    list.optional("the real HIP runtime finds a card or explains, and compiles", runtime, || {
+    let (program, has_card) = (program.clone(), !rocm.devices.is_empty());
+    list.optional("the real HIP runtime finds a card or explains, and compiles", runtime, move || {
         let listing = program.command().arg("devices").read()?;
-        let is_explained =
-            !rocm.devices.is_empty() || listing.contains("finds no device. It needs an AMD GPU");
+        let is_explained = has_card || listing.contains("finds no device. It needs an AMD GPU");
         ensure!(is_explained, "`kernary devices` says:\n{listing}");
         program.command().args(["compile", "--target", "gfx942", "swiglu", "bf16"]).run()?;
         ignored::run(&mut ignored::in_tests("rocm_runtime", ""))
@@ -33,7 +34,7 @@ pub fn check_on_stand_in(list: &mut Checklist, is_full: bool) {
         ignored::run(&mut ignored::in_library("hip-stand-in", "")?)
     });
     let mut check = |name, tests, filter| {
-        list.optional(name, tools, || ignored::run(&mut ignored::in_tests(tests, filter)))
+        list.optional(name, tools, move || ignored::run(&mut ignored::in_tests(tests, filter)))
     };
     check("ROCm's life cycle and failures, on the stand-in", "rocm_device", "");
     check("ROCm's matrix kernels are exact on the stand-in", "matrix_cores", "");
@@ -46,11 +47,18 @@ pub fn check_on_stand_in(list: &mut Checklist, is_full: bool) {
 pub fn check_code_objects(list: &mut Checklist, is_full: bool) {
     let advice = "add the lib folder of a prefix with hipRTC 6 and LLVM 22 to KERNARY_LIBRARY_PATH";
     let tools = find(LIBRARIES, &["libhiprtc.so.6", "../bin/clang-22", "../bin/llvm-objdump"], advice);
-    let (which, skipped) =
-        if is_full { ("every variant", "a_covering_set") } else { ("a covering set", "every_variant") };
-    list.optional(&format!("ROCm's code objects are sound, for {which}"), tools, || {
-        ignored::run(&mut ignored::in_tests("code_objects", &format!("--skip {skipped}")))
-    });
+    let mut check =
+        |name: &str, mut tests: Command| list.optional(name, tools, move || ignored::run(&mut tests));
+    let tests = |filter| ignored::in_tests("code_objects", filter);
+    check("flaws planted in ROCm's code objects are found", tests("planted"));
+    if is_full {
+        return check("ROCm's code objects are sound, for every variant", tests("every_variant"));
+    }
+    for target in hip::TARGETS {
+        let mut covering = tests("a_covering_set");
+        covering.env("KERNARY_TEST_TARGET", target);
+        check(&format!("ROCm's code objects are sound, for a covering set on {target}"), covering);
+    }
 }
 
 /// For a card's report, since rocBLAS's headers come only with the card's software.
@@ -73,14 +81,12 @@ pub fn check_declarations(list: &mut Checklist, is_full: bool) {
     list.optional("HIP's declarations match AMD's headers", with_comgr, || {
         ignored::run(&mut ignored::in_library("kernary-rocm", "headers:: --skip rocblas")?)
     });
-    list.optional(
-        &format!("the adapter for hip-rs {}", if is_full { "runs on the stand-in" } else { "builds" }),
-        tools,
-        || {
-            let stand_in = is_full.then(|| hip::stand_in(hip::TARGETS[0], false).folder()).transpose()?;
-            command(root().join("adapters/kernary-hip-rs/check"), "").args(stand_in).run()
-        },
-    );
+    if is_full {
+        list.optional("the adapter for hip-rs runs on the stand-in", tools, || {
+            let stand_in = hip::stand_in(hip::TARGETS[0], false).folder()?;
+            command(root().join("adapters/kernary-hip-rs/check"), "").arg(stand_in).run()
+        });
+    }
 }
 
 /// Whether one of the folders in `variable` has all of `files`.

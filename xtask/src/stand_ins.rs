@@ -28,10 +28,11 @@ const ROCM_TARGETS: &[&str] = &["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx120
 pub type Variables = BTreeMap<&'static str, OsString>;
 
 /// One way to set a stand-in up.
+#[derive(Clone)]
 pub struct Configuration {
     pub name: String,
     pub stand_in: StandIn,
-    /// The usual configurations between them reach every target and every kernel.
+    /// The usual configurations between them reach both wave widths and every kernel.
     pub is_usual: bool,
 }
 
@@ -44,7 +45,7 @@ pub fn configurations(backend: &str) -> Result<Vec<Configuration>> {
     let hpu = |target| Configuration {
         name: format!("the stand-in for {target}"),
         stand_in: synapse::stand_in(target),
-        is_usual: true,
+        is_usual: target == synapse::TARGETS[0],
     };
     Ok(match backend {
         "rocm" => hip::TARGETS.iter().flat_map(|&target| [rocm(target, true), rocm(target, false)]).collect(),

@@ -9,6 +9,7 @@ use crate::process::Run;
 use crate::program::{Kind, Machine, Program};
 use crate::stand_ins::{Configuration, Variables};
 
+#[derive(Clone)]
 pub struct Subject {
     device: String,
     variables: Variables,

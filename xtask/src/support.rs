@@ -6,7 +6,7 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::process::root;
+use crate::process::{root, say};
 use crate::program::{Backend, OpSupport, Program};
 
 const PAGE: &str = "docs/support.md";
@@ -23,7 +23,7 @@ const EVIDENCE: &[[&str; 2]] = &[
     ],
     ["wgpu on Vulkan", "Run on an H200 and on lavapipe, with every feature and at WebGPU's baseline"],
     ["wgpu on Metal and DX12", "Shaders translated to MSL and HLSL; not run"],
-    ["Linux on Arm, macOS, Windows", "Not built"],
+    ["Linux on Arm, macOS on Arm, Windows on x86-64", "Pass `cargo check`; not linked or run"],
 ];
 
 const INTRODUCTION: &str = "\
@@ -74,7 +74,10 @@ pub fn check(program: &Program) -> Result<()> {
     let page = generate(program)?;
     for (mark, these, those) in [('-', &found, &page), ('+', &page, &found)] {
         let shared: BTreeSet<_> = those.lines().collect();
-        these.lines().filter(|line| !shared.contains(line)).for_each(|line| println!("{mark} {line}"));
+        these
+            .lines()
+            .filter(|line| !shared.contains(line))
+            .for_each(|line| say(format_args!("{mark} {line}")));
     }
     ensure!(
         found.lines().eq(page.lines()),

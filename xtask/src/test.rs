@@ -1,19 +1,20 @@
 //! `cargo xtask test`.
 
+use std::num::NonZero;
 use std::process::Command;
+use std::sync::Arc;
 
 use anyhow::Result;
 
 use crate::checklist::Checklist;
 use crate::devices::{self, Suite};
-use crate::process::{Run, cargo, command};
+use crate::process::{Artifacts, Run, cargo, command};
 use crate::program::{Machine, Program};
-use crate::training::Training;
-use crate::{builds, endurance, guide, installs, mpi, nvrtc, python, rocm, stand_ins, support};
+use crate::{builds, guide, installs, mpi, nvrtc, python, released, rocm, stand_ins, support};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Add the full tier, every variant and stand-in, builds with each feature alone, and installs outside the checkout
+    /// Add the full tier, every variant, target and stand-in, builds with each feature alone, and installs outside the checkout
     #[arg(long)]
     full: bool,
     /// Fail if a check cannot run for want of anything but a card, or what comes only with one
@@ -22,74 +23,123 @@ pub struct Args {
     /// Run only the checks with this text in their names, such as `answers` or `sm_90`
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
+    /// How many checks run at a time. With 1, each prints as it goes
+    #[arg(long, short, value_name = "N", default_value = "3")]
+    jobs: NonZero<usize>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let mut list = Checklist::new(args.strict, args.only.as_deref().unwrap_or_default());
-    lint(&mut list);
-    list.check("tests and doctests", || cargo("test --workspace --no-fail-fast").run());
-    list.check("the backend of docs/backends.md conforms, outside the workspace", guide::check);
-    let has_python = python::python("--version").works().then_some(()).ok_or("install python3");
-    list.optional("the chart of speedups is current", has_python, || {
-        python::python("benches/chart.py --check").run()
-    });
-    if let Some((program, training, machine)) = list.prepare("build the program and the example", build) {
-        let tier = if args.full { "full" } else { "quick" };
-        list.check("docs/support.md is current", || support::check(&program));
-        let mut suite = Suite { program: &program, training, tier };
-        for backend in &machine.backends {
-            suite.on_devices(&mut list, backend);
-            match &*backend.name {
-                "cuda" => nvrtc::check(&mut list, &program, backend, args.full),
-                "rocm" => rocm::check_runtime(&mut list, &program, backend),
-                _ => {}
-            }
-        }
-        // The full tier would take an interpreter hours, and many gigabytes.
-        suite.tier = "quick";
-        suite.on_stand_ins(&mut list, args.full);
-        endurance::check(&mut list, &machine);
-        // Last, since this builds the example again in the same place.
-        mpi::check(&mut list, &mut suite.training);
+    if args.jobs.get() > 1 {
+        list.overlap(args.jobs.get());
     }
-    list.optional(
-        "each of Gaudi's vendor kernels singly, on the stand-in",
-        stand_ins::find_tools("hpu"),
-        || devices::try_vendor_kernels(&stand_in_setup::synapse::stand_in("gaudi2").variables()?),
-    );
-    rocm::check_on_stand_in(&mut list, args.full);
-    rocm::check_code_objects(&mut list, args.full);
-    rocm::check_declarations(&mut list, args.full);
-    builds::check_cuda(&mut list);
-    python::check(&mut list, args.full);
+    // These run beside the build, whose lock they do not need.
+    lint(&mut list);
+    python::check_types(&mut list);
+    builds::check_portability(&mut list, args.full);
+    if let Some((artifacts, suite, machine)) =
+        list.prepare("build the libraries and the program", || build(args.full))
+    {
+        check_built(&mut list, Arc::new(artifacts), &suite, &machine, args.full);
+    }
+    list.stop_overlapping();
     if args.full {
+        list.check("the released examples are those of their commit", released::check_fixtures);
+        list.check("the backend of docs/backends.md builds with cargo", guide::check_with_cargo);
+        python::check_installs(&mut list);
         builds::check(&mut list);
         installs::check(&mut list);
     }
     list.finish()
 }
 
-fn lint(list: &mut Checklist) {
-    let mut tool = |name, mut version: Command, advice, commands: Vec<Command>| {
-        let present = if version.works() { Ok(()) } else { Err(advice) };
-        list.optional(name, present, || commands.into_iter().try_for_each(|mut command| command.run()));
+fn build(is_full: bool) -> Result<(Artifacts, Suite, Machine)> {
+    // A stand-in is built alone when it is needed, and would be built twice.
+    let artifacts = Program::build_with("--lib --exclude *-stand-in")?;
+    let suite = Suite::new(&artifacts, is_full)?;
+    let machine = suite.program.machine()?;
+    Ok((artifacts, suite, machine))
+}
+
+/// The long checks that keep one core busy come first, so that the others fill the rest.
+fn check_built(
+    list: &mut Checklist,
+    artifacts: Arc<Artifacts>,
+    suite: &Suite,
+    machine: &Machine,
+    is_full: bool,
+) {
+    let devices = || {
+        machine
+            .backends
+            .iter()
+            .flat_map(|backend| backend.devices.iter().map(move |device| (&*backend.name, device)))
     };
-    let advice = "run `rustup component add rustfmt`";
-    let guide = cargo(&format!("fmt --check --manifest-path {}/Cargo.toml", guide::CRATE));
-    tool("rustfmt", cargo("fmt --version"), advice, vec![cargo("fmt --all --check"), guide]);
-    let ruff = vec![command("ruff", "check"), command("ruff", "format --diff")];
-    tool("ruff", command("ruff", "--version"), "run `pip install ruff`", ruff);
-    tool("mypy", command("mypy", "--version"), "run `pip install mypy`", vec![command("mypy", "")]);
+    python::check_tests(list, artifacts.clone());
+    list.check("tests and doctests", || cargo("test --workspace --no-fail-fast").run());
+    devices()
+        .filter(|(_, device)| !device.is_card())
+        .for_each(|(backend, device)| suite.on_device(list, backend, device));
     let clippy = cargo("clippy --workspace --all-targets -- -D warnings");
-    tool("clippy", cargo("clippy --version"), "run `rustup component add clippy`", vec![clippy]);
+    with_tool(list, "clippy", cargo("clippy --version"), "run `rustup component add clippy`", vec![clippy]);
     // With the examples, features resolve as they did for clippy, so no dependency is checked twice.
     list.check("rustdoc", || {
         cargo("doc --workspace --no-deps --lib --examples").env("RUSTDOCFLAGS", "-D warnings").run()
     });
+    mpi::check(list, suite.training.clone());
+    for backend in &machine.backends {
+        suite.on_backend(list, backend);
+        match &*backend.name {
+            "cuda" => nvrtc::check(list, &suite.program, backend, is_full),
+            "rocm" => rocm::check_runtime(list, &suite.program, backend),
+            _ => {}
+        }
+    }
+    suite.on_stand_ins(list);
+    rocm::check_on_stand_in(list, is_full);
+    rocm::check_code_objects(list, is_full);
+    rocm::check_declarations(list, is_full);
+    list.optional(
+        "each of Gaudi's vendor kernels singly, on the stand-in",
+        stand_ins::find_tools("hpu"),
+        || devices::try_vendor_kernels(&stand_in_setup::synapse::stand_in("gaudi2").variables()?),
+    );
+    released::check(list, &artifacts);
+    list.check("the backend of docs/backends.md conforms", move || guide::check(&artifacts));
+    let program = suite.program.clone();
+    list.check("docs/support.md is current", move || support::check(&program));
+
+    // Checks on a card fill its memory and take its times.
+    list.stop_overlapping();
+    devices()
+        .filter(|(_, device)| device.is_card())
+        .for_each(|(backend, device)| suite.on_device(list, backend, device));
 }
 
-fn build() -> Result<(Program, Training, Machine)> {
-    let (program, train) = Program::build_with_example()?;
-    let machine = program.machine()?;
-    Ok((program, Training::new(train), machine))
+fn lint(list: &mut Checklist) {
+    let advice = "run `rustup component add rustfmt`";
+    let guide = cargo(&format!("fmt --check --manifest-path {}/Cargo.toml", guide::CRATE));
+    with_tool(list, "rustfmt", cargo("fmt --version"), advice, vec![cargo("fmt --all --check"), guide]);
+    let ruff = vec![command("ruff", "check"), command("ruff", "format --diff")];
+    with_tool(list, "ruff", command("ruff", "--version"), "run `pip install ruff`", ruff);
+    with_tool(
+        list,
+        "mypy",
+        command("mypy", "--version"),
+        "run `pip install mypy`",
+        vec![command("mypy", "")],
+    );
+    let chart = vec![python::python("benches/chart.py --check")];
+    with_tool(
+        list,
+        "the chart of speedups is current",
+        python::python("--version"),
+        "install python3",
+        chart,
+    );
+}
+
+fn with_tool(list: &mut Checklist, name: &str, mut version: Command, advice: &str, commands: Vec<Command>) {
+    let present = if version.works() { Ok(()) } else { Err(advice) };
+    list.optional(name, present, || commands.into_iter().try_for_each(|mut command| command.run()));
 }

@@ -1,12 +1,14 @@
 //! The train example's loss curve on a device, against the CPU's.
 
+use std::env::consts::EXE_SUFFIX;
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::process::Run;
+use crate::process::{Artifacts, Run, say};
 use crate::subject::Subject;
 
 /// Emulated devices are slow, so the run is short, and so is the text, all of which each point of the curve reads.
@@ -19,25 +21,35 @@ const TOLERANCE: f64 = 0.01;
 /// A step or an FP6 format, with the training loss and the held-out one.
 type Curve = Vec<(String, [f64; 2])>;
 
+#[derive(Clone)]
 pub struct Training {
     example: PathBuf,
-    on_cpu: Option<Curve>,
+    on_cpu: Arc<OnceLock<Curve>>,
 }
 
 impl Training {
-    pub fn new(example: PathBuf) -> Self {
-        Self { example, on_cpu: None }
+    /// The example gets a second name, since a build with the feature `mpi` takes the first.
+    pub fn new(artifacts: &Artifacts) -> Result<Self> {
+        let built = artifacts.program("train")?;
+        let example = built.with_file_name(format!("train-without-mpi{EXE_SUFFIX}"));
+        // There may be none to remove.
+        _ = fs::remove_file(&example);
+        fs::hard_link(&built, &example).with_context(|| format!("cannot make {}", example.display()))?;
+        Ok(Self { example, on_cpu: Arc::default() })
     }
 
-    pub fn check(&mut self, subject: &Subject) -> Result<()> {
+    pub fn check(&self, subject: &Subject) -> Result<()> {
         self.check_command(&mut subject.command(&self.example, &[]))
     }
 
     /// `example` starts a build of the example, and takes more of its arguments.
-    pub fn check_command(&mut self, example: &mut Command) -> Result<()> {
-        let expected = match &mut self.on_cpu {
+    pub fn check_command(&self, example: &mut Command) -> Result<()> {
+        let expected = match self.on_cpu.get() {
             Some(curve) => curve,
-            none => none.insert(curve(&mut Subject::new("cpu").command(&self.example, &[]))?),
+            None => {
+                let curve = curve(&mut Subject::new("cpu").command(&self.example, &[]))?;
+                self.on_cpu.get_or_init(|| curve)
+            }
         };
         compare(&curve(example)?, expected)
     }
@@ -47,7 +59,7 @@ fn curve(example: &mut Command) -> Result<Curve> {
     let text = tempfile::NamedTempFile::new()?;
     fs::write(&text, TEXT)?;
     let output = example.args(["--steps", STEPS]).arg(text.path()).read()?;
-    print!("{output}");
+    say(output.trim_end());
     parse(&output).context("the example printed no table of losses")
 }
 

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 
 use self::checkout::Checkout;
 use self::interface::Interface;
-use crate::process::{Run, command};
+use crate::process::{Artifacts, Run, command};
 use crate::program::Program;
 use crate::python;
 
@@ -50,8 +50,8 @@ fn read(checkout: &Checkout, tree: &str) -> Result<[Interface; 4]> {
     // With an example in the selection, dependencies have the features that `cargo xtask test` built them with.
     let selection = format!("--workspace --example {}", ops::PROBE_NAME);
     let mut build = checkout.cargo(&format!("build {selection} --bin kernary"));
-    let [program, probe] = crate::process::programs(&mut build, ["kernary", ops::PROBE_NAME])?;
-    let program = Program(program);
+    let built = Artifacts::of(&mut build)?;
+    let (program, probe) = (Program::among(&built)?, built.program(ops::PROBE_NAME)?);
     let mut names = python::python("-c");
     names.arg(include_str!("python_names.py")).arg(checkout.source().join(python::PACKAGE).join("python"));
     Ok([

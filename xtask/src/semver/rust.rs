@@ -59,6 +59,7 @@ impl<'a> Walk<'a> {
             "function" => docs.signature(inner),
             "struct_field" => docs.text(inner),
             "constant" | "assoc_const" => format!("const {}", docs.text(&inner["type"])),
+            "proc_macro" => format!("{} macro", inner["kind"].as_str().unwrap_or_default()),
             "static" => format!("static {}", docs.text(&inner["type"])),
             "type_alias" | "assoc_type" => format!("type {}", docs.text(inner)),
             "trait" => {
