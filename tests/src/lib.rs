@@ -30,5 +30,9 @@ mod optimizers {}
 mod policy {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/programs.md")]
+mod programs {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 mod readme {}

@@ -1,64 +1,37 @@
-//! Overlap between the tensors of one call. Only foreign memory needs this; borrows rule it out elsewhere.
+//! Overlap between the tensors of one call. Foreign memory and a program's steps need this; borrows rule it out
+//! elsewhere.
 
-use crate::backend::{Problem, Slot, Value};
-use crate::{Layout, Result};
+use crate::Result;
+use crate::backend::{Mem, Problem, Slot, Value};
+use crate::region::Region;
 
-struct Extent {
-    slot: Slot,
-    start: u64,
-    layout: Layout,
-}
-
-impl Extent {
-    fn end(&self) -> u64 {
-        self.start + self.layout.span_bytes() as u64
-    }
-
-    /// Whether the two are different columns of one matrix. `later` does not start before `self`.
-    fn interleaves_with(&self, later: &Self) -> bool {
-        let (Some(a), Some(b)) = (self.outer_period(), later.outer_period()) else { return false };
-        let phase = (later.start - self.start) % a.period;
-        a.period == b.period && a.filled <= phase && phase + b.filled <= a.period
-    }
-
-    /// The shortest repeat, in bytes, whose first `filled` bytes hold all of the tensor's elements.
-    fn outer_period(&self) -> Option<Period> {
-        let size = self.layout.dtype().size();
-        let mut dims: Vec<_> =
-            self.layout.strides().iter().zip(self.layout.shape()).filter(|(_, len)| **len > 1).collect();
-        dims.sort();
-        let mut filled = 1;
-        for (position, &(&stride, &len)) in dims.iter().enumerate() {
-            if stride > filled && dims[position..].iter().all(|(outer, _)| outer.is_multiple_of(stride)) {
-                return Some(Period { period: (stride * size) as u64, filled: (filled * size) as u64 });
-            }
-            filled += (len - 1) * stride;
-        }
-        None
-    }
-}
-
-struct Period {
-    period: u64,
-    filled: u64,
-}
-
+/// For foreign memory, which has addresses.
 pub(crate) fn check(problem: &Problem, values: &[Value]) -> Result<()> {
-    let mut extents = Vec::new();
-    for (&slot, value) in problem.op().slots().iter().zip(values) {
-        let tensors = problem.operands(slot).iter().zip(value.mems()).filter(|(o, _)| !o.layout.is_empty());
-        extents.extend(tensors.map(|(o, mem)| Extent { slot, start: mem.address(), layout: o.layout }));
-    }
-    extents.sort_by_key(|extent| extent.start);
-    for (position, a) in extents.iter().enumerate() {
-        for b in extents[position + 1..].iter().take_while(|b| b.start < a.end()) {
-            if (a.slot.is_written() || b.slot.is_written()) && !a.interleaves_with(b) {
-                let (a, b) = (a.slot, b.slot);
-                return Err(
-                    problem.invalid(format!("{a} and {b} overlap, but an output needs its own memory"))
-                );
+    find(problem, values, |mem| (0, mem.address())).map_or(Ok(()), |(a, b, _)| {
+        Err(problem.invalid(format!("{a} and {b} overlap, but an output needs its own memory")))
+    })
+}
+
+/// Two slots that share memory, one of them written, and the space that it is in.
+///
+/// `locate` gives a place's space and its byte there. Different spaces share nothing.
+pub(crate) fn find(
+    problem: &Problem,
+    values: &[Value],
+    locate: fn(Mem) -> (u64, u64),
+) -> Option<(Slot, Slot, u64)> {
+    let tensors = problem.tensors(values).filter(|(_, layout, _)| !layout.is_empty());
+    let mut tensors = Vec::from_iter(tensors.map(|(slot, layout, mem)| (locate(mem), slot, layout)));
+    tensors.sort_by_key(|&(place, ..)| place);
+    for (position, &((space, start), a, layout)) in tensors.iter().enumerate() {
+        let end = (space, start + layout.span_bytes() as u64);
+        for &((_, later), b, other) in tensors[position + 1..].iter().take_while(|(place, ..)| *place < end) {
+            if (a.is_written() || b.is_written())
+                && Region::new(start, *layout).overlaps(&Region::new(later, *other))
+            {
+                return Some((*a, *b, space));
             }
         }
     }
-    Ok(())
+    None
 }

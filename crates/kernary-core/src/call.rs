@@ -1,16 +1,19 @@
 //! One use of an op, with its arguments.
 
+use std::fmt;
+
 use crate::backend::{Access, Frame, Mem, OpDef, Operand, Problem, Slot, SlotKind, Value};
 use crate::problem::Spec;
-use crate::{Device, Error, Layout, Result, Tensor, View, ViewMut, aliasing};
+use crate::{Device, Error, Layout, Result, Tensor, Variable, View, ViewMut, aliasing};
 
-/// A tensor that an op reads: a `&Tensor`, a [`View`], or a bare [`Layout`] in a query.
+/// A tensor that an op reads: a `&Tensor`, a [`View`], a bare [`Layout`] in a query, or a [`Variable`] in a program.
 ///
 /// The example of [`Call`] passes tensors, and that of [`Target`](crate::Target) layouts.
 #[derive(Clone, Copy, Debug)]
 pub struct Input<'a>(Argument<'a>);
 
-/// A tensor that an op writes: a `&mut Tensor`, a [`ViewMut`], or a bare [`Layout`] in a query.
+/// A tensor that an op writes: a `&mut Tensor`, a [`ViewMut`], a bare [`Layout`] in a query, or a [`Variable`] in a
+/// program.
 ///
 /// The example of [`Call`] passes tensors, and that of [`Target`](crate::Target) layouts.
 #[derive(Debug)]
@@ -20,6 +23,38 @@ pub struct Output<'a>(Argument<'a>);
 enum Argument<'a> {
     Memory(View<'a>),
     Described(Operand),
+    Variable(Variable),
+    Temporary(&'static str),
+}
+
+/// What a step of a program has in a slot.
+enum Symbol {
+    Variable {
+        program: u64,
+        name: &'static str,
+    },
+    /// It has no layout yet, so the slot is still unset.
+    Temporary(&'static str),
+}
+
+impl Output<'_> {
+    /// In a step of a [`Program`](crate::Program): a new temporary with the [layout](Call::output_layout) that the
+    /// step's op declares. [`Step::temporaries`](crate::Step::temporaries) gives its variable.
+    pub fn temporary(name: &'static str) -> Self {
+        Self(Argument::Temporary(name))
+    }
+}
+
+impl From<Variable> for Input<'_> {
+    fn from(variable: Variable) -> Self {
+        Self(Argument::Variable(variable))
+    }
+}
+
+impl From<Variable> for Output<'_> {
+    fn from(variable: Variable) -> Self {
+        Self(Argument::Variable(variable))
+    }
 }
 
 impl<'a> From<View<'a>> for Input<'a> {
@@ -106,6 +141,7 @@ pub struct Call<'a> {
     /// The first device seen and the first that differs from it, each with its slot.
     devices: [Option<(&'a Device, Slot)>; 2],
     described: Option<Slot>,
+    symbols: Vec<(Slot, Symbol)>,
     foreign: bool,
 }
 
@@ -119,6 +155,7 @@ impl<'a> Call<'a> {
             mistake: None,
             devices: [None; 2],
             described: None,
+            symbols: Vec::new(),
             foreign: false,
         }
     }
@@ -150,6 +187,11 @@ impl<'a> Call<'a> {
             Ok(value) => self.set(slot, Spec::Scalar, value),
             Err(message) => self.fail(message),
         }
+    }
+
+    /// Sets a scalar to other than its default, for a program to give it its value.
+    pub(crate) fn scalar_at_launch(self, slot: Slot) -> Self {
+        self.set(slot, Spec::Scalar, Value::Unset)
     }
 
     /// Sets an integer, or a choice by its position.
@@ -211,11 +253,12 @@ impl<'a> Call<'a> {
     /// ```
     pub fn output_layout(&self, slot: Slot) -> Result<Layout> {
         let p = &self.problem;
-        match &self.mistake {
-            Some(mistake) => Err(mistake.clone()),
-            None if p.op.slots().contains(&slot) => p.op.rule(slot).layout_in(p, slot),
-            None => Err(p.invalid(format!("{slot} is a slot of another op"))),
+        self.require_no_mistake()?;
+        if !p.op.slots().contains(&slot) {
+            return Err(p.invalid(format!("{slot} is a slot of another op")));
         }
+        // An input that is wrong in itself is the better explanation.
+        p.op.rule(slot).layout_in(p, slot).or_else(|error| p.check_slots_alone().and(Err(error)))
     }
 
     /// Sets two slots to the halves of each row of `tensor`, which the caller knows as `name`.
@@ -230,7 +273,8 @@ impl<'a> Call<'a> {
     fn halves(self, [first, second]: [Slot; 2], name: &str, whole: Argument<'a>, written: bool) -> Self {
         let layout = match whole {
             Argument::Memory(view) => view.layout,
-            Argument::Described(operand) => operand.layout,
+            Argument::Described(operand) | Argument::Variable(Variable { operand, .. }) => operand.layout,
+            Argument::Temporary(temporary) => return self.fail(undeclared(format!("`{name}`"), temporary)),
         };
         if written && layout.may_overlap_itself() {
             return self.fail(format!("`{name}` is {layout}, but an output must not overlap itself"));
@@ -244,6 +288,8 @@ impl<'a> Call<'a> {
                     Argument::Memory(View { mem: view.mem.advance(offset), layout, ..view })
                 }
                 Argument::Described(operand) => Argument::Described(operand.part(offset, layout)),
+                Argument::Variable(variable) => Argument::Variable(variable.part(offset, layout)),
+                Argument::Temporary(_) => whole,
             })
         };
         match (half(0), half(1)) {
@@ -256,31 +302,54 @@ impl<'a> Call<'a> {
         if !matches!(slot.kind(), SlotKind::Tensor(access) if (access != Access::Read) == written) {
             return self.fail(format!("{slot} is a {:?} slot", slot.kind()));
         }
-        let (operand, mem) = self.admit(slot, argument);
-        self.set(slot, Spec::Tensor(operand), Value::Tensor(mem))
+        self.symbols.retain(|(earlier, _)| *earlier != slot);
+        match self.admit(slot, argument) {
+            Ok((operand, mem)) => self.set(slot, Spec::Tensor(operand), Value::Tensor(mem)),
+            Err(temporary) => {
+                self.symbols.push((slot, Symbol::Temporary(temporary)));
+                self.set(slot, Spec::Unset, Value::Unset)
+            }
+        }
     }
 
     fn list(mut self, slot: Slot, arguments: impl Iterator<Item = Argument<'a>>, written: bool) -> Self {
         if !matches!(slot.kind(), SlotKind::List(access) if (access != Access::Read) == written) {
             return self.fail(format!("{slot} is a {:?} slot", slot.kind()));
         }
-        let (operands, mems) = arguments.map(|argument| self.admit(slot, argument)).unzip();
+        self.symbols.retain(|(earlier, _)| *earlier != slot);
+        let count = arguments.size_hint().0;
+        let (mut operands, mut mems) = (Vec::with_capacity(count), Vec::with_capacity(count));
+        for argument in arguments {
+            match self.admit(slot, argument) {
+                Ok((operand, mem)) => {
+                    operands.push(operand);
+                    mems.push(mem);
+                }
+                Err(temporary) => return self.fail(undeclared(slot, temporary)),
+            }
+        }
         self.set(slot, Spec::List(operands), Value::List(mems))
     }
 
-    fn admit(&mut self, slot: Slot, argument: Argument<'a>) -> (Operand, Mem) {
+    /// The error is the name of a temporary that has no layout yet.
+    fn admit(&mut self, slot: Slot, argument: Argument<'a>) -> Result<(Operand, Mem), &'static str> {
         match argument {
             Argument::Described(operand) => {
                 self.described.get_or_insert(slot);
-                (operand, Mem::NULL)
+                Ok((operand, Mem::NULL))
             }
             Argument::Memory(view) => {
                 self.foreign |= view.foreign;
                 if self.devices[0].get_or_insert((view.device, slot)).0 != view.device {
                     self.devices[1].get_or_insert((view.device, slot));
                 }
-                (Operand { layout: view.layout, alignment: view.mem.alignment() }, view.mem)
+                Ok((Operand { layout: view.layout, alignment: view.mem.alignment() }, view.mem))
             }
+            Argument::Variable(Variable { program, name, mem, operand, .. }) => {
+                self.symbols.push((slot, Symbol::Variable { program, name }));
+                Ok((operand, mem))
+            }
+            Argument::Temporary(name) => Err(name),
         }
     }
 
@@ -293,15 +362,54 @@ impl<'a> Call<'a> {
         self
     }
 
-    fn fail(mut self, message: String) -> Self {
+    pub(crate) fn fail(mut self, message: String) -> Self {
         self.mistake.get_or_insert(self.problem.invalid(message));
         self
     }
 
+    /// Applies the builder's methods in place.
+    pub(crate) fn update(&mut self, change: impl FnOnce(Self) -> Self) {
+        *self = change(std::mem::replace(self, Self::new(self.problem.op)));
+    }
+
+    pub(crate) fn require_no_mistake(&self) -> Result<()> {
+        self.mistake.clone().map_or(Ok(()), Err)
+    }
+
+    /// The slot and name of the first temporary that still has no layout.
+    pub(crate) fn next_temporary(&self) -> Option<(Slot, &'static str)> {
+        self.symbols.iter().find_map(|(slot, symbol)| match symbol {
+            Symbol::Temporary(name) => Some((*slot, *name)),
+            Symbol::Variable { .. } => None,
+        })
+    }
+
+    /// Splits a step of the program with this `id`, whose every tensor is then a variable of that program.
+    pub(crate) fn into_step(self, id: u64) -> Result<(Problem, Vec<Value>)> {
+        self.require_no_mistake()?;
+        let is_stranger =
+            |symbol: &Symbol| !matches!(*symbol, Symbol::Variable { program, .. } if program == id);
+        let stranger = self.symbols.iter().find(|(_, symbol)| is_stranger(symbol));
+        let message = match (stranger, self.described.or(self.devices[0].map(|(_, slot)| slot))) {
+            (Some((slot, symbol)), _) => format!("{slot} is {symbol}, a variable of another program"),
+            (None, Some(slot)) => format!("{slot} is a tensor or a bare layout, but a step needs a variable"),
+            (None, None) => return Ok((self.problem, self.values)),
+        };
+        Err(self.problem.invalid(message))
+    }
+
+    /// The scalars, and the places of the tensors.
+    pub(crate) fn values(&self) -> &[Value] {
+        &self.values
+    }
+
     /// The problem, once everything that is not part of it has been checked.
     pub(crate) fn checked_problem(&self) -> Result<&Problem> {
-        if let Some(mistake) = &self.mistake {
-            return Err(mistake.clone());
+        self.require_no_mistake()?;
+        if let Some((slot, symbol)) = self.symbols.first() {
+            return Err(self
+                .problem
+                .invalid(format!("{slot} is {symbol}, which only a program's step can take")));
         }
         (self.problem.op.check_scalars)(&Frame::of_scalars(self.problem.op, &self.values))?;
         if self.foreign && self.described.is_none() {
@@ -332,8 +440,19 @@ impl<'a> Call<'a> {
     }
 }
 
-impl std::fmt::Debug for Call<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.problem.fmt(f)
+fn undeclared(slot: impl fmt::Display, temporary: &str) -> String {
+    format!("{slot} is `{temporary}`, but the op declares no layout for it; use `Program::temporary`")
+}
+
+impl fmt::Display for Symbol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::Variable { name, .. } | Self::Temporary(name)) = self;
+        write!(f, "`{name}`")
+    }
+}
+
+impl fmt::Debug for Call<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.problem, f)
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::backend::{Accelerator, Allocation, DeviceInfo, Frame, Kernel, Mem, OpDef, Stream, Value};
 use crate::ops::CopyInto;
+use crate::target::Built;
 use crate::{Call, DType, Element, Error, Layout, Result, Support, Target, Tensor, View, ViewMut};
 
 /// A handle to a device and its one in-order queue. Clones share both, and any thread may use them.
@@ -69,11 +70,18 @@ impl Device {
 
     /// Queues `call` and returns without waiting. The first run of a new kind of problem may compile.
     pub fn run<'a>(&self, call: impl Into<Call<'a>>) -> Result<()> {
-        let (problem, values) = call.into().bind(self)?;
-        let built = self.making_room(|| self.target().built(&problem))?;
-        // SAFETY: `values` came with `problem` from borrows of this device's memory, exclusive where the op
+        let (op, built, values) = self.prepare(call.into())?;
+        // SAFETY: `values` came with the kernel's problem from borrows of this device's memory, exclusive where the op
         // writes. They last until the work is queued, and later uses and frees follow it on the same queue.
-        unsafe { self.launch_with_own_scratch(&*built.kernel, problem.op(), &values) }
+        unsafe { self.launch_with_own_scratch(&*built.kernel, op, &values) }
+    }
+
+    /// Checks and builds `call`.
+    pub(crate) fn prepare(&self, call: Call<'_>) -> Result<(&'static OpDef, Arc<Built>, Vec<Value>)> {
+        let (problem, values) = call.bind(self)?;
+        let built = self.making_room(|| self.target().built(&problem))?;
+        built.check_scalars(&values)?;
+        Ok((problem.op(), built, values))
     }
 
     /// # Safety
@@ -108,7 +116,7 @@ impl Device {
     }
 
     /// Before it reports exhausted memory, gives up idle scratch and lets the frees in the queue take effect.
-    pub(crate) fn making_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
+    fn making_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         match attempt() {
             Err(Error::OutOfMemory { .. }) => {
                 self.idle_scratch().clear();

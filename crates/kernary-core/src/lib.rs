@@ -28,6 +28,7 @@ mod plan;
 mod plan_cache;
 pub mod policy;
 mod problem;
+mod region;
 mod rule;
 mod slot;
 mod target;
@@ -35,6 +36,7 @@ mod tensor;
 mod view;
 
 pub use call::{Call, Input, Output};
+pub use compose::{Program, Step, Variable};
 pub use device::Device;
 pub use dtype::{DType, Element};
 pub use error::{Error, Refusal, Result};
@@ -58,6 +60,7 @@ pub use half::{bf16, f16};
 /// | After the name | Means |
 /// | --- | --- |
 /// | `formula` | `fn formula(op: Terms<'_>)` computes the op on every backend |
+/// | `program` | `fn program(p: &mut Program<'_>) -> Result<()>` makes it of calls of other ops; see [`Program`] |
 /// | `check` | `fn check(p: &Problem) -> Result<()>` has further rules |
 /// | `check_scalars` | `fn check_scalars(frame: &Frame<'_>) -> Result<()>` relates one scalar to another |
 /// | `no_new` | The builder's `new` is written by hand |

@@ -55,9 +55,8 @@ pub struct Graph {
 impl Device {
     /// Checks and builds `call`, so that launching it only enqueues.
     pub fn plan<'a>(&self, call: impl Into<Call<'a>>) -> Result<Plan> {
-        let (problem, values) = call.into().bind(self)?;
-        let built = self.making_room(|| self.target().built(&problem))?;
-        Ok(Plan { op: problem.op(), built, values, device: self.clone() })
+        let (op, built, values) = self.prepare(call.into())?;
+        Ok(Plan { op, built, values, device: self.clone() })
     }
 
     /// Records `plans` in order, without running them. The graph owns its scratch.
@@ -104,6 +103,7 @@ impl Plan {
             (&Value::Scalar(old), new @ Value::Scalar(_)) => {
                 self.values[slot.index] = new;
                 (self.op.check_scalars)(&Frame::of_scalars(self.op, &self.values))
+                    .and_then(|()| self.built.check_scalars(&self.values))
                     .inspect_err(|_| self.values[slot.index] = Value::Scalar(old))
             }
             _ => Err(invalid(format!("{slot} moves to or from its default, which needs a new plan"))),

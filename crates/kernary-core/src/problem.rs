@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::backend::{MAX_ALIGNMENT, OpDef, Slot, SlotKind};
+use crate::backend::{Access, MAX_ALIGNMENT, Mem, OpDef, Slot, SlotKind, Value};
 use crate::{DType, Error, Layout, Refusal, Result, Rows};
 
 /// A tensor as a kernel sees it before launch.
@@ -127,6 +127,20 @@ impl Problem {
         Ok(())
     }
 
+    /// Each tensor with its slot, and with its place among a launch's `values`.
+    pub(crate) fn tensors(&self, values: &[Value]) -> impl Iterator<Item = (&'static Slot, &Layout, Mem)> {
+        self.op.slots().iter().zip(values).flat_map(|(slot, value)| {
+            let tensors = self.operands(*slot).iter().zip(value.mems());
+            tensors.map(move |(operand, &mem)| (slot, &operand.layout, mem))
+        })
+    }
+
+    /// Whether what `slot` holds before the call matters.
+    pub(crate) fn reads(&self, slot: Slot) -> bool {
+        slot.access() != Some(Access::Write)
+            && self.op.rule(slot).read_if.is_none_or(|option| self.has(option))
+    }
+
     pub(crate) fn invalid(&self, message: impl Into<String>) -> Error {
         Error::invalid(self.op.name(), message)
     }
@@ -144,10 +158,17 @@ impl Problem {
                 );
             }
         }
-        let set = || self.op.slots().iter().zip(self.op.rules).filter(|(slot, _)| self.has(**slot));
-        set().try_for_each(|(&slot, rule)| rule.check_alone(self, slot))?;
-        set().try_for_each(|(&slot, rule)| rule.check_against_others(self, slot))?;
+        self.check_slots_alone()?;
+        self.set_slots().try_for_each(|slot| self.op.rule(slot).check_against_others(self, slot))?;
         (self.op.check)(self)
+    }
+
+    pub(crate) fn check_slots_alone(&self) -> Result<()> {
+        self.set_slots().try_for_each(|slot| self.op.rule(slot).check_alone(self, slot))
+    }
+
+    fn set_slots(&self) -> impl Iterator<Item = Slot> {
+        self.op.slots().iter().copied().filter(|&slot| self.has(slot))
     }
 }
 

@@ -45,6 +45,7 @@ pub struct Rule {
     rank: Option<usize>,
     is_packed: bool,
     needs: &'static [Slot],
+    pub(crate) read_if: Option<Slot>,
     least: i64,
 }
 
@@ -59,6 +60,7 @@ impl Rule {
         rank: None,
         is_packed: false,
         needs: &[],
+        read_if: None,
         least: i64::MIN,
     };
 
@@ -145,6 +147,11 @@ impl Rule {
     /// It is an error to set this slot and none of these, without which it would have no effect.
     pub const fn needs(self, any_of: &'static [Slot]) -> Self {
         Self { needs: any_of, ..self }
+    }
+
+    /// An `Update` that is read only if `option` is set, and is otherwise overwritten.
+    pub const fn read_if(self, option: Slot) -> Self {
+        Self { read_if: Some(option), ..self }
     }
 
     /// The least value of an integer.

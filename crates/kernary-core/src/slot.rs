@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use crate::Result;
 use crate::backend::{Frame, Problem, Rule, Value};
 use crate::formula::Tracer;
+use crate::{Program, Result};
 
 /// How an op uses a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -184,9 +184,11 @@ pub struct OpDef {
     pub(crate) check: fn(&Problem) -> Result<()>,
     pub(crate) check_scalars: fn(&Frame<'_>) -> Result<()>,
     pub(crate) formula: Option<Trace>,
+    pub(crate) program: Option<Record>,
 }
 
 type Trace = for<'f> fn(&'f Tracer<'f>);
+type Record = fn(&mut Program<'_>) -> Result<()>;
 
 #[doc(hidden)]
 impl OpDef {
@@ -197,7 +199,15 @@ impl OpDef {
             assert!(slots[position].index == position && slots[position].op == slots[0].op);
             position += 1;
         }
-        Self { name, slots, rules, check: |_| Ok(()), check_scalars: |_| Ok(()), formula: None }
+        Self {
+            name,
+            slots,
+            rules,
+            check: |_| Ok(()),
+            check_scalars: |_| Ok(()),
+            formula: None,
+            program: None,
+        }
     }
 
     pub const fn with_check(self, check: fn(&Problem) -> Result<()>) -> Self {
@@ -210,6 +220,10 @@ impl OpDef {
 
     pub const fn with_formula(self, trace: Trace) -> Self {
         Self { formula: Some(trace), ..self }
+    }
+
+    pub const fn with_program(self, record: Record) -> Self {
+        Self { program: Some(record), ..self }
     }
 }
 

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::backend::{Choice, Kernel, KernelDef, PolicyDefaults, Problem};
+use crate::backend::{Choice, Kernel, KernelDef, PolicyDefaults, Problem, Value};
+use crate::compose::{Draft, Schedule};
 use crate::plan_cache::PlanCache;
 use crate::policy::{self, Policy};
-use crate::{Call, Error, Layout, Refusal, Result};
+use crate::{Call, Error, Layout, Refusal, Result, ops};
 
 /// The kernels of a device, or of an architecture that need not be present.
 ///
@@ -34,19 +35,58 @@ pub struct Target {
 pub(crate) struct Built {
     pub(crate) name: &'static str,
     pub(crate) kernel: Box<dyn Kernel>,
+    /// Of a program.
+    pub(crate) schedule: Option<Arc<Schedule>>,
 }
+
+impl Built {
+    /// What the steps of a program ask of its scalars.
+    pub(crate) fn check_scalars(&self, values: &[Value]) -> Result<()> {
+        self.schedule.as_ref().map_or(Ok(()), |schedule| schedule.check_scalars(values))
+    }
+}
+
+/// A kernel that accepts a problem.
+pub(crate) struct Chosen {
+    pub(crate) name: &'static str,
+    stage: Stage,
+}
+
+enum Stage {
+    Kernel(Choice),
+    Program(Draft),
+    Built(Arc<Built>),
+}
+
+impl Chosen {
+    pub(crate) fn schedule(&self) -> Option<&Arc<Schedule>> {
+        match &self.stage {
+            Stage::Kernel(_) => None,
+            Stage::Program(draft) => Some(&draft.schedule),
+            Stage::Built(built) => built.schedule.as_ref(),
+        }
+    }
+}
+
+type Verdict = Result<Chosen, Refusal>;
 
 /// The answer to a capability query. See the example of [`Target`].
 #[derive(Clone, Debug)]
 pub struct Support {
     accepted: Vec<&'static str>,
     refusals: Vec<Refusal>,
+    steps: Vec<&'static str>,
 }
 
 impl Support {
     /// The kernel that would run.
     pub fn kernel(&self) -> Option<&'static str> {
         self.accepted.first().copied()
+    }
+
+    /// If that is a [`Program`](crate::Program), the kernel of each of its steps, in order. Otherwise none.
+    pub fn steps(&self) -> &[&'static str] {
+        &self.steps
     }
 
     /// Every kernel that accepts, best first.
@@ -72,7 +112,7 @@ impl fmt::Display for Support {
 impl Target {
     /// For backends: `kernels` lists those of each op best first. Compositions of them are added.
     pub fn new(name: impl Into<String>, mut kernels: Vec<KernelDef>) -> Self {
-        kernels.extend(crate::compose::kernels());
+        kernels.extend(ops::ALL.iter().filter_map(|op| KernelDef::composed(op)));
         let (policy, exclusions) = (PolicyDefaults::new("").unchanged(), vec![None; kernels.len()]);
         Self { name: name.into(), kernels, policy, exclusions, cache: PlanCache::new() }
     }
@@ -104,10 +144,17 @@ impl Target {
     /// Which kernel would run `call`, and why the others would not. Nothing is compiled or allocated on a
     /// device, and layouts may stand in for tensors. A call that is wrong everywhere is an error.
     pub fn query<'a>(&self, call: impl Into<Call<'a>>) -> Result<Support> {
-        let mut support = Support { accepted: Vec::new(), refusals: Vec::new() };
-        for (name, verdict) in self.verdicts(call.into().checked_problem()?)? {
-            match verdict {
-                Ok(_) => support.accepted.push(name),
+        let call = call.into();
+        let mut support = Support { accepted: Vec::new(), refusals: Vec::new(), steps: Vec::new() };
+        for verdict in self.verdicts(call.checked_problem()?, 0)? {
+            match verdict? {
+                Ok(chosen) => {
+                    if let Some(schedule) = chosen.schedule().filter(|_| support.accepted.is_empty()) {
+                        schedule.check_scalars(call.values())?;
+                        support.steps = schedule.step_kernels();
+                    }
+                    support.accepted.push(chosen.name);
+                }
                 Err(refusal) => support.refusals.push(refusal),
             }
         }
@@ -119,35 +166,52 @@ impl Target {
         self.built(call.into().checked_problem()?).map(drop)
     }
 
-    fn verdicts(
-        &self,
-        problem: &Problem,
-    ) -> Result<impl Iterator<Item = (&'static str, Result<Choice, Refusal>)>> {
+    /// `depth` programs enclose the problem.
+    fn verdicts(&self, problem: &Problem, depth: usize) -> Result<impl Iterator<Item = Result<Verdict>>> {
         problem.validate()?;
         let (op, forced) = (problem.op(), problem.forced_kernel.as_deref());
         let listed = self.kernels.iter().zip(&self.exclusions).filter(move |(kernel, _)| kernel.op() == op);
-        let is_unlisted = listed.clone().next().is_none();
-        let unlisted =
-            self.kernels.iter().filter(|_| is_unlisted).find_map(|kernel| kernel.for_formula_of(op));
-        let names = listed.clone().map(|(kernel, _)| kernel).chain(&unlisted).map(KernelDef::name);
+        let unlisted = match listed.clone().next() {
+            Some(_) => [None, None],
+            None => {
+                [self.kernels.iter().find_map(|kernel| kernel.for_formula_of(op)), KernelDef::composed(op)]
+            }
+        };
+        let names =
+            listed.clone().map(|(kernel, _)| kernel).chain(unlisted.iter().flatten()).map(KernelDef::name);
         if let Some(forced) = forced.filter(|forced| names.clone().all(|name| name != *forced)) {
             let known = Vec::from_iter(names);
             return Err(problem.invalid(format!("{} has no kernel {forced:?}, only {known:?}", self.name)));
         }
-        let considered =
-            listed.filter(move |(kernel, _)| forced.is_none_or(|forced| forced == kernel.name()));
-        let verdicts = considered.map(|(kernel, exclusion)| match exclusion {
-            Some(why) => (kernel.name(), Err(Refusal::new(why.clone()).by(kernel.name()))),
-            None => (kernel.name(), kernel.choose(problem, self)),
-        });
-        Ok(verdicts.chain(unlisted.map(|kernel| (kernel.name(), kernel.choose(problem, self)))))
+        let consider = move |kernel: &KernelDef, exclusion: &Option<String>| {
+            forced.is_none_or(|forced| forced == kernel.name()).then(|| match exclusion {
+                Some(why) => Ok(Err(Refusal::new(why.clone()).by(kernel.name()))),
+                None => self.verdict(kernel, problem, depth),
+            })
+        };
+        let unlisted = unlisted.into_iter().flatten().filter_map(move |kernel| consider(&kernel, &None));
+        Ok(listed.filter_map(move |(kernel, exclusion)| consider(kernel, exclusion)).chain(unlisted))
     }
 
-    pub(crate) fn choose(&self, problem: &Problem) -> Result<(&'static str, Choice)> {
+    fn verdict(&self, kernel: &KernelDef, problem: &Problem, depth: usize) -> Result<Verdict> {
+        let stage = match kernel.choose(problem) {
+            Some(verdict) => verdict.map(Stage::Kernel),
+            None => match Draft::new(problem, self, depth) {
+                Err(Error::Unsupported { refusals, .. }) => {
+                    Err(Refusal::new(Vec::from_iter(refusals.iter().map(Refusal::reason)).join("; ")))
+                }
+                draft => Ok(Stage::Program(draft?)),
+            },
+        };
+        let name = kernel.name();
+        Ok(stage.map(|stage| Chosen { name, stage }).map_err(|refusal| refusal.by(name)))
+    }
+
+    fn choose(&self, problem: &Problem, depth: usize) -> Result<Chosen> {
         let mut refusals = Vec::new();
-        for (name, verdict) in self.verdicts(problem)? {
-            match verdict {
-                Ok(choice) => return Ok((name, choice)),
+        for verdict in self.verdicts(problem, depth)? {
+            match verdict? {
+                Ok(chosen) => return Ok(chosen),
                 Err(refusal) => {
                     log::debug!("{}: {refusal}", self.name);
                     refusals.push(refusal);
@@ -157,20 +221,34 @@ impl Target {
         Err(Error::Unsupported { op: problem.op().name(), device: self.name.clone(), refusals })
     }
 
+    /// Programs share steps, and a step that is built needs no choosing.
+    pub(crate) fn choose_step(&self, problem: &Problem, depth: usize) -> Result<Chosen> {
+        match self.cache.get(problem) {
+            Some(built) => Ok(Chosen { name: built.name, stage: Stage::Built(built) }),
+            None => self.choose(problem, depth),
+        }
+    }
+
     pub(crate) fn packed_layout(&self, call: &Call<'_>) -> Result<Layout> {
-        let (name, choice) = self.choose(call.checked_problem()?)?;
-        choice.packed_layout.ok_or_else(|| call.problem().invalid(format!("{name} reports no packed layout")))
+        match self.choose(call.checked_problem()?, 0)? {
+            Chosen { stage: Stage::Kernel(Choice { packed_layout: Some(layout), .. }), .. } => Ok(layout),
+            Chosen { name, .. } => Err(call.problem().invalid(format!("{name} reports no packed layout"))),
+        }
     }
 
     pub(crate) fn built(&self, problem: &Problem) -> Result<Arc<Built>> {
-        if let Some(built) = self.cache.get(problem) {
-            return Ok(built);
-        }
-        // The lock is not held here, so one thread's compile does not stall another's launches.
-        let (name, choice) = self.choose(problem)?;
+        // The cache's lock is not held during a build, so one thread's compile does not stall another's launches.
+        self.cache.get(problem).map_or_else(|| self.build(problem.clone(), self.choose(problem, 0)?), Ok)
+    }
+
+    pub(crate) fn build(&self, problem: Problem, Chosen { name, stage }: Chosen) -> Result<Arc<Built>> {
         log::debug!("{}: {name} takes {problem}", self.name);
-        let built = Arc::new(Built { name, kernel: (choice.build)(self)? });
-        self.cache.put(problem.clone(), Arc::clone(&built));
+        let built = Arc::new(match stage {
+            Stage::Kernel(choice) => Built { name, kernel: (choice.build)()?, schedule: None },
+            Stage::Program(draft) => draft.build(name, &problem, self)?,
+            Stage::Built(built) => return Ok(built),
+        });
+        self.cache.put(problem, Arc::clone(&built));
         Ok(built)
     }
 }

@@ -7,7 +7,7 @@ use syn::parse::{ParseStream, Parser};
 use syn::punctuated::Punctuated;
 use syn::{Attribute, Data, DeriveInput, Error, Field, Ident, LitStr, Meta, Result, Token, Type, Visibility};
 
-const OPTIONS: [&str; 4] = ["formula", "check", "check_scalars", "no_new"];
+const OPTIONS: [&str; 5] = ["formula", "program", "check", "check_scalars", "no_new"];
 /// The rules that take any number of arguments.
 const VARIADIC: [&str; 3] = ["dtypes", "needs", "shape"];
 

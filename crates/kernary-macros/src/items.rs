@@ -33,8 +33,8 @@ fn definition(op @ Op { name, visibility, slots, .. }: &Op) -> TokenStream {
         }
     });
     let (listed, rules) = (slots.iter().map(|slot| &slot.constant), slots.iter().map(|slot| &slot.rules));
-    let [check, check_scalars, formula] =
-        ["check", "check_scalars", "formula"].map(|name| op.option(name).into_iter());
+    let [check, check_scalars, formula, program] =
+        ["check", "check_scalars", "formula", "program"].map(|name| op.option(name).into_iter());
     quote! {
         #(#constants)*
 
@@ -45,6 +45,7 @@ fn definition(op @ Op { name, visibility, slots, .. }: &Op) -> TokenStream {
                 #(.with_check(#check))*
                 #(.with_scalar_check(#check_scalars))*
                 #(.with_formula(|tracer| #formula(Terms::of(tracer))))*
+                #(.with_program(#program))*
         };
     }
 }

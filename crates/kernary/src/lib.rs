@@ -13,7 +13,7 @@
 //!
 //! - [`best`], [`open`] and [`probe`] find a [`Device`], which holds [`Tensor`]s and runs calls in order.
 //! - [`ops`] has a builder for each call, and an example of each.
-//! - [`formula`] makes a fused kernel of your own mathematics.
+//! - [`formula`] makes a fused kernel of your own mathematics, and a [`Program`] makes one op of several calls.
 //! - [`optim`] has optimizers that own their state, and [`Fp6Weight`] is a weight in six bits.
 //! - [`checkpoint`] quantizes a model's files to FP6, and loads them.
 //! - [`collective`] moves and reduces tensors between devices.
@@ -48,8 +48,9 @@ pub use fp6_weight::{Fp6Scheme, Fp6Weight};
 #[doc(inline)]
 pub use kernary_collective as collective;
 pub use kernary_core::{
-    Call, DType, Device, Element, Error, Fault, FaultKind, Graph, Input, Layout, Output, Plan, Refusal,
-    Result, Rows, Support, Target, Tensor, View, ViewMut, backend, bf16, f16, formula, op,
+    Call, DType, Device, Element, Error, Fault, FaultKind, Graph, Input, Layout, Output, Plan, Program,
+    Refusal, Result, Rows, Step, Support, Target, Tensor, Variable, View, ViewMut, backend, bf16, f16,
+    formula, op,
 };
 
 // `ops.md` is a link to the checkout's docs/ops.md, which `cargo package` replaces by the file.

@@ -10,6 +10,7 @@ mod lamb_files;
 mod linear_cross_entropy;
 mod optimizer_state;
 mod policy;
+mod programs;
 mod pure_bf16;
 mod queries;
 mod resume;

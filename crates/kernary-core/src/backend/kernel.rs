@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::{Frame, OpDef, Problem, Slot};
 use crate::formula::lowering::Formula;
-use crate::{Layout, Refusal, Result, Target, ops};
+use crate::{Layout, Refusal, Result, ops};
 
 /// A kernel built for one [`Problem`]. It keeps no state between launches.
 #[allow(unsafe_code)]
@@ -24,7 +24,7 @@ pub trait Kernel: Send + Sync + 'static {
     unsafe fn launch(&self, frame: &Frame<'_>) -> Result<()>;
 }
 
-type Build = Box<dyn FnOnce(&Target) -> Result<Box<dyn Kernel>>>;
+type Build = Box<dyn FnOnce() -> Result<Box<dyn Kernel>>>;
 
 /// A kernel's yes to a problem: the build step, not yet taken.
 pub struct Choice {
@@ -35,12 +35,7 @@ pub struct Choice {
 impl Choice {
     /// Accepts. `build` runs on the first launch of the problem, and may compile.
     pub fn new<K: Kernel>(build: impl FnOnce() -> Result<K> + 'static) -> Self {
-        Self::on_target(|_| build())
-    }
-
-    /// For a composition, which builds its steps on the same target.
-    pub(crate) fn on_target<K: Kernel>(build: impl FnOnce(&Target) -> Result<K> + 'static) -> Self {
-        Self { build: Box::new(|target| Ok(Box::new(build(target)?))), packed_layout: None }
+        Self { build: Box::new(|| Ok(Box::new(build()?))), packed_layout: None }
     }
 
     /// For a packing op: the layout that the kernel writes.
@@ -55,7 +50,7 @@ impl fmt::Debug for Choice {
     }
 }
 
-type Choose = Box<dyn Fn(&Problem, &Target) -> Result<Choice, Refusal> + Send + Sync>;
+type Choose = Box<dyn Fn(&Problem) -> Result<Choice, Refusal> + Send + Sync>;
 type Lower = dyn Fn(&'static str, &Problem, Formula) -> Result<Choice, Refusal> + Send + Sync;
 
 /// A backend's way to make a kernel of any formula.
@@ -88,7 +83,8 @@ pub struct KernelDef {
     name: &'static str,
     op: &'static OpDef,
     slots: &'static [Slot],
-    choose: Choose,
+    /// `None` for the op's program.
+    choose: Option<Choose>,
     /// Of a formula's kernel. It serves ops that are declared outside kernary too.
     lowering: Option<Lowering>,
 }
@@ -104,7 +100,7 @@ impl KernelDef {
         slots: &'static [Slot],
         choose: impl Fn(&Problem) -> Result<Choice, Refusal> + Send + Sync + 'static,
     ) -> Self {
-        Self { name, op, slots, choose: Box::new(move |problem, _| choose(problem)), lowering: None }
+        Self { name, op, slots, choose: Some(Box::new(choose)), lowering: None }
     }
 
     /// A kernel named `op/variant` for every op that has a [formula](crate::formula), to come last in the list.
@@ -123,13 +119,10 @@ impl KernelDef {
         self.lowering.as_ref()?.kernel(op)
     }
 
-    /// A composition, which is released together with its op and so implements every slot.
-    pub(crate) fn composed(
-        name: &'static str,
-        op: &'static OpDef,
-        choose: fn(&Problem, &Target) -> Result<Choice, Refusal>,
-    ) -> Self {
-        Self { name, op, slots: op.slots(), choose: Box::new(choose), lowering: None }
+    /// The kernel of the op's program, which is released together with the op and so implements every slot.
+    pub(crate) fn composed(op: &'static OpDef) -> Option<Self> {
+        let name = op.program.map(|_| interned(format!("{}/composed", op.name())))?;
+        Some(Self { name, op, slots: op.slots(), choose: None, lowering: None })
     }
 
     /// The kernel's name.
@@ -147,13 +140,13 @@ impl KernelDef {
         self.lowering.is_some()
     }
 
-    pub(crate) fn choose(&self, problem: &Problem, target: &Target) -> Result<Choice, Refusal> {
+    /// `None` for a program, whose verdict is that of the target's other kernels.
+    pub(crate) fn choose(&self, problem: &Problem) -> Option<Result<Choice, Refusal>> {
         let unknown = self.op.slots().iter().find(|slot| problem.has(**slot) && !self.slots.contains(slot));
-        let verdict = match unknown {
+        self.choose.as_ref().map(|choose| match unknown {
             Some(slot) => Err(Refusal::new(format!("does not implement {slot}"))),
-            None => (self.choose)(problem, target),
-        };
-        verdict.map_err(|refusal| refusal.by(self.name))
+            None => choose(problem),
+        })
     }
 }
 

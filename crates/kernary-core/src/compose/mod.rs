@@ -1,11 +1,19 @@
-//! Ops made of other ops on the same device. Every target lists them after its own kernels.
+//! Ops that are made of calls of other ops. Every target lists them after its own kernels.
+//!
+//! An op's function records its steps on [`Variable`]s in a [`Program`]. Choosing checks the `dataflow`, finds each
+//! step's kernel and the `placement` of the temporaries, and gives a [`Draft`]. Building that gives a kernel, which
+//! follows the [`Schedule`].
 
 mod chunking;
-mod linear_cross_entropy;
-mod sequence;
+mod dataflow;
+mod draft;
+pub(crate) mod linear_cross_entropy;
+mod placement;
+mod program;
+mod schedule;
+mod variable;
 
-use crate::backend::KernelDef;
-
-pub(crate) fn kernels() -> [KernelDef; 1] {
-    [linear_cross_entropy::kernel()]
-}
+pub(crate) use draft::Draft;
+pub use program::{Program, Step};
+pub(crate) use schedule::Schedule;
+pub use variable::Variable;

@@ -19,7 +19,8 @@ pub struct EmbeddingBackward {
         dtypes(F32),
         rank(2),
         shape(Axis(dtable, 0), Last(dy)),
-        because("with rows as long as those of `dy`")
+        because("with rows as long as those of `dy`"),
+        read_if(accumulate)
     )]
     dtable: Update,
     /// Adds to what `dtable` holds, instead of replacing it.

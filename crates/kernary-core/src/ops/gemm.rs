@@ -24,7 +24,8 @@ pub struct Gemm {
         dtype_of(a),
         dtypes(F32),
         shape(Leading(a), Last(b)),
-        because("the rows of `a` by the columns of `b`")
+        because("the rows of `a` by the columns of `b`"),
+        read_if(beta)
     )]
     c: Update,
     /// Multiplies the product; 1 by default.

@@ -2,6 +2,7 @@
 
 use super::{Reduction, rules};
 use crate::backend::Problem;
+use crate::compose::linear_cross_entropy::program;
 use crate::{Result, op};
 
 /// An output layer fused with its [`CrossEntropy`](super::CrossEntropy), which holds the logits of only some
@@ -13,7 +14,7 @@ use crate::{Result, op};
 ///
 /// Any backend with [`Gemm`](super::Gemm) and cross-entropy has this op. `bias` needs copy as well, `dbias` also
 /// fill, and `max_kept_rows` needs [`KeptRows`](super::KeptRows), embedding and fill.
-#[op("linear_cross_entropy", check)]
+#[op("linear_cross_entropy", program, check)]
 pub struct LinearCrossEntropy {
     /// The hidden states, `[.., H]` of T.
     #[slot(rows)]
@@ -43,7 +44,8 @@ pub struct LinearCrossEntropy {
         dtype_of(x),
         dtypes(F32),
         shape(Axis(weight, 0), Last(x)),
-        because("with rows as long as those of `x`")
+        because("with rows as long as those of `x`"),
+        read_if(accumulate)
     )]
     dweight: Option<Update>,
     /// Receives the gradient of `bias`, in T or f32.
@@ -52,7 +54,8 @@ pub struct LinearCrossEntropy {
         dtypes(F32),
         shape(Axis(weight, 0)),
         because("one value for each row of `weight`"),
-        needs(bias)
+        needs(bias),
+        read_if(accumulate)
     )]
     dbias: Option<Update>,
     /// Adds to what `dweight` and `dbias` hold, instead of replacing it.
