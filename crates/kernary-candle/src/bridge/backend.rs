@@ -64,11 +64,6 @@ impl Backend {
         self.output(tensor.shape(), tensor.dtype())
     }
 
-    /// A tensor for the gradient of `input`, if that is given and depends on a variable.
-    pub fn gradient_for(&self, input: Option<&Tensor>) -> Result<Option<Tensor>> {
-        input.filter(|input| input.track_op()).map(|input| self.output_like(input)).transpose()
-    }
-
     /// Waits for every stream of the device, kernary's own among them.
     pub(super) fn drain(&self) -> Result<()> {
         #[cfg(feature = "cuda")]

@@ -6,11 +6,12 @@
 use std::mem;
 
 use candle_core::{CpuStorage, CudaStorage, CustomOp3, Layout, Result, Shape, Storage, StorageRef, Tensor};
+use kernary::backend::Slot;
 
 use super::{Backend, invalid};
 
 /// A gradient for each input. candle panics unless every input that is tracked gets one.
-type Gradients = [Option<Tensor>; 3];
+pub(super) type Gradients = [Option<Tensor>; 3];
 
 /// Makes `result`, which nothing else may refer to, a function of up to three `inputs`, the first of them given.
 ///
@@ -29,9 +30,9 @@ pub(crate) fn record(
 }
 
 /// Refuses a tensor whose gradient would be lost without a word.
-pub(crate) fn require_constant(op: &'static str, name: &str, tensor: Option<&Tensor>) -> Result<()> {
+pub(crate) fn require_constant(op: &'static str, slot: Slot, tensor: Option<&Tensor>) -> Result<()> {
     if tensor.is_some_and(Tensor::track_op) {
-        return Err(invalid(op, format!("`{name}` depends on a variable, but gets no gradient; detach it")));
+        return Err(invalid(op, format!("{slot} depends on a variable, but gets no gradient; detach it")));
     }
     Ok(())
 }

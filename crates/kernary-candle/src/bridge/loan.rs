@@ -7,6 +7,16 @@ use kernary::{Layout, View, ViewMut};
 
 use super::{Backend, invalid};
 
+/// The dtypes that both libraries have.
+pub(super) const DTYPES: [(DType, kernary::DType); 6] = [
+    (DType::F32, kernary::DType::F32),
+    (DType::F16, kernary::DType::F16),
+    (DType::BF16, kernary::DType::Bf16),
+    (DType::I32, kernary::DType::I32),
+    (DType::I64, kernary::DType::I64),
+    (DType::U8, kernary::DType::U8),
+];
+
 /// A tensor, and its name in errors.
 #[derive(Clone, Copy)]
 pub(crate) struct Arg<'t> {
@@ -32,17 +42,13 @@ impl<'t> Arg<'t> {
     }
 
     fn dtype(&self) -> Option<kernary::DType> {
-        Some(match self.tensor.dtype() {
-            DType::F32 => kernary::DType::F32,
-            DType::F16 => kernary::DType::F16,
-            DType::BF16 => kernary::DType::Bf16,
-            DType::I32 => kernary::DType::I32,
-            DType::I64 => kernary::DType::I64,
-            DType::U8 => kernary::DType::U8,
-            // candle's usual labels. Every class that a kernel can have has the same bits as an i32.
-            DType::U32 if self.name == "labels" => kernary::DType::I32,
-            _ => return None,
-        })
+        // candle's usual labels. Every class that a kernel can have has the same bits as an i32.
+        let labels = (self.name == "labels").then_some((DType::U32, kernary::DType::I32));
+        DTYPES
+            .into_iter()
+            .chain(labels)
+            .find(|&(theirs, _)| theirs == self.tensor.dtype())
+            .map(|(_, ours)| ours)
     }
 }
 
@@ -166,7 +172,7 @@ impl Backend {
         work(read, written)
     }
 
-    fn layout(&self, arg: &Arg<'_>) -> Result<Layout> {
+    pub(super) fn layout(&self, arg: &Arg<'_>) -> Result<Layout> {
         let (tensor, needed) = (arg.tensor, self.candle.location());
         let found = tensor.device().location();
         if found != needed {

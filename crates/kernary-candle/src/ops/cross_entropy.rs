@@ -2,8 +2,8 @@
 
 use candle_core::{DType, Result, Tensor};
 use kernary::backend::OpDef;
-use kernary::ops::Reduction;
 use kernary::ops::cross_entropy::{DLOGITS, DLOSS, LOGITS, LOSS, OP};
+use kernary::ops::{Reduction, families};
 
 use crate::bridge::{Backend, Launch, record, require_constant};
 
@@ -79,43 +79,33 @@ impl CrossEntropy {
     /// The f32 loss of `logits`, `[.., V]`, for `labels`, `[..]` of u32, i32 or i64.
     pub fn forward(&self, logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
         let backend = Backend::of(OP.name(), logits.device())?;
-        let loss = self.output(&OP, &backend, labels)?;
-        self.launch(&OP, labels).input(LOGITS, logits).output(LOSS, &loss).run(&backend)?;
+        let loss = self.launch(&OP, labels)?.input(LOGITS, logits).result(&backend, LOSS)?;
 
         let (options, saved, labels) = (self.clone(), logits.clone(), labels.clone());
-        record(backend, loss, (logits, None, None), move |backend, loss, dloss| {
-            let (loss_again, dlogits) = (backend.output_like(loss)?, backend.output_like(&saved)?);
-            (options.launch(&OP, &labels).input(LOGITS, &saved).input(DLOSS, dloss))
-                .output(LOSS, &loss_again)
-                .output(DLOGITS, &dlogits)
-                .run(backend)?;
-            Ok([Some(dlogits), None, None])
+        record(backend, loss, (logits, None, None), move |backend, _, dloss| {
+            let launch = options.launch(&OP, &labels)?.input(LOGITS, &saved).input(DLOSS, dloss);
+            launch.gradients(backend, &[(DLOGITS, Some(&saved))])
         })
     }
 
-    /// Checks what `op` cannot, and makes a tensor for its loss.
-    pub(super) fn output(&self, op: &OpDef, backend: &Backend, labels: &Tensor) -> Result<Tensor> {
-        require_constant(op.name(), "class_weight", self.class_weight.as_ref())?;
-        require_constant(op.name(), "divisor", self.divisor.as_ref())?;
-        backend.output(if self.reduction == Reduction::None { labels.dims() } else { &[] }, DType::F32)
-    }
-
     /// Either cross-entropy, with the labels and these options.
-    pub(super) fn launch<'t>(&'t self, op: &'static OpDef, labels: &'t Tensor) -> Launch<'t> {
-        let slot = |name| op.slot(name).expect("both ops have this slot");
+    pub(super) fn launch<'t>(&'t self, op: &'static OpDef, labels: &'t Tensor) -> Result<Launch<'t>> {
+        let slots = families::Loss::of(op);
+        require_constant(op.name(), slots.class_weight, self.class_weight.as_ref())?;
+        require_constant(op.name(), slots.divisor, self.divisor.as_ref())?;
         // The kernel reads a u32 label as an i32.
         let ignore_index = self.ignore_index.map(|index| match u32::try_from(index) {
             Ok(index) if labels.dtype() == DType::U32 => index.cast_signed().into(),
             _ => index,
         });
-        (Launch::new(op).input(slot("labels"), labels))
-            .input(slot("class_weight"), self.class_weight.as_ref())
-            .input(slot("divisor"), self.divisor.as_ref())
-            .integer(slot("reduction"), self.reduction as i64)
-            .integer(slot("ignore_index"), ignore_index)
-            .scalar(slot("label_smoothing"), self.label_smoothing)
-            .scalar(slot("z_loss"), self.z_loss)
-            .scalar(slot("softcap"), self.softcap)
-            .scalar(slot("logit_scale"), self.logit_scale)
+        Ok((Launch::new(op).input(slots.labels, labels))
+            .input(slots.class_weight, self.class_weight.as_ref())
+            .input(slots.divisor, self.divisor.as_ref())
+            .integer(slots.reduction, self.reduction as i64)
+            .integer(slots.ignore_index, ignore_index)
+            .scalar(slots.label_smoothing, self.label_smoothing)
+            .scalar(slots.z_loss, self.z_loss)
+            .scalar(slots.softcap, self.softcap)
+            .scalar(slots.logit_scale, self.logit_scale))
     }
 }

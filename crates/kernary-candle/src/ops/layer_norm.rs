@@ -49,26 +49,19 @@ impl Module for LayerNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let (weight, bias) = (self.weight.as_ref(), self.bias.as_ref());
         let backend = Backend::of(forward::OP.name(), x.device())?;
-        let y = backend.output_like(x)?;
-        (Launch::new(&forward::OP).input(forward::X, x).output(forward::Y, &y))
-            .input(forward::WEIGHT, weight)
+        let y = (Launch::new(&forward::OP).input(forward::X, x).input(forward::WEIGHT, weight))
             .input(forward::BIAS, bias)
             .scalar(forward::EPS, self.eps)
-            .run(&backend)?;
+            .result(&backend, forward::Y)?;
 
         let (norm, saved) = (self.clone(), x.clone());
         record(backend, y, (x, weight, bias), move |backend, _, dy| {
-            let dx = backend.output_like(&saved)?;
-            let dweight = backend.gradient_for(norm.weight.as_ref())?;
-            let dbias = backend.gradient_for(norm.bias.as_ref())?;
+            let (weight, bias) = (norm.weight.as_ref(), norm.bias.as_ref());
+            let inputs = [(backward::DX, Some(&saved)), (backward::DWEIGHT, weight), (backward::DBIAS, bias)];
             (Launch::new(&backward::OP).input(backward::X, &saved).input(backward::DY, dy))
-                .input(backward::WEIGHT, norm.weight.as_ref())
+                .input(backward::WEIGHT, weight)
                 .scalar(backward::EPS, norm.eps)
-                .output(backward::DX, &dx)
-                .output(backward::DWEIGHT, dweight.as_ref())
-                .output(backward::DBIAS, dbias.as_ref())
-                .run(backend)?;
-            Ok([saved.track_op().then_some(dx), dweight, dbias])
+                .gradients(backend, &inputs)
         })
     }
 }

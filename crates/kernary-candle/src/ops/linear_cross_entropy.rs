@@ -52,30 +52,20 @@ impl LinearCrossEntropy {
     /// The f32 loss of `x`, `[.., H]`, for `labels`, `[..]` of u32, i32 or i64.
     pub fn forward(&self, x: &Tensor, labels: &Tensor) -> Result<Tensor> {
         let backend = Backend::of(OP.name(), x.device())?;
-        let loss = self.loss.output(&OP, &backend, labels)?;
-        self.launch(x, labels, &loss).run(&backend)?;
+        let loss = self.launch(x, labels)?.result(&backend, LOSS)?;
 
         let (layer, saved, labels) = (self.clone(), x.clone(), labels.clone());
-        record(backend, loss, (x, Some(&self.weight), self.bias.as_ref()), move |backend, loss, dloss| {
-            let loss_again = backend.output_like(loss)?;
-            let dx = backend.gradient_for(Some(&saved))?;
-            let dweight = backend.gradient_for(Some(&layer.weight))?;
-            let dbias = backend.gradient_for(layer.bias.as_ref())?;
-            (layer.launch(&saved, &labels, &loss_again).input(DLOSS, dloss))
-                .output(DX, dx.as_ref())
-                .output(DWEIGHT, dweight.as_ref())
-                .output(DBIAS, dbias.as_ref())
-                .run(backend)?;
-            Ok([dx, dweight, dbias])
+        record(backend, loss, (x, Some(&self.weight), self.bias.as_ref()), move |backend, _, dloss| {
+            let inputs = [(DX, Some(&saved)), (DWEIGHT, Some(&layer.weight)), (DBIAS, layer.bias.as_ref())];
+            layer.launch(&saved, &labels)?.input(DLOSS, dloss).gradients(backend, &inputs)
         })
     }
 
-    fn launch<'t>(&'t self, x: &'t Tensor, labels: &'t Tensor, loss: &'t Tensor) -> Launch<'t> {
+    fn launch<'t>(&'t self, x: &'t Tensor, labels: &'t Tensor) -> Result<Launch<'t>> {
         let limit = |value: Option<usize>| value.map(|value| i64::try_from(value).unwrap_or(i64::MAX));
-        (self.loss.launch(&OP, labels).input(X, x).input(WEIGHT, &self.weight))
+        Ok((self.loss.launch(&OP, labels)?.input(X, x).input(WEIGHT, &self.weight))
             .input(BIAS, self.bias.as_ref())
             .integer(SCRATCH_BUDGET, limit(self.scratch_budget))
-            .integer(MAX_KEPT_ROWS, limit(self.max_kept_rows))
-            .output(LOSS, loss)
+            .integer(MAX_KEPT_ROWS, limit(self.max_kept_rows)))
     }
 }

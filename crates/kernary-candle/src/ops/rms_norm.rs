@@ -2,7 +2,7 @@
 
 use candle_core::{Module, Result, Tensor};
 use kernary::backend::OpDef;
-use kernary::ops::{Casting, rms_norm as forward, rms_norm_backward as backward};
+use kernary::ops::{Casting, families, rms_norm as forward, rms_norm_backward as backward};
 
 use crate::bridge::{Backend, Launch, record};
 
@@ -52,28 +52,25 @@ impl RmsNorm {
 
     /// What both passes take.
     fn launch<'t>(&'t self, op: &'static OpDef, x: &'t Tensor) -> Launch<'t> {
-        let slot = |name| op.slot(name).expect("both ops have this slot");
-        (Launch::new(op).input(slot("x"), x).input(slot("weight"), self.weight.as_ref()))
-            .scalar(slot("eps"), self.eps)
-            .scalar(slot("offset"), self.offset)
-            .integer(slot("casting"), self.casting as i64)
+        let slots = families::Norm::of(op);
+        (Launch::new(op).input(slots.x, x).input(slots.weight, self.weight.as_ref()))
+            .scalar(slots.eps, self.eps)
+            .scalar(slots.offset, self.offset)
+            .integer(slots.casting, self.casting as i64)
     }
 }
 
 impl Module for RmsNorm {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let backend = Backend::of(forward::OP.name(), x.device())?;
-        let y = backend.output_like(x)?;
-        self.launch(&forward::OP, x).output(forward::Y, &y).run(&backend)?;
+        let y = self.launch(&forward::OP, x).result(&backend, forward::Y)?;
 
         let (norm, saved) = (self.clone(), x.clone());
         record(backend, y, (x, self.weight.as_ref(), None), move |backend, _, dy| {
-            let (dx, dweight) = (backend.output_like(&saved)?, backend.gradient_for(norm.weight.as_ref())?);
-            (norm.launch(&backward::OP, &saved).input(backward::DY, dy))
-                .output(backward::DX, &dx)
-                .output(backward::DWEIGHT, dweight.as_ref())
-                .run(backend)?;
-            Ok([saved.track_op().then_some(dx), dweight, None])
+            (norm.launch(&backward::OP, &saved).input(backward::DY, dy)).gradients(
+                backend,
+                &[(backward::DX, Some(&saved)), (backward::DWEIGHT, norm.weight.as_ref())],
+            )
         })
     }
 }

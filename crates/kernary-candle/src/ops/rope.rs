@@ -39,19 +39,18 @@ impl Rope {
 
     fn turn(&self, backend: &Backend, q: &Tensor, backward: bool) -> Result<Tensor> {
         let batched = |table: &Tensor| if table.rank() == 2 { table.unsqueeze(0) } else { Ok(table.clone()) };
-        let (cos, sin, turned) = (batched(&self.cos)?, batched(&self.sin)?, backend.output_like(q)?);
-        (Launch::new(&OP).input(Q, q).input(COS, &cos).input(SIN, &sin).output(Q_OUT, &turned))
+        let (cos, sin) = (batched(&self.cos)?, batched(&self.sin)?);
+        (Launch::new(&OP).input(Q, q).input(COS, &cos).input(SIN, &sin))
             .flag(INTERLEAVED, self.interleaved)
             .flag(BACKWARD, backward)
-            .run(backend)?;
-        Ok(turned)
+            .result(backend, Q_OUT)
     }
 }
 
 impl Module for Rope {
     fn forward(&self, q: &Tensor) -> Result<Tensor> {
-        require_constant(OP.name(), "cos", Some(&self.cos))?;
-        require_constant(OP.name(), "sin", Some(&self.sin))?;
+        require_constant(OP.name(), COS, Some(&self.cos))?;
+        require_constant(OP.name(), SIN, Some(&self.sin))?;
         let backend = Backend::of(OP.name(), q.device())?;
         let (turned, rope) = (self.turn(&backend, q, false)?, self.clone());
         record(backend, turned, (q, None, None), move |backend, _, gradient| {

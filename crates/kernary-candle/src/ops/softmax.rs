@@ -26,19 +26,13 @@ pub fn log_softmax(x: &Tensor) -> Result<Tensor> {
 
 fn apply(x: &Tensor, log: bool) -> Result<Tensor> {
     let backend = Backend::of(forward::OP.name(), x.device())?;
-    let y = backend.output_like(x)?;
-    Launch::new(&forward::OP)
+    let y = Launch::new(&forward::OP)
         .input(forward::X, x)
-        .output(forward::Y, &y)
         .flag(forward::LOG, log)
-        .run(&backend)?;
+        .result(&backend, forward::Y)?;
 
     record(backend, y, (x, None, None), move |backend, y, dy| {
-        let dx = backend.output_like(y)?;
-        (Launch::new(&backward::OP).input(backward::Y, y).input(backward::DY, dy))
-            .output(backward::DX, &dx)
-            .flag(backward::LOG, log)
-            .run(backend)?;
-        Ok([Some(dx), None, None])
+        let launch = Launch::new(&backward::OP).input(backward::Y, y).input(backward::DY, dy);
+        Ok([Some(launch.flag(backward::LOG, log).result(backend, backward::DX)?), None, None])
     })
 }

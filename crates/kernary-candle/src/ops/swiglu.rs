@@ -20,10 +20,8 @@ pub fn swiglu(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
     let saved = [gate.clone(), up.clone()];
     let (backend, y) = run_forward(&saved)?;
     record(backend, y, (gate, Some(up), None), move |backend, _, dy| {
-        let gradients = [backend.output_like(dy)?, backend.output_like(dy)?];
-        run_backward(backend, &saved, dy, &gradients)?;
-        let [dgate, dup] = gradients;
-        Ok([saved[0].track_op().then_some(dgate), saved[1].track_op().then_some(dup), None])
+        let inputs = [(backward::DGATE, Some(&saved[0])), (backward::DUP, Some(&saved[1]))];
+        launch_backward(&saved, dy).gradients(backend, &inputs)
     })
 }
 
@@ -35,7 +33,11 @@ pub fn swiglu_halves(gate_up: &Tensor) -> Result<Tensor> {
     let (backend, y) = run_forward(&halves(&saved)?)?;
     record(backend, y, (gate_up, None, None), move |backend, _, dy| {
         let dgate_up = backend.output_like(&saved)?;
-        run_backward(backend, &halves(&saved)?, dy, &halves(&dgate_up)?)?;
+        let (inputs, [dgate, dup]) = (halves(&saved)?, halves(&dgate_up)?);
+        launch_backward(&inputs, dy)
+            .output(backward::DGATE, &dgate)
+            .output(backward::DUP, &dup)
+            .run(backend)?;
         Ok([Some(dgate_up), None, None])
     })
 }
@@ -50,24 +52,10 @@ fn halves(gate_up: &Tensor) -> Result<[Tensor; 2]> {
 
 fn run_forward([gate, up]: &[Tensor; 2]) -> Result<(Backend, Tensor)> {
     let backend = Backend::of(forward::OP.name(), gate.device())?;
-    let y = backend.output_like(gate)?;
-    Launch::new(&forward::OP)
-        .input(forward::GATE, gate)
-        .input(forward::UP, up)
-        .output(forward::Y, &y)
-        .run(&backend)?;
-    Ok((backend, y))
+    let launch = Launch::new(&forward::OP).input(forward::GATE, gate).input(forward::UP, up);
+    launch.result(&backend, forward::Y).map(|y| (backend, y))
 }
 
-fn run_backward(
-    backend: &Backend,
-    [gate, up]: &[Tensor; 2],
-    dy: &Tensor,
-    [dgate, dup]: &[Tensor; 2],
-) -> Result<()> {
-    (Launch::new(&backward::OP).input(backward::GATE, gate).input(backward::UP, up))
-        .input(backward::DY, dy)
-        .output(backward::DGATE, dgate)
-        .output(backward::DUP, dup)
-        .run(backend)
+fn launch_backward<'t>([gate, up]: &'t [Tensor; 2], dy: &'t Tensor) -> Launch<'t> {
+    Launch::new(&backward::OP).input(backward::GATE, gate).input(backward::UP, up).input(backward::DY, dy)
 }
