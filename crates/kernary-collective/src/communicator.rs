@@ -3,14 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use kernary_core::{DType, Device, Error, Result, View, ViewMut};
+use kernary_core::{Device, Error, Result, View, ViewMut};
 
-use crate::engine::{Collective, Engine, Request};
+use crate::engine::{Collective, Engine, Reducible, Request};
 use crate::vendor::Connection;
 use crate::{Reduction, UniqueId};
-
-/// The types that every engine reduces.
-const REDUCIBLE: [DType; 4] = [DType::F32, DType::F16, DType::Bf16, DType::I32];
 
 /// One rank's end of a group of devices. Clones share it, and any thread may use them.
 ///
@@ -162,7 +159,7 @@ impl Communicator {
             format!("be on the communicator's instance of {}", self.device.name())
         } else if layout.packing().is_some() || !layout.is_contiguous() {
             "be contiguous and not packed".into()
-        } else if reduces && !REDUCIBLE.contains(&layout.dtype()) {
+        } else if reduces && Reducible::of(layout.dtype()).is_none() {
             "be f32, f16, bf16 or i32".into()
         } else {
             return Ok(());

@@ -16,6 +16,27 @@ pub enum Reduction {
     Min,
 }
 
+/// The dtypes that every engine reduces. Any other only travels, as bits.
+#[derive(Clone, Copy)]
+pub(crate) enum Reducible {
+    F32,
+    F16,
+    Bf16,
+    I32,
+}
+
+impl Reducible {
+    pub fn of(dtype: DType) -> Option<Self> {
+        let all = [
+            (DType::F32, Self::F32),
+            (DType::F16, Self::F16),
+            (DType::Bf16, Self::Bf16),
+            (DType::I32, Self::I32),
+        ];
+        all.into_iter().find(|&(known, _)| known == dtype).map(|(_, reducible)| reducible)
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Collective {
     AllReduce(Reduction),

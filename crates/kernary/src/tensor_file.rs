@@ -12,20 +12,23 @@ use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use crate::DType;
 
-pub(crate) fn file_dtype(dtype: DType) -> Dtype {
-    match dtype {
-        DType::F32 => Dtype::F32,
-        DType::F16 => Dtype::F16,
-        DType::Bf16 => Dtype::BF16,
-        DType::I32 => Dtype::I32,
-        DType::I64 => Dtype::I64,
-        _ => Dtype::U8,
-    }
+/// The dtypes that a file holds as they are.
+const DTYPES: [(DType, Dtype); 6] = [
+    (DType::F32, Dtype::F32),
+    (DType::F16, Dtype::F16),
+    (DType::Bf16, Dtype::BF16),
+    (DType::I32, Dtype::I32),
+    (DType::I64, Dtype::I64),
+    (DType::U8, Dtype::U8),
+];
+
+pub(crate) fn file_dtype(dtype: DType) -> io::Result<Dtype> {
+    let stored = DTYPES.into_iter().find(|&(ours, _)| ours == dtype).map(|(_, stored)| stored);
+    stored.ok_or_else(|| io::Error::other(format!("a safetensors file cannot hold {dtype}")))
 }
 
 pub(crate) fn tensor_dtype(dtype: Dtype) -> Option<DType> {
-    let known = [DType::FLOATS, DType::INDICES, &[DType::U8]];
-    known.into_iter().flatten().copied().find(|&known| file_dtype(known) == dtype)
+    DTYPES.into_iter().find(|&(_, stored)| stored == dtype).map(|(ours, _)| ours)
 }
 
 /// Files are little-endian.

@@ -9,11 +9,11 @@ use std::{ptr, slice};
 use ::mpi::collective::SystemOperation;
 use ::mpi::topology::SimpleCommunicator;
 use ::mpi::traits::{Communicator as _, CommunicatorCollectives, Equivalence, Root};
-use kernary_core::{DType, Result, bf16, f16};
+use kernary_core::{Result, bf16, f16};
 
 use super::World;
 use crate::Reduction;
-use crate::engine::{Collective, Engine, Request};
+use crate::engine::{Collective, Engine, Reducible, Request};
 
 /// The most elements in one call of MPI.
 const PIECE: usize = 1 << 20;
@@ -94,13 +94,19 @@ impl Engine for Host {
         // SAFETY: the caller vouches for the memory, which is the host's, and the CPU's queue is this thread.
         self.world.with(|world| unsafe {
             match request.collective {
-                Collective::AllReduce(how) | Collective::ReduceScatter(how) => match request.dtype {
-                    DType::F32 => self.reduce::<f32, f32>(world, request, how, (|x| x, |x| x)),
-                    DType::I32 => self.reduce::<i32, i32>(world, request, how, (|x| x, |x| x)),
-                    DType::F16 => self.reduce(world, request, how, (f16::to_f32, f16::from_f32)),
-                    DType::Bf16 => self.reduce(world, request, how, (bf16::to_f32, bf16::from_f32)),
-                    other => unreachable!("the communicator refuses to reduce {other}"),
-                },
+                Collective::AllReduce(how) | Collective::ReduceScatter(how) => {
+                    match Reducible::of(request.dtype) {
+                        Some(Reducible::F32) => self.reduce::<f32, f32>(world, request, how, (|x| x, |x| x)),
+                        Some(Reducible::I32) => self.reduce::<i32, i32>(world, request, how, (|x| x, |x| x)),
+                        Some(Reducible::F16) => {
+                            self.reduce(world, request, how, (f16::to_f32, f16::from_f32))
+                        }
+                        Some(Reducible::Bf16) => {
+                            self.reduce(world, request, how, (bf16::to_f32, bf16::from_f32))
+                        }
+                        None => unreachable!("the communicator refuses to reduce {}", request.dtype),
+                    }
+                }
                 Collective::AllGather => self.gather(world, request),
                 Collective::Broadcast { root } => {
                     let root = world.process_at_rank(root as i32);

@@ -253,7 +253,8 @@ impl Job<'_> {
             }
             let (scale_dtype, scale_shape) = Encoding::of(self.scheme).scales(n, k);
             tensors.push((name.to_owned(), Dtype::U8, vec![n, k / 4 * 3]));
-            tensors.push((scale_name(name), file_dtype(scale_dtype), scale_shape));
+            let scale_dtype = file_dtype(scale_dtype).map_err(|error| self.staging.error(error))?;
+            tensors.push((scale_name(name), scale_dtype, scale_shape));
             transposed.extend(is_transposed.then_some(name));
         }
         // Widest first, so that every tensor is aligned for readers that map the file.

@@ -290,7 +290,8 @@ fn unpacked_shape(files: &Files, name: &str, stored: &Stored, encoding: Encoding
         }
     };
     let (scales, (dtype, shape)) = (&files.tensors[&scale_name(name)], encoding.scales(n, k));
-    let (found, dtype) = (scales.info.dtype, file_dtype(dtype));
+    let (found, dtype) =
+        (scales.info.dtype, file_dtype(dtype).map_err(|error| files.error(scales, error.to_string()))?);
     if scales.info.shape != shape || found != dtype && (found, dtype) != (Dtype::F8_E8M0, Dtype::U8) {
         let message =
             format!("`{name}_scale` is {scales}, but a weight of [{n}, {k}] needs {dtype}{shape:?}");

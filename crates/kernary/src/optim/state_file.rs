@@ -11,7 +11,7 @@ use safetensors::tensor::Metadata;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::tensor_file::{Header, file_dtype, read_header, swap_if_big_endian};
+use crate::tensor_file::{Header, file_dtype, read_header, swap_if_big_endian, tensor_dtype};
 use crate::{DType, Error, Layout, Result, View};
 
 const VERSION: u64 = 2;
@@ -69,8 +69,8 @@ fn header(format: &str, settings: &impl Serialize, tensors: &[(String, Layout)])
     ]);
     let infos = tensors
         .iter()
-        .map(|(name, layout)| (name.clone(), file_dtype(layout.dtype()), layout.shape().to_vec()));
-    Ok(Header::new(notes, infos.collect(), MAX_HEADER_BYTES)?.bytes)
+        .map(|(name, layout)| Ok((name.clone(), file_dtype(layout.dtype())?, layout.shape().to_vec())));
+    Ok(Header::new(notes, infos.collect::<io::Result<_>>()?, MAX_HEADER_BYTES)?.bytes)
 }
 
 /// A file whose header has been read and found sound.
@@ -161,7 +161,9 @@ impl<'p> StateFile<'p> {
     /// Where the tensor starts in the data, if it has this layout.
     fn start(&self, name: &str, needed: Layout) -> Result<usize> {
         let found = match self.metadata.info(name) {
-            Some(info) if info.dtype == file_dtype(needed.dtype()) && info.shape == needed.shape() => {
+            Some(info)
+                if tensor_dtype(info.dtype) == Some(needed.dtype()) && info.shape == needed.shape() =>
+            {
                 return Ok(info.data_offsets.0);
             }
             Some(info) => format!("{}{:?}", info.dtype.to_string().to_lowercase(), info.shape),
