@@ -53,9 +53,9 @@ enum Command {
     /// List every backend, with its devices or the reason it has none
     Devices(devices::Args),
     /// Show the kernels for each op and dtype, on a device or a named target
-    Ops(ops::Args),
+    Ops(subject::ListingArgs),
     /// Show each setting in effect on a device or a named target, where it came from, and why the default is so
-    Policy(policy::Args),
+    Policy(subject::ListingArgs),
     /// Check a device's kernels against f64 oracles
     Test(suite::TestArgs),
     /// Time ops, against the copy bandwidth and matrix rate measured in the same run
@@ -76,8 +76,8 @@ fn run(cli: Cli) -> Result<bool> {
     kernary::policy::install(cli.policy.map_or_else(Overrides::from_env, Overrides::read)?)?;
     match cli.command {
         Command::Devices(args) => devices::run(&args).map(|()| true),
-        Command::Ops(args) => ops::run(&args).map(|()| true),
-        Command::Policy(args) => policy::run(&args).map(|()| true),
+        Command::Ops(args) => args.run(ops::show).map(|()| true),
+        Command::Policy(args) => args.run(policy::show).map(|()| true),
         Command::Test(args) => suite::test(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Replay(args) => suite::replay(&args),

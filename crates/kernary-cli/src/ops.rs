@@ -7,16 +7,6 @@ use serde::Serialize;
 
 use crate::kind;
 use crate::output::{JSON_VERSION, print, print_json};
-use crate::subject::Subject;
-
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    subject: Subject,
-    /// Print JSON, with the reason for each kernel's first refusal
-    #[arg(long)]
-    json: bool,
-}
 
 #[derive(Serialize)]
 struct Table<'a> {
@@ -50,11 +40,7 @@ impl<'a> From<&'a OpSupport> for Row<'a> {
     }
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    args.subject.show(|target, device| show(target, device, args.json))
-}
-
-fn show(target: &Target, device: Option<&Device>, json: bool) -> Result<()> {
+pub fn show(target: &Target, device: Option<&Device>, json: bool) -> Result<()> {
     let support = kernary_conformance::support(target)?;
     if json {
         let rows = support.iter().map(Row::from).collect();

@@ -7,16 +7,6 @@ use serde::Serialize;
 
 use crate::kind;
 use crate::output::{JSON_VERSION, print, print_json};
-use crate::subject::Subject;
-
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    subject: Subject,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
 
 #[derive(Serialize)]
 struct Listing<'a> {
@@ -59,12 +49,8 @@ pub fn json(value: &Value) -> serde_json::Value {
     }
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    args.subject.show(|target, device| show(target, device, args.json))
-}
-
 /// The text is itself a policy file, for a user to start from.
-fn show(target: &Target, device: Option<&Device>, json: bool) -> Result<()> {
+pub fn show(target: &Target, device: Option<&Device>, json: bool) -> Result<()> {
     let (backend, settings) = (target.policy().backend(), target.policy().settings());
     if json {
         let (kind, settings) = (device.map(kind::name), settings.iter().map(Row::from).collect());

@@ -4,8 +4,17 @@ use anyhow::Result;
 use kernary::{Device, Target};
 
 #[derive(clap::Args)]
+pub struct ListingArgs {
+    #[command(flatten)]
+    subject: Subject,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
 #[group(required = true, multiple = false)]
-pub struct Subject {
+struct Subject {
     /// A device of this machine, such as `cpu` or `cuda:0`
     #[arg(long, value_name = "D")]
     device: Option<String>,
@@ -14,12 +23,13 @@ pub struct Subject {
     target: Option<String>,
 }
 
-impl Subject {
-    /// Opens it and calls `show` with its target, and with its device if it has one.
-    pub fn show(&self, show: impl FnOnce(&Target, Option<&Device>) -> Result<()>) -> Result<()> {
-        match &self.device.as_deref().map(kernary::open).transpose()? {
-            Some(device) => show(device.target(), Some(device)),
-            None => show(&kernary::target(self.target.as_deref().unwrap_or_default())?, None),
+impl ListingArgs {
+    /// Opens the subject and calls `show` with its target, its device if it has one, and whether to print JSON.
+    pub fn run(&self, show: fn(&Target, Option<&Device>, bool) -> Result<()>) -> Result<()> {
+        let Subject { device, target } = &self.subject;
+        match &device.as_deref().map(kernary::open).transpose()? {
+            Some(device) => show(device.target(), Some(device), self.json),
+            None => show(&kernary::target(target.as_deref().unwrap_or_default())?, None, self.json),
         }
     }
 }
