@@ -104,7 +104,7 @@ KERNEL(row_loss, THREADS, BLOCKS) {
     await_earlier_kernels();
     const i64 row = row_of_cluster(), raw_label = p.labels[row];
     const bool leader = threadIdx.x == 0 && rank_in_cluster() == 0;
-    RowShare<1> share({p.logits[row]}, p.classes);
+    RowShare share(p.logits[row], p.classes);
     if (!is_kept(p, raw_label)) {
         if (HAS_GRADIENT) share.write_zeros(p.dlogits[row]);
         if (leader) p.row_losses[row] = raw_label == p.ignore_index ? 0 : NOT_A_NUMBER;
@@ -121,7 +121,7 @@ KERNEL(row_loss, THREADS, BLOCKS) {
     share.wait();
 
     auto others = ExpSum < HAS_SMOOTHING ? 2 : 0 > ::empty();
-    share.each([&](int column, auto x, auto) {
+    share.each([&](int column, auto x) {
         constexpr int N = length_of<decltype(x)>;
         f32 z[N];
         UNROLL for (int i = 0; i < N; i++) z[i] = transform(p, x[i]).z;
@@ -158,7 +158,7 @@ KERNEL(row_loss, THREADS, BLOCKS) {
     const f32 per_weight = upstream * loss_share * spread;
     const f32 at_label = upstream * (apart_from_hard * own - loss_share * hard * rest) / total;
     T* out = p.dlogits[row];
-    share.each([&](int column, auto x, auto) {
+    share.each([&](int column, auto x) {
         constexpr int N = length_of<decltype(x)>;
         f32 gradient[N], slope[N];
         UNROLL for (int i = 0; i < N; i++) {

@@ -1,9 +1,8 @@
-// Deals the elements of a matrix out to threads, TURNS vectors of VEC each. With ONE_ROW, choose has found
-// every operand contiguous and joined its rows, which saves a division. Narrow vectors are limited by
+// Deals the elements of a matrix out to threads, TURNS vectors of VEC each. Narrow vectors are limited by
 // instructions, so with NEARBY a block divides once, and finds its vectors from there in 32 bits.
 // Guaranteed by choose: every row starts aligned to a vector, and with NEARBY a block spans under 2³¹ elements.
 //
-// Host defines: NEARBY, ONE_ROW, THREADS, TURNS, VEC.
+// Host defines: NEARBY, THREADS, TURNS, VEC.
 
 #pragma once
 
@@ -26,8 +25,6 @@ struct Place {
         return settled(matrix[top] + left) + (int)(ahead + down * ((u32)matrix.stride - padded_width));
     }
 
-    template <class E> DEVICE Vec<E, VEC> load(Rows<const E> from) const { return load_at(in(from)); }
-
     template <class E> DEVICE Vec<E, VEC> load_at(const E* at) const {
         if (VEC == 1) return Vec<E, VEC>::load_if(NEARBY || count > 0, at);
         return count == VEC ? Vec<E, VEC>::load(at) : Vec<E, VEC>::gather(at, count);
@@ -38,10 +35,6 @@ struct Place {
         // Unless its address is settled, NVRTC splits the vector into words.
         if (count == VEC) vector.store(VEC > 1 ? settled(at) : at);
         else if (VEC > 1) vector.scatter(at, count);
-    }
-
-    template <class E> DEVICE void store(Rows<E> to, const f32 (&values)[VEC]) const {
-        store(to, Vec<E, VEC>::round(values));
     }
 };
 
@@ -66,7 +59,7 @@ DEVICE void deal(Grid grid, Place (&places)[TURNS]) {
     } else {
         UNROLL for (int turn = 0; turn < TURNS; turn++) {
             const u64 vector = first + turn * THREADS + threadIdx.x;
-            const i64 row = ONE_ROW ? 0 : vector / per_row, column = (vector - row * per_row) * VEC;
+            const i64 row = vector / per_row, column = (vector - row * per_row) * VEC;
             const bool exists = row < grid.rows && column < grid.width;
             places[turn] = {row, column, exists ? (int)least<i64>(grid.width - column, VEC) : 0};
         }

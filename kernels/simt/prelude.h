@@ -19,6 +19,9 @@ struct bf16 {
     u16 bits;
 };
 
+// The host's codes for a dtype that is known only from the parameters.
+enum TypeCode : u8 { CODE_F32, CODE_F16, CODE_BF16 };
+
 #define DEVICE __device__ inline __attribute__((always_inline))
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLL PRAGMA(unroll)
@@ -49,6 +52,8 @@ DEVICE u32 round_to_bf16_bits(f32 x) {
 #define OFFSET_IN_PARAMS(field) __builtin_offsetof(Params, field)
 // HIP counts waves on each of a multiprocessor's four SIMDs.
 #define BOUNDS(threads, blocks) __launch_bounds__(threads, ((threads) * (blocks) / WAVE + 3) / 4)
+// For code whose need of registers nobody has counted. This compiler spills where NVIDIA's computes a value again.
+#define BLOCKS_IF_CHEAP(blocks) 1
 // For a loop of guarded loads, each of which holds a mask of lanes in scalar registers.
 #define UNROLL_GUARDED(count) UNROLL_BY(4)
 DEVICE f32 shuffle_xor(f32 x, int mask) { return __shfl_xor(x, mask, WAVE); }
@@ -63,6 +68,7 @@ DEVICE f32 unfused_product(f32 a, f32 b) {
 #pragma clang fp contract(off)
     return a * b;
 }
+DEVICE f32 fast_log(f32 x) { return __logf(x); }
 DEVICE f32 fast_sqrt(f32 x) { return sqrtf(x); }
 DEVICE f32 fast_divide(f32 a, f32 b) { return a / b; }
 DEVICE Words4 load_once(const void* from) { return *(const Words4*)from; }
@@ -89,6 +95,7 @@ DEVICE u32 round_to_f16_pair(f32 lo, f32 hi) { return round_to_f16_bits(lo) | ro
 #define PARAMS const __grid_constant__ Params p
 #define OFFSET_IN_PARAMS(field) __INTADDR__(&((Params*)0)->field)
 #define BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
+#define BLOCKS_IF_CHEAP(blocks) blocks
 #define UNROLL_GUARDED(count) UNROLL_BY(count)
 DEVICE f32 shuffle_xor(f32 x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 DEVICE f32 fast_exp2(f32 x) {
@@ -100,6 +107,10 @@ DEVICE f32 fast_reciprocal(f32 x) {
     return x;
 }
 DEVICE f32 unfused_product(f32 a, f32 b) { return __fmul_rn(a, b); }
+DEVICE f32 fast_log(f32 x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return unfused_product(x, 0.69314718056f);
+}
 // These two are good to 2 ulp over the whole range, subnormals included.
 DEVICE f32 fast_sqrt(f32 x) {
     asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
@@ -373,7 +384,11 @@ template <class T> struct Rows {
 // Reduces, in a fixed order, over each run of TEAM threads in a block of BLOCK. TEAM is a power of two up
 // to WAVE, or a multiple of WAVE. Every thread of the block takes part, and gets its run's result.
 template <int TEAM, int BLOCK = TEAM> class Reducer {
-    static constexpr int MOST_VALUES = 4, WAVES = TEAM / WAVE;
+  public:
+    static constexpr int MOST_VALUES = 4;
+
+  private:
+    static constexpr int WAVES = TEAM / WAVE;
     // Calls alternate between two buffers, so that one barrier each is enough.
     int buffer = 0;
 
@@ -382,6 +397,7 @@ template <int TEAM, int BLOCK = TEAM> class Reducer {
         return mail[buffer][value];
     }
 
+  public:
     template <int N, class Op> DEVICE void reduce(f32 (&x)[N], Op op) {
         static_assert(N <= MOST_VALUES);
         UNROLL for (int step = 1; step < TEAM && step < WAVE; step *= 2)
@@ -399,7 +415,6 @@ template <int TEAM, int BLOCK = TEAM> class Reducer {
         }
     }
 
-  public:
     template <int N> DEVICE void sum(f32 (&x)[N]) {
         reduce(x, [](f32 a, f32 b) { return a + b; });
     }

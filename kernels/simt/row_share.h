@@ -1,5 +1,5 @@
-// A row of each of INPUTS matrices, shared out among the threads of a cluster in vectors of 16 bytes. Rows
-// may start anywhere: the few elements outside the first input's aligned body go to one thread each.
+// A row, shared out among the threads of a cluster in vectors of 16 bytes. It may start anywhere: the few elements
+// outside its aligned body go to one thread each.
 //
 // Host defines: CLUSTER, ON_CHIP, T, THREADS.
 
@@ -9,40 +9,30 @@
 
 constexpr int VEC = 16 / sizeof(T);
 
-template <int N> DEVICE Vec<T, N> load_anywhere(const T* from) {
-    return is_aligned(from, N * sizeof(T)) ? Vec<T, N>::load(from) : Vec<T, N>::gather(from, N);
-}
-
 template <int N> DEVICE void store_anywhere(T* to, const Vec<T, N>& vector) {
     if (is_aligned(to, N * sizeof(T))) vector.store(to);
     else vector.scatter(to, N);
 }
 
-template <int INPUTS> class RowShare {
+class RowShare {
     // Where there are threads enough for the edge, the body starts on a cache line, so that no two waves
     // share one.
     static constexpr int BODY_ALIGNMENT = THREADS >= 128 ? 128 : 16;
-    const T* rows[INPUTS];
+    const T* row;
     int head, first, end;  // the body starts at column `head`, and this block has its vectors first..end
     int edge_column;       // this thread's element outside the body, or -1
-    Vec<T, 1> edge[INPUTS];
+    Vec<T, 1> edge;
 
     DEVICE int column_of(int vector) const { return head + vector * VEC; }
-    DEVICE Words4* held(int input, int vector) const {
-        return chip() + input * (end - first) + vector - first;
-    }
+    DEVICE Words4* held(int vector) const { return chip() + vector - first; }
 
-    DEVICE Vec<T, VEC> fetch(int input, int vector) const {
-        if (ON_CHIP) return Vec<T, VEC>::load((const T*)held(input, vector));
-        const T* from = rows[input] + column_of(vector);
-        return input == 0 ? Vec<T, VEC>::load(from) : load_anywhere<VEC>(from);
+    DEVICE Vec<T, VEC> fetch(int vector) const {
+        return Vec<T, VEC>::load(ON_CHIP ? (const T*)held(vector) : row + column_of(vector));
     }
 
   public:
-    DEVICE RowShare(const T* const (&inputs)[INPUTS], int width) {
-        UNROLL for (int input = 0; input < INPUTS; input++) rows[input] = inputs[input];
-        head =
-            least<int>(width, (BODY_ALIGNMENT - (u64)rows[0] % BODY_ALIGNMENT) % BODY_ALIGNMENT / sizeof(T));
+    DEVICE RowShare(const T* row, int width) : row(row) {
+        head = least<int>(width, (BODY_ALIGNMENT - (u64)row % BODY_ALIGNMENT) % BODY_ALIGNMENT / sizeof(T));
         int vectors = (width - head) / VEC, each = (width / VEC + 8 * CLUSTER - 1) / (8 * CLUSTER) * 8,
             thread = threadIdx.x;
         first = rank_in_cluster() * each;
@@ -53,34 +43,26 @@ template <int INPUTS> class RowShare {
 
     // Starts the loads. wait() comes before each().
     DEVICE void load() {
-        UNROLL for (int input = 0; input < INPUTS; input++) {
-            const bool is_in_step = input == 0 || is_aligned(rows[input] + head, 16);
-            if (ON_CHIP)
-                for (int v = first + threadIdx.x; v < end; v += THREADS) {
-                    const T* from = rows[input] + column_of(v);
-                    if (is_in_step) start_copy(held(input, v), from);
-                    else Vec<T, VEC>::gather(from, VEC).store((T*)held(input, v));
-                }
-            edge[input] = Vec<T, 1>::load_if(edge_column >= 0, rows[input] + edge_column);
-        }
+        if (ON_CHIP)
+            for (int v = first + threadIdx.x; v < end; v += THREADS) start_copy(held(v), row + column_of(v));
+        edge = Vec<T, 1>::load_if(edge_column >= 0, row + edge_column);
     }
 
     DEVICE void wait() const {
         if (ON_CHIP) finish_copies();
     }
 
-    // Calls visit(column, first input, last input) for this thread's vectors, and for its single element.
+    // Calls visit(column, vector) for this thread's vectors, and for its single element.
     template <class Visit> DEVICE void each(Visit visit) const {
-        constexpr int AT_ONCE = (ON_CHIP ? 2 : 4) / INPUTS;
+        constexpr int AT_ONCE = ON_CHIP ? 2 : 4;
         for (int v = first + threadIdx.x; v < end; v += AT_ONCE * THREADS) {
-            Vec<T, VEC> x[AT_ONCE][INPUTS];
+            Vec<T, VEC> x[AT_ONCE];
             UNROLL for (int k = 0; k < AT_ONCE; k++)
-                UNROLL for (int input = 0; input < INPUTS; input++)
-                    if (v + k * THREADS < end) x[k][input] = fetch(input, v + k * THREADS);
+                if (v + k * THREADS < end) x[k] = fetch(v + k * THREADS);
             UNROLL for (int k = 0; k < AT_ONCE; k++)
-                if (v + k * THREADS < end) visit(column_of(v + k * THREADS), x[k][0], x[k][INPUTS - 1]);
+                if (v + k * THREADS < end) visit(column_of(v + k * THREADS), x[k]);
         }
-        if (edge_column >= 0) visit(edge_column, edge[0], edge[INPUTS - 1]);
+        if (edge_column >= 0) visit(edge_column, edge);
     }
 
     DEVICE void write_zeros(T* to) const {

@@ -10,11 +10,8 @@
 
 constexpr int THREADS = 256, VEC = 4;
 
-// The host's codes for a dtype that is known only from the table.
-enum TypeCode : u16 { CODE_F32, CODE_F16, CODE_BF16 };
-
 // Calls visit with `address` as a pointer to the type that `code` names.
-template <class Visit> DEVICE void with_type(const void* address, u16 code, Visit visit) {
+template <class Visit> DEVICE void with_type(const void* address, u8 code, Visit visit) {
     if (code == CODE_F32) visit((const f32*)address);
     else if (code == CODE_F16) visit((const f16*)address);
     else visit((const bf16*)address);

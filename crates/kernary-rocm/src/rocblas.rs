@@ -150,7 +150,7 @@ impl Instance {
         let (api, handle, k) = (self.api, self.handle.0, if a.is_transposed { a.rows } else { a.columns });
         let [m, n, k, a_leading, b_leading, c_leading] =
             [c.rows, c.columns, k, a.leading, b.leading, c.leading].map(|size| size as c_int);
-        let [a_type, b_type, c_type] = [a, b, c].map(|matrix| data_type(matrix.dtype));
+        let [a_type, b_type, c_type] = [data_type(a.dtype)?, data_type(b.dtype)?, data_type(c.dtype)?];
         // SAFETY: the handle is live, the scalars are read before the call returns, and the caller vouches for the rest.
         unsafe {
             call!(api, rocblas_set_stream(handle, stream))?;
@@ -206,10 +206,12 @@ fn operation(matrix: Stored) -> c_int {
     if matrix.is_transposed { rocblas_operation_transpose } else { rocblas_operation_none }
 }
 
-fn data_type(dtype: DType) -> c_int {
-    match dtype {
-        DType::F16 => rocblas_datatype_f16_r,
-        DType::Bf16 => rocblas_datatype_bf16_r,
-        _ => rocblas_datatype_f32_r,
-    }
+fn data_type(dtype: DType) -> Result<c_int> {
+    let known = [
+        (DType::F32, rocblas_datatype_f32_r),
+        (DType::F16, rocblas_datatype_f16_r),
+        (DType::Bf16, rocblas_datatype_bf16_r),
+    ];
+    let code = known.into_iter().find_map(|(known, code)| (known == dtype).then_some(code));
+    code.ok_or_else(|| Error::driver("rocblas_gemm_ex", format!("takes f32, f16 or bf16, got {dtype}")))
 }

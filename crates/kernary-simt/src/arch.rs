@@ -22,3 +22,12 @@ pub struct Arch {
     /// Whether FP6 is packed for matrix units that read the activations themselves; see `fp6.h`.
     pub fp6_in_column_order: bool,
 }
+
+impl Arch {
+    /// The clusters of `cluster` blocks that run at once, with `resident_blocks` on a multiprocessor.
+    pub(crate) fn resident_clusters(&self, cluster: usize, resident_blocks: usize) -> usize {
+        // A cluster must lie within one group of multiprocessors, so those of more than two cannot fill the chip.
+        let usable = if cluster > 2 { self.multiprocessors * 7 / 8 } else { self.multiprocessors };
+        (resident_blocks * usable / cluster).max(1)
+    }
+}

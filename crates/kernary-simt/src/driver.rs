@@ -74,9 +74,14 @@ impl Gpu {
         choose: impl Fn(&Arch, &Problem) -> Result<Recipe, Refusal> + Send + Sync + 'static,
     ) -> KernelDef {
         let gpu = self.clone();
-        KernelDef::new(name, op, slots, move |problem| -> Result<Choice, Refusal> {
-            gpu.driver.refusal().map_or(Ok(()), Err)?;
-            choose(&gpu.arch, problem)?.into_choice(&gpu)
-        })
+        KernelDef::new(name, op, slots, move |problem| gpu.choice(|arch| choose(arch, problem)))
+    }
+
+    pub(crate) fn choice(
+        &self,
+        choose: impl FnOnce(&Arch) -> Result<Recipe, Refusal>,
+    ) -> Result<Choice, Refusal> {
+        self.driver.refusal().map_or(Ok(()), Err)?;
+        choose(&self.arch)?.into_choice(self)
     }
 }

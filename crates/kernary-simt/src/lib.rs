@@ -13,6 +13,7 @@ pub mod blas;
 pub mod device;
 mod driver;
 mod fault;
+mod formula;
 mod ops;
 mod params;
 mod recipe;

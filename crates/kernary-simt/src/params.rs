@@ -5,8 +5,8 @@
 
 use std::cell::Cell;
 
-use kernary_core::Result;
 use kernary_core::backend::{Frame, Slot};
+use kernary_core::{DType, Result};
 
 use crate::Source;
 use crate::ops::Matrix;
@@ -211,7 +211,7 @@ impl Params {
         self
     }
 
-    fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         self.description.bytes.next_multiple_of(self.description.alignment.max(1))
     }
 
@@ -235,6 +235,12 @@ impl Params {
         let _ = BUFFER.try_with(|buffer| buffer.set(bytes));
         launched
     }
+}
+
+/// The prelude's `TypeCode`.
+pub(crate) fn type_code(dtype: DType) -> u8 {
+    let code = [DType::F32, DType::F16, DType::Bf16].iter().position(|&known| known == dtype);
+    code.expect("core allows only these dtypes where a code is needed") as u8
 }
 
 /// A launch's values, in the forms that kernels take.

@@ -51,6 +51,13 @@ impl Recipe {
     }
 
     pub(crate) fn into_choice(self, gpu: &Gpu) -> Result<Choice, Refusal> {
+        let (bytes, limit) =
+            (self.passes.iter().map(|pass| pass.params.bytes()).max().unwrap_or(0), gpu.arch.parameter_bytes);
+        if bytes > limit {
+            return Err(Refusal::new(format!(
+                "needs {bytes} bytes of parameters, but a launch can have {limit}"
+            )));
+        }
         for &launch in self.passes.iter().flat_map(|pass| &pass.launches) {
             let Launch { blocks, threads, is_cooperative, .. } = launch;
             if is_cooperative && !gpu.arch.has_cooperative_launch {

@@ -144,6 +144,11 @@ impl Source {
         PORTABLE.source(file)
     }
 
+    /// `text`, as if it were a file of `kernels/simt`.
+    pub(crate) fn generated(file: &'static str, text: String) -> Self {
+        Self { generated: Some(text.into()), ..Self::portable(file) }
+    }
+
     /// Defines `name` as a macro.
     pub(crate) fn define(mut self, name: &'static str, value: impl Display) -> Self {
         self.macros.push((name, value.to_string()));
@@ -211,7 +216,7 @@ mod tests {
     use super::*;
 
     fn resolved(text: &str, names: &[&'static str]) -> Result<String, String> {
-        let source = Source { generated: Some(text.into()), ..Source::portable("test.cu") };
+        let source = Source::generated("test.cu", text.into());
         let names = ["WAVE", "PARAMS_BYTES", "PARAMS_FIELDS"].iter().chain(names);
         names.fold(source, |source, name| source.number(name, 1)).resolved()
     }

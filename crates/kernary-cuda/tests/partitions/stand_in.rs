@@ -22,7 +22,7 @@ fn last_multiprocessors() -> u8 {
 
 #[test]
 fn clusters_are_no_larger_than_the_device_has_room_for() {
-    for (blocks, norm) in [("8", "rms_norm/row"), ("6", "rms_norm/wide"), ("1", "rms_norm/wide")] {
+    for (blocks, norm) in [("8", "rms_norm/row"), ("6", "rms_norm/formula"), ("1", "rms_norm/formula")] {
         cuda::stand_in().with("CUDA_STAND_IN_CLUSTER_BLOCKS", blocks).run(|| {
             let (device, rows) = (open(), Layout::new(DType::F32, &[3, 1 << 17]).unwrap());
             assert_eq!(device.query(RmsNorm::new(rows, rows)).unwrap().kernel(), Some(norm));

@@ -36,10 +36,10 @@ pub fn flaws(tools: &Tools, variant: &Variant) -> BTreeSet<String> {
     flaws
 }
 
-/// The one kernel that is not held to be fast: it serves rows too wide for `norm_row.cu`'s registers, by reading them
-/// several times. It may park scalar registers in the lanes of a vector register, which touches no memory.
+/// A formula that loops over rows keeps a mask of lanes for each of a thread's vectors. It may park those in the lanes
+/// of a vector register, which touches no memory.
 fn may_spill_scalars(variant: &Variant) -> bool {
-    variant.file == "norm_wide.cu"
+    variant.file == "formula.cu" && variant.defined("LOOPS") == Some("1")
 }
 
 fn launch_flaws(variant: &Variant, kernel: &Kernel, launch: &Launch) -> Vec<String> {

@@ -48,7 +48,10 @@ impl Variant {
         let entries = self.launches.iter().map(|launch| format!("{file} {} {}", chip.name, launch.entry));
         let scope = if self.is_matrix_kernel() { chip.name.into() } else { chip.wave.to_string() };
         let definitions = self.definitions().map(|(name, value)| format!("{file} {scope} {name}={value}"));
-        entries.chain(definitions).collect()
+        // Generated code differs by the functions that it calls, too.
+        let generated = self.text.split_once("#line 1 \"formula.cu\"").map_or("", |(_, code)| code);
+        let called = generated.split_whitespace().filter_map(|word| Some(word.split_once('(')?.0));
+        entries.chain(definitions).chain(called.map(|name| format!("{file} {scope} {name}"))).collect()
     }
 }
 

@@ -2,6 +2,7 @@
 
 use kernary_core::Refusal;
 
+use super::Matrix;
 use crate::{Arch, Launch, Source};
 
 /// Left for the kernels' own small shared arrays.
@@ -40,6 +41,12 @@ impl Cluster {
         // 8192x50257 takes 407 with 512 threads and 433 with 256.
         let threads = share(blocks).div_ceil(128).next_power_of_two().clamp(arch.wave, 512);
         Ok(Self { blocks, threads, shared_bytes: Some(share(blocks)) })
+    }
+
+    /// Keeps a row of `matrix` as `row_share.h` does. A block's share is whole lines of 8 vectors.
+    pub fn holding_row(arch: &Arch, matrix: Matrix) -> Result<Self, Refusal> {
+        let vectors = matrix.rows.width / matrix.widest_vector();
+        Self::on_chip(arch, usize::MAX, |blocks| vectors.div_ceil(8 * blocks).saturating_mul(128))
     }
 
     /// Reads a row of `width` elements from memory in every pass.

@@ -42,17 +42,12 @@ fn choose(p: &Problem, src_slot: Option<Slot>, dst_slot: Slot) -> Recipe {
     dims[0] = Axis { size: dims[0].size / vec, strides: dims[0].strides.map(|stride| stride * vec) };
 
     // A plain copy moves bits, so one variant serves all the dtypes of a size.
-    let bits = match size(src) {
-        1 => DType::U8,
-        2 => DType::F16,
-        4 => DType::F32,
-        _ => DType::I64,
-    };
+    let bits = [DType::U8, DType::F16, DType::F32, DType::I64].into_iter().find(|it| it.size() == size(src));
     let (from, to) = (src.layout.dtype(), dst.layout.dtype());
-    let (from, to) = match src_slot {
-        None => (DType::F32, to),
-        Some(_) if from == to => (bits, bits),
-        Some(_) => (from, to),
+    let (from, to) = match (src_slot, bits) {
+        (None, _) => (DType::F32, to),
+        (Some(_), Some(bits)) if from == to => (bits, bits),
+        (Some(_), _) => (from, to),
     };
     let each = if vec * size(src) >= 16 { 1 } else { 4 };
     let source = Source::portable("copy.cu")

@@ -4,8 +4,8 @@ use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::cross_entropy::*;
 use kernary_core::{DType, Refusal};
 
+use super::Matrix;
 use super::cluster::Cluster;
-use super::{Matrix, row_share};
 use crate::recipe::MAX_BLOCKS;
 use crate::{Gpu, Launch, Recipe, Source, fields};
 
@@ -39,7 +39,7 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
             if !p.has(DLOGITS) && !p.has(LOGITS_IN_PLACE) {
                 return Err(Refusal::new("gains nothing without a gradient, since the loss takes one pass"));
             }
-            recipe(p, row_share::on_chip(arch, logits(p)?, 1)?)
+            recipe(p, Cluster::holding_row(arch, logits(p)?)?)
         }),
         gpu.kernel("cross_entropy/streamed", &OP, SLOTS, |arch, p| {
             recipe(p, Cluster::streamed(arch, logits(p)?.rows.width)?)

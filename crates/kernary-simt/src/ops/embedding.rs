@@ -1,13 +1,14 @@
 //! Embedding lookup and its gradient.
 
-use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::{embedding as forward, embedding_backward as backward};
+use kernary_core::{Refusal, Rows};
 
 use super::Matrix;
-use super::elementwise::{Deal, THREADS};
+use super::matrix::vector_len;
 use crate::{Gpu, Launch, Recipe, Source, fields};
 
+const THREADS: usize = 256;
 /// The columns that a thread sums in the backward pass.
 const COLUMNS: usize = 8;
 
@@ -26,16 +27,60 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     ]
 }
 
+/// How `elementwise.h` deals the elements of the first of some matrices out to threads.
+struct Deal {
+    rows: usize,
+    width: usize,
+    vec: usize,
+    turns: usize,
+    is_nearby: bool,
+}
+
+impl Deal {
+    fn new(matrices: &[Matrix]) -> Self {
+        let (Rows { count: rows, width, .. }, widest) = (matrices[0].rows, matrices[0].widest_vector());
+        let vec = vector_len(widest, |len| matrices.iter().all(|matrix| matrix.is_aligned(len)));
+        // A thread keeps 16 bytes in flight.
+        let turns = widest / vec;
+        let pitch = matrices.iter().map(|matrix| matrix.rows.stride).fold(width, usize::max);
+        let rows_of_block = turns * THREADS / width.div_ceil(vec).max(1) + 2;
+        // `NEARBY` pays only over several turns.
+        Self {
+            rows,
+            width,
+            vec,
+            turns,
+            is_nearby: turns > 1 && pitch.saturating_mul(rows_of_block) < 1 << 31,
+        }
+    }
+
+    fn define(&self, source: Source) -> Source {
+        source
+            .number("THREADS", THREADS)
+            .number("VEC", self.vec)
+            .number("TURNS", self.turns)
+            .flag("NEARBY", self.is_nearby)
+    }
+
+    fn launch(&self, entry: &'static str) -> Launch {
+        Launch::new(
+            entry,
+            (self.rows * self.width.div_ceil(self.vec)).div_ceil(self.turns * THREADS),
+            THREADS,
+        )
+    }
+}
+
 fn look_up(p: &Problem) -> Result<Recipe, Refusal> {
     let (table, y) = (Matrix::of(p, forward::TABLE)?, Matrix::of(p, forward::Y)?);
-    let deal = Deal::by_rows(&[y, table]);
+    let deal = Deal::new(&[y, table]);
     let launches = [deal.launch("look_up")];
     recipe(p, forward::INDICES, [table, y], table.rows.count, deal, &launches)
 }
 
 fn add_rows(p: &Problem) -> Result<Recipe, Refusal> {
     let (dy, dtable) = (Matrix::of(p, backward::DY)?, Matrix::of(p, backward::DTABLE)?);
-    let (deal, entries) = (Deal::by_rows(&[dtable]), dtable.rows.count);
+    let (deal, entries) = (Deal::new(&[dtable]), dtable.rows.count);
     let blocks = dy.rows.count.min(entries) * dy.rows.width.div_ceil(THREADS * COLUMNS);
     let launches = [deal.launch("clear"), Launch::new("add_rows", blocks, THREADS)];
     let first = usize::from(p.has(backward::ACCUMULATE));
@@ -65,7 +110,7 @@ fn recipe(
             dst: args.rows(dst),
             indices: args.address(indices),
             fault: args.fault,
-            grid: deal.grid(),
+            grid: fields! { rows: deal.rows, width: deal.width },
             positions,
             entries,
         }

@@ -5,6 +5,7 @@ use kernary_core::backend::{KernelDef, Problem};
 use kernary_core::ops::grad_norm::{GRADS, NORM, OP};
 
 use super::tensor_list::{self, THREADS};
+use crate::params::type_code;
 use crate::{Arch, Args, Gpu, Launch, Params, Recipe, Source, fields};
 
 const CHUNK: usize = 32768;
@@ -19,7 +20,7 @@ fn choose(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
     let head = |earlier_chunks: usize, tensors: usize| move |args: &Args<'_>| fields! { partials: args.scratch(0), norm: args.address(NORM), earlier_chunks, tensors };
     let described = |index: usize, first_chunk: u32| {
         let grad = &grads[index];
-        let (dtype, is_aligned) = (tensor_list::type_code(grad), u8::from(tensor_list::is_aligned(grad)));
+        let (dtype, is_aligned) = (type_code(grad.layout.dtype()), u8::from(tensor_list::is_aligned(grad)));
         (index, grad.layout.len(), first_chunk, [dtype, is_aligned])
     };
     let entry =

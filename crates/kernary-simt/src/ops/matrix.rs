@@ -24,7 +24,7 @@ impl Matrix {
     }
 
     /// [`optional`](Self::optional) for several slots.
-    pub fn each<const N: usize>(p: &Problem, slots: [Option<Slot>; N]) -> Result<[Option<Self>; N], Refusal> {
+    pub fn each<const N: usize>(p: &Problem, slots: [Slot; N]) -> Result<[Option<Self>; N], Refusal> {
         let mut matrices = [None; N];
         for (matrix, slot) in matrices.iter_mut().zip(slots) {
             *matrix = Self::optional(p, slot)?;

@@ -4,23 +4,19 @@ mod adamw;
 mod cluster;
 mod copy;
 mod cross_entropy;
-mod divergence;
-mod elementwise;
 mod embedding;
 mod fp6;
 pub mod fp6_gemm;
-mod gated;
 pub mod gemm;
 mod grad_norm;
 mod group_norm;
 mod kept_rows;
 mod lamb;
-mod matrix;
+pub(crate) mod matrix;
 mod norm;
 mod optimizer;
 mod optimizer_begin;
 mod rope;
-mod row_share;
 mod softmax;
 mod tensor_list;
 
@@ -35,11 +31,9 @@ pub fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     let families = [
         norm::kernels,
         group_norm::kernels,
-        gated::kernels,
         rope::kernels,
         softmax::kernels,
         cross_entropy::kernels,
-        divergence::kernels,
         lamb::kernels,
         adamw::kernels,
         grad_norm::kernels,
@@ -49,6 +43,7 @@ pub fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
         embedding::kernels,
         kept_rows::kernels,
         copy::kernels,
+        crate::formula::kernels,
     ];
     families.into_iter().flat_map(|family| family(gpu)).collect()
 }

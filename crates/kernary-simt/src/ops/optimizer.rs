@@ -7,6 +7,7 @@ use kernary_core::{DType, Refusal};
 
 use super::optimizer_begin;
 use super::tensor_list::{self, Batch};
+use crate::params::type_code;
 use crate::{Arch, Args, Launch, Param, Params, Recipe, Source, fields};
 
 /// Elements for each block. On an H200, `lamb bert-large` takes 3110 µs with 4096 and 3151 µs with 8192.
@@ -34,8 +35,8 @@ impl Tensor {
             index,
             count: param.map_or(0, |param| param.layout.len()),
             first_chunk,
-            grad_type: grad.map_or(0, tensor_list::type_code),
-            copy_type: copy.map_or(0, tensor_list::type_code),
+            grad_type: grad.map_or(0, |it| type_code(it.layout.dtype())),
+            copy_type: copy.map_or(0, |it| type_code(it.layout.dtype())),
             is_aligned: operands.into_iter().flatten().all(tensor_list::is_aligned).into(),
         }
     }

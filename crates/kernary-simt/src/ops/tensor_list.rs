@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use kernary_core::DType;
 use kernary_core::backend::Operand;
 
 use super::matrix::starts_aligned;
@@ -48,13 +47,6 @@ pub(super) fn batches(list: &[Operand], capacity: usize, chunk: usize) -> Vec<Ba
         Batch { tensors: index * capacity..index * capacity + operands.len(), first_chunks, chunks }
     };
     list.chunks(capacity).enumerate().map(batch).collect()
-}
-
-/// The header's `TypeCode`.
-pub(super) fn type_code(operand: &Operand) -> u8 {
-    const CODES: [DType; 3] = [DType::F32, DType::F16, DType::Bf16];
-    let code = CODES.iter().position(|&dtype| dtype == operand.layout.dtype());
-    code.expect("the ops' lists have only these dtypes") as u8
 }
 
 pub(super) fn is_aligned(operand: &Operand) -> bool {

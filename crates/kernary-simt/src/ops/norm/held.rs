@@ -56,13 +56,6 @@ impl Spread {
         o.source(file).number("GROUP", self.group).number("VECS", self.held() / self.vec)
     }
 
-    /// The clusters that run at once, with `resident_blocks` on a multiprocessor.
-    fn resident_clusters(&self, arch: &Arch, resident_blocks: usize) -> usize {
-        // A cluster must lie within one group of multiprocessors, so those of more than two cannot fill the chip.
-        let usable = if self.cluster > 2 { arch.multiprocessors * 7 / 8 } else { arch.multiprocessors };
-        (resident_blocks * usable / self.cluster).max(1)
-    }
-
     fn launch(&self, clusters: usize, groups: usize) -> Launch {
         let blocks = clusters.saturating_mul(self.cluster);
         Launch { cluster: self.cluster, ..Launch::new("norm_rows", blocks, groups * self.group) }
@@ -99,7 +92,7 @@ pub(super) fn row(arch: &Arch, o: Operands) -> Result<Recipe, Refusal> {
     let resident_blocks = (resident / (groups * spread.group)).max(1);
     let mut clusters = o.x.rows.count.div_ceil(groups);
     if o.is_backward() {
-        clusters = clusters.min(spread.resident_clusters(arch, resident_blocks));
+        clusters = clusters.min(arch.resident_clusters(spread.cluster, resident_blocks));
     }
     let source = (spread.source(&o, "norm_row.cu"))
         .number("BLOCKS", resident_blocks)
@@ -146,7 +139,7 @@ pub(super) fn staged(arch: &Arch, o: Operands) -> Result<Recipe, Refusal> {
     }
     let resident_blocks = fitting_blocks.min(MAX_GROUP / threads);
     let tiles = o.x.rows.count.div_ceil(passes * groups);
-    let launch = spread.launch(tiles.min(spread.resident_clusters(arch, resident_blocks)), groups);
+    let launch = spread.launch(tiles.min(arch.resident_clusters(spread.cluster, resident_blocks)), groups);
     let source = (spread.source(&o, "norm_staged.cu"))
         .number("BLOCKS", resident_blocks)
         .number("PASSES", passes)

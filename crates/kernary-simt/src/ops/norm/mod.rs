@@ -6,7 +6,7 @@ mod operands;
 use kernary_core::backend::KernelDef;
 
 use self::operands::Operands;
-use crate::{Arch, Gpu, Launch, Recipe};
+use crate::Gpu;
 
 /// Lists an op's kernels, which implement the same slots.
 macro_rules! of_op {
@@ -18,9 +18,6 @@ macro_rules! of_op {
             }),
             $gpu.kernel(concat!(stringify!($op), "/row"), &OP, &$slots, |arch, p| {
                 held::row(arch, Operands::of(p, $centered)?)
-            }),
-            $gpu.kernel(concat!(stringify!($op), "/wide"), &OP, &$slots, |arch, p| {
-                Ok(wide(arch, Operands::of(p, $centered)?))
             }),
         ]
     }};
@@ -48,9 +45,4 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
         ),
     ];
     kernels.into_iter().flatten().collect()
-}
-
-fn wide(arch: &Arch, o: Operands) -> Recipe {
-    let launch = Launch::new("norm_rows", o.x.rows.count.min(2 * arch.multiprocessors), 512);
-    o.recipe(o.source("norm_wide.cu"), launch, o.x.rows.width)
 }

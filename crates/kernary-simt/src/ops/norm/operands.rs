@@ -36,7 +36,7 @@ impl Operands {
             (false, false) => [x, residual, y, sum],
         };
         let [x, dy, addend, out, side, weight, bias, dweight, dbias] =
-            Matrix::each(p, [x, dy, addend, out, side, weight, bias, dweight, dbias].map(Some))?;
+            Matrix::each(p, [x, dy, addend, out, side, weight, bias, dweight, dbias])?;
         let x = x.expect("every norm requires its input");
         let is_llama = slots.casting.exists() && Casting::of(p, slots.casting) == Casting::Llama;
         Ok(Self {
