@@ -11,7 +11,7 @@ use kernary_core::DType;
 use crate::float::Float;
 use crate::operands::{Matrix, Tile};
 use crate::prefetch::Ahead;
-use crate::simd::{Isa, LANES, Vector, Words, vectorized};
+use crate::simd::{Isa, LANES, Vector, vectorized};
 use crate::streaming::Streaming;
 
 /// The most elements in a block.
@@ -75,7 +75,7 @@ pub(crate) fn sum_blocks<const N: usize>(
 vectorized! {
     fn widen(dtype: Float, words: &[u16], values: &mut [f32]) {
         let convert = |words: [u16; LANES]| {
-            let words = Words::from_array(words);
+            let words = V::words(words);
             if dtype == Float::F16 { V::from_f16(words) } else { V::from_bf16(words) }
         };
         let ((words, last_words), (values, last_values)) = (words.as_chunks(), values.as_chunks_mut());
@@ -90,13 +90,16 @@ vectorized! {
     }
 
     fn narrow(dtype: Float, values: &[f32], words: &mut [u16]) {
-        let convert = |values: V| if dtype == Float::F16 { values.to_f16() } else { values.to_bf16() }.to_array();
+        #[inline(always)]
+        fn convert(dtype: Float, values: V) -> [u16; LANES] {
+            *if dtype == Float::F16 { values.to_f16() } else { values.to_bf16() }
+        }
         let ((values, last_values), (words, last_words)) = (values.as_chunks(), words.as_chunks_mut());
         for (values, words) in values.iter().zip(words) {
-            *words = convert(V::from_array(*values));
+            *words = convert(dtype, V::from_array(*values));
         }
         if !last_values.is_empty() {
-            last_words.copy_from_slice(&convert(V::load(last_values))[..last_values.len()]);
+            last_words.copy_from_slice(&convert(dtype, V::load(last_values))[..last_values.len()]);
         }
     }
 }
@@ -281,9 +284,7 @@ mod tests {
         };
         let floats: Vec<_> = every_word.iter().flat_map(around).map(f32::from_bits).collect();
         let same = |a: f32, b: f32| a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan());
-        for (isa, dtype) in
-            [Isa::best(), Isa::PORTABLE].into_iter().flat_map(|isa| [(isa, Float::F16), (isa, Float::Bf16)])
-        {
+        for (isa, dtype) in Isa::all().flat_map(|isa| [(isa, Float::F16), (isa, Float::Bf16)]) {
             let is_f16 = dtype == Float::F16;
             let decode = |word| {
                 if is_f16 { f16::from_bits(word).to_f32_const() } else { bf16::from_bits(word).to_f32() }

@@ -53,7 +53,7 @@ impl Cpu {
 pub(crate) fn kernels(isa: Isa, threads: Threads, fault: &FirstFault) -> Vec<KernelDef> {
     let define = |&kernel: &&'static CpuKernel| {
         let fault = Arc::clone(fault);
-        KernelDef::new(kernel.name, kernel.op, kernel.slots, move |problem| {
+        KernelDef::new(kernel.name, kernel.op, kernel.slots(), move |problem| {
             let needs = (kernel.accept)(problem)?;
             let (problem, fault) = (problem.clone(), Arc::clone(&fault));
             let built = Built { kernel, problem, scratch_bytes: needs.scratch_bytes, isa, threads, fault };

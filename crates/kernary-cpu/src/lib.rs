@@ -1,7 +1,7 @@
 //! The CPU backend of kernary.
 //!
-//! Kernels use AVX2 where the processor has it, and otherwise portable code that the compiler maps to the
-//! target's own SIMD. Unless the policy sets `threads`, large problems run on the current rayon pool, so
+//! Kernels use AVX-512 or AVX2 where the processor has it, and otherwise the target's baseline, which is SSE2
+//! or NEON. Unless the policy sets `threads`, large problems run on the current rayon pool, so
 //! `RAYON_NUM_THREADS` or `ThreadPool::install` sets their number; small ones stay on the calling
 //! thread. Results are bit-identical for any number of threads.
 //!
@@ -53,6 +53,6 @@ pub fn target() -> Target {
 /// As [`target`], with overrides of its default policy. They need not suit this processor.
 #[doc(hidden)]
 pub fn target_with(overrides: &Overrides) -> Result<Target> {
-    let kernels = device::kernels(Isa::PORTABLE, Threads::Callers, &Default::default());
+    let kernels = device::kernels(Isa::Portable, Threads::Callers, &Default::default());
     Target::with_policy(NAME, kernels, policy::resolve(overrides)?)
 }

@@ -19,7 +19,7 @@ pub(crate) fn resolve(overrides: &Overrides) -> Result<Policy> {
     let why_threads = "As many as the caller's rayon pool has, or under PyTorch as torch uses, so that the \
                        program's own limit holds.";
     PolicyDefaults::new(NAME)
-        .word(SIMD, Isa::best().name(), &["avx2", "portable"], why_simd)
+        .word(SIMD, Isa::best().name(), Isa::NAMES, why_simd)
         .count(THREADS, "auto", 1..=MOST_THREADS, why_threads)
         .usual_collective()
         .resolve(overrides)
@@ -27,9 +27,9 @@ pub(crate) fn resolve(overrides: &Overrides) -> Result<Policy> {
 
 pub(crate) fn isa(policy: &Policy) -> Result<Isa> {
     let setting = policy.get(SIMD).expect("`resolve` lists it");
-    let named =
-        [Isa::best(), Isa::PORTABLE].into_iter().find(|isa| setting.value().as_word() == Some(isa.name()));
-    named.ok_or_else(|| cannot_apply(setting, "this processor lacks AVX2, FMA or F16C"))
+    Isa::all().find(|isa| setting.value().as_word() == Some(isa.name())).ok_or_else(|| {
+        cannot_apply(setting, format_args!("the best that this processor has is `{}`", Isa::best().name()))
+    })
 }
 
 pub(crate) fn threads(policy: &Policy) -> Result<Threads> {

@@ -15,7 +15,7 @@ pub(crate) struct Streaming(());
 impl Streaming {
     /// For one task of those that write `bytes` in all, if that is enough to gain and the processor can.
     pub(crate) fn of(isa: Isa, bytes: usize) -> Option<Self> {
-        (isa.has_avx2() && bytes > CACHED_BYTES).then(|| Self(()))
+        (!matches!(isa, Isa::Portable) && bytes > CACHED_BYTES).then(|| Self(()))
     }
 }
 

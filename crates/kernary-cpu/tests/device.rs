@@ -6,7 +6,7 @@ use kernary_core::ops::{
     Fp6Unpack, Gemm, GradNorm, GroupNorm, GroupNormBackward, Jsd, KlDiv, Lamb, LayerNorm, LayerNormBackward,
     Rope, Softmax, SoftmaxBackward, Swiglu,
 };
-use kernary_core::{DType, Device, Error, Layout, Result, Tensor};
+use kernary_core::{Call, DType, Device, Error, Layout, Result, Tensor};
 
 const SHAPE: [usize; 2] = [1100, 515];
 
@@ -64,9 +64,19 @@ fn reductions() -> Result<Vec<Vec<u32>>> {
     cpu.run(CrossEntropy::new(&narrow, &classes, &mut narrow_loss).dlogits(&mut narrow_dy))?;
     cpu.run(LayerNormBackward::new(&narrow, &narrow_dy, &mut narrow_dx).dbias(&mut narrow_dbias))?;
 
+    let mut by_formula = Vec::new();
+    for (x, dy) in [(&x, &dlogits), (&narrow, &narrow_dy)] {
+        let [mut dx, mut dbias, mut loss] = [x.shape(), &x.shape()[1..], &[]].map(floats);
+        let backward = LayerNormBackward::new(x, dy, &mut dx).dbias(&mut dbias);
+        cpu.run(Call::from(backward).using("layer_norm_backward/formula"))?;
+        cpu.run(Call::from(Jsd::new(x, &dx, &mut loss)).using("jsd/formula"))?;
+        by_formula.extend([dx, dbias, loss]);
+    }
+
     let bits = |tensor: &Tensor| Ok(cpu.download(tensor)?.into_iter().map(f32::to_bits).collect());
     [loss, dbias, dtable, gram, norm, p, divergence, dchannels, noisy, few, many, narrow_loss, narrow_dbias]
         .iter()
+        .chain(&by_formula)
         .map(bits)
         .collect()
 }

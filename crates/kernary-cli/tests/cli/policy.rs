@@ -103,7 +103,7 @@ fn a_mistake_in_any_section_is_an_error_with_its_line() {
         ("[cpu]\nthreads = 0", 3, "from 1 to"),
         ("[cpu]\nthreads = -1", 3, "`threads` is -1"),
         ("[cpu]\nthreads = 1\nthreads = 2", 4, "duplicate key"),
-        ("[cpu]\nsimd = 'avx512'", 3, "the nearest is `avx2`"),
+        ("[cpu]\nsimd = 'avx3'", 3, "the nearest is `avx2`"),
         ("[cpu]\nsimd = “avx2”", 3, r"\u{201c}"),
         ("[cpu]\ncompiler_flags = ['-O3']", 3, "cpu has no setting `compiler_flags`"),
         ("[cpu]\nforce = 'gemm/tiles'", 3, "a list of strings"),

@@ -11,8 +11,8 @@ use crate::prefetch::Ahead;
 use crate::simd::math::{abs, exp, ln, tanh};
 use crate::simd::{LANES, Vector, vectorized};
 
-/// The vectors in a strip. They fill half of AVX2's registers.
-const VECTORS: usize = 4;
+/// The vectors in a strip.
+const VECTORS: usize = 8;
 /// The elements in a strip.
 pub(super) const STRIP: usize = VECTORS * LANES;
 
@@ -36,12 +36,13 @@ impl Place {
     }
 }
 
-/// Of the operands `a`, `b` and `c`. A mask is 1 or 0.
+/// Of the operands `a` to `d`. A mask is 1 or 0.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Function {
     Copy,
     Neg,
     Abs,
+    Square,
     Sqrt,
     Rsqrt,
     Recip,
@@ -65,13 +66,19 @@ pub(super) enum Function {
     MulAdd,
     /// `b` where `a` holds, and `c` elsewhere.
     Select,
+    /// `c` where `a < b`, and `d` elsewhere.
+    IfLess,
+    /// `c` where `a == b`, and `d` elsewhere.
+    IfEqual,
 }
 
 impl Function {
     /// What gives the same result with `a` and `b` exchanged.
     pub(super) fn mirrored(self) -> Option<Self> {
         match self {
-            Self::Add | Self::Mul | Self::MulAdd | Self::Equal | Self::And | Self::Or => Some(self),
+            Self::Add | Self::Mul | Self::MulAdd | Self::Equal | Self::IfEqual | Self::And | Self::Or => {
+                Some(self)
+            }
             Self::Less => Some(Self::Greater),
             _ => None,
         }
@@ -82,25 +89,28 @@ pub(super) struct Instruction {
     pub(super) function: Function,
     /// Whether `a` is the last instruction's result, and so has no need of a place.
     pub(super) is_chained: bool,
-    pub(super) operands: [Place; 3],
+    pub(super) operands: [Place; 4],
     /// Where the result is kept, if more than the next instruction needs it.
     pub(super) result: Option<Place>,
 }
 
 vectorized! {
-    /// Runs `program` on so many `strips`, and asks for as many elements from each of `ahead`.
-    pub(super) fn run(program: &[Instruction], strips: u32, ahead: &mut [Ahead], arena: &mut [Strip]) {
+    /// Runs `program` on the first `len` elements of a tile, and perhaps a few more, and asks for as many elements from each of `ahead`.
+    pub(super) fn run(program: &[Instruction], len: usize, ahead: &mut [Ahead], arena: &mut [Strip]) {
+        // Where registers are few, a strip is taken in parts.
+        const HELD: usize = if V::HELD < VECTORS { V::HELD } else { VECTORS };
         let (zero, one) = (V::zero(), V::splat(1.0));
-        let mut last = [zero; VECTORS];
-        for at in 0..strips {
+        let mut last = [zero; HELD];
+        for first in (0..len.div_ceil(LANES)).step_by(HELD) {
+            let (at, part) = ((first / VECTORS) as u32, first % VECTORS / HELD);
             for ahead in &mut *ahead {
-                (0..VECTORS).for_each(|_| ahead.fetch());
+                (0..HELD).for_each(|_| ahead.fetch());
             }
             for Instruction { function, is_chained, operands, result } in program {
                 macro_rules! apply {
                     (|$a:pat_param $(, $other:ident = $position:literal)*| $value:expr) => {{
-                        $(let $other = &arena[operands[$position].strip(at)].0;)*
-                        for vector in 0..VECTORS {
+                        $(let $other = &arena[operands[$position].strip(at)].0.as_chunks::<HELD>().0[part];)*
+                        for vector in 0..HELD {
                             let ($a, $($other),*) = (last[vector], $(V::from_array($other[vector])),*);
                             last[vector] = $value;
                         }
@@ -124,6 +134,7 @@ vectorized! {
                     Function::Copy => {}
                     Function::Neg => apply!(|a| a * V::splat(-1.0)),
                     Function::Abs => apply!(|a| abs(a)),
+                    Function::Square => apply!(|a| a * a),
                     Function::Sqrt => apply!(|a| a.sqrt()),
                     Function::Rsqrt => apply!(|a| one / a.sqrt()),
                     Function::Recip => apply!(|a| one / a),
@@ -145,10 +156,12 @@ vectorized! {
                     Function::Or => apply!(|a, b = 1| a | b),
                     Function::MulAdd => apply!(|a, b = 1, c = 2| a.mul_add(b, c)),
                     Function::Select => apply!(|a, b = 1, c = 2| zero.if_below(a, b, c)),
+                    Function::IfLess => apply!(|a, b = 1, c = 2, d = 3| a.if_below(b, c, d)),
+                    Function::IfEqual => apply!(|a, b = 1, c = 2, d = 3| a.if_equal(b, c, d)),
                 }
                 if let Some(result) = result {
-                    let strip = &mut arena[result.strip(at)].0;
-                    for vector in 0..VECTORS {
+                    let strip = &mut arena[result.strip(at)].0.as_chunks_mut::<HELD>().0[part];
+                    for vector in 0..HELD {
                         strip[vector] = last[vector].to_array();
                     }
                 }

@@ -5,6 +5,7 @@
 //! between those are a program that [`machine`] runs on a few vectors at a time.
 #![allow(unsafe_code, reason = "`Kernel::launch` is unsafe to implement")]
 
+mod calls;
 mod machine;
 mod reduce;
 mod schedule;

@@ -3,11 +3,11 @@
 use std::collections::{HashMap, HashSet};
 
 use kernary_core::Refusal;
-use kernary_core::formula::lowering::{Binary, Extent, Formula, Id, Operation, Reduction, Store, Unary};
+use kernary_core::formula::lowering::{Extent, Formula, Id, Operation, Reduction, Store};
 
+use super::calls::{Call, calls};
 use super::machine::{Function, Instruction, Place, STRIP};
 use super::tiling::Tiling;
-use crate::float::Float;
 
 pub(super) enum Step {
     /// Of an operation that has no operands.
@@ -95,80 +95,6 @@ impl Arena {
     fn give_back(&mut self, strips: usize, place: Place) {
         self.dead.entry(strips).or_default().push(place);
     }
-}
-
-/// An elementwise node, in the machine's terms.
-#[derive(Clone)]
-struct Call {
-    function: Function,
-    operands: Vec<Id>,
-}
-
-/// The call of each elementwise node. A product that only one sum needs is part of that sum's, and has none.
-fn calls(formula: &Formula) -> Result<Vec<Option<Call>>, Refusal> {
-    let mut uses = vec![0; formula.nodes.len()];
-    let operands = formula.nodes.iter().flat_map(|node| node.operation.operands());
-    operands.chain(formula.stores.iter().map(|store| store.value)).for_each(|id| uses[id] += 1);
-    let mut calls = Vec::<Option<Call>>::new();
-    for node in &formula.nodes {
-        let operands = Vec::from_iter(node.operation.operands());
-        let mut call = function(node.operation)?.map(|function| Call { function, operands });
-        if let Operation::Binary(Binary::Add, a, b) = node.operation {
-            for (product, term) in [(a, b), (b, a)] {
-                if let Operation::Binary(Binary::Mul, a, b) = formula.nodes[product].operation
-                    && uses[product] == 1
-                    && formula.nodes[product].extent == node.extent
-                    // With values for each row, the two may be in different sweeps.
-                    && node.extent.has_columns()
-                {
-                    calls[product] = None;
-                    call = Some(Call { function: Function::MulAdd, operands: vec![a, b, term] });
-                    break;
-                }
-            }
-        }
-        calls.push(call);
-    }
-    Ok(calls)
-}
-
-fn function(operation: Operation) -> Result<Option<Function>, Refusal> {
-    Ok(Some(match operation {
-        Operation::Unary(unary, _) => match unary {
-            Unary::Neg => Function::Neg,
-            Unary::Abs => Function::Abs,
-            Unary::Sqrt => Function::Sqrt,
-            Unary::Rsqrt => Function::Rsqrt,
-            Unary::Recip => Function::Recip,
-            Unary::Exp => Function::Exp,
-            Unary::Log => Function::Log,
-            Unary::Tanh => Function::Tanh,
-            Unary::Round(dtype) => match Float::try_from(dtype)? {
-                Float::F32 => Function::Copy,
-                Float::F16 => Function::RoundToF16,
-                Float::Bf16 => Function::RoundToBf16,
-            },
-            Unary::IsNan => Function::IsNan,
-            Unary::Not => Function::Not,
-        },
-        Operation::Binary(binary, ..) => match binary {
-            Binary::Add => Function::Add,
-            Binary::Sub => Function::Sub,
-            Binary::Mul => Function::Mul,
-            Binary::Div => Function::Div,
-            Binary::Less => Function::Less,
-            Binary::Equal => Function::Equal,
-            Binary::And => Function::And,
-            Binary::Or => Function::Or,
-        },
-        Operation::Select(..) => Function::Select,
-        Operation::Constant(_)
-        | Operation::Uniform(_)
-        | Operation::Load(_)
-        | Operation::LabelIs(..)
-        | Operation::LabelIsColumn(_)
-        | Operation::Reduce(..) => return Ok(None),
-    }))
 }
 
 struct Scheduler<'a> {
@@ -323,7 +249,7 @@ impl<'a> Scheduler<'a> {
         for (at, (id, Call { function, operands })) in calls.iter().enumerate() {
             let is_chained = at > 0 && calls[at - 1].0 == operands[0];
             let place = |at| operands.get(at).and_then(|id| places.get(id)).copied().unwrap_or_default();
-            let found = [0, 1, 2].map(place);
+            let found = std::array::from_fn(place);
             for operand in operands {
                 if last_reads.get(operand) == Some(&at) && temporaries.remove(operand) {
                     self.arena.give_back(1, places[operand]);
@@ -342,7 +268,7 @@ impl<'a> Scheduler<'a> {
             place if place.step_mask != 0 || strips == 1 => place,
             place => {
                 let result = borrow_whole(&mut self.arena);
-                let (function, operands) = (Function::Copy, [place; 3]);
+                let (function, operands) = (Function::Copy, [place; 4]);
                 program.push(Instruction { function, is_chained: false, operands, result: Some(result) });
                 result
             }

@@ -97,9 +97,10 @@ impl Task<'_> {
         let Schedule { tiling, per_task, loops, .. } = self.schedule;
         let sweeps = loops.iter().filter(|it| !it.per_tile.is_empty()).count();
         for step in per_task {
-            // Of these, only loads of a value for each column fill more than a strip.
-            let cols = if matches!(step, Step::Run(_)) { 0..1 } else { self.bounds[1].clone() };
-            let rows = if matches!(step, Step::Run(_)) { 0..1 } else { 0..tiling.tile[0] };
+            // A single value fills a strip, and so serves any tile.
+            let is_single = matches!(step, Step::Run(_));
+            let (rows, cols) =
+                if is_single { (0..1, 0..STRIP) } else { (0..tiling.tile[0], self.bounds[1].clone()) };
             self.take(step, rows, cols);
         }
         for rows in tiling.tiles(&self.bounds, 0) {
@@ -158,7 +159,7 @@ impl Task<'_> {
                 reduce::broadcast(isa, values, width, rows);
             }
             Step::Run(ref program) => {
-                machine::run(isa, program, len.div_ceil(STRIP) as u32, &mut self.ahead, &mut self.arena);
+                machine::run(isa, program, len, &mut self.ahead, &mut self.arena);
                 self.ahead.clear();
             }
             Step::Reduce(index, place) => {

@@ -14,7 +14,7 @@ use crate::parallel::{self, GRAIN};
 use crate::simd::Isa;
 
 pub(super) static KERNEL: CpuKernel =
-    CpuKernel { name: "copy/tiles", op: &OP, slots: &[SRC, DST], accept: |_| Ok(Needs::default()), run };
+    CpuKernel { name: "copy/tiles", op: &OP, last_slot: DST, accept: |_| Ok(Needs::default()), run };
 
 /// The side of the squares in which a source with strided rows is read.
 const SQUARE: usize = 32;

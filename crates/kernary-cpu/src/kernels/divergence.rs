@@ -3,7 +3,7 @@
 use kernary_core::Result;
 use kernary_core::ops::{jsd, kl_div};
 
-use super::{CpuKernel, dense};
+use super::{CpuKernel, wide};
 use crate::blocks::{Buffer, ONES, Reader, pieces, store, sum_blocks};
 use crate::operands::{Matrix, Operands, Tile};
 use crate::parallel::{self, or_none};
@@ -15,8 +15,8 @@ pub(super) static KL_DIV: CpuKernel = {
     CpuKernel {
         name: "kl_div/rows",
         op: &OP,
-        slots: &[X, TARGET, LOSS, DX, DLOSS, REDUCTION, LOG_TARGET, GRAD_SCALE],
-        accept: |p| dense(p, &[X, TARGET, LOSS, DX, DLOSS], &[]),
+        last_slot: GRAD_SCALE,
+        accept: |p| wide(p, &[X, TARGET, LOSS, DX, DLOSS], &[]),
         run: run_kl_div,
     }
 };
@@ -26,8 +26,8 @@ pub(super) static JSD: CpuKernel = {
     CpuKernel {
         name: "jsd/rows",
         op: &OP,
-        slots: &[X, LOG_TARGET, LOSS, DX, DLOSS, LABELS, IGNORE_INDEX, BETA, GRAD_SCALE],
-        accept: |p| dense(p, &[X, LOG_TARGET, DX], &[LABELS]),
+        last_slot: GRAD_SCALE,
+        accept: |p| wide(p, &[X, LOG_TARGET, DX], &[LABELS]),
         run: run_jsd,
     }
 };
@@ -157,7 +157,7 @@ impl Divergence<'_> {
     /// Writes each element's loss and gradient where they are wanted, and returns the sum of the losses.
     fn sum(&self, losses: Option<Tile<'_>>, dx: Option<Tile<'_>>) -> f64 {
         let Self { isa, form, inputs: [x, target], .. } = *self;
-        let (rows, width) = (if x.width() == 0 { 0 } else { x.height() }, x.width());
+        let (rows, width) = (x.height(), x.width());
         let height = parallel::part_len(rows, parallel::rows_per_task(width));
         let mut outputs = [losses, dx].map(|tile| or_none(tile.map(|tile| tile.bands(height))));
         let tasks = pieces(0..rows, height).map(|rows| (rows, outputs.each_mut().map(|bands| bands.next()?)));
@@ -191,7 +191,7 @@ impl Divergence<'_> {
 
 vectorized! {
     fn evaluate(form: Form, grad_scale: f32, given: [&[f32]; 3], results: [&mut [f32]; 2]) -> [f32; 1] {
-        V::each(given, results, |[x, target, dloss], [loss, dx]| {
+        V::each(given, results, #[inline(always)] |[x, target, dloss], [loss, dx]| {
             let (value, slope) = form.at(x, target);
             (*loss, *dx) = (value, slope * (dloss * V::splat(grad_scale)));
             [value]

@@ -18,7 +18,7 @@ pub(super) static FORWARD: CpuKernel = {
     CpuKernel {
         name: "embedding/rows",
         op: &OP,
-        slots: &[TABLE, INDICES, Y],
+        last_slot: Y,
         accept: |p| dense(p, &[TABLE, Y], &[INDICES]),
         run: look_up,
     }
@@ -29,7 +29,7 @@ pub(super) static BACKWARD: CpuKernel = {
     CpuKernel {
         name: "embedding_backward/sorted",
         op: &OP,
-        slots: &[DY, INDICES, DTABLE, ACCUMULATE],
+        last_slot: ACCUMULATE,
         accept: |p| {
             dense(p, &[DY, DTABLE], &[INDICES])?;
             Ok(Needs::scratch::<Use>(p.layout(INDICES).len()))

@@ -11,7 +11,7 @@ use crate::parallel::{self, GRAIN};
 use crate::simd::Isa;
 
 pub(super) static KERNEL: CpuKernel =
-    CpuKernel { name: "fill/tiles", op: &OP, slots: &[DST, VALUE], accept: |_| Ok(Needs::default()), run };
+    CpuKernel { name: "fill/tiles", op: &OP, last_slot: VALUE, accept: |_| Ok(Needs::default()), run };
 
 fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     let layout = operands.problem.layout(DST);

@@ -1,60 +1,41 @@
 //! The gated activations and their gradients, in one pass each.
 
 use kernary_core::Result;
-use kernary_core::backend::Slot;
+use kernary_core::backend::{OpDef, Problem, Slot};
+use kernary_core::ops::families::Gated;
 use kernary_core::ops::{Approximate, geglu, geglu_backward, swiglu, swiglu_backward};
 
-use super::{CpuKernel, dense, elementwise};
+use super::{CpuKernel, Run, dense, elementwise, wide};
 use crate::float::Float;
 use crate::operands::Operands;
 use crate::simd::math::{normal, sigmoid};
 use crate::simd::{Isa, Vector, specialized, vectorized};
 
-pub(super) static SWIGLU: CpuKernel = {
-    use swiglu::{GATE, OP, UP, Y};
-    CpuKernel {
-        name: "swiglu/blocks",
-        op: &OP,
-        slots: &[GATE, UP, Y],
-        accept: |p| dense(p, &[GATE, UP, Y], &[]),
-        run: |isa, operands| Activation::Silu.forward(isa, operands, [GATE, UP], Y),
-    }
-};
+pub(super) static SWIGLU: CpuKernel =
+    kernel("swiglu/blocks", &swiglu::OP, swiglu::Y, |isa, it| Activation::Silu.forward(isa, it));
 
-pub(super) static SWIGLU_BACKWARD: CpuKernel = {
-    use swiglu_backward::{DGATE, DUP, DY, GATE, OP, UP};
-    CpuKernel {
-        name: "swiglu_backward/blocks",
-        op: &OP,
-        slots: &[GATE, UP, DY, DGATE, DUP],
-        accept: |p| dense(p, &[GATE, UP, DY, DGATE, DUP], &[]),
-        run: |isa, operands| Activation::Silu.backward(isa, operands, [GATE, UP, DY], [DGATE, DUP]),
-    }
-};
+pub(super) static SWIGLU_BACKWARD: CpuKernel =
+    kernel("swiglu_backward/blocks", &swiglu_backward::OP, swiglu_backward::DUP, |isa, it| {
+        Activation::Silu.backward(isa, it)
+    });
 
-pub(super) static GEGLU: CpuKernel = {
-    use geglu::{APPROXIMATE, GATE, OP, UP, Y};
-    CpuKernel {
-        name: "geglu/blocks",
-        op: &OP,
-        slots: &[GATE, UP, Y, APPROXIMATE],
-        accept: |p| dense(p, &[GATE, UP, Y], &[]),
-        run: |isa, operands| Activation::gelu(operands, APPROXIMATE).forward(isa, operands, [GATE, UP], Y),
-    }
-};
+pub(super) static GEGLU: CpuKernel =
+    kernel("geglu/blocks", &geglu::OP, geglu::APPROXIMATE, |isa, it| Activation::gelu(it).forward(isa, it));
 
-pub(super) static GEGLU_BACKWARD: CpuKernel = {
-    use geglu_backward::{APPROXIMATE, DGATE, DUP, DY, GATE, OP, UP};
-    CpuKernel {
-        name: "geglu_backward/blocks",
-        op: &OP,
-        slots: &[GATE, UP, DY, DGATE, DUP, APPROXIMATE],
-        accept: |p| dense(p, &[GATE, UP, DY, DGATE, DUP], &[]),
-        run: |isa, operands| {
-            Activation::gelu(operands, APPROXIMATE).backward(isa, operands, [GATE, UP, DY], [DGATE, DUP])
-        },
-    }
-};
+pub(super) static GEGLU_BACKWARD: CpuKernel =
+    kernel("geglu_backward/blocks", &geglu_backward::OP, geglu_backward::APPROXIMATE, |isa, it| {
+        Activation::gelu(it).backward(isa, it)
+    });
+
+const fn kernel(name: &'static str, op: &'static OpDef, last_slot: Slot, run: Run) -> CpuKernel {
+    let accept = |p: &Problem| {
+        let &Gated { gate, up, y, dy, dgate, dup, .. } = Gated::of(p.op());
+        let tensors = [gate, up, y, dy, dgate, dup];
+        // Contiguous tensors are taken as one row.
+        dense(p, &[], &tensors).or_else(|_| wide(p, &tensors, &[]))
+    };
+    CpuKernel { name, op, last_slot, accept, run }
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Activation {
@@ -64,7 +45,8 @@ enum Activation {
 }
 
 impl Activation {
-    fn gelu(operands: &Operands<'_>, approximate: Slot) -> Self {
+    fn gelu(operands: &Operands<'_>) -> Self {
+        let approximate = Gated::of(operands.problem.op()).approximate;
         if Approximate::of(operands.problem, approximate) == Approximate::Tanh {
             Self::TanhGelu
         } else {
@@ -98,20 +80,16 @@ impl Activation {
         }
     }
 
-    fn forward(self, isa: Isa, operands: &Operands<'_>, inputs: [Slot; 2], y: Slot) -> Result<()> {
+    fn forward(self, isa: Isa, operands: &Operands<'_>) -> Result<()> {
+        let &Gated { gate, up, y, .. } = Gated::of(operands.problem.op());
         let dtype = Float::of(operands.problem.layout(y).dtype());
-        elementwise::map(isa, operands, inputs, [y], &|given, y| activate(isa, self, dtype, given, y));
+        elementwise::map(isa, operands, [gate, up], [y], &|given, y| activate(isa, self, dtype, given, y));
         Ok(())
     }
 
-    fn backward(
-        self,
-        isa: Isa,
-        operands: &Operands<'_>,
-        inputs: [Slot; 3],
-        outputs: [Slot; 2],
-    ) -> Result<()> {
-        elementwise::map(isa, operands, inputs, outputs, &|given, results| {
+    fn backward(self, isa: Isa, operands: &Operands<'_>) -> Result<()> {
+        let &Gated { gate, up, dy, dgate, dup, .. } = Gated::of(operands.problem.op());
+        elementwise::map(isa, operands, [gate, up, dy], [dgate, dup], &|given, results| {
             differentiate(isa, self, given, results)
         });
         Ok(())

@@ -17,7 +17,7 @@ use crate::{memory, parallel};
 pub(super) static KERNEL: CpuKernel = CpuKernel {
     name: "gemm/tiles",
     op: &OP,
-    slots: &[A, B, C, ALPHA, BETA, DEVICE_ALPHA, SCRATCH_LIMIT],
+    last_slot: SCRATCH_LIMIT,
     accept: |_| Ok(Needs::default()),
     run,
 };

@@ -12,7 +12,7 @@ use crate::simd::{Isa, sum_of_squares};
 pub(super) static KERNEL: CpuKernel = CpuKernel {
     name: "grad_norm/parts",
     op: &OP,
-    slots: &[GRADS, NORM],
+    last_slot: NORM,
     accept: |p| {
         p.require_contiguous(&[GRADS])?;
         let lens = p.operands(GRADS).iter().map(|grad| grad.layout.len());

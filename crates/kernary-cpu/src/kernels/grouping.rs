@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use kernary_core::backend::{Problem, Slot};
+use kernary_core::backend::Problem;
+use kernary_core::ops::families::Norm;
 
 use crate::blocks::{Block, Buffer, Reader};
 use crate::operands::Matrix;
@@ -17,7 +18,8 @@ pub(super) struct Grouping {
 }
 
 impl Grouping {
-    pub(super) fn new(p: &Problem, [x, groups]: [Slot; 2]) -> Self {
+    pub(super) fn new(p: &Problem) -> Self {
+        let &Norm { x, groups, .. } = Norm::of(p.op());
         let (x, groups) = (p.layout(x), p.integer(groups) as usize);
         // With no channels, nothing bounds the number of groups.
         let rows = if x.is_empty() { 0 } else { x.shape()[0] * groups };

@@ -10,7 +10,7 @@ use crate::simd::Isa;
 pub(super) static KERNEL: CpuKernel = CpuKernel {
     name: "kept_rows/serial",
     op: &OP,
-    slots: &[LABELS, ROWS, KEPT_LABELS, PLACES, IGNORE_INDEX],
+    last_slot: IGNORE_INDEX,
     accept: |p| dense(p, &[], &[LABELS, ROWS, KEPT_LABELS, PLACES]),
     run,
 };

@@ -65,14 +65,23 @@ pub(crate) static ALL: &[&CpuKernel] = &[
     &fill::KERNEL,
 ];
 
+type Run = fn(Isa, &Operands<'_>) -> Result<()>;
+
 pub(crate) struct CpuKernel {
     pub(crate) name: &'static str,
     pub(crate) op: &'static OpDef,
-    /// The slots that `run` implements, listed by name so that one added to the op is refused.
-    pub(crate) slots: &'static [Slot],
+    /// `run` implements the op's slots as far as this one. New ones go at the end, and so are refused.
+    last_slot: Slot,
     pub(crate) accept: fn(&Problem) -> Result<Needs, Refusal>,
     /// Does all the work. Bad data does not stop it: it returns the fault of the lowest row at the end.
-    pub(crate) run: fn(Isa, &Operands<'_>) -> Result<()>,
+    pub(crate) run: Run,
+}
+
+impl CpuKernel {
+    pub(crate) fn slots(&self) -> &'static [Slot] {
+        let last = self.op.slots().iter().position(|slot| *slot == self.last_slot);
+        &self.op.slots()[..=last.expect("a slot of this op")]
+    }
 }
 
 /// What a kernel tells core when it accepts a problem.
@@ -94,6 +103,17 @@ fn dense(p: &Problem, rows: &[Slot], contiguous: &[Slot]) -> Result<Needs, Refus
     rows.iter().filter(|slot| p.has(**slot)).try_for_each(|&slot| p.rows(slot).map(drop))?;
     p.require_contiguous(contiguous)?;
     Ok(Needs::default())
+}
+
+/// As [`dense`], for a kernel that pays for each row, and so leaves narrow ones to the op's formula.
+fn wide(p: &Problem, rows: &[Slot], contiguous: &[Slot]) -> Result<Needs, Refusal> {
+    // On Zen 4 the two are level between 50 and 130 columns, and at 1 the formula is over 10 times as fast.
+    const LEAST: usize = 64;
+    let needs = dense(p, rows, contiguous)?;
+    match p.rows(rows[0])?.width {
+        LEAST.. => Ok(needs),
+        width => Err(Refusal::new(format!("needs rows of at least {LEAST} elements, got {width}"))),
+    }
 }
 
 /// `value` as an index below `limit`, if it is one.

@@ -4,11 +4,12 @@
 //! A task takes whole rows. The pass that finds a row's statistics, or adds the residual, brings it into the
 //! cache for the later ones, so memory is read once. Meanwhile they ask for a later row.
 
-use kernary_core::backend::Slot;
-use kernary_core::ops::{Casting, add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm};
+use kernary_core::Result;
+use kernary_core::backend::{OpDef, Problem, Slot};
+use kernary_core::ops::{Casting, add_layer_norm, add_rms_norm, families, group_norm, layer_norm, rms_norm};
 
 use super::grouping::{Affine, Grouping};
-use super::{CpuKernel, dense, narrow_norm};
+use super::{CpuKernel, Run, dense, narrow_norm};
 use crate::blocks::{Buffer, ONES, Reader, Writer, ZEROS, blocks, lead, load_rows, store_rows, sum_blocks};
 use crate::float::Float;
 use crate::operands::{Matrix, Operands, Tile};
@@ -18,86 +19,44 @@ use crate::prefetch::Ahead;
 use crate::simd::{self, Isa, Vector, specialized, vectorized};
 use crate::streaming::Streaming;
 
-pub(super) static RMS_NORM: CpuKernel = {
-    use rms_norm::{CASTING, EPS, OFFSET, OP, WEIGHT, X, Y};
-    CpuKernel {
-        name: "rms_norm/rows",
-        op: &OP,
-        slots: &[X, Y, WEIGHT, EPS, OFFSET, CASTING],
-        accept: |p| dense(p, &[X, Y], &[WEIGHT]),
-        run: |isa, operands| {
-            let norm = Norm::rms(isa, operands, [X, WEIGHT, EPS, OFFSET, CASTING]);
-            norm.forward(operands.rows(X), None, operands.rows_mut(Y));
-            Ok(())
-        },
-    }
-};
+pub(super) static RMS_NORM: CpuKernel =
+    kernel("rms_norm/rows", &rms_norm::OP, rms_norm::CASTING, |isa, it| Norm::rms(isa, it).forward(it));
 
-pub(super) static LAYER_NORM: CpuKernel = {
-    use layer_norm::{BIAS, EPS, OP, WEIGHT, X, Y};
-    CpuKernel {
-        name: "layer_norm/rows",
-        op: &OP,
-        slots: &[X, Y, WEIGHT, BIAS, EPS],
-        accept: |p| dense(p, &[X, Y], &[WEIGHT, BIAS]),
-        run: |isa, operands| {
-            let norm = Norm::layer(isa, operands, [WEIGHT, EPS]);
-            norm.forward(operands.rows(X), operands.optional(BIAS), operands.rows_mut(Y));
-            Ok(())
-        },
-    }
-};
+pub(super) static LAYER_NORM: CpuKernel =
+    kernel("layer_norm/rows", &layer_norm::OP, layer_norm::EPS, |isa, it| Norm::layer(isa, it).forward(it));
 
-pub(super) static ADD_RMS_NORM: CpuKernel = {
-    use add_rms_norm::{BRANCH_SCALE, CASTING, EPS, OFFSET, OP, RESIDUAL, SUM, WEIGHT, X, Y};
-    CpuKernel {
-        name: "add_rms_norm/rows",
-        op: &OP,
-        slots: &[X, RESIDUAL, SUM, Y, WEIGHT, BRANCH_SCALE, EPS, OFFSET, CASTING],
-        accept: |p| dense(p, &[X, RESIDUAL, SUM, Y], &[WEIGHT]),
-        run: |isa, operands| {
-            let norm = Norm::rms(isa, operands, [X, WEIGHT, EPS, OFFSET, CASTING]);
-            norm.add_then_forward(operands, [X, RESIDUAL, BRANCH_SCALE, SUM, Y], None);
-            Ok(())
-        },
-    }
-};
+pub(super) static ADD_RMS_NORM: CpuKernel =
+    kernel("add_rms_norm/rows", &add_rms_norm::OP, add_rms_norm::CASTING, RMS_NORM.run);
 
-pub(super) static ADD_LAYER_NORM: CpuKernel = {
-    use add_layer_norm::{BIAS, BRANCH_SCALE, EPS, OP, RESIDUAL, SUM, WEIGHT, X, Y};
-    CpuKernel {
-        name: "add_layer_norm/rows",
-        op: &OP,
-        slots: &[X, RESIDUAL, SUM, Y, WEIGHT, BRANCH_SCALE, BIAS, EPS],
-        accept: |p| dense(p, &[X, RESIDUAL, SUM, Y], &[WEIGHT, BIAS]),
-        run: |isa, operands| {
-            let norm = Norm::layer(isa, operands, [WEIGHT, EPS]);
-            norm.add_then_forward(operands, [X, RESIDUAL, BRANCH_SCALE, SUM, Y], operands.optional(BIAS));
-            Ok(())
-        },
-    }
-};
+pub(super) static ADD_LAYER_NORM: CpuKernel =
+    kernel("add_layer_norm/rows", &add_layer_norm::OP, add_layer_norm::EPS, LAYER_NORM.run);
 
 pub(super) static GROUP_NORM: CpuKernel = {
-    use group_norm::{BIAS, EPS, GROUPS, OP, WEIGHT, X, Y};
+    use group_norm::{BIAS, EPS, OP, WEIGHT, X, Y};
     CpuKernel {
-        name: "group_norm/rows",
-        op: &OP,
-        slots: &[X, Y, WEIGHT, BIAS, GROUPS, EPS],
         accept: |p| dense(p, &[], &[X, Y, WEIGHT, BIAS]),
-        run: |isa, operands| {
-            let grouping = Grouping::new(operands.problem, [X, GROUPS]);
-            let (x, y) =
-                (operands.rows(X).reshaped(grouping.shape), operands.rows_mut(Y).reshaped(grouping.shape));
-            Norm::group(isa, operands, [WEIGHT, EPS], grouping).forward(x, operands.optional(BIAS), y);
-            Ok(())
-        },
+        ..kernel("group_norm/rows", &OP, EPS, |isa, it| Norm::group(isa, it).forward(it))
     }
 };
+
+const fn kernel(name: &'static str, op: &'static OpDef, last_slot: Slot, run: Run) -> CpuKernel {
+    let accept = |p: &Problem| {
+        let &families::Norm { x, residual, sum, y, weight, bias, .. } = families::Norm::of(p.op());
+        dense(p, &[x, residual, sum, y], &[weight, bias])
+    };
+    CpuKernel { name, op, last_slot, accept, run }
+}
+
+/// The slot of the rows that are normalized, which after a residual are its sum.
+pub(super) fn input(p: &Problem) -> Slot {
+    let slots = families::Norm::of(p.op());
+    if slots.sum.exists() { slots.sum } else { slots.x }
+}
 
 /// What a norm's forward and backward passes share.
 pub(super) struct Norm<'a> {
     pub(super) isa: Isa,
+    pub(super) slots: &'static families::Norm,
     weight: Option<Matrix<'a>>,
     pub(super) grouping: Option<Grouping>,
     pub(super) centred: bool,
@@ -141,24 +100,21 @@ impl<V: Vector> Statistics<V> {
 }
 
 impl<'a> Norm<'a> {
-    pub(super) fn layer(isa: Isa, operands: &Operands<'a>, [weight, eps]: [Slot; 2]) -> Self {
-        let (weight, eps) = (operands.optional(weight), operands.scalar(eps));
-        Self { isa, weight, grouping: None, centred: true, eps, offset: 0.0, rounding: Float::F32 }
+    pub(super) fn layer(isa: Isa, operands: &Operands<'a>) -> Self {
+        let slots = families::Norm::of(operands.problem.op());
+        let (weight, eps) = (operands.optional(slots.weight), operands.scalar(slots.eps));
+        Self { isa, slots, weight, grouping: None, centred: true, eps, offset: 0.0, rounding: Float::F32 }
     }
 
-    pub(super) fn group(isa: Isa, operands: &Operands<'a>, slots: [Slot; 2], grouping: Grouping) -> Self {
-        Self { grouping: Some(grouping), ..Self::layer(isa, operands, slots) }
+    pub(super) fn group(isa: Isa, operands: &Operands<'a>) -> Self {
+        Self { grouping: Some(Grouping::new(operands.problem)), ..Self::layer(isa, operands) }
     }
 
-    pub(super) fn rms(
-        isa: Isa,
-        operands: &Operands<'a>,
-        [x, weight, eps, offset, casting]: [Slot; 5],
-    ) -> Self {
-        let norm = Self::layer(isa, operands, [weight, eps]);
-        let rounds = Casting::of(operands.problem, casting) == Casting::Llama;
-        let rounding = if rounds { Float::of(operands.problem.layout(x).dtype()) } else { Float::F32 };
-        Self { centred: false, offset: operands.scalar(offset) as f32, rounding, ..norm }
+    pub(super) fn rms(isa: Isa, operands: &Operands<'a>) -> Self {
+        let (norm, p) = (Self::layer(isa, operands), operands.problem);
+        let rounds = Casting::of(p, norm.slots.casting) == Casting::Llama;
+        let rounding = if rounds { Float::of(p.layout(input(p)).dtype()) } else { Float::F32 };
+        Self { centred: false, offset: operands.scalar(norm.slots.offset) as f32, rounding, ..norm }
     }
 
     pub(super) fn weights(&self) -> Affine<'a> {
@@ -190,28 +146,28 @@ impl<'a> Norm<'a> {
         Statistics { mean: centre, mean_residue: residue as f32, inverse_deviation }
     }
 
-    fn forward(&self, x: Matrix<'_>, bias: Option<Matrix<'_>>, y: Tile<'_>) {
-        // Nothing asks ahead for the first row of a band, so bands are long.
-        let height = 4 * parallel::rows_per_task(x.width());
-        parallel::for_each(y.len(), y.bands(height), |y| {
-            self.normalize_band(x.part(y.rows(), y.cols()), bias, y);
-        });
-    }
-
-    fn add_then_forward(
-        &self,
-        operands: &Operands<'_>,
-        [x, residual, branch_scale, sum, y]: [Slot; 5],
-        bias: Option<Matrix<'_>>,
-    ) {
-        let (isa, branch_scale) = (self.isa, operands.scalar(branch_scale) as f32);
-        let (x, residual) = (operands.rows(x), operands.rows(residual));
-        let [sums, ys] =
-            [sum, y].map(|slot| operands.rows_mut(slot).bands(parallel::rows_per_task(x.width())));
-        parallel::for_each(2 * x.len(), sums.zip(ys), |(mut sum, y)| {
-            add_band(isa, branch_scale, [x, residual], sum.reborrow());
+    fn forward(&self, operands: &Operands<'_>) -> Result<()> {
+        let slots = self.slots;
+        let (mut x, mut y, bias) =
+            (operands.rows(slots.x), operands.rows_mut(slots.y), operands.optional(slots.bias));
+        if let Some(grouping) = self.grouping {
+            (x, y) = (x.reshaped(grouping.shape), y.reshaped(grouping.shape));
+        }
+        let height = parallel::rows_per_task(x.width());
+        let Some(residual) = operands.optional(slots.residual) else {
+            // Nothing asks ahead for the first row of a band, so bands are long.
+            parallel::for_each(y.len(), y.bands(4 * height), |y| {
+                self.normalize_band(x.part(y.rows(), y.cols()), bias, y);
+            });
+            return Ok(());
+        };
+        let (sums, branch_scale) =
+            (operands.rows_mut(slots.sum).bands(height), operands.scalar(slots.branch_scale) as f32);
+        parallel::for_each(2 * x.len(), sums.zip(y.bands(height)), |(mut sum, y)| {
+            add_band(self.isa, branch_scale, [x, residual], sum.reborrow());
             self.normalize_band(sum.as_matrix(), bias, y);
         });
+        Ok(())
     }
 
     /// `x` holds just the rows of `y`.

@@ -3,16 +3,16 @@
 //! A task takes a band of whole rows and makes its passes over each while it is in the cache. The gradients
 //! of the weight and bias are summed per band in scratch, and then over the bands in order.
 
-use kernary_core::Refusal;
-use kernary_core::backend::{Problem, Slot};
+use kernary_core::backend::{OpDef, Problem, Slot};
 use kernary_core::ops::{
-    add_layer_norm_backward, add_rms_norm_backward, group_norm_backward, layer_norm_backward,
-    rms_norm_backward,
+    add_layer_norm_backward as add_layer, add_rms_norm_backward as add_rms, families,
+    group_norm_backward as group, layer_norm_backward as layer, rms_norm_backward as rms,
 };
+use kernary_core::{Refusal, Result};
 
 use super::grouping::Grouping;
-use super::norm::{Norm, Statistics};
-use super::{CpuKernel, Needs, dense, narrow_norm};
+use super::norm::{Norm, Statistics, input};
+use super::{CpuKernel, Needs, Run, dense, narrow_norm};
 use crate::blocks::{Buffer, Reader, Writer, blocks, lead, sum_blocks};
 use crate::column_sums::{Band, ColumnSums};
 use crate::float::Float;
@@ -23,91 +23,38 @@ use crate::prefetch::Ahead;
 use crate::simd::{Vector, specialized, vectorized};
 use crate::streaming::Streaming;
 
-pub(super) static RMS_NORM: CpuKernel = {
-    use rms_norm_backward::{CASTING, DWEIGHT, DX, DY, EPS, OFFSET, OP, WEIGHT, X};
-    CpuKernel {
-        name: "rms_norm_backward/rows",
-        op: &OP,
-        slots: &[X, DY, DX, WEIGHT, DWEIGHT, EPS, OFFSET, CASTING],
-        accept: |p| accept(p, &[X, DY, DX], WEIGHT, &[DWEIGHT]),
-        run: |isa, operands| {
-            let norm = Norm::rms(isa, operands, [X, WEIGHT, EPS, OFFSET, CASTING]);
-            Flow::new(operands, [X, DY, DX]).through(&norm, operands, DWEIGHT, None);
-            Ok(())
-        },
-    }
-};
+pub(super) static RMS_NORM: CpuKernel =
+    kernel("rms_norm_backward/rows", &rms::OP, rms::CASTING, |isa, it| run(&Norm::rms(isa, it), it));
 
-pub(super) static LAYER_NORM: CpuKernel = {
-    use layer_norm_backward::{DBIAS, DWEIGHT, DX, DY, EPS, OP, WEIGHT, X};
-    CpuKernel {
-        name: "layer_norm_backward/rows",
-        op: &OP,
-        slots: &[X, DY, DX, WEIGHT, DWEIGHT, DBIAS, EPS],
-        accept: |p| accept(p, &[X, DY, DX], WEIGHT, &[DWEIGHT, DBIAS]),
-        run: |isa, operands| {
-            let norm = Norm::layer(isa, operands, [WEIGHT, EPS]);
-            Flow::new(operands, [X, DY, DX]).through(&norm, operands, DWEIGHT, Some(DBIAS));
-            Ok(())
-        },
-    }
-};
+pub(super) static LAYER_NORM: CpuKernel =
+    kernel("layer_norm_backward/rows", &layer::OP, layer::EPS, |isa, it| run(&Norm::layer(isa, it), it));
 
-pub(super) static ADD_RMS_NORM: CpuKernel = {
-    use add_rms_norm_backward::*;
-    CpuKernel {
-        name: "add_rms_norm_backward/rows",
-        op: &OP,
-        slots: &[SUM, DY, DRESIDUAL, DSUM, DX, WEIGHT, DWEIGHT, BRANCH_SCALE, EPS, OFFSET, CASTING],
-        accept: |p| accept(p, &[SUM, DY, DRESIDUAL, DSUM, DX], WEIGHT, &[DWEIGHT]),
-        run: |isa, operands| {
-            let norm = Norm::rms(isa, operands, [SUM, WEIGHT, EPS, OFFSET, CASTING]);
-            let flow = Flow::new(operands, [SUM, DY, DRESIDUAL]).residual(operands, [DSUM, DX, BRANCH_SCALE]);
-            flow.through(&norm, operands, DWEIGHT, None);
-            Ok(())
-        },
-    }
-};
+pub(super) static ADD_RMS_NORM: CpuKernel =
+    kernel("add_rms_norm_backward/rows", &add_rms::OP, add_rms::CASTING, RMS_NORM.run);
 
-pub(super) static ADD_LAYER_NORM: CpuKernel = {
-    use add_layer_norm_backward::*;
-    CpuKernel {
-        name: "add_layer_norm_backward/rows",
-        op: &OP,
-        slots: &[SUM, DY, DRESIDUAL, DSUM, DX, WEIGHT, DWEIGHT, BRANCH_SCALE, DBIAS, EPS],
-        accept: |p| accept(p, &[SUM, DY, DRESIDUAL, DSUM, DX], WEIGHT, &[DWEIGHT, DBIAS]),
-        run: |isa, operands| {
-            let flow = Flow::new(operands, [SUM, DY, DRESIDUAL]).residual(operands, [DSUM, DX, BRANCH_SCALE]);
-            flow.through(&Norm::layer(isa, operands, [WEIGHT, EPS]), operands, DWEIGHT, Some(DBIAS));
-            Ok(())
-        },
-    }
-};
+pub(super) static ADD_LAYER_NORM: CpuKernel =
+    kernel("add_layer_norm_backward/rows", &add_layer::OP, add_layer::EPS, LAYER_NORM.run);
 
 pub(super) static GROUP_NORM: CpuKernel = {
-    use group_norm_backward::{DBIAS, DWEIGHT, DX, DY, EPS, GROUPS, OP, WEIGHT, X};
+    use group::{DBIAS, DWEIGHT, DX, DY, EPS, OP, WEIGHT, X};
     CpuKernel {
-        name: "group_norm_backward/rows",
-        op: &OP,
-        slots: &[X, DY, DX, WEIGHT, DWEIGHT, DBIAS, GROUPS, EPS],
         accept: |p| {
             p.require_contiguous(&[X, DY, DX, WEIGHT])?;
-            accept_sums(p, Bands::new(Grouping::new(p, [X, GROUPS]).shape, true), &[DWEIGHT, DBIAS])
+            accept_sums(p, Bands::new(Grouping::new(p).shape, true), &[DWEIGHT, DBIAS])
         },
-        run: |isa, operands| {
-            let grouping = Grouping::new(operands.problem, [X, GROUPS]);
-            let norm = Norm::group(isa, operands, [WEIGHT, EPS], grouping);
-            let flow = Flow::new(operands, [X, DY, DX]).reshaped(grouping.shape);
-            flow.through(&norm, operands, DWEIGHT, Some(DBIAS));
-            Ok(())
-        },
+        ..kernel("group_norm_backward/rows", &OP, EPS, |isa, it| run(&Norm::group(isa, it), it))
     }
 };
 
-fn accept(p: &Problem, rows: &[Slot], weight: Slot, sums: &[Slot]) -> Result<Needs, Refusal> {
-    dense(p, rows, &[weight])?;
-    let x = p.rows(rows[0])?;
-    accept_sums(p, Bands::new([x.count, x.width], false), sums)
+const fn kernel(name: &'static str, op: &'static OpDef, last_slot: Slot, run: Run) -> CpuKernel {
+    CpuKernel { name, op, last_slot, accept, run }
+}
+
+fn accept(p: &Problem) -> Result<Needs, Refusal> {
+    let &families::Norm { dy, dresidual, dsum, dx, weight, dweight, dbias, .. } = families::Norm::of(p.op());
+    dense(p, &[input(p), dy, dresidual, dsum, dx], &[weight])?;
+    let x = p.rows(input(p))?;
+    accept_sums(p, Bands::new([x.count, x.width], false), &[dweight, dbias])
 }
 
 fn accept_sums(p: &Problem, bands: Bands, sums: &[Slot]) -> Result<Needs, Refusal> {
@@ -149,45 +96,37 @@ struct Flow<'a> {
     branch_scale: f32,
 }
 
-impl<'a> Flow<'a> {
-    fn new(operands: &Operands<'a>, [x, dy, dx]: [Slot; 3]) -> Self {
-        let (x, dy, dx) = (operands.rows(x), operands.rows(dy), operands.rows_mut(dx));
-        Self { x, dy, dx, bypass: None, dbranch: None, branch_scale: 1.0 }
+fn run(norm: &Norm<'_>, operands: &Operands<'_>) -> Result<()> {
+    let slots = norm.slots;
+    let (mut x, mut dy) = (operands.rows(input(operands.problem)), operands.rows(slots.dy));
+    // After a residual, the op's `dx` is the gradient of the branch.
+    let (mut dx, dbranch) = match operands.optional_mut(slots.dresidual) {
+        Some(dresidual) => (dresidual, operands.optional_mut(slots.dx)),
+        None => (operands.rows_mut(slots.dx), None),
+    };
+    if let Some(Grouping { shape, .. }) = norm.grouping {
+        (x, dy, dx) = (x.reshaped(shape), dy.reshaped(shape), dx.reshaped(shape));
     }
+    let (bypass, branch_scale) = (operands.optional(slots.dsum), operands.scalar(slots.branch_scale) as f32);
+    let (bands, mut scratch) =
+        (Bands::new([x.height(), x.width()], norm.grouping.is_some()), operands.scratch());
+    let mut sums = [slots.dweight, slots.dbias].map(|slot| {
+        let output = operands.optional_mut(slot)?;
+        Some(ColumnSums::new(norm.isa, bands.count, bands.carries, output, &mut scratch))
+    });
+    let [dweight, dbias] = sums.each_mut().map(|sums| or_none(sums.as_mut().map(ColumnSums::bands)));
+    let dbranch = or_none(dbranch.map(|dbranch| dbranch.bands(bands.height)));
+    let tasks = dx.bands(bands.height).zip(dbranch).zip(dweight.zip(dbias));
+    parallel::for_each(2 * x.len(), tasks, |((dx, dbranch), (dweight, dbias))| {
+        let (flow, mut sums) = (Flow { x, dy, dx, bypass, dbranch, branch_scale }, [dweight, dbias]);
+        sums.iter_mut().flatten().for_each(Band::clear);
+        if norm.is_narrow(x.width()) { flow.narrow_band(norm, sums) } else { flow.band(norm, sums) }
+    });
+    sums.into_iter().flatten().for_each(ColumnSums::finish);
+    Ok(())
+}
 
-    fn residual(self, operands: &Operands<'a>, [bypass, dbranch, branch_scale]: [Slot; 3]) -> Self {
-        let (bypass, dbranch) = (operands.optional(bypass), operands.optional_mut(dbranch));
-        Self { bypass, dbranch, branch_scale: operands.scalar(branch_scale) as f32, ..self }
-    }
-
-    fn reshaped(self, shape: [usize; 2]) -> Self {
-        Self { x: self.x.reshaped(shape), dy: self.dy.reshaped(shape), dx: self.dx.reshaped(shape), ..self }
-    }
-
-    fn through(self, norm: &Norm<'_>, operands: &Operands<'_>, dweight: Slot, dbias: Option<Slot>) {
-        let Self { x, dy, bypass, branch_scale, .. } = self;
-        let (bands, mut scratch) =
-            (Bands::new([x.height(), x.width()], norm.grouping.is_some()), operands.scratch());
-        let mut sums = [Some(dweight), dbias].map(|slot| {
-            Some(ColumnSums::new(
-                norm.isa,
-                bands.count,
-                bands.carries,
-                operands.optional_mut(slot?)?,
-                &mut scratch,
-            ))
-        });
-        let [dweight, dbias] = sums.each_mut().map(|sums| or_none(sums.as_mut().map(ColumnSums::bands)));
-        let dbranch = or_none(self.dbranch.map(|dbranch| dbranch.bands(bands.height)));
-        let tasks = self.dx.bands(bands.height).zip(dbranch).zip(dweight.zip(dbias));
-        parallel::for_each(2 * x.len(), tasks, |((dx, dbranch), (dweight, dbias))| {
-            let (flow, mut sums) = (Flow { x, dy, dx, bypass, dbranch, branch_scale }, [dweight, dbias]);
-            sums.iter_mut().flatten().for_each(Band::clear);
-            if norm.is_narrow(x.width()) { flow.narrow_band(norm, sums) } else { flow.band(norm, sums) }
-        });
-        sums.into_iter().flatten().for_each(ColumnSums::finish);
-    }
-
+impl Flow<'_> {
     /// One task: the rows of `dx`, and their terms of `dweight` and `dbias`.
     fn band(self, norm: &Norm<'_>, mut sums: [Option<Band<'_>>; 2]) {
         let (isa, rows, width, lead) = (norm.isa, self.dx.rows(), self.x.width(), lead(self.x.width()));

@@ -15,13 +15,8 @@ use crate::operands::{Matrix, Operands, Tile};
 use crate::parallel::{self, or_none};
 use crate::simd::{Isa, Vector, vectorized};
 
-pub(super) static KERNEL: CpuKernel = CpuKernel {
-    name: "rope/planes",
-    op: &OP,
-    slots: &[Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN, INTERLEAVED, BACKWARD],
-    accept,
-    run,
-};
+pub(super) static KERNEL: CpuKernel =
+    CpuKernel { name: "rope/planes", op: &OP, last_slot: BACKWARD, accept, run };
 
 /// A plane with fewer rows costs more to set up than is saved by reading memory in order.
 const FEWEST_ROWS: usize = 4;

@@ -4,7 +4,7 @@
 use kernary_core::Result;
 use kernary_core::ops::{softmax, softmax_backward};
 
-use super::{CpuKernel, dense};
+use super::{CpuKernel, wide};
 use crate::blocks::{Reader, Writer, blocks, sum_blocks};
 use crate::operands::Operands;
 use crate::parallel;
@@ -16,8 +16,8 @@ pub(super) static FORWARD: CpuKernel = {
     CpuKernel {
         name: "softmax/rows",
         op: &OP,
-        slots: &[X, Y, LOG],
-        accept: |p| dense(p, &[X, Y], &[]),
+        last_slot: LOG,
+        accept: |p| wide(p, &[X, Y], &[]),
         run: forward,
     }
 };
@@ -27,8 +27,8 @@ pub(super) static BACKWARD: CpuKernel = {
     CpuKernel {
         name: "softmax_backward/rows",
         op: &OP,
-        slots: &[Y, DY, DX, LOG],
-        accept: |p| dense(p, &[Y, DY, DX], &[]),
+        last_slot: LOG,
+        accept: |p| wide(p, &[Y, DY, DX], &[]),
         run: backward,
     }
 };

@@ -36,7 +36,7 @@ pub(crate) fn exp<V: Vector>(x: V) -> V {
     let n = rounded - V::splat(ROUNDER);
     let r = n.mul_add(V::splat(-LN_2_LOW), n.mul_add(V::splat(-LN_2_HIGH), x));
     let power = quintic(r, EXP_TAYLOR).mul_add(r * r, r + V::splat(1.0));
-    x.if_below(V::splat(-126.0 * LN_2), V::zero(), power * rounded.shift_left(23))
+    x.if_below(V::splat(-126.0 * LN_2), V::zero(), power * V::from_bits(rounded.to_bits() << 23))
 }
 
 /// eˣ − 1.
@@ -56,7 +56,7 @@ pub(crate) fn ln<V: Vector>(x: V) -> V {
     let (one, least_normal) = (V::splat(1.0), V::splat(f32::MIN_POSITIVE));
     let normal = x.if_below(least_normal, x * V::splat((1 << 24) as f32), x);
     let bias = x.if_below(least_normal, V::splat(UNITS + 127.0 + 24.0), V::splat(UNITS + 127.0));
-    let n = (normal.shift_right(23) | V::splat(UNITS)) - bias;
+    let n = (V::from_bits(normal.to_bits() >> 23) | V::splat(UNITS)) - bias;
     let m = (normal & V::splat(f32::from_bits(!0 >> 9))) | one;
     let n = m.if_below(V::splat(SQRT_2), n, n + one);
     let m = m.if_below(V::splat(SQRT_2), m, m * V::splat(0.5));
@@ -164,7 +164,7 @@ mod tests {
         ];
         let ends = [0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, 88.3, 88.7, 88.8, -87.3, -103.0];
         let x: Vec<_> = (0..=u32::MAX).step_by(9973).map(f32::from_bits).chain(ends).collect();
-        for isa in [Isa::best(), Isa::PORTABLE] {
+        for isa in Isa::all() {
             let mut results = [(); 10].map(|()| vec![0.0; x.len()]);
             evaluate(isa, &x, results.each_mut().map(|result| &mut result[..]));
             for (function, (exact, results)) in exact.iter().zip(&results).enumerate() {

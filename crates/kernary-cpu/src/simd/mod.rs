@@ -1,122 +1,112 @@
-//! Vectors of 16 floats, with the instruction set chosen at run time.
+//! Vectors of 16 floats over `fearless_simd`, with the instruction set chosen at run time.
 //!
-//! An inner loop is written once inside [`vectorized!`], over f32 slices, and compiled for each set.
+//! An inner loop is written once inside [`vectorized!`], over f32 slices, and compiled for each set. Vectors are as
+//! long in every set, so sums have one order, and sets with a fused multiply-add give the same bits.
 
-#[cfg(target_arch = "x86_64")]
-pub(crate) mod avx2;
+mod isa;
 pub(crate) mod math;
-pub(crate) mod portable;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Sub};
 use std::slice;
+
+use fearless_simd::prelude::*;
+use fearless_simd::{f32x16, mask32x16, u16x16, u32x16};
+use half::f16;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+pub(crate) use isa::{Isa, specialized, vectorized};
 
 use crate::float::Float;
 use crate::prefetch::{self, Ahead};
 use crate::streaming::{CACHE_LINE, Streaming};
 
 pub(crate) const LANES: usize = 16;
+const IS_X86: bool = cfg!(target_arch = "x86_64");
 
-/// An instruction set that this processor has.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Isa {
-    avx2: bool,
-}
+/// [`LANES`] 16-bit words, in the instruction set of `V`.
+pub(crate) type Words<V> = u16x16<<V as Vector>::Level>;
 
-impl Isa {
-    /// What the compiler may assume of the target: SSE2 on x86-64, NEON on AArch64.
-    pub(crate) const PORTABLE: Self = Self { avx2: false };
+/// The [`Vector`] of a level.
+#[derive(Clone, Copy)]
+pub(crate) struct Floats<S: Simd>(f32x16<S>);
 
-    pub(crate) fn best() -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2")
-            && is_x86_feature_detected!("fma")
-            && is_x86_feature_detected!("f16c")
-        {
-            return Self { avx2: true };
-        }
-        Self::PORTABLE
-    }
-
-    /// Whether AVX2, FMA and F16C may be used.
-    pub(crate) fn has_avx2(self) -> bool {
-        self.avx2
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        if self.has_avx2() { "avx2" } else { "portable" }
+impl<S: Simd> From<f32x16<S>> for Floats<S> {
+    #[inline(always)]
+    fn from(lanes: f32x16<S>) -> Self {
+        Self(lanes)
     }
 }
 
-/// Compiles functions once for each instruction set. In their bodies `V` is that set's [`Vector`], and callers
-/// pass an [`Isa`] ahead of the arguments shown. What a body calls must be `#[inline(always)]` to share its set.
-/// A closure shares it only if it is written in the body itself.
-macro_rules! vectorized {
-    ($($(#[$meta:meta])* $vis:vis fn $name:ident($($arg:ident: $type:ty),* $(,)?) $(-> $result:ty)? $body:block)*) => {$(
-        $(#[$meta])*
-        #[inline]
-        #[allow(unsafe_code, dead_code, unused_variables, reason = "not every body uses `V`, nor every target `isa`")]
-        $vis fn $name(isa: $crate::simd::Isa, $($arg: $type),*) $(-> $result)? {
-            #[cfg(target_arch = "x86_64")]
-            if isa.has_avx2() {
-                #[target_feature(enable = "avx2,fma,f16c")]
-                fn avx2($($arg: $type),*) $(-> $result)? {
-                    type V = $crate::simd::avx2::Floats;
-                    $body
-                }
-                // SAFETY: only `Isa::best` sets the flag, after detecting these three features.
-                return unsafe { avx2($($arg),*) };
+impl<S: Simd> From<Floats<S>> for f32x16<S> {
+    #[inline(always)]
+    fn from(floats: Floats<S>) -> Self {
+        floats.0
+    }
+}
+
+macro_rules! operators {
+    ($($trait:ident::$method:ident on $type:ident),*) => {$(
+        impl<S: Simd> $trait for Floats<S> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self($trait::$method(self.0.bitcast::<$type<S>>(), other.0.bitcast::<$type<S>>()).bitcast())
             }
-            #[inline(never)]
-            #[warn(unused_variables)]
-            fn portable($($arg: $type),*) $(-> $result)? {
-                type V = $crate::simd::portable::Floats;
-                $body
-            }
-            portable($($arg),*)
         }
     )*};
 }
-pub(crate) use vectorized;
 
-/// Compiles a loop once for each value of a condition that it tests, so that the cheap case does not lose its
-/// registers to the dear one.
-macro_rules! specialized {
-    ($condition:expr, $body:expr) => {
-        if $condition { $body } else { $body }
-    };
-}
-pub(crate) use specialized;
+operators!(Add::add on f32x16, Sub::sub on f32x16, Mul::mul on f32x16, Div::div on f32x16);
+operators!(BitAnd::bitand on u32x16, BitOr::bitor on u32x16);
 
-/// Implements an operator lane by lane.
-macro_rules! operator {
-    ($type:ty: $trait:ident::$method:ident, |$a:ident, $b:ident| $body:expr) => {
-        impl std::ops::$trait for $type {
-            type Output = Self;
-            #[inline(always)]
-            fn $method(self, $b: Self) -> Self {
-                let $a = self;
-                $body
-            }
-        }
-    };
-}
-use operator;
+/// The level that every processor of the target has.
+#[cfg(target_arch = "x86_64")]
+type Baseline = fearless_simd::Sse2;
+#[cfg(target_arch = "aarch64")]
+type Baseline = fearless_simd::Neon;
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+type Baseline = fearless_simd::Fallback;
 
-/// [`LANES`] 16-bit words.
-pub(crate) trait Words: Copy + BitAnd<Output = Self> + BitOr<Output = Self> {
-    fn from_array(words: [u16; LANES]) -> Self;
-    fn to_array(self) -> [u16; LANES];
-    fn shift_left(self, bits: u32) -> Self;
-    /// Copies the top bit into those vacated.
-    fn shift_right_signed(self, bits: u32) -> Self;
+pub(crate) type Portable = Floats<Baseline>;
+
+impl Vector for Portable {
+    type Level = Baseline;
+    const HELD: usize = if IS_X86 { 2 } else { 4 };
 
     #[inline(always)]
-    fn splat(word: u16) -> Self {
-        Self::from_array([word; LANES])
+    fn token() -> Baseline {
+        #[cfg(target_arch = "x86_64")]
+        let token = fearless_simd::Level::baseline().as_sse2();
+        #[cfg(target_arch = "aarch64")]
+        let token = fearless_simd::Level::baseline().as_neon();
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        let token = Some(Baseline::new());
+        token.expect("the target has its baseline")
+    }
+
+    fn from_f16(words: Words<Self>) -> Self {
+        let mut lanes = [0.0; LANES];
+        words.as_slice().reinterpret_cast::<f16>().convert_to_f32_slice(&mut lanes);
+        Self::from_array(lanes)
+    }
+
+    fn to_f16(self) -> Words<Self> {
+        let mut words = [0; LANES];
+        words.reinterpret_cast_mut::<f16>().convert_from_f32_slice(&self.to_array());
+        Self::words(words)
+    }
+
+    #[cold]
+    fn load_short(values: &[f32]) -> Self {
+        let mut lanes = [0.0; LANES];
+        lanes[..values.len()].copy_from_slice(values);
+        Self::from_array(lanes)
     }
 }
 
-/// [`LANES`] floats. `&` and `|` work on their bits.
+/// [`LANES`] floats, which need no token to be made. `&` and `|` work on their bits.
 pub(crate) trait Vector:
     Copy
     + Add<Output = Self>
@@ -125,38 +115,117 @@ pub(crate) trait Vector:
     + Div<Output = Self>
     + BitAnd<Output = Self>
     + BitOr<Output = Self>
+    + From<f32x16<Self::Level>>
+    + Into<f32x16<Self::Level>>
 {
-    type Words: Words;
+    type Level: Simd;
+    /// How many take half of the registers.
+    const HELD: usize;
 
-    fn from_array(lanes: [f32; LANES]) -> Self;
-    fn to_array(self) -> [f32; LANES];
+    fn token() -> Self::Level;
+    fn from_f16(words: Words<Self>) -> Self;
+    fn to_f16(self) -> Words<Self>;
     /// Loads fewer than [`LANES`] values, and zeros after them.
     fn load_short(values: &[f32]) -> Self;
+
     /// Stores fewer than [`LANES`] values.
-    fn store_short(self, values: &mut [f32]);
-    fn from_f16(words: Self::Words) -> Self;
-    fn to_f16(self) -> Self::Words;
-    fn from_bf16(words: Self::Words) -> Self;
-    fn to_bf16(self) -> Self::Words;
+    #[inline(always)]
+    fn store_short(self, values: &mut [f32]) {
+        // AVX2's masked store takes dozens of instructions on AMD's processors.
+        let (lanes, mut at) = (self.to_array(), 0);
+        for piece in [8, 4, 2, 1] {
+            if values.len() & piece != 0 {
+                values[at..at + piece].copy_from_slice(&lanes[at..at + piece]);
+                at += piece;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn lanes(self) -> f32x16<Self::Level> {
+        self.into()
+    }
+
+    #[inline(always)]
+    fn from_array(lanes: [f32; LANES]) -> Self {
+        // With debug assertions, `simd_from` goes through the stack to check its copy.
+        let mut vector = Self::zero().lanes();
+        *vector = lanes;
+        vector.into()
+    }
+
+    #[inline(always)]
+    fn to_array(self) -> [f32; LANES] {
+        *self.lanes()
+    }
+
+    #[inline(always)]
+    fn words(words: [u16; LANES]) -> Words<Self> {
+        let mut vector = u16x16::splat(Self::token(), 0);
+        *vector = words;
+        vector
+    }
+
+    #[inline(always)]
+    fn from_bits(bits: u32x16<Self::Level>) -> Self {
+        f32x16::from_bits(bits).into()
+    }
+
+    #[inline(always)]
+    fn to_bits(self) -> u32x16<Self::Level> {
+        self.lanes().to_bits()
+    }
+
+    #[inline(always)]
+    fn from_bf16(words: Words<Self>) -> Self {
+        let (low, high) = words.widen();
+        Self::from_bits(low.combine(high) << 16)
+    }
+
+    #[inline(always)]
+    fn to_bf16(self) -> Words<Self> {
+        let (low, high) = (self.round_to(Float::Bf16).to_bits() >> 16).split();
+        low.narrow(high)
+    }
+
     /// `self · factor + term`, rounded once where the hardware can.
-    fn mul_add(self, factor: Self, term: Self) -> Self;
-    fn sqrt(self) -> Self;
-    /// The greater, or `other` if either is NaN.
-    fn max(self, other: Self) -> Self;
+    #[inline(always)]
+    fn mul_add(self, factor: Self, term: Self) -> Self {
+        self.lanes().mul_add(factor.lanes(), term.lanes()).into()
+    }
+
+    #[inline(always)]
+    fn sqrt(self) -> Self {
+        self.lanes().sqrt().into()
+    }
+
+    /// The greater, or `other` if either is NaN. Only x86's own instruction is so.
+    #[inline(always)]
+    fn max(self, other: Self) -> Self {
+        if IS_X86 { self.lanes().max(other.lanes()).into() } else { other.if_below(self, self, other) }
+    }
+
     /// The lesser, or `other` if either is NaN.
-    fn min(self, other: Self) -> Self;
+    #[inline(always)]
+    fn min(self, other: Self) -> Self {
+        if IS_X86 { self.lanes().min(other.lanes()).into() } else { self.if_below(other, self, other) }
+    }
+
     /// `then` in the lanes where `self < limit`, and `otherwise` in the rest.
-    fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self;
-    /// `then` in the lanes where `self == other`, and `otherwise` in the rest.
-    fn if_equal(self, other: Self, then: Self, otherwise: Self) -> Self;
-    /// Shifts the bits of each lane.
-    fn shift_left(self, bits: u32) -> Self;
-    /// Shifts the bits of each lane, with zeros in those vacated.
-    fn shift_right(self, bits: u32) -> Self;
+    #[inline(always)]
+    fn if_below(self, limit: Self, then: Self, otherwise: Self) -> Self {
+        self.lanes().simd_lt(limit.lanes()).select(then.lanes(), otherwise.lanes()).into()
+    }
+
+    /// Likewise where `self == other`.
+    #[inline(always)]
+    fn if_equal(self, other: Self, then: Self, otherwise: Self) -> Self {
+        self.lanes().simd_eq(other.lanes()).select(then.lanes(), otherwise.lanes()).into()
+    }
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
-        Self::from_array([value; LANES])
+        f32x16::splat(Self::token(), value).into()
     }
 
     #[inline(always)]
@@ -188,15 +257,21 @@ pub(crate) trait Vector:
         *line = self.to_array();
     }
 
+    /// Holds in the first `count` lanes.
+    #[inline(always)]
+    fn first_lanes(count: usize) -> mask32x16<Self::Level> {
+        let positions =
+            Self::from_array([0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.]);
+        positions.lanes().simd_lt(f32::from(count.min(LANES) as u8))
+    }
+
     /// The first `count` lanes, and `padding` in the rest.
     #[inline(always)]
     fn first(self, count: usize, padding: Self) -> Self {
-        const POSITIONS: [f32; LANES] =
-            [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
         if count >= LANES {
             return self;
         }
-        Self::from_array(POSITIONS).if_below(Self::splat(count as f32), self, padding)
+        Self::first_lanes(count).select(self.lanes(), padding.lanes()).into()
     }
 
     /// Zero in the lanes where `factor` is zero, whatever `self` holds there.
@@ -211,7 +286,13 @@ pub(crate) trait Vector:
     fn round_to(self, dtype: Float) -> Self {
         match dtype {
             Float::F16 => Self::from_f16(self.to_f16()),
-            Float::Bf16 => Self::from_bf16(self.to_bf16()),
+            Float::Bf16 => {
+                let bits = self.to_bits();
+                let nearest = Self::from_bits(bits + ((bits >> 16) & 1) + 0x7fff);
+                // A NaN stays one.
+                let quiet = self | Self::splat(f32::from_bits(1 << 22));
+                self.if_equal(self, nearest, quiet) & Self::splat(f32::from_bits(!0 << 16))
+            }
             Float::F32 => self,
         }
     }
@@ -425,12 +506,13 @@ mod tests {
 
     #[test]
     fn padding_lanes_are_neither_stored_nor_reduced() {
-        for isa in [Isa::best(), Isa::PORTABLE] {
+        for isa in Isa::all() {
             for len in 1..50 {
                 let (values, mut results) = (vec![-3.0; len], vec![7.0; len + LANES]);
                 assert_eq!(increment(isa, &values, &mut results[..len]), [-2.0 * len as f32]);
                 assert_eq!(results, [vec![-2.0; len], vec![7.0; LANES]].concat());
                 assert_eq!(max(isa, &values), -3.0);
+                assert_eq!(max(isa, &[values, vec![f32::NAN; len]].concat()), -3.0);
             }
         }
     }

@@ -26,26 +26,7 @@ use crate::simd::{self, Isa, Vector, specialized, vectorized};
 pub(super) static KERNEL: CpuKernel = CpuKernel {
     name: "cross_entropy/rows",
     op: &OP,
-    slots: &[
-        LOGITS,
-        LOGITS_IN_PLACE,
-        LABELS,
-        LOSS,
-        DLOGITS,
-        CLASS_WEIGHT,
-        DLOSS,
-        REDUCTION,
-        IGNORE_INDEX,
-        LABEL_SMOOTHING,
-        Z_LOSS,
-        SOFTCAP,
-        LOGIT_SCALE,
-        GRAD_SCALE,
-        DIVISOR,
-        BATCH_LABELS,
-        EARLIER_LOSS,
-        GRADIENT_UNIT,
-    ],
+    last_slot: GRADIENT_UNIT,
     accept: |p| {
         dense(p, &[LOGITS, LOGITS_IN_PLACE, DLOGITS], &[LABELS, LOSS, CLASS_WEIGHT, DLOSS, BATCH_LABELS])
     },

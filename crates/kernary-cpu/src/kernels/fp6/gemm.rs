@@ -3,7 +3,7 @@
 //! With few rows, speed is set by how fast weights arrive, so they are decoded in registers and multiplied at
 //! once. With many, blocks of them are decoded to f32 for the dense product.
 
-use kernary_core::backend::{Problem, Slot};
+use kernary_core::backend::Problem;
 use kernary_core::ops::fp6_gemm::{BIAS, OP, SCALES, WEIGHT, X, Y};
 use kernary_core::ops::fp6_pack::BLOCK;
 use kernary_core::{Refusal, Result};
@@ -15,8 +15,6 @@ use crate::kernels::{CpuKernel, Needs, dense, gemm};
 use crate::operands::{Matrix, Operands, Tile};
 use crate::simd::{Isa, LANES, Vector, vectorized};
 use crate::{parallel, prefetch};
-
-const SLOTS: &[Slot] = &[X, WEIGHT, SCALES, Y, BIAS];
 
 /// The most rows for which decoding in registers wins.
 const FEW: usize = 32;
@@ -33,7 +31,7 @@ const LARGE_SCALE: u8 = 251;
 pub(crate) static FEW_ROWS: CpuKernel = CpuKernel {
     name: "fp6_gemm/few_rows",
     op: &OP,
-    slots: SLOTS,
+    last_slot: BIAS,
     accept: |p| match p.rows(X)?.count {
         ..=FEW => accept(p),
         rows => Err(Refusal::new(format!("needs at most {FEW} rows, got {rows}"))),
@@ -42,7 +40,7 @@ pub(crate) static FEW_ROWS: CpuKernel = CpuKernel {
 };
 
 pub(crate) static BLOCKED: CpuKernel =
-    CpuKernel { name: "fp6_gemm/blocked", op: &OP, slots: SLOTS, accept, run: blocked };
+    CpuKernel { name: "fp6_gemm/blocked", op: &OP, last_slot: BIAS, accept, run: blocked };
 
 fn accept(p: &Problem) -> Result<Needs, Refusal> {
     packing::require(p, WEIGHT)?;
@@ -208,7 +206,7 @@ fn products<V: Vector, const ROWS: usize, const CHAINS: usize>(
         let later = std::ptr::from_ref(cell).cast::<u8>().wrapping_add(ahead);
         prefetch::line(later);
         prefetch::line(later.wrapping_add(size_of::<Cell>() / 2));
-        let columns = packing::columns(cell);
+        let columns = packing::columns::<V>(cell);
         // Written out, because the columns stay in registers only if this is unrolled.
         macro_rules! add_columns {
             ($($col:literal)*) => {$(
@@ -221,7 +219,7 @@ fn products<V: Vector, const ROWS: usize, const CHAINS: usize>(
         add_columns!(0 1 2 3 4 5 6 7);
     }
     for col in whole * CELL_DEPTH..x[0].len() {
-        let weights = packing::decode::<V>(format, packing::columns(&cells[whole])[col % CELL_DEPTH]);
+        let weights = packing::decode::<V>(format, packing::columns::<V>(&cells[whole])[col % CELL_DEPTH]);
         for (sums, x) in sums.iter_mut().zip(&x) {
             sums[0] = weights.mul_add(V::splat(x[col]), sums[0]);
         }
@@ -253,7 +251,7 @@ vectorized! {
                 Some(scales) => packing::decode_scales(&scales[at / CELLS_PER_BLOCK]),
                 None => V::splat(1.0),
             };
-            for (col, column) in packing::columns(cell).into_iter().enumerate() {
+            for (col, column) in packing::columns::<V>(cell).into_iter().enumerate() {
                 let weights = packing::decode::<V>(format, column) * unit * scale;
                 weights.store(&mut values[(at * CELL_DEPTH + col) * stride..][..LANES]);
             }

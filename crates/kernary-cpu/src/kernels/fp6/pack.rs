@@ -8,15 +8,14 @@ use crate::blocks::pieces;
 use crate::kernels::{CpuKernel, Needs, dense};
 use crate::operands::{Matrix, Operands};
 use crate::parallel;
-use crate::simd::portable::Halves;
-use crate::simd::{Isa, LANES, Words};
+use crate::simd::{Isa, LANES, Portable};
 
 pub(crate) static PACK: CpuKernel = {
     use fp6_pack::{BLOCK_SCALES, CODES, OP, PACKED};
     CpuKernel {
         name: "fp6_pack/panels",
         op: &OP,
-        slots: &[CODES, PACKED, BLOCK_SCALES],
+        last_slot: BLOCK_SCALES,
         accept: |p| {
             packing::require(p, PACKED)?;
             let packed_layout = Some(packing::layout(p.layout(CODES), p.has(BLOCK_SCALES))?);
@@ -31,7 +30,7 @@ pub(crate) static UNPACK: CpuKernel = {
     CpuKernel {
         name: "fp6_unpack/panels",
         op: &OP,
-        slots: &[PACKED, CODES, BLOCK_SCALES],
+        last_slot: BLOCK_SCALES,
         accept: |p| packing::require(p, PACKED).and_then(|()| dense(p, &[CODES, BLOCK_SCALES], &[])),
         run: unpack,
     }
@@ -102,7 +101,7 @@ fn unpack(_: Isa, operands: &Operands<'_>) -> Result<()> {
     parallel::for_each(codes.len(), codes.bands(LANES), |mut codes| {
         let cells = panels.cells(codes.rows().start, codes.cols());
         for (cell, cols) in cells.iter().zip(pieces(codes.cols(), CELL_DEPTH)) {
-            let columns = packing::columns(cell).map(Halves::to_array);
+            let columns = packing::columns::<Portable>(cell);
             for (lane, row) in codes.rows().enumerate() {
                 codes.set(row, cols.clone(), columns.iter().map(|column| (column[lane] >> 10) as u8));
             }

@@ -8,6 +8,7 @@
 
 use std::ops::Range;
 
+use fearless_simd::SimdInt;
 use kernary_core::backend::{Problem, Slot};
 use kernary_core::ops::fp6_pack::{BLOCK, has_block_scales};
 use kernary_core::{Layout, Refusal};
@@ -95,12 +96,12 @@ pub(super) fn put(cell: &mut Cell, lane: usize, codes: [u8; CELL_DEPTH]) {
 
 /// The codes of each column of a cell, in the top six bits of words whose other bits mean nothing.
 #[inline(always)]
-pub(super) fn columns<W: Words>(cell: &Cell) -> [W; CELL_DEPTH] {
-    let a = W::from_array(bytemuck::cast(cell[0]));
-    let b = W::from_array(bytemuck::cast(cell[1]));
-    let c = W::from_array(bytemuck::cast(cell[2]));
-    let d = a.shift_left(12) | (b & W::splat(15)).shift_left(8) | c.shift_left(4) & W::splat(15 << 4);
-    [a, a.shift_left(6), b, b.shift_left(6), c, c.shift_left(6), d, d.shift_left(6)]
+pub(super) fn columns<V: Vector>(cell: &Cell) -> [Words<V>; CELL_DEPTH] {
+    let a = V::words(bytemuck::cast(cell[0]));
+    let b = V::words(bytemuck::cast(cell[1]));
+    let c = V::words(bytemuck::cast(cell[2]));
+    let d = (a << 12) | ((b & 15) << 8) | ((c << 4) & (15 << 4));
+    [a, a << 6, b, b << 6, c, c << 6, d, d << 6]
 }
 
 /// The values of one of a cell's [`columns`], divided by [`unit`].
@@ -108,10 +109,9 @@ pub(super) fn columns<W: Words>(cell: &Cell) -> [W; CELL_DEPTH] {
 /// With its sign in place and its exponent at the low end of f16's, a code reads as its value times a power of
 /// two, subnormals included.
 #[inline(always)]
-pub(super) fn decode<V: Vector>(format: Format, column: V::Words) -> V {
+pub(super) fn decode<V: Vector>(format: Format, column: Words<V>) -> V {
     let gap = format.mantissa_bits;
-    let bits = column.shift_right_signed(gap) & Words::splat(1 << 15 | 31 << (10 - gap));
-    V::from_f16(bits)
+    V::from_f16((column.cast_signed() >> gap).cast_unsigned() & (1 << 15 | 31 << (10 - gap)))
 }
 
 /// The power of two that [`decode`] leaves out, so that a sum of products can be multiplied by it once.
@@ -127,5 +127,5 @@ pub(super) fn decode_scales<V: Vector>(scales: &Scales) -> V {
     for lane in 0..LANES {
         words[lane] = (u16::from(scales[lane]) << 7).max(1 << 6);
     }
-    V::from_bf16(Words::from_array(words))
+    V::from_bf16(V::words(words))
 }

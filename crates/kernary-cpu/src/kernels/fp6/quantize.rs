@@ -15,7 +15,7 @@ use crate::simd::{Isa, vectorized};
 pub(crate) static KERNEL: CpuKernel = CpuKernel {
     name: "fp6_quantize/rows",
     op: &OP,
-    slots: &[WEIGHT, CODES, SCALES, GIVEN_SCALES, BLOCK_SCALES, SCALE_RULE],
+    last_slot: SCALE_RULE,
     accept: |p| dense(p, &[WEIGHT, CODES, BLOCK_SCALES], &[SCALES, GIVEN_SCALES]),
     run: |isa, operands| match operands.problem.has(BLOCK_SCALES) {
         true => by_block(isa, operands),
