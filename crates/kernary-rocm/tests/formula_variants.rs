@@ -37,12 +37,12 @@ fn variants(shapes: impl Iterator<Item = [usize; 2]>, compile: impl Fn(&Target, 
 #[test]
 fn one_variant_serves_contiguous_elements_of_any_shape() {
     let shapes = [[1, 1], [3, 7], [8192, 14336], [5, 50257], [1 << 20, 4099]];
-    assert_eq!(variants(shapes.into_iter(), |target, x| _ = target.compile(Geglu::new(x, x, x)).unwrap()), 1);
+    assert_eq!(variants(shapes.into_iter(), |target, x| target.compile(Geglu::new(x, x, x)).unwrap()), 1);
 }
 
 #[test]
 fn rows_compile_by_the_class_of_their_width_alone() {
-    let compile = |target: &Target, x| _ = target.compile(SoftmaxBackward::new(x, x, x)).unwrap();
+    let compile = |target: &Target, x| target.compile(SoftmaxBackward::new(x, x, x)).unwrap();
     assert_eq!(variants([1, 2, 77, 1 << 20].map(|rows| [rows, 4096]).into_iter(), compile), 1);
     // Rows of whole vectors, and ragged ones.
     assert_eq!(variants((2056..=4096).step_by(17).map(|width| [64, width]), compile), 2);

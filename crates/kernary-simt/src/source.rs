@@ -232,12 +232,12 @@ mod tests {
     #[test]
     fn the_list_of_the_hosts_names_must_be_exact() {
         let build = |text: &str, names| resolved(&format!("#include \"prelude.h\"\n{text}"), names);
-        assert!(build("// Host defines: N.\nint x = N;", &["N"]).is_ok());
+        assert!(build("// Host defines: WIDTH.\nint x = WIDTH;", &["WIDTH"]).is_ok());
         for (text, names, error) in [
-            ("int x = N;", &["N"][..], "it uses [\"N\"]"),
-            ("// Host defines: N.\nint x = N;", &[], "lists {\"N\"}"),
-            ("// Host defines: N.\nint x; // N", &["N"], "lists {\"N\"}"),
-            ("int x;", &["N"], "no file uses"),
+            ("int x = WIDTH;", &["WIDTH"][..], "it uses [\"WIDTH\"]"),
+            ("// Host defines: WIDTH.\nint x = WIDTH;", &[], "lists {\"WIDTH\"}"),
+            ("// Host defines: WIDTH.\nint x; // WIDTH", &["WIDTH"], "lists {\"WIDTH\"}"),
+            ("int x;", &["WIDTH"], "no file uses"),
             ("#include \"absent.h\"", &[], "no file absent.h"),
         ] {
             let found = build(text, names).unwrap_err();
