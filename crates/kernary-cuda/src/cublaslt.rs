@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
 
 use cudarc::driver::sys::CUstream;
-use kernary_core::{DType, Error, Result, c_functions};
+use kernary_core::{DType, Error, Refusal, Result, c_functions};
 use kernary_simt::blas::Stored;
 use kernary_simt::device::{Handle, Object};
 use once_cell::sync::Lazy;
@@ -124,11 +124,19 @@ impl Instance {
     }
 }
 
-fn data_type(dtype: DType) -> c_int {
-    match dtype {
-        DType::F16 => 2,
-        DType::Bf16 => 14,
-        _ => 0,
+/// The dtypes of `cudaDataType` that products take.
+#[derive(Clone, Copy)]
+pub(crate) enum DataType {
+    F32 = 0,
+    F16 = 2,
+    Bf16 = 14,
+}
+
+impl DataType {
+    pub fn of(dtype: DType) -> Result<Self, Refusal> {
+        let known = [(DType::F32, Self::F32), (DType::F16, Self::F16), (DType::Bf16, Self::Bf16)];
+        let found = known.into_iter().find_map(|(known, data_type)| (known == dtype).then_some(data_type));
+        found.ok_or_else(|| Refusal::new(format!("needs f32, f16 or bf16, got {dtype}")))
     }
 }
 
@@ -144,6 +152,7 @@ impl Matmul {
     pub fn new(
         instance: &Instance,
         [a, b, c]: [Stored; 3],
+        [operands, result]: [DataType; 2],
         scalars_on_device: bool,
         workspace_limit: usize,
     ) -> Result<Self> {
@@ -152,7 +161,7 @@ impl Matmul {
         // SAFETY: every object is live and goes to functions of its own type; there is room for one result.
         unsafe {
             let operation = Owned::new(api.cublasLtMatmulDescDestroy, |out| {
-                (api.cublasLtMatmulDescCreate)(out, COMPUTE_32F, data_type(DType::F32))
+                (api.cublasLtMatmulDescCreate)(out, COMPUTE_32F, DataType::F32 as c_int)
             })?;
             operation.set(
                 api.cublasLtMatmulDescSetAttribute,
@@ -177,18 +186,18 @@ impl Matmul {
                 preference.set(prefer, attribute, matrix.alignment as u32)?;
             }
 
-            let layout = |m: Stored| {
+            let layout = |m: Stored, data_type: DataType| {
                 Owned::new(api.cublasLtMatrixLayoutDestroy, |out| {
                     (api.cublasLtMatrixLayoutCreate)(
                         out,
-                        data_type(m.dtype),
+                        data_type as c_int,
                         m.rows as u64,
                         m.columns as u64,
                         m.leading as i64,
                     )
                 })
             };
-            let layouts = [layout(a)?, layout(b)?, layout(c)?];
+            let layouts = [layout(a, operands)?, layout(b, operands)?, layout(c, result)?];
             let [a, b, c] = layouts.each_ref().map(Owned::raw);
             let status = (api.cublasLtMatmulAlgoGetHeuristic)(
                 instance.0.raw(),

@@ -10,7 +10,7 @@ use kernary_simt::device::NoDevice;
 use once_cell::sync::OnceCell;
 
 use crate::architecture::AMPERE;
-use crate::cublaslt::{self, Instance, Matmul, WORKSPACE_ALIGNMENT};
+use crate::cublaslt::{self, DataType, Instance, Matmul, WORKSPACE_ALIGNMENT};
 use crate::driver::call;
 use crate::runtime::Context;
 
@@ -30,6 +30,7 @@ pub(crate) fn kernel(capability: u32, context: Option<Arc<Context>>) -> KernelDe
             return Err(Refusal::new(format!("needs sm_{AMPERE} or later for bf16")));
         }
         let (slots, matrices) = arrange(p)?;
+        let types = [DataType::of(p.layout(A).dtype())?, DataType::of(p.layout(C).dtype())?];
         let Some(blas) = blas.clone() else { return Ok(Choice::new(|| Ok(NoDevice))) };
         cublaslt::require().map_err(|error| Refusal::new(format!("cannot be used: {error}")))?;
         // For a beta of 1 that it can see, cuBLASLt rounds the product to 16 bits and then adds it to C.
@@ -41,6 +42,7 @@ pub(crate) fn kernel(capability: u32, context: Option<Arc<Context>>) -> KernelDe
             let matmul = Matmul::new(
                 blas.instance.get_or_try_init(Instance::new)?,
                 matrices,
+                types,
                 scalars_on_device,
                 workspace_limit,
             )?;
