@@ -1,10 +1,11 @@
-// FP6 codes as the 16×16 operand of a warp's matrix instruction.
+// FP6 codes as the A operand of tensor cores, and activations as the B operand of mma.sync.
 //
 // Host defines: MANTISSA_BITS, T.
 
 #pragma once
 
-#include "../simt/fp6.h"
+#include "../simt/fp6_gemm.h"
+#include "mma.h"
 
 constexpr bool IS_F16 = same_type<T, f16>;
 
@@ -29,25 +30,23 @@ DEVICE u32 decode(u32 quad, int half) {
     return pair;
 }
 
-#define MMA(type)                                                    \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "        \
-        "{%0, %1, %2, %3};"                                          \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-
-DEVICE void multiply_add(f32 (&sums)[4], const u32 (&a)[4], const u32* b) {
-    if constexpr (IS_F16) MMA("f16");
-    else MMA("bf16");
-}
-
-// Adds the products of a run's codes with COUNT × 8 tokens.
-template <int COUNT, class Activations>
-DEVICE void multiply_run(f32 (&sums)[COUNT][4], const u32* words, Activations x_of_octet) {
+// Of 16 rows by a run's 32 columns, from a lane's three words.
+DEVICE RegisterTile<T, TILE_ROWS, 32> decode_run(const u32* words) {
     u32 quads[4];
     split_run(words, quads);
-    UNROLL for (int i = 0; i < 4; i += 2) {
-        u32 a[4] = {decode(quads[i], 0), decode(quads[i], 1), decode(quads[i + 1], 0), decode(quads[i + 1], 1)};
-        UNROLL for (int octet = 0; octet < COUNT; octet++) multiply_add(sums[octet], a, x_of_octet(octet).w + i);
-    }
+    RegisterTile<T, TILE_ROWS, 32> weights;
+    UNROLL for (int i = 0; i < 8; i++) weights.w[i % 2][i / 2] = decode(quads[i / 2], i % 2);
+    return weights;
+}
+
+// The activations that meet each run of the `k`-th tile, straight from global memory.
+template <int COUNT>
+DEVICE void load_runs(RegisterTile<T, COUNT, 32> (&x)[RUNS], const Params& p, i64 first_token, int k) {
+    const int lane = lane_index();
+    UNROLL for (int i = 0; i < COUNT / 8; i++)
+        UNROLL for (int run = 0; run < RUNS; run++) {
+            const i64 token = first_token + 8 * i + lane / 4;
+            const auto eight = load_run_activations(p, token, k * TILE_COLUMNS + run * 32, lane);
+            UNROLL for (int j = 0; j < 4; j++) x[run].w[i][j] = eight.w[j];
+        }
 }

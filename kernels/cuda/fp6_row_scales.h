@@ -8,7 +8,6 @@
 
 #pragma once
 
-#include "../simt/fp6_gemm.h"
 #include "fp6_mma.h"
 
 constexpr int DEEPEST = 22;
@@ -79,35 +78,36 @@ struct LaneTile {
         }
     }
 
-    // The operands of a run's two products.
-    DEVICE void decode_run(u32 (&pairs)[8], int run) const {
+    // Fills the 16 rows of `weights` from core matrix `first` on.
+    template <int ROWS> DEVICE void decode_run(RegisterTile<T, ROWS, 32>& weights, int first, int run) const {
         u32 quads[4];
         split_run(words + 3 * run, quads);
         UNROLL for (int i = 0; i < 8; i++) {
             const u32 unscaled = widen_to_t(quads[i / 2], i % 2);
             const u32 factors = BLOCK_SCALES ? multipliers[i % 2][run / 2] : 0;
-            pairs[i] = !BLOCK_SCALES ? decode(quads[i / 2], i % 2)
-                       : run % 2     ? multiply_pair<1>(unscaled, factors)
-                                     : multiply_pair<0>(unscaled, factors);
+            weights.w[first + i % 2][i / 2] = !BLOCK_SCALES ? decode(quads[i / 2], i % 2)
+                                              : run % 2     ? multiply_pair<1>(unscaled, factors)
+                                                            : multiply_pair<0>(unscaled, factors);
         }
     }
 };
 
 // A warp writes a tile of rows for eight tokens, straight from global memory, and scales each block's sum in f32.
 DEVICE void multiply_wide(const Params& p, int k_tiles, i64 first_token, i64 row_tile, int lane) {
-    f32 sums[4] = {};
+    Accumulator<TILE_ROWS, 8> sums = {};
     UNROLL_BY(1) for (int k = 0; k < k_tiles; k++) {
         const u32* tile = p.weight + (row_tile * k_tiles + k) * TILE_WORDS;
         const LaneWords words = LaneWords::load(tile, lane);
         const auto scales = load_lane_scales(tile, lane);
+        RegisterTile<T, 8, 32> x[RUNS];
+        load_runs(x, p, first_token, k);
         UNROLL for (int run = 0; run < RUNS; run++) {
-            const auto x = load_run_activations(p, first_token + lane / 4, k * TILE_COLUMNS + run * 32, lane);
-            f32 terms[1][4] = {};
-            multiply_run(terms, words.w + 3 * run, [&](int) { return x; });
-            UNROLL for (int i = 0; i < 4; i++) sums[i] += terms[0][i] * block_scale<T>(scales.w[i / 2], run);
+            Accumulator<TILE_ROWS, 8> terms = {};
+            mma(terms, decode_run(words.w + 3 * run), x[run]);
+            UNROLL for (int i = 0; i < 4; i++) sums[i] += terms[i] * block_scale<T>(scales.w[i / 2], run);
         }
     }
-    UNROLL for (int i = 0; i < 4; i++)
-        write_result(p, first_token + lane % 4 * 2 + i % 2, row_tile * TILE_ROWS + lane / 4 + i / 2 * 8,
-                     IS_F16 ? sums[i] * F16_CORRECTION : sums[i]);
+    sums.for_each([&](f32 sum, Position at) {
+        write_result(p, first_token + at.column, row_tile * TILE_ROWS + at.row, IS_F16 ? sum * F16_CORRECTION : sum);
+    });
 }

@@ -1,74 +1,121 @@
-// Hopper's warp-group product: four warps multiply 64×16 values in their registers by 16×TOKENS in shared memory,
-// while they go on to other work. A warp's 16 rows and its sums are spread over its lanes as for mma.sync.
-// T is f16 or bf16.
+// A warpgroup's product on sm_90's tensor cores, by wgmma. Four warps start it together, and go on while it runs:
 //
-// Host defines: T, TOKENS.
+//     wgmma_fence(d, a); wgmma(d, a, b); wgmma_commit(); ... wgmma_wait<0>(d);
+//
+// Until that wait they leave the registers of `d` and `a`, and the memory of `b`, alone. A branch between two groups
+// can make ptxas run them one at a time, which its log reports as C7513.
 
 #pragma once
 
-#include "../simt/prelude.h"
+#include "shared_tile.h"
 
-// For 16 columns of a tile that the copy engine wrote as rows of 128 bytes, swizzled in groups of eight rows.
-DEVICE u64 describe_operand(u32 shared) {
-    constexpr u64 SWIZZLE_128 = 1ull << 62, GROUP_STRIDE = (1024ull >> 4) << 32, UNUSED_STRIDE = 1 << 16;
-    return SWIZZLE_128 | GROUP_STRIDE | UNUSED_STRIDE | (shared & 0x3ffff) >> 4;
+// The compiler does not know that a product uses its registers later. This keeps their other uses on one side of it.
+template <int ROWS, int COLUMNS> DEVICE void pin(Accumulator<ROWS, COLUMNS>& d) {
+    UNROLL for (int n = 0; n < d.COUNT; n++) asm volatile("" : "+f"(d[n])::"memory");
 }
 
-#define EIGHT(i)                                                                                   \
-    "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3]), "+f"(sums[i + 4]),     \
-        "+f"(sums[i + 5]), "+f"(sums[i + 6]), "+f"(sums[i + 7])
-#if TOKENS == 16
-#define SUMS "%0, %1, %2, %3, %4, %5, %6, %7"
-#define FACTORS "{%8, %9, %10, %11}, %12"
-#define SUM_OPERANDS EIGHT(0)
-#elif TOKENS == 32
-#define SUMS "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define FACTORS "{%16, %17, %18, %19}, %20"
-#define SUM_OPERANDS EIGHT(0), EIGHT(8)
-#elif TOKENS == 64
-#define SUMS \
-    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-    "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FACTORS "{%32, %33, %34, %35}, %36"
-#define SUM_OPERANDS EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24)
-#elif TOKENS == 128
-#define SUMS \
-    "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-    "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
-    "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-    "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define FACTORS "{%64, %65, %66, %67}, %68"
-#define SUM_OPERANDS EIGHT(0), EIGHT(8), EIGHT(16), EIGHT(24), EIGHT(32), EIGHT(40), EIGHT(48), EIGHT(56)
-#endif
-#define QUOTE(number) #number
-#define WGMMA(tokens, type)                                                                        \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" QUOTE(tokens) "k16.f32." type "." type        \
-                 " {" SUMS "}, " FACTORS ", 1, 1, 1, 0;"                                           \
-                 : SUM_OPERANDS                                                                    \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-
-// Comes before each batch of products, after their registers are written.
-DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-
-DEVICE void start_product(f32 (&sums)[TOKENS / 2], const u32* a, u64 b) {
-    if constexpr (same_type<T, f16>) WGMMA(TOKENS, "f16");
-    else WGMMA(TOKENS, "bf16");
+template <class T, int ROWS, int COLUMNS> DEVICE void pin(RegisterTile<T, ROWS, COLUMNS>& a) {
+    UNROLL for (int j = 0; j < a.ACROSS; j++)
+        UNROLL for (int i = 0; i < a.DOWN; i++) asm volatile("" : "+r"(a.w[i][j])::"memory");
 }
 
-DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// Opens a group of products, after `written` have got their values.
+template <class... Tiles> DEVICE void wgmma_fence(Tiles&... written) {
+    (pin(written), ...);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
 
-// Waits until no more than the last PENDING batches are running.
-template <int PENDING> DEVICE void await_products() {
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until no more than the last PENDING groups are running, and so until `finished` may be read.
+template <int PENDING, class... Tiles> DEVICE void wgmma_wait(Tiles&... finished) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+    (pin(finished), ...);
 }
 
-// The compiler does not know that products use their registers later. This pins a value to its place in the order.
-DEVICE void pin(f32& value) { asm volatile("" : "+f"(value)::"memory"); }
-DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+// The matrix descriptor of `view` from its `step`-th chunk along K on. A transposed view starts where a panel does.
+template <class T, int ROWS, int COLUMNS, u32 PANEL_BYTES, bool TRANSPOSED>
+DEVICE u64 descriptor(SharedView<T, ROWS, COLUMNS, PANEL_BYTES, TRANSPOSED> view, int step) {
+    // In units of 16 bytes: to the next eight lines, and to the next panel, which only a transposed operand crosses.
+    constexpr u64 STRIDE = 1024 / 16, LEADING = TRANSPOSED ? PANEL_BYTES / 16 : 1, SWIZZLE_128 = 1;
+    u64 tile = SWIZZLE_128 << 62 | STRIDE << 32 | LEADING << 16 | (view.tile & 0x3ffff) >> 4;
+    // Left opaque, it gives each step's descriptor by one addition.
+    asm("" : "+l"(tile));
+    return tile + view.offset(0, step, 0) / 16;
+}
 
-// Stores four 8×8 squares of results transposed. Lane 8i + j says where column j of square i goes.
-DEVICE void store_turned(Words4* shared, const u32 (&squares)[4]) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(shared)),
-                 "r"(squares[0]), "r"(squares[1]), "r"(squares[2]), "r"(squares[3])
-                 : "memory");
+// Inline PTX has no lists, so each width needs its registers spelled out, and the numbers of the operands after them.
+#define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_64 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_128 NAMES_64                                                             \
+    ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+    ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_256 NAMES_128                                                                        \
+    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"             \
+    ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"             \
+    ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+    ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define SUMS_8(j) "+f"(d.v[j][i][0]), "+f"(d.v[j][i][1]), "+f"(d.v[j][i + 1][0]), "+f"(d.v[j][i + 1][1])
+#define SUMS_16(j) SUMS_8(j), SUMS_8(j + 1)
+#define SUMS_32(j) SUMS_16(j), SUMS_16(j + 2)
+#define SUMS_64(j) SUMS_32(j), SUMS_32(j + 4)
+#define SUMS_128(j) SUMS_64(j), SUMS_64(j + 8)
+#define SUMS_256(j) SUMS_128(j), SUMS_128(j + 16)
+#define WGMMA(n, k, type, operands)                                                                          \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k" #k ".f32." #type "." #type " {" NAMES_##n "}, "  \
+                 operands ";"                                                                                \
+                 : SUMS_##n(0)                                                                               \
+                 : "r"(a.w[0]), "r"(a.w[1]), "r"(a.w[2]), "r"(a.w[3]), "l"(a_descriptor), "l"(b_descriptor), \
+                   "n"((int)ADDS), "n"((int)(A == IN_SHARED_TRANSPOSED)), "n"((int)B_TRANSPOSED))
+#define WGMMA_OF_TYPE(n, operands, transposes)                                      \
+    if constexpr (same_type<T, f16>) WGMMA(n, 16, f16, operands transposes);        \
+    else if constexpr (same_type<T, bf16>) WGMMA(n, 16, bf16, operands transposes); \
+    else WGMMA(n, 32, e4m3, operands);
+#define WGMMA_OF_WIDTH(n, a0, a1, a2, a3, a, b, adds, a_transposed, b_transposed)                       \
+    if constexpr (N == n && A == IN_REGISTERS) {                                                        \
+        WGMMA_OF_TYPE(n, "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", %" #adds ", 1, 1",         \
+                      ", %" #b_transposed)                                                              \
+    } else if constexpr (N == n) {                                                                      \
+        WGMMA_OF_TYPE(n, "%" #a ", %" #b ", %" #adds ", 1, 1", ", %" #a_transposed ", %" #b_transposed) \
+    }
+
+enum WgmmaSource { IN_REGISTERS, IN_SHARED, IN_SHARED_TRANSPOSED };
+
+// One instruction, for the 16 rows of `d` from core matrix `i` on. It takes either `a` or `a_descriptor`.
+template <class T, WgmmaSource A, bool B_TRANSPOSED, bool ADDS, int M, int N>
+DEVICE void wgmma_step(Accumulator<M, N>& d, int i, Words4 a, u64 a_descriptor, u64 b_descriptor) {
+    static_assert(N >= 16 && N <= 256 && (N & N - 1) == 0, "this width is not spelled out");
+    static_assert(same_type<T, f16> || same_type<T, bf16> || same_type<T, e4m3>);
+    WGMMA_OF_WIDTH(16, 8, 9, 10, 11, 12, 13, 14, 15, 16)
+    WGMMA_OF_WIDTH(32, 16, 17, 18, 19, 20, 21, 22, 23, 24)
+    WGMMA_OF_WIDTH(64, 32, 33, 34, 35, 36, 37, 38, 39, 40)
+    WGMMA_OF_WIDTH(128, 64, 65, 66, 67, 68, 69, 70, 71, 72)
+    WGMMA_OF_WIDTH(256, 128, 129, 130, 131, 132, 133, 134, 135, 136)
+}
+
+// Starts d += a · bᵀ, or with OVERWRITES d = a · bᵀ. Each warp has its own rows of `a`, and all have the same `b`.
+template <bool OVERWRITES = false, int M, int N, int K, class T, u32 B_PANEL, bool B_TRANSPOSED>
+DEVICE void wgmma(Accumulator<M, N>& d, const RegisterTile<T, M, K>& a,
+                  SharedView<T, N, K, B_PANEL, B_TRANSPOSED> b) {
+    static_assert(K * sizeof(T) % 32 == 0, "an instruction takes 32 bytes along K");
+    UNROLL for (int step = 0; step < a.ACROSS; step += 2)
+        UNROLL for (int i = 0; i < d.DOWN; i += 2) {
+            const Words4 words{{a.w[i][step], a.w[i + 1][step], a.w[i][step + 1], a.w[i + 1][step + 1]}};
+            const u64 b_step = descriptor(b, step);
+            if (step == 0) wgmma_step<T, IN_REGISTERS, B_TRANSPOSED, !OVERWRITES>(d, i, words, 0, b_step);
+            else wgmma_step<T, IN_REGISTERS, B_TRANSPOSED, true>(d, i, words, 0, b_step);
+        }
+}
+
+// The same with `a` in shared memory. Warp w of the four gets the sums of its rows from 16w on.
+template <bool OVERWRITES = false, int N, int K, class T, u32 A_PANEL, bool A_TRANSPOSED,
+          u32 B_PANEL, bool B_TRANSPOSED>
+DEVICE void wgmma(Accumulator<16, N>& d, SharedView<T, 64, K, A_PANEL, A_TRANSPOSED> a,
+                  SharedView<T, N, K, B_PANEL, B_TRANSPOSED> b) {
+    static_assert(K * sizeof(T) % 32 == 0, "an instruction takes 32 bytes along K");
+    constexpr WgmmaSource A = A_TRANSPOSED ? IN_SHARED_TRANSPOSED : IN_SHARED;
+    wgmma_step<T, A, B_TRANSPOSED, !OVERWRITES>(d, 0, {}, descriptor(a, 0), descriptor(b, 0));
+    UNROLL for (int step = 2; step < K * (int)sizeof(T) / 16; step += 2)
+        wgmma_step<T, A, B_TRANSPOSED, true>(d, 0, {}, descriptor(a, step), descriptor(b, step));
 }

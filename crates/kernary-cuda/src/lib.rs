@@ -7,6 +7,8 @@
 
 mod accelerator;
 mod architecture;
+#[cfg(test)]
+mod card;
 mod cublaslt;
 mod driver;
 mod fp6_gemm;
@@ -20,7 +22,7 @@ mod policy;
 #[cfg(test)]
 mod reach;
 mod runtime;
-mod tensor_map;
+mod tensor_core;
 mod toolchain;
 
 use std::sync::Arc;

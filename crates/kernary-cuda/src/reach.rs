@@ -70,13 +70,16 @@ fn reach(tier: Tier) -> (Vec<&'static str>, BTreeSet<String>) {
     (unreached.collect(), recorder.features())
 }
 
-/// Every file of device code, and every entry point in one.
+/// Every file of device code but the tests' own, and every entry point in one.
 fn written() -> BTreeSet<String> {
     let mut all = BTreeSet::new();
     for folder in ["simt", "cuda"] {
         for entry in fs::read_dir(format!("{}/../../kernels/{folder}", env!("CARGO_MANIFEST_DIR"))).unwrap() {
             let (path, file) =
                 entry.map(|entry| (entry.path(), entry.file_name().into_string().unwrap())).unwrap();
+            if file.starts_with("test_") {
+                continue;
+            }
             let text = fs::read_to_string(path).unwrap();
             let entries =
                 text.lines().filter_map(|line| Some(line.strip_prefix("KERNEL(")?.split_once(',')?.0));

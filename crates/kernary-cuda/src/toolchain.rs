@@ -51,10 +51,7 @@ unsafe impl Toolchain for CudaToolchain {
 }
 
 #[cfg(test)]
-#[allow(clippy::explicit_write, reason = "the test harness would swallow `eprintln!`")]
 mod tests {
-    use std::io::Write;
-
     use kernary_core::Error;
     use kernary_simt::Driver;
     use kernary_simt::device::Modules;
@@ -64,7 +61,7 @@ mod tests {
     #[test]
     fn a_kernel_that_does_not_compile_leaves_the_others_alone() {
         if let Err(error) = nvrtc::get() {
-            return writeln!(std::io::stderr(), "skipped a failing compile: {error}").unwrap();
+            return crate::card::skip("a failing compile", error);
         }
         let (modules, launch) =
             (Modules::new(CudaToolchain { capability: 80, flags: Vec::new() }, None), Launch::new("k", 1, 1));

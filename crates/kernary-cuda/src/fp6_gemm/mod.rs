@@ -11,11 +11,9 @@ use std::sync::Arc;
 use kernary_core::backend::{KernelDef, Problem};
 use kernary_core::{DType, Refusal};
 use kernary_simt::fp6_gemm::Product;
-use kernary_simt::{Arch, Folder, Gpu, kernel_folder};
+use kernary_simt::{Arch, Gpu};
 
 use crate::runtime::Context;
-
-static KERNELS: Folder = kernel_folder!();
 
 /// Columns are 32-bit numbers in the kernels, with room to step past the end.
 const MAX_LEN: usize = 1 << 30;
@@ -27,7 +25,7 @@ pub(crate) fn kernels(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>)
 /// The problem, if tensor cores can take it.
 fn product(arch: &Arch, p: &Problem) -> Result<Product, Refusal> {
     let product = Product::of(arch, p)?;
-    if product.dtype() == DType::F32 {
+    if ![DType::F16, DType::Bf16].contains(&product.dtype()) {
         return Err(Refusal::new("needs f16 or bf16 activations"));
     }
     if product.k() > MAX_LEN {

@@ -1,9 +1,7 @@
 //! The tensor-core products at sizes for which the conformance suite's oracle is too slow. Every sum is exact in f32,
 //! so the results must equal the plain kernel's. These need an sm_90 card.
-#![allow(clippy::explicit_write, reason = "the test harness would swallow `eprintln!`")]
 
 use std::collections::BTreeMap;
-use std::io::Write;
 
 use kernary_core::ops::{CopyInto, Fp6Gemm, Fp6Pack};
 use kernary_core::policy::Overrides;
@@ -11,23 +9,18 @@ use kernary_core::{Call, DType, Device, Layout, Result, Tensor};
 use kernary_simt::Arch;
 
 use super::tiling::Tiling;
-use crate::accelerator;
 use crate::architecture::Architecture;
+use crate::card;
 
 /// The card with the limits of the named target, so that the tilings are known.
 fn hopper(test: &str, fp6_in_column_order: bool) -> Option<(Device, Arch)> {
-    let skip = |why: &dyn std::fmt::Display| writeln!(std::io::stderr(), "skipped {test}: {why}").unwrap();
-    let mut card = accelerator::open(0, &Overrides::new()).inspect_err(|error| skip(error)).ok()?;
-    if card.info.architecture != "sm_90" {
-        skip(&"the card is not sm_90");
-        return None;
-    }
     let mut architecture = Architecture::named("sm_90").unwrap();
     architecture.limits.fp6_in_column_order = fp6_in_column_order;
     let arch = architecture.limits.clone();
-    card.target =
-        crate::kernels("cuda:0", architecture, Some(card.context.clone()), &Overrides::new()).unwrap();
-    Some((Device::new(card), arch))
+    let device = card::hopper(|context| {
+        crate::kernels("cuda:0", architecture, Some(context), &Overrides::new()).unwrap()
+    });
+    Some((device.inspect_err(|reason| card::skip(test, reason)).ok()?, arch))
 }
 
 /// Random values with a prime period, which is quicker than drawing them all.
@@ -110,10 +103,10 @@ fn every_tiling_of_wgmma_gives_the_plain_kernels_result() {
     sizes.sort_by_key(|size| std::cmp::Reverse(size.iter().product::<usize>()));
     let by_tiling = BTreeMap::from_iter(sizes.into_iter().map(|size| {
         let tiling = Tiling::best(&arch, size);
-        ([tiling.block_tiles(), tiling.tokens, tiling.split], size)
+        ([tiling.block_tiles(), tiling.tokens, tiling.split_k], size)
     }));
-    let several_patches_a_block = [[64, 70001, 256], [1100, 9000, 1160], [20000, 72, 128]];
-    check_each(&device, "fp6_gemm/wgmma", by_tiling.into_values().chain(several_patches_a_block));
+    let several_tiles_a_block = [[64, 70001, 256], [1100, 9000, 1160], [20000, 72, 128]];
+    check_each(&device, "fp6_gemm/wgmma", by_tiling.into_values().chain(several_tiles_a_block));
 }
 
 /// Row order is what every other architecture runs.
