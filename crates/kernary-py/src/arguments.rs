@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 
 use crate::device::Device;
+use crate::error::in_slot;
 use crate::tensor::Tensor;
 
 enum Value<'py> {
@@ -21,22 +22,23 @@ pub(crate) struct Arguments<'py> {
     values: Vec<(Slot, Value<'py>)>,
 }
 
+pub(crate) fn op_named(name: &str) -> PyResult<&'static OpDef> {
+    let op = ops::ALL.iter().copied().find(|known| known.name() == name);
+    op.ok_or_else(|| PyValueError::new_err(format!("there is no op named {name:?}")))
+}
+
 impl<'py> Arguments<'py> {
     /// A slot that is `None` is left unset.
     pub(crate) fn read(op: &str, slots: Option<&Bound<'py, PyDict>>, device: &'py Device) -> PyResult<Self> {
-        let Some(&op) = ops::ALL.iter().find(|known| known.name() == op) else {
-            return Err(PyValueError::new_err(format!("there is no op named {op:?}")));
-        };
+        let op = op_named(op)?;
         let mut values = Vec::with_capacity(op.slots().len());
         for (name, object) in slots.into_iter().flatten().filter(|(_, object)| !object.is_none()) {
             let (py, name) = (object.py(), name.cast::<PyString>()?.to_str()?);
             let Some(slot) = op.slot(name) else {
                 return Err(PyValueError::new_err(format!("{op:?} has no argument `{name}`")));
             };
-            let named = |error: PyErr| {
-                PyErr::from_type(error.get_type(py), format!("{op:?}: {slot} {}", error.value(py)))
-            };
-            values.push((slot, Value::read(slot, object, device).map_err(named)?));
+            let value = Value::read(slot, object, device).map_err(|error| in_slot(py, op, slot, error))?;
+            values.push((slot, value));
         }
         Ok(Self { op, values })
     }
@@ -59,12 +61,11 @@ impl<'py> Arguments<'py> {
         })
     }
 
-    pub(crate) fn elements(&self) -> usize {
-        let tensors = self.values.iter().flat_map(|(_, value)| match value {
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor<'py>> {
+        self.values.iter().flat_map(|(_, value)| match value {
             Value::Tensors(tensors) => tensors.as_slice(),
             _ => &[],
-        });
-        tensors.fold(0, |sum, tensor| sum.saturating_add(tensor.layout.len()))
+        })
     }
 
     /// Replaces one strided input by a dense copy, after the kernels have refused. False if there is none left.

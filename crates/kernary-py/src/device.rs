@@ -8,9 +8,10 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyString};
 
 use crate::arguments::Arguments;
+use crate::dlpack::Location;
 use crate::error::raise;
 use crate::tensor::{self, Tensor};
 use crate::threads;
@@ -21,6 +22,7 @@ pub(crate) struct Device {
     pub(crate) device: kernary::Device,
     #[pyo3(get)]
     pub(crate) torch_device: Py<PyAny>,
+    pub(crate) location: Option<Location>,
     /// Gives the handle of the calling thread's current stream on this device. The CPU has none.
     current_stream: Option<Py<PyAny>>,
 }
@@ -42,19 +44,16 @@ impl Device {
             Error::File { .. } => PyValueError::new_err(error.to_string()),
             _ => raise(error),
         })?;
-        Ok(Self { device, torch_device, current_stream })
+        Ok(Self { device, torch_device, location: Location::of(name), current_stream })
     }
 
     /// Queues the op with this name. The first call of its kind may compile; later ones only enqueue.
     #[pyo3(signature = (op, /, **slots))]
     fn run<'py>(&'py self, py: Python<'py>, op: &str, slots: Option<&Bound<'py, PyDict>>) -> PyResult<()> {
-        self.launch(py, &mut [Arguments::read(op, slots, self)?])
-    }
-
-    /// Queues several calls of an op, or on an error in the arguments of any, none.
-    fn run_all<'py>(&'py self, py: Python<'py>, op: &str, calls: Vec<Bound<'py, PyDict>>) -> PyResult<()> {
-        let calls = calls.iter().map(|slots| Arguments::read(op, Some(slots), self));
-        self.launch(py, &mut calls.collect::<PyResult<Vec<_>>>()?)
+        let mut arguments = Arguments::read(op, slots, self)?;
+        let plan = self.plan(py, &mut arguments)?;
+        let elements = arguments.tensors().map(|tensor| tensor.layout.len()).fold(0, usize::saturating_add);
+        self.queue(py, &[plan], elements)
     }
 
     /// Raises a fault from work that has finished, once. Never waits.
@@ -96,8 +95,8 @@ impl Device {
 }
 
 impl Device {
-    fn launch(&self, py: Python<'_>, calls: &mut [Arguments<'_>]) -> PyResult<()> {
-        let plans = calls.iter_mut().map(|call| self.plan(py, call)).collect::<PyResult<Vec<_>>>()?;
+    /// The caller holds the plans' tensors, which have this many `elements`.
+    pub(crate) fn queue(&self, py: Python<'_>, plans: &[Plan], elements: usize) -> PyResult<()> {
         let bytes = plans.iter().map(Plan::scratch_bytes).max().filter(|&bytes| bytes > 0);
         let scratch = bytes.map(|bytes| self.scratch(py, bytes)).transpose()?;
         let mut scratch = scratch.as_ref().map(Tensor::view_mut).transpose()?;
@@ -109,7 +108,7 @@ impl Device {
             plans.iter().try_for_each(launch)
         };
         let Some(current_stream) = &self.current_stream else {
-            let pool = threads::pool_for(py, calls.iter().map(Arguments::elements).max().unwrap_or(0))?;
+            let pool = threads::pool_for(py, elements)?;
             let mut work = || launch(Stream::Own).and_then(|()| self.device.check_faults());
             return py
                 .detach(|| if let Some(pool) = pool { pool.install(work) } else { work() })
@@ -132,12 +131,23 @@ impl Device {
         }
     }
 
-    fn scratch<'py>(&'py self, py: Python<'py>, bytes: usize) -> PyResult<Tensor<'py>> {
-        static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        static BYTE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    pub(crate) fn scratch<'py>(&'py self, py: Python<'py>, bytes: usize) -> PyResult<Tensor<'py>> {
+        self.allocate(intern!(py, "empty"), bytes, intern!(py, "uint8"))
+    }
+
+    /// A vector from one of torch's factories, with one of its dtypes.
+    pub(crate) fn allocate<'py>(
+        &'py self,
+        factory: &Bound<'py, PyString>,
+        len: usize,
+        dtype: &Bound<'py, PyString>,
+    ) -> PyResult<Tensor<'py>> {
+        static TORCH: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+        let py = factory.py();
+        let torch = TORCH.get_or_try_init(py, || py.import("torch").map(Bound::unbind))?.bind(py);
         let options = PyDict::new(py);
-        options.set_item(intern!(py, "dtype"), BYTE.import(py, "torch", "uint8")?)?;
+        options.set_item(intern!(py, "dtype"), torch.getattr(dtype)?)?;
         options.set_item(intern!(py, "device"), &self.torch_device)?;
-        Tensor::read(EMPTY.import(py, "torch", "empty")?.call((bytes,), Some(&options))?, self)
+        Tensor::read(torch.call_method(factory, (len,), Some(&options))?, self)
     }
 }

@@ -1,8 +1,9 @@
 //! kernary's errors as Python's.
 
 use kernary::Error;
+use kernary::backend::{OpDef, Slot};
 use pyo3::exceptions::{PyMemoryError, PyNotImplementedError, PyRuntimeError, PyValueError};
-use pyo3::{PyErr, create_exception};
+use pyo3::{PyErr, Python, create_exception};
 
 create_exception!(
     kernary,
@@ -22,6 +23,11 @@ create_exception!(
     PyValueError,
     "A kernel met bad data, such as a label out of range. On a GPU, a later call raises it: see `synchronize`."
 );
+
+/// For an error whose message reads on from an argument's name.
+pub(crate) fn in_slot(py: Python<'_>, op: &OpDef, slot: Slot, error: PyErr) -> PyErr {
+    PyErr::from_type(error.get_type(py), format!("{op:?}: {slot} {}", error.value(py)))
+}
 
 pub(crate) fn raise(error: Error) -> PyErr {
     let message = error.to_string();

@@ -1,12 +1,14 @@
 //! `kernary._native`: runs any op on the memory of torch's tensors.
 //!
-//! It is not linked against torch, and learns what it needs of a tensor through its Python methods. It allocates
-//! no device memory, and never uses kernary's own queue on a GPU.
+//! It is not linked against torch, and learns what it needs of a tensor through DLPack or its Python methods. It
+//! allocates no device memory, and never uses kernary's own queue on a GPU.
 
 mod arguments;
 mod checkpoint;
 mod device;
+mod dlpack;
 mod error;
+mod optimizer;
 mod presets;
 mod tensor;
 mod threads;
@@ -19,6 +21,8 @@ mod _native {
     use crate::device::Device;
     #[pymodule_export]
     use crate::error::{FaultError, UnsupportedError};
+    #[pymodule_export]
+    use crate::optimizer::{Step, needs_master};
     #[pymodule_export]
     use crate::presets::lamb_presets;
 

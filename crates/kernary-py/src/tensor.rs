@@ -12,7 +12,11 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyTuple, PyType};
 
 use crate::device::Device;
+use crate::dlpack;
 use crate::error::raise;
+
+/// 16 TiB. An address beyond it is more than an offset from null, and most are.
+const LARGEST_STORAGE: u64 = 1 << 44;
 
 /// A torch tensor, which this keeps alive, as it described itself.
 pub(crate) struct Tensor<'py> {
@@ -27,12 +31,29 @@ impl<'py> Tensor<'py> {
     ///
     /// torch has no FP6, so such a tensor comes as `(bytes, format, shape, packing or None)`.
     pub(crate) fn read(object: Bound<'py, PyAny>, device: &'py Device) -> PyResult<Self> {
-        static TENSOR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-        let py = object.py();
         if let Ok(fp6) = object.cast::<PyTuple>() {
             let (bytes, format, shape, packing): (_, String, [usize; 2], _) = fp6.extract()?;
             return Self::read(bytes, device)?.into_fp6(fp6_format(&format)?, shape, packing);
         }
+        let described = device.location.and_then(|location| dlpack::describe(&object, location));
+        let (address, layout) = match described {
+            Some(described) => described,
+            None => Self::ask(&object, device)?,
+        };
+        // A storage that was freed, as a sharded parameter's is between uses, starts at null.
+        if address < LARGEST_STORAGE && !layout.is_empty() {
+            let offset: u64 = object.call_method0(intern!(object.py(), "storage_offset"))?.extract()?;
+            if address <= offset.saturating_mul(layout.dtype().size() as u64) {
+                return Err(PyValueError::new_err("has no memory of its own, but must be a plain tensor"));
+            }
+        }
+        Ok(Self { object, device, address, layout })
+    }
+
+    /// The address and layout, by the Python methods of `object`.
+    fn ask(object: &Bound<'py, PyAny>, device: &Device) -> PyResult<(u64, Layout)> {
+        static TENSOR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+        let py = object.py();
         if !object.get_type().is_subclass(TENSOR.import(py, "torch", "Tensor")?)? {
             let found = object.get_type().name()?;
             return Err(PyTypeError::new_err(format!("is a {found}, but must be a tensor")));
@@ -51,12 +72,7 @@ impl<'py> Tensor<'py> {
         let strides = sizes(&object.call_method0(intern!(py, "stride"))?)?;
         let layout = Layout::strided(dtype, &shape, &strides)
             .map_err(|error| PyValueError::new_err(format!("has an unusable {error}")))?;
-        // A storage that was freed, as a sharded parameter's is between uses, starts at null.
-        let offset: u64 = object.call_method0(intern!(py, "storage_offset"))?.extract()?;
-        if address <= offset.saturating_mul(dtype.size() as u64) && !layout.is_empty() {
-            return Err(PyValueError::new_err("has no memory of its own, but must be a plain tensor"));
-        }
-        Ok(Self { object, device, address, layout })
+        Ok((address, layout))
     }
 
     fn into_fp6(self, format: DType, shape: [usize; 2], packing: Option<String>) -> PyResult<Self> {
@@ -98,6 +114,34 @@ impl<'py> Tensor<'py> {
     pub(crate) fn view_mut(&self) -> PyResult<ViewMut<'_>> {
         // SAFETY: as in `view`. A call checks that what it writes overlaps none of its other tensors.
         unsafe { ViewMut::from_raw(&self.device.device, self.address, self.layout) }.map_err(raise)
+    }
+}
+
+/// Keeps tensors alive for plans that outlast the call which read them.
+#[derive(Default)]
+pub(crate) struct Held {
+    objects: Vec<Py<PyAny>>,
+    pub(crate) elements: usize,
+}
+
+impl Held {
+    pub(crate) fn hold(&mut self, tensor: &Tensor<'_>) {
+        self.objects.push(tensor.object.clone().unbind());
+        self.elements = self.elements.saturating_add(tensor.layout.len());
+    }
+
+    /// What is planned on the view must be launched while `self` lives.
+    pub(crate) fn view<'py>(&mut self, tensor: &Tensor<'py>) -> PyResult<View<'py>> {
+        self.hold(tensor);
+        // SAFETY: as in `Tensor::view`, with `self` holding the storage.
+        unsafe { View::from_raw(&tensor.device.device, tensor.address, tensor.layout) }.map_err(raise)
+    }
+
+    /// See [`view`](Self::view).
+    pub(crate) fn view_mut<'py>(&mut self, tensor: &Tensor<'py>) -> PyResult<ViewMut<'py>> {
+        self.hold(tensor);
+        // SAFETY: as in `Tensor::view_mut`, with `self` holding the storage.
+        unsafe { ViewMut::from_raw(&tensor.device.device, tensor.address, tensor.layout) }.map_err(raise)
     }
 }
 

@@ -304,6 +304,24 @@ def test_bad_settings_and_gradients():
         FusedAdamW([p]).step()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "message"), [(torch.float64, "is torch.float64"), (torch.int32, "must be of floats")]
+)
+def test_a_parameter_of_another_dtype_is_named(dtype, message):
+    param = torch.ones(3, dtype=dtype)
+    with pytest.raises(ValueError, match=f"lamb: `params` .*{message}"):
+        FusedLamb([param]).step(grads=[torch.ones(3)])
+
+
+def test_a_parameter_whose_storage_was_freed_is_refused(device):
+    param = torch.ones(8, device=device)[4:]
+    optimizer, param.grad = FusedAdamW([param]), torch.ones(4, device=device)
+    optimizer.step()
+    param.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="`params` has no memory of its own"):
+        optimizer.step()
+
+
 def test_adamw_takes_every_argument_of_torch():
     ours, torchs = (set(inspect.signature(kind).parameters) for kind in (FusedAdamW, torch.optim.AdamW))
     assert torchs <= ours

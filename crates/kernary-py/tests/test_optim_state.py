@@ -176,6 +176,18 @@ def test_parameters_that_share_memory_are_stepped_in_turn(tie, device):
     assert_as_torch(run)
 
 
+def test_a_transposed_tie_that_is_made_between_steps_loses_no_update(device):
+    def run(kind):
+        model = network(device)
+        optimizer = kind(model.parameters(), lr=0.01, foreach=False)
+        train(model, optimizer, [0])
+        model[2].weight.data = model[0].weight.data.T
+        train(model, optimizer, [1, 2])
+        return model.parameters()
+
+    assert_as_torch(run)
+
+
 def test_tied_parameters_with_master_weights_are_refused():
     model = network().bfloat16()
     model[2].weight.data = model[0].weight.data

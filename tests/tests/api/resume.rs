@@ -36,9 +36,22 @@ fn check<C: Config>(first: Builder<C>, second: Builder<C>) {
 
 fn check_every_precision<C: Config>(first: Builder<C>, second: Builder<C>) {
     check(first.clone(), second.clone());
-    let (first, second) = (first.pure_bf16(true), second.pure_bf16(true).stochastic_rounding(1));
+    let (first, second) = (first.pure_bf16(true), second.pure_bf16(true));
     check(first.clone(), second.clone());
-    check(first.stochastic_rounding(u64::MAX - 1), second);
+    check(first.clone().stochastic_rounding(u64::MAX - 1), second.clone());
+    check(first.stochastic_rounding(u64::MAX - 1), second.stochastic_rounding(1));
+}
+
+#[test]
+fn a_load_keeps_the_stochastic_rounding_that_the_file_lacks() {
+    let (dev, (_folder, path)) = (device(), scratch_file());
+    let (params, builder) = (dev.random(0, MIXED), AdamW::builder(&[AdamWConfig::default()]).pure_bf16(true));
+    let build = |builder: Builder<_>| builder.build(&dev, params.iter().zip([0; 6])).unwrap();
+    let mut stochastic = build(builder.clone().stochastic_rounding(1));
+    let before = saved(&stochastic, &path);
+    build(builder).save(&path).unwrap();
+    stochastic.load(&path).unwrap();
+    assert_eq!(saved(&stochastic, &path), before);
 }
 
 /// It needs all 53 bits.

@@ -1,11 +1,20 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Literal, final
 
 import torch
 
-__all__ = ["Checkpoint", "Device", "FaultError", "UnsupportedError", "__version__", "lamb_presets"]
+__all__ = [
+    "Checkpoint",
+    "Device",
+    "FaultError",
+    "Step",
+    "UnsupportedError",
+    "__version__",
+    "lamb_presets",
+    "needs_master",
+]
 __version__: str
 
 class UnsupportedError(NotImplementedError): ...
@@ -31,9 +40,25 @@ class Device:
     @property
     def torch_device(self) -> torch.device: ...
     def run(self, op: str, /, **slots: object) -> None: ...
-    def run_all(self, op: str, calls: list[dict[str, object]]) -> None: ...
     def refusal(self, dtype: torch.dtype) -> str | None: ...
     def check_faults(self) -> None: ...
     def fp6_packing(self, format: str, shape: tuple[int, int], has_block_scales: bool) -> tuple[str, int]: ...
 
+@final
+class Step:
+    def __new__(
+        cls,
+        owner: Device,
+        op: str,
+        batches: Sequence[object],
+        earlier_batches: int,
+        totals: object,
+        refit: Callable[[int, int], dict[str, object]],
+    ) -> Step: ...
+    def order(self) -> list[int]: ...
+    def prepare(self) -> None: ...
+    def measure(self) -> None: ...
+    def update(self) -> None: ...
+
+def needs_master(dtype: torch.dtype, is_pure_bf16: bool) -> bool: ...
 def lamb_presets() -> dict[str, dict[str, object]]: ...

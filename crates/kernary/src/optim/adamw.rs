@@ -1,12 +1,14 @@
 //! AdamW.
 
+use std::iter::empty;
+
 use serde::{Deserialize, Serialize};
 
-use super::rule::{Config, Required, Rule};
+use super::rule::{Config, Rule};
 use super::{Builder, Optimizer};
 use crate::backend::OpDef;
 use crate::ops::{self, AdamWConfig};
-use crate::{Call, Result};
+use crate::{Call, Input, Output, Result};
 
 /// The AdamW optimizer, as PyTorch's. [`ops::AdamW`] gives the formula, and [`Optimizer`] the methods.
 ///
@@ -50,8 +52,9 @@ impl Rule for AdamWConfig {
 
     type Record = GroupRecord;
 
-    fn call<'a>(&self, Required { params, grads, m, v, step }: Required<'a>) -> Call<'a> {
-        ops::AdamW::new(params, grads, m, v, step).config(self).into()
+    fn call<'a>(&self, step: Output<'a>) -> Call<'a> {
+        let none = empty::<Output<'a>>;
+        ops::AdamW::new(none(), empty::<Input<'a>>(), none(), none(), step).config(self).into()
     }
 
     fn lr_mut(&mut self) -> &mut f64 {

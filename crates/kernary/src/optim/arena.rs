@@ -11,8 +11,25 @@ pub(super) struct Arena {
     parts: Vec<(usize, Layout)>,
 }
 
-fn padded_bytes(layout: Layout) -> usize {
-    layout.span_bytes().next_multiple_of(ALIGNMENT)
+/// The room for a dense tensor of this dtype and shape.
+pub(super) fn padded_bytes(layout: Layout) -> usize {
+    (layout.len() * layout.dtype().size()).next_multiple_of(ALIGNMENT)
+}
+
+/// Bytes that are handed out from the front.
+pub(super) struct Rooms<'a>(Option<ViewMut<'a>>);
+
+impl<'a> Rooms<'a> {
+    pub fn new(bytes: ViewMut<'a>) -> Self {
+        Self(Some(bytes))
+    }
+
+    pub fn take(&mut self, dense: Layout) -> Result<ViewMut<'a>> {
+        let rest = self.0.take().expect("no room is asked for after an error");
+        let (room, rest) = rest.split_at(0, padded_bytes(dense))?;
+        self.0 = Some(rest);
+        room.reinterpret(0, dense)
+    }
 }
 
 impl Arena {
@@ -46,12 +63,7 @@ impl Arena {
 
     /// Every tensor at once.
     pub fn views_mut(&mut self) -> Result<Vec<ViewMut<'_>>> {
-        let (mut views, mut rest) = (Vec::with_capacity(self.parts.len()), self.bytes.view_mut());
-        for &(_, layout) in &self.parts {
-            let (part, after) = rest.split_at(0, padded_bytes(layout))?;
-            views.push(part.reinterpret(0, layout)?);
-            rest = after;
-        }
-        Ok(views)
+        let mut rooms = Rooms::new(self.bytes.view_mut());
+        self.parts.iter().map(|&(_, layout)| rooms.take(layout)).collect()
     }
 }

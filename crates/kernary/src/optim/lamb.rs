@@ -1,12 +1,14 @@
 //! LAMB.
 
+use std::iter::empty;
+
 use serde::{Deserialize, Serialize};
 
 use super::Optimizer;
-use super::rule::{Config, Required, Rule};
+use super::rule::{Config, Rule};
 use crate::backend::OpDef;
 use crate::ops::{self, BiasCorrection, LambConfig};
-use crate::{Call, Error, Result};
+use crate::{Call, Error, Input, Output, Result};
 
 /// The LAMB optimizer. [`ops::Lamb`] gives the formula, and [`Optimizer`] the methods.
 ///
@@ -71,8 +73,9 @@ impl Rule for LambConfig {
 
     type Record = GroupRecord;
 
-    fn call<'a>(&self, Required { params, grads, m, v, step }: Required<'a>) -> Call<'a> {
-        ops::Lamb::new(params, grads, m, v, step).config(self).into()
+    fn call<'a>(&self, step: Output<'a>) -> Call<'a> {
+        let none = empty::<Output<'a>>;
+        ops::Lamb::new(none(), empty::<Input<'a>>(), none(), none(), step).config(self).into()
     }
 
     fn lr_mut(&mut self) -> &mut f64 {

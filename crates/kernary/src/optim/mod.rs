@@ -3,21 +3,20 @@
 //! [`AdamW`] and [`Lamb`] each have an example of a step. [`Optimizer`] has their methods, [`Builder`] their other
 //! options, and [`Sharded`] spreads either over several devices.
 
-// `optimizer` is written once, over a `rule` that `adamw` and `lamb` each supply. Its parts are `params` (dtypes
-// and master weights), `groups`, `arena` (state), `staging` (strided tensors), `prepared` (a step that is queued
-// whole or not at all), `state_file` and `names`. `optimizer/sharded` runs one on each rank's share of the parameters.
+// `step` plans one step over borrowed tensors, for every frontend. `optimizer` owns the state around it, and is
+// written once, over a `rule` that `adamw` and `lamb` each supply. Its parts are `params` (shapes and master weights),
+// `arena` (state), `state_file` and `names`. `optimizer/sharded` runs one on each rank's share of the parameters.
 
 mod adamw;
 mod arena;
-mod groups;
 mod lamb;
 mod names;
 mod optimizer;
 mod params;
-mod prepared;
 mod rule;
-mod staging;
 mod state_file;
+#[doc(hidden)]
+pub mod step;
 
 pub use adamw::AdamW;
 pub use lamb::Lamb;

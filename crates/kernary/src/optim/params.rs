@@ -1,53 +1,23 @@
 //! The parameters that an optimizer was made for: their shapes, groups and master weights.
 
 use super::arena::Arena;
-use super::groups::{Groups, Part};
+use super::step::{Groups, state_dtype};
 use crate::ops::CopyInto;
-use crate::{DType, Device, Error, Layout, Result, View, ViewMut};
+use crate::{DType, Device, Error, Layout, Result, View};
 
 pub(super) struct Params {
     /// The optimizer's name, for errors.
     op: &'static str,
     device: Device,
     layouts: Vec<Layout>,
-    groups: Groups,
+    pub groups: Groups,
     pure_bf16: bool,
     /// The f32 value of each parameter that is not updated directly. The others' are empty.
     pub masters: Arena,
-    /// An empty tensor for each parameter, which an op takes to mean "no copy".
-    no_copies: Arena,
 }
 
-/// One part's parameters as an op takes them.
-pub(super) struct Weights<'a> {
-    /// What the op updates.
-    pub values: Vec<ViewMut<'a>>,
-    /// The 16-bit parameters, if any has a master weight.
-    pub copies: Option<Vec<ViewMut<'a>>>,
-}
-
-/// The dtype in which a parameter is updated, and its moments are kept.
-fn state_dtype(layout: Layout, pure_bf16: bool) -> DType {
-    if pure_bf16 && layout.dtype() == DType::Bf16 { DType::Bf16 } else { DType::F32 }
-}
-
-fn has_master(layout: Layout, pure_bf16: bool) -> bool {
-    layout.dtype() != state_dtype(layout, pure_bf16)
-}
-
-/// A tensor for each parameter, made empty where that has no gradient. So an op passes over it, and every other
-/// keeps its place, on which its trust ratio's slot and its rounding noise depend.
-pub(super) fn stepping<'a>(
-    tensors: Vec<ViewMut<'a>>,
-    grads: &[Option<View<'_>>],
-) -> Result<Vec<ViewMut<'a>>> {
-    let emptied = |tensor: ViewMut<'a>| {
-        let nothing = Layout::new(tensor.layout().dtype(), &[0])?;
-        tensor.reinterpret(0, nothing)
-    };
-    (tensors.into_iter().zip(grads))
-        .map(|(tensor, grad)| if grad.is_some() { Ok(tensor) } else { emptied(tensor) })
-        .collect()
+pub(super) fn has_master(layout: Layout, pure_bf16: bool) -> bool {
+    layout.dtype() != state_dtype(layout.dtype(), pure_bf16)
 }
 
 impl Params {
@@ -69,9 +39,9 @@ impl Params {
                 let message = format!("`params[{index}]` is in group {group}, but `configs` has {count}");
                 return Err(Error::invalid(op, message));
             }
-            parts.push(Part { group, dtype: state_dtype(param.layout(), pure_bf16) });
+            parts.push((group, state_dtype(param.layout().dtype(), pure_bf16)));
         }
-        if pure_bf16 && parts.iter().all(|part| part.dtype != DType::Bf16) {
+        if pure_bf16 && parts.iter().all(|&(_, dtype)| dtype != DType::Bf16) {
             return Err(Error::invalid(op, "`pure_bf16` is set, but needs a bf16 tensor in `params`"));
         }
         let (params, groups): (Vec<_>, _) =
@@ -80,8 +50,7 @@ impl Params {
         let masters =
             layouts.iter().map(|layout| if has_master(*layout, pure_bf16) { layout.shape() } else { &[0] });
         let masters = Arena::zeros(device, masters.map(|shape| (DType::F32, shape)))?;
-        let no_copies = Arena::zeros(device, layouts.iter().map(|_| (DType::F16, [0])))?;
-        let mut this = Self { op, device: device.clone(), layouts, groups, pure_bf16, masters, no_copies };
+        let mut this = Self { op, device: device.clone(), layouts, groups, pure_bf16, masters };
         this.reset_masters(&params)?;
         Ok(this)
     }
@@ -98,14 +67,10 @@ impl Params {
         &self.layouts
     }
 
-    pub fn groups(&self) -> &Groups {
-        &self.groups
-    }
-
     /// A moment of zeros for each parameter.
     pub fn new_state(&self) -> Result<Arena> {
         let moments =
-            self.layouts.iter().map(|layout| (state_dtype(*layout, self.pure_bf16), layout.shape()));
+            self.layouts.iter().map(|layout| (state_dtype(layout.dtype(), self.pure_bf16), layout.shape()));
         Arena::zeros(&self.device, moments)
     }
 
@@ -151,23 +116,6 @@ impl Params {
             }
         }
         Ok(())
-    }
-
-    /// The weights of each part. A parameter with a master gives way to it, and becomes the copy.
-    pub fn weights<'a>(
-        &'a mut self,
-        params: Vec<ViewMut<'a>>,
-        grads: &[Option<View<'_>>],
-    ) -> Result<Vec<Weights<'a>>> {
-        let spares = stepping(self.masters.views_mut()?, grads)?.into_iter().zip(self.no_copies.views_mut()?);
-        let pairs = stepping(params, grads)?.into_iter().zip(spares).map(|(param, (master, no_copy))| {
-            if has_master(param.layout(), self.pure_bf16) { (master, param) } else { (param, no_copy) }
-        });
-        let weights = |part: Vec<(_, _)>| {
-            let (values, copies): (_, Vec<ViewMut<'a>>) = part.into_iter().unzip();
-            Weights { values, copies: copies.iter().any(|copy| !copy.layout().is_empty()).then_some(copies) }
-        };
-        Ok(self.groups.split(pairs).into_iter().map(weights).collect())
     }
 }
 

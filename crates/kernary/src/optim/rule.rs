@@ -5,22 +5,23 @@ use std::fmt::Debug;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::backend::{OpDef, Slot};
-use crate::{Call, Input, Output, Result};
+use crate::backend::OpDef;
+use crate::ops::families;
+use crate::{Call, Output, Result};
 
 /// The hyperparameters of one group, whose type picks the formula of an [`Optimizer`](super::Optimizer).
 #[expect(private_bounds, reason = "the trait is sealed")]
 pub trait Config: Copy + Debug + PartialEq + Rule {}
 
 pub(super) trait Rule: Sized {
-    /// The op of a step. Every optimizer's op gives the same names to the slots that they have in common.
+    /// The op of a step.
     const OP: &'static OpDef;
 
     /// A group in a state file. It is a stored format, so it does not follow changes to the API.
     type Record: Serialize + DeserializeOwned;
 
-    /// The op with these hyperparameters.
-    fn call<'a>(&self, required: Required<'a>) -> Call<'a>;
+    /// The op with these hyperparameters, on empty lists.
+    fn call<'a>(&self, step: Output<'a>) -> Call<'a>;
 
     fn lr_mut(&mut self) -> &mut f64;
 
@@ -30,16 +31,7 @@ pub(super) trait Rule: Sized {
 
     fn from_record(record: &Self::Record) -> Result<Self>;
 
-    fn slot(name: &str) -> Slot {
-        Self::OP.slot(name).expect("the optimizer's op has this slot")
+    fn slots() -> &'static families::Optimizer {
+        families::Optimizer::of(Self::OP)
     }
-}
-
-/// The tensors that every step takes.
-pub(super) struct Required<'a> {
-    pub params: Vec<Output<'a>>,
-    pub grads: Vec<Input<'a>>,
-    pub m: Vec<Output<'a>>,
-    pub v: Vec<Output<'a>>,
-    pub step: Output<'a>,
 }

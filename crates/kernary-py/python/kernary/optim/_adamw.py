@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from kernary.optim._base import FusedOptimizer, Slots, with_gradients
+from kernary.optim._base import FusedOptimizer, with_gradients
 from kernary.optim._state import Group
+from kernary.optim._step import Slots
 
 
 class FusedAdamW(FusedOptimizer):

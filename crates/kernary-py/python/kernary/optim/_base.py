@@ -1,11 +1,8 @@
-"""What the optimizers share: sorting parameters into calls, loss scaling, clipping and state dicts."""
+"""What the optimizers share: settings, sorting parameters by place, and state dicts."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -13,38 +10,14 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from kernary._backend import DEVICES
-from kernary.optim import _layout, _partitions, _scaling, _sharding, _state, _state_dict
-from kernary.optim._sharding import Sharding
-from kernary.optim._state import Form, Group, State
+from kernary.optim import _partitions, _scaling, _sharding, _state, _state_dict, _step, _ties
+from kernary.optim._state import Group, State
+from kernary.optim._step import Batch, Place, Slots
 
-_SEED_STRIDE = 0x9E3779B97F4A7C15
-"""Gives each call of a step a seed of its own, since an op tells tensors apart only within its list."""
+Update = tuple[Tensor, Tensor, Tensor | None, float | None]
+"""A parameter, its gradient, what receives its new value in 16 bits, and the norm to clip by if not that of all."""
 
-Slots = dict[str, Any]
-
-
-class Update(NamedTuple):
-    """A parameter that is to be stepped."""
-
-    param: Tensor
-    grad: Tensor
-    copy: Tensor | None = None
-    """Receives the new value in 16 bits."""
-    grad_norm: float | None = None
-    """The norm to clip by, if not that of all gradients."""
-
-
-@dataclass
-class Batch:
-    """The updates of one call, which share a group, a device, a dtype and a sharding."""
-
-    group: Group
-    sharding: Sharding | None
-    form: Form
-    updates: list[Update] = field(default_factory=list)
-    states: list[State] = field(default_factory=list)
-    staged: list[tuple[Tensor, Tensor]] = field(default_factory=list)
-    """Tensors that the op cannot write, each with the copy that it writes instead."""
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -94,145 +67,91 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @_disable_dynamo
     @torch.no_grad()
-    def _run(self, updates: list[list[Update]], loss_scale: float = 1.0) -> list[tuple[Batch, Slots]]:
-        """Takes a step with each group's updates, and returns the calls. A device's are all checked before any runs."""
-        for group in self.param_groups:
-            if self._op == "lamb" or self._settings(group)["max_grad_norm"] is not None:
-                self._given.require_whole(self._op, group)
-        batches = enumerate(self._batches(updates))
-        calls = [(batch, self._slots(batch, number) | {"loss_scale": loss_scale}) for number, batch in batches]
-        if calls and not self._has_checked_ranks:
-            self._check_ranks(calls)
+    def _run(self, updates: list[list[Update]], loss_scale: float = 1.0) -> list[Place]:
+        """Takes a step with each group's updates."""
+        places = self._places(updates, loss_scale)
+        if places and not self._has_checked_ranks:
+            self._check_ranks(places)
             self._has_checked_ranks = True
-        self._scale_and_clip(calls)
-        self._launch(calls)
-        for batch, _ in calls:
-            for tensor, copy in batch.staged:
-                tensor.copy_(copy)
-        written = [tensor for group in updates for u in group for tensor in (u.param, u.copy) if tensor is not None]
-        torch.autograd.graph.increment_version(written)
-        return calls
+        all_grads = None
+        if (enclosing := self._enclosing()) is not None:
+            # It shares out the parameters, but every rank has all of their gradients.
+            all_grads = (grad for group in enclosing.param_groups for _, grad, _, _ in with_gradients(group))
+        _step.run(self._op, places, self._refit, getattr(self, "found_inf", None), all_grads)
+        written = [param for place in places for param in place.ordered]
+        copies = [copy for its_updates in updates for _, _, copy, _ in its_updates if copy is not None]
+        torch.autograd.graph.increment_version(written + copies)
+        return places
 
-    def _check_ranks(self, calls: list[tuple[Batch, Slots]]) -> None:
+    def _places(self, updates: list[list[Update]], loss_scale: float) -> list[Place]:
+        op, states = self._op, self.state
+        places: dict[object, Place] = {}
+        turns = _ties.turns(op, self.param_groups, [[update[0] for update in its_updates] for its_updates in updates])
+        for group, its_updates, its_turns in zip(self.param_groups, updates, turns, strict=True):
+            settings = self._settings(group) | {"loss_scale": loss_scale}
+            if op == "lamb" or settings["max_grad_norm"] is not None:
+                self._given.require_whole(op, group)
+            batches: dict[object, Batch] = {}
+            for (param, grad, copy, norm), turn in zip(its_updates, its_turns, strict=True):
+                if grad.layout is not torch.strided:
+                    raise ValueError(f"{op}: a gradient is {grad.layout}, but must be dense")
+                device, sharding = param.device, None if type(param) in _PLAIN else _sharding.of(op, param)
+                if (batch := batches.get(key := (device, sharding, copy is None, norm, turn))) is None:
+                    place = places.setdefault((device, sharding), Place(device, sharding))
+                    place.batches.append(batch := Batch(group, self._slots(settings, place, norm)))
+                    batches[key] = batch
+                batch.params.append(param)
+                state = states.get(param)
+                if sharding is not None:
+                    grad, state = (
+                        _sharding.matching_part(op, "grads", grad, param),
+                        state and _state.local(op, state, param),
+                    )
+                    copy = None if copy is None else _sharding.matching_part(op, "copies", copy, param)
+                    param = _sharding.local(param)
+                batch.entries.append((param, grad, state, copy))
+        return list(places.values())
+
+    def _slots(self, settings: Slots, place: Place, norm: float | None) -> Slots:
+        """A group's `settings` with the tensors among them on the place's device."""
+        slots, rate = dict(settings), settings["lr"]
+        if isinstance(rate, Tensor):
+            if rate.is_cuda:
+                slots |= {"lr": 1.0, "lr_factor": rate.to(place.device, torch.float32)}
+            elif _is_capturing(place.device):
+                raise RuntimeError(f"{self._op}: `lr` is a tensor on the host, but a graph needs one on {place.device}")
+        if norm is not None and settings["max_grad_norm"] is not None:
+            slots["grad_norm"] = place.floats((), norm)
+        if (scale := getattr(self, "grad_scale", None)) is not None:
+            slots["loss_scale_factor"] = scale.to(place.device, torch.float32)
+        return slots | {"skip_non_finite": getattr(self, "found_inf", None) is not None}
+
+    def _check_ranks(self, places: list[Place]) -> None:
         meshes: dict[Any, None] = {}
         facts = []
-        for batch, _ in calls:
-            params = [update.param for update in batch.updates]
-            if batch.sharding is not None:
-                meshes[batch.sharding.mesh] = None
-                settings = self._settings(batch.group).items()
-                facts += [f"{name}={value}" for name, value in settings if not isinstance(value, Tensor)]
-                facts += [f"a parameter of {param.dtype}{list(param.shape)}" for param in params]
+        for place in places:
+            if place.sharding is not None:
+                meshes[place.sharding.mesh] = None
+                for batch in place.batches:
+                    settings = self._settings(batch.group).items()
+                    facts += [f"{name}={value}" for name, value in settings if not isinstance(value, Tensor)]
+                    facts += [f"a parameter of {param.dtype}{list(param.shape)}" for param in batch.params]
         if meshes:
             _sharding.require_agreement(self._op, meshes, facts)
 
-    def _launch(self, calls: list[tuple[Batch, Slots]]) -> None:
-        by_device = defaultdict(list)
-        for batch, slots in calls:
-            by_device[batch.updates[0].param.device].append(slots)
-        for device, its_calls in by_device.items():
-            DEVICES[device].run_all(self._op, its_calls)
-
-    def _batches(self, updates: list[list[Update]]) -> list[Batch]:
-        batches: dict[object, Batch] = {}
-        ties = _layout.Ties(self._op)
-        for group, its_updates in zip(self.param_groups, updates, strict=True):
-            for update in its_updates:
-                param = update.param
-                self._require_dense(update.grad)
-                sharding = _sharding.of(self._op, param)
-                turn = ties.turn(param, group)
-                key = (id(group), param.device, param.dtype, update.copy is None, update.grad_norm, sharding, turn)
-                if (batch := batches.get(key)) is None:
-                    batch = batches[key] = Batch(group, sharding, Form(group, param.dtype))
-                batch.updates.append(update)
-                batch.states.append(self._state_of(param, batch.form))
-        return list(batches.values())
-
-    def _state_of(self, param: Tensor, form: Form) -> State:
-        state: State | None = self.state.get(param)
-        if state is None or not _state.has_begun(state):
-            self._require_no_capture(param, "take its first step")
-            state = self.state[param] = (state or {}) | form.fresh(param)
-        elif not form.fits(state, param):
-            self._require_no_capture(param, "move its state to its parameter")
-            form.require_same_amsgrad(self._op, state)
-            fitted = form.copy_of(state, param, f"{self._op}: a parameter's state")
-            state.clear()
-            state.update(fitted)
-        return state
-
-    def _slots(self, batch: Batch, number: int) -> Slots:
-        """Those of the step's call with this `number`."""
-        params, grads, copies, _ = zip(*batch.updates, strict=True)
-        first, slots = params[0], self._settings(batch.group)
-        lists: _layout.Lists = {"params": params, "grads": grads}
-        moments = {slot: key for slot, key in _state.MOMENTS.items() if key in batch.form.keys}
-        lists |= {slot: [state[key] for state in batch.states] for slot, key in moments.items()}
-        if copies[0] is not None:
-            if first.dtype != torch.float32:
-                raise ValueError(f"{self._op}: `output_params` needs parameters in float32, not {first.dtype}")
-            lists["copies"] = copies
-        elif batch.form.has_master:
-            lists |= {"params": [state["master"] for state in batch.states], "synced_copies": params}
-        if batch.sharding is not None:
-            for slot, tensors in lists.items():
-                lists[slot] = list(map(partial(_sharding.matching_part, self._op, slot), tensors, params))
-        lists, batch.staged = _layout.contiguous(self._op, lists)
-
-        if batch.form.dtype == torch.bfloat16 and (seed := _state.rounding_seed(batch.group)) is not None:
-            slots |= {"stochastic_rounding": True, "seed": (seed + number * _SEED_STRIDE) % 2**63}
-        if isinstance(slots["lr"], Tensor):
-            if slots["lr"].is_cuda:
-                slots |= {"lr": 1.0, "lr_factor": slots["lr"].to(first.device, torch.float32)}
-            elif _is_capturing(first):
-                raise RuntimeError(f"{self._op}: `lr` is a tensor on the host, but a graph needs one on {first.device}")
-        # Nothing reads the call's own count, since each parameter has one.
-        calls = torch.zeros((), dtype=torch.int64, device=first.device)
-        return slots | lists | {"step": calls, "tensor_steps": [state["step"] for state in batch.states]}
-
-    def _scale_and_clip(self, calls: list[tuple[Batch, Slots]]) -> None:
-        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        global_norm = None
-        for batch, slots in calls:
-            device, given = batch.updates[0].param.device, batch.updates[0].grad_norm
-            if slots["max_grad_norm"] is not None and given is None:
-                if global_norm is None:
-                    global_norm = self._gradient_norm(calls)
-                slots["grad_norm"] = global_norm.to(device)
-            elif slots["max_grad_norm"] is not None or found_inf is not None:
-                slots["grad_norm"] = torch.full((), given or 0.0, dtype=torch.float32, device=device)
-            if scale is not None:
-                slots["loss_scale_factor"] = scale.to(device, torch.float32)
-            if found_inf is not None:
-                # The kernel skips a step whose norm is not finite.
-                slots["grad_norm"] = torch.where(found_inf.to(device) != 0, math.inf, slots["grad_norm"])
-                slots["skip_non_finite"] = True
-
-    def _gradient_norm(self, calls: list[tuple[Batch, Slots]]) -> Tensor:
-        by_place: dict[tuple[torch.device, Sharding | None], list[Tensor]] = defaultdict(list)
-        norms = []
-        if (enclosing := self._enclosing()) is not None:
-            # It shares out the parameters, but every rank has all of their gradients.
-            for group in enclosing.param_groups:
-                for update in with_gradients(group):
-                    by_place[update.grad.device, None].append(update.grad)
-        else:
-            for batch, slots in calls:
-                by_place[batch.updates[0].param.device, batch.sharding].extend(slots["grads"])
-        for (device, sharding), grads in by_place.items():
-            norm = torch.empty((), dtype=torch.float32, device=device)
-            DEVICES[device].run("grad_norm", grads=grads, norm=norm)
-            norms.append(norm if sharding is None else sharding.add_up(norm.square()).sqrt())
-        return norms[0] if len(norms) == 1 else torch.stack([norm.to(norms[0].device) for norm in norms]).norm()
-
-    def _require_dense(self, grad: Tensor) -> None:
-        if grad.layout != torch.strided:
-            raise ValueError(f"{self._op}: a gradient is {grad.layout}, but must be dense")
-
-    def _require_no_capture(self, tensor: Tensor, what: str) -> None:
-        if _is_capturing(tensor):
+    def _refit(self, param: Tensor, group: Group) -> State:
+        """The state of `param`, which is missing or which the kernels do not take as it is."""
+        state: State = self.state.get(param, {})
+        if _is_capturing(param.device):
+            what = "move its state to its parameter" if _state.has_begun(state) else "take its first step"
             raise RuntimeError(f"{type(self).__name__} cannot {what} during graph capture; take such a step before")
+        if _state.has_begun(state) and (is_set := bool(group["amsgrad"])) != (_state.MAXIMUM in state):
+            raise ValueError(f"{self._op}: `amsgrad` is {is_set}, but must stay {not is_set}, as in the first step")
+        fitted = _state.fitted(state, param, group, f"{self._op}: a parameter's state")
+        state.clear()
+        state.update(fitted)
+        self.state[param] = state
+        return state
 
     def state_dict(self) -> dict[str, Any]:
         """torch's `AdamW` loads that of `FusedAdamW`. Reading the step counts waits for the device."""
@@ -267,7 +186,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self._check(groups[-1])
                 for param, key in zip(own["params"], _state_dict.keys_of_params(own, group), strict=True):
                     if _state.has_begun(entry := saved["state"].get(key, {})):
-                        states[param] = Form(groups[-1], param.dtype).copy_of(entry, param, f"parameter {key}'s state")
+                        states[param] = _state.fitted(entry, param, groups[-1], f"parameter {key}'s state")
                     elif entry:
                         states[param] = dict(entry)
             keys = _state_dict.all_keys(saved)
@@ -287,8 +206,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
 
 def with_gradients(group: Group) -> list[Update]:
-    return [Update(param, grad) for param in group["params"] if (grad := param.grad) is not None]
+    return [(param, grad, None, None) for param in group["params"] if (grad := param.grad) is not None]
 
 
-def _is_capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

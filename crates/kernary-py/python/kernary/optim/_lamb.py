@@ -8,11 +8,14 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from kernary import _native
-from kernary.optim._base import Batch, FusedOptimizer, Slots, Update
+from kernary.optim._base import FusedOptimizer, Update, with_gradients
 from kernary.optim._state import Group
+from kernary.optim._step import Slots
 
 _PRESETS = _native.lamb_presets()
 _Tensors = Iterable[Tensor | None] | Iterable[list[Tensor | None] | None]
+
+_Norms = Iterable[float | list[float] | None]
 
 
 class FusedLamb(FusedOptimizer):
@@ -96,33 +99,13 @@ class FusedLamb(FusedOptimizer):
             "no_grad_averaging": not group["grad_averaging"],
         }
 
-    def _slots(self, batch: Batch, number: int) -> Slots:
-        # A step that is skipped leaves these as they are.
-        ratios = torch.ones(len(batch.updates), dtype=torch.float32, device=batch.updates[0].param.device)
-        return super()._slots(batch, number) | {"trust_ratios": ratios}
-
-    def _launch(self, calls: list[tuple[Batch, Slots]]) -> None:
-        """A step on shards is two calls, between which the ranks add up each tensor's sums of squares."""
-        first_calls, unfinished = [], []
-        for batch, slots in calls:
-            if batch.sharding is None or not batch.sharding.dims:
-                first_calls.append((batch, slots))
-            else:
-                squares = slots["trust_ratios"].new_zeros(len(batch.updates), 2)
-                first_calls.append((batch, slots | {"shard_squares": squares}))
-                unfinished.append((batch, slots, batch.sharding, squares))
-        super()._launch(first_calls)
-        super()._launch(
-            [(batch, slots | {"whole_squares": ranks.add_up(squares)}) for batch, slots, ranks, squares in unfinished]
-        )
-
     def step(
         self,
         closure: Callable[[], Any] | None = None,
         grads: _Tensors | None = None,
         output_params: _Tensors | None = None,
         scale: float = 1.0,
-        grad_norms: Iterable[float | list[float] | None] | None = None,
+        grad_norms: _Norms | None = None,
     ) -> Any:
         """Steps each parameter that has a gradient, and returns what `closure` does.
 
@@ -132,22 +115,34 @@ class FusedLamb(FusedOptimizer):
         """
         with torch.enable_grad():
             loss = closure and closure()
-        if grad_norms is not None:
-            pairs = zip(self._for_each_group("grad_norms", list(grad_norms)), self.param_groups, strict=True)
-            grad_norms = [norm if isinstance(norm, list | None) else [norm] * len(g["params"]) for norm, g in pairs]
-        arguments = {"grads": grads, "output_params": output_params, "grad_norms": grad_norms}
-        columns = [self._for_each_param(name, values) for name, values in arguments.items()]
-        updates = [
-            [
-                Update(param, grad, copy, None if norm is None else float(norm))
-                for param, given, copy, norm in zip(group["params"], *its_columns, strict=True)
-                if (grad := param.grad if given is None else given) is not None
-            ]
-            for group, *its_columns in zip(self.param_groups, *columns, strict=True)
+        if grads is None and output_params is None and grad_norms is None:
+            updates = [with_gradients(group) for group in self.param_groups]
+        else:
+            updates = self._given_updates(grads, output_params, grad_norms)
+        # Not the places themselves, which would keep the gradients alive.
+        self._ratios = [
+            (at.ordered, at.trust_ratios) for at in self._run(updates, scale) if at.trust_ratios is not None
         ]
-        calls = self._run(updates, scale)
-        self._ratios = [([update.param for update in batch.updates], slots["trust_ratios"]) for batch, slots in calls]
         return loss
+
+    def _given_updates(
+        self, grads: _Tensors | None, copies: _Tensors | None, norms: _Norms | None
+    ) -> list[list[Update]]:
+        if norms is not None:
+            pairs = zip(self._for_each_group("grad_norms", list(norms)), self.param_groups, strict=True)
+            norms = [norm if isinstance(norm, list | None) else [norm] * len(g["params"]) for norm, g in pairs]
+        arguments = {"grads": grads, "output_params": copies, "grad_norms": norms}
+        columns = [self._for_each_param(name, values) for name, values in arguments.items()]
+        updates: list[list[Update]] = []
+        for group, *its_columns in zip(self.param_groups, *columns, strict=True):
+            updates.append([])
+            for param, given, copy, norm in zip(group["params"], *its_columns, strict=True):
+                if (grad := param.grad if given is None else given) is None:
+                    continue
+                if copy is not None and param.dtype != torch.float32:
+                    raise ValueError(f"lamb: `output_params` needs parameters in float32, not {param.dtype}")
+                updates[-1].append((param, grad, copy, None if norm is None else float(norm)))
+        return updates
 
     def get_lamb_coeffs(self) -> list[float]:
         """The trust ratio of each parameter in the last step. It waits for the device."""

@@ -17,12 +17,12 @@ class Sharding(NamedTuple):
     """Those of the mesh along which the tensor is cut. Along the rest it is repeated."""
 
     def add_up(self, tensor: Tensor) -> Tensor:
-        """The sum over all parts of what each rank found for its own. It may overwrite `tensor`."""
+        """The sum over all parts of what each rank found for its own, which replaces that in `tensor`."""
         # With offloading, the parts are on the host and the mesh's backend is not.
         total = tensor.to(self.mesh.device_type) if tensor.is_cpu else tensor
         for dim in self.dims:
             torch.distributed.all_reduce(total, group=self.mesh.get_group(dim))
-        return total.to(tensor.device)
+        return tensor if total is tensor else tensor.copy_(total)
 
 
 def require_agreement(op: str, meshes: Iterable[Any], facts: list[str]) -> None:
@@ -40,7 +40,7 @@ def require_agreement(op: str, meshes: Iterable[Any], facts: list[str]) -> None:
                 raise ValueError(f"{op}: rank {first} has {one} where rank {rank} has {other}, but they must agree")
 
 
-def is_dtensor(tensor: Tensor) -> bool:
+def is_dtensor(tensor: object) -> bool:
     # The module is slow to import, and whoever has a DTensor has imported it.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)

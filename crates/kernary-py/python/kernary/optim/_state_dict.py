@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from kernary.optim._state import Form, Group, State, rounding_seed
+from kernary.optim._state import Group, State, fitted, rounding_seed
 
 VERSION = 2
 VERSION_KEY = "kernary_version"
@@ -44,7 +44,7 @@ def upgrade_pickled(op: str, optimizer: Optimizer) -> None:
         group.update(settings)
         for param in group.get("params", ()):
             if state := optimizer.state.get(param):
-                optimizer.state[param] = Form(group, param.dtype).copy_of(state, param, f"{op}: a parameter's state")
+                optimizer.state[param] = fitted(state, param, group, f"{op}: a parameter's state")
 
 
 def with_rounding_of(own: Group, loaded: Group) -> Group:

@@ -5,7 +5,6 @@ use crate::optim::arena::Arena;
 use crate::optim::names;
 use crate::optim::params::Params;
 use crate::optim::rule::Config;
-use crate::optim::staging::Staging;
 use crate::{DType, Device, Layout, Result, View};
 
 /// An [`Optimizer`] yet to be made, from [`Optimizer::builder`]. Every option is off at first.
@@ -63,19 +62,18 @@ impl<C: Config> Builder<C> {
             names::check(C::OP.name(), names, params.len())?;
         }
         let params = Params::new(C::OP.name(), device, &params, settings.configs.len(), pure_bf16)?;
-        let groups = params.groups();
+        let groups = &params.groups;
         Ok(Optimizer {
             m: params.new_state()?,
             v: params.new_state()?,
             max_v: amsgrad.then(|| params.new_state()).transpose()?,
             steps: Arena::zeros(device, groups.parts.iter().map(|_| (DType::I64, [1])))?,
             param_steps: Arena::zeros(device, params.layouts().iter().map(|_| (DType::I64, [1])))?,
-            trust_ratios: Arena::zeros(device, groups.sizes().map(|size| (DType::F32, [size])))?,
+            trust_ratios: device.zeros(Layout::new(DType::F32, &[params.layouts().len()])?)?,
             grad_norm: device.zeros(Layout::new(DType::F32, &[])?)?,
-            no_grad: device.zeros(Layout::new(DType::F32, &[0])?)?,
             measured: None,
             prepared: None,
-            staging: Staging::default(),
+            staging: vec![device.zeros(Layout::new(DType::U8, &[0])?)?],
             names,
             params,
             settings,

@@ -1,22 +1,22 @@
 //! An optimizer's state and steps, whatever its formula.
 
 mod builder;
+mod prepared;
 mod saved;
 mod settings;
 mod sharded;
 
-use std::{fmt, mem};
+use std::fmt;
 
 pub use self::builder::Builder;
-use self::settings::Settings;
+use self::prepared::Prepared;
+use self::settings::{Applied, Settings};
 pub use self::sharded::Sharded;
 use super::arena::Arena;
-use super::params::{Params, stepping};
-use super::prepared::{Arguments, PreparedStep};
-use super::rule::{Config, Required};
-use super::staging::{Staged, Staging};
-use crate::ops::GradNorm;
-use crate::{Call, Device, Output, Plan, Result, Tensor, View, ViewMut};
+use super::params::{Params, has_master};
+use super::rule::Config;
+use super::step::{Common, Param, Stages, Step};
+use crate::{DType, Device, Layout, Plan, Result, Tensor, View, ViewMut};
 
 /// The state and parameter groups around an optimizer's op. Use it as [`AdamW`](super::AdamW) or [`Lamb`](super::Lamb).
 ///
@@ -53,16 +53,15 @@ pub struct Optimizer<C> {
     steps: Arena,
     /// The steps in which each parameter had a gradient, which decide its bias correction.
     param_steps: Arena,
-    /// A vector for each part, if the op reports them.
-    trust_ratios: Arena,
+    /// In the order of the parts, if the op reports them.
+    trust_ratios: Tensor,
     /// The norm of the gradients before unscaling.
     grad_norm: Tensor,
-    /// Empty. It stands in for a gradient that is missing.
-    no_grad: Tensor,
     /// How to read `grad_norm`, if the latest step computed it.
     measured: Option<Measured>,
-    prepared: Option<(PreparedStep, Settings<C>)>,
-    staging: Staging,
+    prepared: Option<Prepared<C>>,
+    /// Room for dense copies. The last is in use, and a captured graph may point at the smaller ones before it.
+    staging: Vec<Tensor>,
     names: Option<Vec<String>>,
 }
 
@@ -70,6 +69,18 @@ pub struct Optimizer<C> {
 struct Measured {
     loss_scale: f64,
     skips: bool,
+}
+
+/// The part of the parameters that one rank steps.
+struct Share<'a> {
+    rank: usize,
+    ranks: usize,
+    /// See [`Common::squares`].
+    squares: Option<ViewMut<'a>>,
+}
+
+impl Share<'_> {
+    const WHOLE: Self = Self { rank: 0, ranks: 1, squares: None };
 }
 
 /// What the latest step of an optimizer found.
@@ -152,39 +163,23 @@ impl<C: Config> Optimizer<C> {
         params: impl IntoIterator<Item: Into<ViewMut<'p>>>,
         grads: impl IntoIterator<Item: Into<View<'g>>>,
     ) -> Result<()> {
-        let mut arguments = Arguments::new(params, grads);
-        let mut step = match self.reuse(&arguments) {
+        let mut params: Vec<ViewMut<'_>> = params.into_iter().map(Into::into).collect();
+        let grads: Vec<View<'_>> = grads.into_iter().map(Into::into).collect();
+        let mut step = match self.reuse(&params, &grads) {
             Some(step) => step,
             None => {
-                let grads: Vec<_> = arguments.grads.iter().copied().map(Some).collect();
-                let plans = self.plan(&mut arguments.params, &grads, None)?;
-                PreparedStep::new(self.params.device(), plans, &arguments)?
+                let values = params.iter_mut().map(ViewMut::view_mut).collect();
+                let stages =
+                    self.plan(values, grads.iter().copied().map(Some).collect(), None, Share::WHOLE)?;
+                self.prepare(stages, &params, &grads)?
             }
         };
-        // SAFETY: the plans point only at `arguments` and at tensors of `self`, and both are borrowed here.
+        // SAFETY: the plans point only at `params`, `grads` and tensors of `self`, and all are borrowed here.
         #[allow(unsafe_code)]
-        let launched = unsafe { step.launch() };
-        self.measured = self.settings.measured();
-        self.prepared = Some((step, self.settings.clone()));
+        let launched = unsafe { step.scratch.launch(step.stages.prepare.iter().chain(&step.stages.update)) };
+        self.measured = self.settings.measured(1);
+        self.prepared = Some(step);
         launched
-    }
-
-    /// The last step with the present learning rates, if nothing else has changed.
-    fn reuse(&mut self, arguments: &Arguments<'_>) -> Option<PreparedStep> {
-        let (mut step, mut settings) = self.prepared.take()?;
-        self.follow_rates(&mut step.plans, &mut settings)?;
-        (settings == self.settings && step.is_bound_to(arguments)).then_some(step)
-    }
-
-    /// Gives the present learning rates to a plan for each part, and to the `settings` that they were made with.
-    fn follow_rates(&mut self, plans: &mut [Plan], settings: &mut Settings<C>) -> Option<()> {
-        let updates = plans.iter_mut().filter(|plan| plan.op() == C::OP);
-        for (plan, part) in updates.zip(&self.params.groups().parts) {
-            let lr = *self.settings.configs[part.group].lr_mut();
-            plan.set_scalar(C::slot("lr"), lr).ok()?;
-            *settings.configs[part.group].lr_mut() = lr;
-        }
-        Some(())
     }
 
     /// One step as plans for [`Device::capture`], with nothing queued.
@@ -209,85 +204,49 @@ impl<C: Config> Optimizer<C> {
         grads: impl IntoIterator<Item = Option<View<'g>>>,
         lr_factor: Option<View<'_>>,
     ) -> Result<Vec<Plan>> {
-        let mut params: Vec<_> = params.into_iter().map(Into::into).collect();
-        let plans = self.plan(&mut params, &Vec::from_iter(grads), lr_factor)?;
-        self.measured = self.settings.measured();
-        Ok(plans)
+        let params = params.into_iter().map(Into::into).collect();
+        let stages = self.plan(params, Vec::from_iter(grads), lr_factor, Share::WHOLE)?;
+        self.measured = self.settings.measured(1);
+        Ok(stages.prepare.into_iter().chain(stages.update).collect())
     }
 
-    /// The gradient norm if any group needs it, then a plan for each part.
     fn plan(
         &mut self,
-        params: &mut [ViewMut<'_>],
-        given: &[Option<View<'_>>],
+        values: Vec<ViewMut<'_>>,
+        grads: Vec<Option<View<'_>>>,
         lr_factor: Option<View<'_>>,
-    ) -> Result<Vec<Plan>> {
-        let device = self.params.device().clone();
-        self.settings.check(&device, self.params.is_pure_bf16())?;
-        self.params.check_params(params.iter().map(ViewMut::view))?;
-        self.params.check_grads(given)?;
+        Share { rank, ranks, squares }: Share<'_>,
+    ) -> Result<Stages> {
+        let (device, pure_bf16) = (self.params.device().clone(), self.params.is_pure_bf16());
+        self.settings.check(&device, pure_bf16)?;
+        self.params.check_params(values.iter().map(ViewMut::view))?;
+        self.params.check_grads(&grads)?;
 
-        let mut staging = mem::take(&mut self.staging);
-        let plans = staging.stage(C::OP.name(), &device, params, given).and_then(|staged| {
-            let Staged { params, grads, before: mut plans, after } = staged;
-            if self.settings.measured().is_some() {
-                let grads = grads.iter().map(|grad| grad.unwrap_or(self.no_grad.view()));
-                plans.push(device.plan(GradNorm::new(grads, &mut self.grad_norm))?);
-            }
-            for call in self.calls(&self.settings.clone(), params, &grads, lr_factor)? {
-                plans.push(device.plan(call)?);
-            }
-            plans.extend(after);
-            Ok(plans)
+        let mut max_v = self.max_v.as_mut().map(Arena::views_mut).transpose()?.into_iter().flatten();
+        let moments = self.m.views_mut()?.into_iter().zip(self.v.views_mut()?);
+        let others = self.params.masters.views_mut()?.into_iter().zip(self.param_steps.views_mut()?);
+        let params = values.into_iter().zip(grads).zip(moments).zip(others);
+        let params = params.map(|(((value, grad), (m, v)), (master, count))| {
+            let master = has_master(value.layout(), pure_bf16).then_some(master);
+            Param { value, grad, m, v, max_v: max_v.next(), master, copy: None, count }
         });
-        self.staging = staging;
-        plans
-    }
+        let step = Step::new(C::OP, &self.params.groups, params.collect())?;
 
-    /// The op's call for each part.
-    fn calls<'a>(
-        &'a mut self,
-        settings: &Settings<C>,
-        params: Vec<ViewMut<'a>>,
-        given: &[Option<View<'a>>],
-        lr_factor: Option<View<'a>>,
-    ) -> Result<Vec<Call<'a>>> {
-        let (groups, parts) = (self.params.groups(), self.params.groups().parts.clone());
-        let no_grad = self.no_grad.view();
-        let mut grads = groups.split(given.iter().map(|grad| grad.unwrap_or(no_grad)));
-        let mut m = groups.split(stepping(self.m.views_mut()?, given)?);
-        let mut v = groups.split(stepping(self.v.views_mut()?, given)?);
-        let max_v = self.max_v.as_mut().map(|max_v| stepping(max_v.views_mut()?, given)).transpose()?;
-        let mut param_steps = groups.split::<Output<'_>>(stepping(self.param_steps.views_mut()?, given)?);
-        let mut max_v = max_v.map(|max_v| groups.split::<Output<'_>>(max_v));
-        let counters = self.steps.views_mut()?.into_iter().zip(self.trust_ratios.views_mut()?);
-        let weights = self.params.weights(params, given)?;
-        let mut calls = Vec::new();
-        for (index, (weights, (step, ratios))) in weights.into_iter().zip(counters).enumerate() {
-            let required = Required {
-                params: weights.values.into_iter().map(Into::into).collect(),
-                grads: mem::take(&mut grads[index]),
-                m: mem::take(&mut m[index]),
-                v: mem::take(&mut v[index]),
-                step: step.into(),
-            };
-            let mut call = settings.call(parts[index], required, self.grad_norm.view().into());
-            call = call.outputs(C::slot("tensor_steps"), param_steps[index].drain(..));
-            if let Some(copies) = weights.copies {
-                call = call.outputs(C::slot("synced_copies"), copies);
-            }
-            if let Some(max_v) = &mut max_v {
-                call = call.outputs(C::slot("max_v"), max_v[index].drain(..));
-            }
-            if let Some(slot) = C::OP.slot("trust_ratios") {
-                call = call.output(slot, ratios);
-            }
-            if let Some(lr_factor) = lr_factor {
-                call = call.input(C::slot("lr_factor"), lr_factor);
-            }
-            calls.push(call);
+        let (needed, held) =
+            (step.staging_bytes(), self.staging.last().map_or(0, |room| room.layout().len()));
+        if needed > held {
+            self.staging.push(device.zeros(Layout::new(DType::U8, &[needed.max(2 * held)])?)?);
         }
-        Ok(calls)
+        let common = Common {
+            counts: self.steps.views_mut()?,
+            grad_norm: Some(self.grad_norm.view_mut()),
+            measures_norm: self.settings.measured(ranks).is_some(),
+            trust_ratios: C::slots().trust_ratios.exists().then_some(self.trust_ratios.view_mut()),
+            squares,
+            staging: self.staging.last_mut().expect("it starts with an empty one").view_mut(),
+            earlier_groups: rank * self.settings.configs.len(),
+        };
+        step.plan(&device, &Applied { settings: &self.settings, ranks, lr_factor }, common)
     }
 
     /// The steps taken, not counting skipped ones. Waits for the device.
@@ -307,9 +266,10 @@ impl<C: Config> Optimizer<C> {
     }
 
     pub(super) fn download_trust_ratios(&self) -> Result<Vec<f32>> {
-        let (device, groups) = (self.params.device(), self.params.groups());
-        let ratios = (0..groups.parts.len()).map(|part| device.download(self.trust_ratios.view(part)?));
-        Ok(groups.merge(ratios.collect::<Result<_>>()?))
+        let by_part: Vec<f32> = self.params.device().download(&self.trust_ratios)?;
+        let mut ratios = vec![0.0; by_part.len()];
+        self.params.groups.order().into_iter().zip(by_part).for_each(|(param, ratio)| ratios[param] = ratio);
+        Ok(ratios)
     }
 
     /// The f32 value of parameter `index`, if that is a 16-bit parameter which is not updated directly.
@@ -331,7 +291,7 @@ impl<C: fmt::Debug> fmt::Debug for Optimizer<C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Optimizer")
             .field("device", self.params.device())
-            .field("params", &self.params.groups().of_param.len())
+            .field("params", &self.params.layouts().len())
             .field("pure_bf16", &self.params.is_pure_bf16())
             .field("amsgrad", &self.max_v.is_some())
             .field("settings", &self.settings)

@@ -71,7 +71,7 @@ impl<C: Config> Optimizer<C> {
     /// The tensors of the file for parameters of these shapes, with the step counts first.
     pub(super) fn entries(&self, params: &[Layout]) -> Result<Vec<Entry>> {
         let mut entries = Vec::new();
-        for index in 0..self.params.groups().parts.len() {
+        for index in 0..self.params.groups.parts.len() {
             entries.push(Entry { kind: Kind::Step, index, layout: self.steps.view(index)?.layout() });
         }
         for index in 0..params.len() {
@@ -119,7 +119,7 @@ impl<C: Config> Optimizer<C> {
         self.settings.check(self.params.device(), self.params.is_pure_bf16())?;
         let record = SettingsRecord {
             groups: self.settings.configs.iter().map(C::to_record).collect::<Result<_>>()?,
-            group_of_param: self.params.groups().of_param.clone(),
+            group_of_param: self.params.groups.of_params(),
             loss_scale: self.settings.loss_scale,
             skip_non_finite: self.settings.skip_non_finite,
             amsgrad: self.max_v.is_some(),
@@ -131,7 +131,8 @@ impl<C: Config> Optimizer<C> {
         state_file::save(path, &Self::format(), &record, &tensors, data)
     }
 
-    /// Restores what [`save`](Self::save) wrote, from any device, with the hyperparameters and rounding seed.
+    /// Restores what [`save`](Self::save) wrote, from any device, with the hyperparameters and rounding seed. If the
+    /// file has no seed, the optimizer keeps its own.
     ///
     /// The optimizer must have been made for the same shapes and groups, with the same parameters in 16 bits and
     /// the same choice of `pure_bf16` and `amsgrad`. If both have [names](super::Builder::names), parameters are
@@ -159,7 +160,8 @@ impl<C: Config> Optimizer<C> {
             configs: configs.map_err(bad_settings)?,
             loss_scale: record.loss_scale,
             skip_non_finite: record.skip_non_finite,
-            rounding_seed: record.stochastic_rounding,
+            // Without it, bf16 may stall.
+            rounding_seed: record.stochastic_rounding.or(self.settings.rounding_seed),
         };
         settings.check(self.params.device(), record.pure_bf16).map_err(bad_settings)?;
 
@@ -204,9 +206,11 @@ impl<C: Config> Optimizer<C> {
                 "was saved with `{option}` {saved}, but this optimizer was built with it {own}"
             ));
         }
-        let (saved, own) = (&record.group_of_param, self.params.groups());
-        let counts =
-            [("parameters", saved.len(), own.of_param.len()), ("groups", record.groups.len(), own.count)];
+        let (saved, own) = (&record.group_of_param, self.params.groups.of_params());
+        let counts = [
+            ("parameters", saved.len(), own.len()),
+            ("groups", record.groups.len(), self.params.groups.count),
+        ];
         if let Some((what, saved, own)) = counts.iter().find(|(_, saved, own)| saved != own) {
             return Err(format!("holds the state of {saved} {what}, but this optimizer has {own}"));
         }
@@ -221,7 +225,7 @@ impl<C: Config> Optimizer<C> {
             (Some(saved), Some(own)) => names::find(saved, own)?,
             _ => (0..saved.len()).collect(),
         };
-        let groups = positions.iter().map(|&position| saved[position]).zip(own.of_param.iter().copied());
+        let groups = positions.iter().map(|&position| saved[position]).zip(own);
         match groups.enumerate().find(|(_, (saved, own))| saved != own) {
             Some((index, (saved, own))) => {
                 let name =

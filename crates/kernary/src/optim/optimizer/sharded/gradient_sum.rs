@@ -5,7 +5,7 @@ use super::buckets::Buckets;
 use crate::collective::{Communicator, Reduction};
 use crate::ops::{CopyInto, Fill};
 use crate::optim::Config;
-use crate::optim::prepared::Scratch;
+use crate::optim::optimizer::prepared::Scratch;
 use crate::policy::GradientCollective;
 use crate::{DType, Layout, Plan, Result, Tensor, View, ViewMut};
 
@@ -79,7 +79,7 @@ impl GradientSum {
             _ => ranks.reduce_scatter_in_place(bucket, Reduction::Sum),
         };
         // SAFETY: the plans point only at tensors of `self`, which is borrowed here.
-        let mut launch = |plan| unsafe { self.scratch.launch(std::slice::from_ref(plan)) };
+        let mut launch = |plan| unsafe { self.scratch.launch([plan]) };
         for (bucket, widened) in self.own.iter_mut().zip(&self.widened) {
             let Some(Widened { widen, keep, .. }) = widened else {
                 sum(bucket.view_mut())?;

@@ -10,7 +10,6 @@ use std::fmt;
 
 use self::buckets::Buckets;
 use self::gradient_sum::GradientSum;
-use self::step::Stages;
 use super::{Builder, Optimizer, StepReport};
 use crate::collective::Communicator;
 use crate::ops::{CopyInto, LambConfig};
@@ -56,8 +55,7 @@ pub struct Sharded<C> {
     /// The norm of each rank's shards of the gradients.
     norms: Tensor,
     /// LAMB's two sums for each parameter, in the order of the parts.
-    squares: Tensor,
-    stages: Option<Stages<C>>,
+    squares: Option<Tensor>,
     has_stepped: bool,
 }
 
@@ -98,6 +96,7 @@ impl<C: Config> Sharded<C> {
         let runs = buckets.runs(&mut values, ranks.rank())?;
         let shard =
             builder.build(device, runs.iter().zip(params).map(|(run, param)| (run.view(), param.1)))?;
+        let squares = Layout::new(DType::F32, &[params.len(), 2])?;
         Ok(Self {
             ranks: ranks.clone(),
             shard,
@@ -105,8 +104,7 @@ impl<C: Config> Sharded<C> {
             values,
             buckets,
             norms: device.zeros(Layout::new(DType::F32, &[ranks.ranks()])?)?,
-            squares: device.zeros(Layout::new(DType::F32, &[params.len(), 2])?)?,
-            stages: None,
+            squares: C::slots().shard_squares.exists().then(|| device.zeros(squares)).transpose()?,
             has_stepped: false,
         })
     }

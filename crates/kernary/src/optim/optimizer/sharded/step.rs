@@ -1,24 +1,12 @@
 //! One step: kernels on this rank's shards, with collectives between them.
 
 use super::{Sharded, agreement};
+use crate::Result;
 use crate::collective::Reduction;
-use crate::ops::{GradNorm, lamb};
+use crate::ops::GradNorm;
 use crate::optim::Config;
-use crate::optim::optimizer::Settings;
-use crate::optim::prepared::Scratch;
-use crate::{Plan, Result};
-
-/// The kernels of a step. They are kept from step to step, since the tensors never move.
-pub(super) struct Stages<C> {
-    /// The norm of this rank's shards, and then that of every rank's norm.
-    norms: Option<[Plan; 2]>,
-    /// LAMB's first call for each part. AdamW needs none.
-    measures: Vec<Plan>,
-    /// The call that changes the parameters, for each part.
-    updates: Vec<Plan>,
-    scratch: Scratch,
-    settings: Settings<C>,
-}
+use crate::optim::optimizer::Share;
+use crate::optim::optimizer::prepared::Prepared;
 
 impl<C: Config> Sharded<C> {
     /// Queues one step with the mean of the ranks' gradients, after which every rank has the new parameters.
@@ -26,81 +14,47 @@ impl<C: Config> Sharded<C> {
     ///
     /// The first step checks that the ranks' settings agree, and so waits. Later ones wait only on the CPU.
     pub fn step(&mut self) -> Result<()> {
-        let mut stages = self.reuse().map_or_else(|| self.plan(), Ok);
+        // The tensors never move.
+        let mut step = self.shard.reuse(&[], &[]).map_or_else(|| self.plan(), Ok);
         if !self.has_stepped {
             agreement::on_settings(&self.ranks, &self.shard.settings)?;
-            stages = agreement::together::<C, _>(&self.ranks, "step", stages);
+            step = agreement::together::<C, _>(&self.ranks, "step", step);
         }
-        let mut stages = stages?;
+        let mut step = step?;
         self.has_stepped = true;
-        self.shard.measured = self.shard_settings().measured();
-        let queued = self.queue(&mut stages);
-        self.stages = Some(stages);
+        self.shard.measured = self.shard.settings.measured(self.ranks.ranks());
+        let queued = self.queue(&mut step);
+        self.shard.prepared = Some(step);
         queued
     }
 
     #[allow(unsafe_code)]
-    fn queue(&mut self, stages: &mut Stages<C>) -> Result<()> {
+    fn queue(&mut self, Prepared { stages, scratch, .. }: &mut Prepared<C>) -> Result<()> {
         // SAFETY: the plans point only at tensors of `self`, which is borrowed here.
-        let mut launch = |plans: &[Plan]| unsafe { stages.scratch.launch(plans) };
+        let mut launch = |plans| unsafe { scratch.launch(plans) };
         self.grads.queue(&self.ranks)?;
-        if let Some(norms) = &stages.norms {
-            launch(&norms[..1])?;
-            self.ranks.all_gather_in_place(&mut self.norms)?;
-            launch(&norms[1..])?;
+        launch(&stages.prepare)?;
+        if self.shard.measured.is_some() {
+            self.ranks.all_gather(&self.shard.grad_norm, &mut self.norms)?;
         }
-        if !stages.measures.is_empty() {
-            launch(&stages.measures)?;
-            self.ranks.all_reduce(&mut self.squares, Reduction::Sum)?;
+        launch(&stages.measure)?;
+        if let Some(squares) = &mut self.squares {
+            self.ranks.all_reduce(squares, Reduction::Sum)?;
         }
-        launch(&stages.updates)?;
+        launch(&stages.update)?;
         self.values.iter_mut().try_for_each(|bucket| self.ranks.all_gather_in_place(bucket))
     }
 
-    fn shard_settings(&self) -> Settings<C> {
-        self.shard.settings.for_rank(self.ranks.rank(), self.ranks.ranks())
-    }
-
-    /// The last step with the present learning rates, if nothing else has changed.
-    fn reuse(&mut self) -> Option<Stages<C>> {
-        let mut stages = self.stages.take()?;
-        self.shard.follow_rates(&mut stages.measures, &mut stages.settings)?;
-        self.shard.follow_rates(&mut stages.updates, &mut stages.settings)?;
-        (stages.settings == self.shard.settings).then_some(stages)
-    }
-
-    fn plan(&mut self) -> Result<Stages<C>> {
-        let (device, rank, settings) =
-            (self.ranks.device().clone(), self.ranks.rank(), self.shard_settings());
-        self.shard.settings.check(&device, self.shard.params.is_pure_bf16())?;
+    fn plan(&mut self) -> Result<Prepared<C>> {
+        let (rank, ranks) = (self.ranks.rank(), self.ranks.ranks());
         let grads = self.buckets.runs_in(&self.grads.shards(&self.ranks)?, rank)?;
-        let grads: Vec<_> = grads.into_iter().map(Some).collect();
-
-        let mut norms = None;
-        if settings.measured().is_some() {
-            let own = self.norms.view_mut().narrow(0, rank, 1)?;
-            let own = device.plan(GradNorm::new(grads.iter().flatten().copied(), own))?;
-            norms = Some([own, device.plan(GradNorm::new([&self.norms], &mut self.shard.grad_norm))?]);
+        let share = Share { rank, ranks, squares: self.squares.as_mut().map(Into::into) };
+        let values = self.buckets.runs(&mut self.values, rank)?;
+        let mut stages = self.shard.plan(values, grads.into_iter().map(Some).collect(), None, share)?;
+        if self.shard.settings.measured(ranks).is_some() {
+            let whole_norm = GradNorm::new([&self.norms], &mut self.shard.grad_norm);
+            stages.measure.insert(0, self.ranks.device().plan(whole_norm)?);
         }
-
-        let is_lamb = C::OP == &lamb::OP;
-        let mut plan_calls = |is_first: bool| -> Result<Vec<Plan>> {
-            let values = self.buckets.runs(&mut self.values, rank)?;
-            let (sizes, mut start) = (Vec::from_iter(self.shard.params.groups().sizes()), 0);
-            let mut plans = Vec::new();
-            for (call, size) in self.shard.calls(&settings, values, &grads, None)?.into_iter().zip(sizes) {
-                let squares = self.squares.view_mut().narrow(0, start, size)?;
-                plans.push(device.plan(match (is_lamb, is_first) {
-                    (true, true) => call.output(lamb::SHARD_SQUARES, squares),
-                    (true, false) => call.input(lamb::WHOLE_SQUARES, squares.view()),
-                    (false, _) => call,
-                })?);
-                start += size;
-            }
-            Ok(plans)
-        };
-        let (measures, updates) = (if is_lamb { plan_calls(true)? } else { Vec::new() }, plan_calls(false)?);
-        let scratch = Scratch::new(&device, norms.iter().flatten().chain(&measures).chain(&updates))?;
-        Ok(Stages { norms, measures, updates, scratch, settings: self.shard.settings.clone() })
+        self.shard.prepare(stages, &[], &[])
     }
 }
