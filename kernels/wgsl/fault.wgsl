@@ -1,23 +1,10 @@
 // Reports bad data to the host. The first report of a submission stands.
+//
+// Imports: prelude
+// Host: fault
 
-// The numbers of kernary's FaultKind.
-const BAD_LABEL = 1u;
-const BAD_INDEX = 2u;
-const NON_FINITE_WEIGHT = 3u;
-const BAD_SCALE = 4u;
-const BAD_CODE = 5u;
-const TOO_MANY_KEPT = 6u;
 const NO_ROW = ~0u;
 
-struct Fault {
-    claimed: atomic<u32>,
-    kind: u32,
-    row: u32,
-    limit: u32,
-    found: vec2u,
-}
-
-@group(0) @binding(FAULT_BINDING) var<storage, read_write> fault: Fault;
 var<workgroup> lowest_row: atomic<u32>;
 
 fn report(kind: u32, row: u32, found: vec2u, limit: u32) {

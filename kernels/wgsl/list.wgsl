@@ -1,5 +1,8 @@
 // For lists of tensors. The parameters hold a table of segments, each a run of one tensor, and a workgroup takes
 // one chunk of one segment.
+//
+// Imports: prelude
+// Host: CHUNK, p.segment_count, p.segments, view_segment
 
 struct Chunk {
     // The tensor's position in the list.
@@ -16,7 +19,7 @@ struct Chunk {
 fn enter_chunk(workgroup: u32) -> Chunk {
     var low = 0u;
     var high = p.segment_count;
-    // Turns: 32
+    // Iterations: 32
     while high - low > 1u {
         let middle = (low + high) / 2u;
         if p.segments[middle].first_workgroup <= workgroup { low = middle; } else { high = middle; }

@@ -1,3 +1,8 @@
+// The entry point of a kernel that uses no subgroups.
+//
+// Imports: start
+// Host: THREADS
+
 @compute @workgroup_size(THREADS)
 fn main(
     @builtin(workgroup_id) id: vec3u,

@@ -1,25 +1,22 @@
-// What every shader starts with. The host puts constants, `struct Params` and the tensors' accessors before it,
-// and the kernel, a function `run(workgroup)`, after it.
+// What every shader starts with. A shader is a kernel's file and those that it imports, after the host's definitions.
+// Each file's header names all that it needs, and a test compiles it with nothing else:
 //
-// A loop marked `// unrolled` is written out by the host, so that the arrays it indexes stay in registers.
+//   Imports    other files, whose own imports and needs come with them
+//   Host       CONSTANTS, `p.parameters`, and tensors with the accessors of `tensor.wgsl`
+//   Importer   a function that some other file of the shader defines
 //
-// A thread's other loops may take only so many turns in all (`Capabilities::walk`), and a test adds them up. Unless a
-// loop counts up to a constant, a parameter or a tensor's size, or through a list's chunk, the line above it gives the
-// most that it takes.
+// A loop that counts from 0 to a constant of up to 16 is unrolled, so that the arrays it indexes stay in registers.
+//
+// A thread's other loops may take only so many iterations in all (`Capabilities::loop_limit`), and a test adds them
+// up. Unless a loop counts up to a constant, a parameter or a tensor's size, or through a list's chunk, the line above
+// it gives the most that it takes.
 //
 // WGSL lets a compiler regroup arithmetic and assume that no infinity or NaN occurs, and Metal's does. So a mask, an
 // infinite loss or the mark of a bad label is recognized by its bits and made from its bits. Those bits, and any value
 // that must be rounded before it goes on, pass a fence: an operation that the compiler cannot see through.
+//
+// Host: ALIGNED, FENCES, p.zero
 
-// Dense rows, in elements from the start of the binding.
-struct Tensor {
-    start: u32,
-    stride: u32,
-    rows: u32,
-    width: u32,
-}
-
-@group(1) @binding(0) var<uniform> p: Params;
 var<private> thread: u32;
 
 // Kernels work on quads: four neighbouring elements of a row.
@@ -34,6 +31,7 @@ const NAN_BITS = 0x7fc00000u;
 fn fence(bits: vec4u) -> vec4u { return bits ^ vec4(select(0u, p.zero, FENCES)); }
 fn to_bits(x: vec4f) -> vec4u { return fence(bitcast<vec4u>(x)); }
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(fence(vec4(bits)).x); }
+fn minus_infinity() -> f32 { return from_bits(SIGN_BIT | INFINITY_BITS); }
 fn fenced(x: vec4f) -> vec4f { return bitcast<vec4f>(to_bits(x)); }
 fn fenced_scalar(x: f32) -> f32 { return fenced(vec4(x)).x; }
 
@@ -55,18 +53,5 @@ fn in_row(column: u32, width: u32) -> vec4<bool> {
     return column + LANES < vec4(width);
 }
 
-// The same as four bits, and none if the row does not exist.
-fn lanes_within(tensor: Tensor, row: u32, column: u32) -> u32 {
-    return select(0u, dot(vec4u(in_row(column, tensor.width)), vec4u(1, 2, 4, 8)), row < tensor.rows);
-}
-
 // An index is the low and high word of an i64.
 fn is_below(index: vec2u, limit: u32) -> bool { return index.y == 0u && index.x < limit; }
-
-// More workgroups than fit one dimension come as several rows of them.
-fn start(id: vec3u, grid: vec3u) {
-    let workgroup = id.y * grid.x + id.x;
-    if workgroup >= p.workgroups { return; }
-    view_tensors();
-    run(workgroup);
-}

@@ -1,8 +1,9 @@
 // Tries what WGSL leaves to the adapter. Operands come from memory, so that the compiler knows none of them, and
-// results replace them. It stands alone.
+// results replace them.
+//
+// Host: p.first_word
 
 @group(0) @binding(0) var<storage, read_write> words: array<u32>;
-@group(1) @binding(0) var<uniform> first_word: u32;
 
 fn get_float(i: u32) -> f32 { return bitcast<f32>(words[i]); }
 fn set_float(i: u32, value: f32) { words[i] = bitcast<u32>(value); }
@@ -10,7 +11,7 @@ fn set_float(i: u32, value: f32) { words[i] = bitcast<u32>(value); }
 // A case is four words: two f32, an f16, and a pair of f16.
 @compute @workgroup_size(1)
 fn main(@builtin(workgroup_id) id: vec3u) {
-    let at = first_word + 4u * id.x;
+    let at = p.first_word + 4u * id.x;
     let a = get_float(at);
     let b = get_float(at + 1u);
     set_float(at, a + b);

@@ -1,6 +1,9 @@
 // For rows that may be too long for one team. Such a row IS_CUT into spans, each with its own team, and the kernel
 // runs once for each stage of its work. A stage leaves every span's part of a reduction for the later ones, and the
 // last writes the results. A row that is not cut goes through all stages in one run.
+//
+// Imports: prelude
+// Host: p.span_len, p.spans, p.stage, span_parts
 
 const IS_CUT = HAS_SPAN_PARTS;
 const LAST_STAGE = 3u;

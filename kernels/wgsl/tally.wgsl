@@ -1,5 +1,7 @@
 // A sum that keeps what is not finite out of the arithmetic: x adds the finite terms, y counts +∞ and z counts −∞.
 // A NaN counts as both.
+//
+// Imports: prelude
 
 fn tally(terms: vec4f) -> vec3f {
     let bits = to_bits(terms);
@@ -11,5 +13,5 @@ fn tally(terms: vec4f) -> vec3f {
 
 fn value_of(sum: vec3f) -> f32 {
     if sum.y > 0.0 { return from_bits(select(INFINITY_BITS, NAN_BITS, sum.z > 0.0)); }
-    return select(sum.x, from_bits(SIGN_BIT | INFINITY_BITS), sum.z > 0.0);
+    return select(sum.x, minus_infinity(), sum.z > 0.0);
 }

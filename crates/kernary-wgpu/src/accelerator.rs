@@ -71,7 +71,7 @@ impl Drop for Memory {
 }
 
 // SAFETY: one batch orders all work, and wgpu keeps a shader within its bindings and a buffer alive while it is
-// in use. Within a binding, the accessors of `kernels/wgsl/tensor` keep to the tensor.
+// in use. Within a binding, the accessors of `shader::accessors` keep to the tensor.
 unsafe impl Accelerator for Wgpu {
     fn info(&self) -> &DeviceInfo {
         &self.info

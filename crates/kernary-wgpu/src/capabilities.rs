@@ -10,11 +10,13 @@ pub(crate) const OFFSET_BITS: u32 = 40;
 /// lavapipe has one counter for all the loops of a thread. Each pass through a loop takes one from it, the pass that
 /// only finds the end too, and at 0 every loop ends, with no error (`LP_MAX_TGSI_LOOP_ITERATIONS` in Mesa). The same
 /// bound on every adapter keeps a workgroup from holding a GPU until a desktop's watchdog resets it.
-pub(crate) const MAX_TURNS: usize = 65535;
+pub(crate) const MAX_ITERATIONS: usize = 65535;
 /// What is set aside for loops that do not grow with the problem.
-const FIXED_TURNS: usize = 4096;
-/// What the loops of `tensor/gather.wgsl` take for an unaligned quad.
-const TURNS_OF_A_QUAD: usize = 5;
+const FIXED_ITERATIONS: usize = 4096;
+/// What an accessor's loop takes for an unaligned quad.
+const ITERATIONS_OF_A_QUAD: usize = 5;
+/// A team's reduction takes as many iterations as this many of those.
+pub(crate) const QUADS_OF_A_REDUCTION: usize = 13;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Capabilities {
@@ -23,13 +25,16 @@ pub(crate) struct Capabilities {
     pub f16: bool,
     /// Whether shaders have the fences of `prelude.wgsl`.
     pub fences: bool,
+    /// lavapipe compiles the uniforms that decide a branch into the shader. Release 22.3 does so anew at each
+    /// dispatch, and frees nothing. It leaves a storage buffer alone, but the baseline has none to spare.
+    pub params_in_storage: bool,
     pub threads: usize,
     pub workgroups_per_dimension: usize,
     pub storage_buffers: usize,
     pub binding_bytes: usize,
     pub buffer_bytes: usize,
     /// For a thread's loops over the problem.
-    pub turns: usize,
+    pub iterations: usize,
 }
 
 impl Capabilities {
@@ -39,6 +44,7 @@ impl Capabilities {
             subgroups: features.contains(Features::SUBGROUP),
             f16: features.contains(Features::SHADER_F16),
             fences: true,
+            params_in_storage: false,
             threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x)
                 as usize,
             workgroups_per_dimension: limits.max_compute_workgroups_per_dimension as usize,
@@ -46,19 +52,30 @@ impl Capabilities {
             // Shaders count bytes in 32 bits, with room to run past the end.
             binding_bytes: bytes(limits.max_storage_buffer_binding_size.min(1 << 31)),
             buffer_bytes: bytes(limits.max_buffer_size.min(1 << OFFSET_BITS)),
-            turns: MAX_TURNS - FIXED_TURNS,
+            iterations: MAX_ITERATIONS - FIXED_ITERATIONS,
         }
     }
 
-    /// How many turns a thread may take, if each moves `quads` that may be unaligned. It is a power of two.
-    pub fn walk(&self, quads: usize) -> usize {
-        1 << (self.turns / (1 + quads * TURNS_OF_A_QUAD)).max(1).ilog2()
+    /// How many iterations a thread may take, if each moves `quads` that may be unaligned. It is a power of two.
+    pub fn loop_limit(&self, quads: usize) -> usize {
+        1 << (self.iterations / (1 + quads * ITERATIONS_OF_A_QUAD)).max(1).ilog2()
     }
 
     /// The most that a tensor in one binding may span, wherever it starts.
     pub fn span_bytes(&self) -> usize {
         self.binding_bytes / GRANULE * GRANULE - GRANULE
     }
+}
+
+/// Refuses a shader in which even one iteration, which moves `quads`, is too long.
+pub(crate) fn require_few_iterations(quads: usize) -> Result<(), Refusal> {
+    let (needed, limit) = (quads * ITERATIONS_OF_A_QUAD, MAX_ITERATIONS - FIXED_ITERATIONS);
+    if needed < limit {
+        return Ok(());
+    }
+    Err(Refusal::new(format!(
+        "needs {needed} iterations of a thread's loops, but takes up to {limit}; use fewer reductions"
+    )))
 }
 
 /// Whether shaders can tell which threads share a subgroup. For DX12, naga only guesses it from the local index.

@@ -1,13 +1,16 @@
 //! One shader over one grid of workgroups, described before there is a device or an address.
 
+use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::Arc;
 
 use kernary_core::Refusal;
 use kernary_core::backend::{Frame, Slot};
 
 use crate::capabilities::{Capabilities, require};
 use crate::matrix::{Home, Matrix};
-use crate::shader::{File, wgsl};
+use crate::params::Param;
+use crate::shader::File;
 
 /// WebGPU's default limit.
 pub(crate) const THREADS: usize = 256;
@@ -29,8 +32,12 @@ pub(crate) enum Access {
     Elements,
 }
 
+/// Of a tensor or a parameter in the shader.
+type Name = Cow<'static, str>;
+
+#[derive(Clone)]
 pub(crate) struct Tensor {
-    pub name: &'static str,
+    pub name: Name,
     pub matrix: Option<Matrix>,
     pub access: Access,
 }
@@ -42,7 +49,7 @@ impl Tensor {
     }
 }
 
-/// How a tensor is bound. `kernels/wgsl/tensor` has a file for each.
+/// How a tensor is bound: as whole quads, as words for single elements, or both if only some quads are aligned.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Binding {
     None,
@@ -61,14 +68,6 @@ impl Binding {
     }
 }
 
-pub(crate) enum Param {
-    Count(usize),
-    /// The two words of an i64.
-    Wide(i64),
-    Float(Box<dyn Fn(&Frame<'_>) -> f64 + Send + Sync>),
-    Table(Vec<[usize; 4]>),
-}
-
 /// A run of one tensor of each list, in `list.wgsl`'s terms.
 #[derive(Clone, Copy)]
 pub(crate) struct Segment {
@@ -79,16 +78,29 @@ pub(crate) struct Segment {
     pub workgroups: usize,
 }
 
+/// How teams take rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Stripes {
+    width: usize,
+    /// The quads of a stripe that each member holds.
+    held: usize,
+    /// Whether rows end where a stripe does.
+    pub is_full: bool,
+}
+
+#[derive(Clone)]
 pub(crate) struct Dispatch {
-    /// The last is the kernel.
-    pub files: Vec<File>,
+    /// The file with the function `run`, unless that is `generated`.
+    pub kernel: &'static File,
+    pub generated: Option<Arc<str>>,
     pub workgroups: usize,
     pub threads: usize,
     pub team: Option<usize>,
+    pub stripes: Option<Stripes>,
     pub flags: Vec<(&'static str, bool)>,
     pub numbers: Vec<(&'static str, usize)>,
     pub tensors: Vec<Tensor>,
-    pub params: Vec<(&'static str, Param)>,
+    pub params: Vec<(Name, Param)>,
     pub segments: Vec<Segment>,
     pub may_fault: bool,
 }
@@ -104,62 +116,62 @@ pub(crate) fn quads_each([rows, width]: [usize; 2], wanted: usize) -> usize {
 }
 
 impl Dispatch {
-    pub fn new(files: &[File], workgroups: usize) -> Self {
+    pub fn new(kernel: &'static File, workgroups: usize) -> Self {
         Self {
-            files: files.into(),
+            kernel,
+            generated: None,
             workgroups,
             threads: THREADS,
             team: None,
+            stripes: None,
             flags: Vec::new(),
             numbers: Vec::new(),
             tensors: Vec::new(),
-            params: Vec::new(),
+            params: vec![("workgroups".into(), Param::Workgroups), ("zero".into(), Param::Count(0))],
             segments: Vec::new(),
             may_fault: false,
         }
     }
 
     /// `count` teams of `team` threads.
-    pub fn in_teams(files: &[File], count: usize, team: usize) -> Self {
-        Self::in_workgroups_of(team.max(THREADS), files, count, team)
+    pub fn in_teams(kernel: &'static File, count: usize, team: usize) -> Self {
+        Self::in_workgroups_of(team.max(THREADS), kernel, count, team)
     }
 
     /// For `team/stripes.wgsl`: `count` teams on rows of `width`, whose members hold `held` quads at a time.
-    pub fn in_stripes(files: &[File], [count, width]: [usize; 2], team: usize, held: usize) -> Self {
-        let files = [&[wgsl!("team/stripes")], files].concat();
-        Self::in_workgroups_of(team.max(STRIPE_THREADS), &files, count, team)
-            .number("HELD", held)
-            .number("PAIRS", held / 2)
-            .flag("FULL", width.is_multiple_of(team * held * 4))
+    pub fn in_stripes(kernel: &'static File, [count, width]: [usize; 2], team: usize, held: usize) -> Self {
+        let teams = Self::in_workgroups_of(team.max(STRIPE_THREADS), kernel, count, team);
+        let is_full = width > 0 && width.is_multiple_of(team * held * 4);
+        Self { stripes: Some(Stripes { width, held, is_full }), ..teams }.number("HELD", held)
     }
 
-    fn in_workgroups_of(threads: usize, files: &[File], count: usize, team: usize) -> Self {
-        Self { threads, ..Self::new(files, count.div_ceil(threads / team)).team(team) }
+    fn in_workgroups_of(threads: usize, kernel: &'static File, count: usize, team: usize) -> Self {
+        Self { threads, ..Self::new(kernel, count.div_ceil(threads / team)).team(team) }
     }
 
-    /// For `grid.wgsl`: a thread for every `turns` quads of a large matrix.
-    pub fn over_quads(files: &[File], [rows, width]: [usize; 2], turns: usize) -> Self {
-        let (quads_in_row, turns) = (width.div_ceil(4), quads_each([rows, width], turns));
+    /// For `grid.wgsl`: a thread for every `items` quads of a large matrix.
+    pub fn over_quads(kernel: &'static File, [rows, width]: [usize; 2], items: usize) -> Self {
+        let (quads_in_row, items) = (width.div_ceil(4), quads_each([rows, width], items));
         let quads = rows.saturating_mul(quads_in_row);
-        Self::new(&[&[wgsl!("grid")], files].concat(), quads.div_ceil(THREADS * turns))
-            .number("TURNS", turns)
+        Self::new(kernel, quads.div_ceil(THREADS * items))
+            .number("ITEMS", items)
             .flag("IS_ONE_ROW", rows == 1)
             .count("quads", quads)
             .count("quads_in_row", quads_in_row)
     }
 
     /// For `list.wgsl`, with `chunk` elements to a workgroup.
-    pub fn over_segments(files: &[File], segments: &[Segment], chunk: usize) -> Self {
+    pub fn over_segments(kernel: &'static File, segments: &[Segment], chunk: usize) -> Self {
         let workgroups = segments.iter().map(|segment| segment.workgroups).sum();
-        let dispatch = Self::new(&[&[wgsl!("list")], files].concat(), workgroups).number("CHUNK", chunk);
-        Self { segments: segments.into(), ..dispatch }
+        let dispatch = Self::new(kernel, workgroups).number("CHUNK", chunk);
+        Self { segments: segments.into(), ..dispatch }.param("segment_count", Param::SegmentCount)
     }
 
     pub fn team(self, team: usize) -> Self {
         Self { team: Some(team), ..self }
     }
 
-    /// Gives the shader `fault.wgsl`.
+    /// Binds the record of `fault.wgsl`.
     pub fn may_fault(self) -> Self {
         Self { may_fault: true, ..self }
     }
@@ -176,9 +188,18 @@ impl Dispatch {
     }
 
     /// The shader also gets the view `name` and the constant `HAS_NAME`.
-    pub fn quads(mut self, name: &'static str, matrix: impl Into<Option<Matrix>>) -> Self {
-        self.tensors.push(Tensor { name, matrix: matrix.into(), access: Access::Quads });
-        self
+    pub fn tensor(mut self, name: impl Into<Name>, matrix: Option<Matrix>, access: Access) -> Self {
+        let (name, view) = (name.into(), Param::View(self.tensors.len()));
+        self.tensors.push(Tensor { name: name.clone(), matrix, access });
+        self.param(name, view)
+    }
+
+    pub fn quads(self, name: &'static str, matrix: impl Into<Option<Matrix>>) -> Self {
+        self.tensor(name, matrix.into(), Access::Quads)
+    }
+
+    pub fn elements(self, name: &'static str, matrix: impl Into<Option<Matrix>>) -> Self {
+        self.tensor(name, matrix.into(), Access::Elements)
     }
 
     pub fn each_by_quads<const N: usize>(
@@ -189,25 +210,17 @@ impl Dispatch {
         names.into_iter().zip(matrices).fold(self, |dispatch, (name, matrix)| dispatch.quads(name, matrix))
     }
 
-    /// See [`quads`](Self::quads).
     pub fn each_by_stripes<const N: usize>(
-        mut self,
+        self,
         names: [&'static str; N],
         matrices: [Option<Matrix>; N],
     ) -> Self {
-        let tensor = |(name, matrix)| Tensor { name, matrix, access: Access::Stripes };
-        self.tensors.extend(names.into_iter().zip(matrices).map(tensor));
-        self
+        (names.into_iter().zip(matrices))
+            .fold(self, |all, (name, matrix)| all.tensor(name, matrix, Access::Stripes))
     }
 
-    /// See [`quads`](Self::quads).
-    pub fn elements(mut self, name: &'static str, matrix: impl Into<Option<Matrix>>) -> Self {
-        self.tensors.push(Tensor { name, matrix: matrix.into(), access: Access::Elements });
-        self
-    }
-
-    pub fn param(mut self, name: &'static str, value: Param) -> Self {
-        self.params.push((name, value));
+    pub fn param(mut self, name: impl Into<Name>, value: Param) -> Self {
+        self.params.push((name.into(), value));
         self
     }
 
@@ -226,12 +239,7 @@ impl Dispatch {
         name: &'static str,
         value: impl Fn(&Frame<'_>) -> f64 + Send + Sync + 'static,
     ) -> Self {
-        self.param(name, Param::Float(Box::new(value)))
-    }
-
-    /// The scalar in `slot`, or `otherwise` if the op has no such slot.
-    pub fn scalar_or(self, name: &'static str, slot: Option<Slot>, otherwise: f64) -> Self {
-        self.float(name, move |frame| slot.map_or(otherwise, |slot| frame.scalar(slot)))
+        self.param(name, Param::Float(Arc::new(move |frame| (value(frame) as f32).clamp(f32::MIN, f32::MAX))))
     }
 
     /// The scalar in `slot`, under the slot's name.
@@ -240,7 +248,7 @@ impl Dispatch {
     }
 
     pub fn name(&self) -> &'static str {
-        self.files.last().map_or("", |file| file.name)
+        self.kernel.name
     }
 
     pub fn listed(&self) -> impl Iterator<Item = (&Tensor, Slot)> {
@@ -253,14 +261,22 @@ impl Dispatch {
     /// One answer for all tensors, so that a kernel may shift its quads to suit any of them.
     pub fn is_aligned(&self) -> bool {
         let by_quads = self.tensors.iter().filter(|tensor| tensor.access != Access::Elements);
-        by_quads.filter_map(|tensor| tensor.matrix).all(|matrix| matrix.is_empty() || matrix.is_aligned(4))
+        self.stripes.is_none_or(|stripes| stripes.width.is_multiple_of(4))
+            && by_quads
+                .filter_map(|tensor| tensor.matrix)
+                .all(|matrix| matrix.is_empty() || matrix.is_aligned(4))
     }
 
     /// Whether stripes have 16-bit tensors, all of which can move two quads at once.
     pub fn is_paired(&self) -> bool {
         let mut short = self.tensors.iter().filter_map(Tensor::short_stripes).peekable();
-        let holds_pairs = self.numbers.iter().any(|&(name, held)| name == "HELD" && held.is_multiple_of(2));
+        let holds_pairs = self.stripes.is_some_and(|stripes| stripes.held.is_multiple_of(2));
         holds_pairs && self.is_aligned() && short.peek().is_some() && short.all(|matrix| matrix.is_aligned(8))
+    }
+
+    /// Whether every quad of a stripe lies within the row.
+    pub fn is_full(&self) -> bool {
+        self.stripes.is_some_and(|stripes| stripes.is_full) && self.is_aligned()
     }
 
     /// Unaligned tensors get a second binding, first come first served, while the adapter has one to spare.
@@ -297,14 +313,14 @@ impl Dispatch {
         require("rows of workgroups", rows_of_workgroups, "max_compute_workgroups_per_dimension", side)?;
 
         let mut counts = vec![("workgroups", self.workgroups)];
-        for (name, matrix) in self.tensors.iter().filter_map(|tensor| Some((tensor.name, tensor.matrix?))) {
+        for (name, matrix) in self.tensors.iter().filter_map(|tensor| Some((&*tensor.name, tensor.matrix?))) {
             let owner = if let Home::Slot(slot) = matrix.home { slot.name() } else { "scratch" };
             let (what, limit) = (format_args!("bytes of `{owner}` at once"), capabilities.span_bytes());
             require(what, matrix.span_bytes(), "max_storage_buffer_binding_size", limit)?;
             counts.push((name, matrix.rows.max(matrix.width)));
         }
         for (name, param) in &self.params {
-            counts.extend(if let Param::Count(count) = param { Some((*name, *count)) } else { None });
+            counts.extend(if let Param::Count(count) = param { Some((&**name, *count)) } else { None });
         }
         match counts.into_iter().find(|(_, count)| *count > MAX_COUNT) {
             Some((name, count)) => {

@@ -1,5 +1,4 @@
-//! Turning built dispatches and a frame's addresses into jobs. The parameters are laid out as
-//! `shader::declarations` declares them.
+//! Turning built dispatches and a frame's addresses into jobs.
 
 use std::sync::Arc;
 
@@ -7,18 +6,14 @@ use kernary_core::backend::{Frame, Kernel, Stream};
 use kernary_core::{Error, Result};
 
 use crate::capabilities::Capabilities;
-use crate::dispatch::{Binding, Dispatch, Param, Segment};
+use crate::dispatch::{Binding, Dispatch, Segment};
 use crate::matrix::Home;
-use crate::runtime::{Job, MAX_PARAMS_BYTES, Pipeline, Runtime, Window, Windows};
+use crate::params::{self, Launch, MAX_SEGMENTS};
+use crate::runtime::{Job, Pipeline, Runtime, Window, Windows};
+use crate::shader::records;
 
-/// The rows of one job's table.
-pub(crate) const MAX_SEGMENTS: usize = 256;
 /// The most lists that a dispatch has.
-pub(crate) const MAX_LISTS: usize = 7;
-/// A row of the table: five numbers, then a start for each list.
-const SEGMENT_WORDS: usize = 5 + MAX_LISTS;
-const _: () =
-    assert!(SEGMENT_WORDS.is_multiple_of(4) && MAX_SEGMENTS * SEGMENT_WORDS * 4 + 1024 <= MAX_PARAMS_BYTES);
+const MAX_LISTS: usize = 7;
 
 pub(crate) struct Built {
     /// `None` for a named target.
@@ -57,7 +52,7 @@ pub(crate) struct Step {
 /// A segment with its addresses. Those with equal windows can share a job.
 struct Placed {
     windows: [Option<Window>; MAX_LISTS],
-    starts: [usize; MAX_LISTS],
+    starts: [u32; MAX_LISTS],
     segment: Segment,
 }
 
@@ -90,17 +85,17 @@ impl Step {
             let size = tensor.matrix.map_or(1, |matrix| matrix.dtype.size());
             let mem = frame.list(slot)[segment.tensor].advance(segment.start * size);
             let (window, offset) = windows.around(mem, segment.len * size)?;
-            (placed.windows[list], placed.starts[list]) = (Some(window), offset / size);
+            (placed.windows[list], placed.starts[list]) = (Some(window), (offset / size) as u32);
         }
         Ok(placed)
     }
 
     fn job(&self, frame: &Frame<'_>, windows: &mut Windows<'_>, table: &[Placed]) -> Result<Job> {
-        let (mut words, mut bound) = (Vec::<u32>::new(), Vec::new());
+        let (mut views, mut bound) = (Vec::new(), Vec::new());
         let mut of_lists = table.iter().take(1).flat_map(|placed| placed.windows).flatten();
         for (tensor, binding) in self.dispatch.tensors.iter().zip(&self.bindings) {
             let Some(matrix) = tensor.matrix else {
-                words.extend([0; 4]);
+                views.push(bytemuck::Zeroable::zeroed());
                 continue;
             };
             let around = |mem: kernary_core::backend::Mem| {
@@ -115,7 +110,9 @@ impl Step {
             };
             bound.extend(window.iter().cycle().take(binding.count()));
             // The stride of a single row may not fit, and is never used.
-            words.extend([start, matrix.stride, matrix.rows, matrix.width].map(|n| n as u32));
+            let [start, stride, rows, width] =
+                [start, matrix.stride, matrix.rows, matrix.width].map(|n| n as u32);
+            views.push(records::Tensor { start, stride, rows, width });
         }
         if self.dispatch.may_fault {
             bound.push(windows.around(windows.fault, 0)?.0);
@@ -125,46 +122,34 @@ impl Step {
             [] => self.dispatch.workgroups,
             _ => table.iter().map(|placed| placed.segment.workgroups).sum(),
         };
-        words.extend([workgroups as u32, table.len() as u32, 0]);
-        self.dispatch.params.iter().for_each(|(_, param)| push_param(&mut words, param, frame));
-        push_table(&mut words, table);
-
+        let launch = Launch { frame, views: &views, segments: &table_rows(table), workgroups };
         let rows = workgroups.div_ceil(self.workgroups_per_dimension);
         Ok(Job {
             storage: windows.bind(&self.pipeline, &bound)?,
             pipeline: Arc::clone(&self.pipeline),
-            params: bytemuck::cast_slice(&words).into(),
+            params: params::bytes(&self.dispatch, &launch),
             grid: [workgroups.div_ceil(rows) as u32, rows as u32],
             may_fault: self.dispatch.may_fault,
         })
     }
 }
 
-fn align(words: &mut Vec<u32>, multiple: usize) {
-    words.resize(words.len().next_multiple_of(multiple), 0);
-}
-
-fn push_param(words: &mut Vec<u32>, param: &Param, frame: &Frame<'_>) {
-    match param {
-        Param::Count(count) => words.push(*count as u32),
-        Param::Float(value) => words.push((value(frame) as f32).clamp(f32::MIN, f32::MAX).to_bits()),
-        Param::Wide(value) => {
-            align(words, 2);
-            words.extend([*value as u32, (*value >> 32) as u32]);
+fn table_rows(table: &[Placed]) -> Vec<records::Segment> {
+    let mut next_workgroup = 0;
+    let row = |&Placed { segment, starts: [a, b, c, d, more_starts @ ..], .. }: &Placed| {
+        let first_workgroup = next_workgroup;
+        next_workgroup += segment.workgroups as u32;
+        let [tensor, start, len, first_chunk] =
+            [segment.tensor, segment.start, segment.len, segment.first_chunk].map(|n| n as u32);
+        records::Segment {
+            starts: [a, b, c, d],
+            more_starts,
+            first_workgroup,
+            tensor,
+            start,
+            len,
+            first_chunk,
         }
-        Param::Table(rows) => {
-            align(words, 4);
-            words.extend(rows.iter().flatten().map(|&n| n as u32));
-        }
-    }
-}
-
-fn push_table(words: &mut Vec<u32>, table: &[Placed]) {
-    align(words, 4);
-    let mut first_workgroup = 0;
-    for Placed { segment, starts, .. } in table {
-        let head = [first_workgroup, segment.tensor, segment.start, segment.len, segment.first_chunk];
-        words.extend(head.iter().chain(starts).map(|&n| n as u32));
-        first_workgroup += segment.workgroups;
-    }
+    };
+    table.iter().map(row).collect()
 }

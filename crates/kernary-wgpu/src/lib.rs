@@ -12,13 +12,20 @@ mod dispatch;
 mod launch;
 mod matrix;
 mod ops;
+mod params;
 mod recipe;
 mod runtime;
 mod shader;
 mod spans;
+mod teams;
 #[cfg(test)]
 mod tests;
 mod tiles;
+
+/// The files of `kernels/wgsl`.
+mod wgsl {
+    include!(concat!(env!("OUT_DIR"), "/wgsl.rs"));
+}
 
 use capabilities::Capabilities;
 use kernary_core::policy::Overrides;

@@ -49,29 +49,27 @@ impl Matrix {
         Ok(Self::shaped(p, slot, [rows.count, rows.width], rows.stride))
     }
 
-    pub fn optional(p: &Problem, slot: impl Into<Option<Slot>>) -> Result<Option<Self>, Refusal> {
-        slot.into().filter(|&slot| p.has(slot)).map(|slot| Self::of(p, slot)).transpose()
+    pub fn optional(p: &Problem, slot: Slot) -> Result<Option<Self>, Refusal> {
+        p.has(slot).then(|| Self::of(p, slot)).transpose()
     }
 
-    /// For ops that name their slots alike.
-    pub fn named(p: &Problem, name: &str) -> Result<Option<Self>, Refusal> {
-        Self::optional(p, p.op().slot(name))
-    }
-
-    pub fn each_named<const N: usize>(p: &Problem, names: [&str; N]) -> Result<[Option<Self>; N], Refusal> {
+    pub fn each<const N: usize>(p: &Problem, slots: [Slot; N]) -> Result<[Option<Self>; N], Refusal> {
         let mut matrices = [None; N];
-        for (matrix, name) in matrices.iter_mut().zip(names) {
-            *matrix = Self::named(p, name)?;
+        for (matrix, slot) in matrices.iter_mut().zip(slots) {
+            *matrix = Self::optional(p, slot)?;
         }
         Ok(matrices)
     }
 
-    /// A contiguous tensor with each element as a row. An i64 is a row of two words.
-    pub fn column(p: &Problem, slot: impl Into<Option<Slot>>) -> Result<Option<Self>, Refusal> {
-        let Some(slot) = slot.into().filter(|&slot| p.has(slot)) else { return Ok(None) };
+    /// A contiguous tensor with each element as a row.
+    pub fn column(p: &Problem, slot: Slot) -> Result<Option<Self>, Refusal> {
         p.require_contiguous(&[slot])?;
-        let column = Self::shaped(p, slot, [p.layout(slot).len(), 1], 1);
-        Ok(Some(if column.dtype == DType::I64 { column.recast(DType::I32) } else { column }))
+        Ok(p.optional(slot).map(|layout| Self::shaped(p, slot, [layout.len(), 1], 1).in_words()))
+    }
+
+    /// With an i64 as two words.
+    pub fn in_words(self) -> Self {
+        if self.dtype == DType::I64 { self.recast(DType::I32) } else { self }
     }
 
     /// The same bytes as elements of `dtype`, which must divide the rows and the stride.
@@ -109,10 +107,6 @@ impl Matrix {
 
     pub fn is_empty(&self) -> bool {
         self.rows == 0 || self.width == 0
-    }
-
-    pub fn is_contiguous(&self) -> bool {
-        self.rows <= 1 || self.stride == self.width
     }
 
     /// A contiguous matrix as one row.

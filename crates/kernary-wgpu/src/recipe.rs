@@ -38,28 +38,33 @@ impl Gpu {
         choose: impl Fn(&Problem, &mut Recipe) -> Result<(), Refusal> + Send + Sync + 'static,
     ) -> KernelDef {
         let gpu = self.clone();
-        KernelDef::new(name, op, slots, move |p| {
-            let capabilities = gpu.capabilities;
-            // No such tensor can exist here, and this bounds the number of pieces that work is cut into.
-            for (slot, operand) in
-                slots.iter().flat_map(|&slot| p.operands(slot).iter().map(move |o| (slot, o)))
-            {
-                let bytes = operand.layout.span_bytes();
+        KernelDef::new(name, op, slots, move |p| gpu.choose(p, |recipe| choose(p, recipe)))
+    }
+
+    pub fn choose(
+        &self,
+        p: &Problem,
+        fill: impl FnOnce(&mut Recipe) -> Result<(), Refusal>,
+    ) -> Result<Choice, Refusal> {
+        let (capabilities, limit) = (self.capabilities, self.capabilities.buffer_bytes);
+        // No such tensor can exist here, and this bounds the number of pieces that work is cut into.
+        for &slot in p.op().slots() {
+            for operand in p.operands(slot) {
                 require(
                     format_args!("bytes for {slot}"),
-                    bytes,
+                    operand.layout.span_bytes(),
                     "max_buffer_size",
-                    capabilities.buffer_bytes,
+                    limit,
                 )?;
             }
-            let mut recipe =
-                Recipe { capabilities, dispatches: Vec::new(), scratch_bytes: 0, packed_layout: None };
-            choose(p, &mut recipe)?;
-            require("bytes of scratch", recipe.scratch_bytes, "max_buffer_size", capabilities.buffer_bytes)?;
-            let (builder, packed_layout) = (gpu.builder.clone(), recipe.packed_layout);
-            let choice = Choice::new(move || recipe.build(builder));
-            Ok(packed_layout.into_iter().fold(choice, Choice::with_packed_layout))
-        })
+        }
+        let mut recipe =
+            Recipe { capabilities, dispatches: Vec::new(), scratch_bytes: 0, packed_layout: None };
+        fill(&mut recipe)?;
+        require("bytes of scratch", recipe.scratch_bytes, "max_buffer_size", limit)?;
+        let (builder, packed_layout) = (self.builder.clone(), recipe.packed_layout);
+        let choice = Choice::new(move || recipe.build(builder));
+        Ok(packed_layout.into_iter().fold(choice, Choice::with_packed_layout))
     }
 }
 
@@ -91,6 +96,11 @@ impl Recipe {
         let end = offset.saturating_add(matrix.span_bytes());
         self.scratch_bytes = end.checked_next_multiple_of(MAX_ALIGNMENT).unwrap_or(usize::MAX);
         Matrix { offset, ..matrix }
+    }
+
+    /// The same with each row aligned to a quad.
+    pub fn padded_scratch(&mut self, rows: usize, width: usize) -> Matrix {
+        Matrix { width, ..self.scratch(rows, width.next_multiple_of(4)) }
     }
 
     fn build(self, builder: Builder) -> Result<Built> {

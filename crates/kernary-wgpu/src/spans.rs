@@ -4,7 +4,6 @@ use kernary_core::Refusal;
 
 use crate::dispatch::Dispatch;
 use crate::recipe::Recipe;
-use crate::shader::wgsl;
 
 const LAST_STAGE: usize = 3;
 const PART_WORDS: usize = 3 * LAST_STAGE + 1;
@@ -33,11 +32,8 @@ impl Spans {
     ) -> Result<(), Refusal> {
         let parts = (self.count > 1).then(|| recipe.scratch(rows.saturating_mul(self.count), PART_WORDS));
         for stage in stages.into_iter().filter(|_| parts.is_some()).chain([LAST_STAGE]) {
-            let mut dispatch = kernel()?;
-            let reductions = dispatch.team.map(|_| wgsl!("team/spans"));
-            dispatch.files.splice(0..0, [wgsl!("spans")].into_iter().chain(reductions));
             recipe.push(
-                (dispatch.elements("span_parts", parts))
+                (kernel()?.elements("span_parts", parts))
                     .count("spans", self.count)
                     .count("span_len", self.len)
                     .count("stage", stage),

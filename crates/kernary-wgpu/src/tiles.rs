@@ -5,9 +5,14 @@ use std::ops::Range;
 use crate::capabilities::Capabilities;
 use crate::matrix::Matrix;
 
-/// Cuts fall on multiples of this where they can, which keeps aligned operands aligned.
+/// SplitK fall on multiples of this where they can, which keeps aligned operands aligned.
 const CUT: usize = 64;
 const LARGEST_ELEMENT: usize = 8;
+
+/// A length of 1 to `most` at which to cut.
+pub(crate) fn aligned_cut(most: usize) -> usize {
+    if most > CUT { most / CUT * CUT } else { most.max(1) }
+}
 
 /// Covers `sizes` with boxes, in none of which an operand spans more than a binding. `strides` has each operand's
 /// steps in bytes. Only the first `cuttable` dimensions are cut; a box that is still too large is refused later.
@@ -36,8 +41,7 @@ pub(crate) fn tiles<const D: usize>(
             continue;
         };
         let Range { start, end } = tile[dim];
-        let half = (end - start) / 2;
-        let middle = start + if half > CUT { half / CUT * CUT } else { half };
+        let middle = start + aligned_cut((end - start) / 2);
         for part in [middle..end, start..middle] {
             pending.push(std::array::from_fn(|d| if d == dim { part.clone() } else { tile[d].clone() }));
         }
@@ -51,33 +55,12 @@ pub(crate) fn runs(whole: Range<usize>, most: usize) -> impl ExactSizeIterator<I
     starts.map(move |start| start..start.saturating_add(most).min(whole.end))
 }
 
-fn byte_strides(matrix: &Matrix) -> [usize; 2] {
-    [matrix.stride.saturating_mul(matrix.dtype.size()), matrix.dtype.size()]
-}
-
 /// Runs of whole rows of `matrices`, which have equally many. There is none if they have none.
 pub(crate) fn row_runs(capabilities: &Capabilities, matrices: &[Option<Matrix>]) -> Vec<Range<usize>> {
     let present = || matrices.iter().flatten();
     let rows = present().map(|matrix| matrix.rows).max().unwrap_or(0);
     // The second dimension is a row's two ends.
-    let ends = |matrix: &Matrix| [byte_strides(matrix)[0], matrix.width * matrix.dtype.size()];
+    let ends = |matrix: &Matrix| [matrix.stride, matrix.width].map(|n| n.saturating_mul(matrix.dtype.size()));
     let strides: Vec<_> = present().map(ends).collect();
     tiles(capabilities, [rows, 2], 1, &strides).into_iter().map(|[run, _]| run).collect()
-}
-
-/// Blocks of matrices of one shape, for work on each element by itself. Dense ones become a single row.
-pub(crate) fn blocks<const N: usize>(
-    capabilities: &Capabilities,
-    mut matrices: [Option<Matrix>; N],
-) -> Vec<[Option<Matrix>; N]> {
-    if matrices.iter().flatten().all(Matrix::is_contiguous) {
-        matrices = matrices.map(|matrix| matrix.map(Matrix::joined));
-    }
-    let Some(first) = matrices.iter().flatten().next().filter(|first| !first.is_empty()) else {
-        return Vec::new();
-    };
-    let strides: Vec<_> = matrices.iter().flatten().map(byte_strides).collect();
-    let block =
-        |[rows, columns]: [Range<usize>; 2]| matrices.map(|m| m.map(|m| m.rows(&rows).columns(&columns)));
-    tiles(capabilities, [first.rows, first.width], 2, &strides).into_iter().map(block).collect()
 }

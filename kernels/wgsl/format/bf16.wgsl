@@ -1,3 +1,7 @@
+// The high half of an f32.
+//
+// Imports: prelude
+
 fn unpack_bf16(words: vec4u) -> vec4f {
     return bitcast<vec4f>(vec4(words.x << 16u, words.x & 0xffff0000u, words.y << 16u, words.y & 0xffff0000u));
 }

@@ -1,3 +1,5 @@
+// Rounding on bits.
+
 // The bits of the nearest value, ties to even, in a float format with fewer bits and no greatest exponent.
 fn shorten(magnitude: vec4u, mantissa_bits: u32, bias: u32) -> vec4u {
     let exponent = magnitude >> vec4(23u);

@@ -1,4 +1,7 @@
 // AdamW in one pass: 28 bytes a parameter in f32. Limited by memory bandwidth.
+//
+// Imports: ops/optimizer
+// Host: THREADS, max_v
 
 fn run(workgroup: u32) {
     if is_skipped() { return; }

@@ -1,3 +1,8 @@
+// A cast, or with no source a fill.
+//
+// Imports: ops/copy
+// Host: p.value, dst, src
+
 // A signalling NaN is made quiet, or rounding could take it for an infinity.
 fn converted(words: vec4u) -> vec4u {
     if !HAS_SRC { return pack_as_dst(vec4(p.value)); }

@@ -1,13 +1,10 @@
 // Each row's loss and gradient. The first pass sums the exponentials of the classes other than the label, from which
 // both the loss and P[label] − 1 follow without cancellation. Limited by memory bandwidth.
-
-// The built-in may overflow, and has only an absolute precision.
-fn safe_tanh(x: vec4f) -> vec4f {
-    let s = x * x;
-    let near_zero = x * (1.0 + s * (-1.0 / 3.0 + s * (2.0 / 15.0 + s * (-17.0 / 315.0 + s * (62.0 / 2835.0)))));
-    let e = exp(-2.0 * abs(x));
-    return select(sign(x) * (1.0 - e) / (1.0 + e), near_zero, abs(x) < vec4(0.25));
-}
+//
+// Imports: math, ops/cross_entropy_labels, ops/exponentials
+// Host: HAS_LOGIT_SCALE, HAS_SMOOTHING, HAS_SOFTCAP, HAS_Z_LOSS, HELD
+// Host: p.label_share, p.logit_scale, p.smoothing, p.softcap, p.z_loss
+// Host: class_weight, dx, factors, labels, row_losses, x
 
 // ln(1 + x), as 2·atanh(x / (2 + x)) where x is small.
 fn log1p(x: f32) -> f32 {
@@ -57,11 +54,11 @@ fn run(workgroup: u32) {
     var others = Exponentials(z_label, 0.0);
     // Σ w·(z − pivot), Σ w, and the number of masked classes.
     var smoothed = vec3f();
-    // Turns: p.span_len
+    // Iterations: p.span_len
     for (var stripe = span_start(); counts && stripe < end_of_reading(row); stripe++) {
         let first = start_of(row, stripe);
         let held = fetch_stripe_x(row, first);
-        for (var k = 0u; k < HELD; k++) { // unrolled
+        for (var k = 0u; k < HELD; k++) {
             let column = column_of(first, k);
             let logits = transform(unpack_as_x(held[k]));
             let is_left_out = logits.is_masked | !in_row(column, x.width);
@@ -104,13 +101,13 @@ fn run(workgroup: u32) {
     let per_exponential = per_total * (loss_share * hard + apart_from_hard);
     let of_label = per_total * (apart_from_hard * own - loss_share * hard * rest);
     let per_weight = upstream * loss_share * spread;
-    // Turns: p.span_len
+    // Iterations: p.span_len
     for (var left = end_of_writing(row); left > span_start(); left--) {
         let first = start_of(row, left - 1u);
         var held = Held();
         if counts {
             held = fetch_stripe_x(row, first);
-            for (var k = 0u; k < HELD; k++) { // unrolled
+            for (var k = 0u; k < HELD; k++) {
                 let column = column_of(first, k);
                 let logits = transform(unpack_as_x(held[k]));
                 var gradient = per_exponential * exp_below(logits.z, top, logits.is_masked);

@@ -1,5 +1,10 @@
 // One workgroup checks and counts the labels, and works out the factors of every row. Long lists come in runs, a
 // dispatch each, and the factors of the last one stand.
+//
+// Imports: fault, team/team, ops/cross_entropy_labels
+// Host: BAD_LABEL, IS_MEAN, THREADS
+// Host: p.classes, p.first, p.gradient_factor, p.len, p.z_loss
+// Host: batch_labels, class_weight, divisor, factors, gradient_unit, labels
 
 // The columns of `factors` that hold the totals so far.
 const TOTALS = vec4u(3, 4, 5, 6);
@@ -18,12 +23,12 @@ fn end_of_run(len: u32) -> u32 { return min(p.first + p.len, len); }
 // The largest upstream gradient and class weight.
 fn peaks_of_run() -> vec2f {
     var upstream = 0.0;
-    // Turns: div_ceil(p.len, THREADS)
+    // Iterations: div_ceil(p.len, THREADS)
     for (var row = p.first + thread; row < end_of_run(labels.rows); row += THREADS) {
         if is_kept(index_labels(row)) { upstream = max(upstream, abs(upstream_of(row))); }
     }
     var weight = f32(!HAS_CLASS_WEIGHT);
-    // Turns: div_ceil(p.len, THREADS)
+    // Iterations: div_ceil(p.len, THREADS)
     for (var j = p.first + thread; j < end_of_run(class_weight.width); j += THREADS) {
         weight = max(weight, abs(weight_of(j)));
     }
@@ -40,7 +45,7 @@ fn unit_of(loss_share: f32, z_share: f32, peaks: vec2f) -> f32 {
 // `totals` are the kept rows' weight and number, then the peaks.
 fn set_all_factors(of_run: vec4f) {
     var totals = of_run;
-    for (var i = 0u; i < 4u; i++) { // unrolled
+    for (var i = 0u; i < 4u; i++) {
         if p.first > 0u {
             let earlier = get_factors(0u, TOTALS[i]);
             totals[i] = select(max(earlier, totals[i]), earlier + totals[i], i < 2u);
@@ -60,7 +65,7 @@ fn run(workgroup: u32) {
     var weight = 0.0;
     var kept = 0u;
     var bad = NO_ROW;
-    // Turns: div_ceil(p.len, THREADS)
+    // Iterations: div_ceil(p.len, THREADS)
     for (var row = p.first + thread; row < end_of_run(batch_labels.rows); row += THREADS) {
         let label = index_batch_labels(row);
         if is_kept(label) {

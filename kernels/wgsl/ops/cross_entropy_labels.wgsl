@@ -1,4 +1,7 @@
 // What both passes of cross-entropy know of labels and factors.
+//
+// Imports: prelude
+// Host: p.classes, p.ignore_index, dloss
 
 // The columns of `factors`: what a row's loss and z-loss are multiplied by, and its gradient on top of that.
 const LOSS_SHARE = 0u;

@@ -1,7 +1,10 @@
 // With the keys sorted, the first of each entry's run adds up the run's rows of dy, in order and with no atomics.
 //
 // Many keys come in windows, a dispatch each. A run that crosses into the next window hands its sum on in `carried`,
-// whose two rows take turns.
+// whose two rows alternate.
+//
+// Imports: grid
+// Host: p.first, p.first_entry, p.len, p.side, carried, dtable, dy, keys
 
 fn entry_at(i: u32) -> u32 {
     if i >= keys.rows { return ~0u; }
@@ -21,9 +24,9 @@ fn run(workgroup: u32) {
         if at.row > 0u { return; }
         sum = load_carried(1u - p.side, at.column);
     }
-    // Turns: div_ceil(p.len, 4u)
+    // Iterations: div_ceil(p.len, 4u)
     for (var i = own; is_in_run(i, entry); i += 4u) {
-        for (var k = 0u; k < 4u; k++) { // unrolled
+        for (var k = 0u; k < 4u; k++) {
             if is_in_run(i + k, entry) { sum += load_dy(bits_keys(i + k, 1u), at.column); }
         }
     }

@@ -1,5 +1,8 @@
 // One workgroup checks a run of the indices. For the backward pass it also writes a key for each: its entry, then its
 // position.
+//
+// Imports: fault
+// Host: BAD_INDEX, THREADS, p.entries, p.first, p.len, indices, keys
 
 fn run(workgroup: u32) {
     var bad = NO_ROW;

@@ -1,13 +1,15 @@
 // What softmax and cross-entropy share. A team owns a row of `x` and reads it twice, the second time from its end,
 // which is the likeliest to be still in cache.
+//
+// Imports: team/span_reductions, team/stripes
+// Host: p.stage, x
 
 // Quads start where those of memory do, so the first may begin before the row.
-fn lead_of(row: u32) -> u32 { return select((x.start + row * x.stride) % 4u, 0u, ALIGNED); }
-fn stripes_of(row: u32) -> u32 { return div_ceil(x.width + lead_of(row), STRIPE); }
+fn stripes_of(row: u32) -> u32 { return div_ceil(x.width + lead_of(x, row), STRIPE); }
 // Spans count stripes. Every stage but the last makes the first reading.
 fn end_of_reading(row: u32) -> u32 { return span_end(stripes_of(row), p.stage < LAST_STAGE); }
 fn end_of_writing(row: u32) -> u32 { return span_end(stripes_of(row), p.stage == LAST_STAGE); }
-fn start_of(row: u32, stripe: u32) -> u32 { return stripe * STRIPE - lead_of(row); }
+fn start_of(row: u32, stripe: u32) -> u32 { return stripe * STRIPE - lead_of(x, row); }
 
 // exp(z − top) for z ≤ top. Masked lanes, and those that would underflow, are 0 without any arithmetic.
 fn exp_below(z: vec4f, top: f32, is_masked: vec4<bool>) -> vec4f {

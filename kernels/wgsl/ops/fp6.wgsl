@@ -8,6 +8,9 @@
 //
 // In "wgsl/1+mx", `packed_scales` follows the cells. It has a row for each band of 4 rows, with a word for each block
 // of two cells, and a byte is a row.
+//
+// Imports: prelude
+// Host: packed, packed_scales
 
 const CODE_BITS = vec4(0x9f9f9f9fu);
 

@@ -1,5 +1,8 @@
 // Rounding to FP6. WGSL's division is not correctly rounded and may flush subnormals, so everything here works on
 // bits, and gives the codes of every other backend.
+//
+// Imports: prelude, format/shorten
+// Host: MANTISSA_BITS, codes, weight
 
 const BIAS = select(1u, 3u, MANTISSA_BITS == 2u);
 // 7.5 or 28.
@@ -24,7 +27,7 @@ fn divide(dividend: u32, divisor: u32) -> u32 {
     if a.significand < b.significand { a = Normalized(a.significand * 2u, a.exponent - 1); }
     var quotient = 1u;
     var rest = a.significand - b.significand;
-    for (var digit = 0u; digit < 3u; digit++) { // unrolled
+    for (var digit = 0u; digit < 3u; digit++) {
         quotient = (quotient << 8u) | ((rest << 8u) / b.significand);
         rest = (rest << 8u) % b.significand;
     }

@@ -1,4 +1,7 @@
 // y = (x · weightᵀ) · scales + bias, where the weight may hold block scales in place of `scales`.
+//
+// Imports: format/f16, ops/fp6
+// Host: MANTISSA_BITS, bias, packed_scales, scales, y
 
 // A code's exponent lands in the low end of an f16's, so the f16 is its value over this, subnormals too. `unpack_f16`
 // keeps those on every adapter.

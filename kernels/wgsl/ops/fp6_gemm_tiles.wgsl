@@ -1,5 +1,8 @@
 // For many rows. A workgroup owns 64 × 64 results and a thread 4 × 4 of them. The operands pass through workgroup
 // memory a cell at a time, and each thread brings one quad of either. Limited by arithmetic.
+//
+// Imports: ops/fp6_gemm, ops/product
+// Host: p.k, p.n, x
 
 const SIDE = 64u;
 // Quad i of a row lies at i * SIDE + row. The weight's rows are ordered by their place in a band, so that
@@ -13,7 +16,7 @@ fn run(workgroup: u32) {
     let own_row = thread / 16u * 4u;
     let own_band = thread % 16u;
     var sums: array<vec4f, 4>;
-    // Turns: div_ceil(p.k, 16u)
+    // Iterations: div_ceil(p.k, 16u)
     for (var cell = 0u; cell * 16u < p.k; cell++) {
         x_tile[thread % 4u * SIDE + thread / 4u] = load_x(top + thread / 4u, cell * 16u + thread % 4u * 4u);
         let runs = runs_of(first_band + own_band, cell);
@@ -24,22 +27,22 @@ fn run(workgroup: u32) {
         workgroupBarrier();
 
         var cell_sums: array<vec4f, 4>;
-        for (var r = 0u; r < 4u; r++) { // unrolled
+        for (var r = 0u; r < 4u; r++) {
             cell_sums[r] = start_of_cell(sums[r]);
         }
-        for (var i = 0u; i < 4u; i++) { // unrolled
+        for (var i = 0u; i < 4u; i++) {
             let at = i * SIDE + own_band;
             let weights = mat4x4(weight_tile[at], weight_tile[at + 16u], weight_tile[at + 32u], weight_tile[at + 48u]);
-            for (var r = 0u; r < 4u; r++) { // unrolled
+            for (var r = 0u; r < 4u; r++) {
                 cell_sums[r] += x_tile[i * SIDE + own_row + r] * weights;
             }
         }
-        for (var r = 0u; r < 4u; r++) { // unrolled
+        for (var r = 0u; r < 4u; r++) {
             sums[r] = after_cell(sums[r], cell_sums[r], factors);
         }
         workgroupBarrier();
     }
-    for (var r = 0u; r < 4u; r++) { // unrolled
+    for (var r = 0u; r < 4u; r++) {
         finish_quad(top + own_row + r, (first_band + own_band) * 4u, sums[r]);
     }
 }

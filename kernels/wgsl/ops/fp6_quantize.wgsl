@@ -1,4 +1,9 @@
 // A workgroup quantizes a row: its largest magnitude, then its codes. Spans count columns.
+//
+// Imports: fault, spans, ops/fp6_encode
+// Host: BAD_SCALE, NON_FINITE_WEIGHT, SCALES_ARE_GIVEN, THREADS
+// Host: p.first_row, p.spans, p.stage
+// Host: scales, span_parts, weight
 
 var<workgroup> largest: atomic<u32>;
 
@@ -8,7 +13,7 @@ fn run(workgroup: u32) {
     if thread == 0u { atomicStore(&largest, 0u); }
     workgroupBarrier();
     var own = vec4u();
-    // Turns: div_ceil(p.span_len, THREADS * 4u)
+    // Iterations: div_ceil(p.span_len, THREADS * 4u)
     for (var column = first; column < span_end(weight.width, p.stage == 0u); column += THREADS * 4u) {
         own = max(own, magnitude_bits(load_weight(row, column)));
     }
@@ -32,7 +37,7 @@ fn run(workgroup: u32) {
         }
     }
 
-    // Turns: div_ceil(p.span_len, THREADS * 4u)
+    // Iterations: div_ceil(p.span_len, THREADS * 4u)
     for (var column = first; column < span_end(weight.width, p.stage == LAST_STAGE); column += THREADS * 4u) {
         encode_quad(row, column, scale);
     }

@@ -1,4 +1,7 @@
 // A thread quantizes a block of 32 weights: its largest magnitude, then its codes.
+//
+// Imports: fault, grid, ops/fp6_encode
+// Host: MANTISSA_BITS, NON_FINITE_WEIGHT, p.carry, p.first_row, block_scales, weight
 
 const EMAX = select(2u, 4u, MANTISSA_BITS == 2u);
 
@@ -8,7 +11,7 @@ fn run(workgroup: u32) {
     if at.row >= block_scales.rows || block >= block_scales.width { return; }
     let end = min(32u * block + 32u, weight.width);
     var sizes = vec4u();
-    // Turns: 8
+    // Iterations: 8
     for (var column = 32u * block; column < end; column += 4u) {
         sizes = max(sizes, magnitude_bits(load_weight(at.row, column)));
     }
@@ -16,7 +19,7 @@ fn run(workgroup: u32) {
     if top >= INFINITY_BITS { report(NON_FINITE_WEIGHT, p.first_row + at.row, vec2u(), 0u); }
     let scale = max((top + p.carry) >> 23u, EMAX) - EMAX;
     set_bits_block_scales(at.row, block, scale);
-    // Turns: 8
+    // Iterations: 8
     for (var column = 32u * block; column < end; column += 4u) {
         encode_quad(at.row, column, max(scale << 23u, MIN_NORMAL_BITS / 2u));
     }

@@ -1,4 +1,6 @@
 // c = alpha · sum + beta · c, with any strides.
+//
+// Host: p.alpha, p.beta, p.c_column_stride, p.c_row_stride, c, device_alpha
 
 fn finish(row: u32, column: u32, sum: f32) {
     let at = row * p.c_row_stride + column * p.c_column_stride;

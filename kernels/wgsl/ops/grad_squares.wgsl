@@ -1,10 +1,13 @@
 // Each chunk's sum of squares. An element of 2⁶⁴ or more, or not finite, makes it infinite with no arithmetic.
+//
+// Imports: list, tally, team/team
+// Host: THREADS, ITEMS, grads, squares
 
 fn run(workgroup: u32) {
     let chunk = enter_chunk(workgroup);
     var sums = vec3f();
-    for (var turn = 0u; turn < TURNS; turn++) { // unrolled
-        let g = load_grads(0u, chunk.column + (turn * THREADS + thread) * 4u);
+    for (var item = 0u; item < ITEMS; item++) {
+        let g = load_grads(0u, chunk.column + (item * THREADS + thread) * 4u);
         let overflows = magnitude_bits(g) >= vec4(bitcast<u32>(0x1p64f));
         let tame = select(g, ZEROS, overflows);
         sums += vec3(dot(tame, tame), f32(any(overflows)), f32(any(are_nans(g))));

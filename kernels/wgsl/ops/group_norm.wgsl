@@ -1,5 +1,8 @@
 // GroupNorm, or with `dy` its dx. A row is a channel of a sample. A team owns a group's rows, and reads them once
 // for each step, mostly from cache. Spans count quads.
+//
+// Imports: team/span_reductions
+// Host: TEAM, p.eps, p.first_group, p.group_channels, p.groups, p.stage, bias, dx, dy, statistics, weight, x, y
 
 struct Spot {
     row: u32,
@@ -23,7 +26,7 @@ fn run(workgroup: u32) {
     let count = f32(p.group_channels * x.width);
 
     var sum = 0.0;
-    // Turns: div_ceil(p.span_len, TEAM)
+    // Iterations: div_ceil(p.span_len, TEAM)
     for (var quad = span_start() + member(); quad < span_end(quads, p.stage == 0u); quad += TEAM) {
         let at = spot_of(group, quad);
         sum += sum_of(load_x(at.row, at.column));
@@ -31,7 +34,7 @@ fn run(workgroup: u32) {
     let mean = row_sum(group, 0u, sum) / count;
 
     var sums = vec3f();
-    // Turns: div_ceil(p.span_len, TEAM)
+    // Iterations: div_ceil(p.span_len, TEAM)
     for (var quad = span_start() + member(); quad < span_end(quads, p.stage == 1u); quad += TEAM) {
         let at = spot_of(group, quad);
         let c = select(ZEROS, fenced(load_x(at.row, at.column) - mean), in_row(at.column, x.width));
@@ -45,7 +48,7 @@ fn run(workgroup: u32) {
         set_statistics(group, 1u, rho);
     }
 
-    // Turns: div_ceil(p.span_len, TEAM)
+    // Iterations: div_ceil(p.span_len, TEAM)
     for (var quad = span_start() + member(); quad < span_end(quads, p.stage == LAST_STAGE); quad += TEAM) {
         let at = spot_of(group, quad);
         let unit = fenced(load_x(at.row, at.column) - mean) * rho;

@@ -1,5 +1,8 @@
 // A team sums dy·x̂ and dy over one channel of one sample, which is that sample's part of dweight and dbias.
 // Spans count columns.
+//
+// Imports: team/span_reductions
+// Host: TEAM, p.channels, p.first_row, p.group_channels, p.stage, dbias_parts, dweight_parts, dy, statistics, x
 
 fn run(workgroup: u32) {
     let row = enter_span(team_number(workgroup));
@@ -7,7 +10,7 @@ fn run(workgroup: u32) {
     let mean = get_statistics(group, 0u);
     var sums = vec3f();
     let end = span_end(x.width, p.stage == 0u);
-    // Turns: div_ceil(p.span_len, TEAM * 4u)
+    // Iterations: div_ceil(p.span_len, TEAM * 4u)
     for (var column = span_start() + member() * 4u; column < end; column += TEAM * 4u) {
         let upstream = load_dy(row, column);
         sums += vec3(dot(upstream, fenced(load_x(row, column) - mean)), sum_of(upstream), 0.0);

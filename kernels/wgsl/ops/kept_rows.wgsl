@@ -2,6 +2,11 @@
 // writes its own.
 //
 // Long lists come in windows, each dispatched twice. The first time it only fills its row of `totals`.
+//
+// Imports: fault
+// Host: THREADS, TOO_MANY_KEPT
+// Host: p.first, p.ignore_index, p.len, p.only_counts, p.window
+// Host: kept_labels, labels, places, rows, totals
 
 // How many of some rows are kept, and the first that is.
 alias Kept = vec2u;
@@ -28,7 +33,7 @@ fn run(workgroup: u32) {
     let first = p.first + thread * each;
     let end = min(first + each, min(p.first + p.len, labels.rows));
     var own = NONE_KEPT;
-    // Turns: div_ceil(p.len, THREADS)
+    // Iterations: div_ceil(p.len, THREADS)
     for (var row = first; row < end; row++) {
         own = joined(own, select(NONE_KEPT, Kept(1u, row), any(index_labels(row) != p.ignore_index)));
     }
@@ -49,7 +54,7 @@ fn run(workgroup: u32) {
     let overflows = kept.x > capacity;
     if overflows && thread == 0u { report(TOO_MANY_KEPT, 0u, vec2(kept.x, 0u), capacity); }
     let invalid = vec2(~u32(all(p.ignore_index == vec2(~0u))), ~0u);
-    // Turns: div_ceil(p.len, THREADS)
+    // Iterations: div_ceil(p.len, THREADS)
     for (var row = first; row < end; row++) {
         let label = index_labels(row);
         let fits = any(label != p.ignore_index) && place < capacity;
@@ -58,7 +63,7 @@ fn run(workgroup: u32) {
         keep(place, row, select(label, invalid, overflows));
         place++;
     }
-    // Turns: div_ceil(p.len, THREADS)
+    // Iterations: div_ceil(p.len, THREADS)
     for (var spare = max(kept.x, p.first) + thread; spare < min(capacity, p.first + p.len); spare += THREADS) {
         keep(spare, select(kept.y, 0u, kept.x == 0u), p.ignore_index);
     }

@@ -1,5 +1,8 @@
 // LAMB needs a tensor's norms before it can change any element. Its first pass stores the moments and each chunk's
 // sums of p² and u². With the second that is 40 bytes a parameter. Limited by memory bandwidth.
+//
+// Imports: team/team, ops/optimizer
+// Host: THREADS, squares
 
 fn run(workgroup: u32) {
     let chunk = enter_chunk(workgroup);

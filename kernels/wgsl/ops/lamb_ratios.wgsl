@@ -1,10 +1,13 @@
 // A workgroup finds one tensor's trust ratio. Here a segment is the tensor's run of chunks. On shards,
 // the first call ends here with the sums.
+//
+// Imports: list, team/team, ops/optimizer_step
+// Host: ADAPTS, HAS_MAX_TRUST, THREADS, p.max_trust, p.min_trust, ratios, shard_squares, squares
 
 fn run(workgroup: u32) {
     let chunks = enter_chunk(workgroup);
     var sums = vec3f();
-    // Turns: div_ceil(longest_segment, THREADS)
+    // Iterations: div_ceil(longest_segment, THREADS)
     for (var i = thread; i < chunks.segment_len; i += THREADS) {
         sums += vec3(get_squares(chunks.number + i, 0u), get_squares(chunks.number + i, 1u), 0.0);
     }

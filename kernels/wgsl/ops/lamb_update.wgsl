@@ -1,4 +1,7 @@
 // LAMB's second pass, which forms u again rather than store it. Limited by memory bandwidth.
+//
+// Imports: ops/optimizer
+// Host: THREADS, m, params, ratios, v
 
 fn run(workgroup: u32) {
     if is_skipped() { return; }

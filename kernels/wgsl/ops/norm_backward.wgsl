@@ -1,6 +1,11 @@
 // dx = ρ · (a − mean(a) − x̂ · mean(a·x̂)) + dsum, for a = dy · gain. A fixed number of workgroups walk the rows,
 // and each leaves its own part of the sums for dweight and dbias, or ADDS to the part that an earlier dispatch left.
 // Where a row FITS, the next one is on its way from memory while this one is worked on. Limited by memory bandwidth.
+//
+// Imports: team/columns, ops/norm_row
+// Host: ADDS, CENTERED, FITS, HELD, TEAM
+// Host: p.branch_scale, p.eps, p.walkers
+// Host: dbias_parts, dbranch, dsum, dweight_parts, dx, dy, weight, x
 
 var<private> fetched_xs: Held;
 var<private> fetched_dys: Held;
@@ -16,7 +21,7 @@ fn fetch_operands(row: u32, first: u32) {
 }
 
 fn unpack_operands() {
-    for (var k = 0u; k < HELD; k++) { // unrolled
+    for (var k = 0u; k < HELD; k++) {
         xs[k] = unpack_as_x(fetched_xs[k]);
         dys[k] = unpack_as_dy(fetched_dys[k]);
     }
@@ -29,16 +34,16 @@ fn hold(row: u32, first: u32) {
 }
 
 fn load_parts(workgroup: u32, first: u32, are_new: bool) {
-    for (var k = 0u; k < HELD; k++) { // unrolled
+    for (var k = 0u; k < HELD; k++) {
         dweights[k] = select(load_dweight_parts(workgroup, column_of(first, k)), ZEROS, are_new);
         dbiases[k] = select(load_dbias_parts(workgroup, column_of(first, k)), ZEROS, are_new);
     }
 }
 
 fn store_parts(workgroup: u32, first: u32) {
-    for (var k = 0u; k < HELD; k++) { // unrolled
-        if HAS_DWEIGHT_PARTS { dweights[k] = sum_shares(dweights[k]); }
-        if HAS_DBIAS_PARTS { dbiases[k] = sum_shares(dbiases[k]); }
+    for (var k = 0u; k < HELD; k++) {
+        if HAS_DWEIGHT_PARTS { dweights[k] = reduce_shares(dweights[k], false); }
+        if HAS_DBIAS_PARTS { dbiases[k] = reduce_shares(dbiases[k], false); }
         if own_share() == 0u {
             store_dweight_parts(workgroup, column_of(first, k), dweights[k]);
             store_dbias_parts(workgroup, column_of(first, k), dbiases[k]);
@@ -50,10 +55,10 @@ fn differentiate(row: u32, workgroup: u32) {
     let mean = mean_of(row);
 
     var sums = vec3f();
-    // Turns: div_ceil(p.span_len, STRIPE)
+    // Iterations: div_ceil(p.span_len, STRIPE)
     for (var first = span_start(); first < row_end(1u); first += STRIPE) {
         revisit(row, first);
-        for (var k = 0u; k < HELD; k++) { // unrolled
+        for (var k = 0u; k < HELD; k++) {
             let c = centered(xs[k], column_of(first, k), mean);
             let a = dys[k] * gain_of(weights[k]);
             sums += vec3(dot(c, c), dot(a, c), select(0.0, sum_of(a), CENTERED));
@@ -64,14 +69,14 @@ fn differentiate(row: u32, workgroup: u32) {
     let along = fenced_scalar(means.y * rho);
     let level = select(0.0, means.z, CENTERED);
 
-    // Turns: div_ceil(p.span_len, STRIPE)
+    // Iterations: div_ceil(p.span_len, STRIPE)
     for (var first = span_start(); first < row_end(LAST_STAGE) && row < x.rows; first += STRIPE) {
         let dsums = fetch_stripe_dsum(row, first);
         revisit(row, first);
         if !FITS { load_parts(workgroup, first, row == workgroup && !ADDS); }
         var dxs: Held;
         var dbranches: Held;
-        for (var k = 0u; k < HELD; k++) { // unrolled
+        for (var k = 0u; k < HELD; k++) {
             let unit = fenced(xs[k] - mean) * rho;
             var gradient = rho * (dys[k] * gain_of(weights[k]) - level - unit * along);
             if HAS_DSUM { gradient += unpack_as_dsum(dsums[k]); }
@@ -95,7 +100,7 @@ fn run(number: u32) {
         weights = fetch_stripe_weight(0u, 0u);
         if ADDS { load_parts(workgroup, 0u, own_share() > 0u); }
     }
-    // Turns: div_ceil(x.rows, p.walkers * TEAMS)
+    // Iterations: div_ceil(x.rows, p.walkers * TEAMS)
     for (var top = workgroup * TEAMS; top < x.rows; top += step) {
         let row = top + thread / TEAM;
         if FITS {

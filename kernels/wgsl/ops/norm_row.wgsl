@@ -1,5 +1,9 @@
 // What the passes of RMSNorm and, with CENTERED, LayerNorm share. A team owns a row and holds a stripe of it in
 // registers. A row that FITS one stripe is read once; a wider one once for each step.
+//
+// Imports: team/span_reductions, team/stripes
+// Host: CENTERED, FITS, FULL, HAS_OFFSET, HELD, ROUNDS_EARLY, p.offset, p.stage, weight, x
+// Importer: fn hold(row: u32, first: u32)
 
 // Spans count columns. Stage 0 finds the mean, and stage 1 the other sums.
 fn row_end(stage: u32) -> u32 { return select(span_end(x.width, p.stage == stage), 1u, FITS); }
@@ -14,10 +18,10 @@ fn revisit(row: u32, first: u32) {
 fn mean_of(row: u32) -> f32 {
     if !CENTERED { return 0.0; }
     var sum = 0.0;
-    // Turns: div_ceil(p.span_len, STRIPE)
+    // Iterations: div_ceil(p.span_len, STRIPE)
     for (var first = span_start(); first < row_end(0u); first += STRIPE) {
         revisit(row, first);
-        for (var k = 0u; k < HELD; k++) { // unrolled
+        for (var k = 0u; k < HELD; k++) {
             sum += sum_of(xs[k]);
         }
     }

@@ -1,4 +1,9 @@
 // What Adam-like optimizers share: the moments, the direction and rounding.
+//
+// Imports: list, ops/optimizer_step
+// Host: COUNTS_TENSORS, STOCHASTIC, SYNCS_COPIES
+// Host: p.beta1, p.beta2, p.eps_inside, p.eps_outside, p.grad_share, p.square_share, p.weight_decay
+// Host: coefficients, copies, grads, m, params, v
 
 struct Step {
     grad_factor: f32,

@@ -1,10 +1,15 @@
 // One thread advances a count of steps, and writes a row of coefficients.
+//
+// Imports: prelude, ops/optimizer_step
+// Host: CLIPS, CORRECTS_MOMENTS, CORRECTS_STEP_SIZE, COUNTS, SKIPS_NON_FINITE
+// Host: p.clip_eps, p.grad_sign, p.log_beta1, p.log_beta2, p.loss_scale, p.lr, p.max_grad_norm, p.seed
+// Host: coefficients, grad_norm, loss_scale_factor, lr_factor, steps
 
 // 1 − βᵗ, which for a small t·ln β is summed as a series, since exp would cancel.
 fn correction(log_beta: f32, t: f32) -> f32 {
     let x = max(log_beta * t, -100.0);
     var series = 1.0;
-    // Turns: 9
+    // Iterations: 9
     for (var n = 10.0; n > 1.0; n -= 1.0) { series = 1.0 + series * x / n; }
     return select(1.0 - exp(x), -x * series, x > -0.7);
 }

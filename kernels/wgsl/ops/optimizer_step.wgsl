@@ -1,5 +1,7 @@
 // What a step works out once from values that live on the device: the columns of `coefficients`. The first row
 // is for the call's count of steps, and there is one more for each tensor if they have counts of their own.
+//
+// Host: coefficients
 
 const GRAD_FACTOR = 0u;
 const LEARNING_RATE = 1u;

@@ -1,5 +1,8 @@
 // What every matrix product shares. The op's `finish` takes one sum. A long sum comes in runs of terms, a dispatch
 // each, which hand it on in f32.
+//
+// Host: p.is_first, p.is_last, p.m, p.n, carried
+// Importer: fn finish(row: u32, column: u32, sum: f32)
 
 fn finish_quad(row: u32, column: u32, sums: vec4f) {
     for (var lane = 0u; lane < 4u; lane++) {

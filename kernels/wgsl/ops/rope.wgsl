@@ -1,11 +1,14 @@
 // A thread turns four pairs of one head: (a, b) → (a·cos − b·sin, b·cos + a·sin). `x` and `y` are the turned lanes of
 // a head, as two rows, or as one if the pairs are INTERLEAVED. Limited by memory bandwidth.
+//
+// Imports: grid
+// Host: INTERLEAVED, p.axes, p.direction, p.heads, p.table_strides, cosines, sines, x, y
 
 fn run(workgroup: u32) {
     let at = place_of(workgroup, 0u);
     if at.row >= p.heads { return; }
     var rest = at.row;
-    for (var d = 0u; d < 3u; d++) { // unrolled
+    for (var d = 0u; d < 3u; d++) {
         let position = rest % p.axes[d].x;
         rest /= p.axes[d].x;
         x.start += position * p.axes[d].y;

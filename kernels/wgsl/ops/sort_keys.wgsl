@@ -1,5 +1,8 @@
 // Some steps of a bitonic sort of pairs of words. Every comparison puts the lesser first, so the count need not be
 // a power of two. The host joins steps only while each workgroup stays within its own keys.
+//
+// Imports: prelude
+// Host: THREADS, p.gap, p.merged, p.steps, keys
 
 fn key_at(i: u32) -> vec2u { return vec2(bits_keys(i, 0u), bits_keys(i, 1u)); }
 

@@ -1,15 +1,18 @@
 // Reductions as a tree in workgroup memory.
+//
+// Imports: team/team
+// Host: TEAM, THREADS
 
-var<workgroup> mail: array<vec3f, THREADS>;
+var<workgroup> partials: array<vec3f, THREADS>;
 
 fn reduce_in_memory(own: vec3f, takes_max: bool) -> vec3f {
     workgroupBarrier();
-    mail[thread] = own;
+    partials[thread] = own;
     workgroupBarrier();
-    // Turns: 10
+    // Iterations: 10
     for (var gap = TEAM / 2u; gap > 0u; gap /= 2u) {
-        if member() < gap { mail[thread] = combine(mail[thread], mail[thread + gap], takes_max); }
+        if member() < gap { partials[thread] = combine(partials[thread], partials[thread + gap], takes_max); }
         workgroupBarrier();
     }
-    return mail[thread - member()];
+    return partials[thread - member()];
 }

@@ -1,5 +1,9 @@
 // A team is TEAM neighbouring threads, a power of two. Its reductions have a fixed order and give every member
 // the result. Every thread of the workgroup must take part in each.
+//
+// Imports: prelude
+// Host: TEAM, THREADS
+// Importer: fn team_reduce(own: vec3f, count: u32, takes_max: bool) -> vec3f
 
 const TEAMS = THREADS / TEAM;
 

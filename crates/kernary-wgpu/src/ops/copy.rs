@@ -4,11 +4,12 @@ use kernary_core::backend::{Axis, KernelDef, Problem, Slot};
 use kernary_core::ops::{copy, fill};
 use kernary_core::{DType, Refusal};
 
-use crate::dispatch::{Dispatch, Param};
+use crate::dispatch::Dispatch;
 use crate::matrix::Matrix;
+use crate::params::Param;
 use crate::recipe::{Gpu, Recipe};
-use crate::shader::wgsl;
 use crate::tiles::tiles;
+use crate::wgsl;
 
 const MAX_RANK: usize = 6;
 
@@ -92,20 +93,16 @@ pub(super) fn push(
             })
         });
         let rows = positions.iter().map(|range| range.len()).product();
-        let conversion = if keeps_bits { wgsl!("ops/copy_bits") } else { wgsl!("ops/copy_cast") };
+        let kernel = if keeps_bits { &wgsl::ops::COPY_BITS } else { &wgsl::ops::COPY_CAST };
         let table = moves().map(|(range, axis)| [range.len(), axis.strides[0], axis.strides[1], 0]).collect();
         recipe.push(
-            Dispatch::over_quads(
-                &[conversion, wgsl!("ops/copy")],
-                [rows, columns.len()],
-                8 / to.dtype.size(),
-            )
-            .number("RANK", outer.len())
-            .quads("dst", to)
-            .quads("src", src.map(|_| from))
-            .count("rows", rows)
-            .scalar_or("value", value, 0.0)
-            .param("axes", Param::Table(table)),
+            Dispatch::over_quads(kernel, [rows, columns.len()], 8 / to.dtype.size())
+                .number("RANK", outer.len())
+                .quads("dst", to)
+                .quads("src", src.map(|_| from))
+                .count("rows", rows)
+                .float("value", move |frame| value.map_or(0.0, |slot| frame.scalar(slot)))
+                .param("axes", Param::Table(table)),
         )?;
     }
     Ok(())

@@ -2,15 +2,17 @@
 
 use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, Problem, Slot};
+use kernary_core::formula::lowering;
 use kernary_core::ops::cross_entropy::*;
 
 use super::softmax;
 use super::sums::Total;
-use crate::dispatch::{Dispatch, Param, THREADS};
+use crate::dispatch::{Dispatch, THREADS};
 use crate::matrix::{Matrix, rows_of};
+use crate::params::Param;
 use crate::recipe::{Gpu, Recipe};
-use crate::shader::{File, wgsl};
 use crate::tiles::{row_runs, runs};
+use crate::wgsl;
 
 const SLOTS: &[Slot] = &[
     LOGITS,
@@ -32,7 +34,6 @@ const SLOTS: &[Slot] = &[
     GRAD_SCALE,
     GRADIENT_UNIT,
 ];
-const SHARED: File = wgsl!("ops/cross_entropy_labels");
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![gpu.kernel("cross_entropy/team", &OP, SLOTS, choose)]
@@ -57,8 +58,8 @@ fn choose(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     let lists = [batch_labels.map(|labels| labels.rows), class_weight.map(|weights| weights.width)];
     let longest = lists.into_iter().flatten().fold(logits.rows, usize::max);
     // The kernel has a loop for each of three lists.
-    for run in runs(0..longest, recipe.capabilities.walk(0) * THREADS / 2) {
-        let count = Dispatch::in_teams(&[SHARED, wgsl!("ops/cross_entropy_count")], 1, THREADS);
+    for run in runs(0..longest, recipe.capabilities.loop_limit(0) * THREADS / 2) {
+        let count = Dispatch::in_teams(&wgsl::ops::CROSS_ENTROPY_COUNT, 1, THREADS);
         recipe.push(
             with_labels(count.run(&run), labels, dloss)
                 .may_fault()
@@ -74,8 +75,8 @@ fn choose(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     let by_row = [Some(logits), dlogits, labels, summed.or(loss), dloss.filter(|_| summed.is_none())];
     for run in row_runs(&recipe.capabilities, &by_row) {
         let [x, dx, labels, row_losses, own_dloss] = rows_of(by_row, &run);
-        let (files, stages) = ([SHARED, wgsl!("ops/cross_entropy")], 2 + usize::from(p.has(LABEL_SMOOTHING)));
-        softmax::push_rows(recipe, &files, [run.len(), logits.width], stages, |rows| {
+        let (kernel, stages) = (&wgsl::ops::CROSS_ENTROPY, 2 + usize::from(p.has(LABEL_SMOOTHING)));
+        softmax::push_rows(recipe, kernel, [run.len(), logits.width], stages, |rows| {
             with_labels(rows, labels, own_dloss.or(dloss))
                 .each_by_stripes(["dx", "x"], [dx, x])
                 .quads("class_weight", class_weight)
@@ -90,6 +91,6 @@ fn choose(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
                 .scalar(LOGIT_SCALE)
         })?;
     }
-    let total = Total { earlier: Matrix::column(p, EARLIER_LOSS)?, ..Total::PLAIN };
-    summed.map_or(Ok(()), |terms| total.push(recipe, terms, loss))
+    let total = Total { earlier: Matrix::column(p, EARLIER_LOSS)?, ..Total::new(lowering::Reduction::Sum) };
+    summed.zip(loss).map_or(Ok(()), |(terms, loss)| total.push(recipe, terms.joined(), loss))
 }

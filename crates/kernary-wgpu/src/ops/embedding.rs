@@ -8,8 +8,8 @@ use super::{copy, sums};
 use crate::dispatch::{Dispatch, THREADS};
 use crate::matrix::{Matrix, rows_of};
 use crate::recipe::{Gpu, Recipe};
-use crate::shader::wgsl;
 use crate::tiles::{row_runs, runs};
+use crate::wgsl;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![
@@ -33,8 +33,8 @@ fn check_indices(
     keys: Option<Matrix>,
 ) -> Result<(), Refusal> {
     let len = indices.map_or(0, |indices| indices.rows);
-    runs(0..len, recipe.capabilities.walk(0) * THREADS).try_for_each(|run| {
-        let dispatch = Dispatch::new(&[wgsl!("ops/embedding_indices")], len.min(1)).may_fault().run(&run);
+    runs(0..len, recipe.capabilities.loop_limit(0) * THREADS).try_for_each(|run| {
+        let dispatch = Dispatch::new(&wgsl::ops::EMBEDDING_INDICES, len.min(1)).may_fault().run(&run);
         recipe.push(dispatch.elements("indices", indices).elements("keys", keys).count("entries", entries))
     })
 }
@@ -50,7 +50,7 @@ fn look_up(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
         let [own_y, indices] = rows_of(by_position, &run);
         for part in &parts {
             recipe.push(
-                Dispatch::over_quads(&[wgsl!("ops/embedding")], [run.len(), y.width], 4)
+                Dispatch::over_quads(&wgsl::ops::EMBEDDING, [run.len(), y.width], 4)
                     .quads("y", own_y)
                     .quads("table", table.rows(part))
                     .elements("indices", indices)
@@ -71,14 +71,14 @@ fn add_rows(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     if !p.has(ACCUMULATE) {
         copy::push(recipe, None, copy::element(p, DTABLE), copy::axes(p, [DTABLE; 2]), None)?;
     }
-    // One thread may have every key, and takes four in a turn.
+    // One thread may have every key, and takes four in an iteration.
     let unaligned_quads = if dy.is_aligned(4) && dtable.is_aligned(4) { 0 } else { 4 };
-    let windows = runs(0..dy.rows, 4 * recipe.capabilities.walk(unaligned_quads));
+    let windows = runs(0..dy.rows, 4 * recipe.capabilities.loop_limit(unaligned_quads));
     let carried = sums::parts_for(recipe, Some(dtable).filter(|_| windows.len() > 1), 2);
     for part in row_runs(&recipe.capabilities, &[Some(dtable)]) {
         for (number, window) in windows.clone().enumerate() {
             recipe.push(
-                Dispatch::over_quads(&[wgsl!("ops/embedding_backward")], [window.len(), dy.width], 1)
+                Dispatch::over_quads(&wgsl::ops::EMBEDDING_BACKWARD, [window.len(), dy.width], 1)
                     .quads("dtable", dtable.rows(&part))
                     .quads("dy", dy)
                     .quads("carried", carried)
@@ -101,7 +101,7 @@ fn sort(recipe: &mut Recipe, keys: Matrix) -> Result<(), Refusal> {
     let stays_in_workgroup = |&[_, gap]: &[usize; 2]| gap <= THREADS;
     steps.chunk_by(|a, b| stays_in_workgroup(a) && stays_in_workgroup(b)).try_for_each(|joined| {
         recipe.push(
-            Dispatch::new(&[wgsl!("ops/sort_keys")], (padded / 2).div_ceil(THREADS))
+            Dispatch::new(&wgsl::ops::SORT_KEYS, (padded / 2).div_ceil(THREADS))
                 .elements("keys", keys)
                 .count("merged", joined[0][0])
                 .count("gap", joined[0][1])

@@ -10,9 +10,10 @@ use kernary_core::{DType, Layout, Refusal};
 use crate::dispatch::{Dispatch, THREADS};
 use crate::matrix::{Matrix, rows_of};
 use crate::recipe::{Gpu, Recipe};
-use crate::shader::{File, wgsl};
+use crate::shader::File;
 use crate::spans::Spans;
 use crate::tiles::{row_runs, tiles};
+use crate::wgsl;
 
 const PACKING: &str = "wgsl/1";
 const BLOCK_SCALED_PACKING: &str = "wgsl/1+mx";
@@ -35,13 +36,13 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
             use fp6_pack::*;
             gpu.kernel("fp6_pack/cells", &OP, &[CODES, PACKED, BLOCK_SCALES], |p, recipe| {
                 recipe.packed_layout = Some(packed_layout(p.layout(CODES), p.has(BLOCK_SCALES))?);
-                repack(p, recipe, wgsl!("ops/fp6_pack"), [CODES, BLOCK_SCALES, PACKED])
+                repack(p, recipe, &wgsl::ops::FP6_PACK, [CODES, BLOCK_SCALES, PACKED])
             })
         },
         {
             use fp6_unpack::*;
             gpu.kernel("fp6_unpack/cells", &OP, &[PACKED, CODES, BLOCK_SCALES], |p, recipe| {
-                repack(p, recipe, wgsl!("ops/fp6_unpack"), [CODES, BLOCK_SCALES, PACKED])
+                repack(p, recipe, &wgsl::ops::FP6_UNPACK, [CODES, BLOCK_SCALES, PACKED])
             })
         },
     ]
@@ -132,9 +133,8 @@ fn quantize(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
         true => Matrix::optional(p, BLOCK_SCALES)?,
         false => Matrix::column(p, if p.has(GIVEN_SCALES) { GIVEN_SCALES } else { SCALES })?,
     };
-    let kernel = if in_blocks { wgsl!("ops/fp6_quantize_blocks") } else { wgsl!("ops/fp6_quantize") };
-    let (files, blocks) =
-        ([wgsl!("format/shorten"), wgsl!("ops/fp6_encode"), kernel], scales_shape(p.layout(WEIGHT))[1]);
+    let kernel = if in_blocks { &wgsl::ops::FP6_QUANTIZE_BLOCKS } else { &wgsl::ops::FP6_QUANTIZE };
+    let blocks = scales_shape(p.layout(WEIGHT))[1];
     let matrices = [Some(Matrix::of(p, WEIGHT)?), Some(Matrix::of(p, CODES)?), scales];
     row_runs(&recipe.capabilities, &matrices).into_iter().try_for_each(|run| {
         let [weight, codes, scales] = rows_of(matrices, &run);
@@ -146,14 +146,14 @@ fn quantize(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
         };
         if in_blocks {
             // A quad of this grid stands for a block.
-            let dispatch = Dispatch::over_quads(&files, [run.len(), 4 * blocks], 1)
+            let dispatch = Dispatch::over_quads(kernel, [run.len(), 4 * blocks], 1)
                 .elements("block_scales", scales)
                 .count("carry", ScaleRule::of(p, SCALE_RULE).carry(format) as usize);
             return recipe.push(with_operands(dispatch));
         }
-        let spans = Spans::new(p.layout(WEIGHT).shape()[1], recipe.capabilities.walk(3) * THREADS * 4);
+        let spans = Spans::new(p.layout(WEIGHT).shape()[1], recipe.capabilities.loop_limit(3) * THREADS * 4);
         spans.push(recipe, run.len(), 0..1, || {
-            let dispatch = Dispatch::new(&files, run.len() * spans.count);
+            let dispatch = Dispatch::new(kernel, run.len() * spans.count);
             Ok(with_operands(
                 dispatch.flag("SCALES_ARE_GIVEN", p.has(GIVEN_SCALES)).elements("scales", scales),
             ))
@@ -164,7 +164,7 @@ fn quantize(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
 fn repack(
     p: &Problem,
     recipe: &mut Recipe,
-    kernel: File,
+    kernel: &'static File,
     [codes, block_scales, packed]: [Slot; 3],
 ) -> Result<(), Refusal> {
     let (codes, block_scales) = (Matrix::of(p, codes)?, Matrix::optional(p, block_scales)?);
@@ -179,7 +179,7 @@ fn repack(
     tiles(&recipe.capabilities, [packed.band_count(), 2], 1, &byte_strides).into_iter().try_for_each(
         |[bands, _]| {
             let (words, packed_scales, rows) = packed.bands(&bands);
-            let dispatch = Dispatch::over_quads(&[wgsl!("ops/fp6"), kernel], [bands.len(), words.width], 1)
+            let dispatch = Dispatch::over_quads(kernel, [bands.len(), words.width], 1)
                 .quads("codes", codes.rows(&rows))
                 .quads("packed", words)
                 .elements("block_scales", block_scales.map(|scales| scales.rows(&rows)))

@@ -1,17 +1,17 @@
 //! Products with FP6 weights.
 
+use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, Problem};
 use kernary_core::ops::fp6_gemm::*;
 use kernary_core::ops::fp6_pack::BLOCK;
-use kernary_core::{DType, Refusal};
 
 use super::fp6::{self, BAND_ROWS, CELL_COLUMNS, Packed};
-use super::product::{self, Cuts};
+use super::product::{self, SplitK};
 use crate::dispatch::THREADS;
 use crate::matrix::{Matrix, rows_of};
 use crate::recipe::{Gpu, Recipe};
-use crate::shader::{self, wgsl};
 use crate::tiles::tiles;
+use crate::wgsl;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     let slots = &[X, WEIGHT, SCALES, Y, BIAS];
@@ -27,9 +27,6 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
 fn choose(p: &Problem, recipe: &mut Recipe, has_few_rows: bool) -> Result<(), Refusal> {
     let (x, y, packed) = (Matrix::of(p, X)?, Matrix::of(p, Y)?, Packed::of(p, WEIGHT)?);
     let per_column = [Matrix::column(p, SCALES)?, Matrix::column(p, BIAS)?];
-    let mut files = shader::format_files(DType::F16, &recipe.capabilities);
-    files.extend([wgsl!("ops/fp6"), wgsl!("ops/fp6_gemm")]);
-    files.push(if has_few_rows { wgsl!("ops/fp6_gemm_dots") } else { wgsl!("ops/fp6_gemm_tiles") });
 
     // The third dimension is the two ends of a row of x, of a band, and of a band's results.
     let (size, band) = (x.dtype.size(), packed.band_bytes());
@@ -38,17 +35,17 @@ fn choose(p: &Problem, recipe: &mut Recipe, has_few_rows: bool) -> Result<(), Re
         [0, band, band],
         [y.stride * size, BAND_ROWS * size, BAND_ROWS * size],
     ];
-    let walk = |quads| recipe.capabilities.walk(quads);
-    // A turn fetches three quads of the weight, and a cell of each of four rows of x or one quad of it.
-    let terms = CELL_COLUMNS * if has_few_rows { walk(3 + 16) * THREADS } else { walk(3 + 1) };
-    let cuts = Cuts { terms: terms.next_multiple_of(BLOCK), scratch_limit: usize::MAX };
+    let limit = |quads| recipe.capabilities.loop_limit(quads);
+    // A iteration fetches three quads of the weight, and a cell of each of four rows of x or one quad of it.
+    let terms = CELL_COLUMNS * if has_few_rows { limit(3 + 16) * THREADS } else { limit(3 + 1) };
+    let split_k = SplitK { terms: terms.next_multiple_of(BLOCK), scratch_limit: usize::MAX };
     let whole = |[m, bands, _]: [_; 3]| [m, packed.bands(&bands).2, 0..x.width];
     let pieces = tiles(&recipe.capabilities, [x.rows, packed.band_count(), 2], 2, &byte_strides);
-    cuts.push(recipe, pieces.into_iter().map(whole).collect(), |piece @ [m, n, k]| {
+    split_k.push(recipe, pieces.into_iter().map(whole).collect(), |piece @ [m, n, k]| {
         let ((words, packed_scales), [scales, bias]) = (packed.part(n, k), rows_of(per_column, n));
         let dispatch = match has_few_rows {
-            true => product::over_dots(&files, piece, 8 * CELL_COLUMNS),
-            false => product::over_tiles(&files, piece),
+            true => product::over_dots(&wgsl::ops::FP6_GEMM_DOTS, piece, 8 * CELL_COLUMNS),
+            false => product::over_tiles(&wgsl::ops::FP6_GEMM_TILES, piece),
         };
         Ok((dispatch.number("MANTISSA_BITS", fp6::mantissa_bits(p.layout(WEIGHT).dtype())))
             .quads("x", x.rows(m).columns(k))

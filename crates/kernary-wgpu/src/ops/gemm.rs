@@ -6,15 +6,15 @@ use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::gemm::*;
 
-use super::product::{Cuts, PRODUCT, Piece, for_row_runs, over_dots, over_tiles, require_few_rows};
+use super::product::{Piece, SplitK, for_row_runs, over_dots, over_tiles, require_few_rows};
 use super::{copy, sums};
 use crate::dispatch::{Dispatch, THREADS};
 use crate::matrix::Matrix;
 use crate::recipe::{Gpu, Recipe};
-use crate::shader::wgsl;
 use crate::tiles::tiles;
+use crate::wgsl;
 
-/// The terms that `product_tiles.wgsl` takes in a turn.
+/// The terms that `gemm_tiles.wgsl` takes in an iteration.
 const DEPTH: usize = 16;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
@@ -39,9 +39,9 @@ fn push_pieces(
     let ([am, ak], [bk, bn], [cm, cn]) = (bytes(A), bytes(B), bytes(C));
     let sizes = [c.shape()[0], c.shape()[1], k.min(terms)];
     let pieces = tiles(&recipe.capabilities, sizes, 2, &[[am, 0, ak], [0, bn, bk], [cm, cn, 0]]);
-    let cuts = Cuts { terms, scratch_limit: p.integer(SCRATCH_LIMIT).try_into().unwrap_or(usize::MAX) };
+    let split_k = SplitK { terms, scratch_limit: p.integer(SCRATCH_LIMIT).try_into().unwrap_or(usize::MAX) };
     let pieces = pieces.into_iter().map(|[m, n, _]| [m, n, 0..k]).collect();
-    cuts.push(recipe, pieces, |piece| with_result(kernel(piece), p, piece))
+    split_k.push(recipe, pieces, |piece| with_result(kernel(piece), p, piece))
 }
 
 /// Gives the shader part of the tensor in `slot`, to index with its two strides.
@@ -66,9 +66,8 @@ fn with_result(dispatch: Dispatch, p: &Problem, [m, n, _]: &Piece) -> Result<Dis
 }
 
 fn tiled(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
-    let files = [wgsl!("ops/gemm"), wgsl!("ops/gemm_operands"), wgsl!("ops/product_tiles")];
-    push_pieces(p, recipe, recipe.capabilities.walk(0) * DEPTH, |piece @ [m, n, k]| {
-        let dispatch = (over_tiles(&files, piece).number("DEPTH", DEPTH))
+    push_pieces(p, recipe, recipe.capabilities.loop_limit(0) * DEPTH, |piece @ [m, n, k]| {
+        let dispatch = (over_tiles(&wgsl::ops::GEMM_TILES, piece).number("DEPTH", DEPTH))
             .flag("A_TERMS_ARE_NEAR", strides(p, A)[1] == 1)
             .flag("B_TERMS_ARE_NEAR", strides(p, B)[0] == 1);
         let dispatch = with_strided(dispatch, p, A, ["a_row_stride", "a_column_stride"], [m, k]);
@@ -77,21 +76,21 @@ fn tiled(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
 }
 
 fn few_rows(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
-    let (a, b, epilogue) = (Matrix::of(p, A)?, p.layout(B), wgsl!("ops/gemm"));
+    let (a, b) = (Matrix::of(p, A)?, p.layout(B));
     require_few_rows(a.rows)?;
-    // In a turn, a thread of either kernel takes eight terms, which are 16 quads.
-    let terms = 8 * recipe.capabilities.walk(16);
+    // In an iteration, a thread of either kernel takes eight terms, which are 16 quads.
+    let terms = 8 * recipe.capabilities.loop_limit(16);
     if let [1, stride] = strides(p, B) {
         let transposed = Matrix::shaped(p, B, [b.shape()[1], b.shape()[0]], stride);
         return push_pieces(p, recipe, terms * THREADS, |piece @ [m, n, k]| {
-            over_dots(&[epilogue, wgsl!("ops/gemm_dots")], piece, 32)
+            over_dots(&wgsl::ops::GEMM_DOTS, piece, 32)
                 .quads("b", transposed.rows(n).columns(k))
                 .quads("a", a.rows(m).columns(k))
         });
     }
     let b = Matrix::of(p, B)?;
     push_pieces(p, recipe, terms * sums::SHARES, |piece @ [m, n, k]| {
-        for_row_runs(sums::over_strips(&[PRODUCT, epilogue, wgsl!("ops/gemm_columns")], n.len()), piece)
+        for_row_runs(sums::over_strips(&wgsl::ops::GEMM_COLUMNS, n.len()), piece)
             .quads("b", b.rows(k).columns(n))
             .quads("a", a.rows(m).columns(k))
     })

@@ -27,14 +27,14 @@ pub(super) struct Lists<const N: usize> {
 
 impl<const N: usize> Lists<N> {
     /// The first of `slots` decides the sizes. An empty tensor in another list leaves that list out.
-    pub fn new(p: &Problem, capabilities: &Capabilities, slots: [Option<Slot>; N]) -> Result<Self, Refusal> {
-        p.require_contiguous(&slots.into_iter().flatten().collect::<Vec<_>>())?;
+    pub fn new(p: &Problem, capabilities: &Capabilities, slots: [Slot; N]) -> Result<Self, Refusal> {
+        p.require_contiguous(&slots)?;
         // Within half a binding, so that segments of one buffer share windows.
         let longest = capabilities.span_bytes() / 2 / size_of::<f32>();
         let mut by_kind = BTreeMap::<([Option<DType>; N], bool), Vec<Segment>>::new();
         let (mut chunks, mut next_chunk) = (Vec::new(), 0);
-        for (tensor, first) in slots[0].map_or(&[][..], |slot| p.operands(slot)).iter().enumerate() {
-            let operands = slots.map(|slot| p.operands(slot?).get(tensor).filter(|o| !o.layout.is_empty()));
+        for (tensor, first) in p.operands(slots[0]).iter().enumerate() {
+            let operands = slots.map(|slot| p.operands(slot).get(tensor).filter(|o| !o.layout.is_empty()));
             let starts_aligned = |o: &Operand| o.alignment >= 4 * o.layout.dtype().size();
             let len = first.layout.len();
             if len > u32::MAX as usize {
@@ -65,7 +65,7 @@ impl<const N: usize> Lists<N> {
             // The shape stands for every segment's.
             let shape = [1, if is_aligned { 4 } else { 1 }];
             let list =
-                |i: usize| Some(Matrix::new(Home::List(slots[i]?), MAX_ALIGNMENT, dtypes[i]?, shape, 0));
+                |i: usize| Some(Matrix::new(Home::List(slots[i]), MAX_ALIGNMENT, dtypes[i]?, shape, 0));
             Family { lists: std::array::from_fn(list), segments }
         };
         Ok(Self { families: by_kind.into_iter().map(family).collect(), chunks })

@@ -2,11 +2,10 @@
 
 mod copy;
 mod cross_entropy;
-mod divergence;
 mod embedding;
+mod formula;
 mod fp6;
 mod fp6_gemm;
-mod gated;
 mod gemm;
 mod grad_norm;
 mod group_norm;
@@ -18,6 +17,7 @@ mod product;
 mod rope;
 mod softmax;
 mod sums;
+mod swiglu;
 
 use kernary_core::backend::PolicyDefaults;
 use kernary_core::policy::Overrides;
@@ -31,11 +31,9 @@ pub(crate) fn target(name: &str, gpu: &Gpu, overrides: &Overrides) -> Result<Tar
     let families = [
         copy::kernels,
         cross_entropy::kernels,
-        divergence::kernels,
         embedding::kernels,
         fp6::kernels,
         fp6_gemm::kernels,
-        gated::kernels,
         gemm::kernels,
         grad_norm::kernels,
         group_norm::kernels,
@@ -44,6 +42,8 @@ pub(crate) fn target(name: &str, gpu: &Gpu, overrides: &Overrides) -> Result<Tar
         optimizers::kernels,
         rope::kernels,
         softmax::kernels,
+        swiglu::kernels,
+        formula::kernels,
     ];
     Target::with_policy(name, families.into_iter().flat_map(|kernels| kernels(gpu)).collect(), policy)
 }

@@ -1,32 +1,28 @@
-//! RMSNorm and LayerNorm, forward and backward, with and without a residual.
+//! The backward passes of RMSNorm and LayerNorm, and their forward passes with a residual. Without one, the formula
+//! is within 8% on an H200. Backward it is up to 15% slower.
 
 use std::cmp::Reverse;
 use std::ops::Range;
 
 use kernary_core::backend::{KernelDef, Problem};
-use kernary_core::ops::Casting;
+use kernary_core::formula::lowering::Reduction;
+use kernary_core::ops::families::Norm;
+use kernary_core::ops::{Casting, add_layer_norm, add_layer_norm_backward, layer_norm_backward};
 use kernary_core::{DType, Refusal};
 
 use super::sums;
-use crate::dispatch::{Dispatch, STRIPE_THREADS, THREADS, quads_each, team_for};
+use crate::dispatch::Dispatch;
 use crate::matrix::{Matrix, rows_of};
 use crate::recipe::{Gpu, Recipe};
-use crate::shader::{File, wgsl};
+use crate::shader::File;
 use crate::spans::Spans;
+use crate::teams::{HELD, PARTS_BYTES, Teams};
 use crate::tiles::{row_runs, runs};
+use crate::wgsl;
 
 /// The most quads for a thread to hold while its team can grow. The backward pass keeps four times as much for each.
 const FORWARD_HELD: usize = 8;
 const BACKWARD_HELD: usize = 6;
-/// What a thread holds of a narrow row, and of each stripe of one that is too wide.
-const HELD: usize = 4;
-/// So many neighbours read a whole cache line of 16-bit data.
-const NARROW_TEAM: usize = 8;
-const MAX_TEAM: usize = 512;
-/// Teams up to this size fetch the weights before the reductions. Larger ones have no registers to spare.
-const EARLY_TEAM: usize = 32;
-/// The most that the workgroups' parts of dweight take.
-const PARTS_BYTES: usize = 12 << 20;
 /// The most quads that a thread moves for a stripe, over all its readings. The backward pass reduces for each row
 /// that it walks, which is counted in.
 const FORWARD_QUADS: usize = 10 * HELD;
@@ -41,8 +37,6 @@ macro_rules! kernel {
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![
-        kernel!(gpu, rms_norm, forward, [X, Y, WEIGHT, EPS, OFFSET, CASTING]),
-        kernel!(gpu, layer_norm, forward, [X, Y, WEIGHT, BIAS, EPS]),
         kernel!(
             gpu,
             add_rms_norm,
@@ -67,77 +61,49 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     ]
 }
 
-/// How teams hold rows of one width.
-#[derive(Clone, Copy)]
-struct Teams {
-    size: usize,
-    held: usize,
-    fits: bool,
+/// What both passes share.
+fn dispatch(
+    p: &Problem,
+    kernel: &'static File,
+    teams: Teams,
+    count: usize,
+    x: Matrix,
+) -> Result<Dispatch, Refusal> {
+    let slots = Norm::of(p.op());
+    let is_llama = !is_centered(p) && Casting::of(p, slots.casting) == Casting::Llama;
+    Ok(Dispatch::in_stripes(kernel, [count, x.width], teams.size, teams.held)
+        .flag("FITS", teams.fits)
+        .flag("CENTERED", is_centered(p))
+        .flag("HAS_OFFSET", p.has(slots.offset))
+        .flag("ROUNDS_EARLY", is_llama && p.has(slots.weight) && x.dtype != DType::F32)
+        .scalar(slots.eps)
+        .scalar(slots.offset)
+        .scalar(slots.branch_scale)
+        .each_by_stripes(["weight"], Matrix::each(p, [slots.weight])?))
 }
 
-impl Teams {
-    fn new(recipe: &Recipe, x: Matrix, most_held: usize) -> Self {
-        let (quads, each) = (x.width.div_ceil(4), |wanted| quads_each([x.rows, x.width], wanted));
-        let largest = if recipe.capabilities.threads >= MAX_TEAM { MAX_TEAM } else { THREADS };
-        let size = team_for(quads, each(most_held), largest).max(team_for(quads, HELD, NARROW_TEAM));
-        let (needed, fits) = (quads.div_ceil(size), quads <= size * 2 * each(HELD));
-        // An even number can move in pairs.
-        let held = if needed > 1 { needed.next_multiple_of(2) } else { 1 };
-        Self { size, held: if fits { held } else { each(HELD) }, fits }
-    }
-
-    fn stripe(self) -> usize {
-        self.size * self.held * 4
-    }
-
-    /// The backward pass's threads: as many as the registers of an H200 hold at once.
-    fn backward_threads(self) -> usize {
-        match self.held {
-            ..=4 => 4 << 14,
-            5..=6 => 3 << 14,
-            _ => 2 << 14,
-        }
-    }
-
-    /// What both passes share. The norms name their slots alike.
-    fn dispatch(self, p: &Problem, files: &[File], count: usize, x: Matrix) -> Result<Dispatch, Refusal> {
-        let slot = |name| p.op().slot(name);
-        let (weight, casting) =
-            (Matrix::named(p, "weight")?, slot("casting").map(|slot| Casting::of(p, slot)));
-        Ok(Dispatch::in_stripes(
-            &[&[wgsl!("ops/norm_row")], files].concat(),
-            [count, x.width],
-            self.size,
-            self.held,
-        )
-        .flag("FITS", self.fits)
-        .flag("CENTERED", casting.is_none())
-        .flag("HAS_OFFSET", slot("offset").is_some_and(|slot| p.has(slot)))
-        .flag("ROUNDS_EARLY", casting == Some(Casting::Llama) && weight.is_some() && x.dtype != DType::F32)
-        .scalar_or("eps", slot("eps"), 0.0)
-        .scalar_or("offset", slot("offset"), 0.0)
-        .scalar_or("branch_scale", slot("branch_scale"), 1.0)
-        .each_by_stripes(["weight"], [weight]))
-    }
+fn is_centered(p: &Problem) -> bool {
+    [&layer_norm_backward::OP, &add_layer_norm::OP, &add_layer_norm_backward::OP].contains(&p.op())
 }
 
-/// The stages before the last. Only LayerNorm, which has no casting, needs the mean.
+/// The stages before the last. Only LayerNorm needs the mean.
 fn stages(p: &Problem) -> Range<usize> {
-    usize::from(p.op().slot("casting").is_some())..2
+    usize::from(!is_centered(p))..2
 }
 
 fn forward(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     const OPERANDS: [&str; 4] = ["x", "y", "residual", "sum"];
-    let matrices = Matrix::each_named(p, OPERANDS)?;
+    let slots = Norm::of(p.op());
+    let matrices = Matrix::each(p, [slots.x, slots.y, slots.residual, slots.sum])?;
     let Some(x) = matrices[0].filter(|x| !x.is_empty()) else { return Ok(()) };
-    let teams = Teams::new(recipe, x, FORWARD_HELD);
-    let spans = Spans::new(x.width, recipe.capabilities.walk(FORWARD_QUADS) * teams.stripe());
+    let teams = Teams::on_rows(&recipe.capabilities, [x.rows, x.width], FORWARD_HELD);
+    let spans = Spans::new(x.width, recipe.capabilities.loop_limit(FORWARD_QUADS) * teams.stripe());
     for run in row_runs(&recipe.capabilities, &matrices) {
         spans.push(recipe, run.len(), stages(p), || {
-            Ok((teams.dispatch(p, &[wgsl!("ops/norm")], run.len() * spans.count, x)?)
-                .flag("EARLY_AFFINE", teams.fits && teams.size <= EARLY_TEAM)
+            Ok((dispatch(p, &wgsl::ops::NORM, teams, run.len() * spans.count, x)?)
+                .flag("EARLY_AFFINE", teams.fetch_early())
                 .each_by_stripes(OPERANDS, rows_of(matrices, &run))
-                .each_by_stripes(["bias"], [Matrix::named(p, "bias")?]))
+                .each_by_stripes(["bias"], Matrix::each(p, [slots.bias])?))
         })?;
     }
     Ok(())
@@ -145,19 +111,22 @@ fn forward(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
 
 fn backward(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     const OPERANDS: [&str; 5] = ["x", "dx", "dy", "dsum", "dbranch"];
-    let has_residual = p.op().slot("dresidual").is_some();
-    let matrices = Matrix::each_named(
-        p,
-        if has_residual { ["sum", "dresidual", "dy", "dsum", "dx"] } else { OPERANDS },
-    )?;
+    let slots @ &Norm { x, sum, dx, dy, dsum, dresidual, .. } = Norm::of(p.op());
+    // Without a residual there is no branch, and `dresidual` is never set.
+    let by_row =
+        if dresidual.exists() { [sum, dresidual, dy, dsum, dx] } else { [x, dx, dy, dsum, dresidual] };
+    let matrices = Matrix::each(p, by_row)?;
     let Some(x) = matrices[0].filter(|x| x.width > 0) else { return Ok(()) };
-    let (teams, sums) = (Teams::new(recipe, x, BACKWARD_HELD), Matrix::each_named(p, ["dweight", "dbias"])?);
-    let stripes = recipe.capabilities.walk(BACKWARD_QUADS);
+    let (teams, sums) = (
+        Teams::on_rows(&recipe.capabilities, [x.rows, x.width], BACKWARD_HELD),
+        Matrix::each(p, [slots.dweight, slots.dbias])?,
+    );
+    let stripes = recipe.capabilities.loop_limit(BACKWARD_QUADS);
     let spans = Spans::new(x.width, stripes * teams.stripe());
 
-    let in_workgroup = (STRIPE_THREADS / teams.size).max(1);
+    let in_workgroup = teams.in_workgroup();
     let affordable = PARTS_BYTES / size_of::<f32>() / x.width.next_multiple_of(4);
-    let most = (teams.backward_threads() / (in_workgroup * teams.size)).min(affordable).max(1);
+    let most = teams.resident_workgroups().min(affordable).max(1);
     let walkers_for = |run: &Range<usize>| run.len().div_ceil(in_workgroup).min(most);
     let most_rows = most * in_workgroup * (stripes / spans.len.div_ceil(teams.stripe()));
     // Later runs add to the parts of the first, so it must have the most.
@@ -171,12 +140,11 @@ fn backward(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
         passes[0].0[4] = None;
         passes.push(([x, None, dy, dsum, dbranch], [None; 2]));
     }
-    let files = [wgsl!("team/columns"), wgsl!("ops/norm_backward")];
     for (number, run) in bound_runs.into_iter().flat_map(|run| runs(run, most_rows)).enumerate() {
         let walkers = walkers_for(&run);
         for &(matrices, parts) in &passes {
             spans.push(recipe, run.len(), stages(p), || {
-                Ok((teams.dispatch(p, &files, walkers * spans.count * in_workgroup, x)?)
+                Ok((dispatch(p, &wgsl::ops::NORM_BACKWARD, teams, walkers * spans.count * in_workgroup, x)?)
                     .number("ACROSS", teams.size)
                     .flag("ADDS", number > 0)
                     .count("walkers", walkers)
@@ -185,5 +153,5 @@ fn backward(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
             })?;
         }
     }
-    sums::push_columns(recipe, parts, sums)
+    sums::push_columns(recipe, Reduction::Sum, parts, sums)
 }

@@ -1,25 +1,28 @@
-//! LAMB and AdamW, which name their slots alike.
+//! LAMB and AdamW.
 
 use kernary_core::backend::{Frame, KernelDef, Problem, Slot};
+use kernary_core::ops::families::Optimizer;
 use kernary_core::ops::{BiasCorrection, adamw, lamb};
 use kernary_core::{DType, Refusal};
 
 use super::lists::{CHUNK, Family, Lists};
-use crate::dispatch::{Dispatch, Param, Segment, THREADS};
+use crate::dispatch::{Dispatch, Segment, THREADS};
 use crate::matrix::{Home, Matrix};
+use crate::params::Param;
 use crate::recipe::{Gpu, Recipe};
-use crate::shader::{File, wgsl};
+use crate::shader::File;
+use crate::wgsl;
 
 const LISTS: [&str; 6] = ["params", "m", "v", "grads", "max_v", "copies"];
-const COEFFICIENTS: File = wgsl!("ops/optimizer_step");
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     macro_rules! slots {
         ($op:ident: $($own:ident),*) => {{
             use $op::*;
             &[
-                PARAMS, GRADS, M, V, STEP, TENSOR_STEPS, COPIES, SYNCED_COPIES, GRAD_NORM, LR_FACTOR, LOSS_SCALE_FACTOR, LR, BETA1, BETA2, EPS,
-                WEIGHT_DECAY, LOSS_SCALE, MAX_GRAD_NORM, SKIP_NON_FINITE, STOCHASTIC_ROUNDING, SEED, $($own),*
+                PARAMS, GRADS, M, V, STEP, TENSOR_STEPS, COPIES, SYNCED_COPIES, GRAD_NORM, LR_FACTOR, LOSS_SCALE_FACTOR,
+                LR, BETA1, BETA2, EPS, WEIGHT_DECAY, LOSS_SCALE, MAX_GRAD_NORM, SKIP_NON_FINITE,
+                STOCHASTIC_ROUNDING, SEED, $($own),*
             ]
         }};
     }
@@ -31,117 +34,131 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     ]
 }
 
+/// What only one of the optimizers has a slot for.
+#[derive(Clone, Copy)]
+struct Variant {
+    correction: BiasCorrection,
+    maximizes: bool,
+    averages_grads: bool,
+    eps_is_inside: bool,
+}
+
 struct Step<'a> {
     p: &'a Problem,
+    slots: &'static Optimizer,
+    variant: Variant,
     lists: Lists<{ LISTS.len() }>,
     coefficients: Matrix,
 }
 
+/// A number that follows from a scalar.
+fn derived(slot: Slot, formula: impl Fn(f64) -> f64) -> impl Fn(&Frame<'_>) -> f64 {
+    move |frame| formula(frame.scalar(slot))
+}
+
 impl<'a> Step<'a> {
     /// Pushes the dispatches that count the step.
-    fn begin(p: &'a Problem, recipe: &mut Recipe, correction: BiasCorrection) -> Result<Self, Refusal> {
-        let [synced, tensor_steps] =
-            ["synced_copies", "tensor_steps"].map(|name| p.op().slot(name).filter(|&slot| p.has(slot)));
-        let lists = LISTS.map(|name| synced.filter(|_| name == "copies").or(p.op().slot(name)));
-        let counts = tensor_steps.map_or(&[][..], |slot| p.operands(slot));
-        let lists = Lists::new(p, &recipe.capabilities, lists)?;
-        let step = Self { p, lists, coefficients: recipe.scratch(1 + counts.len(), 6) };
+    fn begin(p: &'a Problem, recipe: &mut Recipe, variant: Variant) -> Result<Self, Refusal> {
+        let slots @ &Optimizer { params, m, v, grads, max_v, .. } = Optimizer::of(p.op());
+        let copies = if p.has(slots.synced_copies) { slots.synced_copies } else { slots.copies };
+        let lists = Lists::new(p, &recipe.capabilities, [params, m, v, grads, max_v, copies])?;
+        let counts = p.operands(slots.tensor_steps);
+        let step = Self { p, slots, variant, lists, coefficients: recipe.scratch(1 + counts.len(), 6) };
 
-        let files = |kernel| [COEFFICIENTS, wgsl!("ops/optimizer_begin"), kernel];
-        let of_call = Dispatch::new(&files(wgsl!("ops/optimizer_begin_call")), 1);
-        recipe.push(
-            step.count(of_call.elements("steps", Matrix::column(p, p.op().slot("step"))?), correction)?,
-        )?;
-        if let Some(slot) = tensor_steps {
+        let of_call = Dispatch::new(&wgsl::ops::OPTIMIZER_BEGIN_CALL, 1);
+        recipe.push(step.count(of_call.elements("steps", Matrix::column(p, slots.step)?))?)?;
+        if p.has(slots.tensor_steps) {
             let counted = (0..counts.len()).filter(|&tensor| !counts[tensor].layout.is_empty());
             let words =
                 counted.map(|tensor| Segment { tensor, start: 0, len: 2, first_chunk: 0, workgroups: 1 });
-            let of_tensors = Dispatch::over_segments(
-                &files(wgsl!("ops/optimizer_begin_tensors")),
-                &Vec::from_iter(words),
-                1,
-            );
-            let steps = Matrix::new(Home::List(slot), DType::I64.size(), DType::I32, [1, 2], 0);
-            recipe.push(step.count(of_tensors.elements("steps", steps), correction)?)?;
+            let of_tensors =
+                Dispatch::over_segments(&wgsl::ops::OPTIMIZER_BEGIN_TENSORS, &Vec::from_iter(words), 1);
+            let steps = Matrix::new(Home::List(slots.tensor_steps), DType::I64.size(), DType::I32, [1, 2], 0);
+            recipe.push(step.count(of_tensors.elements("steps", steps))?)?;
         }
         Ok(step)
     }
 
     /// Completes a dispatch of `optimizer_begin.wgsl`, which has its `steps`.
-    fn count(&self, mut begin: Dispatch, correction: BiasCorrection) -> Result<Dispatch, Refusal> {
-        let p = self.p;
-        for name in ["grad_norm", "lr_factor", "loss_scale_factor"] {
-            begin = begin.elements(name, Matrix::column(p, p.op().slot(name))?);
+    fn count(&self, mut begin: Dispatch) -> Result<Dispatch, Refusal> {
+        let Self { p, slots, variant, .. } = *self;
+        for slot in [slots.grad_norm, slots.lr_factor, slots.loss_scale_factor] {
+            begin = begin.elements(slot.name(), Matrix::column(p, slot)?);
         }
-        let grad_sign = if self.has("maximize") { -1.0 } else { 1.0 };
+        let (clip_eps, log_of) = (slots.clip_eps, |beta| derived(beta, |beta| beta.ln().max(-100.0)));
         Ok(Dispatch { threads: 1, ..begin }
             .elements("coefficients", self.coefficients)
-            .flag("COUNTS", !self.has("shard_squares"))
-            .flag("CLIPS", self.has("max_grad_norm"))
-            .flag("SKIPS_NON_FINITE", self.has("skip_non_finite"))
-            .flag("CORRECTS_MOMENTS", correction == BiasCorrection::Moments)
-            .flag("CORRECTS_STEP_SIZE", correction == BiasCorrection::StepSize)
-            .param("seed", Param::Wide(p.integer(self.slot("seed"))))
-            .float("grad_sign", move |_| grad_sign)
-            .float("log_beta1", self.derived("beta1", |beta| beta.ln().max(-100.0)))
-            .float("log_beta2", self.derived("beta2", |beta| beta.ln().max(-100.0)))
-            .scalar_or("clip_eps", p.op().slot("clip_eps"), adamw::CLIP_EPS)
-            .scalar(self.slot("lr"))
-            .scalar(self.slot("loss_scale"))
-            .scalar(self.slot("max_grad_norm")))
+            .flag("COUNTS", !p.has(slots.shard_squares))
+            .flag("CLIPS", p.has(slots.max_grad_norm))
+            .flag("SKIPS_NON_FINITE", p.has(slots.skip_non_finite))
+            .flag("CORRECTS_MOMENTS", variant.correction == BiasCorrection::Moments)
+            .flag("CORRECTS_STEP_SIZE", variant.correction == BiasCorrection::StepSize)
+            .param("seed", Param::Wide(p.integer(slots.seed)))
+            .float("grad_sign", move |_| if variant.maximizes { -1.0 } else { 1.0 })
+            .float("log_beta1", log_of(slots.beta1))
+            .float("log_beta2", log_of(slots.beta2))
+            .float(
+                "clip_eps",
+                move |frame| if clip_eps.exists() { frame.scalar(clip_eps) } else { adamw::CLIP_EPS },
+            )
+            .scalar(slots.lr)
+            .scalar(slots.loss_scale)
+            .scalar(slots.max_grad_norm))
     }
 
-    fn slot(&self, name: &str) -> Slot {
-        self.p.op().slot(name).expect("every optimizer has this slot")
-    }
-
-    fn has(&self, name: &str) -> bool {
-        self.p.op().slot(name).is_some_and(|slot| self.p.has(slot))
-    }
-
-    fn derived<F: Fn(f64) -> f64>(&self, name: &str, formula: F) -> impl Fn(&Frame<'_>) -> f64 + use<F> {
-        let slot = self.slot(name);
-        move |frame| formula(frame.scalar(slot))
-    }
-
-    /// A pass of `optimizer.wgsl` over one family, with no binding for the lists in `unused`.
-    fn pass(&self, kernel: File, family: &Family<{ LISTS.len() }>, unused: &[&str]) -> Dispatch {
-        let lists = std::array::from_fn(|i| family.lists[i].filter(|_| !unused.contains(&LISTS[i])));
-        let (averages, is_inside) = (!self.has("no_grad_averaging"), self.has("eps_inside_sqrt"));
-        Dispatch::over_segments(&[COEFFICIENTS, wgsl!("ops/optimizer"), kernel], &family.segments, CHUNK)
-            .flag("STOCHASTIC", self.has("stochastic_rounding"))
-            .flag("COUNTS_TENSORS", self.has("tensor_steps"))
-            .flag("SYNCS_COPIES", self.has("synced_copies"))
+    /// A pass of `optimizer.wgsl` over one family, with no binding for the list in `unused`.
+    fn pass(
+        &self,
+        kernel: &'static File,
+        family: &Family<{ LISTS.len() }>,
+        unused: Option<Slot>,
+    ) -> Dispatch {
+        let Self { p, slots, variant: Variant { averages_grads, eps_is_inside, .. }, .. } = *self;
+        let lists = family.lists.map(|list| list.filter(|list| Some(list.home) != unused.map(Home::List)));
+        Dispatch::over_segments(kernel, &family.segments, CHUNK)
+            .flag("STOCHASTIC", p.has(slots.stochastic_rounding))
+            .flag("COUNTS_TENSORS", p.has(slots.tensor_steps))
+            .flag("SYNCS_COPIES", p.has(slots.synced_copies))
             .each_by_quads(LISTS, lists)
             .elements("coefficients", self.coefficients)
-            .scalar(self.slot("beta1"))
-            .scalar(self.slot("beta2"))
-            .scalar(self.slot("weight_decay"))
-            .float("grad_share", self.derived("beta1", move |beta| if averages { 1.0 - beta } else { 1.0 }))
-            .float("square_share", self.derived("beta2", |beta| 1.0 - beta))
-            .float("eps_inside", self.derived("eps", move |eps| if is_inside { eps } else { 0.0 }))
-            .float("eps_outside", self.derived("eps", move |eps| if is_inside { 0.0 } else { eps }))
+            .scalar(slots.beta1)
+            .scalar(slots.beta2)
+            .scalar(slots.weight_decay)
+            .float(
+                "grad_share",
+                derived(slots.beta1, move |beta| if averages_grads { 1.0 - beta } else { 1.0 }),
+            )
+            .float("square_share", derived(slots.beta2, |beta| 1.0 - beta))
+            .float("eps_inside", derived(slots.eps, move |eps| if eps_is_inside { eps } else { 0.0 }))
+            .float("eps_outside", derived(slots.eps, move |eps| if eps_is_inside { 0.0 } else { eps }))
     }
 }
 
 fn choose_adamw(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
-    let step = Step::begin(p, recipe, BiasCorrection::Moments)?;
-    step.lists.families.iter().try_for_each(|family| recipe.push(step.pass(wgsl!("ops/adamw"), family, &[])))
+    let (correction, maximizes) = (BiasCorrection::Moments, p.has(adamw::MAXIMIZE));
+    let step = Step::begin(
+        p,
+        recipe,
+        Variant { correction, maximizes, averages_grads: true, eps_is_inside: false },
+    )?;
+    step.lists.families.iter().try_for_each(|family| recipe.push(step.pass(&wgsl::ops::ADAMW, family, None)))
 }
 
 fn choose_lamb(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     use lamb::*;
-    let step = Step::begin(p, recipe, BiasCorrection::of(p, BIAS_CORRECTION))?;
+    let variant = Variant {
+        correction: BiasCorrection::of(p, BIAS_CORRECTION),
+        maximizes: false,
+        averages_grads: !p.has(NO_GRAD_AVERAGING),
+        eps_is_inside: p.has(EPS_INSIDE_SQRT),
+    };
+    let step = Step::begin(p, recipe, variant)?;
     let whole_squares = Matrix::optional(p, WHOLE_SQUARES)?;
     let squares = whole_squares.unwrap_or_else(|| recipe.scratch(step.lists.chunk_count(), 2));
     let ratios =
         Matrix::column(p, TRUST_RATIOS)?.unwrap_or_else(|| recipe.scratch(step.lists.chunks.len(), 1));
     for family in step.lists.families.iter().filter(|_| whole_squares.is_none()) {
-        let moments = step.pass(
-            wgsl!("ops/lamb_moments"),
-            family,
-            if p.has(SYNCED_COPIES) { &[] } else { &["copies"] },
-        );
+        let moments = step.pass(&wgsl::ops::LAMB_MOMENTS, family, Some(COPIES));
         recipe.push(moments.team(THREADS).elements("squares", squares))?;
     }
     let tensors: Vec<_> = (step.lists.chunks.iter().enumerate())
@@ -156,7 +173,7 @@ fn choose_lamb(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
         })
         .collect();
     recipe.push(
-        Dispatch::over_segments(&[COEFFICIENTS, wgsl!("ops/lamb_ratios")], &tensors, CHUNK)
+        Dispatch::over_segments(&wgsl::ops::LAMB_RATIOS, &tensors, CHUNK)
             .team(THREADS)
             .flag("ADAPTS", !p.has(ADAPT_ONLY_WITH_DECAY) || p.has(WEIGHT_DECAY))
             .flag("HAS_MAX_TRUST", p.has(MAX_TRUST))
@@ -168,6 +185,6 @@ fn choose_lamb(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
             .scalar(MAX_TRUST),
     )?;
     (step.lists.families.iter().filter(|_| !p.has(SHARD_SQUARES))).try_for_each(|family| {
-        recipe.push(step.pass(wgsl!("ops/lamb_update"), family, &["grads"]).elements("ratios", ratios))
+        recipe.push(step.pass(&wgsl::ops::LAMB_UPDATE, family, Some(GRADS)).elements("ratios", ratios))
     })
 }

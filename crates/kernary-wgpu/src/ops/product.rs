@@ -6,7 +6,7 @@ use kernary_core::Refusal;
 
 use crate::dispatch::{Dispatch, THREADS, team_for};
 use crate::recipe::Recipe;
-use crate::shader::{File, wgsl};
+use crate::shader::File;
 use crate::tiles::runs;
 
 /// `SIDE` in the tiled kernels.
@@ -16,7 +16,6 @@ const FEW_ROWS: usize = 16;
 const RUN_ROWS: usize = 4;
 /// The most scratch for sums on their way from one run of terms to the next: 2048 tiles.
 const CARRIED_BYTES: usize = 32 << 20;
-pub(super) const PRODUCT: File = wgsl!("ops/product");
 
 /// The rows, columns and terms of a piece of a product.
 pub(super) type Piece = [Range<usize>; 3];
@@ -26,9 +25,9 @@ fn sized(dispatch: Dispatch, [m, n, k]: &Piece) -> Dispatch {
 }
 
 /// A workgroup for each square of [`SIDE`] by [`SIDE`] results.
-pub(super) fn over_tiles(files: &[File], piece: &Piece) -> Dispatch {
+pub(super) fn over_tiles(kernel: &'static File, piece: &Piece) -> Dispatch {
     let workgroups = piece[0].len().div_ceil(SIDE) * piece[1].len().div_ceil(SIDE);
-    sized(Dispatch::new(&[&[PRODUCT], files].concat(), workgroups), piece)
+    sized(Dispatch::new(kernel, workgroups), piece)
 }
 
 pub(super) fn require_few_rows(rows: usize) -> Result<(), Refusal> {
@@ -46,19 +45,19 @@ pub(super) fn for_row_runs(dispatch: Dispatch, piece: &Piece) -> Dispatch {
 }
 
 /// A team for every four columns of the result, whose members take about `terms_each` terms.
-pub(super) fn over_dots(files: &[File], piece: &Piece, terms_each: usize) -> Dispatch {
+pub(super) fn over_dots(kernel: &'static File, piece: &Piece, terms_each: usize) -> Dispatch {
     let team = team_for(piece[2].len(), terms_each, THREADS);
-    for_row_runs(Dispatch::in_teams(&[&[PRODUCT], files].concat(), piece[1].len().div_ceil(4), team), piece)
+    for_row_runs(Dispatch::in_teams(kernel, piece[1].len().div_ceil(4), team), piece)
 }
 
 /// How a long sum is cut into runs of terms.
-pub(super) struct Cuts {
+pub(super) struct SplitK {
     /// The most in a run.
     pub terms: usize,
     pub scratch_limit: usize,
 }
 
-impl Cuts {
+impl SplitK {
     /// Pushes `kernel` for each run of terms of `pieces`, which have all the terms. If there are several runs, pieces
     /// are also cut into blocks whose sums fit the scratch.
     pub fn push(

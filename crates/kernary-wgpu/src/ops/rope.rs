@@ -5,11 +5,12 @@ use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::rope::*;
 
 use super::copy;
-use crate::dispatch::{Dispatch, Param};
+use crate::dispatch::Dispatch;
 use crate::matrix::Matrix;
+use crate::params::Param;
 use crate::recipe::{Gpu, Recipe};
-use crate::shader::wgsl;
 use crate::tiles::tiles;
+use crate::wgsl;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     let slots = &[Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN, INTERLEAVED, BACKWARD];
@@ -74,7 +75,7 @@ fn turn(p: &Problem, recipe: &mut Recipe, [input, output]: [Slot; 2]) -> Result<
         let axes = moves().map(|(range, dim)| [range.len(), stride(0, dim), stride(1, dim), 0]).collect();
         let direction = if p.has(BACKWARD) { -1.0 } else { 1.0 };
         recipe.push(
-            Dispatch::over_quads(&[wgsl!("ops/rope")], [heads, pairs], 1)
+            Dispatch::over_quads(&wgsl::ops::ROPE, [heads, pairs], 1)
                 .flag("INTERLEAVED", p.has(INTERLEAVED))
                 .each_by_quads(["x", "y", "cosines", "sines"], matrices)
                 .count("heads", heads)

@@ -45,7 +45,11 @@ pub(super) struct Batch {
 
 impl Batch {
     pub fn new(context: &Context, pipelines: &Pipelines) -> Result<Self> {
-        let bound_as = if context.params_in_storage { BufferUsages::STORAGE } else { BufferUsages::UNIFORM };
+        let bound_as = if context.capabilities.params_in_storage {
+            BufferUsages::STORAGE
+        } else {
+            BufferUsages::UNIFORM
+        };
         let usage = bound_as | BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let buffer = context.buffer(STAGED_BYTES + MAX_PARAMS_BYTES, usage)?;
         let size = wgpu::BufferSize::new(MAX_PARAMS_BYTES as u64);

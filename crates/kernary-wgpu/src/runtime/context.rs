@@ -17,9 +17,9 @@ const WORKGROUP_STORAGE_BYTES: u32 = 16384;
 pub(crate) struct Setup {
     /// Limits to have instead of the adapter's, and then no optional feature.
     pub baseline: Option<Limits>,
-    /// Stands in for `Capabilities::turns`, so that small problems are cut.
+    /// Stands in for `Capabilities::iterations`, so that small problems are cut.
     #[cfg(test)]
-    pub turns: Option<usize>,
+    pub iterations: Option<usize>,
     /// Rewrites each shader, to behave as another adapter may.
     #[cfg(test)]
     pub plant: Option<fn(&str) -> String>,
@@ -30,7 +30,7 @@ impl Setup {
         Self {
             baseline,
             #[cfg(test)]
-            turns: None,
+            iterations: None,
             #[cfg(test)]
             plant: None,
         }
@@ -42,9 +42,6 @@ pub(crate) struct Context {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     pub capabilities: Capabilities,
-    /// lavapipe compiles the uniforms that decide a branch into the shader. Release 22.3 does so anew at each
-    /// dispatch, and frees nothing. It leaves a storage buffer alone, but the baseline has none to spare.
-    pub params_in_storage: bool,
     /// Why the device can no longer be trusted: it was lost, or queued work did not run.
     broken: Arc<OnceLock<String>>,
 }
@@ -78,11 +75,13 @@ impl Context {
         let params_in_storage = setup.baseline.is_none() && adapter.get_info().driver == "llvmpipe";
         let mut capabilities = Capabilities {
             fences: needs_fences(&adapter.get_info()),
+            params_in_storage,
             ..Capabilities::new(&limits, features)
         };
         capabilities.storage_buffers -= usize::from(params_in_storage);
         #[cfg(test)]
-        let capabilities = Capabilities { turns: setup.turns.unwrap_or(capabilities.turns), ..capabilities };
+        let capabilities =
+            Capabilities { iterations: setup.iterations.unwrap_or(capabilities.iterations), ..capabilities };
         let request = wgpu::DeviceDescriptor {
             required_features: features,
             required_limits: limits,
@@ -102,7 +101,7 @@ impl Context {
         device.on_uncaptured_error(Arc::new(move |error| {
             on_error.get_or_init(|| describe(&error));
         }));
-        Ok(Self { name: name.into(), device, queue, capabilities, params_in_storage, broken })
+        Ok(Self { name: name.into(), device, queue, capabilities, broken })
     }
 
     pub fn require_alive(&self) -> Result<()> {

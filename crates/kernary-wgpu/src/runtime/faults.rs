@@ -11,9 +11,9 @@ use wgpu::{Buffer, CommandEncoder};
 
 use super::context::Download;
 use super::{Context, Heap, lock};
+use crate::shader::records;
 
-/// The size of `Fault` in `fault.wgsl`.
-const RECORD_BYTES: usize = 24;
+const RECORD_BYTES: usize = size_of::<records::Fault>();
 
 pub(super) struct Faults {
     pub mem: Mem,
@@ -24,9 +24,8 @@ pub(super) struct Faults {
 }
 
 fn parse(bytes: &[u8]) -> Option<Fault> {
-    let [_claimed, kind, row, limit]: [u32; 4] = bytemuck::pod_read_unaligned(&bytes[..16]);
-    let found = bytemuck::pod_read_unaligned(&bytes[16..]);
-    Some(Fault::new(FaultKind::from_code(kind)?, row.into(), found, limit.into()))
+    let records::Fault { kind, row, limit, found, .. } = bytemuck::pod_read_unaligned(bytes);
+    Some(Fault::new(FaultKind::from_code(kind)?, row.into(), bytemuck::cast(found), limit.into()))
 }
 
 impl Faults {

@@ -1,5 +1,6 @@
 //! Compiled shaders, kept by their source.
 
+use std::borrow::Cow;
 use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
@@ -7,6 +8,8 @@ use kernary_core::{Error, Result};
 use wgpu::{BindGroupLayout, BindGroupLayoutEntry, BufferBindingType};
 
 use super::{Context, lock};
+use crate::shader::records::Record;
+use crate::shader::{self, File};
 
 pub(crate) struct Pipeline {
     pub(super) raw: wgpu::ComputePipeline,
@@ -38,7 +41,7 @@ fn layout(context: &Context, bindings: usize, ty: BufferBindingType) -> Result<B
 
 impl Pipelines {
     pub(super) fn new(context: &Context) -> Result<Self> {
-        let params = match context.params_in_storage {
+        let params = match context.capabilities.params_in_storage {
             true => BufferBindingType::Storage { read_only: true },
             false => BufferBindingType::Uniform,
         };
@@ -55,17 +58,22 @@ impl Pipelines {
         Self { plant, ..self }
     }
 
+    /// The pipeline of a file with one binding, which asks the host only for parameters that are a `P`.
+    pub fn standalone<P: Record>(&self, context: &Context, file: &File) -> Result<Arc<Pipeline>> {
+        self.get(context, file.name, &shader::standalone::<P>(file, &context.capabilities), 1)
+    }
+
     pub fn get(&self, context: &Context, name: &str, source: &str, bindings: usize) -> Result<Arc<Pipeline>> {
         if let Some(pipeline) = lock(&self.by_source).get(source) {
             return Ok(Arc::clone(pipeline));
         }
         log::debug!("{}: compiling {name}", context.name);
         let storage_layout = layout(context, bindings, TENSORS)?;
-        let text = match context.params_in_storage {
-            true => &source.replace("var<uniform>", "var<storage, read>"),
-            false => source,
-        };
-        let compiled = context.catching(|| self.compile(&context.device, name, text, &storage_layout));
+        #[cfg(test)]
+        let module = shader::parse(name, &self.plant.map_or(source.into(), |plant| plant(source)))?;
+        #[cfg(not(test))]
+        let module = shader::parse(name, source)?;
+        let compiled = context.catching(|| self.compile(&context.device, name, module, &storage_layout));
         context.require_alive()?;
         let raw = compiled.map_err(|error| Error::compile(name, error.to_string()))?;
         let pipeline = Arc::new(Pipeline { raw, storage_layout });
@@ -77,13 +85,12 @@ impl Pipelines {
         &self,
         device: &wgpu::Device,
         name: &str,
-        source: &str,
+        module: wgpu::naga::Module,
         storage_layout: &BindGroupLayout,
     ) -> wgpu::ComputePipeline {
-        #[cfg(test)]
-        let source = &self.plant.map_or(source.into(), |plant| plant(source));
         let label = Some(name);
-        let shader = wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Wgsl(source.into()) };
+        let shader =
+            wgpu::ShaderModuleDescriptor { label, source: wgpu::ShaderSource::Naga(Cow::Owned(module)) };
         // The counter that wgpu would add to each loop keeps drivers from unrolling it.
         let checks =
             wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };

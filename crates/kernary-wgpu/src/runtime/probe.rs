@@ -4,7 +4,8 @@ use kernary_core::backend::Mem;
 use kernary_core::{Error, Result, f16};
 
 use super::{Job, Runtime};
-use crate::shader::wgsl;
+use crate::shader::records::Probe;
+use crate::wgsl;
 
 /// Two operands to add and multiply, and the bits of an f16 to widen.
 const CASES: [(f32, f32, u16); 5] = [
@@ -48,13 +49,12 @@ impl Runtime {
     }
 
     fn run_probe(&self, mem: Mem, bytes: &mut [u8]) -> Result<()> {
-        let file = wgsl!("probe");
-        let pipeline = self.pipelines.get(&self.context, file.name, file.text, 1)?;
+        let pipeline = self.pipelines.standalone::<Probe>(&self.context, &wgsl::PROBE)?;
         self.write(mem, bytes)?;
         self.enqueue(|windows| {
             let (window, offset) = windows.around(mem, bytes.len())?;
-            let (storage, params) =
-                (windows.bind(&pipeline, &[window])?, (offset as u32 / 4).to_ne_bytes().into());
+            let params = bytemuck::bytes_of(&Probe { first_word: offset as u32 / 4 }).into();
+            let storage = windows.bind(&pipeline, &[window])?;
             Ok(vec![Job { pipeline, storage, params, grid: [CASES.len() as u32, 1], may_fault: false }])
         })?;
         self.read(mem, bytes)

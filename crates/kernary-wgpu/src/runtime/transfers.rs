@@ -7,7 +7,8 @@ use kernary_core::backend::Mem;
 
 use super::context::Download;
 use super::{Job, Runtime, lock};
-use crate::shader::wgsl;
+use crate::shader::records::WriteBytes;
+use crate::wgsl;
 
 /// A long copy goes in pieces, which bounds the staging memory.
 const PIECE_BYTES: usize = 64 << 20;
@@ -35,14 +36,14 @@ impl Runtime {
         if src.is_empty() {
             return Ok(());
         }
-        let file = wgsl!("write_bytes");
-        let pipeline = self.pipelines.get(&self.context, file.name, file.text, 1)?;
+        let pipeline = self.pipelines.standalone::<WriteBytes>(&self.context, &wgsl::WRITE_BYTES)?;
         self.enqueue(|windows| {
             let (window, offset) = windows.around(dst, src.len())?;
             let (mut mask, mut bits) = ([0; WORD], [0; WORD]);
             mask[offset % WORD..][..src.len()].fill(0xff);
             bits[offset % WORD..][..src.len()].copy_from_slice(src);
-            let params = [((offset / WORD) as u32).to_ne_bytes(), mask, bits].concat();
+            let [mask, bits] = [mask, bits].map(u32::from_ne_bytes);
+            let params = bytemuck::bytes_of(&WriteBytes { word: (offset / WORD) as u32, mask, bits }).into();
             let storage = windows.bind(&pipeline, &[window])?;
             Ok(vec![Job { pipeline, storage, params, grid: [1, 1], may_fault: false }])
         })

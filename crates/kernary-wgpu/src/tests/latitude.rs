@@ -61,7 +61,7 @@ fn exponentials_may_lose_nans() {
     let device = open_planted(|source| {
         let losing = "fn planted(x: vec4f) -> vec4f { return select(exp(x), vec4f(), are_nans(x)); }";
         let fenced = source.replace("const FENCES = false", "const FENCES = true");
-        if source.contains("fn exp_below") { replacing(&fenced, "exp", losing) } else { fenced }
+        if source.contains("fn are_nans") { replacing(&fenced, "exp", losing) } else { fenced }
     });
     assert_conforms(&device, Tier::Quick, &["nan-stays-in-its-row"]);
 }

@@ -1,7 +1,7 @@
 //! Work that passes a limit of the adapter is split, or refused by the limit's name.
 
 use kernary_conformance::{Tier, run};
-use kernary_core::ops::{Fill, Gemm, RmsNorm};
+use kernary_core::ops::{CrossEntropy, Fill, Gemm, RmsNorm};
 use kernary_core::{DType, Error, Layout};
 use wgpu::Limits;
 
@@ -16,9 +16,15 @@ fn a_query_names_the_limit_that_a_call_passes() {
         let rows = Layout::new(DType::F32, shape).unwrap();
         target.query(RmsNorm::new(rows, rows)).unwrap().to_string()
     };
-    assert_eq!(answer(&[50_000, 1024]), "rms_norm/team");
-    assert!(answer(&[1, 50 << 20]).contains(BINDING_LIMIT));
+    assert_eq!(answer(&[50_000, 1024]), "rms_norm/formula");
+    assert_eq!(answer(&[1, 50 << 20]), "rms_norm/formula");
     assert!(answer(&[1 << 40, 1024]).contains("max_buffer_size"));
+
+    let layouts = [(DType::F32, &[1, 50 << 20][..]), (DType::I32, &[1]), (DType::F32, &[])];
+    let [logits, labels, loss] = layouts.map(|(dtype, shape)| Layout::new(dtype, shape).unwrap());
+    assert!(
+        target.query(CrossEntropy::new(logits, labels, loss)).unwrap().to_string().contains(BINDING_LIMIT)
+    );
 }
 
 #[test]

@@ -21,7 +21,7 @@ fn assert_near(device: &Device, found: &Tensor, expected: impl Fn(usize) -> f32,
     }
 }
 
-/// Uncut, each of these runs out of turns on lavapipe.
+/// Uncut, each of these runs out of iterations on lavapipe.
 #[test]
 #[ignore = "needs a Vulkan, Metal or DX12 adapter"]
 fn long_sums_are_whole() {
@@ -41,7 +41,7 @@ fn long_sums_are_whole() {
     assert_near(device, &y, sign, 1e-4);
 }
 
-/// Cases of the full tier that reach each kind of cut, if each loop has one turn.
+/// Cases of the full tier that reach each kind of cut, if each loop has one iteration.
 const CASES: &[&str] = &[
     "fp6_gemm x=f32[3,8192] :mx",
     "fp6_quantize f32[100,3424]",
@@ -62,13 +62,15 @@ const CASES: &[&str] = &[
     "cross_entropy f32[1500,256]",
     "cross_entropy lowest-bad-row",
     "jsd x=f32[9001,5]",
+    "lowering [9001,7]",
+    "lowering [3,20001]",
 ];
 
 #[test]
 #[ignore = "needs a Vulkan, Metal or DX12 adapter"]
 fn cut_work_conforms() {
-    let with_turns = |turns| open_as(&Setup { turns: Some(turns), ..Setup::new(None) }).0;
-    assert_conforms(&with_turns(1), Tier::Full, CASES);
-    // One turn would make thousands of dispatches of these.
-    assert_conforms(&with_turns(128), Tier::Full, &["gemm no-workspace", "gemm a=f32[8,20000]"]);
+    let with_iterations = |iterations| open_as(&Setup { iterations: Some(iterations), ..Setup::new(None) }).0;
+    assert_conforms(&with_iterations(1), Tier::Full, CASES);
+    // One iteration would make thousands of dispatches of these.
+    assert_conforms(&with_iterations(128), Tier::Full, &["gemm no-workspace", "gemm a=f32[8,20000]"]);
 }

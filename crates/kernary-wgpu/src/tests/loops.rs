@@ -1,7 +1,7 @@
-//! No thread's loops take more turns than lavapipe allows, however large the problem.
+//! No thread's loops take more iterations than lavapipe allows, however large the problem.
 //!
-//! Turns are added up over a shader's calls and branches, as lavapipe counts them: it runs both sides of a branch, and
-//! passes once through a loop that no thread enters.
+//! Iterations are added up over a shader's calls and branches, as lavapipe counts them: it runs both sides of a
+//! branch, and passes once through a loop that no thread enters.
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
@@ -13,16 +13,18 @@ use naga::{Block, Expression, Function, Handle, Literal, Module, Statement};
 use wgpu::{Features, Limits};
 
 use super::{inspecting, op_files};
-use crate::capabilities::{Capabilities, MAX_TURNS};
-use crate::dispatch::{Dispatch, Param};
+use crate::capabilities::{Capabilities, MAX_ITERATIONS};
+use crate::dispatch::Dispatch;
+use crate::params::Param;
+use crate::shader;
 
 static COUNTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
-/// The most turns of the loop at `line`, as a range and a step in WGSL.
+/// The most iterations of the loop at `line`, as a range and a step in WGSL.
 fn bound<'a>(above: &'a str, line: &'a str) -> Option<[&'a str; 2]> {
-    if let Some(turns) = above.trim().strip_prefix("// Turns: ") {
-        let quotient = || turns.strip_prefix("div_ceil(")?.strip_suffix(')')?.split_once(", ");
-        return Some(quotient().unwrap_or((turns, "1u")).into());
+    if let Some(iterations) = above.trim().strip_prefix("// Iterations: ") {
+        let quotient = || iterations.strip_prefix("div_ceil(")?.strip_suffix(')')?.split_once(", ");
+        return Some(quotient().unwrap_or((iterations, "1u")).into());
     }
     let (counter, rest) = line.trim().strip_prefix("for (var ")?.split_once(" = ")?;
     let (condition, update) = rest.split_once("; ")?.1.split_once(") {")?.0.split_once("; ")?;
@@ -38,7 +40,7 @@ fn with_bounds(dispatch: &Dispatch, source: &str) -> String {
     for (number, pair) in (2..).zip(lines.windows(2)) {
         if ["for ", "while ", "loop "].iter().any(|start| pair[1].trim().starts_with(start)) {
             let Some([range, step]) = bound(pair[0], pair[1]) else {
-                panic!("give the turns of {}", pair[1])
+                panic!("give the iterations of {}", pair[1])
             };
             bounds += &format!("const range_{number} = u32({range});\nconst step_{number} = u32({step});\n");
         }
@@ -62,9 +64,9 @@ fn with_bounds(dispatch: &Dispatch, source: &str) -> String {
         + &sizes.iter().fold(bounds, |text, (name, size)| text.replace(name, &format!("{size}u")))
 }
 
-/// The turns of some code if a thread runs it, and if none does.
+/// The iterations of some code if a thread runs it, and if none does.
 #[derive(Clone, Copy, Default)]
-struct Turns {
+struct Iterations {
     active: usize,
     idle: usize,
 }
@@ -95,8 +97,8 @@ impl Counter<'_> {
         }
     }
 
-    /// Adds the turns of `block` to `sum`, and tells whether it always returns.
-    fn add(&self, function: &Function, block: &Block, sum: &mut Turns) -> bool {
+    /// Adds the iterations of `block` to `sum`, and tells whether it always returns.
+    fn add(&self, function: &Function, block: &Block, sum: &mut Iterations) -> bool {
         block.span_iter().any(|(statement, span)| {
             let mut add_all = |blocks: &[&Block]| {
                 blocks.iter().for_each(|block| _ = self.add(function, block, sum));
@@ -122,12 +124,12 @@ impl Counter<'_> {
                     false
                 }
                 Statement::Loop { body, continuing, .. } => {
-                    let mut pass = Turns { active: 1, idle: 1 };
+                    let mut pass = Iterations { active: 1, idle: 1 };
                     [body, continuing].iter().for_each(|block| _ = self.add(function, block, &mut pass));
                     let line = span.location(self.source).line_number;
-                    let turns =
+                    let iterations =
                         self.number(format!("range_{line}")).div_ceil(self.number(format!("step_{line}")));
-                    sum.active += turns * pass.active + pass.idle;
+                    sum.active += iterations * pass.active + pass.idle;
                     sum.idle += pass.idle;
                     false
                 }
@@ -142,13 +144,14 @@ fn hold_to_the_bound(dispatch: &Dispatch, source: &str, _: &Capabilities) -> Res
     if COUNTED.lock().unwrap().contains(source) {
         return Ok(());
     }
-    let failed = |message| Error::compile(dispatch.name(), message);
-    let module =
-        &naga::front::wgsl::parse_str(source).map_err(|error| failed(error.emit_to_string(source)))?;
-    let (main, mut turns) = (&module.entry_points[0].function, Turns::default());
-    Counter { module, source }.add(main, &main.body, &mut turns);
-    if turns.active > MAX_TURNS {
-        return Err(failed(format!("a thread may take {} turns", turns.active)));
+    let module = &shader::parse(dispatch.name(), source)?;
+    let (main, mut iterations) = (&module.entry_points[0].function, Iterations::default());
+    Counter { module, source }.add(main, &main.body, &mut iterations);
+    if iterations.active > MAX_ITERATIONS {
+        return Err(Error::compile(
+            dispatch.name(),
+            format!("a thread may take {} iterations", iterations.active),
+        ));
     }
     COUNTED.lock().unwrap().insert(source.clone());
     Ok(())
@@ -175,20 +178,25 @@ fn row_calls(shape @ [rows, width]: [usize; 2]) -> Vec<Call<'static>> {
     let (x, per_column, one) = (dense(Bf16, &shape), dense(Bf16, &[width]), dense(F32, &[]));
     let (labels, codes) = (dense(I32, &[rows]), dense(E3m2, &shape));
     let loss = CrossEntropy::new(x, labels, one).dlogits(x).class_weight(per_column).label_smoothing(0.1);
-    let norm = AddLayerNormBackward::new(x, x, x).dsum(x).dx(x).weight(per_column);
+    let norm_backward = || {
+        let norm = AddLayerNormBackward::new(x, x, x).dsum(x).dx(x).weight(per_column);
+        Call::from(norm.dweight(per_column).dbias(per_column))
+    };
     let [wide, tall] = [[1, 1, rows * width], [rows, 1, 1]].map(|shape| dense(Bf16, &shape));
     let per_channel = dense(Bf16, &[1]);
     let group_norm =
         |x| GroupNormBackward::new(x, x, 1, x).weight(per_channel).dweight(per_channel).dbias(per_channel);
     vec![
         AddLayerNorm::new(x, x, x, x).weight(per_column).bias(per_column).into(),
-        norm.dweight(per_column).dbias(per_column).into(),
+        norm_backward(),
         group_norm(wide).into(),
         group_norm(tall).into(),
         Softmax::new(x, x).into(),
         SoftmaxBackward::new(x, x, x).into(),
         Call::from(loss).output(cross_entropy::GRADIENT_UNIT, one),
         Jsd::new(x, x, one).labels(labels).dx(x).into(),
+        Call::from(Softmax::new(x, x)).using("softmax/formula"),
+        norm_backward().using("add_layer_norm_backward/formula"),
         Fp6Quantize::new(x, codes, dense(F32, &[rows])).into(),
         Fp6Quantize::block_scaled(x, codes, dense(U8, &[rows, width.div_ceil(32)])).into(),
         KeptRows::new(labels, labels, dense(I64, &[rows]), labels).into(),
@@ -220,10 +228,10 @@ fn other_calls(target: &Target, long: usize) -> Vec<Call<'static>> {
 fn no_thread_passes_the_bound() {
     static REACHED: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
     let inspect = |dispatch: &Dispatch, source: &str, capabilities: &Capabilities| {
-        REACHED.lock().unwrap().extend(dispatch.files.iter().map(|file| file.name));
+        REACHED.lock().unwrap().extend(shader::files(dispatch, capabilities).iter().map(|file| file.name));
         hold_to_the_bound(dispatch, source, capabilities)
     };
-    // Each would take over 65535 turns uncut. Unaligned rows take the most.
+    // Each would take over 65535 iterations uncut. Unaligned rows take the most.
     let shapes = [[1, 1 << 28], [3, (1 << 24) + 1], [1 << 25, 7], [1 << 15, 8191], [1 << 14, 16385]];
     for (features, threads) in [(Features::empty(), 256), (Features::SUBGROUP, 1024)] {
         let target = inspecting(roomy(features, threads), inspect);
@@ -237,7 +245,8 @@ fn no_thread_passes_the_bound() {
     for (name, text) in op_files() {
         let is_loop =
             |line: &str| ["for (", "while ", "loop {"].iter().any(|start| line.trim().starts_with(start));
-        let has_loop = text.lines().any(|line| is_loop(line) && !line.ends_with("// unrolled"));
+        let is_constant = |line| bound("", line).is_some_and(|[end, _]| !end.contains('.'));
+        let has_loop = text.lines().any(|line| is_loop(line) && !is_constant(line));
         assert!(!has_loop || reached.contains(&*name), "no huge problem reaches the loops of {name}");
     }
 }
@@ -245,7 +254,7 @@ fn no_thread_passes_the_bound() {
 #[test]
 fn uncut_work_is_caught() {
     let target =
-        inspecting(Capabilities { turns: 1 << 30, ..roomy(Features::empty(), 256) }, hold_to_the_bound);
+        inspecting(Capabilities { iterations: 1 << 30, ..roomy(Features::empty(), 256) }, hold_to_the_bound);
     let (a, b, c) = (dense(F32, &[4, 250_001]), dense(F32, &[250_001, 7]), dense(F32, &[4, 7]));
     let error = target.compile(Gemm::new(a, b, c)).unwrap_err();
     assert!(error.to_string().contains("a thread may take"), "{error}");

@@ -2,6 +2,7 @@
 
 mod device;
 mod fences;
+mod headers;
 mod latitude;
 mod limits;
 mod long_sums;

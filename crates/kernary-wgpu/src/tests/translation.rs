@@ -1,5 +1,5 @@
 //! Metal and DX12 get their shaders by translation, which needs no such machine to try. Their compilers use fast
-//! math, so each shader is also checked for its fences.
+//! math, so each shader is also checked for its fences, and each file that is met against its header.
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
@@ -12,7 +12,8 @@ use wgpu::{Features, Limits};
 use super::{assert_success, inspecting, op_files};
 use crate::capabilities::Capabilities;
 use crate::dispatch::Dispatch;
-use crate::shader::{self, wgsl};
+use crate::shader::{self, records};
+use crate::wgsl;
 
 static SOURCES: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 static FILES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
@@ -37,7 +38,11 @@ fn translate(name: &str, source: &str, capabilities: &Capabilities) -> Result<()
 }
 
 fn translate_once(dispatch: &Dispatch, source: &str, capabilities: &Capabilities) -> Result<()> {
-    FILES.lock().unwrap().extend(dispatch.files.iter().map(|file| file.name));
+    for file in shader::files(dispatch, capabilities) {
+        if FILES.lock().unwrap().insert(file.name) {
+            super::headers::check(file, dispatch, capabilities)?;
+        }
+    }
     let is_new = SOURCES.lock().unwrap().insert(source.into());
     if is_new { translate(dispatch.name(), source, capabilities) } else { Ok(()) }
 }
@@ -47,9 +52,10 @@ fn every_shader_translates_to_msl_and_hlsl() {
     for features in [Features::empty(), Features::SUBGROUP | Features::SHADER_F16] {
         let capabilities = Capabilities::new(&Limits::defaults(), features);
         assert_success(&compile(&inspecting(capabilities, translate_once), Tier::Quick, "", |_| {}).unwrap());
-        for file in [wgsl!("probe"), wgsl!("write_bytes")] {
-            translate(file.name, file.text, &capabilities).unwrap();
-        }
+        translate("probe", &shader::standalone::<records::Probe>(&wgsl::PROBE, &capabilities), &capabilities)
+            .unwrap();
+        let write_bytes = shader::standalone::<records::WriteBytes>(&wgsl::WRITE_BYTES, &capabilities);
+        translate("write_bytes", &write_bytes, &capabilities).unwrap();
     }
     let files = FILES.lock().unwrap();
     for (name, _) in op_files() {

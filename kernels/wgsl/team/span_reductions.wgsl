@@ -1,5 +1,8 @@
 // Reductions over a whole row, for `spans.wgsl`. Each belongs to a stage. Where the row is cut, `own` counts in that
 // stage alone, and the result holds from the next one on.
+//
+// Imports: spans, team/team
+// Host: TEAM, p.spans, p.stage, span_parts
 
 fn has_parts(row: u32) -> bool { return row < span_parts.rows / p.spans; }
 
@@ -9,7 +12,7 @@ fn row_reduce(row: u32, stage: u32, own: vec3f, count: u32, takes_max: bool) -> 
         x = vec3(select(0.0, -F32_MAX, takes_max));
         for (var other = member(); other < p.spans; other += TEAM) {
             var part: vec3f;
-            for (var i = 0u; i < 3u; i++) { // unrolled
+            for (var i = 0u; i < 3u; i++) {
                 part[i] = get_span_parts(part_of(row, other), 3u * stage + i);
             }
             x = combine(x, part, takes_max);
@@ -17,7 +20,7 @@ fn row_reduce(row: u32, stage: u32, own: vec3f, count: u32, takes_max: bool) -> 
     }
     x = team_reduce(x, count, takes_max);
     if IS_CUT && stage == p.stage && has_parts(row) && member() == 0u {
-        for (var i = 0u; i < 3u; i++) { // unrolled
+        for (var i = 0u; i < 3u; i++) {
             set_span_parts(part_of(row, span), 3u * stage + i, x[i]);
         }
     }
