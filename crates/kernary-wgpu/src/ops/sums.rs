@@ -41,7 +41,8 @@ pub(super) fn push_columns(
     results: [Option<Matrix>; 2],
 ) -> Result<(), Refusal> {
     let Some(Matrix { rows, width, stride, .. }) = parts[0].or(parts[1]) else { return Ok(()) };
-    let row_runs = runs(0..rows, recipe.capabilities.loop_limit(2 * ITEMS) * ITEMS * SHARES);
+    let in_binding = (recipe.capabilities.span_bytes() / size_of::<f32>() / stride.max(1)).max(2);
+    let row_runs = runs(0..rows, in_binding.min(recipe.capabilities.loop_limit(2 * ITEMS) * ITEMS * SHARES));
     if row_runs.len() > 1 {
         let of_runs = results.map(|results| parts_for(recipe, results, row_runs.len()));
         for (number, run) in row_runs.enumerate() {

@@ -5,7 +5,7 @@ use kernary_core::ops::{CrossEntropy, Fill, Gemm, RmsNorm};
 use kernary_core::{DType, Error, Layout};
 use wgpu::Limits;
 
-use super::open;
+use super::{assert_conforms, open};
 
 const BINDING_LIMIT: &str = "max_storage_buffer_binding_size";
 
@@ -73,4 +73,18 @@ fn a_tensor_of_640_mb_runs_or_names_the_limit() {
         let values = device.download::<f32>(y.view().narrow(0, row, 1).unwrap()).unwrap();
         assert!(values.iter().all(|value| (value + 1.0).abs() < 1e-5), "row {row}");
     }
+}
+
+/// Tall, wide and unaligned matrices in several tiles each, with every kind of reduction.
+#[test]
+#[ignore = "needs a Vulkan, Metal or DX12 adapter"]
+fn a_formula_in_tiles_conforms() {
+    let (device, _) = open(Some(Limits { max_storage_buffer_binding_size: 32 << 10, ..Limits::defaults() }));
+    let cases = [
+        "lowering x=f16[9001,7]",
+        "lowering x=bf16[1031,768]",
+        "poly_norm_backward x=f32[3,20001]",
+        "jsd x=f32[9001,5]",
+    ];
+    assert_conforms(&device, Tier::Full, &cases);
 }

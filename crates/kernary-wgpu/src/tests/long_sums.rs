@@ -62,8 +62,8 @@ const CASES: &[&str] = &[
     "cross_entropy f32[1500,256]",
     "cross_entropy lowest-bad-row",
     "jsd x=f32[9001,5]",
-    "lowering [9001,7]",
-    "lowering [3,20001]",
+    "lowering x=f16[9001,7]",
+    "lowering x=bf16[3,20001]",
 ];
 
 #[test]
