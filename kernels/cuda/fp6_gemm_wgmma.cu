@@ -52,17 +52,18 @@ static_assert(sizeof(Shared) == SHARED_BYTES, "the host reckons another size");
 
 // A block's part of the work, in tiles of the weight.
 struct Work {
-    int token_tiles, row_tiles, k_tiles, first_k, end_k;
+    int row_tiles, k_tiles, first_k, end_k;
+    // The output tiles along the tokens, and along the rows.
+    u32 down, across;
 
     DEVICE Work(const Params& p)
-        : token_tiles(((int)p.m + TOKENS - 1) / TOKENS), row_tiles(((int)p.n + TILE_ROWS - 1) / TILE_ROWS),
-          k_tiles(((int)p.k + TILE_COLUMNS - 1) / TILE_COLUMNS), first_k(Scheduler::first_step(k_tiles)),
-          end_k(Scheduler::end_step(k_tiles)) {}
+        : row_tiles(((int)p.n + TILE_ROWS - 1) / TILE_ROWS), k_tiles(((int)p.k + TILE_COLUMNS - 1) / TILE_COLUMNS),
+          first_k(Scheduler::first_step(k_tiles)), end_k(Scheduler::end_step(k_tiles)),
+          down(((int)p.m + TOKENS - 1) / TOKENS), across((row_tiles + BLOCK_TILES - 1) / BLOCK_TILES) {}
 
     // Calls visit(first token, first tile of rows).
     template <class Visit> DEVICE void for_each_output_tile(Visit visit) const {
-        Scheduler().for_each_tile(token_tiles, (row_tiles + BLOCK_TILES - 1) / BLOCK_TILES,
-                                  [&](int i, int j) { visit(i * TOKENS, j * BLOCK_TILES); });
+        Scheduler().for_each_tile(down, across, [&](int i, int j) { visit(i * TOKENS, j * BLOCK_TILES); });
     }
 };
 
@@ -114,8 +115,9 @@ struct ConsumerWarp {
                 if (run == 0) consumer.release_previous();
             }
         }
-        wgmma_wait<0>(sums);
+        wgmma_wait<0>();
         consumer.release();
+        pin(sums);
     }
 
     // y needs neighbouring rows of one token, so the slice's four core matrices are transposed in shared memory.
@@ -159,7 +161,7 @@ struct ConsumerWarp {
 
 KERNEL(fp6_gemm, THREADS, BLOCKS) {
     Shared& shared = shared_storage<Shared>();
-    const int warp = warp_index();
+    const int lane = lane_index(), warp = warp_index();
     const Work work(p);
     shared.pipeline.init();
     __syncthreads();
@@ -171,7 +173,7 @@ KERNEL(fp6_gemm, THREADS, BLOCKS) {
     } else {
         if (SHIFTS_REGISTERS) grow_registers<240>();
         await_earlier_kernels();
-        ConsumerWarp own{p, work, shared, warp, lane_index(), shared.pipeline.consumer()};
+        ConsumerWarp own{p, work, shared, warp, lane, shared.pipeline.consumer()};
         work.for_each_output_tile([&](int token, int tile) { own.compute(token, tile + warp * TILES); });
     }
 }

@@ -55,8 +55,8 @@ template <class Stage, int STAGE_COUNT, int CONSUMER_WARPS, int GATHERERS = 0> s
         }
     };
 
-    // A whole warp. It releases each stage once, when the products that read it have finished: before it waits for the
-    // next, or after that and before it waits again.
+    // A whole warp. It releases each stage once: before it waits for the next, or after that and before it waits again.
+    // One lane speaks for all, so the last read must have ended in an mma, a wgmma_wait() or a __syncwarp().
     struct Consumer {
         Pipeline& pipeline;
         Cursor next;
@@ -85,13 +85,9 @@ template <class Stage, int STAGE_COUNT, int CONSUMER_WARPS, int GATHERERS = 0> s
   private:
     static constexpr int NONE = -1;
 
-    // With a predicate, since a branch between two running wgmma would serialize them.
+    // One flat condition becomes a predicate. A branch between two running wgmma would serialize them.
     DEVICE void release(int stage) {
-        __syncwarp();
-        asm volatile("{ .reg .pred due; setp.ne.u32 due, %1, 0; @due mbarrier.arrive.shared::cta.b64 _, [%0]; }"
-                     :
-                     : "r"(shared_offset(empty) + 8 * stage), "r"((u32)(stage != NONE & lane_index() == 0))
-                     : "memory");
+        if (stage >= 0 && lane_index() == 0) empty[stage].arrive();
     }
 };
 

@@ -38,9 +38,7 @@ template <class T, int ROWS, int COLUMNS, u32 PANEL_BYTES, bool TRANSPOSED>
 DEVICE u64 descriptor(SharedView<T, ROWS, COLUMNS, PANEL_BYTES, TRANSPOSED> view, int step) {
     // In units of 16 bytes: to the next eight lines, and to the next panel, which only a transposed operand crosses.
     constexpr u64 STRIDE = 1024 / 16, LEADING = TRANSPOSED ? PANEL_BYTES / 16 : 1, SWIZZLE_128 = 1;
-    u64 tile = SWIZZLE_128 << 62 | STRIDE << 32 | LEADING << 16 | (view.tile & 0x3ffff) >> 4;
-    // Left opaque, it gives each step's descriptor by one addition.
-    asm("" : "+l"(tile));
+    const u64 tile = SWIZZLE_128 << 62 | STRIDE << 32 | LEADING << 16 | (view.tile & 0x3ffff) >> 4;
     return tile + view.offset(0, step, 0) / 16;
 }
 
