@@ -232,7 +232,7 @@ impl<'a> Writer<'a> {
         self.tile.dtype() == DType::F32 && self.tile.has_dense_rows()
     }
 
-    /// Leave to stream blocks that nothing reads back, if the whole output is large and written in place.
+    /// Permission to stream blocks that nothing reads back, if the whole output is large and written in place.
     pub(crate) fn streaming(&self) -> Option<Streaming> {
         // In shorter rows, split cache lines make a cliff: streamed, 257 columns had 39% of the speed of 256, and
         // 1025 had 60% of 1024's.

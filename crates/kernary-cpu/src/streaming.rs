@@ -8,7 +8,7 @@ const CACHED_BYTES: usize = 16 << 20;
 
 pub(crate) const CACHE_LINE: usize = 64;
 
-/// Leave to [`stream`](crate::simd::Vector::stream). Such stores have no order until this is dropped, so nothing may
+/// Permission to [`stream`](crate::simd::Vector::stream). Such stores have no order until this is dropped, so nothing may
 /// touch their memory before then.
 pub(crate) struct Streaming(());
 

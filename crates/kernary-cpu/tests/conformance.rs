@@ -5,6 +5,7 @@ use std::io::Write;
 use kernary_conformance::{Tier, run};
 use kernary_core::policy::Overrides;
 
+#[allow(clippy::explicit_write, reason = "the harness would hide what `eprintln!` says")]
 fn passes_the_quick_tier(simd: &str) {
     let device = match kernary_cpu::open_with(&Overrides::new().set("cpu", "simd", simd)) {
         Err(error) if simd != "portable" => {

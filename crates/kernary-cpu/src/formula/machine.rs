@@ -116,15 +116,15 @@ vectorized! {
                         }
                     }};
                 }
-                // A long function's loop is not unrolled, so it goes over a copy, and `last` can stay in registers.
+                // A long function's loop is not unrolled, so it goes between copies, and `last` can stay in registers.
+                // In place, a function that ends by selecting its operand would end in a slow masked store.
                 macro_rules! apply_long {
                     (|$a:ident| $value:expr) => {{
-                        let mut copy = last;
-                        for place in &mut copy {
-                            let $a = *place;
-                            *place = $value;
+                        let (given, mut results) = (last, [zero; HELD]);
+                        for (result, &$a) in results.iter_mut().zip(&given) {
+                            *result = $value;
                         }
-                        last = copy;
+                        last = results;
                     }};
                 }
                 if !is_chained {

@@ -331,7 +331,7 @@ pub(crate) trait Vector:
         Self::walk(None, &mut ahead, inputs, outputs, step)
     }
 
-    /// As [`each_fetching`](Self::each_fetching) with no sums. Given leave, it streams the first output.
+    /// As [`each_fetching`](Self::each_fetching) with no sums. Given `streaming`, it streams the first output.
     #[inline(always)]
     fn each_streaming<const A: usize, const I: usize, const O: usize>(
         streaming: Option<&Streaming>,

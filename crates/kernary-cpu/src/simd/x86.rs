@@ -65,7 +65,7 @@ impl Vector for Floats<Avx2> {
             return *line = self.to_array();
         }
         let (low, high) = self.0.split();
-        // SAFETY: the features are present, the line is ours and aligned, and dropping the leave is the fence.
+        // SAFETY: the features are present, the line is ours and aligned, and dropping `Streaming` is the fence.
         unsafe {
             _mm256_stream_ps(line.as_mut_ptr(), low.into());
             _mm256_stream_ps(line.as_mut_ptr().add(LANES / 2), high.into());
@@ -117,7 +117,7 @@ impl Vector for Floats<Avx512> {
         if !line.as_ptr().addr().is_multiple_of(CACHE_LINE) {
             return *line = self.to_array();
         }
-        // SAFETY: the features are present, the line is ours and aligned, and dropping the leave is the fence.
+        // SAFETY: the features are present, the line is ours and aligned, and dropping `Streaming` is the fence.
         unsafe { _mm512_stream_ps(line.as_mut_ptr(), self.0.into()) };
     }
 }
