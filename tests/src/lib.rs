@@ -22,6 +22,10 @@
 mod distributed {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/formulas.md")]
+mod formulas {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/optimizers.md")]
 mod optimizers {}
 

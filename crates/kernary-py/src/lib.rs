@@ -5,6 +5,7 @@
 
 mod arguments;
 mod checkpoint;
+mod declarations;
 mod device;
 mod dlpack;
 mod error;
@@ -17,6 +18,8 @@ mod threads;
 mod _native {
     #[pymodule_export]
     use crate::checkpoint::Checkpoint;
+    #[pymodule_export]
+    use crate::declarations::{DeclaredSlot, slots_of};
     #[pymodule_export]
     use crate::device::Device;
     #[pymodule_export]

@@ -128,6 +128,10 @@ def jsd(x, log_target, labels):
     return rows[labels >= 0].mean()
 
 
+def poly_norm(x, weight, bias=0.0):
+    return sum(factor * rms_norm(x**power) for factor, power in zip(weight, (3, 2, 1), strict=True)) + bias
+
+
 def _linear(**options):
     return lambda x, weight, labels: K.linear_cross_entropy(x / 4, weight, labels, **options)
 
@@ -146,6 +150,15 @@ CASES = {
     "group_norm": Case(
         [(2, 6, 3, 4), (6,), (6,)], lambda x, w, b: K.group_norm(x, 2, w, b), lambda x, w, b: F.group_norm(x, 2, w, b)
     ),
+    "dyt": Case([X, (1,), ROW, ROW], K.dyt, lambda x, alpha, w, b: w * torch.tanh(alpha * x) + b),
+    "dyt-bare": Case([X, ()], K.dyt, lambda x, alpha: torch.tanh(alpha * x)),
+    "poly_norm": Case([X, (3,), ()], K.poly_norm, poly_norm),
+    "add": Case([X, X], K.add, torch.add),
+    "multiply": Case([X, X], K.multiply, torch.mul),
+    "multiply-broadcast": Case([ROW, X], K.multiply, torch.mul),
+    "gelu": Case([X], K.gelu, F.gelu),
+    "gelu-tanh": Case([X], partial(K.gelu, approximate="tanh"), partial(F.gelu, approximate="tanh")),
+    "squared_relu": Case([X], K.squared_relu, lambda x: x.relu().square()),
     "swiglu": Case([X, X], K.swiglu, gated(F.silu)),
     "swiglu-halves": Case([X], K.swiglu, gated(F.silu)),
     "geglu": Case([X, X], K.geglu, gated(F.gelu)),
@@ -191,6 +204,12 @@ CASES = {
         lambda x, t: K.kl_div(x, t.exp(), reduction="none"),
         lambda x, t: F.kl_div(x, t.exp(), reduction="none"),
         log_probabilities,
+    ),
+    "tvd": Case(
+        [LOGITS],
+        K.tvd,
+        lambda x, t, y: ((x - t).abs().sum(-1) / 2)[y >= 0].mean(),
+        lambda device, dtype: [log_probabilities(device, dtype)[0].exp(), *labels(device)],
     ),
     "jsd": Case(
         [LOGITS],

@@ -58,15 +58,17 @@ def test_a_retained_graph_gives_the_same_gradients_again(case, device):
 
 @each_function
 def test_a_second_derivative_is_right_or_an_error(case, device):
+    is_linear = case in (CASES["rope"], CASES["add"])
+
     def second(function, inputs):
         y = function(*inputs)
         # With no dependence through the upstream gradient, a missing term would go unseen.
-        y = y[0].square() if case is CASES["rope"] else y[0] if isinstance(y, tuple) else y
+        y = y[0].square() if is_linear else y[0] if isinstance(y, tuple) else y
         (first,) = torch.autograd.grad(y.sum(), inputs[0], create_graph=True)
         return torch.autograd.grad(first.square().sum() + inputs[0].sum(), inputs[0])
 
     inputs = case.inputs(device)
-    if case is CASES["rope"]:
+    if is_linear:
         assert_near(second(case.fused, inputs), second(case.plain, in_f64(inputs)))
     else:
         with pytest.raises(NotImplementedError, match="differentiated twice"):

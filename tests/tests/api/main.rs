@@ -4,6 +4,7 @@ mod adamw;
 mod checkpoint;
 mod edge_values;
 mod errors;
+mod formulas;
 mod fp6_weight;
 mod lamb;
 mod lamb_files;

@@ -62,10 +62,13 @@ pub(super) fn cases(op: &'static OpDef) -> Vec<Case> {
     swept_rows(sizes).chain(empty).map(|rows| case(op, &rows)).collect()
 }
 
-/// For an op that has no tensor with a value for each row.
+/// A tensor with a value for each row is not tiled, so an op must leave that out.
+pub(super) fn huge(op: &'static OpDef) -> Case {
+    case(op, &Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4096]).tiled(PAST_2_POW_31)))
+}
+
 pub(super) fn with_huge_case(op: &'static OpDef) -> Vec<Case> {
-    let huge = Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4096]).tiled(PAST_2_POW_31));
-    cases(op).into_iter().chain([case(op, &huge)]).collect()
+    cases(op).into_iter().chain([huge(op)]).collect()
 }
 
 /// With `values` in the data, and ordinary numbers everywhere else.

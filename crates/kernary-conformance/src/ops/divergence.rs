@@ -121,7 +121,9 @@ fn tvd_cases() -> Vec<Case> {
         reduced("ignored-row-of-nan", |x| x.with(256..512, f64::NAN)),
         reduced("pitfall-all-ignored", |x| x).map(LABELS, |labels| labels.values(&[-100.0])),
     ];
-    by_rule::cases(&OP).into_iter().chain(special).collect()
+    let mut huge = by_rule::huge(&OP).integer(IGNORE_INDEX, -100);
+    huge.tensors.retain(|(slot, _)| *slot != LABELS);
+    by_rule::cases(&OP).into_iter().chain(special).chain([huge]).collect()
 }
 
 /// Log-probabilities in `slot`, of which each row's last is `last`.

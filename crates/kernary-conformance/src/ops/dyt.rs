@@ -7,7 +7,7 @@ use crate::approx::{exact, repeated_sum};
 use crate::oracle::{Args, Expected, by_row, column_sums};
 
 pub(super) static FORWARD: OpSuite =
-    OpSuite { op: &forward::OP, cases: || by_rule::cases(&forward::OP), oracle: forward_oracle };
+    OpSuite { op: &forward::OP, cases: || by_rule::with_huge_case(&forward::OP), oracle: forward_oracle };
 pub(super) static BACKWARD: OpSuite =
     OpSuite { op: &backward::OP, cases: || by_rule::with_huge_case(&backward::OP), oracle: backward_oracle };
 

@@ -25,7 +25,7 @@ pub(super) static MULTIPLY: OpSuite = {
     use multiply::*;
     OpSuite {
         op: &OP,
-        cases: || by_rule::cases(&OP),
+        cases: || by_rule::with_huge_case(&OP),
         oracle: |args| Expected::default().near(Y, zip(args, [A, B], product)),
     }
 };
@@ -34,7 +34,7 @@ pub(super) static MULTIPLY_BACKWARD: OpSuite = {
     let oracle = |args: &Args<'_>| {
         Expected::default().near(DA, zip(args, [DY, B], product)).near(DB, zip(args, [DY, A], product))
     };
-    OpSuite { op: &OP, cases: || by_rule::cases(&OP), oracle }
+    OpSuite { op: &OP, cases: || by_rule::with_huge_case(&OP), oracle }
 };
 pub(super) static GELU: OpSuite = {
     use gelu::*;
@@ -83,5 +83,5 @@ fn activation_cases(op: &'static OpDef, largest: f64) -> Vec<Case> {
     let extremes = by_rule::special(op, "saturation", |x| {
         x.fill(Fill::Magnitudes(1.0 / largest, largest)).with([3], f64::NAN)
     });
-    by_rule::cases(op).into_iter().chain([extremes]).collect()
+    by_rule::with_huge_case(op).into_iter().chain([extremes]).collect()
 }

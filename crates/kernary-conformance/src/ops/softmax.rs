@@ -2,8 +2,8 @@ use kernary_core::DType::{Bf16, F16, F32};
 use kernary_core::ops::{softmax as forward, softmax_backward as backward};
 
 use super::OpSuite;
-use super::shapes::{Rows, SHARED_WIDTH, distribution_rows, pick, strided_gradients};
-use crate::Tier::{Full, Quick};
+use super::shapes::{PAST_2_POW_31, Rows, SHARED_WIDTH, distribution_rows, pick, strided_gradients};
+use crate::Tier::{Full, Huge, Quick};
 use crate::approx::{Approx, exact, sum};
 use crate::case::Case;
 use crate::oracle::{Args, Expected, by_row};
@@ -73,6 +73,9 @@ fn forward_cases() -> Vec<Case> {
     };
     let special = [
         Rows::named("shared-row", Quick, tensor(Bf16, &[1, SHARED_WIDTH])).case(&OP, X, &[Y]).flag(LOG),
+        Rows::named("shared-row", Quick, tensor(Bf16, &[1, SHARED_WIDTH])).case(&OP, X, &[Y]),
+        Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 8192]).tiled(PAST_2_POW_31.div_ceil(2)))
+            .case(&OP, X, &[Y]),
         masked(F32, 280),
         masked(Bf16, 4099).flag(LOG),
         masked(F16, 128_256).tier(Full),

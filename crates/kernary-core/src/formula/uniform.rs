@@ -21,13 +21,18 @@ pub(super) enum Step {
 impl Uniform {
     /// Its value in this launch.
     pub fn value(&self, frame: &Frame<'_>) -> f32 {
-        let mut values = Vec::with_capacity(self.0.len());
-        for &step in &self.0 {
-            values.push(match step {
+        // Nearly every one is short, and then a launch allocates nothing.
+        let (mut short, mut long) = ([0.0; 16], Vec::new());
+        let values = short.get_mut(..self.0.len()).unwrap_or_else(|| {
+            long.resize(self.0.len(), 0.0);
+            &mut long
+        });
+        for (at, &step) in self.0.iter().enumerate() {
+            values[at] = match step {
                 Step::Number(number) => number,
                 Step::Scalar(slot) => frame.scalar(slot),
                 Step::Compute(operation) => compute(operation, |operand| values[operand]),
-            });
+            };
         }
         values[values.len() - 1] as f32
     }
@@ -52,11 +57,20 @@ fn unary(function: Unary, a: f64) -> f64 {
         Unary::Exp => a.exp(),
         Unary::Log => a.ln(),
         Unary::Tanh => a.tanh(),
-        Unary::Round(dtype) if dtype == DType::F16 => f16::from_f64(a).into(),
-        Unary::Round(dtype) if dtype == DType::Bf16 => bf16::from_f64(a).into(),
-        Unary::Round(_) => (a as f32).into(),
+        Unary::Round(dtype) => round(a, dtype),
         Unary::IsNan => a.is_nan().into(),
         Unary::Not => 1.0 - a,
+    }
+}
+
+fn round(a: f64, dtype: DType) -> f64 {
+    match dtype {
+        DType::F32 => (a as f32).into(),
+        DType::F16 => f16::from_f64(a).into(),
+        DType::Bf16 => bf16::from_f64(a).into(),
+        DType::I32 | DType::I64 | DType::U8 | DType::E3m2 | DType::E2m3 => {
+            unreachable!("{dtype} is no float")
+        }
     }
 }
 

@@ -9,11 +9,13 @@ __all__ = [
     "Checkpoint",
     "Device",
     "FaultError",
+    "Slot",
     "Step",
     "UnsupportedError",
     "__version__",
     "lamb_presets",
     "needs_master",
+    "slots_of",
 ]
 __version__: str
 
@@ -61,4 +63,15 @@ class Step:
     def update(self) -> None: ...
 
 def needs_master(dtype: torch.dtype, is_pure_bf16: bool) -> bool: ...
+
+@final
+class Slot:
+    name: str
+    schema_type: str
+    is_written: bool
+    shape: list[tuple[str, int | None, int | None]] | None
+    reduction: str | None
+    dtype_of: str | None
+
+def slots_of(op: str) -> list[Slot]: ...
 def lamb_presets() -> dict[str, dict[str, object]]: ...

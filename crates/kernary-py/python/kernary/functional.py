@@ -1,7 +1,7 @@
 """Fused ops with gradients. docs/ops.md has each one's formula and rounding.
 
 Data is f32, f16 or bf16, and stays where it is. Views are taken as they are, and copied only if no kernel takes their
-layout. Losses are f32. Nothing here is differentiable twice, apart from `rope`.
+layout. Losses are f32. Nothing here is differentiable twice, apart from `rope` and `add`.
 """
 
 from typing import Literal
@@ -13,20 +13,27 @@ from kernary import _dtypes
 from kernary._ops import activations, losses, norms, rotary
 
 __all__ = [
+    "add",
     "add_layer_norm",
     "add_rms_norm",
     "cross_entropy",
+    "dyt",
     "geglu",
+    "gelu",
     "group_norm",
     "jsd",
     "kl_div",
     "layer_norm",
     "linear_cross_entropy",
     "log_softmax",
+    "multiply",
+    "poly_norm",
     "rms_norm",
     "rope",
     "softmax",
+    "squared_relu",
     "swiglu",
+    "tvd",
 ]
 
 Casting = Literal["llama", "gemma"]
@@ -44,7 +51,7 @@ def rms_norm(
     >>> rms_norm(torch.tensor([2.0, -2.0]), torch.tensor([1.0, 3.0]), eps=0.0)
     tensor([ 1., -3.])
     """
-    return norms.rms_norm(x, _dtypes.beside(x, weight), None, eps=eps, offset=offset, casting=casting)
+    return norms.rms_norm(x, _dtypes.beside(x, weight), eps=eps, offset=offset, casting=casting)
 
 
 def add_rms_norm(
@@ -108,6 +115,60 @@ def group_norm(
     """
     x = _dtypes.widened_by_autocast(x)
     return norms.group_norm(x, _dtypes.beside(x, weight), _dtypes.beside(x, bias), groups=groups, eps=eps)
+
+
+def dyt(x: Tensor, alpha: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    """Dynamic tanh, `weight * tanh(alpha * x) + bias`. `alpha` has one element.
+
+    >>> dyt(torch.tensor([0.0, 100.0]), torch.tensor([0.5]), bias=torch.ones(2))
+    tensor([1., 2.])
+    """
+    return norms.dyt(x, _dtypes.beside(x, alpha), _dtypes.beside(x, weight), _dtypes.beside(x, bias))
+
+
+def poly_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, eps: float = 1e-6) -> Tensor:
+    """`weight[0] * N(x³) + weight[1] * N(x²) + weight[2] * N(x) + bias`, where `N` is `rms_norm` with no weight.
+
+    >>> poly_norm(torch.tensor([2.0, -2.0]), torch.tensor([1.0, 2.0, 4.0]), eps=0.0)
+    tensor([ 7., -3.])
+    """
+    return norms.poly_norm(x, _dtypes.beside(x, weight), _dtypes.beside(x, bias), eps=eps)
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    """`a + b`, broadcast and promoted as in torch.
+
+    >>> add(torch.ones(1, 2), torch.tensor([1.0, 2.0]))
+    tensor([[2., 3.]])
+    """
+    return activations.add(*_operands(a, b))
+
+
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    """`a * b`, broadcast and promoted as in torch.
+
+    >>> multiply(torch.tensor([2.0, 3.0]), torch.tensor([4.0, 5.0]))
+    tensor([ 8., 15.])
+    """
+    return activations.multiply(*_operands(a, b))
+
+
+def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    """GELU, as torch's.
+
+    >>> gelu(torch.tensor([1.0]))
+    tensor([0.8413])
+    """
+    return activations.gelu(x, approximate=approximate)
+
+
+def squared_relu(x: Tensor) -> Tensor:
+    """`relu(x) ** 2`.
+
+    >>> squared_relu(torch.tensor([-1.0, 3.0]))
+    tensor([0., 9.])
+    """
+    return activations.squared_relu(x)
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
@@ -297,6 +358,32 @@ def jsd(
     """
     _require_constant("jsd", log_target=log_target)
     return losses.jsd(*_dtypes.promoted(x, log_target), labels, beta=beta, ignore_index=ignore_index)
+
+
+def tvd(
+    x: Tensor,
+    target: Tensor,
+    labels: Tensor | None = None,
+    *,
+    reduction: KlReduction = "batchmean",
+    ignore_index: int = -100,
+) -> Tensor:
+    """The total variation distance `|x - target| / 2` of probabilities, over the rows whose label is not ignored.
+
+    >>> tvd(torch.tensor([[0.5, 0.5]]), torch.tensor([[1.0, 0.0]]))
+    tensor(0.5000)
+    """
+    _require_constant("tvd", target=target)
+    return losses.tvd(*_dtypes.promoted(x, target), labels, reduction=reduction, ignore_index=ignore_index)
+
+
+def _operands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    if a.shape == b.shape:
+        return _dtypes.promoted(a, b)
+    # A tensor with no dimensions does not widen the other.
+    dtype = (a if b.dim() == 0 else b).dtype if 0 in (a.dim(), b.dim()) else torch.promote_types(a.dtype, b.dtype)
+    shape = torch.broadcast_shapes(a.shape, b.shape)  # type: ignore[no-untyped-call]
+    return a.to(dtype).expand(shape), b.to(dtype).expand(shape)
 
 
 def _softmax(x: Tensor, dim: int, log: bool) -> Tensor:

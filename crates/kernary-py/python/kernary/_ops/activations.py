@@ -1,12 +1,14 @@
-"""The gated activations and softmax."""
+"""Activations, softmax and elementwise arithmetic."""
 
 from torch import Tensor
 
-from kernary._ops.operator import Context, Gradients, Operator, Run, dense_like, dense_like_if, operator, save_inputs
+from kernary._ops.declared import Declaration, differentiable, forward_operator, schema
+from kernary._ops.operator import Gradients, Operator, Run, dense_like, dense_like_if, save_inputs
 
 
-def _gated(name: str, options: str = "") -> Operator[Tensor]:
-    backward_name = f"{name}_backward"
+def _gated(name: str) -> Operator[Tensor]:
+    backward_name, declared = f"{name}_backward", Declaration(name)
+    new_y = declared.allocator("y")
 
     def halves(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor]:
         if up is not None:
@@ -18,7 +20,7 @@ def _gated(name: str, options: str = "") -> Operator[Tensor]:
 
     def forward(run: Run, gate: Tensor, up: Tensor | None, **options: object) -> Tensor:
         gate, up = halves(gate, up)
-        y = dense_like(gate)
+        y = new_y({"gate": gate})
         run(name, gate=gate, up=up, y=y, **options)
         return y
 
@@ -28,33 +30,18 @@ def _gated(name: str, options: str = "") -> Operator[Tensor]:
         run(backward_name, gate=gate, up=up, dy=dy, dgate=dgate, dup=dup, **options)
         return results
 
-    arguments = f"Tensor gate, Tensor? up, *, {options}" if options else "Tensor gate, Tensor? up"
-    backward_op = Operator(backward_name, f"(Tensor dy, {arguments}) -> (Tensor, Tensor?)", backward)
-    op = Operator(name, f"({arguments}) -> Tensor", forward)
+    tensors, options = ["Tensor gate", "Tensor? up"], declared.schema(declared.options)
+    backward_op = Operator(backward_name, schema(["Tensor dy", *tensors], options, "(Tensor, Tensor?)"), backward)
+    op = Operator(name, schema(tensors, options, "Tensor"), forward)
     op.differentiate(save_inputs, lambda ctx, dy: backward_op(dy, *ctx.saved_tensors, **ctx.options))
     return op
 
 
 swiglu = _gated("swiglu")
-geglu = _gated("geglu", "str approximate")
-
-
-@operator("(Tensor x, *, bool log) -> Tensor")
-def softmax(run: Run, x: Tensor, *, log: bool) -> Tensor:
-    y = dense_like(x)
-    run("softmax", x=x, y=y, log=log)
-    return y
-
-
-@operator("(Tensor dy, Tensor y, *, bool log) -> Tensor")
-def softmax_backward(run: Run, dy: Tensor, y: Tensor, *, log: bool) -> Tensor:
-    dx = dense_like(y)
-    run("softmax_backward", y=y, dy=dy, dx=dx, log=log)
-    return dx
-
-
-def _softmax_gradients(ctx: Context, dy: Tensor) -> Gradients:
-    return (softmax_backward(dy, *ctx.saved_tensors, **ctx.options),)
-
-
-softmax.differentiate(lambda ctx, _, y: ctx.save_for_backward(y), _softmax_gradients)
+geglu = _gated("geglu")
+softmax = differentiable("softmax")
+gelu = differentiable("gelu")
+squared_relu = differentiable("squared_relu")
+multiply = differentiable("multiply")
+add = forward_operator("add")
+add.differentiate(lambda *_: None, lambda _, dy: (dy, dy))

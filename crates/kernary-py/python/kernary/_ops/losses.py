@@ -1,56 +1,60 @@
 """The losses. One kernel gives a loss, and with further slots its gradient too."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kernary._ops.declared import Declaration, schema
 from kernary._ops.operator import Context, Gradients, Operator, Run, dense_like, operator, save_inputs
 
-_OPTIONS = "str reduction, SymInt ignore_index, float label_smoothing, float z_loss, float? softcap, float logit_scale"
+
+def _options(op: Declaration) -> list[str]:
+    """A loss scale arrives as the loss's gradient."""
+    return op.schema(option for option in op.options if option != "grad_scale")
 
 
-def _empty_loss(data: Tensor, unreduced: Sequence[int], options: dict[str, Any]) -> Tensor:
-    return data.new_empty(unreduced if options.get("reduction") == "none" else (), dtype=torch.float32)
-
-
-def _loss(name: str, tensors: str, options: str, unreduced: Callable[[Tensor], Sequence[int]]) -> Operator[Tensor]:
+def _loss(name: str, *inputs: str) -> Operator[Tensor]:
     """A loss with a gradient for its first tensor.
 
     That is computed in the backward pass, where the kernel applies the loss scale before it rounds. Computing it with
     the loss and scaling it later would move more bytes.
     """
-    slots = [argument.split()[1] for argument in tensors.split(",")]
+    declared, gradient = Declaration(name), f"d{inputs[0]}"
+    new_loss, new_gradient = declared.allocator("loss"), declared.allocator(gradient)
 
-    def forward(run: Run, *tensors: Tensor, **options: object) -> Tensor:
-        loss = _empty_loss(tensors[0], unreduced(tensors[0]), options)
-        run(name, loss=loss, **dict(zip(slots, tensors, strict=True)), **options)
+    def forward(run: Run, *tensors: Tensor, **slots: Any) -> Tensor:
+        slots.update(zip(inputs, tensors, strict=True))
+        loss = new_loss(slots)
+        run(name, loss=loss, **slots)
         return loss
 
-    def backward(run: Run, dloss: Tensor, *tensors: Tensor, **options: object) -> Tensor:
-        gradient = options[f"d{slots[0]}"] = dense_like(tensors[0])
-        run(name, loss=dense_like(dloss), dloss=dloss, **dict(zip(slots, tensors, strict=True)), **options)
-        return gradient
+    def backward(run: Run, dloss: Tensor, *tensors: Tensor, **slots: Any) -> Tensor:
+        slots.update(zip(inputs, tensors, strict=True))
+        result = slots[gradient] = new_gradient(slots)
+        run(name, loss=dense_like(dloss), dloss=dloss, **slots)
+        return result
 
     def gradients(ctx: Context, dloss: Tensor) -> Gradients:
-        return backward_op(dloss, *ctx.saved_tensors, **ctx.options), *(None for _ in slots[1:])
+        return backward_op(dloss, *ctx.saved_tensors, **ctx.options), *(None for _ in inputs[1:])
 
-    backward_op = Operator(f"{name}_backward", f"(Tensor dloss, {tensors}, *, {options}) -> Tensor", backward)
-    op = Operator(name, f"({tensors}, *, {options}) -> Tensor", forward)
+    tensors, options = [f"Tensor {inputs[0]}", *declared.schema(inputs[1:])], _options(declared)
+    backward_op = Operator(f"{name}_backward", schema(["Tensor dloss", *tensors], options, "Tensor"), backward)
+    op = Operator(name, schema(tensors, options, "Tensor"), forward)
     op.differentiate(save_inputs, gradients)
     return op
 
 
-_LABELS = "Tensor labels, Tensor? class_weight, Tensor? divisor"
+cross_entropy = _loss("cross_entropy", "logits", "labels", "class_weight", "divisor")
+kl_div = _loss("kl_div", "x", "target")
+jsd = _loss("jsd", "x", "log_target", "labels")
+tvd = _loss("tvd", "x", "target", "labels")
 
-cross_entropy = _loss("cross_entropy", f"Tensor logits, {_LABELS}", _OPTIONS, lambda logits: logits.shape[:-1])
-kl_div = _loss("kl_div", "Tensor x, Tensor target", "str reduction, bool log_target", lambda x: x.shape)
-jsd = _loss("jsd", "Tensor x, Tensor log_target, Tensor? labels", "float beta, SymInt ignore_index", lambda _: ())
-
+_new_linear_loss = Declaration("linear_cross_entropy").allocator("loss")
 _LINEAR = (
-    f"Tensor x, Tensor weight, Tensor? bias, {_LABELS}, *, bool[] wanted, ScalarType? autocast, {_OPTIONS}, "
-    "SymInt? max_kept_rows, SymInt? scratch_budget"
+    "Tensor x, Tensor weight, Tensor? bias, Tensor labels, Tensor? class_weight, Tensor? divisor, *, bool[] wanted, "
+    f"ScalarType? autocast, {', '.join(_options(Declaration('cross_entropy')))}, SymInt? max_kept_rows, "
+    "SymInt? scratch_budget"
 )
 _LossAndGradients = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
@@ -78,7 +82,7 @@ def _linear(
         keeps_range = tensor.dtype == dtype == torch.bfloat16
         return tensor.new_empty(tensor.shape, dtype=dtype if keeps_range else torch.float32)
 
-    loss = _empty_loss(x, x.shape[:-1], options)
+    loss = _new_linear_loss({"x": x, **options})
     dx, dweight, dbias = map(gradient, wanted, (x, weight, bias))
     if autocast is not None:
         x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)

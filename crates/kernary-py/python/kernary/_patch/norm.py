@@ -27,7 +27,7 @@ class FusedNorm(FusedForward):
             return cls.forward(blank(cls, weight=weight, **{row.norm_eps: eps}), x)
 
         def fused(x: Tensor, weight: Tensor) -> Tensor:
-            return norms.rms_norm(x, weight, None, eps=eps, offset=row.norm_offset, casting=row.norm_casting)
+            return norms.rms_norm(x, weight, eps=eps, offset=row.norm_offset, casting=row.norm_casting)
 
         self.proof = proved(cls, call_of(cls), lambda: agree(stock, fused, (2, 3, 8), (8,)))
 

@@ -128,3 +128,18 @@ class JSDLoss(torch.nn.Module):
 
     def forward(self, x: Tensor, log_target: Tensor, labels: Tensor | None = None) -> Tensor:
         return functional.jsd(x, log_target, labels, beta=self.beta, ignore_index=self.ignore_index)
+
+
+class TVDLoss(torch.nn.Module):
+    """`functional.tvd`.
+
+    >>> TVDLoss()(torch.tensor([[0.5, 0.5]]), torch.tensor([[1.0, 0.0]]))
+    tensor(0.5000)
+    """
+
+    def __init__(self, *, reduction: functional.KlReduction = "batchmean", ignore_index: int = -100) -> None:
+        super().__init__()
+        self.reduction, self.ignore_index = reduction, ignore_index
+
+    def forward(self, x: Tensor, target: Tensor, labels: Tensor | None = None) -> Tensor:
+        return functional.tvd(x, target, labels, reduction=self.reduction, ignore_index=self.ignore_index)

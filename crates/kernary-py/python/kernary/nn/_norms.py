@@ -1,4 +1,4 @@
-"""The norms, with the parameters of torch's own, so that state dicts travel both ways."""
+"""The norms, with the parameters of torch's own or else of Liger's, so that state dicts travel both ways."""
 
 import torch
 from torch import Tensor
@@ -80,3 +80,37 @@ class GroupNorm(torch.nn.GroupNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.group_norm(input, self.num_groups, self.weight, self.bias, eps=self.eps)
+
+
+class DyT(torch.nn.Module):
+    """`functional.dyt`, whose weight and bias are `gamma` and `beta`.
+
+    >>> DyT(2)(torch.tensor([0.0, 100.0])).tolist()
+    [0.0, 1.0]
+    """
+
+    def __init__(self, hidden_size: int, beta: bool = True, init_alpha: float = 0.5) -> None:
+        super().__init__()
+        self.alpha = torch.nn.Parameter(torch.full((1,), float(init_alpha)))
+        self.gamma = torch.nn.Parameter(torch.ones(hidden_size))
+        self.beta = torch.nn.Parameter(torch.zeros(hidden_size)) if beta else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.dyt(x, self.alpha, self.gamma, self.beta)
+
+
+class PolyNorm(torch.nn.Module):
+    """`functional.poly_norm`. The weights start at a third, and the bias at 1.
+
+    >>> PolyNorm(eps=0.0)(torch.tensor([2.0, -2.0])).detach()
+    tensor([2.0000, 0.6667])
+    """
+
+    def __init__(self, eps: float = 1e-6) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.full((3,), 1 / 3))
+        self.bias = torch.nn.Parameter(torch.ones(()))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.poly_norm(x, self.weight, self.bias, eps=self.eps)
