@@ -5,9 +5,9 @@ use kernary_core::backend::{OpDef, Slot};
 use kernary_core::ops::families::Norm;
 use kernary_core::ops::{add_layer_norm, add_layer_norm_backward, add_rms_norm, add_rms_norm_backward};
 
-use super::shapes::{PAST_2_POW_31, Rows, Sizes, pick, strided_gradients, swept_rows};
+use super::shapes::{Rows, Sizes, norm_pitfalls, pick, strided_gradients, swept_rows};
 use super::{OpSuite, layer_norm, rms_norm};
-use crate::Tier::{Full, Huge, Quick};
+use crate::Tier::{Full, Quick};
 use crate::approx::{Approx, STEP, exact, round};
 use crate::case::Case;
 use crate::oracle::{Args, Expected};
@@ -94,16 +94,8 @@ fn all_rows() -> impl Iterator<Item = Rows> {
         rows.data = rows.data.normal(0.0, pick(rows.turn, &[1.0, 0.003, 20.0]));
         rows
     });
-    sized.chain([
-        Rows::named("pitfall-empty", Quick, tensor(F32, &[0, 8])),
-        Rows::named("pitfall-empty", Quick, tensor(Bf16, &[2, 0])),
-        Rows::named("pitfall-misaligned", Quick, tensor(F16, &[2, 3584])),
-        Rows::named("pitfall-misaligned", Quick, tensor(F16, &[2, 3584]).offset(1)),
-        Rows::named("pitfall-misaligned", Quick, tensor(F16, &[3, 7])),
+    sized.chain(norm_pitfalls()).chain([
         Rows::named("pitfall-misaligned", Quick, tensor(Bf16, &[9, 275])),
-        Rows::named("pitfall-many-rows", Full, tensor(F32, &[81920, 4])),
-        Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4096]).tiled(PAST_2_POW_31)),
-        Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4099]).tiled(PAST_2_POW_31)),
         Rows::named("squares-overflow-f16", Full, tensor(F16, &[3, 128]).uniform(-30000.0, 30000.0)),
         Rows::named("cancellation", Full, tensor(F32, &[3, 275]).normal(1000.0, 1.0)),
     ])

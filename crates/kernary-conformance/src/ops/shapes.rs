@@ -98,6 +98,26 @@ impl Rows {
     }
 }
 
+/// Empty, many and huge rows, for any op over rows.
+fn row_pitfalls() -> [Rows; 4] {
+    [
+        Rows::named("pitfall-empty", Quick, tensor(F32, &[0, 8])),
+        Rows::named("pitfall-empty", Quick, tensor(Bf16, &[2, 0])),
+        Rows::named("pitfall-many-rows", Full, tensor(F32, &[81920, 4])),
+        Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4096]).tiled(PAST_2_POW_31)),
+    ]
+}
+
+/// Those and misaligned rows, for a norm with or without a residual.
+pub(super) fn norm_pitfalls() -> impl Iterator<Item = Rows> {
+    row_pitfalls().into_iter().chain([
+        Rows::named("pitfall-misaligned", Quick, tensor(F16, &[2, 3584])),
+        Rows::named("pitfall-misaligned", Quick, tensor(F16, &[2, 3584]).offset(1)),
+        Rows::named("pitfall-misaligned", Quick, tensor(F16, &[3, 7])),
+        Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4099]).tiled(PAST_2_POW_31)),
+    ])
+}
+
 /// Rows for the norms. Kernels pick a variant by width and alignment, and split many rows over blocks.
 pub(super) fn norm_rows() -> Vec<Rows> {
     let sizes: &[(Tier, &[usize], Place)] = &[
@@ -140,15 +160,7 @@ pub(super) fn norm_rows() -> Vec<Rows> {
         Rows { tier, ..Rows::new(turn, data) }
     });
     let named = [
-        Rows::named("pitfall-empty", Quick, tensor(F32, &[0, 8])),
-        Rows::named("pitfall-empty", Quick, tensor(Bf16, &[2, 0])),
-        Rows::named("pitfall-misaligned", Quick, tensor(F16, &[2, 3584])),
-        Rows::named("pitfall-misaligned", Quick, tensor(F16, &[2, 3584]).offset(1)),
-        Rows::named("pitfall-misaligned", Quick, tensor(F16, &[3, 7])),
         Rows::named("pitfall-many-rows", Full, tensor(F32, &[65536, 4])),
-        Rows::named("pitfall-many-rows", Full, tensor(F32, &[81920, 4])),
-        Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4096]).tiled(PAST_2_POW_31)),
-        Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4099]).tiled(PAST_2_POW_31)),
         Rows::named("squares-overflow-f16", Quick, tensor(F16, &[3, 128]).uniform(-65000.0, 65000.0)),
         Rows::named("subnormal-f16", Quick, tensor(F16, &[3, 128]).normal(0.0, 2e-6)),
         Rows::named("large-values", Quick, tensor(Bf16, &[3, 128]).normal(0.0, 1e17)),
@@ -158,7 +170,7 @@ pub(super) fn norm_rows() -> Vec<Rows> {
         Rows::named("cancellation", Quick, tensor(F16, &[2, 4096]).normal(500.0, 2.0)),
         Rows::named("cancellation", Full, tensor(F32, &[2, 70000]).normal(1000.0, 1.0)),
     ];
-    sized.chain(named).collect()
+    sized.chain(norm_pitfalls()).chain(named).collect()
 }
 
 /// Rows for the ops over distributions, from a router's few experts to the largest vocabularies.
@@ -182,14 +194,8 @@ pub(super) fn distribution_rows() -> Vec<Rows> {
         (Full, (&[37, 1023], Dense)),
         (Full, (&[700, 10], Dense)),
     ];
-    let named = [
-        Rows::named("pitfall-empty", Quick, tensor(F32, &[0, 8])),
-        Rows::named("pitfall-empty", Quick, tensor(Bf16, &[2, 0])),
-        Rows::named("pitfall-many-rows", Full, tensor(F32, &[81920, 4])),
-        Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[3, 4096]).tiled(PAST_2_POW_31)),
-        Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[12, 1024]).tiled(PAST_2_POW_31)),
-    ];
-    swept_rows(sizes).chain(named).collect()
+    let narrow = Rows::named("pitfall-32-bit-offset", Huge, tensor(Bf16, &[12, 1024]).tiled(PAST_2_POW_31));
+    swept_rows(sizes).chain(row_pitfalls()).chain([narrow]).collect()
 }
 
 /// One f32 in `slot`.
