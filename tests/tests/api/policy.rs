@@ -104,3 +104,18 @@ fn the_files_of_version_1_keep_their_values() {
         }
     }
 }
+
+#[test]
+fn a_released_policy_may_name_kernels_that_are_gone() {
+    let overrides =
+        Overrides::read(concat!(env!("CARGO_MANIFEST_DIR"), "/data/v1/policies/retired.toml")).unwrap();
+    let rows = kernary::Layout::new(kernary::DType::Bf16, &[8, 64]).unwrap();
+    for name in ["gaudi2", "webgpu"] {
+        let target = policy::target_with(name, &overrides).unwrap();
+        assert!(
+            target.query(kernary::ops::Geglu::new(rows, rows, rows)).unwrap().kernel().is_some(),
+            "{name}"
+        );
+    }
+    policy::target_with("sm_90", &overrides).unwrap();
+}
