@@ -157,11 +157,11 @@ fn select(tier: Tier, filter: &str) -> Result<Vec<(&'static OpSuite, Case)>> {
     Err(Error::invalid("conformance", format!("no case of the {tier} tier matches {filter:?}; {hint}")))
 }
 
-/// The sample has at least one case of each op in each dtype.
+/// The sample has at least one case of each op in each dtype, and every row that blocks share, for a sanitizer to see.
 fn with_sampled_formulas(mut cases: Vec<(&'static OpSuite, Case)>) -> Vec<(&'static OpSuite, Case)> {
     let mut groups = HashMap::<_, Vec<_>>::new();
     for (_, case) in cases.iter_mut().filter(|(_, case)| case.tier == Tier::Quick) {
-        case.spares_formulas = true;
+        case.spares_formulas = case.name != Some("shared-row");
         if !case.may_refuse {
             groups.entry((case.op, case.dtype())).or_default().push(case);
         }

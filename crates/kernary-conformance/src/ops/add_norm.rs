@@ -129,5 +129,6 @@ fn backward_cases(op: &'static OpDef, with_options: fn(Case, &Rows) -> Case) -> 
     };
     let apart = each_apart(&case(Rows::new(0, tensor(Bf16, &[5, 128]))), [dy, dresidual, dsum, dx]);
     let strided = strided_gradients(&case(Rows::new(0, tensor(F32, &[2, 4]))).tier(Full), dsum);
-    all_rows().map(case).chain(apart).chain(strided).collect()
+    let shared = case(Rows::named("shared-row", Quick, tensor(Bf16, &[2, 8192])));
+    all_rows().map(case).chain(apart).chain(strided).chain([shared]).collect()
 }

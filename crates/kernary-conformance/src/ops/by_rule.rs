@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use kernary_core::DType::{self, Bf16, F32};
-use kernary_core::backend::OpDef;
+use kernary_core::backend::{Access, OpDef, Slot};
 
 use super::shapes::{PAST_2_POW_31, Rows, Sizes, swept_rows};
 use crate::Tier::{Full, Huge, Quick};
@@ -41,6 +41,12 @@ pub(super) fn case(op: &'static OpDef, rows: &Rows) -> Case {
     let (data, choices) = (op.slots()[0], InTurn { rows, asked: Cell::new(0) });
     let sized = rows.case(op, data, &[]);
     let case = declared::case(op, rows.dtype(), rows.data.layout.shape(), &choices);
+    // With a mean, the terms of a total do not cancel and leave only its tolerance.
+    let is_float_input = |slot: &Slot| {
+        slot.access() == Some(Access::Read) && op.rule(*slot).declared_dtypes().1 != DType::INDICES
+    };
+    let inputs = Vec::from_iter(case.tensors.iter().map(|(slot, _)| *slot).filter(is_float_input));
+    let case = inputs.into_iter().fold(case, |case, slot| case.map(slot, |spec| spec.normal(0.7, 1.0)));
     Case { tensors: case.tensors, settings: case.settings, ..sized }
 }
 

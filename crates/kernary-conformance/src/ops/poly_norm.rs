@@ -1,12 +1,16 @@
 //! PolyNorm.
 
+use kernary_core::DType::{Bf16, F32};
 use kernary_core::backend::OpDef;
 use kernary_core::ops::{poly_norm as forward, poly_norm_backward as backward};
 
+use super::shapes::Rows;
 use super::{OpSuite, by_rule};
+use crate::Tier::Quick;
 use crate::approx::{Approx, exact, mean, repeated_sum, sum};
 use crate::case::Case;
 use crate::oracle::{Args, Expected, by_row};
+use crate::spec::tensor;
 
 pub(super) static FORWARD: OpSuite =
     OpSuite { op: &forward::OP, cases: || cases(&forward::OP), oracle: forward_oracle };
@@ -58,7 +62,11 @@ fn backward_oracle(args: &Args<'_>) -> Expected {
 }
 
 fn cases(op: &'static OpDef) -> Vec<Case> {
+    let shared =
+        |dtype, width| by_rule::case(op, &Rows::named("shared-row", Quick, tensor(dtype, &[2, width])));
     let special = [
+        shared(Bf16, 16384),
+        shared(F32, 9000).map(op.slots()[0], |x| x.offset(1)),
         by_rule::special(op, "sixth-powers-overflow", |x| x.normal(0.0, 1e8)),
         by_rule::special(op, "zeros", |x| x.with(0..300, 0.0)),
     ];
