@@ -382,7 +382,7 @@ def _operands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         return _dtypes.promoted(a, b)
     # A tensor with no dimensions does not widen the other.
     dtype = (a if b.dim() == 0 else b).dtype if 0 in (a.dim(), b.dim()) else torch.promote_types(a.dtype, b.dtype)
-    shape = torch.broadcast_shapes(a.shape, b.shape)  # type: ignore[no-untyped-call]
+    shape = torch.broadcast_shapes(a.shape, b.shape)
     return a.to(dtype).expand(shape), b.to(dtype).expand(shape)
 
 
