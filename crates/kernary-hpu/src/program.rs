@@ -125,9 +125,9 @@ impl<'a> Step<'a> {
     /// The elements of a tensor of i32 or i64.
     pub fn integers(&self, slot: Slot) -> Wide<'_> {
         let (layout, region) = (self.p.layout(slot), self.region(slot));
-        match layout.dtype() {
-            DType::I64 => Wide::from_words(self.load(&region, &[layout.len(), 2]).int()),
-            _ => self.load(&region, &[layout.len()]).int().into(),
+        match layout.dtype() == DType::I64 {
+            true => Wide::from_words(self.load(&region, &[layout.len(), 2]).int()),
+            false => self.load(&region, &[layout.len()]).int().into(),
         }
     }
 

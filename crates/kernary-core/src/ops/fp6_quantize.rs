@@ -82,11 +82,14 @@ impl ScaleRule {
     /// For backends: what to add to the bits of `amax` as an f32, so that its exponent is `e`.
     #[doc(hidden)]
     pub fn carry(self, format: DType) -> u32 {
-        match (self, format) {
-            (Self::Floor, _) => 0,
-            (Self::Even, DType::E3m2) => 1 << 20,
-            (Self::Even, _) => 1 << 19,
-        }
+        let half_step = match format {
+            DType::E3m2 => 1 << 20,
+            DType::E2m3 => 1 << 19,
+            DType::F32 | DType::F16 | DType::Bf16 | DType::I32 | DType::I64 | DType::U8 => {
+                panic!("{format} is not FP6")
+            }
+        };
+        if self == Self::Even { half_step } else { 0 }
     }
 }
 

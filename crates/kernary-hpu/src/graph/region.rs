@@ -49,9 +49,9 @@ impl Region {
             return Self::dense(home, 0, Elem::I32, layout.span_bytes() / Elem::I32.size());
         }
         let dims = layout.shape().iter().copied().zip(layout.strides().iter().copied());
-        let dims = match layout.dtype() {
-            DType::I64 => dims.map(|(size, stride)| (size, stride.wrapping_mul(2))).chain([(2, 1)]).collect(),
-            _ => dims.collect(),
+        let dims = match layout.dtype() == DType::I64 {
+            true => dims.map(|(size, stride)| (size, stride.wrapping_mul(2))).chain([(2, 1)]).collect(),
+            false => dims.collect(),
         };
         Self { home, offset: 0, elem: Elem::of(layout.dtype()), dims }
     }

@@ -175,10 +175,11 @@ struct Format {
 
 impl Format {
     fn of(layout: Layout) -> Self {
-        match layout.dtype() {
-            DType::E3m2 => Self { mantissa_bits: 2, unit: 1.0 / 16.0, largest: 28.0, emax: 4 },
-            _ => Self { mantissa_bits: 3, unit: 1.0 / 8.0, largest: 7.5, emax: 2 },
-        }
+        const FORMATS: [(DType, Format); 2] = [
+            (DType::E3m2, Format { mantissa_bits: 2, unit: 1.0 / 16.0, largest: 28.0, emax: 4 }),
+            (DType::E2m3, Format { mantissa_bits: 3, unit: 1.0 / 8.0, largest: 7.5, emax: 2 }),
+        ];
+        FORMATS.into_iter().find(|(dtype, _)| *dtype == layout.dtype()).expect("core admits only FP6 codes").1
     }
 
     fn decode<'g>(&self, codes: Int<'g>) -> Float<'g> {

@@ -26,7 +26,7 @@ use kernary_core::{Layout, Refusal, Result, Target};
 
 use crate::generation::Generation;
 use crate::graph::wire::MAX_RANK;
-use crate::graph::{Home, Region};
+use crate::graph::{Elem, Home, Region};
 use crate::launch::Loaded;
 use crate::program::{Program, Step};
 use crate::queue::Queue;
@@ -113,6 +113,9 @@ impl OpGraph {
 fn check_layouts(p: &Problem, is_fused: bool) -> Result<(), Refusal> {
     for &slot in p.op().slots() {
         for layout in p.operands(slot).iter().map(|operand| operand.layout) {
+            if Elem::try_of(layout.dtype()).is_none() {
+                return Err(Refusal::new(format!("has no type for {slot}, which is {layout}")));
+            }
             if is_fused && layout.is_empty() {
                 return Err(Refusal::new(format!("needs {slot} not to be empty, got {layout}")));
             }

@@ -13,7 +13,7 @@ use kernary_core::{DType, Device, Layout, Result, Tensor, bf16, f16};
 
 use crate::accelerator::Gaudi;
 use crate::generation::Generation;
-use crate::graph::{Graph, Home, Raw, Region};
+use crate::graph::{Elem, Graph, Home, Raw, Region};
 use crate::launch::Loaded;
 use crate::program::Program;
 use crate::queue::Queue;
@@ -39,12 +39,12 @@ struct Probe {
 impl Data {
     fn upload(&self, device: &Device) -> Result<Tensor> {
         let (values, shape) = (self.values.iter().copied(), [self.values.len()]);
-        match self.layout.dtype() {
-            DType::F32 => device.upload(&Vec::from_iter(values.map(|value| value as f32)), &shape),
-            DType::F16 => device.upload(&Vec::from_iter(values.map(f16::from_f64)), &shape),
-            DType::Bf16 => device.upload(&Vec::from_iter(values.map(bf16::from_f64)), &shape),
-            DType::I32 => device.upload(&Vec::from_iter(values.map(|value| value as i32)), &shape),
-            _ => device.upload(&Vec::from_iter(values.map(|value| value as u8)), &shape),
+        match Elem::of(self.layout.dtype()) {
+            Elem::F32 => device.upload(&Vec::from_iter(values.map(|value| value as f32)), &shape),
+            Elem::F16 => device.upload(&Vec::from_iter(values.map(f16::from_f64)), &shape),
+            Elem::Bf16 => device.upload(&Vec::from_iter(values.map(bf16::from_f64)), &shape),
+            Elem::I32 => device.upload(&Vec::from_iter(values.map(|value| value as i32)), &shape),
+            Elem::U8 | Elem::I8 => device.upload(&Vec::from_iter(values.map(|value| value as u8)), &shape),
         }
     }
 }
@@ -53,12 +53,12 @@ fn download(tensor: &Tensor) -> Result<Vec<f64>> {
     fn widened<T: kernary_core::Element + Into<f64>>(tensor: &Tensor) -> Result<Vec<f64>> {
         Ok(tensor.device().download::<T>(tensor)?.into_iter().map(Into::into).collect())
     }
-    match tensor.dtype() {
-        DType::F32 => widened::<f32>(tensor),
-        DType::F16 => widened::<f16>(tensor),
-        DType::Bf16 => widened::<bf16>(tensor),
-        DType::I32 => widened::<i32>(tensor),
-        _ => widened::<u8>(tensor),
+    match Elem::of(tensor.dtype()) {
+        Elem::F32 => widened::<f32>(tensor),
+        Elem::F16 => widened::<f16>(tensor),
+        Elem::Bf16 => widened::<bf16>(tensor),
+        Elem::I32 => widened::<i32>(tensor),
+        Elem::U8 | Elem::I8 => widened::<u8>(tensor),
     }
 }
 
