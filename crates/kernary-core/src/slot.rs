@@ -238,6 +238,16 @@ impl OpDef {
         self.slots
     }
 
+    /// The arguments up to and including `last`, for a kernel that implements them all. A new slot goes at the end of its
+    /// op, so that kernel then refuses it.
+    ///
+    /// # Panics
+    /// If it is a slot of another op.
+    pub const fn slots_through(&self, last: Slot) -> &'static [Slot] {
+        assert!(last.op == self.slots[0].op, "that is a slot of another op");
+        self.slots.split_at(last.index + 1).0
+    }
+
     /// The argument with this name, for text from a user or a file. Code takes the op's constants.
     pub const fn slot(&self, name: &str) -> Option<Slot> {
         let mut rest = self.slots;

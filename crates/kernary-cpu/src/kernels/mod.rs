@@ -79,8 +79,7 @@ pub(crate) struct CpuKernel {
 
 impl CpuKernel {
     pub(crate) fn slots(&self) -> &'static [Slot] {
-        let last = self.op.slots().iter().position(|slot| *slot == self.last_slot);
-        &self.op.slots()[..=last.expect("a slot of this op")]
+        self.op.slots_through(self.last_slot)
     }
 }
 

@@ -10,26 +10,7 @@ use crate::graph::{Float, Int, Mask, Wide};
 use crate::program::Step;
 
 pub(super) fn graphs() -> [OpGraph; 1] {
-    let slots = &[
-        LOGITS,
-        LOGITS_IN_PLACE,
-        LABELS,
-        LOSS,
-        DLOGITS,
-        CLASS_WEIGHT,
-        DLOSS,
-        REDUCTION,
-        IGNORE_INDEX,
-        LABEL_SMOOTHING,
-        Z_LOSS,
-        SOFTCAP,
-        LOGIT_SCALE,
-        GRAD_SCALE,
-        DIVISOR,
-        BATCH_LABELS,
-        EARLIER_LOSS,
-        GRADIENT_UNIT,
-    ];
+    let slots = OP.slots_through(GRADIENT_UNIT);
     [OpGraph::new("cross_entropy/elementary", &OP, slots, cross_entropy).only_if(|p| {
         let [logits, _, batch] = operands(p);
         countable(logits, "classes", p.layout(logits).shape().last().copied().unwrap_or(1))?;

@@ -17,39 +17,7 @@ use crate::program::Step;
 pub(super) fn graphs() -> [OpGraph; 2] {
     let lamb = {
         use lamb::*;
-        let slots = &[
-            PARAMS,
-            GRADS,
-            M,
-            V,
-            STEP,
-            COPIES,
-            SYNCED_COPIES,
-            TENSOR_STEPS,
-            TRUST_RATIOS,
-            GRAD_NORM,
-            LR_FACTOR,
-            LOSS_SCALE_FACTOR,
-            LR,
-            BETA1,
-            BETA2,
-            EPS,
-            WEIGHT_DECAY,
-            LOSS_SCALE,
-            MAX_GRAD_NORM,
-            CLIP_EPS,
-            MIN_TRUST,
-            MAX_TRUST,
-            BIAS_CORRECTION,
-            EPS_INSIDE_SQRT,
-            ADAPT_ONLY_WITH_DECAY,
-            NO_GRAD_AVERAGING,
-            SKIP_NON_FINITE,
-            STOCHASTIC_ROUNDING,
-            SEED,
-            SHARD_SQUARES,
-            WHOLE_SQUARES,
-        ];
+        let slots = OP.slots_through(TENSOR_STEPS);
         OpGraph::new("lamb/elementary", &OP, slots, |s| optimize(s, lamb_rates, lamb_update)).only_if(|p| {
             p.require_contiguous(&[SHARD_SQUARES, WHOLE_SQUARES])?;
             has_countable_noise(p)
@@ -57,31 +25,7 @@ pub(super) fn graphs() -> [OpGraph; 2] {
     };
     let adamw = {
         use adamw::*;
-        let slots = &[
-            PARAMS,
-            GRADS,
-            M,
-            V,
-            STEP,
-            COPIES,
-            SYNCED_COPIES,
-            TENSOR_STEPS,
-            MAX_V,
-            GRAD_NORM,
-            LR_FACTOR,
-            LOSS_SCALE_FACTOR,
-            LR,
-            BETA1,
-            BETA2,
-            EPS,
-            WEIGHT_DECAY,
-            LOSS_SCALE,
-            MAX_GRAD_NORM,
-            MAXIMIZE,
-            SKIP_NON_FINITE,
-            STOCHASTIC_ROUNDING,
-            SEED,
-        ];
+        let slots = OP.slots_through(TENSOR_STEPS);
         OpGraph::new("adamw/elementary", &OP, slots, |s| optimize(s, adamw_rates, adamw_update))
             .only_if(has_countable_noise)
     };

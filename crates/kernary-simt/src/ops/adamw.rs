@@ -8,31 +8,7 @@ use super::optimizer::Step;
 use super::tensor_list::THREADS;
 use crate::{Arch, Gpu, Launch, Recipe};
 
-const SLOTS: &[Slot] = &[
-    PARAMS,
-    GRADS,
-    M,
-    V,
-    STEP,
-    COPIES,
-    SYNCED_COPIES,
-    TENSOR_STEPS,
-    MAX_V,
-    GRAD_NORM,
-    LR_FACTOR,
-    LOSS_SCALE_FACTOR,
-    LR,
-    BETA1,
-    BETA2,
-    EPS,
-    WEIGHT_DECAY,
-    LOSS_SCALE,
-    MAX_GRAD_NORM,
-    MAXIMIZE,
-    SKIP_NON_FINITE,
-    STOCHASTIC_ROUNDING,
-    SEED,
-];
+const SLOTS: &[Slot] = OP.slots_through(TENSOR_STEPS);
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![gpu.kernel("adamw/one_pass", &OP, SLOTS, choose)]

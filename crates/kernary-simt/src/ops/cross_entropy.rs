@@ -9,26 +9,7 @@ use super::cluster::Cluster;
 use crate::recipe::MAX_BLOCKS;
 use crate::{Gpu, Launch, Recipe, Source, fields};
 
-const SLOTS: &[Slot] = &[
-    LOGITS,
-    LOGITS_IN_PLACE,
-    LABELS,
-    LOSS,
-    DLOGITS,
-    CLASS_WEIGHT,
-    DLOSS,
-    REDUCTION,
-    IGNORE_INDEX,
-    LABEL_SMOOTHING,
-    Z_LOSS,
-    SOFTCAP,
-    LOGIT_SCALE,
-    GRAD_SCALE,
-    DIVISOR,
-    BATCH_LABELS,
-    EARLIER_LOSS,
-    GRADIENT_UNIT,
-];
+const SLOTS: &[Slot] = OP.slots_through(GRADIENT_UNIT);
 
 /// Scratch starts with the kernel's `Factors`; the rows' losses follow.
 const FACTORS_BYTES: usize = 16;

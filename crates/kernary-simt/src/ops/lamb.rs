@@ -8,39 +8,7 @@ use super::optimizer::{CHUNK, Step};
 use super::tensor_list::THREADS;
 use crate::{Arch, Gpu, Launch, Recipe, Source};
 
-const SLOTS: &[Slot] = &[
-    PARAMS,
-    GRADS,
-    M,
-    V,
-    STEP,
-    COPIES,
-    SYNCED_COPIES,
-    TENSOR_STEPS,
-    TRUST_RATIOS,
-    GRAD_NORM,
-    LR_FACTOR,
-    LOSS_SCALE_FACTOR,
-    LR,
-    BETA1,
-    BETA2,
-    EPS,
-    WEIGHT_DECAY,
-    LOSS_SCALE,
-    MAX_GRAD_NORM,
-    CLIP_EPS,
-    MIN_TRUST,
-    MAX_TRUST,
-    BIAS_CORRECTION,
-    EPS_INSIDE_SQRT,
-    ADAPT_ONLY_WITH_DECAY,
-    NO_GRAD_AVERAGING,
-    SKIP_NON_FINITE,
-    STOCHASTIC_ROUNDING,
-    SEED,
-    SHARD_SQUARES,
-    WHOLE_SQUARES,
-];
+const SLOTS: &[Slot] = OP.slots_through(TENSOR_STEPS);
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![gpu.kernel("lamb/two_pass", &OP, SLOTS, two_pass)]

@@ -14,26 +14,7 @@ use crate::recipe::{Gpu, Recipe};
 use crate::tiles::{row_runs, runs};
 use crate::wgsl;
 
-const SLOTS: &[Slot] = &[
-    LOGITS,
-    LOGITS_IN_PLACE,
-    DLOGITS,
-    LABELS,
-    BATCH_LABELS,
-    IGNORE_INDEX,
-    CLASS_WEIGHT,
-    LABEL_SMOOTHING,
-    Z_LOSS,
-    SOFTCAP,
-    LOGIT_SCALE,
-    LOSS,
-    EARLIER_LOSS,
-    REDUCTION,
-    DIVISOR,
-    DLOSS,
-    GRAD_SCALE,
-    GRADIENT_UNIT,
-];
+const SLOTS: &[Slot] = OP.slots_through(GRADIENT_UNIT);
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![gpu.kernel("cross_entropy/team", &OP, SLOTS, choose)]

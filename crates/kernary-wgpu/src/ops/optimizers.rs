@@ -16,21 +16,11 @@ use crate::wgsl;
 const LISTS: [&str; 6] = ["params", "m", "v", "grads", "max_v", "copies"];
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
-    macro_rules! slots {
-        ($op:ident: $($own:ident),*) => {{
-            use $op::*;
-            &[
-                PARAMS, GRADS, M, V, STEP, TENSOR_STEPS, COPIES, SYNCED_COPIES, GRAD_NORM, LR_FACTOR, LOSS_SCALE_FACTOR,
-                LR, BETA1, BETA2, EPS, WEIGHT_DECAY, LOSS_SCALE, MAX_GRAD_NORM, SKIP_NON_FINITE,
-                STOCHASTIC_ROUNDING, SEED, $($own),*
-            ]
-        }};
-    }
-    let of_lamb = slots!(lamb: TRUST_RATIOS, CLIP_EPS, MIN_TRUST, MAX_TRUST, BIAS_CORRECTION, EPS_INSIDE_SQRT,
-        ADAPT_ONLY_WITH_DECAY, NO_GRAD_AVERAGING, SHARD_SQUARES, WHOLE_SQUARES);
+    let [of_lamb, of_adamw] =
+        [&lamb::OP, &adamw::OP].map(|op| op.slots_through(Optimizer::of(op).tensor_steps));
     vec![
         gpu.kernel("lamb/two_pass", &lamb::OP, of_lamb, choose_lamb),
-        gpu.kernel("adamw/one_pass", &adamw::OP, slots!(adamw: MAX_V, MAXIMIZE), choose_adamw),
+        gpu.kernel("adamw/one_pass", &adamw::OP, of_adamw, choose_adamw),
     ]
 }
 
