@@ -1,9 +1,10 @@
 // Rotary embedding. A thread owns one unit of a position: PAIRS pairs with their angles, which it applies to
 // HEADS heads of q or k, or further along the head one vector of lanes that only pass through. Limited by
 // memory bandwidth. Guaranteed by choose: every vector is whole and aligned. With JOINED the pairs are
-// neighbours in one vector; otherwise they are two vectors, `partner` elements apart.
+// neighbours in one vector; otherwise they are two vectors, `partner` elements apart. With BY_LANE the tables
+// have an entry for each lane, which lies as that does.
 //
-// Host defines: HEADS, JOINED, PAIRS, T, TABLE_T, THREADS.
+// Host defines: BY_LANE, HEADS, JOINED, PAIRS, T, TABLE_T, THREADS.
 
 #include "prelude.h"
 
@@ -63,18 +64,27 @@ KERNEL(rope, THREADS, HEADS > 2 ? 4 : 1) {
         UNROLL for (int part = 0; part < PARTS; part++) x[h][part] = Vec<T, WIDTH>::load(in + part * partner);
 
     if (turns) {
-        auto angles = [&](Table t) {
-            return Vec<TABLE_T, PAIRS>::load(t.data + batch * t.batch_stride + position * t.position_stride +
-                                             unit * PAIRS);
+        // The entries for the first and the second lane of each pair.
+        auto load = [&](f32 (&of_a)[PAIRS], f32 (&of_b)[PAIRS], Table t) {
+            typedef Vec<TABLE_T, BY_LANE ? WIDTH : PAIRS> Entries;
+            const TABLE_T* from =
+                t.data + batch * t.batch_stride + position * t.position_stride + (BY_LANE ? lane : unit * PAIRS);
+            const Entries first = Entries::load(from), second = BY_LANE && !JOINED ? Entries::load(from + partner) : first;
+            constexpr int STEP = BY_LANE && JOINED ? 2 : 1;
+            UNROLL for (int i = 0; i < PAIRS; i++) of_a[i] = first[STEP * i], of_b[i] = second[STEP * i + STEP - 1];
         };
-        const auto cos = angles(p.cos), sin = angles(p.sin);
+        f32 cos_a[PAIRS], cos_b[PAIRS], sin_a[PAIRS], sin_b[PAIRS];
+        load(cos_a, cos_b, p.cos);
+        load(sin_a, sin_b, p.sin);
+        // The gradient takes the transposed matrix, in which the sines change places.
+        const bool swaps = BY_LANE && p.direction < 0;
         UNROLL for (int h = 0; h < HEADS; h++) {
             f32 y[PARTS][WIDTH];
             UNROLL for (int i = 0; i < PAIRS; i++) {
                 const int first = JOINED ? 2 * i : i, second = JOINED ? 2 * i + 1 : i;
-                const f32 a = x[h][0][first], b = x[h][PARTS - 1][second], s = p.direction * sin[i];
-                y[0][first] = a * cos[i] - b * s;
-                y[PARTS - 1][second] = b * cos[i] + a * s;
+                const f32 a = x[h][0][first], b = x[h][PARTS - 1][second];
+                y[0][first] = a * cos_a[i] - b * (p.direction * (swaps ? sin_b[i] : sin_a[i]));
+                y[PARTS - 1][second] = b * cos_b[i] + a * (p.direction * (swaps ? sin_a[i] : sin_b[i]));
             }
             UNROLL for (int part = 0; part < PARTS; part++) x[h][part] = Vec<T, WIDTH>::round(y[part]);
         }

@@ -90,6 +90,12 @@ impl Case {
         self
     }
 
+    /// Unsets any tensors in `slots`.
+    pub(crate) fn without(mut self, slots: &[Slot]) -> Self {
+        self.tensors.retain(|(slot, _)| !slots.contains(slot));
+        self
+    }
+
     /// Changes each tensor already in `slot`.
     pub(crate) fn map(self, slot: Slot, change: impl Fn(Spec) -> Spec) -> Self {
         match self.specs_in(slot).map(<[Spec]>::to_vec) {

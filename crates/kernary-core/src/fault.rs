@@ -20,6 +20,8 @@ pub enum FaultKind {
     KeptRows = 6,
     /// A byte of 255, which means NaN, among block scales.
     BlockScale = 7,
+    /// A choice of an expert outside `0..limit`, whose last value stands for an expert on another device.
+    Expert = 8,
 }
 
 impl FaultKind {
@@ -34,6 +36,7 @@ impl FaultKind {
             Self::Code,
             Self::KeptRows,
             Self::BlockScale,
+            Self::Expert,
         ]
         .into_iter()
         .find(|kind| *kind as u32 == code)
@@ -95,6 +98,12 @@ impl fmt::Display for Fault {
             FaultKind::Index => write!(
                 f,
                 "embedding: `indices` holds {found} at position {row}, but an index must be in 0..{limit}"
+            ),
+            FaultKind::Expert => write!(
+                f,
+                "experts: `top_k_index` holds {found} at position {row}, but a choice must be in 0..{0}, or be {0} \
+                 for an expert on another device",
+                limit.saturating_sub(1)
             ),
             FaultKind::NonFiniteWeight => {
                 write!(f, "fp6_quantize: row {row} of `weight` holds an infinity or NaN, but must be finite")

@@ -14,6 +14,7 @@ mod driver;
 mod fp6_gemm;
 mod gemm;
 mod green;
+mod grouped;
 mod launch;
 mod library;
 mod nvrtc;
@@ -97,6 +98,7 @@ fn kernels(
 /// NVIDIA's own kernels, and then the portable ones.
 fn kernel_list(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>) -> Vec<KernelDef> {
     let mut kernels = fp6_gemm::kernels(gpu, capability, context.clone());
+    kernels.extend(grouped::kernels(gpu, capability, context.clone()));
     kernels.push(gemm::kernel(capability, context));
     kernels.extend((capability == architecture::HOPPER).then(|| kernary_simt::lamb_on_chip(gpu)));
     kernels.extend(kernary_simt::kernels(gpu));

@@ -105,7 +105,7 @@ fn the_quick_tier_reaches_every_kernel_file_entry_point_and_switch() {
 #[test]
 fn the_huge_tier_reaches_every_kernel_file_and_entry_point_that_can_take_such_a_tensor() {
     let (unreached, loaded) = reach(Tier::Huge);
-    assert_eq!(unreached, ["kept_rows/scan"]);
+    assert_eq!(unreached, ["expert_routing/counting", "kept_rows/scan"]);
     let missing = Vec::from_iter(written().into_iter().filter(|name| !loaded.contains(name)));
     assert_eq!(missing, ["kept_rows.cu", "kept_rows.cu kept_rows"]);
 }

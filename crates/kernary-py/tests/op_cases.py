@@ -132,11 +132,58 @@ def poly_norm(x, weight, bias=0.0):
     return sum(factor * rms_norm(x**power) for factor, power in zip(weight, (3, 2, 1), strict=True)) + bias
 
 
+def gated_rms_norm(x, gate, weight, groups=1):
+    return rms_norm((x * F.silu(gate)).unflatten(-1, (groups, -1))).flatten(-2) * weight
+
+
+def clamped(gate, up, limit=1.5):
+    """As in gpt-oss."""
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-limit, limit) + 1)
+
+
+def tempered(x, weight, bias=None, temperature=1.0, logit_scale=1.0, softcap=None):
+    z = F.linear(x / 4, weight, bias) * logit_scale
+    return (z if softcap is None else softcap * torch.tanh(z / softcap)) / temperature
+
+
+def token_scores(x, weight, labels, bias=None, **options):
+    ln_p = tempered(x, weight, bias, **options).log_softmax(-1)
+    scores = ln_p.gather(-1, labels.clamp(min=0)[..., None])[..., 0], -(ln_p.exp() * ln_p).sum(-1)
+    return tuple(score * (labels >= 0) for score in scores)
+
+
+def teacher(device, dtype):
+    return [torch.randn(shape).to(device, dtype) for shape in [(*ROWS, 16), (CLASSES, 16)]] + labels(device)
+
+
+def linear_kl_div(x, weight, teacher_x, teacher_weight, labels):
+    ln_q, ln_p = tempered(x, weight).log_softmax(-1), tempered(teacher_x, teacher_weight).log_softmax(-1)
+    return (ln_q.exp() * (ln_q - ln_p)).sum(-1) * (labels >= 0)
+
+
+def choices(device, dtype):
+    """Of three experts, of which none chooses the second. 3 stands for one on another device."""
+    return [torch.tensor([[0, 2], [2, 0], [3, 2], [3, 3], [0, 0]], device=device)]
+
+
+def experts(gate, x, weights, first, second, index, first_bias=None, second_bias=None):
+    y = 0
+    for expert in range(len(first)):
+        hidden = F.linear(x / 4, first[expert], None if first_bias is None else first_bias[expert])
+        result = F.linear(gate(hidden), second[expert], None if second_bias is None else second_bias[expert])
+        y = y + result * (weights * (index == expert)).sum(-1, keepdim=True)
+    return y
+
+
 def _linear(**options):
     return lambda x, weight, labels: K.linear_cross_entropy(x / 4, weight, labels, **options)
 
 
 CAPPED = {"softcap": 3.0, "logit_scale": 0.5, "z_loss": 0.01, "divisor": 11}
+TEMPERED = {"temperature": 0.7, "logit_scale": 0.5, "softcap": 3.0}
+GPT_OSS = {"limit": 1.5, "alpha": 1.702, "up_offset": 1.0}
+ROUTED = [(5, WIDTH), (5, 2)]
 CASES = {
     "rms_norm": Case([X, ROW], K.rms_norm, rms_norm),
     "rms_norm-bare": Case([X], K.rms_norm, rms_norm),
@@ -145,6 +192,13 @@ CASES = {
     "add_rms_norm-unscaled": Case([X, X, ROW], K.add_rms_norm, after_add(rms_norm, 1)),
     "add_rms_norm-y": Case([X, X], lambda x, r: K.add_rms_norm(x, r)[0], lambda x, r: rms_norm(x + r)),
     "add_rms_norm-sum": Case([X, X], lambda x, r: K.add_rms_norm(x, r)[1], torch.add),
+    "gated_rms_norm": Case([X, X, ROW], K.gated_rms_norm, gated_rms_norm),
+    "gated_rms_norm-groups": Case([X, X, ROW], partial(K.gated_rms_norm, groups=3), partial(gated_rms_norm, groups=3)),
+    "gated_rms_norm-first": Case(
+        [X, X, ROW],
+        partial(K.gated_rms_norm, norm_before_gate=True, activation="sigmoid", casting="gemma"),
+        lambda x, gate, weight: rms_norm(x, weight) * gate.sigmoid(),
+    ),
     "layer_norm": Case([X, ROW, ROW], K.layer_norm, layer_norm),
     "add_layer_norm": Case([X, X, ROW, ROW], partial(K.add_layer_norm, branch_scale=2.0), after_add(layer_norm, 2)),
     "group_norm": Case(
@@ -163,6 +217,44 @@ CASES = {
     "swiglu-halves": Case([X], K.swiglu, gated(F.silu)),
     "geglu": Case([X, X], K.geglu, gated(F.gelu)),
     "geglu-tanh-halves": Case([X], partial(K.geglu, approximate="tanh"), gated(partial(F.gelu, approximate="tanh"))),
+    "activation": Case([X], partial(K.activation, alpha=1.702), lambda x: x * torch.sigmoid(1.702 * x)),
+    "gated_activation": Case([X, X], partial(K.gated_activation, **GPT_OSS), clamped),
+    "gated_activation-halves": Case([X], partial(K.gated_activation, activation="gelu"), gated(F.gelu)),
+    "experts": Case(
+        [*ROUTED, (3, 32, WIDTH), (3, WIDTH, 16)],
+        lambda x, weights, first, second, index: K.experts(x / 4, index, weights, first, second),
+        partial(experts, gated(F.silu)),
+        choices,
+    ),
+    # The bound is out of reach, since rounding would carry some values across it.
+    "experts-transposed": Case(
+        [*ROUTED, (3, WIDTH, 32), (3, 16, WIDTH), (3, 32), (3, WIDTH)],
+        lambda x, w, a, b, c, d, index: K.experts(
+            x / 4, index, w, a, b, c, d, transposed=True, gate="interleaved", **{**GPT_OSS, "limit": 50.0}
+        ),
+        lambda x, w, a, b, c, d, index: experts(
+            lambda h: clamped(h[:, ::2], h[:, 1::2], 50), x, w, a.mT, b.mT, index, c, d
+        ),
+        choices,
+    ),
+    "experts-ungated": Case(
+        [*ROUTED, (3, 16, WIDTH), (3, WIDTH, 16)],
+        lambda x, w, a, b, index: K.experts(x / 4, index, w, a, b, gate="none", activation="squared_relu"),
+        partial(experts, lambda hidden: hidden.relu().square()),
+        choices,
+    ),
+    "rope-lanes": Case(
+        [(2, 4, 5, 8)],
+        lambda q, cos, sin: K.rope(q, None, cos, sin, tables="lanes")[0],
+        lambda q, cos, sin: rope(q, q, cos, sin)[0],
+        lambda device, dtype: [torch.randn(1, 5, 6).to(device, dtype) for _ in range(2)],
+    ),
+    "rope-pairs": Case(
+        [(2, 4, 5, 8), (2, 1, 5, 8)],
+        lambda q, k, cos, sin: K.rope(q, k, cos[..., :3], sin[..., :3], tables="pairs"),
+        rope,
+        tables(False, 2, 6),
+    ),
     "rope": Case([(2, 5, 4, 8), (2, 5, 2, 8)], from_projections(K.rope), from_projections(rope), tables(False, 1, 8)),
     "rope-partial-interleaved": Case(
         [(2, 4, 5, 8), (2, 1, 5, 8)],
@@ -192,6 +284,33 @@ CASES = {
         lambda x, w, b, y, c: K.linear_cross_entropy(x / 4, w, y, b, reduction="sum", class_weight=c),
         lambda x, w, b, y, c: linear_loss(x / 4, w, y, b, reduction="sum", class_weight=c),
         labels_and_weights,
+    ),
+    "linear_log_probs": Case([X, HEAD], lambda x, w, y: K.linear_log_probs(x / 4, w, y)[:2], token_scores, labels),
+    "linear_log_probs-tempered-kept": Case(
+        [X, HEAD, (CLASSES,)],
+        lambda x, w, b, y: K.linear_log_probs(x / 4, w, y, b, max_kept_rows=8, **TEMPERED).log_probs,
+        lambda x, w, b, y: token_scores(x, w, y, b, **TEMPERED)[0],
+        labels,
+    ),
+    "linear_log_probs-entropy": Case(
+        [X, HEAD],
+        lambda x, w, y: K.linear_log_probs(x / 4, w, y).entropy,
+        lambda *inputs: token_scores(*inputs)[1],
+        labels,
+    ),
+    "linear_jsd": Case(
+        [X, HEAD],
+        lambda x, w, t, u, y: K.linear_jsd(x / 4, w, t / 4, u, y, beta=0.3, teacher_softcap=2.0, **TEMPERED),
+        lambda x, w, t, u, y: jsd(
+            tempered(x, w, **TEMPERED).log_softmax(-1), tempered(t, u, temperature=0.7, softcap=2.0).log_softmax(-1), y
+        ),
+        teacher,
+    ),
+    "linear_kl_div": Case(
+        [X, HEAD],
+        lambda x, w, t, u, y: K.linear_kl_div(x / 4, w, t / 4, u, y, reverse=True, reduction="none"),
+        linear_kl_div,
+        teacher,
     ),
     "kl_div": Case(
         [LOGITS],

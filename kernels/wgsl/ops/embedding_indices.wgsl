@@ -1,8 +1,8 @@
-// One workgroup checks a run of the indices. For the backward pass it also writes a key for each: its entry, then its
+// One workgroup checks a run of the indices. For a sort it also writes a key for each: its entry, then its
 // position.
 //
 // Imports: fault
-// Host: BAD_INDEX, THREADS, p.entries, p.first, p.len, indices, keys
+// Host: THREADS, p.entries, p.first, p.kind, p.len, indices, keys
 
 fn run(workgroup: u32) {
     var bad = NO_ROW;
@@ -13,5 +13,5 @@ fn run(workgroup: u32) {
         set_bits_keys(position, 0u, select(NO_ROW, index.x, is_below(index, p.entries)));
         set_bits_keys(position, 1u, position);
     }
-    if is_lowest(bad) { report(BAD_INDEX, bad, index_indices(bad), p.entries); }
+    if is_lowest(bad) { report(p.kind, bad, index_indices(bad), p.entries); }
 }

@@ -21,3 +21,5 @@ fn is_label(column: u32, label: vec2u) -> vec4<bool> {
     let high = label.y - p.first_column.y - u32(label.x < p.first_column.x);
     return vec4(high == 0u) & (column + LANES == vec4(label.x - p.first_column.x));
 }
+
+fn column_numbers(column: u32) -> vec4f { return vec4f(p.first_column.x + column + LANES); }

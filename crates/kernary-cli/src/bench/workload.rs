@@ -189,6 +189,11 @@ impl<'a> Workload<'a> {
         Ok(())
     }
 
+    /// Runs a call now, to make an input.
+    pub fn prepare<'c>(&mut self, call: impl Into<Call<'c>>) -> Result<()> {
+        self.device.run(call)
+    }
+
     /// Makes the graph hold `repeats` of what `once` appends. Times are reported for one.
     pub fn repeat(
         &mut self,
@@ -205,7 +210,11 @@ impl<'a> Workload<'a> {
     }
 
     pub fn zeros(&mut self, dtype: DType, shape: &[usize]) -> Result<ViewMut<'a>> {
-        Ok(self.keep(Layout::new(dtype, shape)?)?.view_mut())
+        Ok(self.tensor(dtype, shape)?.view_mut())
+    }
+
+    pub fn tensor(&mut self, dtype: DType, shape: &[usize]) -> Result<&'a mut Tensor> {
+        self.keep(Layout::new(dtype, shape)?)
     }
 
     /// Standard normal values of the workload's dtype.
@@ -214,7 +223,7 @@ impl<'a> Workload<'a> {
     }
 
     pub fn random(&mut self, dtype: DType, shape: &[usize]) -> Result<&'a mut Tensor> {
-        let tensor = self.keep(Layout::new(dtype, shape)?)?;
+        let tensor = self.tensor(dtype, shape)?;
         self.noise.fill(tensor, None)?;
         Ok(tensor)
     }

@@ -29,6 +29,30 @@ impl<'a> Draft<'a> {
         }
     }
 
+    /// Starts from a written case. Each tensor moves to a drawn place, and some that may be left out are.
+    pub(super) fn vary(&mut self, case: Case) {
+        let (dice, op) = (self.dice, case.op);
+        self.case = case;
+        for (slot, specs) in &mut self.case.tensors {
+            let (spec, is_matrix) = (&mut specs[0], op.rule(*slot).declared_dtypes().0.is_some());
+            let place = if is_matrix && dice.one_in(3) { Dice::rows } else { Dice::dense };
+            let placed = place(dice, spec.layout.dtype(), spec.layout.shape());
+            (spec.layout, spec.offset) = (placed.layout, placed.offset);
+        }
+        let all = self.case.tensors.clone();
+        self.case.tensors.retain(|(slot, _)| slot.is_required() || !dice.one_in(3));
+        // What needs company that is gone goes too, or if it cannot, gets it back.
+        for (slot, _) in all.iter().rev().chain(&all) {
+            let needs = op.rule(*slot).declared_needs();
+            if self.has(&[*slot]) && !needs.is_empty() && !self.has(needs) {
+                match all.iter().find(|(other, _)| *other == needs[0] && slot.is_required()) {
+                    Some((other, specs)) => self.list(*other, specs.clone()),
+                    None => self.case.tensors.retain(|(other, _)| other != slot),
+                }
+            }
+        }
+    }
+
     /// Whether one of these slots holds tensors.
     pub(super) fn has(&self, slots: &[Slot]) -> bool {
         self.case.tensors.iter().any(|(slot, _)| slots.contains(slot))

@@ -2,10 +2,12 @@
 
 use kernary_core::DType::{self, F32};
 use kernary_core::backend::Slot;
-use kernary_core::ops::families::Loss;
+use kernary_core::ops::families::{Head, Loss};
+use kernary_core::ops::linear_jsd;
 
 use super::rows::{distribution, product_size};
 use super::{Dice, Draft};
+use crate::ops::tempered_heads;
 use crate::spec::{Fill, Spec};
 
 /// Sets the option, and returns the label that is ignored.
@@ -130,6 +132,34 @@ pub(super) fn linear_cross_entropy(case: &mut Draft<'_>, dice: &Dice) {
         let budget = fixed + per_row * rows.div_ceil(dice.pick(&[1, 2, 3, 7, 12]));
         case.integer(SCRATCH_BUDGET, if dice.one_in(12) { 100 } else { budget as i64 });
         case.case.may_refuse = true;
+    }
+}
+
+pub(super) fn tempered_head(case: &mut Draft<'_>, dice: &Dice) {
+    let (slots, [rows, classes, hidden]) = (Head::of(case.op()), product_size(dice));
+    let (tokens, classes) = (dice.folded(rows), classes.max(1));
+    case.vary(tempered_heads::full_case(case.op(), dice.float(), &tokens, hidden, classes));
+    let rows = tokens.iter().product();
+    if case.has(&[slots.labels]) {
+        let ignored = dice.pick(&[-100, -100, -1, 0, 2]);
+        let (labels, kept) = labels(dice, &tokens, classes, ignored as f64);
+        case.integer(slots.ignore_index, ignored);
+        case.tensor(slots.labels, with_a_bad_one(dice, labels, classes));
+        if dice.one_in(3) {
+            case.integer(slots.max_kept_rows, dice.pick(&[kept, kept, kept + 5, rows + 1, kept / 2]) as i64);
+        }
+    }
+    case.scalar(slots.logit_scale, &[0.125, 0.7, 2.0]);
+    case.scalar(slots.softcap, &[5.0, 30.0]);
+    case.scalar(slots.temperature, &[0.6, 2.0]);
+    if *case.op() == linear_jsd::OP {
+        case.scalar(linear_jsd::BETA, &[0.0, 0.3, 0.9, 1.0]);
+        case.scalar(linear_jsd::TEACHER_LOGIT_SCALE, &[0.125, 0.7]);
+        case.scalar(linear_jsd::TEACHER_SOFTCAP, &[5.0, 30.0]);
+    }
+    if dice.one_in(2) {
+        case.case =
+            tempered_heads::in_chunks(case.case.clone(), rows, dice.pick(&[1, 2, 3, 7, 12])).may_refuse();
     }
 }
 

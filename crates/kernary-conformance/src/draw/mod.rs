@@ -5,6 +5,7 @@
 mod declared;
 mod dice;
 mod draft;
+mod experts;
 mod fp6;
 mod losses;
 mod moves;
@@ -41,6 +42,11 @@ fn drafter(op: &OpDef) -> Option<Drafter> {
         "gemm" => rows::gemm,
         "cross_entropy" => losses::cross_entropy,
         "linear_cross_entropy" => losses::linear_cross_entropy,
+        "linear_log_probs" | "linear_jsd" => losses::tempered_head,
+        "experts" => experts::layer,
+        "expert_routing" => experts::routing,
+        "grouped_gemm" | "grouped_outer" => experts::product,
+        "gather_sum" => experts::sum,
         "kl_div" => losses::kl_div,
         "jsd" => losses::jsd,
         "lamb" => optimizers::lamb,

@@ -64,7 +64,8 @@ pub(super) fn rope(case: &mut Draft<'_>, dice: &Dice) {
         case.each(slots, heads);
     }
     let pairs = if dice.one_in(3) { dice.width(dim / 2).min(dim / 2) } else { dim / 2 };
-    let (dtype, shape) = (dice.or_f32(dtype), [dice.pick(&[1, batch]), seq, pairs]);
+    let entries = if case.flag(LANE_TABLES) { 2 * pairs } else { pairs };
+    let (dtype, shape) = (dice.or_f32(dtype), [dice.pick(&[1, batch]), seq, entries]);
     case.each(&[COS, SIN], || dice.rows(dtype, &shape).uniform(-1.0, 1.0));
     case.flag(INTERLEAVED);
     case.flag(BACKWARD);

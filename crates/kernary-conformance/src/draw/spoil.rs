@@ -2,7 +2,7 @@
 
 use kernary_core::DType::{I32, U8};
 use kernary_core::backend::{Domain, Slot, SlotKind};
-use kernary_core::ops::{cross_entropy, rope};
+use kernary_core::ops::{cross_entropy, expert_routing, rope};
 
 use super::dice::Dice;
 use crate::case::{Case, is_written};
@@ -78,12 +78,13 @@ fn wrong_dtype(case: Case, dice: &Dice) -> Option<Case> {
     change_one(case, dice, |_, _| true, retype)
 }
 
-/// An output's shape follows from the inputs, unless it is an input itself or the op has none.
+/// An output's shape follows from the inputs, unless it is an input itself, or gives a size, or the op has none.
 fn wrong_shape(case: Case, dice: &Dice) -> Option<Case> {
-    const IN_PLACE: [Slot; 3] = [cross_entropy::LOGITS_IN_PLACE, rope::Q_IN_PLACE, rope::K_IN_PLACE];
+    const FREE: [Slot; 4] =
+        [cross_entropy::LOGITS_IN_PLACE, rope::Q_IN_PLACE, rope::K_IN_PLACE, expert_routing::ENDS];
     let has_inputs = case.specs().any(|(slot, ..)| !is_written(slot));
     let follows = |slot: Slot, spec: &Spec| {
-        has_inputs && is_written(slot) && !IN_PLACE.contains(&slot) && !spec.layout.is_empty()
+        has_inputs && is_written(slot) && !FREE.contains(&slot) && !spec.layout.is_empty()
     };
     change_one(case, dice, follows, |_, spec| {
         let (width, leading) = spec.layout.shape().split_last().unwrap_or((&1, &[]));

@@ -19,7 +19,7 @@ pub(super) static TOTAL_VARIATION: OpSuite = OpSuite { op: &tvd::OP, cases: tvd_
 const MASK: f64 = f64::NEG_INFINITY;
 
 /// `probability · value`, which is 0 where the probability is, whatever the value.
-fn weighted(probability: Approx, value: Approx) -> Approx {
+pub(super) fn weighted(probability: Approx, value: Approx) -> Approx {
     if round(probability.value, F32) == 0.0 { exact(0.0).widened(FLUSH) } else { probability * value }
 }
 
@@ -55,7 +55,7 @@ fn kl_oracle(args: &Args<'_>) -> Expected {
 }
 
 /// One element's loss and its derivative by `ln_q`.
-fn jsd_term(ln_q: Approx, ln_p: Approx, beta: Approx) -> (Approx, Approx) {
+pub(super) fn jsd_term(ln_q: Approx, ln_p: Approx, beta: Approx) -> (Approx, Approx) {
     let (q, p, rest) = (ln_q.exp(), ln_p.exp(), exact(1.0) - beta);
     if beta.value == 0.0 {
         return (weighted(p, ln_p - ln_q), -p);
@@ -121,8 +121,7 @@ fn tvd_cases() -> Vec<Case> {
         reduced("ignored-row-of-nan", |x| x.with(256..512, f64::NAN)),
         reduced("pitfall-all-ignored", |x| x).map(LABELS, |labels| labels.values(&[-100.0])),
     ];
-    let mut huge = by_rule::huge(&OP).integer(IGNORE_INDEX, -100);
-    huge.tensors.retain(|(slot, _)| *slot != LABELS);
+    let huge = by_rule::huge(&OP).integer(IGNORE_INDEX, -100).without(&[LABELS]);
     by_rule::cases(&OP).into_iter().chain(special).chain([huge]).collect()
 }
 

@@ -38,7 +38,7 @@ pub(super) static GEGLU_BACKWARD: OpSuite = OpSuite {
 /// Gives an activation's value and slope.
 type Activation = fn(f64) -> (Approx, Approx);
 
-fn silu(a: f64) -> (Approx, Approx) {
+pub(super) fn silu(a: f64) -> (Approx, Approx) {
     let sigma = exact(a).sigmoid();
     (sigma * a, sigma * ((exact(1.0) - sigma) * a + 1.0))
 }

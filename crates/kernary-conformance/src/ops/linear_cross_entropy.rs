@@ -1,82 +1,22 @@
 use kernary_core::DType::{self, Bf16, F16, F32, I32, I64};
-use kernary_core::Fault;
 use kernary_core::backend::Slot;
 use kernary_core::ops::linear_cross_entropy::*;
 
 use super::OpSuite;
 use super::cross_entropy::{Loss, loss, with_every_option};
-use super::kept_rows::{bad_label, fitting};
+use super::head::{effective_labels, gradients, logits};
 use super::shapes::{PAST_2_POW_31, pick, single, sweep, with_dloss};
 use crate::Tier::{Full, Huge, Quick};
-use crate::approx::{Approx, dot, repeated_sum, rounding_error};
+use crate::approx::{Approx, rounding_error};
 use crate::case::Case;
-use crate::oracle::{Args, Expected, by_row, transposed};
+use crate::oracle::{Args, Expected};
 use crate::spec::Place::{Padded, Ragged};
 use crate::spec::{Fill, tensor};
 
 pub(super) static SUITE: OpSuite = OpSuite { op: &OP, cases, oracle };
 
-/// The labels that the loss sees, which `max_kept_rows` spoils if it is too low.
-fn effective_labels(args: &Args<'_>, given: &[i64]) -> (Vec<i64>, Option<Fault>) {
-    let (ignore_index, bound) = (args.integer(IGNORE_INDEX), args.integer(MAX_KEPT_ROWS));
-    let (kept, fault) = fitting(given, ignore_index, bound.try_into().unwrap_or(usize::MAX));
-    let mut labels = vec![ignore_index; given.len()];
-    kept.into_iter().for_each(|row| labels[row] = fault.map_or(given[row], |_| bad_label(ignore_index)));
-    (labels, fault)
-}
-
-/// How often a 16-bit `dweight` may be rounded before the last time: once a chunk, with half of the budget
-/// going to logits. That is limited if there is room to sum it in f32.
-fn early_roundings(args: &Args<'_>) -> f64 {
-    const MOST_CHUNKS: usize = 6;
-    const LEAST_DEFAULT_BUDGET: usize = 32 << 20;
-    let (rows, (classes, hidden)) = (args.rows(X).0 * args.repeats(X, 0), args.rows(WEIGHT));
-    let (budget, has_room) = match args.integer(SCRATCH_BUDGET) as usize {
-        0 => (LEAST_DEFAULT_BUDGET, true),
-        budget => (budget, budget >= 3 * classes * hidden * F32.size()),
-    };
-    let chunks = rows.div_ceil((budget / 2 / ((classes + hidden).max(1) * args.dtype(X).size())).max(1));
-    (if has_room { chunks.min(MOST_CHUNKS) } else { chunks }).saturating_sub(1) as f64
-}
-
-/// `gᵀ · inputs` in `slot`, for `inputs` of `width` columns.
-fn parameter_gradient(
-    args: &Args<'_>,
-    slot: Slot,
-    g: &[Approx],
-    inputs: &[f64],
-    width: usize,
-) -> Vec<Approx> {
-    if !args.has(slot) {
-        return Vec::new();
-    }
-    let (rows, classes, repeats) = (args.rows(X).0, args.rows(WEIGHT).0, args.repeats(X, 0));
-    let (g, inputs) = (transposed(g, rows, classes), transposed(inputs, rows, width));
-    let held = if args.flag(ACCUMULATE) { args.values(slot) } else { vec![0.0; classes * width] };
-    let (dtype, roundings) = (args.dtype(slot), if slot == DWEIGHT { early_roundings(args) } else { 0.0 });
-    let [sums] = by_row(classes, |class| {
-        let element = |column: usize| {
-            let (g, inputs) = (&g[class * rows..][..rows], &inputs[column * rows..][..rows]);
-            let (held, mut running, mut peak) = (held[class * width + column], 0.0, 0.0);
-            for (g, input) in g.iter().zip(inputs) {
-                running += g.value * input * repeats as f64;
-                peak = f64::max(peak, running.abs());
-            }
-            let total = repeated_sum([dot(g, inputs)], repeats) + held;
-            total.widened(roundings * rounding_error(peak + held.abs() + total.error, dtype))
-        };
-        [(0..width).map(element).collect()]
-    });
-    sums
-}
-
 fn oracle(args: &Args<'_>) -> Expected {
-    let ((rows, hidden), (classes, _), dtype) = (args.rows(X), args.rows(WEIGHT), args.dtype(X));
-    let (x, weight, bias) = (args.values(X), args.values(WEIGHT), args.values_or(BIAS, 0.0, classes));
-    let [logits] = by_row(rows, |row| {
-        let product = |class: usize| dot(&x[row * hidden..][..hidden], &weight[class * hidden..][..hidden]);
-        [(0..classes).map(|class| (product(class) + bias[class]).rounded(dtype)).collect()]
-    });
+    let (classes, dtype, logits) = (args.rows(WEIGHT).0, args.dtype(X), logits(args, [X, WEIGHT, BIAS]));
     let batch = args.integers(LABELS);
     let (labels, overflow) = effective_labels(args, &batch);
     let Loss { losses, gradient, unit, fault } = loss(args, &logits, classes, &labels, &batch);
@@ -86,21 +26,9 @@ fn oracle(args: &Args<'_>) -> Expected {
         true => g.widened(rounding_error((g.value.abs() + g.error) / unit.value, F16) * unit.value),
         false => g.rounded(dtype),
     };
-    let (g, columns): (Vec<_>, _) =
-        (gradient.into_iter().map(held).collect(), transposed(&weight, classes, hidden));
-    let [dx] = by_row(rows, |row| {
-        [(0..hidden)
-            .map(|j| dot(&g[row * classes..][..classes], &columns[j * classes..][..classes]) * 1.0)
-            .collect()]
-    });
-    let mut expected = Expected::default()
+    gradients(args, &Vec::from_iter(gradient.into_iter().map(held)))
         .near(LOSS, losses)
-        .near(DX, dx)
-        .near(DWEIGHT, parameter_gradient(args, DWEIGHT, &g, &x, hidden))
-        .near(DBIAS, parameter_gradient(args, DBIAS, &g, &vec![1.0; rows], 1))
-        .faults(overflow.or(fault));
-    expected.scratch_budget = Some(args.integer(SCRATCH_BUDGET) as usize).filter(|&budget| budget > 0);
-    expected
+        .faults(overflow.or(fault))
 }
 
 /// A layer, from which cases are made.

@@ -13,13 +13,18 @@ mod divergence;
 mod dyt;
 mod elementwise;
 mod embedding;
+pub(crate) mod expert_routing;
+pub(crate) mod experts;
 mod fill;
 mod fp6;
 mod fp6_gemm;
 mod gated;
+mod gates;
 mod gemm;
 mod grad_norm;
 mod group_norm;
+pub(crate) mod grouped;
+mod head;
 mod kept_rows;
 mod lamb;
 mod layer_norm;
@@ -31,6 +36,7 @@ mod rms_norm;
 mod rope;
 mod shapes;
 mod softmax;
+pub(crate) mod tempered_heads;
 
 use kernary_core::backend::OpDef;
 
@@ -54,15 +60,22 @@ pub(crate) static ALL: &[&OpSuite] = &[
     &add_norm::LAYER_BACKWARD,
     &group_norm::FORWARD,
     &group_norm::BACKWARD,
+    &gates::NORM,
+    &gates::NORM_BACKWARD,
     &gated::SWIGLU_FORWARD,
     &gated::SWIGLU_BACKWARD,
     &gated::GEGLU_FORWARD,
     &gated::GEGLU_BACKWARD,
+    &gates::ACTIVATION,
+    &gates::ACTIVATION_BACKWARD,
     &rope::SUITE,
     &softmax::FORWARD,
     &softmax::BACKWARD,
     &cross_entropy::SUITE,
     &linear_cross_entropy::SUITE,
+    &tempered_heads::LOG_PROBS,
+    &tempered_heads::LOG_PROBS_BACKWARD,
+    &tempered_heads::JSD,
     &divergence::KL,
     &divergence::JENSEN_SHANNON,
     &divergence::TOTAL_VARIATION,
@@ -86,6 +99,12 @@ pub(crate) static ALL: &[&OpSuite] = &[
     &fp6::UNPACK,
     &fp6_gemm::SUITE,
     &gemm::SUITE,
+    &experts::FORWARD,
+    &experts::BACKWARD,
+    &expert_routing::SUITE,
+    &grouped::GEMM,
+    &grouped::OUTER,
+    &grouped::SUM,
     &embedding::FORWARD,
     &embedding::BACKWARD,
     &kept_rows::SUITE,

@@ -41,8 +41,17 @@ pub(super) fn norm(args: &Args<'_>, data: Slot, x: &[Approx]) -> Vec<Approx> {
 
 /// The gradient of `data`, and what is expected of the weight's.
 pub(super) fn gradients(args: &Args<'_>, data: Slot) -> (Vec<Approx>, Expected) {
-    let Norm { dy, dweight, .. } = *Norm::of(args.case.op);
-    let ((rows, n), x, dy) = (args.rows(data), args.exact_values(data), args.values(dy));
+    gradients_at(args, data, &args.exact_values(data), &args.exact_values(Norm::of(args.case.op).dy))
+}
+
+/// The same for the rows `x` and the gradient `dy` of their norm.
+pub(super) fn gradients_at(
+    args: &Args<'_>,
+    data: Slot,
+    x: &[Approx],
+    dy: &[Approx],
+) -> (Vec<Approx>, Expected) {
+    let ((rows, n), dweight) = (args.rows(data), Norm::of(args.case.op).dweight);
     let (eps, gain, cast) = options(args, data);
     let [dx, terms] = by_row(rows, |row| {
         let ((rho, unit), dy) = (normalize(&x[row * n..][..n], eps), &dy[row * n..][..n]);

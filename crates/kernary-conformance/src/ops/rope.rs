@@ -14,18 +14,22 @@ pub(super) static SUITE: OpSuite = OpSuite { op: &OP, cases, oracle };
 
 fn rotated(args: &Args<'_>, slot: Slot) -> Vec<Approx> {
     let (x, cos, sin) = (args.exact_values(slot), args.values(COS), args.values(SIN));
-    let ((rows, dim), (angles, pairs), shape) = (args.rows(slot), args.rows(COS), &args.array(slot).shape);
+    let ((rows, dim), (angles, entries), shape) = (args.rows(slot), args.rows(COS), &args.array(slot).shape);
     let (heads, seq, is_interleaved) = (shape[1], shape[2], args.flag(INTERLEAVED));
-    let sign = if args.flag(BACKWARD) { -1.0 } else { 1.0 };
+    let pairs = if args.flag(LANE_TABLES) { entries / 2 } else { entries };
     let [y] = by_row(rows, |row| {
         let (mut head, table) =
             (x[row * dim..][..dim].to_vec(), (row / (heads * seq) * seq + row % seq) % angles);
         for pair in 0..pairs {
             let (first, second) =
                 if is_interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
-            let (cos, sin) = (cos[table * pairs + pair], sign * sin[table * pairs + pair]);
+            let [i, j] = if args.flag(LANE_TABLES) { [first, second] } else { [pair; 2] }
+                .map(|at| table * entries + at);
             let (a, b) = (head[first], head[second]);
-            (head[first], head[second]) = (a * cos - b * sin, b * cos + a * sin);
+            (head[first], head[second]) = match args.flag(BACKWARD) {
+                false => (a * cos[i] - b * sin[i], a * sin[j] + b * cos[j]),
+                true => (a * cos[i] + b * sin[j], b * cos[j] - a * sin[i]),
+            };
         }
         [head]
     });
@@ -138,5 +142,19 @@ fn cases() -> Vec<Case> {
             .named("pitfall-32-bit-offset")
             .tier(Huge),
     ];
-    sized.chain(special).collect()
+    // Each pairing in each direction, with whole vectors and with none.
+    let by_lane =
+        [(0, Quick), (1, Quick), (2, Quick), (10, Quick), (3, Full), (4, Full), (5, Full), (19, Full)].map(
+            |(turn, tier)| {
+                let size @ [batch, .., seq, _, pairs] = pick(turn, &[small, [2, 3, 1, 4, 25, 7], small]);
+                let table = tensor(pick(turn, &[Bf16, F32]), &[pick(turn, &[1, batch]), seq, 2 * pairs])
+                    .uniform(-1.0, 1.0);
+                case(turn, Bf16, size, PositionsFirst)
+                    .tensor(COS, table.clone())
+                    .tensor(SIN, table)
+                    .flag(LANE_TABLES)
+                    .tier(tier)
+            },
+        );
+    sized.chain(special).chain(by_lane).collect()
 }

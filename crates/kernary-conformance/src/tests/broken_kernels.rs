@@ -224,11 +224,12 @@ pub(super) fn unnoticed_options<I: Iterator<Item = Case>>(
     cases: impl Fn(&'static OpSuite) -> I,
 ) -> Vec<String> {
     // These change the time and the memory, and no value.
-    let free =
-        [linear_cross_entropy::SCRATCH_BUDGET, linear_cross_entropy::MAX_KEPT_ROWS, gemm::SCRATCH_LIMIT];
+    let free = ["scratch_budget", "max_kept_rows", "scratch_limit"];
     let mut unnoticed = Vec::new();
     for suite in crate::ops::ALL.iter().filter(|suite| !suite.op.name().starts_with("fp6")) {
-        for &slot in suite.op.slots().iter().filter(|slot| slot.access().is_none() && !free.contains(slot)) {
+        for &slot in
+            suite.op.slots().iter().filter(|slot| slot.access().is_none() && !free.contains(&slot.name()))
+        {
             let device = ignoring(suite.op, slot);
             let is_caught = |case: Case| {
                 let verdict = Trial::new(suite, &case).run(&device, suite.op.name()).0;

@@ -160,6 +160,6 @@ fn every_op_that_can_take_a_huge_tensor_has_a_case_with_one() {
         assert!(case.specs().any(|(.., spec)| spec.layout.len() > 1 << 31), "{case}");
         lacking.remove(case.op.name());
     }
-    // It numbers rows in i32, so its rules refuse more.
-    assert_eq!(lacking, ["kept_rows"].into());
+    // These number rows in i32, so their rules refuse more.
+    assert_eq!(lacking, ["expert_routing", "kept_rows"].into());
 }

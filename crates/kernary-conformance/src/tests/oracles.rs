@@ -91,10 +91,7 @@ fn check_gradient(args: &mut Args<'_>, input: Slot, upstream: &[(Slot, Vec<f64>)
 fn full_case(op: &'static OpDef, shape: &[usize]) -> Case {
     op.slots().iter().filter(|slot| slot.access().is_some()).fold(Case::new(op), |case, &slot| {
         let is_vector = ["weight", "bias"].iter().any(|name| slot.name().ends_with(name));
-        // The same name holds the same values in both passes.
-        let seed = slot.name().bytes().map(u64::from).sum();
-        let spec = tensor(F32, if is_vector { &shape[1..2] } else { shape }).normal(0.0, 1.0);
-        case.tensor(slot, spec.clone().fill(Fill::Given(Arc::new(spec.generate(seed)))))
+        case.tensor(slot, tensor(F32, if is_vector { &shape[1..2] } else { shape }))
     })
 }
 
@@ -103,28 +100,39 @@ fn namesake(op: &OpDef, prefix: &str, slot: Slot) -> Option<Slot> {
     op.slot(&format!("{prefix}{}", slot.name()))
 }
 
-/// A backward pass that reads a result of the forward one is given it.
-fn check_pair(passes: [&'static OpDef; 2], shape: &[usize], settings: &[(Slot, Setting)]) {
-    let [forward, mut backward] = passes.map(|op| {
-        let set =
-            |case: Case, (slot, to): &(Slot, Setting)| case.set(namesake(op, "", *slot).unwrap(), to.clone());
-        settings.iter().fold(full_case(op, shape), set)
-    });
-    let mut args = Args::generate(&forward);
-    let (outputs, inputs): (Vec<_>, Vec<_>) =
-        forward.specs().map(|(slot, ..)| slot).partition(|slot| is_written(*slot));
-    for &output in &outputs {
-        if let Some(saved) = namesake(backward.op, "", output) {
-            backward = backward.map(saved, |spec| spec.values(&values(&answer(&args), output, 0)));
+/// A backward pass gets the forward one's options and inputs, and any result of it that it reads.
+fn check_backward(forward: &Case, op: &'static OpDef) {
+    let (mut args, mut backward) = (Args::generate(forward), Case::new(op));
+    for (slot, to) in &forward.settings {
+        backward = backward.set(namesake(op, "", *slot).unwrap(), to.clone());
+    }
+    let mut gradients = Vec::new();
+    for (slot, _, spec) in forward.specs() {
+        if let Some(same) = namesake(op, "", slot).filter(|same| !is_written(*same)) {
+            let given = if is_written(slot) { values(&answer(&args), slot, 0) } else { args.values(slot) };
+            backward = backward.tensor(same, Spec::from(spec.layout).values(&given));
+        }
+        if let Some(gradient) = namesake(op, "d", slot) {
+            backward = backward.tensor(gradient, spec.layout.into());
+            gradients.push((slot, gradient));
         }
     }
+    let (of_outputs, of_inputs): (Vec<_>, Vec<_>) =
+        gradients.into_iter().partition(|(slot, _)| is_written(*slot));
+    assert!(!of_outputs.is_empty() && !of_inputs.is_empty(), "{backward}");
     let backward_args = Args::generate(&backward);
-    let gradient_of = |slot: Slot| namesake(backward.op, "d", slot).unwrap();
-    let upstream: Vec<_> =
-        outputs.iter().map(|&slot| (slot, backward_args.values(gradient_of(slot)))).collect();
-    for input in inputs {
-        check_gradient(&mut args, input, &upstream, &values(&answer(&backward_args), gradient_of(input), 0));
+    let upstream =
+        Vec::from_iter(of_outputs.iter().map(|&(slot, gradient)| (slot, backward_args.values(gradient))));
+    for (input, gradient) in of_inputs {
+        check_gradient(&mut args, input, &upstream, &values(&answer(&backward_args), gradient, 0));
     }
+}
+
+fn check_pair([forward, backward]: [&'static OpDef; 2], shape: &[usize], settings: &[(Slot, Setting)]) {
+    let set = |case: Case, (slot, to): &(Slot, Setting)| {
+        case.set(namesake(forward, "", *slot).unwrap(), to.clone())
+    };
+    check_backward(&settings.iter().fold(full_case(forward, shape), set), backward);
 }
 
 #[test]
@@ -150,13 +158,48 @@ fn backward_oracles_match_finite_differences() {
 }
 
 #[test]
+fn the_oracles_of_gates_heads_and_experts_match_finite_differences() {
+    for (turn, activation) in Activation::NAMES.iter().enumerate() {
+        let (flag, gate) = (["false", "true"][turn % 2], GateLayout::NAMES[turn % 3]);
+        let norm = full_case(&gated_rms_norm::OP, &[3, 5]).choice(gated_rms_norm::ACTIVATION, activation);
+        check_backward(
+            &norm.choice(gated_rms_norm::NORM_BEFORE_GATE, flag).scalar(gated_rms_norm::EPS, 0.1),
+            &gated_rms_norm_backward::OP,
+        );
+        let gated = |case: Case| {
+            let slots = families::Gating::of(case.op);
+            let case = case.choice(slots.activation, activation).choice(slots.clamp_activation, flag);
+            case.scalar(slots.limit, 0.8)
+                .scalar(slots.alpha, 1.7)
+                .when(gate != "none", |case| case.scalar(slots.up_offset, 1.0))
+        };
+        check_backward(&gated(full_case(&gated_activation::OP, &[3, 5])), &gated_activation_backward::OP);
+        check_backward(
+            &gated(ops::experts::full_case(&experts::OP, F32, gate, [4, 2, 2, 3, 2])),
+            &experts_backward::OP,
+        );
+    }
+    let head = |op| {
+        let slots = families::Head::of(op);
+        let case = ops::tempered_heads::full_case(op, F32, &[4], 3, 6);
+        case.scalar(slots.logit_scale, 0.7).scalar(slots.softcap, 2.0).scalar(slots.temperature, 1.5)
+    };
+    check_backward(&head(&linear_log_probs::OP), &linear_log_probs_backward::OP);
+    for beta in [0.0, 0.3, 1.0] {
+        use linear_jsd::*;
+        check_loss(head(&OP).scalar(BETA, beta), &[4], &[(X, DX), (WEIGHT, DWEIGHT), (BIAS, DBIAS)]);
+    }
+}
+
+#[test]
 fn rope_backward_matches_finite_differences() {
     use rope::*;
-    for interleaved in ["false", "true"] {
-        let table = |values| tensor(F32, &[2, 3, 2]).values(values);
+    for (interleaved, entries) in [("false", 2), ("true", 2), ("false", 4), ("true", 4)] {
+        let table = |values| tensor(F32, &[2, 3, entries]).values(values);
         let heads = || tensor(F32, &[2, 2, 3, 6]);
         let case = Case::new(&OP).tensor(Q, heads()).tensor(Q_OUT, heads()).choice(INTERLEAVED, interleaved);
         let case = case.tensor(COS, table(&[0.3, -0.8, 0.5, 0.1, 0.9])).tensor(SIN, table(&[0.6, 0.2, -0.7]));
+        let case = case.when(entries == 4, |case| case.flag(LANE_TABLES));
         let backward = case.clone().flag(BACKWARD);
         let backward = Args::generate(&backward);
         let (upstream, gradient) = ([(Q_OUT, backward.values(Q))], values(&answer(&backward), Q_OUT, 0));
@@ -166,7 +209,7 @@ fn rope_backward_matches_finite_differences() {
 
 /// Checks the gradient of each of `inputs` that a loss gives along with its value.
 fn check_loss(case: Case, loss_shape: &[usize], inputs: &[(Slot, Slot)]) {
-    let families::Loss { loss, dloss, .. } = *families::Loss::of(case.op);
+    let [loss, dloss] = ["", "d"].map(|prefix| namesake(case.op, prefix, jsd::LOSS).unwrap());
     let case =
         case.tensor(loss, tensor(F32, loss_shape)).tensor(dloss, tensor(F32, loss_shape).uniform(0.5, 2.0));
     let like_input = |case: Case, &(input, gradient): &(Slot, Slot)| {
@@ -255,9 +298,9 @@ fn tolerances_stay_far_below_the_values() {
                 finite().fold((0.0, 0.0), |sum, near| (sum.0 + near.value.abs(), sum.1 + near.error));
             // A row of one element has no spread to normalize, so its result is all cancellation.
             let is_degenerate = case.tensors[0].1[0].layout.shape().last() == Some(&1);
-            // Its logits, their gradient and its running sums are all rounded to 16 bits on the way.
-            let is_16_bit_head = *case.op == linear_cross_entropy::OP && case.dtype() != Some(F32);
-            let share = if is_16_bit_head { 2e-2 } else { 5e-4 };
+            // In these, the products' factors and running sums are all rounded to 16 bits on the way.
+            let is_layer = ["linear_", "experts"].iter().any(|start| case.op.name().starts_with(start));
+            let share = if is_layer && case.dtype() != Some(F32) { 2e-2 } else { 5e-4 };
             if !(error <= share * size + 1e-30 || is_degenerate) {
                 loose.push(format!("{case}: {slot} allows {error:e} in {size:e}"));
             }

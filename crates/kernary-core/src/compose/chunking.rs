@@ -1,4 +1,4 @@
-//! How many rows of logits linear cross-entropy holds at a time.
+//! How many rows of logits an output layer holds at a time.
 
 /// The least default budget. Below it, splitting would cost more time than the memory is worth.
 const SMALL_BUDGET: usize = 32 << 20;

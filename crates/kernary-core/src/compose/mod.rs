@@ -7,10 +7,15 @@
 mod chunking;
 mod dataflow;
 mod draft;
+pub(crate) mod experts;
+mod head;
 pub(crate) mod linear_cross_entropy;
+pub(crate) mod linear_jsd;
+pub(crate) mod linear_log_probs;
 mod placement;
 mod program;
 mod schedule;
+mod tempered;
 mod variable;
 
 pub(crate) use draft::Draft;

@@ -132,6 +132,17 @@ impl<'p> Program<'p> {
         Ok(self.variable(self.tensors.len() - 1))
     }
 
+    /// A [`temporary`](Self::temporary), if it `is_needed`.
+    pub(super) fn temporary_if(
+        &mut self,
+        is_needed: bool,
+        name: &'static str,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Option<Variable>> {
+        is_needed.then(|| self.temporary(name, dtype, shape)).transpose()
+    }
+
     /// Appends a call of any op on the program's variables.
     pub fn step(&mut self, call: impl Into<Call<'p>>) -> Step<'_, 'p> {
         self.steps.push(Recorded { call: call.into(), scalars: Vec::new() });
@@ -226,6 +237,21 @@ impl Step<'_, '_> {
         self
     }
 
+    /// [`pass`](Self::pass) for each pair.
+    pub(super) fn pass_all(self, pairs: impl IntoIterator<Item = (Slot, Slot)>) -> Self {
+        pairs.into_iter().fold(self, |step, (to, from)| step.pass(to, from))
+    }
+
+    /// Gives the step's `slot` a variable, if there is one.
+    pub(super) fn set(self, slot: Slot, variable: Option<Variable>) -> Self {
+        self.0.steps.last_mut().expect("a step was just added").call.update(|call| match variable {
+            Some(variable) if slot.is_written() => call.output(slot, variable),
+            Some(variable) => call.input(slot, variable),
+            None => call,
+        });
+        self
+    }
+
     /// The outputs that were given as [`Output::temporary`](crate::Output::temporary), in the order given.
     pub fn temporaries<const N: usize>(self) -> Result<[Variable; N]> {
         let (program, step) = (self.0.problem.op(), self.0.steps.len() - 1);
@@ -236,6 +262,15 @@ impl Step<'_, '_> {
             in_step(program, step, call.require_no_mistake().err().unwrap_or_else(miscount))
         })
     }
+}
+
+/// For kernary's own programs. What fails in one is a budget or a temporary's size, which another kernel of its op need
+/// not mind, and so is a refusal.
+pub(super) fn or_refusal(recorded: Result<()>) -> Result<()> {
+    recorded.map_err(|error| match error {
+        Error::Invalid { message, .. } => Refusal::new(message).into(),
+        other => other,
+    })
 }
 
 /// The error of a step as one of its program.

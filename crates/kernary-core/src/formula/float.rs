@@ -231,6 +231,11 @@ impl<'f> Float<'f> {
         self.with(self.tracer.count(Extent::PerColumn))
     }
 
+    /// The number of each column, from 0. It is exact up to 2²⁴.
+    pub fn column(self) -> Self {
+        self.with(self.tracer.column())
+    }
+
     /// The number of values that this has, which is how many [`total`](Self::total) adds.
     pub fn count(self) -> Self {
         self.with(self.tracer.count(self.tracer.extent(self.value)))

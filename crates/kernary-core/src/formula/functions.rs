@@ -67,6 +67,16 @@ impl<'f> Float<'f> {
         top + (self - top).exp().row_sum().ln()
     }
 
+    /// `ln(1 + x)`, which stays accurate near 0.
+    pub fn ln_1p(self) -> Self {
+        // That is 2·atanh(s), and the terms left out are below 1e-8 of it.
+        let s = self / (self + 2.0);
+        let series = [7.0, 5.0, 3.0, 1.0]
+            .into_iter()
+            .fold(s.constant(1.0 / 9.0), |sum, odd| sum * s.square() + 1.0 / odd);
+        s.abs().less(0.2).select(s * series * 2.0, (self + 1.0).ln())
+    }
+
     /// `1 / (1 + exp(−x))`.
     pub fn sigmoid(self) -> Self {
         self.sigmoids()[0]

@@ -114,6 +114,8 @@ pub enum Operation {
     Constant(u32),
     /// One of the formula's uniforms.
     Uniform(usize),
+    /// The number of the column.
+    Column,
     /// One of its tensors, widened.
     Load(usize),
     /// Whether the label in a tensor is this.
@@ -201,6 +203,7 @@ impl Operation {
         let (operands, count) = match self {
             Self::Constant(_)
             | Self::Uniform(_)
+            | Self::Column
             | Self::Load(_)
             | Self::LabelIs(..)
             | Self::LabelIsColumn(_) => ([0; 3], 0),
@@ -253,6 +256,7 @@ impl Formula {
         let mut extents =
             self.nodes.iter().map(|node| node.extent).chain(self.tensors.iter().map(|it| it.extent));
         extents.all(|extent| matches!(extent, Extent::One | Extent::PerElement))
+            && self.nodes.iter().all(|node| node.operation != Operation::Column)
     }
 
     /// Whether a store writes this tensor.

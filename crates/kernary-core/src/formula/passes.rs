@@ -112,7 +112,9 @@ impl Formula {
             // What the host gives has one value, even in a pass of one element.
             for id in 0..self.nodes.len() {
                 let operation = self.nodes[id].operation;
-                if operation.tensor().is_none() && !matches!(operation, Operation::Reduce(..)) {
+                if operation.tensor().is_none()
+                    && !matches!(operation, Operation::Reduce(..) | Operation::Column)
+                {
                     self.nodes[id].extent =
                         operation.operands().fold(Extent::One, |all, id| all | self.nodes[id].extent);
                 }

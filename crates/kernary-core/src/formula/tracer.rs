@@ -183,6 +183,10 @@ impl<'f> Tracer<'f> {
         self.step(Step::Number((rows * width) as f64))
     }
 
+    pub(super) fn column(&self) -> Value {
+        self.node(Operation::Column, Extent::PerColumn)
+    }
+
     fn is_full(&self) -> bool {
         let size = |draft: &Draft| draft.steps.len() + draft.formula.nodes.len();
         let is_full = size(&self.draft.borrow()) >= MAX_NODES;

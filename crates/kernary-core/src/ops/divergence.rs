@@ -1,11 +1,32 @@
 //! What the formulas of the losses between distributions share.
 
 use super::KlReduction;
+use crate::DType;
 use crate::formula::{Float, Labels, Mask};
 
 /// `probability · value`, which is 0 where the probability is, whatever the value.
-pub(super) fn weighted<'f>(probability: Float<'f>, value: Float<'f>) -> Float<'f> {
+pub(crate) fn weighted<'f>(probability: Float<'f>, value: Float<'f>) -> Float<'f> {
     probability.vanishes().select(0.0, probability * value)
+}
+
+/// Each element's term of [`Jsd`](super::Jsd), and its slope by `ln_q`.
+pub(crate) fn jensen_shannon<'f>(ln_q: Float<'f>, ln_p: Float<'f>, beta: Float<'f>) -> [Float<'f>; 2] {
+    // Everything is relative to the larger probability, so the mixture neither underflows nor meets ∞ − ∞.
+    let is_q_less = ln_q.less(ln_p);
+    let top = is_q_less.select(ln_p, ln_q).at_least(f64::from(f32::MIN));
+    let (ln_q, ln_p, scale) = (ln_q - top, ln_p - top, top.exp());
+    let ratio = (ln_q + ln_p).exp();
+
+    // At either end of `beta` the mixture is one of the two, and the other's divergence from it counts in full.
+    let (beta, rest) = (beta.rounded(DType::F32), 1.0 - beta);
+    let (is_forward, is_reverse) = (beta.equals(0.0), rest.equals(0.0));
+    let q = is_reverse.select(1.0, rest) * is_q_less.select(ratio, 1.0);
+    let p = is_forward.select(1.0, beta) * is_q_less.select(1.0, ratio);
+    let ln_m = is_forward.select(ln_q, is_reverse.select(ln_p, (q + p).ln()));
+    let (q, p) = (q * scale, p * scale);
+    let student = weighted(q, ln_q - ln_m);
+    let slope = student + is_reverse.select(1.0, 0.0) * q - is_forward.select(1.0, 0.0) * p;
+    [student + weighted(p, ln_p - ln_m), slope]
 }
 
 /// What the gradient of each element's loss is multiplied by.
@@ -14,7 +35,7 @@ pub(super) fn upstream<'f>(factor: Float<'f>, grad_scale: Float<'f>, dloss: Opti
 }
 
 /// The rows whose label is not ignored.
-pub(super) struct Kept<'f> {
+pub(crate) struct Kept<'f> {
     is_ignored: Option<Mask<'f>>,
     pub count: Float<'f>,
 }

@@ -44,10 +44,10 @@ macro_rules! families {
 }
 
 families! {
-    /// RMSNorm, LayerNorm and GroupNorm, with their residual forms and backward passes.
+    /// RMSNorm, LayerNorm and GroupNorm, with their residual and gated forms and backward passes.
     Norm [
         rms_norm rms_norm_backward layer_norm layer_norm_backward add_rms_norm add_rms_norm_backward add_layer_norm
-        add_layer_norm_backward group_norm group_norm_backward
+        add_layer_norm_backward group_norm group_norm_backward gated_rms_norm gated_rms_norm_backward
     ] { x residual sum y dy dsum dresidual dx weight bias dweight dbias branch_scale eps offset casting groups }
 
     /// SwiGLU and GeGLU, with their backward passes.
@@ -57,6 +57,25 @@ families! {
     Loss [cross_entropy linear_cross_entropy kl_div jsd tvd] {
         labels loss dloss class_weight divisor reduction ignore_index label_smoothing z_loss softcap logit_scale
         grad_scale
+    }
+
+    /// The ops with the options of a gated activation.
+    Gating [gated_activation gated_activation_backward experts experts_backward] {
+        activation limit alpha up_offset clamp_activation
+    }
+
+    /// The two passes of a mixture of experts.
+    Experts [experts experts_backward] {
+        x top_k_index top_k_weights gate_up_proj down_proj down_bias hidden gate up_offset
+    }
+
+    /// The grouped products.
+    Grouped [grouped_gemm grouped_outer] { a b ends c a_rows b_rows bias }
+
+    /// The output layers that hold the logits of only some rows at a time.
+    Head [linear_cross_entropy linear_log_probs linear_log_probs_backward linear_jsd] {
+        x weight bias teacher_x teacher_weight teacher_bias labels dx dweight dbias accumulate ignore_index logit_scale
+        softcap temperature scratch_budget max_kept_rows
     }
 
     /// LAMB and AdamW.

@@ -1,8 +1,8 @@
 //! [`Jsd`] and its slots.
 
 use super::KlReduction;
-use super::divergence::{Kept, upstream, weighted};
-use crate::{DType, op};
+use super::divergence::{Kept, jensen_shannon, upstream};
+use crate::op;
 
 /// The generalized Jensen-Shannon divergence of a student from a teacher, and its gradient in the same pass.
 ///
@@ -44,25 +44,9 @@ pub struct Jsd {
 }
 
 fn formula(op: Terms<'_>) {
-    // Everything is relative to the larger probability, so the mixture neither underflows nor meets ∞ − ∞.
-    let is_q_less = op.x.less(op.log_target);
-    let top = is_q_less.select(op.log_target, op.x).at_least(f64::from(f32::MIN));
-    let (ln_q, ln_p, scale) = (op.x - top, op.log_target - top, top.exp());
-    let ratio = (ln_q + ln_p).exp();
-
-    // At either end of `beta` the mixture is one of the two, and the other's divergence from it counts in full.
-    let (beta, rest) = (op.beta.rounded(DType::F32), 1.0 - op.beta);
-    let (is_forward, is_reverse) = (beta.equals(0.0), rest.equals(0.0));
-    let q = is_reverse.select(1.0, rest) * is_q_less.select(ratio, 1.0);
-    let p = is_forward.select(1.0, beta) * is_q_less.select(1.0, ratio);
-    let ln_m = is_forward.select(ln_q, is_reverse.select(ln_p, (q + p).ln()));
-    let (q, p) = (q * scale, p * scale);
-    let student = weighted(q, ln_q - ln_m);
-    let slope = student + is_reverse.select(1.0, 0.0) * q - is_forward.select(1.0, 0.0) * p;
-
+    let [losses, slope] = jensen_shannon(op.x, op.log_target, op.beta);
     let kept = Kept::new(op.x, op.labels, op.ignore_index);
-    let (loss, factor) =
-        KlReduction::BatchMean.apply(kept.only(student + weighted(p, ln_p - ln_m)), kept.count);
+    let (loss, factor) = KlReduction::BatchMean.apply(kept.only(losses), kept.count);
     op.loss.set(loss);
     op.dx.set(kept.only(slope * upstream(factor, op.grad_scale, op.dloss)));
 }

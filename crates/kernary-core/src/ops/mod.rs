@@ -33,8 +33,9 @@ macro_rules! choices {
     };
 }
 
+mod activation;
 mod adamw_config;
-mod divergence;
+pub(crate) mod divergence;
 pub mod families;
 mod lamb_config;
 mod noise;
@@ -54,11 +55,19 @@ pub mod dyt;
 pub mod dyt_backward;
 pub mod embedding;
 pub mod embedding_backward;
+pub mod expert_routing;
+pub mod experts;
+pub mod experts_backward;
 pub mod fill;
 pub mod fp6_gemm;
 pub mod fp6_pack;
 pub mod fp6_quantize;
 pub mod fp6_unpack;
+pub mod gated_activation;
+pub mod gated_activation_backward;
+pub mod gated_rms_norm;
+pub mod gated_rms_norm_backward;
+pub mod gather_sum;
 pub mod geglu;
 pub mod geglu_backward;
 pub mod gelu;
@@ -67,6 +76,8 @@ pub mod gemm;
 pub mod grad_norm;
 pub mod group_norm;
 pub mod group_norm_backward;
+pub mod grouped_gemm;
+pub mod grouped_outer;
 pub mod jsd;
 pub mod kept_rows;
 pub mod kl_div;
@@ -74,6 +85,9 @@ pub mod lamb;
 pub mod layer_norm;
 pub mod layer_norm_backward;
 pub mod linear_cross_entropy;
+pub mod linear_jsd;
+pub mod linear_log_probs;
+pub mod linear_log_probs_backward;
 pub mod multiply;
 pub mod multiply_backward;
 pub mod poly_norm;
@@ -89,6 +103,7 @@ pub mod swiglu;
 pub mod swiglu_backward;
 pub mod tvd;
 
+pub use activation::Activation;
 pub use adamw::{AdamW, AdamWConfig};
 pub use add::Add;
 pub use add_layer_norm::AddLayerNorm;
@@ -101,11 +116,19 @@ pub use dyt::Dyt;
 pub use dyt_backward::DytBackward;
 pub use embedding::Embedding;
 pub use embedding_backward::EmbeddingBackward;
+pub use expert_routing::ExpertRouting;
+pub use experts::{Experts, GateLayout};
+pub use experts_backward::ExpertsBackward;
 pub use fill::Fill;
 pub use fp6_gemm::Fp6Gemm;
 pub use fp6_pack::Fp6Pack;
 pub use fp6_quantize::{Fp6Quantize, ScaleRule};
 pub use fp6_unpack::Fp6Unpack;
+pub use gated_activation::GatedActivation;
+pub use gated_activation_backward::GatedActivationBackward;
+pub use gated_rms_norm::GatedRmsNorm;
+pub use gated_rms_norm_backward::GatedRmsNormBackward;
+pub use gather_sum::GatherSum;
 pub use geglu::{Approximate, Geglu};
 pub use geglu_backward::GegluBackward;
 pub use gelu::Gelu;
@@ -114,6 +137,8 @@ pub use gemm::Gemm;
 pub use grad_norm::GradNorm;
 pub use group_norm::GroupNorm;
 pub use group_norm_backward::GroupNormBackward;
+pub use grouped_gemm::GroupedGemm;
+pub use grouped_outer::GroupedOuter;
 pub use jsd::Jsd;
 pub use kept_rows::KeptRows;
 pub use kl_div::{KlDiv, KlReduction};
@@ -121,6 +146,9 @@ pub use lamb::{BiasCorrection, Lamb, LambConfig};
 pub use layer_norm::LayerNorm;
 pub use layer_norm_backward::LayerNormBackward;
 pub use linear_cross_entropy::LinearCrossEntropy;
+pub use linear_jsd::LinearJsd;
+pub use linear_log_probs::LinearLogProbs;
+pub use linear_log_probs_backward::LinearLogProbsBackward;
 pub use multiply::Multiply;
 pub use multiply_backward::MultiplyBackward;
 pub use noise::rounding_noise;
@@ -151,15 +179,22 @@ pub static ALL: &[&OpDef] = &[
     &add_layer_norm_backward::OP,
     &group_norm::OP,
     &group_norm_backward::OP,
+    &gated_rms_norm::OP,
+    &gated_rms_norm_backward::OP,
     &swiglu::OP,
     &swiglu_backward::OP,
     &geglu::OP,
     &geglu_backward::OP,
+    &gated_activation::OP,
+    &gated_activation_backward::OP,
     &rope::OP,
     &softmax::OP,
     &softmax_backward::OP,
     &cross_entropy::OP,
     &linear_cross_entropy::OP,
+    &linear_log_probs::OP,
+    &linear_log_probs_backward::OP,
+    &linear_jsd::OP,
     &kl_div::OP,
     &jsd::OP,
     &tvd::OP,
@@ -182,6 +217,12 @@ pub static ALL: &[&OpDef] = &[
     &fp6_unpack::OP,
     &fp6_gemm::OP,
     &gemm::OP,
+    &experts::OP,
+    &experts_backward::OP,
+    &expert_routing::OP,
+    &grouped_gemm::OP,
+    &grouped_outer::OP,
+    &gather_sum::OP,
     &embedding::OP,
     &embedding_backward::OP,
     &kept_rows::OP,

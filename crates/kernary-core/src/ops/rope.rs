@@ -10,8 +10,8 @@ use crate::{Call, DType, Input, Output, Result, op};
 /// in f32. Pair `i` is lanes `i` and `i + pairs`, or `2i` and `2i + 1` if `interleaved`. Later lanes pass through.
 ///
 /// Dimensions may be in any order in memory, so for `[batch, seq, heads, dim]` pass a transposed view. For tables
-/// that repeat each angle in both halves, as Hugging Face's do, pass the first half. Form the angles in f32 or
-/// better: bf16 cannot tell position 257 from 256.
+/// that repeat each angle in both halves, as Hugging Face's do, pass the first half or set `lane_tables`. Form the
+/// angles in f32 or better: bf16 cannot tell position 257 from 256.
 #[op("rope", check, no_new)]
 pub struct Rope {
     /// The queries, `[batch, heads, seq, dim]` of T.
@@ -42,6 +42,9 @@ pub struct Rope {
     interleaved: bool,
     /// Turns the other way, which takes the gradients of the results to those of the inputs.
     backward: bool,
+    /// The tables are `[batch or 1, seq, 2·pairs]`, and each lane has its own entry, as in Hugging Face's
+    /// `x·cos + rotate_half(x)·sin`. That is right whether or not the two of a pair agree.
+    lane_tables: bool,
 }
 
 impl<'a> Rope<'a> {
@@ -90,12 +93,23 @@ fn check(p: &Problem) -> Result<()> {
         )?;
     }
     rules::dtype(p, COS, &[dtype, DType::F32])?;
-    let [tables, _, pairs] = rules::dims(p, COS)?;
-    let needed = [if tables == 1 { 1 } else { batch }, seq, pairs.min(dim / 2)];
+    let [tables, _, entries] = rules::dims(p, COS)?;
+    let (entries, each) = match p.has(LANE_TABLES) {
+        true => (entries.min(dim) / 2 * 2, "lane of a pair"),
+        false => (entries.min(dim / 2), "pair"),
+    };
+    let needed = [if tables == 1 { 1 } else { batch }, seq, entries];
     rules::shape(
         p,
         COS,
         &needed,
-        format_args!("an angle for each position of {queries} and each pair to turn"),
+        format_args!("an angle for each position of {queries} and each {each} to turn"),
     )
+}
+
+impl Arguments<'_> {
+    /// The pairs that are turned in each head.
+    pub fn pairs(self) -> usize {
+        self.cos().shape()[2] / if self.lane_tables() { 2 } else { 1 }
+    }
 }

@@ -125,3 +125,19 @@ pub(super) fn grouped_channels(p: &Problem, x: Slot, groups: Slot) -> Result<()>
     }
     Ok(())
 }
+
+/// `count` things of `slot` can be numbered in an i32.
+pub(super) fn countable(p: &Problem, slot: Slot, things: &str, count: usize) -> Result<()> {
+    match i32::try_from(count) {
+        Ok(_) => Ok(()),
+        Err(_) => Err(p.invalid(format!("{slot} has {count} {things}, but must have fewer than 2³¹"))),
+    }
+}
+
+/// How many rows are taken from `matrix`: those that `rows` lists, or else all.
+pub(super) fn gathered_rows(p: &Problem, matrix: Slot, rows: Slot) -> Result<usize> {
+    let [height, listed] = [matrix, rows].map(|slot| p.optional(slot).map(|layout| layout.shape()[0]));
+    countable(p, matrix, "rows", height.unwrap_or(0))?;
+    countable(p, rows, "elements", listed.unwrap_or(0))?;
+    Ok(listed.or(height).unwrap_or(0))
+}

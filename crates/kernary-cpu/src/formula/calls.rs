@@ -93,6 +93,7 @@ fn function(operation: Operation) -> Result<Option<Function>, Refusal> {
         Operation::Select(..) => Function::Select,
         Operation::Constant(_)
         | Operation::Uniform(_)
+        | Operation::Column
         | Operation::Load(_)
         | Operation::LabelIs(..)
         | Operation::LabelIsColumn(_)

@@ -135,6 +135,10 @@ impl Task<'_> {
         let start = |place: Place| place.start as usize * STRIP;
         let floats: &mut [f32] = bytemuck::cast_slice_mut(&mut self.arena);
         match *step {
+            Step::Load(Operation::Column, place) => {
+                let values = floats[start(place)..][..len].iter_mut();
+                values.zip(cols.cycle()).for_each(|(value, col)| *value = col as f32);
+            }
             Step::Load(operation, place) => {
                 let values = &mut floats[start(place)..];
                 let Some(tensor) = operation.tensor() else {

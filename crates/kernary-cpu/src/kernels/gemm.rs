@@ -40,8 +40,7 @@ fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
             c.multiply(alpha, a, b, beta);
             return Ok(());
         }
-        let sums =
-            product(isa, a, cols.len(), &|depth, buffer| to_f32(isa, b.part(depth, 0..b.width()), buffer))?;
+        let sums = dense_product(isa, a, b)?;
         let mut c = Writer::new(isa, c);
         for (row, sums) in rows.zip(sums.chunks_exact(cols.len())) {
             if beta == 0.0 {
@@ -97,6 +96,16 @@ pub(super) fn product(isa: Isa, a: Matrix<'_>, width: usize, b: &RightBlock<'_>)
         let a = if a.dtype() == DType::F32 { a } else { to_f32(isa, a, left) };
         Tile::of(&mut sums, [height, width]).multiply(1.0, a, b(depth, right), 1.0);
     }
+    Ok(sums)
+}
+
+/// The same for a whole `b`. If that is f32, so is `a`.
+pub(super) fn dense_product(isa: Isa, a: Matrix<'_>, b: Matrix<'_>) -> Result<Vec<f32>> {
+    if b.dtype() != DType::F32 {
+        return product(isa, a, b.width(), &|depth, buffer| to_f32(isa, b.part(depth, 0..b.width()), buffer));
+    }
+    let mut sums = memory::workspace(a.height() * b.width())?;
+    Tile::of(&mut sums, [a.height(), b.width()]).multiply(1.0, a, b, 0.0);
     Ok(sums)
 }
 

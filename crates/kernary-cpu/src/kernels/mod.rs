@@ -6,11 +6,14 @@ mod cross_entropy;
 mod divergence;
 mod elementwise;
 mod embedding;
+mod expert_routing;
 mod fill;
 mod fp6;
 mod gated;
+mod gather_sum;
 mod gemm;
 mod grad_norm;
+mod grouped;
 mod grouping;
 mod kept_rows;
 mod lamb;
@@ -58,6 +61,10 @@ pub(crate) static ALL: &[&CpuKernel] = &[
     &fp6::gemm::FEW_ROWS,
     &fp6::gemm::BLOCKED,
     &gemm::KERNEL,
+    &expert_routing::KERNEL,
+    &grouped::GEMM,
+    &grouped::OUTER,
+    &gather_sum::KERNEL,
     &embedding::FORWARD,
     &embedding::BACKWARD,
     &kept_rows::KERNEL,

@@ -16,7 +16,7 @@ use crate::parallel::{self, or_none};
 use crate::simd::{Isa, Vector, vectorized};
 
 pub(super) static KERNEL: CpuKernel =
-    CpuKernel { name: "rope/planes", op: &OP, last_slot: BACKWARD, accept, run };
+    CpuKernel { name: "rope/planes", op: &OP, last_slot: LANE_TABLES, accept, run };
 
 /// A plane with fewer rows costs more to set up than is saved by reading memory in order.
 const FEWEST_ROWS: usize = 4;
@@ -53,7 +53,8 @@ fn rotate(isa: Isa, operands: &Operands<'_>, input: Option<Slot>, output: Slot) 
     let rotation = Rotation {
         isa,
         interleaved: operands.flag(INTERLEAVED),
-        sign: if operands.flag(BACKWARD) { -1.0 } else { 1.0 },
+        backward: operands.flag(BACKWARD),
+        pairs: Arguments(operands.problem).pairs(),
     };
     let tables: Vec<_> = operands.planes(COS, [1, 2]).zip(operands.planes(SIN, [1, 2])).collect();
     let by_head = heads > seq || (heads >= FEWEST_ROWS && layout.strides()[1] < layout.strides()[2]);
@@ -73,8 +74,8 @@ fn rotate(isa: Isa, operands: &Operands<'_>, input: Option<Slot>, output: Slot) 
 struct Rotation {
     isa: Isa,
     interleaved: bool,
-    /// Multiplies the sines.
-    sign: f32,
+    backward: bool,
+    pairs: usize,
 }
 
 impl Rotation {
@@ -86,8 +87,8 @@ impl Rotation {
         input: Option<Matrix<'_>>,
         mut output: Tile<'_>,
     ) {
-        let (Self { isa, interleaved, sign }, pairs) = (self, tables[0].width());
-        let (mut cos, mut sin) = (Reader::new(isa, tables[0]), Reader::new(isa, tables[1]));
+        let (Self { isa, interleaved, backward, pairs }, by_lane) = (self, tables[0].width() > self.pairs);
+        let [mut firsts, mut seconds] = [(); 2].map(|()| tables.map(|table| Reader::new(isa, table)));
         let mut buffer = Buffer::default();
         for row in output.rows() {
             for angles in pieces(0..pairs, BLOCK / 2) {
@@ -103,9 +104,17 @@ impl Rotation {
                     }
                 }
                 let position = position.unwrap_or(row);
-                let angles = [cos.get(position, angles.clone()), sin.get(position, angles)];
-                let turn = if interleaved { turn_neighbours } else { turn_halves };
-                turn(isa, sign, angles, values);
+                let of_firsts = if by_lane && interleaved { whole.clone() } else { angles };
+                let [cos, sin] = firsts.each_mut().map(|table| table.get(position, of_firsts.clone()));
+                if interleaved {
+                    turn_neighbours(isa, backward, [cos, sin], values);
+                } else if by_lane {
+                    let [cos_b, sin_b] =
+                        seconds.each_mut().map(|table| table.get(position, halves[1].clone()));
+                    turn_halves(isa, backward, [cos, cos_b, sin, sin_b], values);
+                } else {
+                    turn_halves(isa, backward, [cos, cos, sin, sin], values);
+                }
                 for (cols, values) in parts.iter().zip(values.chunks(part_len)) {
                     store(isa, &mut output, row, cols.clone(), values);
                 }
@@ -119,18 +128,24 @@ impl Rotation {
 }
 
 vectorized! {
-    fn turn_halves(sign: f32, angles: [&[f32]; 2], values: &mut [f32]) {
+    fn turn_halves(backward: bool, angles: [&[f32]; 4], values: &mut [f32]) {
         let (first, second) = values.split_at_mut(angles[0].len());
-        V::each(angles, [first, second], |[cos, sin], [a, b]| {
-            let sin = sin * V::splat(sign);
-            (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+        let (sign, [cos_a, cos_b, sin_a, sin_b]) = (V::splat(if backward { -1.0 } else { 1.0 }), angles);
+        let angles = if backward { [cos_a, cos_b, sin_b, sin_a] } else { angles };
+        V::each(angles, [first, second], |[cos_a, cos_b, sin_a, sin_b], [a, b]| {
+            (*a, *b) = (*a * cos_a - *b * (sin_a * sign), *b * cos_b + *a * (sin_b * sign));
         });
     }
 
-    fn turn_neighbours(sign: f32, angles: [&[f32]; 2], values: &mut [f32]) {
-        for (([a, b], cos), sin) in values.as_chunks_mut().0.iter_mut().zip(angles[0]).zip(angles[1]) {
-            let sin = sin * sign;
-            (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+    fn turn_neighbours(backward: bool, angles: [&[f32]; 2], values: &mut [f32]) {
+        #[inline(always)]
+        fn turn<const ENTRIES: usize>(backward: bool, angles: [&[f32]; 2], values: &mut [f32]) {
+            let ([cos, sin], last) = (angles.map(|table| table.as_chunks::<ENTRIES>().0), ENTRIES - 1);
+            for (([a, b], cos), sin) in values.as_chunks_mut().0.iter_mut().zip(cos).zip(sin) {
+                let (sin_a, sin_b) = if backward { (-sin[last], -sin[0]) } else { (sin[0], sin[last]) };
+                (*a, *b) = (*a * cos[0] - *b * sin_a, *b * cos[last] + *a * sin_b);
+            }
         }
+        if angles[0].len() == values.len() { turn::<2>(backward, angles, values) } else { turn::<1>(backward, angles, values) }
     }
 }

@@ -11,6 +11,7 @@ use crate::program::Step;
 pub(super) fn check(formula: &Formula) -> Result<(), Refusal> {
     formula.nodes.iter().try_for_each(|node| match node.operation {
         Operation::LabelIsColumn(tensor) => countable(slot(formula, tensor), "classes", formula.width),
+        Operation::Column => countable(slot(formula, 0), "columns", formula.width),
         _ => Ok(()),
     })
 }
@@ -47,6 +48,7 @@ fn compute<'g>(s: &'g Step<'_>, formula: &Formula, node: Node, values: &[Raw<'g>
     match node.operation {
         Operation::Constant(bits) => s.filled(f32::from_bits(bits), &shape).raw(),
         Operation::Uniform(index) => s.uniform(formula.uniforms[index].clone()).reshape(&shape).raw(),
+        Operation::Column => s.range(formula.width).float().reshape(&shape).raw(),
         Operation::Load(tensor) => s.load(&region(formula, tensor), &shape).float().raw(),
         Operation::LabelIs(tensor, label) => s.integers(slot(formula, tensor)).equals(label).column().raw(),
         Operation::LabelIsColumn(tensor) => {

@@ -2,6 +2,7 @@
 
 mod cross_entropy;
 mod embedding;
+mod experts;
 mod formula;
 mod fp6;
 mod gemm;
@@ -51,6 +52,7 @@ pub(crate) fn target(
         &grad_norm::graphs(),
         &fp6::graphs(),
         &gemm::graphs(),
+        &experts::graphs(),
         &embedding::graphs(),
         &kept_rows::graphs(),
         &moves::graphs(),

@@ -11,7 +11,7 @@ fn doublings(limit: usize) -> impl DoubleEndedIterator<Item = usize> {
     (0..limit.next_power_of_two().trailing_zeros()).map(|power| 1 << power)
 }
 
-/// The keys in ascending order, and the position that each came from. This is a bitonic sort.
+/// The keys in ascending order, and the position that each came from. This is a bitonic sort, and stable.
 pub(super) fn sorted(mut keys: Int<'_>) -> (Int<'_>, Int<'_>) {
     let own = keys.graph().range(keys.len());
     let mut origins = own;
@@ -19,9 +19,10 @@ pub(super) fn sorted(mut keys: Int<'_>) -> (Int<'_>, Int<'_>) {
     for flipped in doublings(keys.len()).flat_map(|run| once(2 * run - 1).chain(doublings(run).rev())) {
         let partner = own ^ flipped as i32;
         let partner = partner.less(keys.len() as i32).select(partner, own);
-        let theirs = keys.gather(partner);
-        let swaps = (own.less(partner) & theirs.less(keys)) | (partner.less(own) & keys.less(theirs));
-        (keys, origins) = (swaps.select(theirs, keys), swaps.select(origins.gather(partner), origins));
+        let (theirs, their_origins) = (keys.gather(partner), origins.gather(partner));
+        let is_after = theirs.less(keys) | (theirs.equals(keys) & their_origins.less(origins));
+        let swaps = own.less(partner).int().equals(is_after.int());
+        (keys, origins) = (swaps.select(theirs, keys), swaps.select(their_origins, origins));
     }
     (keys, origins)
 }
@@ -29,6 +30,11 @@ pub(super) fn sorted(mut keys: Int<'_>) -> (Int<'_>, Int<'_>) {
 /// Each element plus all before it.
 pub(super) fn running_sums(values: Int<'_>) -> Int<'_> {
     doublings(values.len()).fold(values, |sums, distance| sums + sums.shifted(distance))
+}
+
+/// The greatest of 0, each element and all before it.
+pub(super) fn running_maxima(values: Int<'_>) -> Int<'_> {
+    doublings(values.len()).fold(values.at_least(0), |tops, distance| tops.at_least(tops.shifted(distance)))
 }
 
 /// Each row plus all before it that have the same one of the sorted `keys`.

@@ -39,3 +39,7 @@ def widened_by_autocast(data: Tensor) -> Tensor:
     if data.is_cuda and torch.is_autocast_enabled("cuda") and data.dtype in HALVES:
         return data.float()
     return data
+
+
+def multiplied_in(autocast: torch.dtype | None, tensor: Tensor | None) -> Tensor | None:
+    return tensor if autocast is None or tensor is None else tensor.to(autocast)

@@ -211,6 +211,7 @@ impl Code<'_> {
         let value = match operation {
             Operation::Constant(bits) => constant(f32::from_bits(bits)),
             Operation::Uniform(uniform) => format!("p.uniforms[{uniform}]"),
+            Operation::Column => "(f32)((u32)at.column() + i)".into(),
             Operation::Load(tensor) => self.element(tensor),
             Operation::LabelIs(tensor, label) => format!("{} == (i64){label:#x}ull", self.element(tensor)),
             Operation::LabelIsColumn(tensor) => format!("{} == at.column() + i", self.element(tensor)),

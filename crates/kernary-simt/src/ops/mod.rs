@@ -5,11 +5,14 @@ mod cluster;
 mod copy;
 mod cross_entropy;
 mod embedding;
+mod expert_routing;
 mod fp6;
 pub mod fp6_gemm;
+mod gather_sum;
 pub mod gemm;
 mod grad_norm;
 mod group_norm;
+pub mod grouped;
 mod kept_rows;
 mod lamb;
 pub(crate) mod matrix;
@@ -40,6 +43,9 @@ pub fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
         fp6::kernels,
         fp6_gemm::kernels,
         gemm::kernels,
+        expert_routing::kernels,
+        grouped::kernels,
+        gather_sum::kernels,
         embedding::kernels,
         kept_rows::kernels,
         copy::kernels,

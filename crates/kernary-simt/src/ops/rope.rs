@@ -14,7 +14,7 @@ const RUN_HEADS: usize = 2;
 const RUN_BYTES: usize = 32;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
-    let slots = &[Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN, INTERLEAVED, BACKWARD];
+    let slots = &[Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN, INTERLEAVED, BACKWARD, LANE_TABLES];
     vec![gpu.kernel("rope/vector", &OP, slots, |_, p| choose(p))]
 }
 
@@ -66,16 +66,16 @@ fn choose(p: &Problem) -> Result<Recipe, Refusal> {
         [[input, output], [both, both]].into_iter().find(|[input, _]| p.has(*input))
     });
     let q = operand(tensors[0].expect("the op requires queries")[0]);
-    let (&[batches, _, positions, dim], &[_, _, pairs]) = (q.layout.shape(), p.layout(COS).shape()) else {
-        unreachable!("the op requires these ranks")
-    };
+    let &[batches, _, positions, dim] = q.layout.shape() else { unreachable!("the op requires this rank") };
+    let (pairs, by_lane) = (Arguments(p).pairs(), p.has(LANE_TABLES));
 
     // A vector of `width` lanes holds as many pairs as lanes, or half as many if they are neighbours.
     let (is_interleaved, passed) = (p.has(INTERLEAVED), dim - 2 * pairs);
     let pairs_in = |width: usize| if is_interleaved { width.div_ceil(2) } else { width };
     let width = vector_len(MAX_ALIGNMENT / q.layout.dtype().size(), |width| {
         let data = tensors.iter().flatten().flatten().all(|&slot| is_aligned::<3>(operand(slot), width));
-        let tables = [COS, SIN].into_iter().all(|slot| is_aligned::<2>(operand(slot), pairs_in(width)));
+        let entries = if by_lane { width } else { pairs_in(width) };
+        let tables = [COS, SIN].into_iter().all(|slot| is_aligned::<2>(operand(slot), entries));
         data && tables && pairs.is_multiple_of(pairs_in(width)) && passed.is_multiple_of(width)
     });
     let heads = tensors.map(|slots| {
@@ -112,6 +112,7 @@ fn choose(p: &Problem) -> Result<Recipe, Refusal> {
         .number("THREADS", THREADS)
         .number("HEADS", run_heads)
         .number("PAIRS", pairs_in(width))
+        .flag("BY_LANE", by_lane)
         .flag("JOINED", is_interleaved && width > 1);
     let operands = Params::of(move |args| {
         let [cos, sin] = tables.map(|(slot, [batch_stride, position_stride])| {

@@ -1,8 +1,8 @@
 //! Embedding lookup and its gradient.
 
-use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, Problem};
 use kernary_core::ops::{embedding as forward, embedding_backward as backward};
+use kernary_core::{FaultKind, Refusal};
 
 use super::{copy, sums};
 use crate::dispatch::{Dispatch, THREADS};
@@ -26,15 +26,20 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     ]
 }
 
-fn check_indices(
+/// Reports an index outside `0..entries` as a fault of this `kind`, and writes any `keys` to [`sort`].
+pub(super) fn check_indices(
     recipe: &mut Recipe,
+    kind: FaultKind,
     indices: Option<Matrix>,
     entries: usize,
     keys: Option<Matrix>,
 ) -> Result<(), Refusal> {
     let len = indices.map_or(0, |indices| indices.rows);
     runs(0..len, recipe.capabilities.loop_limit(0) * THREADS).try_for_each(|run| {
-        let dispatch = Dispatch::new(&wgsl::ops::EMBEDDING_INDICES, len.min(1)).may_fault().run(&run);
+        let dispatch = Dispatch::new(&wgsl::ops::EMBEDDING_INDICES, len.min(1))
+            .may_fault()
+            .run(&run)
+            .count("kind", kind as usize);
         recipe.push(dispatch.elements("indices", indices).elements("keys", keys).count("entries", entries))
     })
 }
@@ -42,7 +47,7 @@ fn check_indices(
 fn look_up(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     let (table, y) = (Matrix::of(p, forward::TABLE)?, Matrix::of(p, forward::Y)?);
     let by_position = [Some(y), Matrix::column(p, forward::INDICES)?];
-    check_indices(recipe, by_position[1], table.rows, None)?;
+    check_indices(recipe, FaultKind::Index, by_position[1], table.rows, None)?;
     let mut parts = row_runs(&recipe.capabilities, &[Some(table)]);
     // Even an empty table has zeros to give.
     parts.extend(parts.is_empty().then_some(0..0));
@@ -66,7 +71,7 @@ fn add_rows(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     use backward::*;
     let (dy, dtable) = (Matrix::of(p, DY)?, Matrix::of(p, DTABLE)?);
     let keys = recipe.scratch(dy.rows, 2);
-    check_indices(recipe, Matrix::column(p, INDICES)?, dtable.rows, Some(keys))?;
+    check_indices(recipe, FaultKind::Index, Matrix::column(p, INDICES)?, dtable.rows, Some(keys))?;
     sort(recipe, keys)?;
     if !p.has(ACCUMULATE) {
         copy::push(recipe, None, copy::element(p, DTABLE), copy::axes(p, [DTABLE; 2]), None)?;
@@ -93,7 +98,7 @@ fn add_rows(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
 }
 
 /// A step merges sorted runs into ones of `merged` keys, by comparing keys `gap` apart.
-fn sort(recipe: &mut Recipe, keys: Matrix) -> Result<(), Refusal> {
+pub(super) fn sort(recipe: &mut Recipe, keys: Matrix) -> Result<(), Refusal> {
     let padded = keys.rows.next_power_of_two();
     let steps: Vec<_> = (1..=padded.ilog2())
         .flat_map(|merged| (0..merged).rev().map(move |gap| [1 << merged, 1 << gap]))

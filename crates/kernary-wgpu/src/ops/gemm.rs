@@ -6,16 +6,13 @@ use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::gemm::*;
 
-use super::product::{Piece, SplitK, for_row_runs, over_dots, over_tiles, require_few_rows};
+use super::product::{DEPTH, Piece, SplitK, for_row_runs, over_dots, over_tiles, require_few_rows};
 use super::{copy, sums};
 use crate::dispatch::{Dispatch, THREADS};
 use crate::matrix::Matrix;
 use crate::recipe::{Gpu, Recipe};
 use crate::tiles::tiles;
 use crate::wgsl;
-
-/// The terms that `gemm_tiles.wgsl` takes in an iteration.
-const DEPTH: usize = 16;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     let slots = &[A, B, C, ALPHA, BETA, DEVICE_ALPHA, SCRATCH_LIMIT];

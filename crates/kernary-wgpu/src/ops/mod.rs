@@ -3,6 +3,7 @@
 mod copy;
 mod cross_entropy;
 mod embedding;
+mod experts;
 mod formula;
 mod fp6;
 mod fp6_gemm;
@@ -32,6 +33,7 @@ pub(crate) fn target(name: &str, gpu: &Gpu, overrides: &Overrides) -> Result<Tar
         copy::kernels,
         cross_entropy::kernels,
         embedding::kernels,
+        experts::kernels,
         fp6::kernels,
         fp6_gemm::kernels,
         gemm::kernels,

@@ -10,7 +10,9 @@ use crate::shader::File;
 use crate::tiles::runs;
 
 /// `SIDE` in the tiled kernels.
-const SIDE: usize = 64;
+pub(super) const SIDE: usize = 64;
+/// The terms that `tile_product.wgsl` takes in an iteration.
+pub(super) const DEPTH: usize = 16;
 /// Up to this many rows, reading the other operand again for each run of them beats padding them to a tile.
 const FEW_ROWS: usize = 16;
 const RUN_ROWS: usize = 4;

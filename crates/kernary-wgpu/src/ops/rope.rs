@@ -13,7 +13,7 @@ use crate::tiles::tiles;
 use crate::wgsl;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
-    let slots = &[Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN, INTERLEAVED, BACKWARD];
+    let slots = &[Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN, INTERLEAVED, BACKWARD, LANE_TABLES];
     vec![gpu.kernel("rope/quads", &OP, slots, |p, recipe| {
         let pairs = [[Q, Q_OUT], [Q_IN_PLACE; 2], [K, K_OUT], [K_IN_PLACE; 2]];
         pairs.into_iter().filter(|[input, _]| p.has(*input)).try_for_each(|slots| turn(p, recipe, slots))
@@ -34,7 +34,7 @@ fn outer_strides(p: &Problem, slot: Slot) -> Result<[usize; 3], Refusal> {
 }
 
 fn turn(p: &Problem, recipe: &mut Recipe, [input, output]: [Slot; 2]) -> Result<(), Refusal> {
-    let (layout, pairs) = (p.layout(input), p.layout(COS).shape()[2]);
+    let (layout, pairs) = (p.layout(input), Arguments(p).pairs());
     if layout.is_empty() {
         return Ok(());
     }
@@ -50,8 +50,8 @@ fn turn(p: &Problem, recipe: &mut Recipe, [input, output]: [Slot; 2]) -> Result<
     }
 
     let lanes = if p.has(INTERLEAVED) { [1, 2 * pairs] } else { [2, pairs] };
-    let mut operands = Vec::new();
-    for (slot, shape) in [(input, lanes), (output, lanes), (COS, [1, pairs]), (SIN, [1, pairs])] {
+    let (mut operands, entries) = (Vec::new(), if p.has(LANE_TABLES) { lanes } else { [1, pairs] });
+    for (slot, shape) in [(input, lanes), (output, lanes), (COS, entries), (SIN, entries)] {
         operands.push((Matrix::shaped(p, slot, shape, pairs), outer_strides(p, slot)?));
     }
     // Threads follow the input's memory.
@@ -77,6 +77,7 @@ fn turn(p: &Problem, recipe: &mut Recipe, [input, output]: [Slot; 2]) -> Result<
         recipe.push(
             Dispatch::over_quads(&wgsl::ops::ROPE, [heads, pairs], 1)
                 .flag("INTERLEAVED", p.has(INTERLEAVED))
+                .flag("BY_LANE", p.has(LANE_TABLES))
                 .each_by_quads(["x", "y", "cosines", "sines"], matrices)
                 .count("heads", heads)
                 .float("direction", move |_| direction)

@@ -8,9 +8,8 @@ use crate::capabilities::Capabilities;
 use crate::dispatch::Dispatch;
 use crate::params;
 
-const FAULT_KINDS: [(&str, FaultKind); 7] = [
+const FAULT_KINDS: [(&str, FaultKind); 6] = [
     ("BAD_LABEL", FaultKind::Label),
-    ("BAD_INDEX", FaultKind::Index),
     ("NON_FINITE_WEIGHT", FaultKind::NonFiniteWeight),
     ("BAD_SCALE", FaultKind::Scale),
     ("BAD_CODE", FaultKind::Code),

@@ -219,6 +219,14 @@ fn other_calls(target: &Target, long: usize) -> Vec<Call<'static>> {
         Fp6Unpack::new(packed, codes).block_scales(block_scales).into(),
         Embedding::new(c, dense(I32, &[4 * long]), dense(Bf16, &[4 * long, 4])).into(),
         EmbeddingBackward::new(dy, indices, dy).into(),
+        GatherSum::new(c, dense(I32, &[4, 1 << 13]), c).into(),
+        GroupedOuter::new(
+            dy,
+            dy,
+            dense(I32, &[1 << 14]),
+            dense(Bf16, &[1 << 14, dy.shape()[1], dy.shape()[1]]),
+        )
+        .into(),
         Lamb::new(list, list, list, list, step).into(),
         AdamW::new(list, list, list, list, step).into(),
     ]

@@ -18,6 +18,13 @@ pub const ALL: &[Benchmark] = &[
     Benchmark::new("dyt.bwd", &NORMS, NATIVE, |w| declared(w, &dyt_backward::OP, &[])),
     Benchmark::new("poly_norm.fwd", &NORMS, NATIVE, |w| declared(w, &poly_norm::OP, &[])),
     Benchmark::new("poly_norm.bwd", &NORMS, NATIVE, |w| declared(w, &poly_norm_backward::OP, &[])),
+    Benchmark::new("gated_rms_norm.fwd", &NORMS, NATIVE, |w| declared(w, &gated_rms_norm::OP, &[])),
+    Benchmark::new("gated_rms_norm.bwd", &NORMS, NATIVE, |w| declared(w, &gated_rms_norm_backward::OP, &[])),
+    Benchmark::new("gated_activation.fwd", &ACTIVATIONS, NATIVE, |w| declared(w, &gated_activation::OP, &[])),
+    Benchmark::new("gated_activation.bwd", &ACTIVATIONS, NATIVE, |w| {
+        use gated_activation_backward::*;
+        declared(w, &OP, &[SCALE, DSCALE, Y])
+    }),
     Benchmark::new("add", &ACTIVATIONS, NATIVE, |w| declared(w, &add::OP, &[])),
     Benchmark::new("multiply.fwd", &ACTIVATIONS, NATIVE, |w| declared(w, &multiply::OP, &[])),
     Benchmark::new("multiply.bwd", &ACTIVATIONS, NATIVE, |w| declared(w, &multiply_backward::OP, &[])),

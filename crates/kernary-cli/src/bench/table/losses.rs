@@ -1,8 +1,10 @@
 //! Losses, each with its gradients.
 
 use kernary::DType::{F16, F32};
-use kernary::Result;
-use kernary::ops::{CrossEntropy, Jsd, KlDiv, LinearCrossEntropy};
+use kernary::ops::{
+    CrossEntropy, Jsd, KlDiv, LinearCrossEntropy, LinearJsd, LinearLogProbs, LinearLogProbsBackward,
+};
+use kernary::{Result, View};
 
 use super::{Benchmark, NATIVE, log_probability, moves};
 use crate::bench::shape::Shapes;
@@ -13,6 +15,9 @@ pub const ALL: &[Benchmark] = &[
     Benchmark::new("linear_cross_entropy.loss+grad", &HEADS, NATIVE, |w| linear(w, false)).multiplying(),
     Benchmark::new("linear_cross_entropy.half_masked", &HEADS, NATIVE, |w| linear(w, true)).multiplying(),
     Benchmark::new("linear_cross_entropy.f16", &HEADS, [F16; 2], |w| linear(w, false)).multiplying(),
+    Benchmark::new("linear_log_probs.fwd", &HEADS, NATIVE, |w| log_probs(w, false)).multiplying(),
+    Benchmark::new("linear_log_probs.bwd", &HEADS, NATIVE, |w| log_probs(w, true)).multiplying(),
+    Benchmark::new("linear_jsd.loss+grad", &HEADS, NATIVE, linear_jsd).multiplying(),
     Benchmark::new("kl_div.loss+grad", &DISTRIBUTIONS, NATIVE, |w| divergence(w, Divergence::Kl)),
     Benchmark::new("jsd.loss+grad", &DISTRIBUTIONS, NATIVE, |w| divergence(w, Divergence::Js)),
 ];
@@ -46,12 +51,49 @@ fn cross_entropy(w: &mut Workload<'_>) -> Result<Cost> {
     moves(2.0 * bytes)
 }
 
-/// One set of inputs, as the peers have: the logits flush the cache.
+/// Hidden states and an output layer. One set will do, as the peers have: the logits flush the cache.
+fn layer<'a>(w: &mut Workload<'a>) -> Result<[View<'a>; 2]> {
+    let [tokens, hidden, classes] = w.dims();
+    let std = 2.0 / (hidden as f32).sqrt();
+    Ok([w.input(&[tokens, hidden])?, w.input_from(&w.distribution(|z| std * z)?, &[classes, hidden])?])
+}
+
+/// So many `products` of the logits' size, which move hidden states and an output layer `layers` times.
+fn multiplies(w: &Workload<'_>, products: f64, layers: f64) -> Result<Cost> {
+    let [tokens, hidden, classes] = w.dims();
+    let flops = products * 2.0 * tokens as f64 * hidden as f64 * classes as f64;
+    Ok(Cost { bytes: layers * w.bytes(&[tokens + classes, hidden]), flops })
+}
+
+fn log_probs(w: &mut Workload<'_>, is_backward: bool) -> Result<Cost> {
+    let ([tokens, hidden, classes], [x, weight]) = (w.dims(), layer(w)?);
+    let labels = w.indices(tokens, classes)?;
+    if is_backward {
+        let call = LinearLogProbsBackward::new(x, weight, labels, &*w.random(F32, &[tokens])?);
+        let call = call.dx(w.output(&[tokens, hidden])?).dweight(w.output(&[classes, hidden])?);
+        w.call(call)?;
+        return multiplies(w, 3.0, 2.0);
+    }
+    let mut score = || w.zeros(F32, &[tokens]);
+    let call = LinearLogProbs::new(x, weight, labels, score()?).entropy(score()?).top_token(score()?);
+    let call = call.mean_logit(score()?).log_collision(score()?);
+    w.call(call)?;
+    multiplies(w, 1.0, 1.0)
+}
+
+fn linear_jsd(w: &mut Workload<'_>) -> Result<Cost> {
+    let ([tokens, hidden, classes], [x, weight], [teacher_x, teacher_weight]) =
+        (w.dims(), layer(w)?, layer(w)?);
+    let call = LinearJsd::new(x, weight, teacher_x, teacher_weight, w.zeros(F32, &[tokens])?);
+    let call = call.dx(w.output(&[tokens, hidden])?).dweight(w.output(&[classes, hidden])?);
+    w.call(call)?;
+    multiplies(w, 4.0, 3.0)
+}
+
 fn linear(w: &mut Workload<'_>, half_masked: bool) -> Result<Cost> {
     let [tokens, hidden, classes] = w.dims();
     let (x_shape, weight_shape) = ([tokens, hidden], [classes, hidden]);
-    let std = 2.0 / (hidden as f32).sqrt();
-    let (x, weight) = (w.input(&x_shape)?, w.input_from(&w.distribution(|z| std * z)?, &weight_shape)?);
+    let [x, weight] = layer(w)?;
     let labels = w.indices_with(tokens, classes, |labels| {
         if half_masked {
             labels.iter_mut().skip(1).step_by(2).for_each(|label| *label = IGNORED);

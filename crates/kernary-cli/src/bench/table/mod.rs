@@ -4,6 +4,7 @@
 
 mod activations;
 mod data;
+mod experts;
 mod formulas;
 mod losses;
 mod norms;
@@ -56,6 +57,7 @@ pub fn all() -> impl Iterator<Item = &'static Benchmark> {
         formulas::ALL,
         optimizers::ALL,
         products::ALL,
+        experts::ALL,
     ]
     .into_iter()
     .flatten()

@@ -21,18 +21,26 @@ def _empty(like: Tensor, by_token: bool) -> Tensor:
 # The order of the results is an option, so that gradients come back in that of `q` and `k`, whatever attention made of
 # them, and reach the projections with no copy.
 @operator(
-    "(Tensor q, Tensor k, Tensor cos, Tensor sin, *, bool interleaved, bool backward, bool q_by_token, bool k_by_token)"
-    " -> (Tensor, Tensor)"
+    "(Tensor q, Tensor? k, Tensor cos, Tensor sin, *, bool interleaved, bool backward, bool q_by_token, "
+    "bool k_by_token, bool lane_tables=False) -> (Tensor, Tensor?)"
 )
 def rope(
-    run: Run, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, q_by_token: bool, k_by_token: bool, **options: bool
-) -> tuple[Tensor, Tensor]:
-    q_out, k_out = _empty(q, q_by_token), _empty(k, k_by_token)
+    run: Run,
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    q_by_token: bool,
+    k_by_token: bool,
+    **options: bool,
+) -> tuple[Tensor, Tensor | None]:
+    q_out, k_out = _empty(q, q_by_token), None if k is None else _empty(k, k_by_token)
     run("rope", q=q, q_out=q_out, k=k, k_out=k_out, cos=cos, sin=sin, **options)
     return q_out, k_out
 
 
-def _gradients(ctx: Context, dq: Tensor, dk: Tensor) -> Gradients:
+def _gradients(ctx: Context, dq: Tensor, dk: Tensor | None) -> Gradients:
     options = {**ctx.options, "backward": not ctx.options["backward"]}
     return *rope(dq, dk, *ctx.saved_tensors, **options), None, None
 

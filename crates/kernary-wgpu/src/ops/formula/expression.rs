@@ -15,6 +15,7 @@ pub(super) fn of(formula: &Formula, id: Id) -> String {
             _ => format!("vec4(from_bits({bits:#x}u))"),
         },
         Operation::Uniform(index) => format!("vec4(p.u{index})"),
+        Operation::Column => "column_numbers(column)".into(),
         Operation::Load(t) if access(formula, t) == Access::Stripes => format!("unpack_as_t{t}(held{t}[k])"),
         Operation::Load(t) if is_single(formula, t) => {
             let (binding, column) = binding_of(formula, t);

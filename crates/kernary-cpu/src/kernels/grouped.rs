@@ -1,0 +1,132 @@
+//! The grouped products. One group after another has its rows gathered in f32, and is then a dense product.
+
+use std::ops::Range;
+
+use kernary_core::Result;
+use kernary_core::backend::Slot;
+use kernary_core::ops::{grouped_gemm, grouped_outer};
+
+use super::gemm::{dense_product, for_each_tile};
+use super::{CpuKernel, dense, index_below};
+use crate::blocks::{Reader, load, pieces, store};
+use crate::operands::{Matrix, Operands, Tile};
+use crate::simd::Isa;
+use crate::{memory, parallel};
+
+pub(super) static GEMM: CpuKernel = {
+    use grouped_gemm::*;
+    CpuKernel {
+        name: "grouped_gemm/tiles",
+        op: &OP,
+        last_slot: BIAS,
+        accept: |p| dense(p, &[A, C, BIAS], &[ENDS, A_ROWS]),
+        run: gemm,
+    }
+};
+
+pub(super) static OUTER: CpuKernel = {
+    use grouped_outer::*;
+    CpuKernel {
+        name: "grouped_outer/tiles",
+        op: &OP,
+        last_slot: B_ROWS,
+        accept: |p| dense(p, &[A, B], &[ENDS, A_ROWS, B_ROWS]),
+        run: outer,
+    }
+};
+
+/// The most rows that are gathered at once where they need not all be.
+const MOST_ROWS: usize = 4096;
+
+/// A matrix, and the list of the rows to take from it if there is one.
+#[derive(Clone, Copy)]
+struct Factor<'a>(Matrix<'a>, Option<&'a [i32]>);
+
+impl<'a> Factor<'a> {
+    fn new(operands: &Operands<'a>, matrix: Slot, rows: Slot) -> Self {
+        Self(operands.rows(matrix), operands.problem.has(rows).then(|| operands.slice(rows)))
+    }
+
+    fn len(self) -> usize {
+        self.1.map_or(self.0.height(), <[i32]>::len)
+    }
+
+    fn gather(self, isa: Isa, places: Range<usize>) -> Result<Vec<f32>> {
+        let (Self(matrix, listed), width) = (self, self.0.width());
+        let mut gathered = memory::workspace(places.len() * width)?;
+        parallel::for_each(
+            gathered.len(),
+            gathered.chunks_mut(width.max(1)).zip(places),
+            |(values, place)| {
+                if let Some(row) =
+                    listed.map_or(Some(place), |rows| index_below(matrix.height(), rows[place].into()))
+                {
+                    load(isa, matrix, row, 0..width, values);
+                }
+            },
+        );
+        Ok(gathered)
+    }
+}
+
+fn groups(ends: &[i32], rows: usize) -> impl Iterator<Item = Range<usize>> {
+    ends.iter().scan(0, move |start, &end| {
+        let end = usize::try_from(end).unwrap_or(0).clamp(*start, rows);
+        Some(std::mem::replace(start, end)..end)
+    })
+}
+
+/// `c = a · b + bias`, where `bias` is one row.
+fn multiply(isa: Isa, a: Matrix<'_>, b: Matrix<'_>, bias: Option<Matrix<'_>>, c: Tile<'_>) -> Result<()> {
+    let (top, depth) = (c.rows().start, a.width());
+    for_each_tile(c, depth, &|mut c| {
+        let (rows, cols) = (c.rows(), c.cols());
+        let mut sums = dense_product(
+            isa,
+            a.part(rows.start - top..rows.end - top, 0..depth),
+            b.part(0..depth, cols.clone()),
+        )?;
+        let mut bias = bias.map(|bias| Reader::new(isa, bias));
+        let bias = bias.as_mut().map_or(&[][..], |bias| bias.get(0, cols.clone()));
+        for (row, sums) in rows.zip(sums.chunks_exact_mut(cols.len())) {
+            sums.iter_mut().zip(bias).for_each(|(sum, bias)| *sum += bias);
+            store(isa, &mut c, row, cols.clone(), sums);
+        }
+        Ok(())
+    })
+}
+
+fn gemm(isa: Isa, operands: &Operands<'_>) -> Result<()> {
+    use grouped_gemm::*;
+    let (a, bias, mut c) = (Factor::new(operands, A, A_ROWS), operands.optional(BIAS), operands.rows_mut(C));
+    let (width, mut end) = (c.cols().len(), 0);
+    for (group, (rows, b)) in
+        groups(operands.slice(ENDS), a.len()).zip(operands.planes(B, [1, 2])).enumerate()
+    {
+        end = rows.end;
+        for rows in pieces(rows, MOST_ROWS) {
+            let (gathered, bias) =
+                (a.gather(isa, rows.clone())?, bias.map(|bias| bias.part(group..group + 1, 0..width)));
+            multiply(isa, Matrix::of(&gathered, [rows.len(), b.height()]), b, bias, c.band(rows))?;
+        }
+    }
+    multiply(
+        isa,
+        Matrix::of(&[], [a.len() - end, 0]),
+        Matrix::of(&[], [0, width]),
+        None,
+        c.band(end..a.len()),
+    )
+}
+
+fn outer(isa: Isa, operands: &Operands<'_>) -> Result<()> {
+    use grouped_outer::*;
+    let (a, b) = (Factor::new(operands, A, A_ROWS), Factor::new(operands, B, B_ROWS));
+    for (rows, c) in groups(operands.slice(ENDS), a.len()).zip(operands.planes_mut(C, [1, 2])) {
+        let (left, right) = (a.gather(isa, rows.clone())?, b.gather(isa, rows.clone())?);
+        let [left, right] =
+            [(&left, a), (&right, b)].map(|(values, it)| Matrix::of(values, [rows.len(), it.0.width()]));
+        multiply(isa, left.transposed(), right, None, c)?;
+    }
+    Ok(())
+}
