@@ -3,17 +3,12 @@
 use kernary::DType::{Bf16, F16, F32};
 use kernary::optim::{AdamW, AdamWConfig};
 
-use crate::support::{assert_close, device};
+use crate::support::{assert_close, device, first_after};
 
 #[test]
 fn it_matches_pytorch() {
     let dev = device();
-    let first_element = |config: AdamWConfig, steps| {
-        let (mut p, grad) = (dev.vector(F32, &[3.0, 4.0]), dev.vector(F32, &[0.6, 0.8]));
-        let mut adamw = AdamW::new(&dev, [&p], config.lr(0.1)).unwrap();
-        (0..steps).for_each(|_| adamw.step([&mut p], [&grad]).unwrap());
-        dev.floats(&p)[0]
-    };
+    let first_element = |config: AdamWConfig, steps| first_after(&dev, config.lr(0.1), steps);
     let mut config = AdamWConfig::default();
     assert_close(first_element(config.weight_decay(0.0), 1), 2.9);
     assert_close(first_element(config, 1), 2.897);

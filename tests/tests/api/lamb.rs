@@ -4,7 +4,7 @@ use kernary::DType::{self, Bf16, F16, F32, I32};
 use kernary::optim::{BiasCorrection, Lamb, LambConfig};
 use kernary::{Tensor, View, bf16};
 
-use crate::support::{Exclusive, assert_close, device, layout};
+use crate::support::{Exclusive, assert_close, device, first_after, layout};
 
 /// Odd sizes, an empty tensor and every dtype.
 pub const MIXED: &[(DType, usize)] = &[(F32, 1000), (Bf16, 67), (F32, 0), (F16, 3), (F32, 1), (Bf16, 0)];
@@ -21,12 +21,7 @@ pub fn mixed(dev: &Exclusive) -> (Vec<Tensor>, Lamb) {
 #[test]
 fn presets_match_their_peers() {
     let dev = device();
-    let first_element = |config: LambConfig, steps| {
-        let (mut p, grad) = (dev.vector(F32, &[3.0, 4.0]), dev.vector(F32, &[0.6, 0.8]));
-        let mut lamb = Lamb::new(&dev, [&p], config.lr(0.1)).unwrap();
-        (0..steps).for_each(|_| lamb.step([&mut p], [&grad]).unwrap());
-        dev.floats(&p)[0]
-    };
+    let first_element = |config: LambConfig, steps| first_after(&dev, config.lr(0.1), steps);
     let (mut nvlamb, mut uncorrected) = (LambConfig::apex(), LambConfig::deepspeed());
     nvlamb.always_adapt = true;
     uncorrected.bias_correction = BiasCorrection::None;

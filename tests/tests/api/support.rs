@@ -88,3 +88,11 @@ pub fn saved(optimizer: &Optimizer<impl Config>, path: &Path) -> Vec<u8> {
 pub fn assert_close(found: f32, expected: f32) {
     assert!((found - expected).abs() <= 2e-6 * expected.abs(), "found {found}, expected {expected}");
 }
+
+/// The first element of `[3, 4]` after so many steps with the gradient `[0.6, 0.8]`.
+pub fn first_after<C: Config>(dev: &Exclusive, config: C, steps: usize) -> f32 {
+    let (mut p, grad) = (dev.vector(DType::F32, &[3.0, 4.0]), dev.vector(DType::F32, &[0.6, 0.8]));
+    let mut optimizer = Optimizer::new(dev, [&p], config).unwrap();
+    (0..steps).for_each(|_| optimizer.step([&mut p], [&grad]).unwrap());
+    dev.floats(&p)[0]
+}

@@ -36,44 +36,23 @@ impl CrossEntropy {
         Self::default()
     }
 
-    /// How the rows' losses are combined.
-    pub fn reduction(self, reduction: Reduction) -> Self {
-        Self { reduction, ..self }
-    }
-
-    /// The label of rows with no loss and no gradient.
-    pub fn ignore_index(self, ignore_index: i64) -> Self {
-        Self { ignore_index: Some(ignore_index), ..self }
-    }
-
-    /// A weight for each class, in the logits' dtype or f32. It gets no gradient.
-    pub fn class_weight(self, class_weight: Tensor) -> Self {
-        Self { class_weight: Some(class_weight), ..self }
-    }
-
-    /// One f32 that the mean divides by, such as the kept tokens of all accumulated batches. It gets no gradient.
-    pub fn divisor(self, divisor: Tensor) -> Self {
-        Self { divisor: Some(divisor), ..self }
-    }
-
-    /// The share of the target that is spread over all classes.
-    pub fn label_smoothing(self, label_smoothing: f64) -> Self {
-        Self { label_smoothing: Some(label_smoothing), ..self }
-    }
-
-    /// The weight of the squared log-sum-exp.
-    pub fn z_loss(self, z_loss: f64) -> Self {
-        Self { z_loss: Some(z_loss), ..self }
-    }
-
-    /// Squashes the scaled logits into `±softcap` with tanh.
-    pub fn softcap(self, softcap: f64) -> Self {
-        Self { softcap: Some(softcap), ..self }
-    }
-
-    /// Multiplies the logits first.
-    pub fn logit_scale(self, logit_scale: f64) -> Self {
-        Self { logit_scale: Some(logit_scale), ..self }
+    setters! {
+        /// How the rows' losses are combined.
+        reduction: Reduction,
+        /// The label of rows with no loss and no gradient.
+        ignore_index: i64,
+        /// A weight for each class, in the logits' dtype or f32. It gets no gradient.
+        class_weight: Tensor,
+        /// One f32 that the mean divides by, such as the kept tokens of all accumulated batches. It gets no gradient.
+        divisor: Tensor,
+        /// The share of the target that is spread over all classes.
+        label_smoothing: f64,
+        /// The weight of the squared log-sum-exp.
+        z_loss: f64,
+        /// Squashes the scaled logits into `±softcap` with tanh.
+        softcap: f64,
+        /// Multiplies the logits first.
+        logit_scale: f64,
     }
 
     /// The f32 loss of `logits`, `[.., V]`, for `labels`, `[..]` of u32, i32 or i64.

@@ -29,19 +29,13 @@ impl LayerNorm {
         Self::default()
     }
 
-    /// A gain for each column, in the input's dtype or f32.
-    pub fn weight(self, weight: Tensor) -> Self {
-        Self { weight: Some(weight), ..self }
-    }
-
-    /// A shift for each column, in the input's dtype or f32.
-    pub fn bias(self, bias: Tensor) -> Self {
-        Self { bias: Some(bias), ..self }
-    }
-
-    /// Added to the variance; 1e-5 by default.
-    pub fn eps(self, eps: f64) -> Self {
-        Self { eps: Some(eps), ..self }
+    setters! {
+        /// A gain for each column, in the input's dtype or f32.
+        weight: Tensor,
+        /// A shift for each column, in the input's dtype or f32.
+        bias: Tensor,
+        /// Added to the variance; 1e-5 by default.
+        eps: f64,
     }
 }
 

@@ -29,24 +29,15 @@ impl LinearCrossEntropy {
         Self { weight, bias: None, loss: CrossEntropy::new(), scratch_budget: None, max_kept_rows: None }
     }
 
-    /// A bias for each class.
-    pub fn bias(self, bias: Tensor) -> Self {
-        Self { bias: Some(bias), ..self }
-    }
-
-    /// The options of the loss.
-    pub fn loss(self, loss: CrossEntropy) -> Self {
-        Self { loss, ..self }
-    }
-
-    /// The most scratch memory that a pass may take.
-    pub fn scratch_budget(self, bytes: usize) -> Self {
-        Self { scratch_budget: Some(bytes), ..self }
-    }
-
-    /// A bound on the rows that are not ignored. Only that many are multiplied, and more are a fault.
-    pub fn max_kept_rows(self, rows: usize) -> Self {
-        Self { max_kept_rows: Some(rows), ..self }
+    setters! {
+        /// A bias for each class.
+        bias: Tensor,
+        /// The options of the loss.
+        loss: CrossEntropy,
+        /// The most scratch memory that a pass may take, in bytes.
+        scratch_budget: usize,
+        /// A bound on the rows that are not ignored. Only that many are multiplied, and more are a fault.
+        max_kept_rows: usize,
     }
 
     /// The f32 loss of `x`, `[.., H]`, for `labels`, `[..]` of u32, i32 or i64.

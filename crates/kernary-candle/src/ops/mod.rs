@@ -1,5 +1,15 @@
 //! The differentiable ops. Each runs its forward op, then records a closure that runs its backward op.
 
+/// Methods that each set the field of their name, which may be an `Option` of the argument.
+macro_rules! setters {
+    ($($(#[$doc:meta])* $field:ident: $type:ty,)*) => {$(
+        $(#[$doc])*
+        pub fn $field(self, $field: $type) -> Self {
+            Self { $field: $field.into(), ..self }
+        }
+    )*};
+}
+
 mod cross_entropy;
 mod layer_norm;
 mod linear_cross_entropy;

@@ -30,24 +30,15 @@ impl RmsNorm {
         Self::default()
     }
 
-    /// A gain for each column, in the input's dtype or f32.
-    pub fn weight(self, weight: Tensor) -> Self {
-        Self { weight: Some(weight), ..self }
-    }
-
-    /// Added to the mean square; 1e-6 by default.
-    pub fn eps(self, eps: f64) -> Self {
-        Self { eps: Some(eps), ..self }
-    }
-
-    /// Added to the weight, as Gemma adds 1.
-    pub fn offset(self, offset: f64) -> Self {
-        Self { offset: Some(offset), ..self }
-    }
-
-    /// Where a 16-bit result is rounded.
-    pub fn casting(self, casting: Casting) -> Self {
-        Self { casting, ..self }
+    setters! {
+        /// A gain for each column, in the input's dtype or f32.
+        weight: Tensor,
+        /// Added to the mean square; 1e-6 by default.
+        eps: f64,
+        /// Added to the weight, as Gemma adds 1.
+        offset: f64,
+        /// Where a 16-bit result is rounded.
+        casting: Casting,
     }
 
     /// What both passes take.

@@ -40,11 +40,8 @@ pub fn values(tensor: &Tensor) -> Result<Vec<f64>> {
 
 /// The error allowed, as a share of the largest value: four roundings in 16 bits, and those of a long sum in f32.
 pub fn tolerance(dtype: DType) -> f64 {
-    match dtype {
-        DType::F16 => 4.0 / 2048.0,
-        DType::BF16 => 4.0 / 256.0,
-        _ => 1e-5,
-    }
+    let tolerances = [(DType::F32, 1e-5), (DType::F16, 4.0 / 2048.0), (DType::BF16, 4.0 / 256.0)];
+    tolerances.into_iter().find(|(known, _)| *known == dtype).expect("a dtype that ops compute in").1
 }
 
 #[track_caller]
