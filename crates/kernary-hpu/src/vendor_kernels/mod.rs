@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use kernary_conformance::Tier;
 use kernary_core::ops::copy::{DST, SRC};
-use kernary_core::{DType, Device, Layout, Result, Tensor, bf16, f16};
+use kernary_core::{Device, Layout, Result, Tensor, bf16, f16};
 
 use crate::accelerator::Gaudi;
 use crate::generation::Generation;
