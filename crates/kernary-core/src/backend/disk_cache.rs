@@ -1,8 +1,9 @@
 //! Compiled kernels on disk.
 
+use std::cmp::Reverse;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 use std::{fs, io};
 
@@ -15,21 +16,29 @@ const CHECKSUM_BYTES: usize = 32;
 const PARTIAL_PREFIX: &str = ".tmp";
 /// A partial entry of this age has lost its writer.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
+/// The most that a backend's entries take.
+const LIMIT_BYTES: u64 = 1 << 30;
+/// A sweep leaves this part of the limit free, and the next comes before half of that is written.
+const FREE_PART: u64 = 8;
 
 /// A folder of compiled kernels that racing processes can share.
 ///
 /// An entry is named by a hash of all that went into it, appears by an atomic rename, and carries a
-/// checksum. A corrupt, full or read-only cache costs a compile, never an error.
+/// checksum. A corrupt, full or read-only cache costs a compile, never an error. Past 1 GiB, the entries
+/// that were read longest ago make room.
 #[derive(Clone, Debug)]
 pub struct DiskCache {
     folder: Option<PathBuf>,
-    swept: Arc<Once>,
+    limit_bytes: u64,
+    /// What may still be written before the next sweep.
+    allowance: Arc<Mutex<u64>>,
 }
 
 impl DiskCache {
     /// The subfolder `backend` of `KERNARY_CACHE_DIR`, or else of `kernary` in the user's cache folder.
     pub fn for_backend(backend: &str) -> Self {
-        Self { folder: crate::env::cache_dir().map(|root| root.join(backend)), swept: Arc::new(Once::new()) }
+        let folder = crate::env::cache_dir().map(|root| root.join(backend));
+        Self { folder, limit_bytes: LIMIT_BYTES, allowance: Arc::default() }
     }
 
     /// The entry for `key`, compiled and stored if need be. The key must cover the source, the flags, the
@@ -43,11 +52,20 @@ impl DiskCache {
             return Ok(code);
         }
         let code = compile()?;
-        self.swept.call_once(|| remove_abandoned(folder));
+        self.make_room(folder, (code.len() + CHECKSUM_BYTES) as u64);
         if let Err(error) = store(folder, &name, &code) {
             log::info!("cannot cache a kernel in {}: {error}", folder.display());
         }
         Ok(code)
+    }
+
+    fn make_room(&self, folder: &Path, bytes: u64) {
+        let mut allowance = self.allowance.lock().unwrap_or_else(PoisonError::into_inner);
+        *allowance = allowance.checked_sub(bytes).unwrap_or_else(|| {
+            let free = self.limit_bytes / FREE_PART;
+            sweep(folder, self.limit_bytes.saturating_sub(free + bytes));
+            free / 2
+        });
     }
 }
 
@@ -87,13 +105,26 @@ fn store(folder: &Path, name: &str, code: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-/// Removes what killed processes left half written.
-fn remove_abandoned(folder: &Path) {
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
-        let is_partial = entry.file_name().as_encoded_bytes().starts_with(PARTIAL_PREFIX.as_bytes());
-        if is_partial && age().is_some_and(|age| age > ABANDONED_AFTER) {
-            fs::remove_file(entry.path()).ok();
+/// Removes what killed processes left half written, and the entries beyond the `kept_bytes` that were read last.
+fn sweep(folder: &Path, kept_bytes: u64) {
+    let mut entries = Vec::new();
+    for file in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let (name, Ok(metadata)) = (file.file_name().into_encoded_bytes(), file.metadata()) else { continue };
+        let written = metadata.modified().ok();
+        if name.starts_with(PARTIAL_PREFIX.as_bytes()) {
+            if written.and_then(|time| time.elapsed().ok()).is_some_and(|age| age > ABANDONED_AFTER) {
+                fs::remove_file(file.path()).ok();
+            }
+        } else if name.len() == 2 * CHECKSUM_BYTES && name.iter().all(u8::is_ascii_hexdigit) {
+            entries.push((Reverse(written.max(metadata.accessed().ok())), metadata.len(), file.path()));
+        }
+    }
+    entries.sort();
+    let mut total = 0;
+    for (_, bytes, path) in entries {
+        total += bytes;
+        if total > kept_bytes {
+            fs::remove_file(path).ok();
         }
     }
 }
@@ -103,8 +134,30 @@ mod tests {
     use super::*;
 
     fn fetch(folder: &Path, key: &[&str], fresh: &[u8]) -> Vec<u8> {
-        let cache = DiskCache { folder: Some(folder.into()), swept: Arc::new(Once::new()) };
-        cache.get_or_compile(key, || Ok(fresh.to_vec())).unwrap()
+        cache(folder, LIMIT_BYTES).get_or_compile(key, || Ok(fresh.to_vec())).unwrap()
+    }
+
+    fn cache(folder: &Path, limit_bytes: u64) -> DiskCache {
+        DiskCache { folder: Some(folder.into()), limit_bytes, allowance: Arc::default() }
+    }
+
+    #[test]
+    fn it_keeps_under_its_limit_and_spares_what_is_read_and_what_is_not_its_own() {
+        let (folder, limit) = (tempfile::tempdir().unwrap(), 100_000);
+        let (cache, foreign) = (cache(folder.path(), limit), folder.path().join("notes"));
+        fs::write(&foreign, "").unwrap();
+        fetch(folder.path(), &["in use"], b"first");
+        let read = fs::FileTimes::new().set_accessed(std::time::SystemTime::now() + ABANDONED_AFTER);
+        let in_use = fs::File::options().write(true).open(folder.path().join(entry_name(&["in use"])));
+        in_use.unwrap().set_times(read).unwrap();
+        let total =
+            || fs::read_dir(folder.path()).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
+        for size in (0..300).map(|turn| 1000 + 17 * turn) {
+            cache.get_or_compile(&[&size.to_string()], || Ok(vec![0; size])).unwrap();
+            assert!(limit >= total());
+        }
+        assert!(limit / 2 < total() && foreign.exists());
+        assert_eq!(fetch(folder.path(), &["in use"], b"second"), b"first");
     }
 
     #[test]
