@@ -1,15 +1,11 @@
 //! The architectures, as data.
 
+use kernary_core::{Error, Result};
 use kernary_simt::Arch;
 use kernary_simt::device::Version;
 
-/// The architectures that [`target_with`](crate::target_with) knows by name.
+/// The architectures that are listed and checked. [`target_with`](crate::target_with) takes their relatives too.
 pub const TARGETS: &[&str] = &["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120"];
-
-/// For each of [`TARGETS`]: its compute capability, the multiprocessors of a typical card (T4, A100, L40S, H100,
-/// B200, RTX 5090) and a block's most shared memory in KiB. A real device reports its own.
-const TYPICAL: [(u32, usize, usize); TARGETS.len()] =
-    [(75, 40, 64), (80, 108, 163), (89, 142, 99), (90, 132, 227), (100, 148, 227), (120, 170, 99)];
 
 /// The oldest compute capability that both CUDA 12 and 13 serve.
 pub(crate) const OLDEST_CAPABILITY: u32 = 75;
@@ -49,9 +45,27 @@ impl Architecture {
         Self { capability, limits }
     }
 
-    pub fn named(name: &str) -> Option<Self> {
-        let (capability, multiprocessors, shared_kib) =
-            TYPICAL[TARGETS.iter().position(|known| *known == name)?];
-        Some(Self::new(capability, multiprocessors, shared_kib << 10, Version(13, 0)))
+    /// With the multiprocessors and shared memory of a typical card. A real device reports its own.
+    pub fn named(name: &str) -> Result<Self> {
+        // A suffix only admits more instructions, and the compiler is given the one that the kernels need.
+        let number = name.strip_prefix("sm").map(|rest| rest.strip_prefix('_').unwrap_or(rest));
+        let capability =
+            number.and_then(|number| number.trim_end_matches(['a', 'f']).parse().ok()).unwrap_or(0);
+        let (multiprocessors, shared_kib) = match capability {
+            75 => (40, 64),          // T4
+            80 => (108, 163),        // A100
+            86 | 88 => (82, 99),     // RTX 3090
+            87 => (16, 163),         // Orin
+            89 => (142, 99),         // L40S
+            90 => (132, 227),        // H100
+            100..=109 => (148, 227), // B200
+            110..=119 => (20, 227),  // Thor
+            120..=129 => (170, 99),  // RTX 5090
+            _ => {
+                let needed = "one of NVIDIA's architectures from sm_75 to sm_12x, such as sm_86 or sm_90";
+                return Err(Error::invalid("target", format!("`name` is {name:?}, but must be {needed}")));
+            }
+        };
+        Ok(Self::new(capability, multiprocessors, shared_kib << 10, Version(13, 0)))
     }
 }

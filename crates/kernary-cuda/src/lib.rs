@@ -33,7 +33,7 @@ use architecture::Architecture;
 pub use architecture::TARGETS;
 use kernary_core::backend::{KernelDef, compiler_options};
 use kernary_core::policy::Overrides;
-use kernary_core::{Device, Error, Result, Target};
+use kernary_core::{Device, Result, Target};
 use kernary_simt::Gpu;
 use kernary_simt::device::Modules;
 use runtime::Context;
@@ -63,13 +63,11 @@ pub fn open_with(index: usize, overrides: &Overrides) -> Result<Device> {
     accelerator::open(index, overrides).map(Device::new)
 }
 
-/// The kernels of one of [`TARGETS`], with no card present. Its answers assume NVRTC and cuBLASLt.
+/// The kernels of an architecture, with no card present. Its answers assume NVRTC and cuBLASLt.
 #[doc(hidden)]
 pub fn target_with(name: &str, overrides: &Overrides) -> Result<Target> {
-    let architecture = Architecture::named(name).ok_or_else(|| {
-        Error::invalid("target", format!("`name` is {name:?}, but must be one of {TARGETS:?}"))
-    })?;
-    kernels(name, architecture, None, overrides)
+    let architecture = Architecture::named(name)?;
+    kernels(&architecture.limits.name.clone(), architecture, None, overrides)
 }
 
 /// The version and path of the NVRTC that compiles kernels, or what to install.

@@ -57,7 +57,7 @@ pub fn open_with(index: usize, overrides: &Overrides) -> Result<Device> {
     accelerator::open(index, overrides).map(Device::new)
 }
 
-/// The kernels of one of [`TARGETS`], with no card present. Its answers assume hipRTC and rocBLAS.
+/// The kernels of an architecture, with no card present. Its answers assume hipRTC and rocBLAS.
 #[doc(hidden)]
 pub fn target(name: &str) -> Result<Target> {
     target_with(name, &Overrides::from_env()?)
@@ -87,7 +87,7 @@ pub fn compiler() -> Result<String> {
     hiprtc::get().map(ToString::to_string)
 }
 
-/// rocBLAS comes first, but only on a listed architecture: it ends the process on one that it has no kernels for.
+/// rocBLAS comes first, on the architectures that have kernels for their matrix cores.
 fn kernels(
     name: &str,
     architecture: Architecture,

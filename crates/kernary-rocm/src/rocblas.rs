@@ -11,7 +11,7 @@ use kernary_simt::blas::Stored;
 use kernary_simt::device::{Handle, Object};
 use once_cell::sync::Lazy;
 
-use crate::architecture::MatrixCores;
+use crate::architecture::{MatrixCores, TARGETS};
 use crate::hip::{self, Address};
 use crate::library::{c_constants, load_beside, mapped};
 use crate::runtime::made;
@@ -64,16 +64,19 @@ fn get() -> Result<&'static Api> {
 pub(crate) fn require_kernels(architecture: &str) -> Result<()> {
     get()?;
     let beside = || Some(mapped("rocblas")?.with_file_name("rocblas"));
-    let Some(folder) = env::var_os("ROCBLAS_TENSILE_LIBPATH").map(PathBuf::from).or_else(beside) else {
-        return Ok(());
-    };
-    // Packages differ in their folders, but each file of kernels has its architecture in its name.
+    let folder =
+        env::var_os("ROCBLAS_TENSILE_LIBPATH").map(PathBuf::from).or_else(beside).unwrap_or_default();
+    // Packages differ in their folders, but each file of kernels has its architecture in its name. Where none is found,
+    // only the architectures of every usual build are trusted.
     let names = names_under(&folder, 3);
     let has = |part: &str| names.iter().any(|name| name.contains(part));
-    if has(architecture) || !has("gfx") {
+    if has(architecture) || !has("gfx") && TARGETS.contains(&architecture) {
         return Ok(());
     }
-    let reason = format!("{} has no kernels for {architecture}. Install a build that has", folder.display());
+    let reason = format!(
+        "{} has no kernels for {architecture}. Install a build that has, or name their folder in ROCBLAS_TENSILE_LIBPATH",
+        folder.display()
+    );
     Err(Error::unavailable("rocBLAS", reason))
 }
 

@@ -25,9 +25,9 @@ fn the_real_compiler_refuses_the_targets_that_would_crash_it() {
 }
 
 #[test]
-fn a_target_that_is_not_listed_is_an_error() {
+fn a_target_that_does_not_exist_is_an_error() {
     let error = kernary_rocm::target("gfx9999").map(drop).unwrap_err().to_string();
-    assert!(error.starts_with("target: `name` is \"gfx9999\", but must be one of [\"gfx90a\""), "{error}");
+    assert!(error.starts_with("target: `name` is \"gfx9999\", but must be one of AMD's"), "{error}");
 }
 
 #[test]

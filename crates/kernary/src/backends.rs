@@ -15,7 +15,7 @@ pub(crate) struct Backend {
     pub is_software: fn(usize) -> bool,
     /// Opens a new instance of a device.
     pub open: fn(usize, &Overrides) -> Result<Device>,
-    /// The names that `target` takes.
+    /// The architectures that are listed. `target` may take their relatives too.
     pub targets: &'static [&'static str],
     pub target: fn(&str, &Overrides) -> Result<Target>,
 }
@@ -60,3 +60,7 @@ pub(crate) static BUILT_IN: &[Backend] = &[
 
 /// Every backend's feature, on or off, so that asking for one that is off gets the right advice.
 pub(crate) const FEATURES: &[&str] = &["cuda", "rocm", "hpu", "wgpu", "cpu"];
+
+/// How the names of each accelerator's architectures start, and its feature.
+pub(crate) const PREFIXES: &[(&str, &str)] =
+    &[("sm", "cuda"), ("gfx", "rocm"), ("gaudi", "hpu"), ("webgpu", "wgpu")];

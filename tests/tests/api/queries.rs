@@ -40,6 +40,30 @@ fn the_choice_depends_on_the_target() {
 }
 
 #[test]
+fn an_architecture_gets_the_kernels_of_its_family() {
+    let kernels =
+        |name| Vec::from_iter(kernary::target(name).unwrap().kernels().iter().map(|kernel| kernel.name()));
+    let families: [(&str, &[&str]); 6] = [
+        ("sm_80", &["sm_86", "sm_87", "SM88"]),
+        ("sm_90", &["sm_90a"]),
+        ("sm_120", &["sm_103", "sm_110", "sm_120f", "sm_121"]),
+        ("gfx1100", &["gfx1101", "gfx1103", "gfx1150", " GFX1151 "]),
+        ("gfx1201", &["gfx1200"]),
+        ("gfx1030", &["gfx906", "gfx908", "gfx90c", "gfx1010", "gfx1036", "gfx1250"]),
+    ];
+    for (known, relatives) in families {
+        relatives.iter().for_each(|name| assert_eq!(kernels(name), kernels(known), "{name}"));
+    }
+    assert!(kernels("gfx1151").contains(&"gemm/matrix") && !kernels("gfx1030").contains(&"gemm/matrix"));
+    assert_eq!(kernary::target(" sm86").unwrap().name(), "sm_86");
+    for name in
+        ["sm_70", "sm_99", "sm_900", "sm_", "gfx", "gfx803", "gfx94", "gfx942:xnack-", "gfx9é", "cpu0", ""]
+    {
+        assert!(matches!(kernary::target(name), Err(Error::Invalid { .. })), "{name}");
+    }
+}
+
+#[test]
 fn a_query_agrees_with_a_run() {
     let dev = device();
     let (x, mut y) = (dev.blank(F16, &[8, 8]), dev.blank(F16, &[8, 8]));

@@ -135,3 +135,15 @@ fn a_rocblas_without_kernels_for_the_card_is_not_started() {
         assert_eq!(hip::calls("rocblas_initialize"), 0);
     });
 }
+
+#[test]
+#[ignore = "needs g++"]
+fn a_rarer_card_gets_rocblas_once_its_kernels_are_found() {
+    let check =
+        |expected: &[&str]| assert_eq!(products(&kernary_rocm::open(0).unwrap(), DType::F16), expected);
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("TensileLibrary_lazy_gfx1151.dat"), "").unwrap();
+    cards("gfx1151").run(|| check(&["gemm/matrix", "gemm/tiled"]));
+    (cards("gfx1151").with("ROCBLAS_TENSILE_LIBPATH", folder.path()))
+        .run(|| check(&["gemm/rocblas", "gemm/matrix", "gemm/tiled"]));
+}

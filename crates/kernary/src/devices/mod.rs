@@ -62,7 +62,8 @@ pub fn probe() -> Vec<Probe> {
 
 /// The kernels of an architecture, which answer queries with no such device present.
 ///
-/// `name` is one of [`target_names`].
+/// `name` is one of [`target_names`], or any other architecture of NVIDIA from `sm_75` on or of AMD from `gfx900` on, such
+/// as `sm_86` or `gfx1151`.
 ///
 /// ```
 /// use kernary::{DType, Layout, ops::Softmax};
@@ -77,7 +78,7 @@ pub fn target(name: &str) -> Result<Target> {
     REGISTRY.target(name)
 }
 
-/// The names that [`target`] takes, such as `sm_90` and `cpu`.
+/// The names of the usual [`target`]s, such as `sm_90` and `cpu`.
 pub fn target_names() -> Vec<&'static str> {
     REGISTRY.target_names()
 }

@@ -7,7 +7,7 @@ use once_cell::sync::OnceCell;
 
 use super::Probe;
 use crate::backend::DeviceKind;
-use crate::backends::{Backend, FEATURES};
+use crate::backends::{Backend, FEATURES, PREFIXES};
 use crate::policy::Overrides;
 use crate::{Device, Error, Result, Target};
 
@@ -71,18 +71,22 @@ impl Registry {
         self.device(backend, index)
     }
 
+    /// `None` for a name that no build has.
+    fn backend(&self, name: &str) -> Result<Option<&Backend>> {
+        match self.backends.iter().find(|backend| backend.name == name) {
+            None if FEATURES.contains(&name) => {
+                Err(Error::unavailable(name, format!("kernary was built without its `{name}` feature")))
+            }
+            backend => Ok(backend),
+        }
+    }
+
     /// `source` says where the name came from.
     fn find(&self, name: &str, source: &str) -> Result<(&Backend, usize)> {
         let typed = name.to_ascii_lowercase();
         let (prefix, index) = typed.split_once(':').unwrap_or((&typed, "0"));
         let prefix = prefix.trim();
-        let backend = self.backends.iter().find(|backend| backend.name == prefix);
-        if backend.is_none() && FEATURES.contains(&prefix) {
-            return Err(Error::unavailable(
-                prefix,
-                format!("kernary was built without its `{prefix}` feature"),
-            ));
-        }
+        let backend = self.backend(prefix)?;
         let (Some(backend), Ok(index)) = (backend, index.trim().parse::<usize>()) else {
             let names: Vec<_> = self.backends.iter().map(|backend| backend.name).collect();
             let message = format!(
@@ -175,13 +179,21 @@ impl Registry {
     pub fn target_with(&self, name: &str, overrides: &Overrides) -> Result<Target> {
         self.check(overrides)?;
         let plain = |name: &str| name.trim().to_ascii_lowercase().replace(['_', '-', ' '], "");
+        let typed = plain(name);
         for backend in self.backends {
-            if let Some(known) = backend.targets.iter().find(|known| plain(known) == plain(name)) {
+            if let Some(known) = backend.targets.iter().find(|known| plain(known) == typed) {
                 return (backend.target)(known, overrides);
             }
         }
-        let names = self.target_names();
-        Err(Error::invalid("target", format!("`name` is {name:?}, but must be one of {names:?}")))
+        let feature =
+            PREFIXES.iter().find(|(prefix, _)| typed.starts_with(prefix)).map(|&(_, feature)| feature);
+        match self.backend(feature.unwrap_or(&typed))? {
+            Some(backend) if feature.is_some() => (backend.target)(&typed, overrides),
+            _ => {
+                let needed = format!("an architecture such as {:?}", self.target_names());
+                Err(Error::invalid("target", format!("`name` is {name:?}, but must be {needed}")))
+            }
+        }
     }
 
     pub fn target_names(&self) -> Vec<&'static str> {

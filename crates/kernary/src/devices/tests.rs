@@ -193,8 +193,11 @@ fn a_wrong_name_is_answered_with_the_valid_ones() {
         assert!(error(name).contains(r#"["card", "host"]"#), "{}", error(name));
     }
     assert_eq!(error("card:2"), "card:2 is unavailable: this machine has only card:0, card:1");
-    for Backend { name, .. } in BUILT_IN {
-        assert!(error(name).contains(&format!("without its `{name}` feature")));
+    for Backend { name, targets, .. } in BUILT_IN {
+        let of_targets = targets.iter().map(|target| registry.target(target).unwrap_err().to_string());
+        for error in of_targets.chain([error(name)]) {
+            assert!(error.contains(&format!("without its `{name}` feature")), "{error}");
+        }
     }
 
     assert_eq!(registry.target(" GEN2 ").unwrap().name(), "gen_2");
