@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import kernary
 import torch
 import torch.distributed as dist
 from ranks import RANKS
@@ -46,6 +47,18 @@ def fsdp_reduces_whatever_the_objective_reads():
             assert_mean_of_ranks(stock, patched, seed, objective)
 
 
+def fsdp_may_shard_the_head_alone():
+    for tied in (False, True):
+        stock, patched = pair("Granite", "cpu", use_cache=False, tie_word_embeddings=tied)
+        mesh = init_device_mesh("cpu", (RANKS,))
+        head = [patched.model.embed_tokens, patched.lm_head] if tied else patched.lm_head
+        for module in (*patched.model.layers, head, patched):
+            fully_shard(module, mesh=mesh)
+        assert not kernary.patch(patched).left
+        for seed, objective in enumerate(OBJECTIVES.values()):
+            assert_mean_of_ranks(stock, patched, seed, objective)
+
+
 def a_hook_on_the_logits_acts_under_ddp_and_fsdp():
     def objective(output):
         output.logits.register_hook(lambda gradient: gradient / 2)
@@ -68,6 +81,7 @@ def one_rank_of_fsdp_reads_logits_after_the_step():
 CHECKS = [
     ddp_reduces_whatever_the_objective_reads,
     fsdp_reduces_whatever_the_objective_reads,
+    fsdp_may_shard_the_head_alone,
     a_hook_on_the_logits_acts_under_ddp_and_fsdp,
     one_rank_of_fsdp_reads_logits_after_the_step,
 ]

@@ -7,9 +7,9 @@ import kernary
 import peft
 import pytest
 import torch
+from accelerate import dispatch_model
 from accelerate.hooks import ModelHook, add_hook_to_module
-from kernary._patch.tables import RepeatingTables
-from tiny_models import LAYERS, assert_close, assert_same_step, batch, build, pair, reasons, step
+from tiny_models import LAYERS, FormedLogits, assert_close, assert_same_step, batch, build, pair, reasons, step
 from transformers.loss import loss_utils
 from transformers.models.granite import modeling_granite
 from transformers.utils.deprecation import deprecate_kwarg
@@ -99,13 +99,6 @@ def test_a_forward_replaced_on_the_class_still_runs(suffix, patch_first, monkeyp
     assert set(ran) == {module for module in model.modules() if isinstance(module, cls)}
 
 
-def test_a_forward_with_a_step_that_is_new_to_us_is_left(monkeypatch):
-    scope = dict(vars(modeling_granite))
-    exec("def forward(self, x): return self.down_proj(self.new_step(x))", scope)
-    monkeypatch.setattr(modeling_granite.GraniteMLP, "forward", scope["forward"])
-    assert "GraniteMLP" in reasons(kernary.patch(build("Granite", "cpu")))["gated_activation", "model.layers.0.mlp"]
-
-
 @pytest.mark.parametrize("name", ["model.layers.0", "model.layers.0.self_attn"])
 def test_a_retired_keyword_reaches_its_decorator(name, monkeypatch, calls):
     model, x = build("Granite", "cpu"), torch.randn(1, 4, 32)
@@ -113,7 +106,7 @@ def test_a_retired_keyword_reaches_its_decorator(name, monkeypatch, calls):
     decorate = deprecate_kwarg("tables", "99", new_name="position_embeddings")
     monkeypatch.setattr(type(module), "forward", decorate(type(module).forward))
     assert not kernary.patch(model).left
-    tables = RepeatingTables(*model.model.rotary_emb(x, torch.arange(4)[None]))
+    tables = model.model.rotary_emb(x, torch.arange(4)[None])
     expected = module(x, position_embeddings=tables)[0]
     assert calls["rope"] == 1
     with pytest.warns(FutureWarning, match="tables"):
@@ -132,17 +125,6 @@ def test_a_replaced_rotation_still_runs(patch_first, monkeypatch, calls):
     assert ("rope", "model.layers.0.self_attn") in reasons(kernary.patch(patched))
 
 
-def test_unknown_rotary_tables_are_left():
-    class Uneven(modeling_granite.GraniteRotaryEmbedding):
-        def forward(self, x, position_ids):
-            cos, sin = super().forward(x, position_ids)
-            return cos.cumsum(-1), sin
-
-    stock, patched, report = changed_pair(lambda model: setattr(model.model.rotary_emb, "__class__", Uneven), False)
-    assert_same_step(stock, patched, batch("cpu"))
-    assert "Uneven" in reasons(report)["rope", "model.layers.0.self_attn"]
-
-
 @either_order
 def test_a_loss_function_of_its_own(patch_first):
     def change(model):
@@ -159,14 +141,24 @@ def test_a_replaced_step_of_the_loss_still_runs(monkeypatch):
     assert_same_step(stock, patched, batch("cpu"))
 
 
-def test_a_module_of_another_class_is_reported():
+@either_order
+def test_a_norm_of_another_class_computes_what_it_did(patch_first, calls):
     def change(model):
-        model.model.layers[1].post_attention_layernorm = torch.nn.RMSNorm(32)
+        model.model.layers[1].post_attention_layernorm = torch.nn.RMSNorm(32, eps=0.3)
 
-    stock, patched, report = changed_pair(change, False)
+    stock, patched, report = changed_pair(change, patch_first)
     assert_same_step(stock, patched, batch("cpu"))
-    norm = ("rms_norm", "model.layers.1.post_attention_layernorm")
-    assert reasons(report).keys() == {norm, ("add_rms_norm", "model.layers.1")}
+    assert not report.left
+    assert calls["add_rms_norm"] == LAYERS - patch_first
+
+
+def test_a_setting_that_changes_later_is_honoured():
+    stock, patched = pair("Granite", "cpu")
+    for model in (stock, patched):
+        block = model.model.layers[0]
+        block.input_layernorm.variance_epsilon = block.post_attention_layernorm.variance_epsilon = 0.5
+        block.residual_multiplier, model.config.logits_scaling = torch.tensor(0.6), 0.3
+    assert_same_step(stock, patched, batch("cpu"))
 
 
 @either_order
@@ -207,6 +199,46 @@ def test_per_example_gradients_come_from_transformers_code(calls):
     stock, patched = pair("Granite", "cpu", attn_implementation="eager")
     assert_close(gradients(patched), gradients(stock))
     assert not calls
+
+
+@either_order
+@pytest.mark.parametrize("offloaded", [(), ("model.layers.1", "model.norm", "lm_head")])
+def test_a_device_map_costs_no_fusion(offloaded, patch_first, device, tmp_path, calls):
+    stock, patched = build("Granite", device), build("Granite", "cpu")
+    names = ("model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.layers.1", "model.norm", "lm_head")
+    places = {name: "disk" if name in offloaded else device.index if device.type == "cuda" else "cpu" for name in names}
+    if patch_first:
+        kernary.patch(patched)
+    dispatch_model(patched, places, offload_dir=tmp_path, force_hooks=True)
+    if not patch_first:
+        assert not kernary.patch(patched).left
+    # accelerate gives an offloaded weight no gradient.
+    results = []
+    for model in (stock, patched):
+        calls.clear()
+        with FormedLogits() as formed:
+            output = model(**batch(device))
+            output.loss.backward()
+        results.append(
+            {"loss": output.loss, "logits": output.logits, "embedding": model.model.embed_tokens.weight.grad}
+        )
+    assert_close(results[1], results[0])
+    assert not formed.any
+    each_layer = dict.fromkeys(("add_rms_norm", "swiglu", "rope"), LAYERS)
+    assert calls == {"rms_norm": LAYERS + 1, "linear_cross_entropy": 1, **each_layer}
+
+
+def test_a_wrapper_from_before_the_patch_stays_and_is_reported(calls):
+    def change(model):
+        inner = model.forward
+        model.forward = lambda **inputs: inner(**inputs, num_items_in_batch=3)
+
+    stock, patched, report = changed_pair(change, False)
+    assert reasons(report) == {("linear_cross_entropy", ""): "its forward was replaced on the instance"}
+    assert_same_step(stock, patched, batch("cpu"))
+    assert calls["rope"] == LAYERS
+    kernary.unpatch(patched)
+    assert_same_step(stock, patched, batch("cpu"))
 
 
 def test_a_device_that_is_not_served_is_named_and_left():

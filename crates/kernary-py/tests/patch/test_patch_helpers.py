@@ -6,7 +6,7 @@ import kernary
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny_models import assert_same_step, batch, build, pair, reasons, step
+from tiny_models import assert_same_step, batch, build, pair, step
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils._pytree import tree_map
 from transformers import activations
@@ -32,12 +32,12 @@ def activation(model):
     return model.model.layers[0].mlp.act_fn
 
 
-# The fusion that has to go, the owner and name of the function, and what is put in its place.
+# The fusion that has to go, if any, the owner and name of the function, and what is put in its place.
 REPLACEMENTS = {
     "rotate_half": ("rope", lambda _: source, "rotate_half", doubled),
-    "another model's rotate_half": ("rope", lambda _: source, "rotate_half", lambda _: modeling_cohere.rotate_half),
-    "tables of a class": ("rope", lambda _: ROTARY, "forward", unevenly),
-    "tables of an instance": ("rope", lambda model: model.model.rotary_emb, "forward", unevenly),
+    "another model's rotate_half": (None, lambda _: source, "rotate_half", lambda _: modeling_cohere.rotate_half),
+    "tables of a class": (None, lambda _: ROTARY, "forward", unevenly),
+    "tables of an instance": (None, lambda model: model.model.rotary_emb, "forward", unevenly),
     "_norm of a class": ("rms_norm", lambda _: source.Gemma2RMSNorm, "_norm", doubled),
     "_norm of an instance": (
         "add_rms_norm",
@@ -71,7 +71,8 @@ def test_a_replaced_function_is_honoured(replacement, patch_first, monkeypatch):
     for owner in {owner_in(stock), owner_in(patched)}:
         monkeypatch.setattr(owner, name, replace(getattr(owner, name)))
     if not patch_first:
-        assert op in {fusion.op for fusion in kernary.patch(patched).left}
+        left = {fusion.op for fusion in kernary.patch(patched).left}
+        assert op in left if op else not left
     assert (step(stock, batch("cpu"))["loss"] - before).abs() > 1e-4
     assert_same_step(stock, patched, batch("cpu"))
 
@@ -138,14 +139,13 @@ def subclass(module, change):
 
 @pytest.mark.parametrize("change", [in_place, mapped])
 @pytest.mark.parametrize("way", [pre_hook, hook, wrapper, subclass])
-@pytest.mark.parametrize("name", ["layers.0", "layers.0.self_attn"])
-def test_tables_that_others_see_are_read_whole(name, way, change):
+def test_tables_that_others_change_are_read_whole(way, change, calls):
     stock, patched = pair("Llama", "cpu")
     for model in (stock, patched):
-        way(model.model.get_submodule(name), change)
+        way(model.model.layers[0].self_attn, change)
     with torch.inference_mode():
         torch.testing.assert_close(patched(**batch("cpu")).loss, stock(**batch("cpu")).loss)
-    assert name in reasons(kernary.patch(patched))["rope", "model.layers.1.self_attn"]
+    assert calls["rope"] == 2
 
 
 def test_tables_that_are_changed_at_their_source_or_by_the_caller_are_read_whole():
@@ -160,7 +160,7 @@ def test_tables_that_are_changed_at_their_source_or_by_the_caller_are_read_whole
     assert_same_step(stock, patched, batch("cpu"))
 
 
-def test_what_cannot_change_the_tables_costs_no_fusion(calls):
+def test_a_hook_or_a_wrapper_on_a_block_costs_no_fusion(calls):
     _, patched = pair("Llama", "cpu", use_cache=False)
     layers = patched.model.layers
     layers[0].register_forward_hook(lambda *_: None)
@@ -170,7 +170,7 @@ def test_what_cannot_change_the_tables_costs_no_fusion(calls):
 
 
 def test_probes_leave_the_random_numbers_alone_and_run_in_any_mode(monkeypatch):
-    monkeypatch.setattr("kernary._patch.proofs.PROOFS", {})
+    monkeypatch.setattr("kernary._patch.probes.VERDICTS", {})
     model, state = build("Gemma2", "cpu"), torch.get_rng_state()
     with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
         assert not kernary.patch(model).left

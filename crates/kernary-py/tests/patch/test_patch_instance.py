@@ -9,9 +9,9 @@ import sys
 import kernary
 import pytest
 import torch
-import transformers
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
 from accelerate.utils import compile_regions
+from kernary._patch.report import FUSIONS
 from tiny_models import LAYERS, OPTIONS, assert_close, assert_same_step, batch, build, pair, reasons, step
 from transformers.models.granite import modeling_granite
 
@@ -137,17 +137,39 @@ def test_data_parallel_with_two_replicas_on_one_card(skip_logits, cuda):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_only_olmo_leaves_anything(name):
+def test_nothing_is_left(name):
     report = kernary.patch(build(name, "cpu"))
     assert report.architecture == name
-    assert {fusion.op for fusion in report.left} == ({"add_rms_norm"} if name == "Olmo2" else set())
+    assert not report.left
     assert "replaced rope in model.layers.0.self_attn and 1 more" in str(report)
 
 
+RUNS = {"gated_activation": "swiglu"}
+
+
+@pytest.mark.parametrize("op", ["rms_norm", "add_rms_norm", "gated_activation", "rope", "linear_cross_entropy"])
+def test_a_fusion_is_switched_off_by_name_and_stays_off_in_a_copy(op, calls):
+    stock, patched = pair("Granite", "cpu")
+    step(patched, batch("cpu"))
+    before = set(calls)
+    report = kernary.patch(patched, disable=[op])
+    assert {(fusion.op, fusion.reason) for fusion in report.left} == {(op, "it was switched off")}
+    for model in (patched, pickled(patched)):
+        calls.clear()
+        assert_same_step(stock, model, batch("cpu"))
+        assert before - set(calls) == {RUNS.get(op, op)}
+
+
+def test_with_all_switched_off_nothing_changes():
+    model = build("Granite", "cpu")
+    before = attributes(model)
+    assert not kernary.patch(model, disable=FUSIONS).replaced
+    assert attributes(model) == before
+
+
 def test_what_cannot_be_patched_gets_a_clear_error():
-    gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1))
-    with pytest.raises(ValueError, match=r"GPT2LMHeadModel.*Granite, Llama"):
-        kernary.patch(gpt2)
+    with pytest.raises(ValueError, match=r"`disable` holds 'swiglu'.*gated_activation"):
+        kernary.patch(build("Granite", "cpu"), disable="swiglu")
     with pytest.raises(TypeError, match=r"Linear.*transformers model"):
         kernary.patch(torch.nn.Linear(1, 1))
     for function in (kernary.patch, kernary.unpatch):

@@ -7,7 +7,7 @@ import kernary
 import pytest
 import torch
 import transformers
-from tiny_models import VOCABULARY, assert_close, pair
+from tiny_models import VOCABULARY, FormedLogits, assert_close, pair
 
 # Python ships its language reference for `help`.
 TEXT = "\n".join(topics[name] for name in sorted(topics))
@@ -73,6 +73,17 @@ def test_trainer(options, fused_losses, share, device, tmp_path, calls):
     tokens = examples()[0]["input_ids"][None].to(device)
     patched.train()(tokens, labels=tokens)
     assert not calls
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_an_evaluation_of_the_loss_alone_forms_no_logits(bf16, device, tmp_path):
+    stock, patched = (
+        trainer(model, tmp_path, device, prediction_loss_only=True, bf16=bf16) for model in pair("Granite", device)
+    )
+    with FormedLogits() as formed:
+        found = patched.evaluate()["eval_loss"]
+    assert not formed.any
+    assert found == pytest.approx(stock.evaluate()["eval_loss"], rel=2e-2 if bf16 else 1e-5)
 
 
 def test_trainer_resumes_where_it_stopped(device, tmp_path, calls):

@@ -25,6 +25,7 @@ def engine_of(model, stage, make_optimizer=None):
 
 def train(engine):
     """Losses and logits of steps with each objective. The first forms logits only in a stock model."""
+    torch.manual_seed(2)
     results, formed = {}, []
     for index, objective in enumerate([OBJECTIVES["loss"], *OBJECTIVES.values(), OBJECTIVES["loss"]]):
         inputs = batch("cpu", seed=2 * index + dist.get_rank())
@@ -81,8 +82,20 @@ def stage_3_still_calls_a_users_hook():
     assert_close(train(patched)[0], train(stock)[0])
 
 
-def stage_2_runs_every_fusion():
+def stages_1_and_2_run_every_fusion():
+    assert_trains_alike(1)
     assert_trains_alike(2)
+
+
+def stage_3_runs_an_encoder_and_experts():
+    for name, head, op in (("Bert", "ForMaskedLM", "add_layer_norm"), ("Mixtral", "ForCausalLM", "experts")):
+        stock, patched = (engine_of(build(name, "cpu", head, use_cache=False), 3) for _ in range(2))
+        assert not kernary.patch(patched).left
+        with mock.patch.object(functional, op, wraps=getattr(functional, op)) as spy:
+            found, formed = train(patched)
+        assert_close(found, train(stock)[0])
+        assert spy.call_count >= 6 * LAYERS
+        assert formed == [False, False, True, True, False]
 
 
 def adamw_steps_flat_partitions_as_torch_does():
@@ -104,7 +117,8 @@ CHECKS = [
     stage_3_runs_every_fusion,
     stage_3_with_a_tied_head_and_checkpoints_is_patched_afterwards,
     stage_3_still_calls_a_users_hook,
-    stage_2_runs_every_fusion,
+    stages_1_and_2_run_every_fusion,
+    stage_3_runs_an_encoder_and_experts,
 ]
 
 

@@ -22,13 +22,17 @@ OPTIONS = {
     "Phi3": {"partial_rotary_factor": 0.5, "resid_pdrop": 0.1},
     "Olmo2": {},
 }
+OTHERS = {
+    "Bert": {"hidden_dropout_prob": 0.1, "layer_norm_eps": 1e-2},
+    "Mixtral": {"num_local_experts": 4},
+}
 
 
 def build(name, device, head="ForCausalLM", **options):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     rest = {"num_hidden_layers": LAYERS, "rms_norm_eps": 1e-2, "initializer_range": 0.15}
-    config = getattr(transformers, f"{name}Config")(**sizes | tokens | rest | OPTIONS[name] | options)
+    config = getattr(transformers, f"{name}Config")(**sizes | tokens | rest | (OPTIONS | OTHERS)[name] | options)
     torch.manual_seed(0)
     model = getattr(transformers, name + head)(config)
     for parameter in model.parameters():

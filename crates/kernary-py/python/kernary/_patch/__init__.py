@@ -1,23 +1,32 @@
 """Switches one transformers model to the fused ops, and back."""
 
+import sys
+from collections.abc import Iterable
+from typing import Any
+
 from torch import nn
 
-from .report import Fusion, PatchReport
+from kernary._imports import after_import
+
+from .report import FUSIONS, Fusion, PatchReport
 
 __all__ = ["Fusion", "PatchReport", "patch", "unpatch"]
 
 
-def patch(model: nn.Module) -> PatchReport:
-    """Makes `model` use the fused norms, residual adds, gated activation, RoPE and loss.
+def patch(model: nn.Module, *, disable: str | Iterable[str] = ()) -> PatchReport:
+    """Makes `model` use the fused norms, residual adds, activations, RoPE, experts and loss.
 
-    `model` is a Granite, Llama, Mistral, Qwen2, Qwen3, Gemma 2, Phi-3 or OLMo 2 from transformers, or a wrapper of one
-    such as a `PeftModel`. Only this instance changes, and its classes, parameters and checkpoints do not. A fusion
-    that would bypass a hook, an adapter or an unknown forward is left out, as is one on a device that is not served.
-    The report says which and why. Patching again reviews every fusion.
+    `model` is any transformers model, or a wrapper of one such as a `PeftModel`. Its parts are recognized by what they
+    compute. Only this instance changes, and its classes, parameters and checkpoints do not. What is not recognized is
+    left, as is a fusion that would bypass a hook or an adapter, or one on a device that is not served. The report says
+    which and why. Patching again reviews every fusion.
+
+    `disable` names fusions to leave out: `rms_norm`, `layer_norm`, `gated_rms_norm`, `add_rms_norm`, `add_layer_norm`,
+    `gated_activation`, `activation`, `rope`, `experts`, `linear_cross_entropy` or `cross_entropy`.
 
     Raises:
         TypeError: `model` holds no transformers model.
-        ValueError: its architecture is not one of those above.
+        ValueError: `disable` holds another name.
 
     >>> from transformers import LlamaConfig, LlamaForCausalLM
     >>> model = LlamaForCausalLM(LlamaConfig(vocab_size=8, hidden_size=64, intermediate_size=8, num_hidden_layers=1))
@@ -27,10 +36,13 @@ def patch(model: nn.Module) -> PatchReport:
     >>> kernary.unpatch(model)
     """
     require_module("patch", model)
+    disabled = frozenset([disable] if isinstance(disable, str) else disable)
+    if unknown := [name for name in disabled if name not in FUSIONS]:
+        raise ValueError(f"patch: `disable` holds {unknown[0]!r}, but needs names among {', '.join(FUSIONS)}")
     # transformers is optional, and both it and torch's compiler are slow to import.
     from .model import patch_model
 
-    return patch_model(model)
+    return patch_model(model, disabled)
 
 
 def unpatch(model: nn.Module) -> None:
@@ -45,3 +57,13 @@ def unpatch(model: nn.Module) -> None:
 def require_module(caller: str, model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller}: `model` is a {type(model).__name__}, but needs to be a torch.nn.Module")
+
+
+def experts_forward(*args: Any) -> Any:
+    from . import experts
+
+    return experts.experts_forward(*args)
+
+
+EXPERTS = "transformers.integrations.moe"
+after_import(EXPERTS, lambda: sys.modules[EXPERTS].ALL_EXPERTS_FUNCTIONS.register("kernary", experts_forward))

@@ -1,13 +1,16 @@
-"""The decorators that transformers puts on a forward: for checkpointing, renamed keywords and tuples as results."""
+"""The decorators that transformers puts on a forward: for checkpointing, experts, renamed keywords and tuples."""
 
 import inspect
 from types import CellType, FunctionType
+from typing import Any
 
-from .guards import Function, origin
+from torch import nn
+
+from .guards import Function, enclosed, origin
 
 # When it is installed, this package wraps attention and its RoPE so that it can swap in a kernel on request.
 HUB_KERNELS = "kernels."
-SOURCES = ("transformers.utils.", "transformers.modeling_layers", HUB_KERNELS)
+SOURCES = ("transformers.", "torch.utils._contextlib", HUB_KERNELS)
 
 
 def is_decorator(function: Function) -> bool:
@@ -32,3 +35,10 @@ def redecorated(forward: Function, body: Function) -> Function:
     copy = FunctionType(forward.__code__, forward.__globals__, None, forward.__defaults__, cells)
     copy.__kwdefaults__ = forward.__kwdefaults__
     return copy
+
+
+def unwrapped_from_hub(callee: Any) -> Any:
+    """The function that `HUB_KERNELS` has wrapped in a module, or else `callee`."""
+    if isinstance(callee, nn.Module) and origin(forward := type(callee).forward).startswith(HUB_KERNELS):
+        return next((each for each in enclosed(forward) if isinstance(each, FunctionType)), callee)
+    return callee

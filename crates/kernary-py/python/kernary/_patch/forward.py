@@ -1,22 +1,22 @@
 """A forward that lives on one module instance, and how it gets there and away again."""
 
+import copy
 import inspect
-from collections.abc import Collection
-from functools import cache
+from functools import cache, partial
 from types import MethodType
-from typing import Any, ClassVar
+from typing import Any, Self
 
 import torch
 from torch import nn
 
-from .architectures import Architecture
 from .checkpointing import as_in_forward_pass
-from .decorators import undecorated
-from .guards import Function, has_class_forward, is_transformed, origin, refusal
+from .guards import RECORD, Function, is_own_forward, is_transformed, origin
+from .partitions import BENEATH_PLACER, PLACER
+from .report import SWITCHED_OFF, Outcomes
 
-RECORD = "_kernary_forward"
 REPLICATE = "_replicate_for_data_parallel"
 REDUCE = "__reduce_ex__"
+RESTORE = "__setstate__"
 
 
 class FusedForward:
@@ -25,81 +25,55 @@ class FusedForward:
     It keeps nothing of the module's state, so later changes to the module are seen.
     """
 
-    op: ClassVar[str]
-    class_suffix: ClassVar[str]
-    keeps_decorators: ClassVar[bool] = False
-    """Whether `run` goes through transformers' decorators. If not, a decorated forward is an unknown one."""
-
-    def __init__(self, module: nn.Module, architecture: Architecture) -> None:
-        # Unpickling and deepcopy get here before the module has its state, so only its class may be read.
+    def __init__(self, module: nn.Module, disabled: frozenset[str]) -> None:
         self.module: Any = module
-        self.architecture = architecture
-        forward = type(module).forward
-        self.body = undecorated(forward) if self.keeps_decorators else forward
-        self.known: Function | None = forward if self.recognises(self.body) else None
-        self.entry = entry_like(forward)
-
-    def __reduce__(self) -> tuple[Function, tuple[object, ...]]:
-        return reinstalled, (type(self), self.module, self.architecture)
+        self.disabled = disabled
+        self.stock: Function = type(module).forward
+        self.entry = entry_like(self.stock)
+        self.names = positional_names(self.stock)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    @classmethod
-    def target(cls, architecture: Architecture) -> type[nn.Module]:
-        """The class of transformers whose instances this serves."""
-        found: type[nn.Module] = architecture.member(cls.class_suffix)
-        return found
-
-    def vocabulary(self) -> Collection[str | None]:
-        """Every attribute and global that the forward uses as far as the fusion knows it."""
+    def outcomes(self) -> Outcomes:
         raise NotImplementedError
-
-    def recognises(self, forward: Function) -> bool:
-        """A release of transformers that gives a forward a new step or option gives it a new name, and is refused."""
-        return origin(forward) == self.architecture.source and set(forward.__code__.co_names) <= set(self.vocabulary())
 
     def obstacle(self) -> str | None:
         """What stands in the way of this kind of fusion now."""
         return None
 
-    def outcomes(self) -> dict[str, str | None]:
-        """For the report: each op that was considered, with the reason if it cannot run."""
-        return {self.op: self.module_obstacle() or self.obstacle()}
-
-    def module_obstacle(self) -> str | None:
-        module = self.module
-        if not (has_class_forward(module) or reaches_entry(module)):
-            return "its forward was replaced on the instance, as accelerate's hooks do"
-        if self.known is None or type(module).forward is not self.known:
-            return f"the forward of {type(module).__name__} is not one that kernary knows"
-        for weight in module.parameters():
-            # A quantized weight says nothing of the dtype of the data.
-            dtype = weight.dtype if weight.is_floating_point() and weight.element_size() > 1 else torch.float32
-            if reason := refusal(weight.device, dtype):
-                return f"{dtype} on {weight.device} is not served: {reason}"
-        return None
-
-    def is_active(self) -> bool:
-        return type(self.module).forward is self.known and not is_transformed()
-
-    def can_fuse(self) -> bool:
-        return self.is_active() and self.obstacle() is None
+    def outcome(self, op: str, reason: str | None) -> Outcomes:
+        return {op: SWITCHED_OFF if op in self.disabled else reason}
 
     def fuses(self) -> bool:
         """Whether this call takes the fused path."""
-        return as_in_forward_pass(self, self.can_fuse())
+        is_active = type(self.module).forward is self.stock and not is_transformed()
+        return as_in_forward_pass(self.module, is_active and self.obstacle() is None)
 
     def unfused(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.module).forward(self.module, *args, **kwargs)
 
+    def in_order(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """All arguments by position, or none if they leave a gap."""
+        names = self.names[len(args) : len(args) + len(kwargs)]
+        return (*args, *(kwargs[name] for name in names)) if kwargs.keys() == set(names) else ()
+
     def install(self) -> None:
-        state = vars(self.module)
+        state, slot = vars(self.module), forward_slot(self.module)
+        if slot not in state or is_own_forward(self.module, state[slot]) or is_entry(state[slot]):
+            state[slot] = MethodType(self.entry, self.module)
         state[RECORD] = self
         state[REPLICATE] = self.replicate
         state[REDUCE] = MethodType(reduce, self.module)
-        if "forward" not in state or has_class_forward(self.module) or is_entry(state["forward"]):
-            state["forward"] = MethodType(self.entry, self.module)
+
+    def moved_to(self, twin: nn.Module) -> Self:
+        moved = copy.copy(self)
+        moved.module = twin
+        return moved
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A module with a parametrization copies its attributes itself."""
+        return self.moved_to(copy.deepcopy(self.module, memo))
 
     def replicate(self) -> nn.Module:
         """DataParallel copies a module's attributes, so its replicas would all run the original's weights."""
@@ -109,24 +83,41 @@ class FusedForward:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def install_on(self, twin: nn.Module) -> "FusedForward":
-        return reinstalled(type(self), twin, self.architecture)
+        fused = self.moved_to(twin)
+        fused.install()
+        return fused
 
 
-def reinstalled(kind: type[FusedForward], module: nn.Module, architecture: Architecture) -> FusedForward:
-    fused = kind(module, architecture)
-    fused.install()
-    return fused
+def forward_slot(module: nn.Module) -> str:
+    """The attribute that holds the module's forward. accelerate's hook stays around a fused one."""
+    return BENEATH_PLACER if vars(module).keys() >= {PLACER, BENEATH_PLACER} else "forward"
+
+
+def takes_entry(module: nn.Module) -> bool:
+    """Whether calls would reach a fused forward, as they do through a wrapper that was put around an earlier one."""
+    forward = vars(module).get(forward_slot(module))
+    return forward is None or is_own_forward(module, forward) or is_entry(inspect.unwrap(forward, stop=is_entry))
 
 
 def reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
     """A copy or a pickle is patched anew. `copy.copy` would give it the methods that are bound to the original."""
     make, arguments, state, *rest = getattr(type(module), REDUCE)(module, protocol)
-    fused = vars(module)[RECORD]
-    return remade, (make, arguments, type(fused), fused.architecture), without_patch(state), *rest
+    return remade, (make, arguments, vars(module)[RECORD].disabled), without_patch(state), *rest
 
 
-def remade(make: Function, arguments: tuple[object, ...], kind: type[FusedForward], architecture: Architecture) -> Any:
-    return reinstalled(kind, make(*arguments), architecture).module
+def remade(make: Function, arguments: tuple[object, ...], disabled: frozenset[str]) -> Any:
+    """Pickles name this function. Recognition has to wait until the module has its state."""
+    module: nn.Module = make(*arguments)
+    vars(module)[RESTORE] = partial(restore, module, disabled)
+    return module
+
+
+def restore(module: nn.Module, disabled: frozenset[str], state: dict[str, Any]) -> None:
+    from .model import patch_module
+
+    del vars(module)[RESTORE]
+    getattr(module, RESTORE)(state)
+    patch_module(module, disabled)
 
 
 def without_patch(state: dict[str, Any]) -> dict[str, Any]:
@@ -140,6 +131,12 @@ def uninstall(module: nn.Module) -> None:
     state = vars(module)
     for name in state.keys() - without_patch(state).keys():
         del state[name]
+
+
+@cache
+def positional_names(forward: Function) -> tuple[str, ...]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return tuple(each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD)
 
 
 @cache
@@ -168,7 +165,3 @@ def entry_like(stock: Function) -> Function:
 
 def is_entry(forward: object) -> bool:
     return origin(forward) == __name__
-
-
-def reaches_entry(module: nn.Module) -> bool:
-    return is_entry(inspect.unwrap(module.forward, stop=is_entry))

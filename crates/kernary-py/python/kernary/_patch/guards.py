@@ -1,6 +1,6 @@
 """When a fusion may run. Most of these are asked on every call, so they are cheap and torch.compile can trace them."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from types import CellType, MethodType
 from typing import Any
 
@@ -11,9 +11,12 @@ from torch.nn.modules import module as every_module
 
 from kernary import _backend
 
-from .partitions import is_partitioned, only_gathers
+from .partitions import BENEATH_PLACER, PLACER, only_gathers, only_places
 
 Function = Callable[..., Any]
+
+RECORD = "_kernary_forward"
+"""The attribute in which a patched module holds its `FusedForward`."""
 
 
 def origin(function: object) -> str:
@@ -26,10 +29,10 @@ def enclosed(function: object) -> list[Any]:
     return [cell.cell_contents for cell in getattr(function, "__closure__", None) or () if cell != CellType()]
 
 
-def has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module, but_fsdp: bool) -> bool:
     """Whether calling `module` would show its values to anything besides its forward."""
     return bool(
-        ((module._forward_hooks or module._forward_pre_hooks) and not (is_partitioned(module) and only_gathers(module)))
+        ((module._forward_hooks or module._forward_pre_hooks) and not only_gathers(module, but_fsdp))
         or module._backward_hooks
         or module._backward_pre_hooks
         or every_module._global_forward_hooks
@@ -39,25 +42,21 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def is_method_of(method: object, function: Function) -> bool:
-    return isinstance(method, MethodType) and method.__func__ is function
+def is_own_forward(module: nn.Module, forward: object) -> bool:
+    """Whether it is the class's or the patch's. Removing an accelerate hook leaves the former as an attribute."""
+    if not isinstance(forward, MethodType):
+        return False
+    fused = module.__dict__.get(RECORD)
+    return (fused is not None and forward.__func__ is fused.entry) or forward.__func__ is type(module).forward
 
 
-def has_class_forward(module: nn.Module) -> bool:
-    """Whether the instance runs its class's forward. Removing an accelerate hook leaves that on it as an attribute."""
-    return "forward" not in module.__dict__ or is_method_of(module.forward, type(module).forward)
-
-
-def bypass_obstacle(module: nn.Module, known: Container[type[nn.Module]]) -> str | None:
-    """Why a fused op may not stand in for a call of `module`, as a phrase that follows the module's name."""
-    cls = type(module)
-    if cls not in known:
-        return f"is a {cls.__module__}.{cls.__name__}"
-    if not has_class_forward(module):
-        return "has a replaced forward"
-    if has_hooks(module):
-        return "has a hook"
-    return None
+def bypass_obstacle(module: nn.Module, but_fsdp: bool = False) -> str | None:
+    """Why a fused op may not stand in for a call of `module`, by way of `with_weights`."""
+    state = module.__dict__
+    is_replaced = "forward" in state and not is_own_forward(module, module.forward)
+    if is_replaced and not (PLACER in state and only_places(module) and is_own_forward(module, state[BENEATH_PLACER])):
+        return "it has a replaced forward"
+    return "it has a hook" if has_hooks(module, but_fsdp) else None
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

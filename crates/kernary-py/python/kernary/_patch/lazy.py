@@ -64,8 +64,9 @@ class LazyTensor(Tensor):
     def still_lazy(self, op: Any, args: Any, kwargs: dict[str, Any]) -> "LazyTensor | None":
         """The result of what a wrapper of a model does to each of its outputs."""
         compute, shape, dtype, device = self.contents.compute, self.shape, self.dtype, self.device
-        if op is aten._to_copy.default and kwargs.keys() == {"dtype"}:
-            return LazyTensor(Values(lambda: compute().to(kwargs["dtype"])), shape, kwargs["dtype"], device)
+        if op is aten._to_copy.default and kwargs.keys() <= {"dtype", "device", "layout", "non_blocking"}:
+            like = kwargs.get("dtype", dtype), kwargs.get("device", device)
+            return LazyTensor(Values(lambda: op(compute(), **kwargs)), shape, *like)
         # That is off within an autograd function. Outside one, a user who detaches or clones means to keep the values.
         if torch._C._is_fwd_grad_enabled():
             return None

@@ -1,80 +1,71 @@
-"""The gated activation of a block's MLP. Its projections are called as modules, so their adapters and hooks run."""
+"""A gated MLP as a whole. Its projections are called as modules, so their adapters and hooks run."""
 
-from collections.abc import Collection
-from typing import Any, Literal
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
-from transformers import activations
 
-from kernary import functional
-from kernary._ops.activations import geglu, swiglu
-
-from .architectures import Architecture
+from .activations import SHAPE, Gate, gate_of
 from .forward import FusedForward
-from .guards import are_alike, bypass_obstacle, is_served
-from .proofs import Proof, agree, call_of, is_same_function, proved
-
-GELUS: dict[type[nn.Module], Literal["none", "tanh"]] = {
-    activations.GELUActivation: "none",
-    activations.GELUTanh: "tanh",
-}
-ACTIVATIONS = (nn.SiLU, activations.SiLUActivation, *GELUS)
+from .probes import SOMETHING_ELSE, Trace, recognized, sample
+from .reading import Reading, Unrecognized
+from .report import Outcomes
+from .stand_ins import StandIn
 
 
-class Activation:
-    """What is known of one class of them."""
+@dataclass(frozen=True)
+class Mlp:
+    """`down(gate(*(up(x) for up in ups)))`. Strings name submodules."""
 
-    def __init__(self, cls: type[nn.Module]) -> None:
-        specimen = cls()
-        # A GELU keeps its function in the instance.
-        self.function = vars(specimen).get("act")
+    ups: tuple[str, ...]
+    gate: Gate
+    down: str
 
-        def fused(gate: Tensor, up: Tensor) -> Tensor:
-            return geglu(gate, up, approximate=GELUS[cls]) if cls in GELUS else swiglu(gate, up)
 
-        def probe() -> bool:
-            return agree(lambda gate, up: specimen.forward(gate) * up, fused, (4, 16), (4, 16))
+def between(module: Any, ups: tuple[str, ...], down: str, *projected: Tensor) -> Any:
+    """What the module's own code makes of its projections' results. It gets no input, so it can use none."""
+    stubs: dict[str, Any] = {name: partial(lambda y, _: y, y) for name, y in zip(ups, projected, strict=True)}
+    return type(module).forward(StandIn(module, {**stubs, down: lambda gated: gated}), None)
 
-        self.proof: Proof = proved(cls, [*call_of(cls), *([(nn.functional, "gelu")] if cls in GELUS else [])], probe)
 
-    def obstacle_in(self, module: nn.Module) -> str | None:
-        if self.function is not None and not is_same_function(module.act, self.function):
-            return "its function was replaced"
-        return self.proof.obstacle_in(module)
+def find_mlp(reading: Reading, module: nn.Module) -> Mlp:
+    if reading.parameters or len(reading.projections) not in (2, 3):
+        raise Unrecognized(SOMETHING_ELSE)
+    x, results = sample(*SHAPE), {name: sample(*SHAPE) for name in reading.projections}
+    calls: list[tuple[str, bool]] = []
+
+    def project(name: str, argument: Tensor) -> Tensor:
+        calls.append((name, argument is x))
+        return results[name]
+
+    specimen = reading.specimen(module, **{name: partial(project, name) for name in results})
+    with Trace():
+        y = specimen.forward(x)
+    ups, down = tuple(name for name, _ in calls[:-1]), calls[-1][0]
+    is_in_order = calls == [*((name, True) for name in ups), (down, False)] and sorted([*ups, down]) == sorted(results)
+    if not is_in_order or y is not results[down] or y._version or x._version:
+        raise Unrecognized(SOMETHING_ELSE)
+    return Mlp(ups, gate_of(partial(between, reading.specimen(module), ups, down), len(ups)), down)
 
 
 class FusedMlp(FusedForward):
-    op = "gated_activation"
-    class_suffix = "MLP"
-
-    def __init__(self, module: nn.Module, architecture: Architecture) -> None:
-        super().__init__(module, architecture)
-        self.activations = {cls: Activation(cls) for cls in ACTIVATIONS}
+    def __init__(self, module: nn.Module, disabled: frozenset[str]) -> None:
+        self.known = recognized(find_mlp, module)
+        super().__init__(module, disabled)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or not self.fuses():
+        inputs = self.in_order(args, kwargs) if kwargs else args
+        if len(inputs) != 1 or not self.fuses():
             return self.unfused(*args, **kwargs)
-        mlp, row = self.module, self.architecture
-        activation = getattr(mlp, row.activation)
-        gate = getattr(mlp, row.gate)(args[0])
-        up = None if row.up is None else getattr(mlp, row.up)(args[0])
-        if not is_served(gate) or not (up is None or are_alike(gate, up)):
-            gate, up = gate.chunk(2, dim=-1) if up is None else (gate, up)
-            gated = activation(gate) * up
-        elif type(activation) in GELUS:
-            gated = functional.geglu(gate, up, approximate=GELUS[type(activation)])
-        else:
-            gated = functional.swiglu(gate, up)
-        return mlp.down_proj(gated)
-
-    def vocabulary(self) -> Collection[str | None]:
-        row = self.architecture
-        return (row.gate, row.up or "chunk", row.activation, "down_proj")
+        module, mlp = self.module, self.known.form
+        projected = [getattr(module, name)(inputs[0]) for name in mlp.ups]
+        is_served = mlp.gate.serves(*projected)
+        gated = mlp.gate.compute(*projected) if is_served else between(module, mlp.ups, mlp.down, *projected)
+        return getattr(module, mlp.down)(gated)
 
     def obstacle(self) -> str | None:
-        name = self.architecture.activation
-        activation = getattr(self.module, name)
-        if reason := bypass_obstacle(activation, self.activations):
-            return f"{name} {reason}"
-        reason = self.activations[type(activation)].obstacle_in(activation)
-        return None if reason is None else f"in {name}, {reason}"
+        return self.known.reading.change(self.module)
+
+    def outcomes(self) -> Outcomes:
+        return self.outcome("gated_activation", self.obstacle())

@@ -2,75 +2,105 @@
 
 from collections.abc import Iterator
 
+import torch
 import transformers
 from torch import nn
 
-from .architectures import Architecture, architecture_of
-from .attention import FusedAttention
-from .block import FusedBlock
-from .forward import FusedForward, uninstall
+from .activations import FusedActivation
+from .callees import is_activation
+from .experts import FusedExperts
+from .forward import FusedForward, takes_entry, uninstall
+from .guards import origin, refusal
 from .loss import FusedLoss
 from .mlp import FusedMlp
-from .norm import FusedNorm
-from .report import Fusion, PatchReport
-from .tables import MarkedTables
+from .norm import FusedNorm, resemblance
+from .partitions import is_offloaded
+from .reading import Unrecognized
+from .report import FUSIONS, SWITCHED_OFF, Fusion, Outcomes, PatchReport
+from .rewriting import RewrittenForward
 
-# A block builds on its norm, so norms come first.
-KINDS: tuple[type[FusedForward], ...] = (FusedNorm, FusedBlock, FusedMlp, FusedAttention, FusedLoss)
 
-
-def patch_model(model: nn.Module) -> PatchReport:
+def patch_model(model: nn.Module, disabled: frozenset[str]) -> PatchReport:
     if not transformers.__version__.startswith("5."):
         raise ImportError(f"patch: transformers {transformers.__version__} is installed, but version 5 is needed")
     inner = next((each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)), None)
     if inner is None:
         raise TypeError(f"patch: `model` is a {type(model).__name__}, but needs to be or hold a transformers model")
-    architecture = architecture_of(type(inner))
 
     # Everything that can fail comes before the first change.
-    places = [
-        (name, kind(module, architecture))
-        for kind in KINDS
+    in_sequence = {each for module in model.modules() if isinstance(module, nn.Sequential) for each in module}
+    plans = [
+        (name, module, *plan(module, disabled))
         for name, module in model.named_modules()
-        if isinstance(module, kind.target(architecture))
+        if module in in_sequence or not is_activation(module)
     ]
-    decoders = [each for each in model.modules() if isinstance(each, MarkedTables.target(architecture))]
-    markers = [MarkedTables(each, architecture) for each in decoders]
-    reasons = [marker.outcomes()[marker.op] for marker in markers] or ["the decoder is not transformers' own"]
-    odd_tables = next(filter(None, reasons), None)
-
     fusions: list[Fusion] = []
-    for name, fused in places:
-        outcomes = fused.outcomes()
-        if odd_tables and isinstance(fused, FusedAttention):
-            outcomes = {fused.op: outcomes[fused.op] or odd_tables}
-        if None in outcomes.values():
+    for name, module, fused, outcomes in plans:
+        obstacle = None if fused is None else module_obstacle(module, model)
+        if fused is None or obstacle:
+            uninstall(module)
+        else:
             fused.install()
-        else:
-            uninstall(fused.module)
-        fusions += (Fusion(op=op, module=name, reason=reason) for op, reason in outcomes.items())
-    for marker in markers:
-        if any(fusion.op == MarkedTables.op and fusion.reason is None for fusion in fusions):
-            marker.install()
-        else:
-            uninstall(marker.module)
-    fusions += strangers(model, architecture)
+        fusions += (Fusion(op=op, module=name, reason=obstacle or reason) for op, reason in outcomes.items())
+    fusions.sort(key=lambda fusion: FUSIONS.index(fusion.op))
     return PatchReport(
-        architecture=architecture.name,
+        architecture=type(inner.config).__name__.removesuffix("Config"),
         replaced=tuple(fusion for fusion in fusions if fusion.reason is None),
         left=tuple(fusion for fusion in fusions if fusion.reason is not None),
     )
 
 
-def strangers(model: nn.Module, architecture: Architecture) -> Iterator[Fusion]:
-    """Modules of other classes in the places of transformers' own, such as an adapter's or another library's."""
-    row = architecture
-    around = (row.before_attention, row.after_attention, row.before_mlp, row.after_mlp)
-    norms = ("norm", "q_norm", "k_norm", *(name for name in around if name and name.endswith("norm")))
-    kinds: dict[str, type[FusedForward]] = {"mlp": FusedMlp, "self_attn": FusedAttention}
-    kinds |= dict.fromkeys(norms, FusedNorm)
-    for name, module in model.named_modules():
-        parent, _, last = name.rpartition(".")
-        kind = FusedBlock if parent.rpartition(".")[2] == "layers" else kinds.get(last)
-        if kind is not None and not any(isinstance(each, kind.target(row)) for each in module.modules()):
-            yield Fusion(op=kind.op, module=name, reason=f"it is a {type(module).__module__}.{type(module).__name__}")
+def patch_module(module: nn.Module, disabled: frozenset[str]) -> None:
+    """For a copy of one that was patched."""
+    fused, _ = plan(module, disabled)
+    if fused is not None:
+        fused.install()
+
+
+def plan(module: nn.Module, disabled: frozenset[str]) -> tuple[FusedForward | None, Outcomes]:
+    """The first kind of fusion that knows the module, and what the report says of it."""
+    left: Outcomes = {}
+    for kind in kinds_for(module, disabled):
+        try:
+            fused = kind(module, disabled)
+        except Unrecognized as error:
+            if kind is FusedNorm and (op := resemblance(module)):
+                left[op] = SWITCHED_OFF if op in disabled else str(error)
+            continue
+        outcomes = left | fused.outcomes()
+        return fused if any(op not in disabled for op in fused.outcomes()) else None, outcomes
+    return None, left
+
+
+def kinds_for(module: nn.Module, disabled: frozenset[str]) -> Iterator[type[FusedForward]]:
+    is_torchs = origin(type(module).forward).startswith("torch.")
+    if is_activation(module):
+        yield FusedActivation
+    elif not module._modules:
+        yield FusedNorm
+    if not is_torchs:
+        yield from (FusedLoss, FusedExperts)
+        if module._modules and "gated_activation" not in disabled:
+            yield FusedMlp
+        yield RewrittenForward
+
+
+def module_obstacle(module: nn.Module, model: nn.Module) -> str | None:
+    if not takes_entry(module):
+        return "its forward was replaced on the instance"
+    for device, dtype in kinds_of_data(module) or kinds_of_data(model, first=True):
+        if reason := refusal(device, dtype):
+            return f"{dtype} on {device} is not served: {reason}"
+    return None
+
+
+def kinds_of_data(module: nn.Module, first: bool = False) -> dict[tuple[torch.device, torch.dtype], None]:
+    found: dict[tuple[torch.device, torch.dtype], None] = {}
+    for owner in module.modules():
+        for weight in () if is_offloaded(owner) else owner.parameters(recurse=False):
+            # A quantized weight says nothing of the dtype of the data.
+            dtype = weight.dtype if weight.is_floating_point() and weight.element_size() > 1 else torch.float32
+            found[weight.device, dtype] = None
+        if first and found:
+            break
+    return found

@@ -2,13 +2,31 @@
 
 from dataclasses import dataclass
 
+FUSIONS = (
+    "rms_norm",
+    "layer_norm",
+    "gated_rms_norm",
+    "add_rms_norm",
+    "add_layer_norm",
+    "gated_activation",
+    "activation",
+    "rope",
+    "experts",
+    "linear_cross_entropy",
+    "cross_entropy",
+)
+SWITCHED_OFF = "it was switched off"
+
+Outcomes = dict[str, str | None]
+"""Each fusion that was considered in a module, with the reason if it cannot run."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Fusion:
     """One place in a model where a fused op can stand, in the report of `patch`."""
 
     op: str
-    """`rms_norm`, `add_rms_norm`, `gated_activation`, `rope`, `linear_cross_entropy` or `cross_entropy`."""
+    """The fusion's name, as `disable` takes it."""
     module: str
     """The module's name, as `named_modules` gives it."""
     reason: str | None = None
