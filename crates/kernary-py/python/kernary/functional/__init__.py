@@ -4,6 +4,7 @@ Data is f32, f16 or bf16, and stays where it is. Views are taken as they are, an
 layout. Losses are f32. Nothing here is differentiable twice, apart from `rope` and `add`.
 """
 
+from kernary._preference import cpo_loss, dpo_loss, grpo_loss, kto_loss, orpo_loss, simpo_loss
 from kernary.functional._activations import (
     activation,
     add,
@@ -41,7 +42,9 @@ __all__ = [
     "add",
     "add_layer_norm",
     "add_rms_norm",
+    "cpo_loss",
     "cross_entropy",
+    "dpo_loss",
     "dyt",
     "experts",
     "gated_activation",
@@ -49,8 +52,10 @@ __all__ = [
     "geglu",
     "gelu",
     "group_norm",
+    "grpo_loss",
     "jsd",
     "kl_div",
+    "kto_loss",
     "layer_norm",
     "linear_cross_entropy",
     "linear_jsd",
@@ -58,9 +63,11 @@ __all__ = [
     "linear_log_probs",
     "log_softmax",
     "multiply",
+    "orpo_loss",
     "poly_norm",
     "rms_norm",
     "rope",
+    "simpo_loss",
     "softmax",
     "squared_relu",
     "swiglu",
