@@ -11,6 +11,7 @@ from kernary._native import FaultError, UnsupportedError, __version__
 from kernary._patch import Fusion, PatchReport, patch, unpatch
 from kernary._pretrained import from_pretrained
 from kernary._quantize import dequantize, quantize
+from kernary._trainers import patch_trainer
 
 __all__ = [
     "FaultError",
@@ -25,6 +26,7 @@ __all__ = [
     "nn",
     "optim",
     "patch",
+    "patch_trainer",
     "quantize",
     "synchronize",
     "unpatch",

@@ -8,6 +8,7 @@ from torch import nn
 
 from kernary._imports import after_import
 
+from .marks import mark
 from .report import FUSIONS, Fusion, PatchReport
 
 __all__ = ["Fusion", "PatchReport", "patch", "unpatch"]
@@ -42,7 +43,9 @@ def patch(model: nn.Module, *, disable: str | Iterable[str] = ()) -> PatchReport
     # transformers is optional, and both it and torch's compiler are slow to import.
     from .model import patch_model
 
-    return patch_model(model, disabled)
+    report = patch_model(model, disabled)
+    mark(model, "linear_cross_entropy" not in disabled)
+    return report
 
 
 def unpatch(model: nn.Module) -> None:
@@ -50,6 +53,7 @@ def unpatch(model: nn.Module) -> None:
     require_module("unpatch", model)
     from .forward import uninstall
 
+    mark(model, False)
     for module in model.modules():
         uninstall(module)
 
