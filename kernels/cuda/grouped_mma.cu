@@ -15,8 +15,7 @@ KERNEL(grouped, 256, 1) {
     await_earlier_kernels();
     for_each_output_tile(p, [&](const Tile& tile) {
         Factors factors(p, tile);
-        Accumulator<WARP_M, WARP_N> sums;
-        start_sums(sums, p, tile, tile.left + column);
+        Accumulator<WARP_M, WARP_N> sums = {};
         UNROLL_BY(1) for (int step = 1 - STAGES; step < tile.steps(); step++) {
             // After this, the step's operands are there, and no warp still reads those of the one before.
             cp_async_wait<STAGES - 2>();
@@ -32,8 +31,10 @@ KERNEL(grouped, 256, 1) {
             const auto a = Factors::A::view(stages[step % STAGES].a);
             const auto b = Factors::B::view(stages[step % STAGES].b);
             UNROLL for (int k = 0; k < TILE_K; k += 16)
-                mma(sums, ldmatrix<OPERAND_A>(a.part<WARP_M, 16>(row, k)), ldmatrix<OPERAND_B>(b.part<WARP_N, 16>(column, k)));
+                mma(sums, ldmatrix<OPERAND_A>(a.part<WARP_M, 16>(row, k)),
+                    ldmatrix<OPERAND_B>(b.part<WARP_N, 16>(column, k)));
         }
+        add_bias(sums, p, tile, tile.left + column);
         write_sums(sums, p, tile, tile.top + row, tile.left + column);
     });
 }

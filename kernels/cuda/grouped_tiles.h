@@ -1,6 +1,7 @@
 // What the grouped products on tensor cores share: the walk over tiles, the gathering of rows, and a plain epilogue.
 // With B_K_IS_OUTER the rows of `b` lie along K; otherwise the host gives its transpose.
-// Guaranteed by choose: the rows of `a` and `b` are dense, and made of aligned 16 bytes. With C_ALIGNED, so are those of `c`.
+// Guaranteed by choose: the rows of `a` and `b` are dense, made of aligned 16 bytes, and less than 2³² bytes apart. With
+// C_ALIGNED, so are those of `c`. Those of `bias` are dense.
 //
 // Host defines: A_GATHERS, B_GATHERS, B_K_IS_OUTER, C_ALIGNED, C_T, OUTER, T, TILE_M, TILE_N.
 
@@ -33,7 +34,7 @@ template <class Visit> DEVICE void for_each_output_tile(const Params& p, Visit v
 // The LEN lines of a factor that an output tile takes, one step along K after another.
 template <int LEN, bool K_IS_OUTER, bool GATHERS, int THREAD_COUNT> struct Strip {
     static constexpr int ROWS = K_IS_OUTER ? TILE_K : LEN, COLUMNS = K_IS_OUTER ? LEN : TILE_K;
-    static constexpr int ROWS_AT_ONCE = THREAD_COUNT / (COLUMNS / 8), TURNS = ROWS / ROWS_AT_ONCE;
+    static constexpr int ACROSS = COLUMNS / 8, ROWS_AT_ONCE = THREAD_COUNT / ACROSS, TURNS = ROWS / ROWS_AT_ONCE;
     static constexpr u32 NO_SOURCE = ~0u;
     typedef SharedTile<T, ROWS, COLUMNS> Stored;
 
@@ -59,12 +60,17 @@ template <int LEN, bool K_IS_OUTER, bool GATHERS, int THREAD_COUNT> struct Strip
     // Whether TMA can bring this step. Rows past the end only make sums that are dropped, unless they lie along K.
     DEVICE bool is_a_box() const { return !GATHERS && (!OUTER || row + ROWS <= end_row); }
 
+    // A thread's chunks are all in one column, so each takes a comparison and a multiply-add.
     DEVICE void start_copy(Stored& to) const {
+        const u32 thread = threadIdx.x % THREAD_COUNT, own_column = column + thread % ACROSS * 8;
+        const u32 height = own_column >= factor.width ? 0 : GATHERS ? factor.height : end_row;
+        const u32 row_bytes = factor.row_stride * sizeof(T);
+        const u8* const first = (const u8*)settled(factor.row(matrix, 0) + own_column);
         int turn = 0;
-        cp_async<THREAD_COUNT>(to, threadIdx.x % THREAD_COUNT, [&](int i, int j) {
-            const u32 source = GATHERS ? sources[turn++] : row + i < end_row ? row + i : NO_SOURCE;
-            const T* from = factor.row(matrix, source) + (column + j);
-            return source < factor.height && column + j < factor.width ? from : nullptr;
+        cp_async<THREAD_COUNT>(to, thread, [&](int, int) {
+            const u32 source = GATHERS ? sources[turn] : row + thread / ACROSS + turn * ROWS_AT_ONCE;
+            turn++;
+            return Chunk(first + (u64)source * row_bytes, source < height);
         });
     }
 
@@ -78,7 +84,7 @@ template <int LEN, bool K_IS_OUTER, bool GATHERS, int THREAD_COUNT> struct Strip
 
   private:
     DEVICE void look_up(u32 (&found)[TURNS], int first_row) const {
-        const int own = first_row + threadIdx.x % THREAD_COUNT / (COLUMNS / 8);
+        const int own = first_row + threadIdx.x % THREAD_COUNT / ACROSS;
         const i32* listed = factor.rows + own;
         UNROLL for (int turn = 0; turn < TURNS; turn++)
             found[turn] = own + turn * ROWS_AT_ONCE < end_row ? listed[turn * ROWS_AT_ONCE] : NO_SOURCE;
@@ -101,13 +107,12 @@ template <int THREAD_COUNT> struct Strips {
         : a(p.a, 0, tile.top, tile.bottom, tile), b(p.b, OUTER ? 0 : tile.index, tile.left, p.n, tile) {}
 };
 
-// Starts a warp's sums, from column `left` of `c` on, at the bias or at 0.
+// To a warp's sums, which are from column `left` of `c` on. Starting them at the bias would serialize wgmma.
 template <int ROWS, int COLUMNS>
-DEVICE void start_sums(Accumulator<ROWS, COLUMNS>& sums, const Params& p, const Tile& tile, int left) {
-    sums = {};
+DEVICE void add_bias(Accumulator<ROWS, COLUMNS>& sums, const Params& p, const Tile& tile, int left) {
     if (OUTER || !p.bias.data || tile.index == p.groups) return;
     const T* bias = p.bias.row(0, tile.index);
-    sums.for_each([&](f32& sum, Position at) { sum = read(bias + least(left + at.column, p.n - 1) * p.bias.column_stride); });
+    sums.for_each([&](f32& sum, Position at) { sum += left + at.column < p.n ? read(bias + left + at.column) : 0; });
 }
 
 // Writes them straight from registers.

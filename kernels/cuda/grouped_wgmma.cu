@@ -72,8 +72,7 @@ DEVICE void consume(const Params& p, Stages::Consumer consumer, int warp, Stagin
             }
             return;
         }
-        Sums sums;
-        start_sums(sums, p, tile, tile.left);
+        Sums sums = {};
         pin(sums);
         UNROLL_BY(1) for (int step = tile.steps(); step > 0; step--) {
             const Factors::Stage& stage = consumer.wait();
@@ -85,6 +84,7 @@ DEVICE void consume(const Params& p, Stages::Consumer consumer, int warp, Stagin
         }
         wgmma_wait<0>(sums);
         consumer.release();
+        add_bias(sums, p, tile, tile.left);
         // TMA knows where `c` ends, but not where a group does.
         if (USES_C_MAP && (OUTER || top + 16 <= tile.bottom)) store_sums(sums, p, tile, top, staging);
         else write_sums(sums, p, tile, top, tile.left);
@@ -98,8 +98,13 @@ KERNEL(grouped, 32 * CONSUMERS + 128, 1) {
     shared.pipeline.init();
     __syncthreads();
     await_earlier_kernels();
-    if (warp < CONSUMERS) consume(p, shared.pipeline.consumer(), warp, shared.staging[warp]);
-    else if (GATHERERS > 0 || threadIdx.x % 128 == 0) produce(p, shared.pipeline.producer());
+    if (warp < CONSUMERS) {
+        grow_registers<200>();
+        consume(p, shared.pipeline.consumer(), warp, shared.staging[warp]);
+    } else {
+        shrink_registers<104>();
+        if (GATHERERS > 0 || threadIdx.x % 128 == 0) produce(p, shared.pipeline.producer());
+    }
 }
 
 }  // namespace mapped

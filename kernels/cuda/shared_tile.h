@@ -45,8 +45,16 @@ template <class T, int ROWS, int COLUMNS> struct alignas(1024) SharedTile {
     DEVICE SharedView<T, ROWS, COLUMNS, ROWS * 128, false> view() const { return {shared_offset(this), 0, 0}; }
 };
 
+// 16 aligned bytes of global memory, or zeros. Any address will do for those, which saves a select in a hot loop.
+struct Chunk {
+    const void* from;
+    bool exists;
+    DEVICE Chunk(const void* from, bool exists) : from(from), exists(exists) {}
+    DEVICE Chunk(const void* from_or_null) : Chunk(from_or_null, from_or_null != nullptr) {}
+};
+
 // THREAD_COUNT threads start to fill a tile by cp.async, which serves where TMA is absent or rows are gathered.
-// source(row, column) is the address of the 16 aligned bytes from there on, or null for zeros.
+// source(row, column) is the Chunk from there on.
 template <int THREAD_COUNT, class T, int ROWS, int COLUMNS, class Source>
 DEVICE void cp_async(SharedTile<T, ROWS, COLUMNS>& tile, u32 thread, Source source) {
     constexpr u32 WIDTH = 16 / sizeof(T), ACROSS = COLUMNS / WIDTH;
@@ -54,10 +62,11 @@ DEVICE void cp_async(SharedTile<T, ROWS, COLUMNS>& tile, u32 thread, Source sour
     const auto view = tile.view();
     UNROLL for (u32 first = 0; first < ROWS * ACROSS; first += THREAD_COUNT) {
         const u32 row = (first + thread) / ACROSS, chunk = (first + thread) % ACROSS;
-        const T* from = source(row, chunk * WIDTH);
+        const Chunk bytes = source(row, chunk * WIDTH);
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                      :
-                     : "r"(view.tile + view.offset(row / 8, chunk, row % 8)), "l"(from), "r"(from ? 16 : 0)
+                     : "r"(view.tile + view.offset(row / 8, chunk, row % 8)), "l"(bytes.from),
+                       "r"(bytes.exists ? 16 : 0)
                      : "memory");
     }
 }

@@ -32,13 +32,15 @@ pub(crate) fn kernels(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>)
     kernels
 }
 
-/// Whether its rows are dense, do not overlap, and are made of aligned 16 bytes.
+/// Whether its rows are dense and made of aligned 16 bytes, and neither overlap nor are 2³² bytes apart.
 fn is_aligned(stack: Stack) -> bool {
     let ([_, _, width], unit) = (stack.shape, MAX_ALIGNMENT / stack.dtype.size());
     let is_apart = |dim: usize| {
         stack.shape[dim] == 1 || (stack.strides[dim] >= width && stack.strides[dim].is_multiple_of(unit))
     };
-    stack.alignment >= MAX_ALIGNMENT
+    let is_near = u32::try_from(stack.strides[1] * stack.dtype.size()).is_ok();
+    is_near
+        && stack.alignment >= MAX_ALIGNMENT
         && stack.strides[2] == 1
         && width.is_multiple_of(unit)
         && (0..2).all(is_apart)
@@ -55,13 +57,15 @@ struct Tiled {
 
 impl Tiled {
     fn new(mut product: Product, tile_n: usize) -> Result<Self, Refusal> {
-        let Product { a, b, c, is_outer, .. } = product;
+        let Product { a, b, c, bias, is_outer, .. } = product;
         if ![DType::F16, DType::Bf16].contains(&a.dtype) {
             return Err(Refusal::new("needs f16 or bf16"));
         }
-        if [a, b, c].iter().any(|stack| stack.shape.contains(&0)) || c.strides[2] > 1 {
+        if [a, b, c].iter().any(|stack| stack.shape.contains(&0))
+            || [c].into_iter().chain(bias).any(|it| it.strides[2] > 1)
+        {
             return Err(Refusal::new(format!(
-                "needs operands that are not empty, and dense rows of {}",
+                "needs operands that are not empty, and dense rows of {} and any bias",
                 c.slot
             )));
         }

@@ -110,12 +110,6 @@ impl<'a> Layer<'a> {
     }
 }
 
-/// A kernel may start its sum at the bias.
-fn affine(input: &[impl Into<Approx> + Copy], weights: &[f64], bias: f64) -> Approx {
-    let input = Vec::from_iter(input.iter().map(|&value| value.into()).chain([exact(1.0)]));
-    dot(&input, &[weights, &[bias]].concat())
-}
-
 fn forward_oracle(args: &Args<'_>) -> Expected {
     let (layer, gate) = (Layer::new(args), gating(args));
     let Layer { dtype, sizes: [held, each, width, outputs, inner], .. } = layer;
@@ -127,12 +121,12 @@ fn forward_oracle(args: &Args<'_>) -> Expected {
         let x = &layer.x[choice / each * width..][..width];
         let rows = (0..outputs).map(|at| expert * outputs + layer.output_at(at));
         let hidden = Vec::from_iter(
-            rows.map(|row| affine(x, &layer.first[row * width..][..width], first_bias[row]).rounded(dtype)),
+            rows.map(|row| (dot(x, &layer.first[row * width..][..width]) + first_bias[row]).rounded(dtype)),
         );
         let active =
             Vec::from_iter(layer.pairs(&hidden).into_iter().map(|(a, up)| gate(a, up)[0].rounded(dtype)));
         let result = |row: usize| {
-            affine(&active, &layer.second[row * inner..][..inner], layer.second_bias[row]).rounded(dtype)
+            (dot(&active, &layer.second[row * inner..][..inner]) + layer.second_bias[row]).rounded(dtype)
         };
         [
             hidden,

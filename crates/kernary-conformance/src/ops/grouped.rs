@@ -55,13 +55,9 @@ fn gemm_oracle(args: &Args<'_>) -> Expected {
     let columns = Vec::from_iter((0..groups.len()).map(|group| transposed(&b[group * k * n..], k, n)));
     let bias = args.values_or(BIAS, 0.0, groups.len() * n);
     let [c] = by_row(rows, |row| match groups.iter().position(|rows| rows.contains(&row)) {
-        Some(group) => {
-            // A kernel may start its sum at the bias.
-            let left = [&a[row * k..][..k], &[1.0]].concat();
-            [(0..n)
-                .map(|j| dot(&left, &[&columns[group][j * k..][..k], &[bias[group * n + j]]].concat()))
-                .collect()]
-        }
+        Some(group) => [(0..n)
+            .map(|j| dot(&a[row * k..][..k], &columns[group][j * k..][..k]) + bias[group * n + j])
+            .collect()],
         None => [vec![exact(0.0); n]],
     });
     Expected::default().near(C, c)

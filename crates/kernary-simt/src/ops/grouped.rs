@@ -95,7 +95,8 @@ pub struct Product {
     pub b: Stack,
     /// The result.
     pub c: Stack,
-    bias: Option<Stack>,
+    /// A row for each group.
+    pub bias: Option<Stack>,
     ends: Slot,
     groups: usize,
     rows: usize,
