@@ -117,7 +117,7 @@ def test_another_optimizer_is_left_aloud(reason, device, tmp_path):
 def test_parts_are_switched_off_by_name(device, tmp_path):
     trainer = trl_trainer("SFT", build(), None, tmp_path, device, **ADAMW)
     report = kernary.patch_trainer(trainer, optimizer=False, disable=("rope", "linear_cross_entropy"))["model"]
-    assert "rope" not in {fusion.op for fusion in report.replaced}
+    assert {fusion.op for fusion in report.left} == {"rope", "linear_log_probs"}
     with head_calls() as calls:
         trainer.train()
     assert calls == {"trl": 3} and type(trainer.optimizer.optimizer) is torch.optim.AdamW
@@ -132,7 +132,7 @@ def test_references_and_teachers_are_patched(device, tmp_path):
     }
     for name, trainer in trainers.items():
         reports = kernary.patch_trainer(trainer, optimizer=False)
-        assert list(reports) == ["model", name] and reports[name].replaced
+        assert list(reports) == ["model", name] and not reports[name].left
 
 
 def test_a_model_is_no_trainer():

@@ -1,7 +1,6 @@
 """TRL's trainers on patched models, against the same runs on stock ones."""
 
 import copy
-import types
 from functools import wraps
 
 import kernary
@@ -45,7 +44,8 @@ def run(kind, name, options, folder, device, patch, dtype=torch.float32):
         models[1] = None
     trainer = trl_trainer(kind, *models, folder, device, **copy.deepcopy(options))
     if patch == "after":
-        kernary.patch_trainer(trainer, optimizer=False)
+        for report in kernary.patch_trainer(trainer, optimizer=False).values():
+            assert report.replaced[-1].op == ("linear_jsd" if kind == "Distillation" else "linear_log_probs")
     with head_calls() as calls:
         return outcome(trainer), calls
 
@@ -60,6 +60,19 @@ def test_a_run_logs_and_learns_the_same(case, device, tmp_path):
     for found, calls in runs.values():
         assert calls == heads
         assert_same_outcome(found, expected)
+
+
+def test_a_teacher_has_its_own_dtype(device, tmp_path):
+    """Its decoder is left, so that both runs round alike."""
+    outcomes = []
+    for patched in (True, False):
+        trainer = trl_trainer("Distillation", build(), build("Llama").bfloat16(), tmp_path, device, max_steps=1)
+        if patched:
+            kernary.patch(trainer.model)
+        with head_calls() as calls:
+            outcomes.append(outcome(trainer))
+        assert calls == {"linear_jsd" if patched else "trl": 1}
+    assert_same_outcome(*outcomes, share=1e-2)
 
 
 @pytest.mark.parametrize(("dtype", "options"), [(torch.float32, {"bf16": True}), (torch.bfloat16, {})], ids=str)
@@ -133,6 +146,16 @@ def test_a_head_in_f32_with_a_bias_and_padding(device):
     torch.testing.assert_close(*results)
 
 
+def test_a_batch_with_no_labels_has_zero_gradients(device, monkeypatch):
+    """On a GPU, TRL passes only the rows that have labels."""
+    monkeypatch.setattr(trl.trainer.utils, "_use_triton", lambda _: True)
+    model = with_trl_head(build(), device, outputs=("entropy", "is_top1"))
+    output, calls = scores(model, device, shift_labels=torch.full((2, 6), -100, device=device))
+    output.loss.backward()
+    assert calls == {"linear_log_probs": 1} and output.loss == 0
+    assert not any(each.grad.any() for each in model.parameters())
+
+
 def test_what_kernary_does_not_compute_stays_with_trl(device):
     support = torch.arange(3, 15, device=device).expand(2, 6, -1)
     assert scores(with_trl_head(build(), device), device, support_ids=support)[1] == {"trl": 1}
@@ -152,9 +175,8 @@ def later_release(monkeypatch, **methods):
 
     stock = trl.kernels.ChunkedLogProbFunction
     changed = {name: staticmethod(wraps(getattr(stock, name))(method)) for name, method in methods.items()}
-    module = types.SimpleNamespace(_ChunkedLogProbFunction=type("Later", (stock,), changed))
-    LOG_PROBS.install(module)
-    monkeypatch.setattr(trl.trainer.utils, "_ChunkedLogProbFunction", module._ChunkedLogProbFunction)
+    monkeypatch.setattr(trl.trainer.utils, "_ChunkedLogProbFunction", type("Later", (stock,), changed))
+    LOG_PROBS.install()
 
 
 def entropy_in_bits(ctx, *args):

@@ -44,13 +44,13 @@ def _is_instance(value: object, module: str, name: str) -> bool:
 def _join_trl_scoring() -> None:
     from .trl_heads import LOG_PROBS
 
-    LOG_PROBS.install(sys.modules["trl.trainer.utils"])
+    LOG_PROBS.install()
 
 
 def _join_trl_distillation() -> None:
     from .trl_heads import DIVERGENCE
 
-    DIVERGENCE.install(sys.modules["trl.trainer.distillation_trainer"])
+    DIVERGENCE.install()
 
 
 after_import("trl.trainer.utils", _join_trl_scoring)

@@ -11,11 +11,14 @@ from kernary.optim._base import FusedOptimizer
 
 from .adamw import fused, warn_left
 from .autocast import patch_within_autocast
+from .trl_report import with_trl_head
 
 
 def patch_trainer(trainer: Any, optimizer: bool, options: dict[str, Any]) -> dict[str, PatchReport]:
-    models = models_of(trainer)
-    reports = {name: patch_within_autocast(model, trainer.accelerator, options) for name, model in models.items()}
+    reports = {
+        name: with_trl_head(patch_within_autocast(model, trainer.accelerator, options), model, trainer)
+        for name, model in models_of(trainer).items()
+    }
     if trainer.model_init is not None:
         trainer.model_init = patching(trainer.model_init, options)
     if optimizer:
