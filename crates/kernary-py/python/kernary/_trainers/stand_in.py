@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -95,4 +96,6 @@ class StandIn:
 
         theirs, ours = partial(compared, stock.apply), partial(compared, partial(self.answer, stock))
         flaws = (disagreement(partial(theirs, probe), partial(ours, probe), shapes) for probe, shapes in self.probes())
-        return next(filter(None, flaws), None)
+        # Under ZeRO-3, TRL would try to gather the probes' weights.
+        with mock.patch("transformers.integrations.deepspeed.is_deepspeed_zero3_enabled", lambda: False):
+            return next(filter(None, flaws), None)

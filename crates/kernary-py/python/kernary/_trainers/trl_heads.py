@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
 from kernary import _dtypes, functional
 from kernary._patch.partitions import is_partitioned
@@ -28,16 +27,6 @@ def head_for(hidden: Tensor, weight: Tensor, bias: Tensor | None, classes: int |
 
     with maybe_gather_lm_head_ctx(weight, bias):
         return prepared(weight), None if bias is None else prepared(bias)
-
-
-def as_gathered(*tensors: Any) -> tuple[Any, ...]:
-    """For the probes. Under ZeRO-3, TRL asks every weight for its status."""
-    if is_deepspeed_zero3_enabled():  # type: ignore[no-untyped-call]
-        from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-
-        for tensor in tensors:
-            tensor.ds_status = ZeroParamStatus.AVAILABLE
-    return tensors
 
 
 def log_probs(
@@ -66,11 +55,11 @@ def log_probs(
 
 def log_probs_probes() -> Iterator[Probe]:
     def plain(head: Any, hidden: Tensor, weight: Tensor) -> Any:
-        return head(hidden / 2, *as_gathered(weight), None, torch.arange(6) % 5, 1.0, 4, None, 1.0, ("log_probs",))
+        return head(hidden / 2, weight, None, torch.arange(6) % 5, 1.0, 4, None, 1.0, ("log_probs",))
 
     def with_every_option(head: Any, hidden: Tensor, weight: Tensor, bias: Tensor) -> Any:
         labels = torch.arange(6) % 3
-        return head(hidden / 2, *as_gathered(weight, bias), labels, 0.7, 4, 3.0, 0.5, STATISTICS, None, None, 3)
+        return head(hidden / 2, weight, bias, labels, 0.7, 4, 3.0, 0.5, STATISTICS, None, None, 3)
 
     yield plain, [(6, 4), (5, 4)]
     yield with_every_option, [(6, 4), (5, 4), (5,)]
@@ -115,7 +104,7 @@ def divergence(
 def divergence_probes() -> Iterator[Probe]:
     def probe(beta: float, options: Sequence[object], head: Any, hidden: Tensor, weight: Tensor, bias: Tensor) -> Any:
         teacher = (each.detach().cos() for each in (hidden[:, :3], weight[:, :3], bias))
-        return head(hidden / 2, *as_gathered(weight, bias, *teacher), beta, *options)
+        return head(hidden / 2, weight, bias, *teacher, beta, *options)
 
     for beta, options in ((0.0, ()), (1.0, ()), (0.3, (0.7, 0.5, 3.0, 2.0, 4.0, 4))):
         yield partial(probe, beta, options), [(6, 4), (5, 4), (5,)]
