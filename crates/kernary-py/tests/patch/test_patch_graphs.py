@@ -35,6 +35,16 @@ def test_a_whole_model_compiles_to_one_graph(name, device, graphs):
     assert graphs.ops == [{"rms_norm", "add_rms_norm", "rope", gate, "linear_cross_entropy", "fingerprint"}]
 
 
+@pytest.mark.parametrize(
+    ("name", "head", "op"), [("Mixtral", "ForCausalLM", "experts"), ("Bert", "ForMaskedLM", "add_layer_norm")]
+)
+def test_experts_and_an_encoder_compile_to_one_graph(name, head, op, device, graphs):
+    stock, patched = pair(name, device, head=head, num_hidden_layers=1, use_cache=False)
+    patched.compile(backend=graphs, fullgraph=True)
+    assert_same_step(stock, patched, batch(device))
+    assert [op in ops for ops in graphs.ops] == [True]
+
+
 def test_a_compiled_backward_pass_and_its_logits(device):
     stock, patched = pair("Granite", device, num_hidden_layers=1, use_cache=False)
     patched.compile(backend="aot_eager", fullgraph=True)

@@ -112,6 +112,12 @@ def test_bert_with_its_dropout_and_its_masked_head(head, device, calls):
     assert_same_step(stock, patched, inputs, loss_of=lambda output: output[0] + output[1].square().mean())
 
 
+def test_an_activation_that_only_another_method_calls(device):
+    config = transformers.AlbertConfig(**sweep.shrunk(transformers.AlbertConfig()))
+    verdict = sweep.compare(transformers.AlbertForMaskedLM(config).to(device), **tokens(device))
+    assert verdict.result == "fully fused", verdict
+
+
 def test_a_model_that_records_its_outputs_by_class_still_does(device):
     stock = sweep.build("xglm").to(device)
     patched = copy.deepcopy(stock)

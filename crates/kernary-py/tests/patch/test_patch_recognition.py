@@ -192,6 +192,11 @@ class Broadcasts(Mlp):
         return self.c(self.act(self.a(x)) * self.b(x)[..., :1])
 
 
+class ReliesOnItsOrderInMemory(Mlp):
+    def forward(self, x):
+        return self.c(self.act((self.a(x) + self.b(x)).mT).mT.view(-1, 48)).view_as(x)
+
+
 MLPS = {
     UpFirst: {"geglu": 1},
     Clamped: {"gated_activation": 1},
@@ -199,6 +204,7 @@ MLPS = {
     NamesItsGate: {"swiglu": 2},
     UsesItsGateTwice: {"activation": 1},
     Broadcasts: {"activation": 1},
+    ReliesOnItsOrderInMemory: {},
 }
 
 

@@ -37,7 +37,7 @@ class Activation:
         return functional.gelu(x, approximate=APPROXIMATIONS[self.name])
 
     def serves(self, x: Tensor) -> bool:
-        return is_served(x) and x.dim() > 0 and self.dtypes.get((x.dtype,)) == x.dtype
+        return is_served(x) and is_row_major(x) and self.dtypes.get((x.dtype,)) == x.dtype
 
     def limits(self) -> list[float]:
         return [0.0] if self.name == "squared_relu" else []
@@ -68,9 +68,14 @@ class Gate:
         return functional.geglu(gate, up, approximate=APPROXIMATIONS[name])
 
     def serves(self, gate: Tensor, up: Tensor | None = None) -> bool:
-        if not is_served(gate) or gate.dim() == 0 or self.dtypes.get((gate.dtype,)) != gate.dtype:
+        if not is_served(gate) or not is_row_major(gate) or self.dtypes.get((gate.dtype,)) != gate.dtype:
             return False
         return self.layout != "apart" and gate.shape[-1] % 2 == 0 if up is None else are_alike(gate, up)
+
+
+def is_row_major(x: Tensor) -> bool:
+    """The kernels' results are, while torch's keep their input's order in memory, on which a later `view` may rely."""
+    return x.dim() > 0 and (x.is_contiguous() or all(x.stride(i) >= x.stride(i + 1) for i in range(x.dim() - 1)))
 
 
 def activations(trace: Trace) -> Iterator[Activation]:
@@ -109,7 +114,7 @@ def gate_of(stock: Function, inputs: int) -> Gate:
 
 
 class FusedActivation(FusedForward):
-    """For one in a `Sequential`. Elsewhere, the forward that calls it is rewritten."""
+    """For one that no rewritten forward calls, as in a `Sequential`."""
 
     def __init__(self, module: nn.Module, disabled: frozenset[str]) -> None:
         self.known = recognized(find_activation, module, Usage.of_one())

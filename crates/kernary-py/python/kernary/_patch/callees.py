@@ -2,7 +2,7 @@
 
 import ast
 import re
-from functools import cache
+from functools import cache, partial
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from .decorators import unwrapped_from_hub
 from .guards import Function, origin
 from .norm import known_norm, resemblance
 from .probes import SOMETHING_ELSE, Known, Probe, recognized
-from .reading import Reading, Unrecognized, is_op
+from .reading import Reading, Unrecognized
 from .rope import find_rotations
 from .sites import layer_norm
 from .source import Path, at, definition, path_of
@@ -58,42 +58,38 @@ def roles_in(function: Function, module: nn.Module) -> tuple[tuple[Call, Role], 
 
 
 def role_of(callee: Any, path: Path, usage: Usage | None) -> Role | None:
-    reasons = {}
-    for op, recognize in attempts(callee, usage):
-        try:
-            known = recognize()
-            return Role(op or known.form.op, known)
-        except Unrecognized as error:
-            reasons[op] = str(error)
-    if isinstance(callee, nn.Module) and (norm := next(filter(None, map(resemblance, callee.modules())), None)):
-        is_wrapped = len(callee._modules) > 0 and re.search("norm", str(path[-1]), re.IGNORECASE)
-        if not callee._modules or is_wrapped:
-            return Role(norm, None, reasons.get(None, f"it is a {type(callee).__name__}"))
-    elif is_activation(callee):
-        return Role("activation", None, reasons.get("activation", "it has weights"))
-    elif "rope" in reasons and re.search("rotary|rope", str(path[-1])):
-        return Role("rope", None, reasons["rope"])
-    return None
-
-
-def attempts(callee: Any, usage: Usage | None) -> list[tuple[str | None, Function]]:
-    """What to probe it for. Of torch's own functions, which may do anything, only the known are run."""
-    if callee is nn.functional.layer_norm and is_op(callee):
-        return [("layer_norm", lambda: recognized(find_layer_norm, callee))]
-    if usage is None:
-        return []
+    if callee is nn.functional.layer_norm:
+        return attempt("layer_norm", partial(recognized, find_layer_norm, callee))
+    if usage is None or usage.variables() == 0:
+        return None
     function = unwrapped_from_hub(callee)
+    # Of torch's own functions, which may do anything, only the known are run.
     is_written_out = isinstance(function, FunctionType) and not origin(function).startswith("torch")
     if usage.variables() > 1:
-        return [("rope", lambda: recognized(find_rotations, callee, usage))] if is_written_out else []
-    found: list[tuple[str | None, Function]] = []
+        role = attempt("rope", partial(recognized, find_rotations, callee, usage)) if is_written_out else None
+        return role if role and (role.known or re.search("rotary|rope", str(path[-1]))) else None
+
     is_leaf = isinstance(function, nn.Module) and not function._modules
-    if usage.variables() == 1:
-        if is_written_out or (is_leaf and not callee._parameters) or callee in (nn.functional.gelu, nn.functional.silu):
-            found.append(("activation", lambda: recognized(find_activation, callee, usage)))
-        if is_leaf and len(usage.arguments) == 1:
-            found.append((None, lambda: known_norm(callee, 1)))
-    return found
+    if is_written_out or is_leaf or callee in (nn.functional.gelu, nn.functional.silu):
+        role = attempt("activation", partial(recognized, find_activation, callee, usage))
+        if role.known or is_activation(callee):
+            return role
+    return norm_role(callee, str(path[-1])) if isinstance(function, nn.Module) and len(usage.arguments) == 1 else None
+
+
+def norm_role(module: nn.Module, name: str) -> Role | None:
+    if module._modules:
+        op = next(filter(None, map(resemblance, module.modules())), None) if "norm" in name.lower() else None
+        return Role(op, None, f"it is a {type(module).__name__}") if op else None
+    role = attempt(resemblance(module) or "", partial(known_norm, module, 1))
+    return role._replace(op=role.known.form.op) if role.known else role if role.op else None
+
+
+def attempt(op: str, recognize: Function) -> Role:
+    try:
+        return Role(op, recognize())
+    except Unrecognized as error:
+        return Role(op, None, str(error))
 
 
 def is_activation(callee: object) -> bool:

@@ -13,7 +13,7 @@ from kernary import functional
 from .guards import RECORD, is_plain, is_served
 from .head import Step, replayed, scale_and_softcap
 from .logits import Recipe, is_sharded, recipe_for
-from .partitions import with_weights
+from .partitions import is_partitioned, with_weights
 from .pending import Pending, Product
 from .rewriting import RewrittenForward
 from .stand_ins import StandIn
@@ -51,6 +51,9 @@ class Call:
         def forward(this: Caller, *args: Any, **kwargs: Any) -> Any:
             fused = module.__dict__.get(RECORD)
             code = fused.current_forward() if isinstance(fused, RewrittenForward) else type(module).forward
+            # ZeRO's hooks would find no tensor in the result, and have no weight to gather here.
+            if is_partitioned(module):
+                return code(this, *args, **kwargs)
             return with_weights(module, partial(code, this), *args, **kwargs)
 
         return Caller(module, {"forward": forward, path[0]: self.toward_head(getattr(module, path[0]), path[1:])})

@@ -165,7 +165,7 @@ class FusedLoss(RewrittenForward):
             module, is_head = getattr(module, name), index == len(self.path)
             if reason := bypass_obstacle(module, but_fsdp=is_head):
                 return f"{name}: {reason}"
-            # ZeRO would not gather them for the backward pass, since the module returns no tensor.
+            # ZeRO is not asked to gather them. A bias there is the head's own, by a second name.
             if not is_head and is_partitioned(module) and any(each != "bias" for each in module._parameters):
                 return f"{name} has weights of its own"
         cls = type(module)

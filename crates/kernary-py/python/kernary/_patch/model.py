@@ -1,14 +1,16 @@
 """The walk over a model that puts each fusion in its place."""
 
+import inspect
 from collections.abc import Iterator
 
 import torch
 import transformers
 from torch import nn
+from transformers import activations
 
 from .activations import FusedActivation
 from .callees import is_activation
-from .experts import FusedExperts
+from .experts import FusedExperts, has_interface
 from .forward import FusedForward, takes_entry, uninstall
 from .guards import origin, refusal
 from .loss import FusedLoss
@@ -28,11 +30,11 @@ def patch_model(model: nn.Module, disabled: frozenset[str]) -> PatchReport:
         raise TypeError(f"patch: `model` is a {type(model).__name__}, but needs to be or hold a transformers model")
 
     # Everything that can fail comes before the first change.
-    in_sequence = {each for module in model.modules() if isinstance(module, nn.Sequential) for each in module}
+    out_of_reach = {each for module in model.modules() for each in activations_out_of_reach(module)}
     plans = [
         (name, module, *plan(module, disabled))
         for name, module in model.named_modules()
-        if module in in_sequence or not is_activation(module)
+        if module in out_of_reach or not is_activation(module)
     ]
     fusions: list[Fusion] = []
     for name, module, fused, outcomes in plans:
@@ -48,6 +50,22 @@ def patch_model(model: nn.Module, disabled: frozenset[str]) -> PatchReport:
         replaced=tuple(fusion for fusion in fusions if fusion.reason is None),
         left=tuple(fusion for fusion in fusions if fusion.reason is not None),
     )
+
+
+def activations_out_of_reach(module: nn.Module) -> Iterator[nn.Module]:
+    """Those that its forward does not call by name, so that they need a fused forward of their own."""
+    for name, child in module.named_children():
+        # transformers has a few instances that all models share.
+        if (
+            not is_activation(child)
+            or has_interface(module)
+            or any(child is each for each in vars(activations).values())
+        ):
+            continue
+        methods = [(each, method) for each, method in vars(type(module)).items() if inspect.isfunction(method)]
+        callers = {each for each, method in methods if name in inspect.unwrap(method).__code__.co_names} - {"__init__"}
+        if isinstance(module, nn.Sequential) or (callers and "forward" not in callers):
+            yield child
 
 
 def patch_module(module: nn.Module, disabled: frozenset[str]) -> None:
