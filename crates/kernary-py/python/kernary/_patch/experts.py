@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,6 +26,10 @@ IMPLEMENTATION = "kernary"
 CHOSEN_ON = ("cpu", "cuda")
 """Where `patch` prefers the fused layer to transformers' grouped one with a fused gate."""
 GROUPED = moe.grouped_mm_experts_forward
+DEFAULTS = {"grouped_mm": GROUPED, "auto": getattr(moe, "auto_experts_forward", None)}
+"""What transformers chooses by itself, depending on its release."""
+# The sizes of the probe.
+EXPERTS, WIDTH, INNER = 3, 8, 16
 
 
 @dataclass(frozen=True)
@@ -45,41 +50,37 @@ def find_gate(reading: Reading, module: nn.Module) -> Gate:
     return gate_of(reading.specimen(module)._apply_gate, 1)
 
 
-def find_layer(reading: Reading, module: Any, inner: Known[Any], has_bias: bool, is_transposed: bool) -> Layer:
-    form, is_gated = inner.form, isinstance(inner.form, Gate)
+def find_layer(reading: Reading, module: Any, inner: Known[Any], flags: tuple[tuple[str, bool], ...]) -> Layer:
+    """`flags` are all those of the experts, so that the probe sees what one of a later release does."""
+    form, settings = inner.form, dict(flags)
+    is_gated, has_bias, is_transposed = settings["has_gate"], settings["has_bias"], settings["is_transposed"]
     if is_gated and form.is_swapped:
         raise Unrecognized("its gate follows what it multiplies")
     activation: Activation = form.activation if is_gated else form
     options: dict[str, Any] = {"activation": activation.name, "alpha": activation.alpha, "transposed": is_transposed}
     options |= {"gate": form.layout, **form.options} if is_gated else {"gate": "none"}
-    names = ("gate_up_proj" if is_gated else "up_proj", "down_proj")
-    layer = Layer((*names, *(f"{name}_bias" for name in names if has_bias)), options)
-
-    tokens, experts, width, inner_width = 6, 3, 8, 16
-    rows = [inner_width * (2 if is_gated else 1), width]
-    shapes: list[tuple[int, ...]] = [
-        (experts, n, k) if not is_transposed else (experts, k, n)
-        for n, k in zip(rows, (width, inner_width), strict=True)
-    ]
-    shapes += [(experts, n) for n in rows if has_bias]
-    # The last is the mark of another rank's expert.
-    choices = torch.tensor([[0, 1], [2, 0], [1, 2], [0, 2], [2, 1], [1, experts]])
-    code = (
-        {"_apply_gate": reading.specimen(module)._apply_gate}
-        if is_gated
-        else {"act_fn": reading.specimen(module).forward}
-    )
-    flags = {"num_experts": experts, "has_gate": is_gated, "has_bias": has_bias, "is_transposed": is_transposed}
+    products = {"gate_up_proj": (2 * INNER, WIDTH)} if is_gated else {"up_proj": (INNER, WIDTH)}
+    products["down_proj"] = WIDTH, INNER
+    shapes: dict[str, tuple[int, ...]] = {
+        name: (EXPERTS, k, n) if is_transposed else (EXPERTS, n, k) for name, (n, k) in products.items()
+    }
+    shapes |= {f"{name}_bias": (EXPERTS, n) for name, (n, _) in products.items() if has_bias}
+    choices, specimen = torch.tensor([[0, 1], [2, 0], [1, 2], [0, 2], [2, 1]]), reading.specimen(module)
+    code = {"_apply_gate": specimen._apply_gate} if is_gated else {"act_fn": specimen.forward}
 
     def stock(x: Tensor, scores: Tensor, *weights: Tensor) -> Any:
-        return GROUPED(StandIn(None, code | flags | dict(zip(layer.weights, weights, strict=True))), x, choices, scores)  # type: ignore[arg-type]
+        experts: Any = SimpleNamespace(
+            num_experts=EXPERTS, **settings, **code, **dict(zip(shapes, weights, strict=True))
+        )
+        return GROUPED(experts, x, choices, scores)
 
-    probe = Probe(stock, (), [(tokens, width), choices.shape, *shapes], is_traced=False)
-    if not probe.agrees(
-        lambda x, scores, *weights: functional.experts(x, choices, scores, *weights, **options), floor=1.0
-    ):
+    def fused(x: Tensor, scores: Tensor, *weights: Tensor) -> Tensor:
+        return functional.experts(x, choices, scores, *weights, **options)
+
+    probe = Probe(stock, (), [(len(choices), WIDTH), choices.shape, *shapes.values()], is_traced=False)
+    if not probe.agrees(fused, floor=1.0):
         raise Unrecognized(SOMETHING_ELSE)
-    return layer
+    return Layer(tuple(shapes), options)
 
 
 class FusedExperts(RewrittenForward):
@@ -97,8 +98,8 @@ class FusedExperts(RewrittenForward):
             subject, method = (module, "_apply_gate") if module.has_gate else (module.act_fn, "forward")
             details = () if module.has_gate else (Usage.of_one(),)
             self.known = recognized(find_gate if module.has_gate else find_activation, subject, *details, method=method)
-            flags = module.has_bias, module.is_transposed
-            self.layer = recognized(find_layer, subject, self.known, *flags, method=method).form
+            flags = tuple((name, each) for name, each in vars(module).items() if type(each) is bool)
+            self.layer = recognized(find_layer, subject, self.known, flags, method=method).form
         except Unrecognized as error:
             self.flaw = str(error)
 
@@ -124,7 +125,7 @@ class FusedExperts(RewrittenForward):
         chosen = self.module.config._experts_implementation
         if chosen == IMPLEMENTATION:
             return None
-        if chosen != "grouped_mm" or moe.ALL_EXPERTS_FUNCTIONS[chosen] is not GROUPED:
+        if chosen not in DEFAULTS or moe.ALL_EXPERTS_FUNCTIONS[chosen] is not DEFAULTS[chosen]:
             return f"the model has chosen the implementation {chosen}"
         return None if device.type in CHOSEN_ON else f"transformers' grouped implementation is faster on {device.type}"
 
