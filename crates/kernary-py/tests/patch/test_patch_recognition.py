@@ -1,6 +1,7 @@
 """Code that no table has seen is fused if it computes what a fused op does, and left if it only seems to."""
 
 import copy
+import functools
 import importlib.util
 import time
 
@@ -227,6 +228,44 @@ def test_source_that_has_changed_since_its_import_is_not_believed(tmp_path):
     path.write_text(text.format("torch.nn.functional.silu(x) * x * 3"))
     stock, patched, _ = with_module("model.layers.0.mlp", module.Mlp)
     assert_same_step(stock, patched, batch("cpu"))
+
+
+class ReadsAProperty(NewRMSNorm):
+    @property
+    def late(self):
+        raise RuntimeError("not yet")
+
+    def forward(self, x):
+        return self.normed(x) if self.tiny else self.late
+
+
+class HasNoFunction(NewRMSNorm):
+    forward = functools.partialmethod(NewRMSNorm.normed)
+
+
+class HasAPrivateName(Mlp):
+    __factor = 0.5
+
+    def forward(self, x):
+        return self.c(self.act(self.a(x)) * self.b(x)) * self.__factor
+
+
+ODD = {
+    "property": ReadsAProperty,
+    "no function": HasNoFunction,
+    "private name": HasAPrivateName,
+    "traced": lambda: torch.fx.symbolic_trace(UpFirst()),
+    "scripted": lambda: torch.jit.script(nn.Sequential(nn.LayerNorm(32), nn.GELU())),
+    "parametrized": lambda: nn.utils.parametrizations.weight_norm(nn.LayerNorm(32)),
+}
+
+
+@pytest.mark.parametrize("odd", ODD)
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_an_odd_module_is_no_error(odd):
+    stock, patched, _ = with_module(MIDDLE, ODD[odd])
+    # torch's copy of a scripted module has no leaves to get gradients.
+    torch.testing.assert_close(copy.deepcopy(patched)(**batch("cpu")).loss, stock(**batch("cpu")).loss)
 
 
 class Doubling(torch.autograd.Function):

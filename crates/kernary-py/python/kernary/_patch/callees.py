@@ -93,8 +93,11 @@ def attempt(op: str, recognize: Function) -> Role:
 
 
 def is_activation(callee: object) -> bool:
-    """By where its class comes from. It only decides what the report says of one that is left."""
-    return any(each.__module__.endswith((".activations", ".activation")) for each in type(callee).__mro__)
+    """By its class's name or home, which say what is worth a probe and a line of the report, and prove nothing."""
+    classes = type(callee).__mro__ if isinstance(callee, nn.Module) and not callee._modules else ()
+    return any(
+        re.search(r"\.activations?\.|(gelu|silu)$", f"{cls.__module__}.{cls.__name__}".lower()) for cls in classes
+    )
 
 
 def find_layer_norm(_: Reading, function: Function) -> None:

@@ -39,6 +39,7 @@ def redecorated(forward: Function, body: Function) -> Function:
 
 def unwrapped_from_hub(callee: Any) -> Any:
     """The function that `HUB_KERNELS` has wrapped in a module, or else `callee`."""
-    if isinstance(callee, nn.Module) and origin(forward := type(callee).forward).startswith(HUB_KERNELS):
+    forward = getattr(type(callee), "forward", None)
+    if isinstance(callee, nn.Module) and origin(forward).startswith(HUB_KERNELS):
         return next((each for each in enclosed(forward) if isinstance(each, FunctionType)), callee)
     return callee

@@ -40,8 +40,12 @@ class Layer:
 
 
 def has_interface(module: nn.Module) -> bool:
-    forward = type(module).forward
-    return is_decorator(forward) and any(each is moe.ALL_EXPERTS_FUNCTIONS for each in enclosed(forward))
+    forward = getattr(type(module), "forward", None)
+    return (
+        forward is not None
+        and is_decorator(forward)
+        and any(each is moe.ALL_EXPERTS_FUNCTIONS for each in enclosed(forward))
+    )
 
 
 def find_gate(reading: Reading, module: nn.Module) -> Gate:

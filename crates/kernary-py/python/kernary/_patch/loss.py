@@ -169,7 +169,11 @@ class FusedLoss(RewrittenForward):
             if not is_head and is_partitioned(module) and any(each != "bias" for each in module._parameters):
                 return f"{name} has weights of its own"
         cls = type(module)
-        if cls.forward is not nn.Linear.forward or cls.__call__ is not nn.Linear.__call__:
+        if (
+            not isinstance(module, nn.Linear)
+            or cls.forward is not nn.Linear.forward
+            or cls.__call__ is not nn.Linear.__call__
+        ):
             return f"{self.path[-1]} is a {cls.__module__}.{cls.__name__}"
         # ZeRO would gather the weight for a look at it, and FSDP may show only a shard of it until the head is called.
         if not (is_partitioned(module) or is_managed_by_fsdp(module) or is_plain(module.weight)):

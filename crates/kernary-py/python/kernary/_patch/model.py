@@ -91,12 +91,14 @@ def plan(module: nn.Module, disabled: frozenset[str]) -> tuple[FusedForward | No
 
 
 def kinds_for(module: nn.Module, disabled: frozenset[str]) -> Iterator[type[FusedForward]]:
-    is_torchs = origin(type(module).forward).startswith("torch.")
+    forward = inspect.getattr_static(type(module), "forward")
+    if not inspect.isfunction(forward):
+        return
     if is_activation(module):
         yield FusedActivation
     elif not module._modules:
         yield FusedNorm
-    if not is_torchs:
+    if not origin(forward).startswith("torch."):
         yield from (FusedLoss, FusedExperts)
         if module._modules and "gated_activation" not in disabled:
             yield FusedMlp

@@ -159,6 +159,8 @@ class Reader:
             raise Unrecognized("it depends on the training mode")
         if name not in vars(module) and isinstance(getattr(type(module), name, None), FunctionType):
             return self.attribute_of_class(name)
+        if isinstance(getattr(type(module), name, None), property):
+            raise Unrecognized(f"it reads the property {name}")
         value = getattr(module, name, None)
         if isinstance(value, Tensor):
             self.parameters[name] = None
@@ -175,7 +177,7 @@ class Reader:
 
     def attribute_of_class(self, name: str) -> None:
         cls = type(self.module)
-        method = self.methods[name] = getattr(cls, name)
+        method = self.methods[name] = getattr(cls, name, None)
         if not isinstance(method, FunctionType):
             raise Unrecognized(f"{cls.__name__}.{name} was replaced")
         is_static = any(isinstance(vars(each).get(name), staticmethod) for each in cls.__mro__)
