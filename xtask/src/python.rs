@@ -18,7 +18,7 @@ use crate::{examples, installs};
 
 pub const PACKAGE: &str = "crates/kernary-py";
 
-const MODULES: &str = "torch, transformers, peft, accelerate, pytest";
+const MODULES: &str = "torch, transformers, peft, accelerate, trl, pytest";
 
 fn optional(list: &mut Checklist, name: &str, modules: &str, check: impl Check) {
     let advice = format!("name a Python with {modules} in KERNARY_TEST_PYTHON");
@@ -53,6 +53,7 @@ pub fn check_installs(list: &mut Checklist) {
     optional(list, "the Python tests under DeepSpeed", &format!("{modules}, deepspeed"), || {
         from_wheel("-m deepspeed")
     });
+    optional(list, "the slow Python tests", &format!("{modules}, instructlab"), || from_wheel("-m slow"));
     optional(list, "the Python package installs from its sdist", &modules, from_sdist);
     optional(list, "the Python package installs from a git URL, at the last commit", &modules, || {
         let (url, commit) = installs::last_commit()?;
