@@ -9,10 +9,12 @@ logits, and ran no op of a norm, an activation or RoPE on what needs a gradient,
 import copy
 import re
 import sys
+import traceback
 import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import cycle, islice
+from typing import Any
 
 import kernary
 import torch
@@ -46,7 +48,7 @@ SMALL = {
     r"initializer_range|init_std": 0.05,
 }
 # What the patterns cannot give.
-SPECIAL = {
+SPECIAL: dict[str, dict[str, Any]] = {
     "deepseek_v4": {"num_key_value_heads": 1},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}}
@@ -66,11 +68,14 @@ LATENT_ATTENTION = {"num_key_value_heads": 4, "head_dim": 8, "qk_head_dim": 16, 
 KINDS = {"rsqrt": "norm", "pow": "norm", "native_layer_norm": "norm", "silu": "activation", "gelu": "activation"}
 MIXERS = re.compile("Mixer|Mamba|GatedDeltaNet")
 
+Step = tuple[torch.Tensor, list[torch.Tensor]]
+"""A loss, and its gradients."""
 
-def shrunk(config):
+
+def shrunk(config: Any) -> dict[str, Any]:
     layers = getattr(config, "num_hidden_layers", None)
 
-    def small(name, value):
+    def small(name: str, value: Any) -> Any:
         if isinstance(inner := vars(config).get(name), transformers.PreTrainedConfig):
             return shrunk(inner)
         if isinstance(value, list) and len(value) == layers:
@@ -92,7 +97,7 @@ def shrunk(config):
     return options | SPECIAL.get(config.model_type, {})
 
 
-def build(model_type):
+def build(model_type: str) -> Any:
     """Of a multimodal type, the model of its text alone, where transformers has one."""
     whole = transformers.AutoConfig.for_model(model_type)
     classes = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -112,25 +117,22 @@ def build(model_type):
     return model
 
 
-def is_in_mixer():
+def is_in_mixer() -> bool:
     """Looks at the stack, since a hook on a module would itself stand in the way of fusions."""
-    frame = sys._getframe()
-    while frame := frame.f_back:
-        if MIXERS.search(frame.f_code.co_qualname):
-            return True
-    return False
+    return any(MIXERS.search(frame.f_code.co_qualname) for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
-class Watch(TorchDispatchMode):
+class Watch(TorchDispatchMode):  # type: ignore[misc]
     """What is left to torch, and which of kernary's ops run."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
-        self.left, self.fused = set(), Counter()
+        self.left: set[str] = set()
+        self.fused: Counter[str] = Counter()
         # By address, whatever was computed from sines and cosines and needs no gradient. Holding it keeps the address.
-        self.tables = {}
+        self.tables: dict[int, torch.Tensor] = {}
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         name, inputs, outputs = op.overloadpacket.__name__.rstrip("_"), tensors_in(args), tensors_in(result)
         reads_table = any(each.untyped_storage().data_ptr() in self.tables for each in inputs)
@@ -146,11 +148,11 @@ class Watch(TorchDispatchMode):
         return result
 
 
-def tensors_in(tree):
+def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [each for each in tree_leaves(tree) if type(each) in (torch.Tensor, torch.nn.Parameter) and each.numel()]
 
 
-def step(model, watch, **inputs):
+def step(model: Any, watch: Watch, **inputs: Any) -> Step:
     torch.manual_seed(1)
     tokens = torch.randint(1, VOCAB, (ROWS, LENGTH))
     with watch:
@@ -159,23 +161,23 @@ def step(model, watch, **inputs):
     return loss.detach(), [torch.zeros_like(each) if each.grad is None else each.grad for each in model.parameters()]
 
 
-def worst_error(found, expected):
+def worst_error(found: Step, expected: Step) -> float:
     """A gradient that is zero but for rounding, as that of a key's bias, is measured against the largest."""
     floor = 1e-2 * max(each.norm() for each in expected[1])
     errors = [(a - b).norm() / max(b.norm(), floor) for a, b in zip(found[1], expected[1], strict=True)]
-    return torch.stack([*errors, (found[0] / expected[0] - 1).abs()]).max().item()
+    return float(torch.stack([*errors, (found[0] / expected[0] - 1).abs()]).max())
 
 
 @dataclass
 class Verdict:
     result: str
-    fused: Counter = field(default_factory=Counter)
-    left: set = field(default_factory=set)
+    fused: Counter[str] = field(default_factory=Counter)
+    left: set[str] = field(default_factory=set)
     report: object = None
     detail: str = ""
 
 
-def compare(stock, **inputs):
+def compare(stock: Any, **inputs: Any) -> Verdict:
     model, stock_watch, watch = copy.deepcopy(stock), Watch(), Watch()
     try:
         expected = step(stock, stock_watch, **inputs)
@@ -185,14 +187,14 @@ def compare(stock, **inputs):
         return Verdict("not built", detail=repr(error))
     try:
         report = kernary.patch(model)
-        error = worst_error(step(model, watch, **inputs), expected)
+        worst = worst_error(step(model, watch, **inputs), expected)
     except Exception as error:
         return Verdict("wrong", detail=repr(error))
-    result = "wrong" if not error <= TOLERANCE else "partly fused" if watch.left else "fully fused"
-    return Verdict(result, watch.fused, watch.left, report, f"{error:.0e}")
+    result = "wrong" if not worst <= TOLERANCE else "partly fused" if watch.left else "fully fused"
+    return Verdict(result, watch.fused, watch.left, report, f"{worst:.0e}")
 
 
-def judge(model_type):
+def judge(model_type: str) -> Verdict:
     try:
         stock = build(model_type)
     except Exception as error:
@@ -200,10 +202,11 @@ def judge(model_type):
     return compare(stock)
 
 
-def main(types):
+def main(types: list[str]) -> int:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    groups, counts = {}, Counter()
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    counts: Counter[str] = Counter()
     for model_type in types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         verdict = judge(model_type)
         print(model_type, verdict.result, *verdict.left, " ".join(verdict.detail.split())[:150], file=sys.stderr)
