@@ -24,7 +24,9 @@ from torch.profiler import ProfilerActivity, profile
 
 
 def test_every_function_has_a_case():
-    assert {name.partition("-")[0] for name in CASES} == set(K.__all__)
+    """The preference losses run no kernel, and have tests of their own."""
+    of_kernels = {name for name in K.__all__ if getattr(K, name).__module__.startswith(K.__name__)}
+    assert {name.partition("-")[0] for name in CASES} == of_kernels
 
 
 @every_case

@@ -139,8 +139,10 @@ fn one_rank_issues_each_collective_and_waits_for_none() {
 fn threads_reach_each_others_tensors_with_an_nccl_that_needs_it() {
     cuda::stand_in().with("CUDA_STAND_IN_NCCL", "22203").run(|| {
         let devices = [0, 1].map(|rank| kernary::open(&format!("cuda:{rank}")).unwrap());
-        let open = |rank: usize| devices[rank].clone();
+        let (open, joined) = (|rank: usize| devices[rank].clone(), std::sync::Barrier::new(2));
         on_ranks(2, open, |comm| {
+            // The stand-in's collective waits for no rank, so one could otherwise leave before the other has joined.
+            joined.wait();
             let mut tensor = comm.device().zeros(Layout::new(DType::F32, &[4]).unwrap()).unwrap();
             comm.all_reduce(&mut tensor, Reduction::Sum).unwrap();
         });

@@ -156,5 +156,9 @@ fn cases() -> Vec<Case> {
                     .tier(tier)
             },
         );
-    sized.chain(special).chain(by_lane).collect()
+    // These tables would also fit the call without the flag.
+    let narrow = tensor(F32, &[1, 4, 8]).uniform(-1.0, 1.0);
+    let narrow =
+        case(0, Bf16, [2, 3, 1, 4, 16, 4], PositionsFirst).tensor(COS, narrow.clone()).tensor(SIN, narrow);
+    sized.chain(special).chain(by_lane).chain([narrow.flag(LANE_TABLES)]).collect()
 }

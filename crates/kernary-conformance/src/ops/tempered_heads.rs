@@ -238,7 +238,9 @@ fn cases(op: &'static OpDef) -> Vec<Case> {
         let case = pick(turn, &[with_options, std::convert::identity])(full_case(
             op, dtype, tokens, hidden, classes,
         ));
-        case.when(turn % 3 == 2, bare)
+        // Each class adds the difference of two nearly equal probabilities, so the bound is 0.3% of the result.
+        let cancels = *op == linear_jsd::OP && dtype == F32 && classes > 256;
+        (case.when(turn % 3 == 2, bare).when(cancels, |case| case.named("gradient-cancels")))
             .when(chunks > 1, |case| in_chunks(case, tokens.iter().product(), chunks))
             .tier(tier)
     });

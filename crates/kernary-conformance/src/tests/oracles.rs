@@ -300,7 +300,8 @@ fn tolerances_stay_far_below_the_values() {
             let is_degenerate = case.tensors[0].1[0].layout.shape().last() == Some(&1);
             // In these, the products' factors and running sums are all rounded to 16 bits on the way.
             let is_layer = ["linear_", "experts"].iter().any(|start| case.op.name().starts_with(start));
-            let share = if is_layer && case.dtype() != Some(F32) { 2e-2 } else { 5e-4 };
+            let has_halves = case.specs().any(|(.., spec)| spec.layout.dtype().size() == 2);
+            let share = if is_layer && has_halves { 2e-2 } else { 5e-4 };
             if !(error <= share * size + 1e-30 || is_degenerate) {
                 loose.push(format!("{case}: {slot} allows {error:e} in {size:e}"));
             }
