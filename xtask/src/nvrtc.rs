@@ -45,7 +45,8 @@ fn compile(program: &Program, target: &str, tier: &str) -> Result<()> {
     struct Built {
         kernel: Option<String>,
     }
-    let mut missing: BTreeSet<_> = program.ops(target)?.into_iter().flat_map(|row| row.kernels).collect();
+    let mut missing: BTreeSet<_> =
+        program.ops(target)?.rows.into_iter().flat_map(|row| row.kernels).collect();
     // An empty cache, so that everything is compiled.
     let folder = tempfile::tempdir()?;
     let json = folder.path().join("report.json");

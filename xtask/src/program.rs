@@ -68,6 +68,12 @@ impl Device {
 }
 
 #[derive(Deserialize)]
+pub struct Table {
+    pub evidence: String,
+    pub rows: Vec<OpSupport>,
+}
+
+#[derive(Deserialize)]
 pub struct OpSupport {
     pub op: String,
     pub dtype: String,
@@ -100,13 +106,9 @@ impl Program {
         self.command().args(["devices", "--json"]).read_json()
     }
 
-    pub fn ops(&self, target: &str) -> Result<Vec<OpSupport>> {
-        #[derive(Deserialize)]
-        struct Table {
-            rows: Vec<OpSupport>,
-        }
+    pub fn ops(&self, target: &str) -> Result<Table> {
         let mut command = self.command();
         command.args(["ops", "--json", "--target", target]).env_remove("KERNARY_POLICY");
-        Ok(command.read_json::<Table>()?.rows)
+        command.read_json()
     }
 }

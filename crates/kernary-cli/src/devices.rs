@@ -91,13 +91,16 @@ impl<'a> From<&'a Device> for Description<'a> {
 
 pub fn run(args: &Args) -> Result<()> {
     let probes = kernary::probe();
-    let backends = probes.iter().map(Backend::from).collect();
-    let listing = Listing { version: JSON_VERSION, backends, targets: kernary::target_names() };
+    let (backends, targets) = (probes.iter().map(Backend::from).collect(), kernary::target_names());
     if args.json {
-        return print_json(&listing);
+        return print_json(&Listing { version: JSON_VERSION, backends, targets });
     }
+    print(format_args!("{}\ntargets: {}", describe(&probes), targets.join(", ")))
+}
+
+pub fn describe(probes: &[Probe]) -> String {
     let mut lines = Vec::new();
-    for backend in &listing.backends {
+    for backend in probes.iter().map(Backend::from) {
         lines.push(format!("{} backend", backend.name));
         for device in &backend.devices {
             let Description { name, model, architecture, mark, memory_bytes, details, handicap, .. } = device;
@@ -109,6 +112,5 @@ pub fn run(args: &Args) -> Result<()> {
         lines.extend(backend.errors.iter().map(|error| format!("  {error}")));
         lines.extend(backend.compiler.iter().map(|compiler| format!("  compiler: {}", compiler.description)));
     }
-    lines.push(format!("targets: {}", listing.targets.join(", ")));
-    print(lines.join("\n"))
+    lines.join("\n")
 }

@@ -1,13 +1,16 @@
 //! The `kernary` program.
 
 mod bench;
+mod bundle;
 mod devices;
+mod doctor;
 mod interruption;
 mod kind;
 mod ops;
 mod output;
 mod policy;
 mod quantize;
+mod query;
 mod subject;
 mod suite;
 
@@ -31,7 +34,9 @@ struct Cli {
 
 const AFTER_HELP: &str = "\
 Examples:
+  kernary doctor
   kernary devices
+  kernary query --target sm_86 gemm 'a=bf16[512,4095]' 'b=bf16[4095,4096]'
   kernary ops --target sm_90
   kernary test --device cuda rms_norm bf16
   kernary bench --device cuda 'rms_norm' --shape 4096x5120
@@ -44,12 +49,18 @@ Environment:
   KERNARY_LIBRARY_PATH  Folders searched first for vendor libraries
   KERNARY_CACHE_DIR     Where compiled kernels are kept
   KERNARY_POLICY        The policy file
+  KERNARY_RECORD        A file to which each distinct call is added
+  KERNARY_BUNDLE        Kernels that were compiled from such a record
   RUST_LOG=debug        Log each problem, the kernel chosen and the refusals
 
 Exit status: 0 on success, 1 on a failure, 2 for a command line that cannot be parsed.";
 
 #[derive(Subcommand)]
 enum Command {
+    /// Check and time this machine's cards, and write a report that has nothing private in it
+    Doctor(doctor::Args),
+    /// Say which kernel would run one call, and how well
+    Query(query::Args),
     /// List every backend, with its devices or the reason it has none
     Devices(devices::Args),
     /// Show the kernels for each op and dtype, on a device or a named target
@@ -62,7 +73,7 @@ enum Command {
     Bench(bench::Args),
     /// Run a case file and compare with its recorded outputs
     Replay(suite::ReplayArgs),
-    /// Compile the kernels that the tests use for a named target, with no device
+    /// Compile kernels with no device: those that the tests use, or a bundle of those in a record
     Compile(suite::CompileArgs),
     /// Store the linear layers of a model or a safetensors file in FP6
     Quantize(quantize::Args),
@@ -75,6 +86,8 @@ fn run(cli: Cli) -> Result<bool> {
     }
     kernary::policy::install(cli.policy.map_or_else(Overrides::from_env, Overrides::read)?)?;
     match cli.command {
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Query(args) => query::run(&args),
         Command::Devices(args) => devices::run(&args).map(|()| true),
         Command::Ops(args) => args.run(ops::show).map(|()| true),
         Command::Policy(args) => args.run(policy::show).map(|()| true),

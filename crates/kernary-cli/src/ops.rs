@@ -13,6 +13,7 @@ struct Table<'a> {
     version: u32,
     target: &'a str,
     kind: Option<&'static str>,
+    evidence: &'static str,
     rows: Vec<Row<'a>>,
 }
 
@@ -27,15 +28,21 @@ struct Row<'a> {
 }
 
 #[derive(Serialize)]
-struct Refusal<'a> {
+pub struct Refusal<'a> {
     kernel: &'static str,
     reason: &'a str,
+}
+
+impl<'a> From<&'a kernary::Refusal> for Refusal<'a> {
+    fn from(refusal: &'a kernary::Refusal) -> Self {
+        Self { kernel: refusal.kernel(), reason: refusal.reason() }
+    }
 }
 
 impl<'a> From<&'a OpSupport> for Row<'a> {
     fn from(support: &'a OpSupport) -> Self {
         let OpSupport { op, dtype, kernels, refusals, cases, accepted, .. } = support;
-        let refusals = refusals.iter().map(|r| Refusal { kernel: r.kernel(), reason: r.reason() }).collect();
+        let refusals = refusals.iter().map(Refusal::from).collect();
         Self { op, dtype: dtype.name(), kernels, cases: *cases, accepted: *accepted, refusals }
     }
 }
@@ -48,12 +55,14 @@ pub fn show(target: &Target, device: Option<&Device>, json: bool) -> Result<()> 
             version: JSON_VERSION,
             target: target.name(),
             kind: device.map(kind::name),
+            evidence: target.evidence().name(),
             rows,
         });
     }
     let width = support.iter().map(|row| row.op.len()).max().unwrap_or(0);
     let (name, mark) = (target.name(), device.map_or("", kind::mark));
-    print(format_args!("{:width$}  dtype  {:>9}  kernels on {name}{mark}, best first", "op", "cases"))?;
+    let heading = format!("kernels on {name}{mark}, best first ({})", target.evidence());
+    print(format_args!("{:width$}  dtype  {:>9}  {heading}", "op", "cases"))?;
     for OpSupport { op, dtype, kernels, refusals, cases, accepted, .. } in &support {
         let kernels = if kernels.is_empty() { "none".into() } else { kernels.join(", ") };
         print(format_args!("{op:width$}  {dtype:5}  {:>9}  {kernels}", format!("{accepted}/{cases}")))?;

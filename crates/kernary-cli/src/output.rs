@@ -134,15 +134,18 @@ impl OutputFile {
         Ok(tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?)
     }
 
-    /// Replaces the file whole, or leaves it as it was.
     pub fn write_json(&self, value: &impl Serialize) -> Result<()> {
-        let contents = serde_json::to_string_pretty(value)? + "\n";
+        self.write((serde_json::to_string_pretty(value)? + "\n").as_bytes())
+    }
+
+    /// Replaces the file whole, or leaves it as it was.
+    pub fn write(&self, contents: &[u8]) -> Result<()> {
         let write = || -> Result<()> {
             if self.is_stream {
-                return Ok(fs::write(&self.path, &contents)?);
+                return Ok(fs::write(&self.path, contents)?);
             }
             let mut temporary = self.temporary()?;
-            temporary.write_all(contents.as_bytes())?;
+            temporary.write_all(contents)?;
             temporary.as_file().sync_all()?;
             temporary.persist(&self.path).map_err(|failure| failure.error)?;
             Ok(())

@@ -25,7 +25,7 @@ struct Subject {
 
 impl ListingArgs {
     /// Opens the subject and calls `show` with its target, its device if it has one, and whether to print JSON.
-    pub fn run(&self, show: fn(&Target, Option<&Device>, bool) -> Result<()>) -> Result<()> {
+    pub fn run<T>(&self, show: impl FnOnce(&Target, Option<&Device>, bool) -> Result<T>) -> Result<T> {
         let Subject { device, target } = &self.subject;
         match &device.as_deref().map(kernary::open).transpose()? {
             Some(device) => show(device.target(), Some(device), self.json),

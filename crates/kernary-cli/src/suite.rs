@@ -2,15 +2,15 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use kernary::ops::RmsNorm;
 use kernary::{DType, Device, Error, Layout};
 use kernary_conformance::{self as conformance, Outcome, Report, Tier, Verdict};
 use serde::Serialize;
 
-use crate::kind;
 use crate::output::{JSON_VERSION, OutputFile, Progress, note, print};
+use crate::{bundle, kind};
 
 #[derive(clap::Args)]
 pub struct TestArgs {
@@ -29,8 +29,10 @@ pub struct TestArgs {
 #[derive(clap::Args)]
 pub struct CompileArgs {
     /// The architecture to compile for, such as `sm_90` or `gfx942`; `kernary devices` lists them
-    #[arg(long, value_name = "T")]
-    target: String,
+    #[arg(long, value_name = "T", required = true, value_delimiter = ',')]
+    target: Vec<String>,
+    #[command(flatten)]
+    bundling: Option<bundle::Args>,
     #[command(flatten)]
     cases: Cases,
     #[command(flatten)]
@@ -127,11 +129,21 @@ impl Reporting {
     }
 }
 
+/// An instance of `device` in which no kernel steps aside, so that a test sees each as it is.
+pub fn unchecked(device: Device) -> Result<Device> {
+    let policy = device.target().policy();
+    if !policy.checks_on_first_use(device.target().evidence()) {
+        return Ok(device);
+    }
+    let overrides = kernary::policy::installed()?.clone().set(policy.backend(), "first_use_check", "never");
+    Ok(kernary::policy::open_with(device.name(), &overrides)?)
+}
+
 pub fn test(args: &TestArgs) -> Result<bool> {
     let save = args.save.as_deref().map(OutputFile::new).transpose()?;
     let save = save.as_ref().map(OutputFile::regular_path).transpose()?;
     let json = args.reporting.file(&[save])?;
-    let device = kernary::open(&args.device)?;
+    let device = unchecked(kernary::open(&args.device)?)?;
     let (tier, filter) = (args.cases.tier(), args.cases.filter());
     print(format_args!("{} on {}", args.cases.title(), kind::marked(&device)))?;
     let report = args.reporting.watch(|observer| conformance::run(&device, tier, &filter, observer))?;
@@ -150,8 +162,12 @@ pub fn test(args: &TestArgs) -> Result<bool> {
 }
 
 pub fn compile(args: &CompileArgs) -> Result<bool> {
+    let target = match (&args.bundling, &args.target[..]) {
+        (Some(bundling), targets) => return bundle::compile(bundling, targets).map(|()| true),
+        (None, [only]) => kernary::target(only)?,
+        (None, _) => bail!("--target names several, but must name one unless it is for a bundle"),
+    };
     let json = args.reporting.file(&[])?;
-    let target = kernary::target(&args.target)?;
     // With no compiler for the target, one clear error instead of one for each case.
     let row = Layout::new(DType::F32, &[1, 8])?;
     if let Err(error @ Error::Unavailable { .. }) = target.compile(RmsNorm::new(row, row)) {
@@ -169,7 +185,7 @@ pub fn replay(args: &ReplayArgs) -> Result<bool> {
     out.iter().try_for_each(|out| out.require_distinct(&args.file))?;
     let out = out.as_ref().map(OutputFile::regular_path).transpose()?;
     let json = args.reporting.file(&[out, Some(&args.file)])?;
-    let device = kernary::open(&args.device)?;
+    let device = unchecked(kernary::open(&args.device)?)?;
     print(format_args!("replaying on {}", kind::marked(&device)))?;
     let report = args.reporting.watch(|observer| conformance::replay(&device, &args.file, out, observer))?;
     conclude(&report, device.name(), Some(&device), json)?;

@@ -27,6 +27,8 @@ mod case;
 mod case_file;
 mod declared;
 mod draw;
+#[doc(hidden)]
+pub mod first_use;
 mod format;
 mod ops;
 mod oracle;
@@ -41,6 +43,8 @@ mod trial;
 
 pub use case_file::{replay, save_failures};
 pub use report::{Outcome, Progress, Report, Verdict};
+#[doc(hidden)]
+pub use suite::run_sample;
 pub use suite::{compile, run, run_partial};
 pub use support::{OpSupport, support};
 pub use tier::Tier;

@@ -157,6 +157,16 @@ impl Expected {
         self.wants.iter().find(|(other, _)| *other == slot).and_then(|(_, wants)| wants.get(index))
     }
 
+    /// Whether the data is good, and every result is a number with a bound.
+    pub(crate) fn is_ordinary(&self) -> bool {
+        let is_plain = |want: &Want| match want {
+            Want::Near(values) => values.iter().all(|each| each.value.is_finite() && each.error.is_finite()),
+            Want::Bits(_) => true,
+            Want::NonFinite => false,
+        };
+        self.faults.is_empty() && self.wants.iter().flat_map(|(_, wants)| wants).all(is_plain)
+    }
+
     pub(crate) fn specifies(&self, output: &Array, element: usize) -> bool {
         !self.unspecified_rows.contains(&(element / output.shape.iter().skip(1).product::<usize>()))
     }

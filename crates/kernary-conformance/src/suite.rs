@@ -1,9 +1,10 @@
 //! Selects cases, builds them and runs them.
 
-use std::collections::HashMap;
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
 use std::sync::mpsc;
 
-use kernary_core::backend::KernelDef;
+use kernary_core::backend::{KernelDef, OpDef};
 use kernary_core::{Device, Error, Result, Support, Target};
 use rayon::prelude::*;
 
@@ -42,6 +43,18 @@ pub fn run_partial(
 ) -> Result<Report> {
     let cases = select(tier, filter)?.into_iter().map(|(suite, case)| (suite, case.may_refuse()));
     run_cases(device, cases.collect(), filter, progress)
+}
+
+/// As [`run`], on a quick case of each of `ops` for each dtype and each kernel that comes first for one.
+pub fn run_sample(device: &Device, ops: &[&OpDef], progress: impl FnMut(Progress<'_>)) -> Result<Report> {
+    let (mut cases, mut kinds) = (all_cases(), HashSet::new());
+    cases.retain(|(_, case)| ops.contains(&case.op) && case.tier == Tier::Quick && !case.may_refuse);
+    let size = |case: &Case| case.specs().map(|(.., spec)| spec.layout.len()).max();
+    cases.sort_by_key(|(_, case)| (case.name.is_some(), Reverse(size(case))));
+    let first_kernel = |case: &Case| query(device.target(), case).ok().and_then(|support| support.kernel());
+    cases.retain(|(_, case)| kinds.insert((case.op, case.dtype(), first_kernel(case))));
+    cases.iter_mut().for_each(|(_, case)| case.spares_formulas = true);
+    run_cases(device, cases, "a sample", progress)
 }
 
 fn run_cases(

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use kernary_core::backend::Stream;
-use kernary_core::{DType, Device, Error, Fault};
+use kernary_core::{DType, Device, Error, Fault, Plan};
 use rayon::prelude::*;
 
 use crate::Verdict;
@@ -35,8 +35,25 @@ impl<'a> Trial<'a> {
         (judge(|| self.check(device, kernel, &mut results)), results)
     }
 
-    #[allow(unsafe_code, reason = "plans and graphs are part of what is tested")]
-    fn check(&self, device: &Device, kernel: &str, results: &mut Vec<Written>) -> Checked {
+    /// One run, with the checks on what it wrote. The device's own error is no verdict.
+    pub(crate) fn run_once(&self, device: &Device, kernel: &str) -> Result<Verdict, Error> {
+        match self.check_first_run(device, kernel, &mut Vec::new()) {
+            Ok(_) => Ok(Verdict::Passed),
+            Err(failure) => match failure.downcast::<Error>() {
+                Ok(error) => Err(*error),
+                Err(failure) => Ok(Verdict::Failed(failure.to_string())),
+            },
+        }
+    }
+
+    /// Gives the tensors, the plan, and the image that it left.
+    #[allow(unsafe_code, reason = "plans are part of what is tested")]
+    fn check_first_run(
+        &self,
+        device: &Device,
+        kernel: &str,
+        results: &mut Vec<Written>,
+    ) -> Checked<(Arena<'a>, Plan, Vec<u8>)> {
         let mut arena = Arena::new(device, &self.args)?;
         let plan = arena.with_call(|call| device.plan(call.using(kernel)))?;
 
@@ -58,6 +75,13 @@ impl<'a> Trial<'a> {
         }
         self.check_fault(fault)?;
         results.iter().try_for_each(|written| self.check_values(written))?;
+        Ok((arena, plan, first))
+    }
+
+    #[allow(unsafe_code, reason = "graphs are part of what is tested")]
+    fn check(&self, device: &Device, kernel: &str, results: &mut Vec<Written>) -> Checked {
+        let (mut arena, plan, first) = self.check_first_run(device, kernel, results)?;
+        let scratch_bytes = plan.scratch_bytes();
 
         arena.invert_packed_outputs();
         arena.reset()?;

@@ -261,6 +261,20 @@ impl<'a> Call<'a> {
         p.op.rule(slot).layout_in(p, slot).or_else(|error| p.check_slots_alone().and(Err(error)))
     }
 
+    /// For a query: gives the layouts that the op declares to `wanted`, and to each required output that is unset.
+    #[doc(hidden)]
+    pub fn with_outputs(self, wanted: &[Slot]) -> Result<Self> {
+        let slots = self.problem.op.slots().iter().filter(|slot| slot.is_required() || wanted.contains(slot));
+        let unset = Vec::from_iter(slots.copied().filter(|&slot| !self.problem.has(slot)));
+        if let Some(input) = unset.iter().find(|slot| !slot.is_written()) {
+            return self.require_no_mistake().and(Err(self.problem.invalid(format!("{input} is missing"))));
+        }
+        unset.into_iter().try_fold(self, |call, slot| {
+            let layout = call.output_layout(slot)?;
+            Ok(call.output(slot, layout))
+        })
+    }
+
     /// Sets two slots to the halves of each row of `tensor`, which the caller knows as `name`.
     pub(crate) fn input_halves(self, slots: [Slot; 2], name: &str, tensor: Input<'a>) -> Self {
         self.halves(slots, name, tensor.0, false)

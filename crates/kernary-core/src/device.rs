@@ -81,6 +81,7 @@ impl Device {
         let (problem, values) = call.bind(self)?;
         let built = self.making_room(|| self.target().built(&problem))?;
         built.check_scalars(&values)?;
+        self.target().record(&problem, &values)?;
         Ok((problem.op(), built, values))
     }
 

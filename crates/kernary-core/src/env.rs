@@ -1,10 +1,15 @@
 //! Every environment variable of kernary's own is read here. An empty one counts as unset.
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::path::PathBuf;
 
 fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn paths(name: &str) -> Vec<PathBuf> {
+    variable(name).map_or_else(Vec::new, |paths| std::env::split_paths(&paths).collect())
 }
 
 /// A backend's own switch, which is on unless it is unset or `0`.
@@ -24,10 +29,30 @@ pub fn cache_dir() -> Option<PathBuf> {
 
 /// `KERNARY_LIBRARY_PATH`: folders searched for vendor libraries before any other, separated as in `PATH`.
 pub fn library_path() -> Vec<PathBuf> {
-    variable("KERNARY_LIBRARY_PATH").map_or_else(Vec::new, |paths| std::env::split_paths(&paths).collect())
+    paths("KERNARY_LIBRARY_PATH")
 }
 
 /// `KERNARY_POLICY`: the file of [`Overrides`](crate::policy::Overrides).
 pub(crate) fn policy() -> Option<PathBuf> {
     variable("KERNARY_POLICY").map(PathBuf::from)
+}
+
+/// `KERNARY_BUNDLE`: files of compiled kernels, separated as in `PATH`.
+pub fn bundles() -> Vec<PathBuf> {
+    paths("KERNARY_BUNDLE")
+}
+
+/// `KERNARY_RECORD`: the file to which each distinct call is added.
+pub fn record() -> Option<PathBuf> {
+    variable("KERNARY_RECORD").map(PathBuf::from)
+}
+
+/// Logs a warning that must be seen, so with no logger it goes to stderr.
+pub fn warn(message: &str) {
+    if log::log_enabled!(log::Level::Warn) {
+        log::warn!("{message}");
+    } else {
+        // Not `eprintln!`, which panics if stderr is closed.
+        writeln!(std::io::stderr(), "warning: {message}").ok();
+    }
 }

@@ -12,9 +12,11 @@
 extern crate self as kernary;
 
 mod aliasing;
+mod assessment;
 pub mod backend;
 mod call;
 mod compose;
+mod cost;
 mod device;
 mod dtype;
 #[doc(hidden)]
@@ -23,14 +25,21 @@ mod error;
 mod fault;
 pub mod formula;
 mod layout;
+#[doc(hidden)]
+pub mod notation;
 pub mod ops;
 mod plan;
 mod plan_cache;
 pub mod policy;
+#[doc(hidden)]
+pub mod probation;
 mod problem;
+#[doc(hidden)]
+pub mod record;
 mod region;
 mod rule;
 mod slot;
+mod support;
 mod target;
 mod tensor;
 mod view;
@@ -68,6 +77,7 @@ pub use half::{bf16, f16};
 pub use kernary_macros::op;
 pub use layout::{Layout, Rows};
 pub use plan::{Graph, Plan};
-pub use target::{Support, Target};
+pub use support::{Evidence, Grade, Support};
+pub use target::Target;
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};

@@ -3,10 +3,11 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::backend::{Frame, MAX_ALIGNMENT, Mem, OpDef, Recording, Slot, Stream, Value};
 use crate::target::Built;
-use crate::{Call, DType, Device, Error, Layout, Result, Tensor, ViewMut};
+use crate::{Call, DType, Device, Error, Grade, Layout, Result, Tensor, ViewMut};
 
 /// A call that is checked and built. It keeps its tensors' addresses but does not borrow them.
 ///
@@ -83,6 +84,16 @@ impl Plan {
     /// The kernel that was chosen.
     pub fn kernel(&self) -> &'static str {
         self.built.name
+    }
+
+    /// As [`Support::grade`](crate::Support::grade).
+    pub fn grade(&self) -> Grade {
+        self.built.assessment.grade
+    }
+
+    /// As [`Support::estimate`](crate::Support::estimate).
+    pub fn estimate(&self) -> Option<Duration> {
+        self.built.assessment.estimate()
     }
 
     /// The scratch memory that [`launch`](Self::launch) needs.

@@ -1,13 +1,17 @@
 //! A list of kernels, which answers queries with no device present.
 
 use std::fmt;
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
 
-use crate::backend::{Choice, Kernel, KernelDef, PolicyDefaults, Problem, Value};
+use crate::assessment::Assessment;
+use crate::backend::{Choice, Kernel, KernelDef, PolicyDefaults, Problem, Profile, Value};
 use crate::compose::{Draft, Schedule};
 use crate::plan_cache::PlanCache;
 use crate::policy::{self, Policy};
-use crate::{Call, Error, Layout, Refusal, Result, ops};
+use crate::probation::{Examiner, Probation, Variant};
+use crate::record::Record;
+use crate::{Call, Error, Evidence, Layout, Refusal, Result, Support, ops};
 
 /// The kernels of a device, or of an architecture that need not be present.
 ///
@@ -29,7 +33,11 @@ pub struct Target {
     policy: Policy,
     /// For each kernel, why the policy rules it out.
     exclusions: Vec<Option<String>>,
+    profile: Profile,
     cache: PlanCache,
+    probation: OnceLock<Probation>,
+    is_capturing: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
+    record: OnceLock<Record>,
 }
 
 pub(crate) struct Built {
@@ -37,6 +45,7 @@ pub(crate) struct Built {
     pub(crate) kernel: Box<dyn Kernel>,
     /// Of a program.
     pub(crate) schedule: Option<Arc<Schedule>>,
+    pub(crate) assessment: Assessment,
 }
 
 impl Built {
@@ -49,11 +58,13 @@ impl Built {
 /// A kernel that accepts a problem.
 pub(crate) struct Chosen {
     pub(crate) name: &'static str,
+    pub(crate) assessment: Assessment,
     stage: Stage,
 }
 
 enum Stage {
-    Kernel(Choice),
+    /// With its variant, if that is on probation.
+    Kernel(Choice, Option<Variant>),
     Program(Draft),
     Built(Arc<Built>),
 }
@@ -61,7 +72,7 @@ enum Stage {
 impl Chosen {
     pub(crate) fn schedule(&self) -> Option<&Arc<Schedule>> {
         match &self.stage {
-            Stage::Kernel(_) => None,
+            Stage::Kernel(..) => None,
             Stage::Program(draft) => Some(&draft.schedule),
             Stage::Built(built) => built.schedule.as_ref(),
         }
@@ -70,51 +81,14 @@ impl Chosen {
 
 type Verdict = Result<Chosen, Refusal>;
 
-/// The answer to a capability query. See the example of [`Target`].
-#[derive(Clone, Debug)]
-pub struct Support {
-    accepted: Vec<&'static str>,
-    refusals: Vec<Refusal>,
-    steps: Vec<&'static str>,
-}
-
-impl Support {
-    /// The kernel that would run.
-    pub fn kernel(&self) -> Option<&'static str> {
-        self.accepted.first().copied()
-    }
-
-    /// If that is a [`Program`](crate::Program), the kernel of each of its steps, in order. Otherwise none.
-    pub fn steps(&self) -> &[&'static str] {
-        &self.steps
-    }
-
-    /// Every kernel that accepts, best first.
-    pub fn accepted(&self) -> &[&'static str] {
-        &self.accepted
-    }
-
-    /// Why each of the op's other kernels refuses.
-    pub fn refusals(&self) -> &[Refusal] {
-        &self.refusals
-    }
-}
-
-impl fmt::Display for Support {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.kernel() {
-            Some(kernel) => f.write_str(kernel),
-            None => write!(f, "unsupported: {}", crate::error::explain(&self.refusals)),
-        }
-    }
-}
-
 impl Target {
     /// For backends: `kernels` lists those of each op best first. Compositions of them are added.
     pub fn new(name: impl Into<String>, mut kernels: Vec<KernelDef>) -> Self {
         kernels.extend(ops::ALL.iter().filter_map(|op| KernelDef::composed(op)));
         let (policy, exclusions) = (PolicyDefaults::new("").unchanged(), vec![None; kernels.len()]);
-        Self { name: name.into(), kernels, policy, exclusions, cache: PlanCache::new() }
+        let (profile, probation, is_capturing, record) = Default::default();
+        let (name, cache) = (name.into(), PlanCache::new());
+        Self { name, kernels, policy, exclusions, profile, cache, probation, is_capturing, record }
     }
 
     /// For backends: as [`new`](Self::new), with the policy that `kernels` were made to obey.
@@ -124,6 +98,16 @@ impl Target {
         let target = Self::new(name, kernels);
         let exclusions = policy::exclusions(&policy, &target.name, &target.kernels)?;
         Ok(Self { policy, exclusions, ..target })
+    }
+
+    /// For backends: what queries go by for their grades, estimates and evidence.
+    pub fn with_profile(self, profile: Profile) -> Self {
+        Self { profile, ..self }
+    }
+
+    /// What has been seen of the kernels on this architecture.
+    pub fn evidence(&self) -> Evidence {
+        self.profile.evidence
     }
 
     /// The settings in effect.
@@ -145,7 +129,8 @@ impl Target {
     /// device, and layouts may stand in for tensors. A call that is wrong everywhere is an error.
     pub fn query<'a>(&self, call: impl Into<Call<'a>>) -> Result<Support> {
         let call = call.into();
-        let mut support = Support { accepted: Vec::new(), refusals: Vec::new(), steps: Vec::new() };
+        let (accepted, refusals, steps) = Default::default();
+        let mut support = Support { accepted, refusals, steps, assessment: None, evidence: self.evidence() };
         for verdict in self.verdicts(call.checked_problem()?, 0)? {
             match verdict? {
                 Ok(chosen) => {
@@ -154,6 +139,7 @@ impl Target {
                         support.steps = schedule.step_kernels();
                     }
                     support.accepted.push(chosen.name);
+                    support.assessment.get_or_insert_with(|| chosen.assessment.after(&support.refusals));
                 }
                 Err(refusal) => support.refusals.push(refusal),
             }
@@ -194,24 +180,38 @@ impl Target {
     }
 
     fn verdict(&self, kernel: &KernelDef, problem: &Problem, depth: usize) -> Result<Verdict> {
-        let stage = match kernel.choose(problem) {
-            Some(verdict) => verdict.map(Stage::Kernel),
+        let name = kernel.name();
+        let verdict = match kernel.choose(problem) {
+            Some(verdict) => verdict.and_then(|choice| self.accept(name, choice, problem)),
             None => match Draft::new(problem, self, depth) {
+                Ok(draft) => {
+                    Ok(Chosen { name, assessment: draft.assessment(), stage: Stage::Program(draft) })
+                }
                 Err(Error::Unsupported { refusals, .. }) => {
                     Err(Refusal::new(Vec::from_iter(refusals.iter().map(Refusal::reason)).join("; ")))
                 }
-                draft => Ok(Stage::Program(draft?)),
+                Err(error) => return Err(error),
             },
         };
-        let name = kernel.name();
-        Ok(stage.map(|stage| Chosen { name, stage }).map_err(|refusal| refusal.by(name)))
+        Ok(verdict.map_err(|refusal| refusal.by(name)))
+    }
+
+    /// A kernel that is asked for by name is not on probation, so that tests see it as it is.
+    fn accept(&self, name: &'static str, choice: Choice, problem: &Problem) -> Verdict {
+        let is_exempt = problem.forced_kernel.is_some() || problem.asks_for_layout;
+        let variant = self.probation.get().filter(|_| !is_exempt).map(|probation| {
+            let variant = Variant::of(name, &choice, problem);
+            probation.require_standing(name, &variant).map(|()| variant)
+        });
+        let assessment = Assessment::of_kernel(name, &choice, problem, &self.profile);
+        Ok(Chosen { name, assessment, stage: Stage::Kernel(choice, variant.transpose()?) })
     }
 
     fn choose(&self, problem: &Problem, depth: usize) -> Result<Chosen> {
         let mut refusals = Vec::new();
         for verdict in self.verdicts(problem, depth)? {
             match verdict? {
-                Ok(chosen) => return Ok(chosen),
+                Ok(chosen) => return Ok(Chosen { assessment: chosen.assessment.after(&refusals), ..chosen }),
                 Err(refusal) => {
                     log::debug!("{}: {refusal}", self.name);
                     refusals.push(refusal);
@@ -224,32 +224,94 @@ impl Target {
     /// Programs share steps, and a step that is built needs no choosing.
     pub(crate) fn choose_step(&self, problem: &Problem, depth: usize) -> Result<Chosen> {
         match self.cache.get(problem) {
-            Some(built) => Ok(Chosen { name: built.name, stage: Stage::Built(built) }),
+            Some(built) => Ok(Chosen {
+                name: built.name,
+                assessment: built.assessment.clone(),
+                stage: Stage::Built(built),
+            }),
             None => self.choose(problem, depth),
         }
     }
 
     pub(crate) fn packed_layout(&self, call: &Call<'_>) -> Result<Layout> {
         match self.choose(call.checked_problem()?, 0)? {
-            Chosen { stage: Stage::Kernel(Choice { packed_layout: Some(layout), .. }), .. } => Ok(layout),
+            Chosen { stage: Stage::Kernel(Choice { packed_layout: Some(layout), .. }, _), .. } => Ok(layout),
             Chosen { name, .. } => Err(call.problem().invalid(format!("{name} reports no packed layout"))),
         }
     }
 
     pub(crate) fn built(&self, problem: &Problem) -> Result<Arc<Built>> {
         // The cache's lock is not held during a build, so one thread's compile does not stall another's launches.
-        self.cache.get(problem).map_or_else(|| self.build(problem.clone(), self.choose(problem, 0)?), Ok)
+        self.cache.get(problem).map_or_else(|| self.build_the_first_that_stands(problem), Ok)
     }
 
-    pub(crate) fn build(&self, problem: Problem, Chosen { name, stage }: Chosen) -> Result<Arc<Built>> {
+    fn build_the_first_that_stands(&self, problem: &Problem) -> Result<Arc<Built>> {
+        let dismissals = || self.probation.get().map(Probation::dismissals);
+        // If no kernel is left, this says more than their refusals.
+        let mut failure = None;
+        loop {
+            let before = dismissals();
+            let chosen = self.choose(problem, 0).map_err(|refused| failure.take().unwrap_or(refused))?;
+            match self.build(problem.clone(), chosen) {
+                Err(Error::Unsupported { .. }) if dismissals() != before => {}
+                Err(error) if dismissals() != before => failure = failure.or(Some(error)),
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub(crate) fn build(
+        &self,
+        problem: Problem,
+        Chosen { name, assessment, stage }: Chosen,
+    ) -> Result<Arc<Built>> {
         log::debug!("{}: {name} takes {problem}", self.name);
-        let built = Arc::new(match stage {
-            Stage::Kernel(choice) => Built { name, kernel: (choice.build)()?, schedule: None },
-            Stage::Program(draft) => draft.build(name, &problem, self)?,
+        let is_capturing = || self.is_capturing.get().is_some_and(|ask| ask());
+        let (kernel, schedule) = match stage {
+            Stage::Kernel(choice, variant) => match self.probation.get().zip(variant) {
+                Some((probation, variant)) => {
+                    (probation.admit(name, choice, &problem, &variant, is_capturing)?, None)
+                }
+                None => (choice.build()?, None),
+            },
+            Stage::Program(draft) => {
+                draft.build(name, &problem, self).map(|(kernel, schedule)| (kernel, Some(schedule)))?
+            }
             Stage::Built(built) => return Ok(built),
-        });
+        };
+        let built = Arc::new(Built { name, kernel, schedule, assessment });
         self.cache.put(problem, Arc::clone(&built));
         Ok(built)
+    }
+
+    pub(crate) fn record(&self, problem: &Problem, values: &[Value]) -> Result<()> {
+        self.record.get().map_or(Ok(()), |record| record.note(problem, values))
+    }
+}
+
+/// For kernary's own crates. Each setting is made once, before anything is built.
+#[doc(hidden)]
+impl Target {
+    pub fn put_on_probation(&self, examiner: impl Examiner) {
+        self.probation.get_or_init(|| Probation::new(&self.name, examiner));
+    }
+
+    /// `is_capturing` tells whether the calling thread is recording a graph, which a check would spoil.
+    pub fn watch_captures(&self, is_capturing: impl Fn() -> bool + Send + Sync + 'static) {
+        self.is_capturing.get_or_init(|| Box::new(is_capturing));
+    }
+
+    pub fn record_in(&self, path: &Path) -> Result<()> {
+        Record::open(path).map(|record| drop(self.record.set(record)))
+    }
+
+    /// What tells the builds of a kernel apart, if `call` gets one that is no program.
+    pub fn variant(&self, call: &Call<'_>) -> Option<String> {
+        let problem = call.checked_problem().ok()?;
+        let Chosen { name, stage: Stage::Kernel(choice, _), .. } = self.choose(problem, 0).ok()? else {
+            return None;
+        };
+        Some(Variant::of(name, &choice, problem).digest)
     }
 }
 

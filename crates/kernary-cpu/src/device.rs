@@ -42,7 +42,8 @@ impl Cpu {
         let fault = FirstFault::default();
         Ok(Self {
             info,
-            target: Target::with_policy(NAME, kernels(isa, threads, &fault), policy)?,
+            target: Target::with_policy(NAME, kernels(isa, threads, &fault), policy)?
+                .with_profile(crate::profile()),
             isa,
             threads,
             fault,

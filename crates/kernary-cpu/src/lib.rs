@@ -23,8 +23,9 @@ mod simd;
 mod streaming;
 mod threads;
 
+use kernary_core::backend::Profile;
 use kernary_core::policy::Overrides;
-use kernary_core::{Device, Result, Target};
+use kernary_core::{Device, Evidence, Result, Target};
 
 use crate::device::Cpu;
 use crate::simd::Isa;
@@ -54,5 +55,10 @@ pub fn target() -> Target {
 #[doc(hidden)]
 pub fn target_with(overrides: &Overrides) -> Result<Target> {
     let kernels = device::kernels(Isa::Portable, Threads::Callers, &Default::default());
-    Target::with_policy(NAME, kernels, policy::resolve(overrides)?)
+    Ok(Target::with_policy(NAME, kernels, policy::resolve(overrides)?)?.with_profile(profile()))
+}
+
+fn profile() -> Profile {
+    let has_run = cfg!(target_arch = "x86_64");
+    Profile::new(if has_run { Evidence::Hardware } else { Evidence::Compiled }, has_run)
 }

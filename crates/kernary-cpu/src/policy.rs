@@ -22,6 +22,7 @@ pub(crate) fn resolve(overrides: &Overrides) -> Result<Policy> {
         .word(SIMD, Isa::best().name(), Isa::NAMES, why_simd)
         .count(THREADS, "auto", 1..=MOST_THREADS, why_threads)
         .usual_collective()
+        .first_use_check()
         .resolve(overrides)
 }
 

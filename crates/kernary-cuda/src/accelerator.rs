@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUdevice_attribute::*;
-use kernary_core::backend::{DeviceInfo, DeviceKind};
+use kernary_core::backend::{DeviceInfo, DeviceKind, bundled};
 use kernary_core::policy::Overrides;
 use kernary_core::{Error, Result};
 use kernary_simt::device::GpuAccelerator;
@@ -36,8 +36,10 @@ pub(crate) fn open(ordinal: usize, overrides: &Overrides) -> Result<GpuAccelerat
     info.memory_bytes = Some(context.memory_bytes as u64);
     info.details.push(("driver".into(), format!("CUDA {driver_version}")));
     info.details.extend(compiler.iter().map(|compiler| ("nvrtc".into(), compiler.to_string())));
-    info.handicap =
-        compiler.and_then(|compiler| compiler.require_support(capability)).err().map(|e| e.to_string());
+    info.details.push(("compile for".into(), architecture.limits.target_name()));
+    let lack = compiler.and_then(|compiler| compiler.require_support(capability)).err();
+    info.handicap = lack.filter(|_| !bundled::serves(&info.architecture)).map(|error| error.to_string());
+    architecture.rates = peaks(cuda).map(|(hertz, bytes)| architecture.rates_at(hertz, bytes));
     architecture.limits.has_cooperative_launch = cuda.attribute(CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH)? != 0;
     architecture.limits.cluster_blocks = occupancy::cluster_blocks(&context, &architecture.limits)?;
     Ok(GpuAccelerator {
@@ -45,4 +47,15 @@ pub(crate) fn open(ordinal: usize, overrides: &Overrides) -> Result<GpuAccelerat
         context,
         info,
     })
+}
+
+/// Cycles and bytes in a second, if the driver tells.
+fn peaks(cuda: &Cuda) -> Option<(f64, f64)> {
+    let read =
+        |attribute| cuda.attribute(attribute).ok().filter(|&value| value > 0).map(|value| value as f64);
+    let (kilohertz, memory_kilohertz) =
+        (read(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?, read(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?);
+    // Memory moves data on both edges of its clock.
+    let bytes_a_cycle = 2.0 * read(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 8.0;
+    Some((1e3 * kilohertz, 1e3 * memory_kilohertz * bytes_a_cycle))
 }

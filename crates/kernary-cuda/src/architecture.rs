@@ -1,6 +1,7 @@
 //! The architectures, as data.
 
-use kernary_core::{Error, Result};
+use kernary_core::backend::{Profile, Rates};
+use kernary_core::{Error, Evidence, Result};
 use kernary_simt::Arch;
 use kernary_simt::device::Version;
 
@@ -21,6 +22,8 @@ pub(crate) struct Architecture {
     /// Ten times the major version, plus the minor.
     pub capability: u32,
     pub limits: Arch,
+    /// Of a card that is present.
+    pub rates: Option<Rates>,
 }
 
 impl Architecture {
@@ -42,11 +45,12 @@ impl Architecture {
             grid_threads: u64::MAX,
             fp6_in_column_order: capability == HOPPER,
         };
-        Self { capability, limits }
+        Self { capability, limits, rates: None }
     }
 
     /// With the multiprocessors and shared memory of a typical card. A real device reports its own.
     pub fn named(name: &str) -> Result<Self> {
+        let (name, count) = Arch::split_target_name(name)?;
         // A suffix only admits more instructions, and the compiler is given the one that the kernels need.
         let number = name.strip_prefix("sm").map(|rest| rest.strip_prefix('_').unwrap_or(rest));
         let capability =
@@ -66,6 +70,30 @@ impl Architecture {
                 return Err(Error::invalid("target", format!("`name` is {name:?}, but must be {needed}")));
             }
         };
-        Ok(Self::new(capability, multiprocessors, shared_kib << 10, Version(13, 0)))
+        Ok(Self::new(capability, count.unwrap_or(multiprocessors), shared_kib << 10, Version(13, 0)))
+    }
+
+    pub fn profile(&self) -> Profile {
+        let is_hopper = self.capability == HOPPER;
+        let mut profile =
+            Profile::new(if is_hopper { Evidence::Hardware } else { Evidence::Compiled }, is_hopper);
+        profile.rates = self.rates;
+        profile
+    }
+
+    /// What a card with this peak clock and bandwidth reaches, at the shares of them that an H200 does.
+    pub fn rates_at(&self, hertz: f64, bytes_a_second: f64) -> Rates {
+        // Operations of a multiprocessor in a cycle: in f32, and in 16 bits with f32 sums.
+        let in_a_cycle = match self.capability {
+            75 => [128.0, 768.0],
+            80 => [128.0, 2048.0],
+            87 => [256.0, 2048.0],
+            90 => [256.0, 4096.0],
+            100..=119 => [256.0, 8192.0],
+            // GeForce cards do 512, and others of the same architecture 1024.
+            _ => [256.0, 768.0],
+        };
+        let cycles = 0.7 * hertz * self.limits.multiprocessors as f64;
+        Rates::new(0.8 * bytes_a_second, in_a_cycle.map(|operations| operations * cycles), 1.0 / 2.4e-6)
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use kernary_core::backend::{Choice, Frame, Kernel, KernelDef, Mem, Slot};
 use kernary_core::ops::gemm::{A, ALPHA, B, BETA, C, DEVICE_ALPHA, OP, SCRATCH_LIMIT};
 use kernary_core::{DType, Refusal, Result};
-use kernary_simt::blas::arrange;
+use kernary_simt::blas::{arrange, graded};
 use kernary_simt::device::NoDevice;
 use once_cell::sync::OnceCell;
 
@@ -31,13 +31,13 @@ pub(crate) fn kernel(capability: u32, context: Option<Arc<Context>>) -> KernelDe
         }
         let (slots, matrices) = arrange(p)?;
         let types = [DataType::of(p.layout(A).dtype())?, DataType::of(p.layout(C).dtype())?];
-        let Some(blas) = blas.clone() else { return Ok(Choice::new(|| Ok(NoDevice))) };
+        let Some(blas) = blas.clone() else { return Ok(graded(Choice::new(|| Ok(NoDevice)), matrices)) };
         cublaslt::require().map_err(|error| Refusal::new(format!("cannot be used: {error}")))?;
         // For a beta of 1 that it can see, cuBLASLt rounds the product to 16 bits and then adds it to C.
         let would_round_twice = p.has(BETA) && p.layout(C).dtype() != DType::F32;
         let scalars_on_device = p.has(DEVICE_ALPHA) || would_round_twice;
         let workspace_limit = usize::try_from(p.integer(SCRATCH_LIMIT)).unwrap_or(usize::MAX) - HEADER_BYTES;
-        Ok(Choice::new(move || {
+        let choice = Choice::new(move || {
             let _entered = blas.context.enter()?;
             let matmul = Matmul::new(
                 blas.instance.get_or_try_init(Instance::new)?,
@@ -47,7 +47,8 @@ pub(crate) fn kernel(capability: u32, context: Option<Arc<Context>>) -> KernelDe
                 workspace_limit,
             )?;
             Ok(Product { matmul, slots, scalars_on_device, blas })
-        }))
+        });
+        Ok(graded(choice, matrices))
     })
 }
 

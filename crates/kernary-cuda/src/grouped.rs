@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kernary_core::backend::{KernelDef, MAX_ALIGNMENT};
-use kernary_core::{DType, Refusal};
+use kernary_core::{DType, Grade, Refusal};
 use kernary_simt::grouped::{Product, Stack, both};
 use kernary_simt::{Arch, Gpu, Launch, Recipe, Source, fields};
 
@@ -25,7 +25,7 @@ pub(crate) fn kernels(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>)
         gpu,
         ["grouped_gemm/mma", "grouped_outer/mma"],
         move |arch, product| match capability {
-            AMPERE.. => mma(arch, Tiled::new(product, 128)?),
+            AMPERE.. => Ok(mma(arch, Tiled::new(product, 128)?)?.graded(Grade::Portable, None)),
             _ => Err(Refusal::new(format!("needs sm_{AMPERE} or later"))),
         },
     ));

@@ -82,7 +82,8 @@ fn kernels(
     context: Option<Arc<Context>>,
     overrides: &Overrides,
 ) -> Result<Target> {
-    let (capability, policy) = (architecture.capability, policy::resolve(overrides)?);
+    let (capability, profile, policy) =
+        (architecture.capability, architecture.profile(), policy::resolve(overrides)?);
     architecture.limits.cluster_blocks =
         architecture.limits.cluster_blocks.min(policy::cluster_blocks(&policy));
     let toolchain = CudaToolchain { capability, flags: compiler_options(&policy, policy::COMPILER_FLAGS) };
@@ -90,7 +91,7 @@ fn kernels(
         arch: Arc::new(architecture.limits),
         driver: Arc::new(Modules::new(toolchain, context.clone())),
     };
-    Target::with_policy(name, kernel_list(&gpu, capability, context), policy)
+    Ok(Target::with_policy(name, kernel_list(&gpu, capability, context), policy)?.with_profile(profile))
 }
 
 /// NVIDIA's own kernels, and then the portable ones.

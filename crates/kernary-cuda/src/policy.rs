@@ -41,6 +41,7 @@ pub(crate) fn resolve(overrides: &Overrides) -> Result<Policy> {
         .count(CLUSTER_BLOCKS, MOST_CLUSTER_BLOCKS, 1..=MOST_CLUSTER_BLOCKS, why_eight)
         .usual_collective()
         .collective_timeout()
+        .first_use_check()
         .resolve(overrides)
 }
 

@@ -5,7 +5,7 @@ use std::fs;
 use std::sync::{Arc, Mutex};
 
 use kernary_conformance::{Tier, compile};
-use kernary_core::{Refusal, Result, Target};
+use kernary_core::{Result, Target};
 use kernary_simt::device::NoDevice;
 use kernary_simt::{Driver, Function, Gpu, Launch};
 
@@ -16,10 +16,6 @@ use crate::architecture::Architecture;
 struct Recorder(Mutex<HashMap<String, BTreeSet<(&'static str, bool)>>>);
 
 impl Driver for Recorder {
-    fn refusal(&self) -> Option<Refusal> {
-        None
-    }
-
     fn load(&self, _: &str, text: &str, launch: Launch) -> Result<Box<dyn Function>> {
         self.0.lock().unwrap().entry(text.into()).or_default().insert((launch.entry, launch.cluster > 1));
         Ok(Box::new(NoDevice))
@@ -56,7 +52,7 @@ impl Recorder {
 
 /// The kernels of sm_90 that no case of `tier` reaches, and what the others load.
 fn reach(tier: Tier) -> (Vec<&'static str>, BTreeSet<String>) {
-    let (Architecture { capability, limits }, recorder) =
+    let (Architecture { capability, limits, .. }, recorder) =
         (Architecture::named("sm_90").unwrap(), Arc::new(Recorder::default()));
     let gpu = Gpu { arch: Arc::new(limits), driver: recorder.clone() };
     let target = Target::new("sm_90", crate::kernel_list(&gpu, capability, None));

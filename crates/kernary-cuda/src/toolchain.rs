@@ -26,6 +26,10 @@ unsafe impl Toolchain for CudaToolchain {
         nvrtc::get()?.require_support(self.capability)
     }
 
+    fn architecture(&self) -> String {
+        format!("sm_{}", self.capability)
+    }
+
     fn flags(&self) -> &[String] {
         &self.flags
     }

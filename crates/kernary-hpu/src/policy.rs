@@ -33,6 +33,7 @@ pub(crate) fn resolve(overrides: &Overrides) -> Result<(Policy, Configuration)> 
         .options(GRAPH_COMPILER, SAFE_SETTINGS, why_none)
         .collective(GradientCollective::AllReduce, why_all_reduce)
         .collective_timeout()
+        .first_use_check()
         .resolve(overrides)?;
     let mut configuration = Configuration::default();
     for setting in [GRAPH_COMPILER, UNSAFE_GRAPH_COMPILER].into_iter().filter_map(|key| policy.get(key)) {

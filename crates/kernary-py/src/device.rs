@@ -3,7 +3,7 @@
 
 use kernary::backend::Stream;
 use kernary::ops::{Fp6Pack, LinearCrossEntropy, RmsNorm};
-use kernary::{Call, DType, Error, Layout, Plan, ViewMut, policy};
+use kernary::{Call, DType, Error, Grade, Layout, Plan, ViewMut, policy};
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -27,6 +27,17 @@ pub(crate) struct Device {
     current_stream: Option<Py<PyAny>>,
 }
 
+#[derive(IntoPyObject)]
+struct Answer {
+    kernel: Option<&'static str>,
+    grade: Option<&'static str>,
+    advice: Vec<String>,
+    seconds: Option<f64>,
+    evidence: &'static str,
+    steps: Vec<&'static str>,
+    refusals: Vec<String>,
+}
+
 #[pymethods]
 impl Device {
     /// `name` and `torch_device` must be the same device. Each is a new instance, with its own record of faults.
@@ -36,6 +47,7 @@ impl Device {
         name: &str,
         torch_device: Py<PyAny>,
         current_stream: Option<Py<PyAny>>,
+        is_capturing: Option<Py<PyAny>>,
     ) -> PyResult<Self> {
         threads::confine_global_pool();
         let open = || policy::open_with(name, policy::installed()?);
@@ -44,6 +56,10 @@ impl Device {
             Error::File { .. } => PyValueError::new_err(error.to_string()),
             _ => raise(error),
         })?;
+        if let Some(ask) = is_capturing {
+            let is_capturing = move || Python::attach(|py| ask.call0(py)?.extract(py)).unwrap_or(false);
+            device.target().watch_captures(is_capturing);
+        }
         Ok(Self { device, torch_device, location: Location::of(name), current_stream })
     }
 
@@ -54,6 +70,34 @@ impl Device {
         let plan = self.plan(py, &mut arguments)?;
         let elements = arguments.tensors().map(|tensor| tensor.layout.len()).fold(0, usize::saturating_add);
         self.queue(py, &[plan], elements)
+    }
+
+    /// The fields of `kernary.Support` for the op with this name. Outputs that it requires may be left out.
+    #[pyo3(signature = (op, /, **slots))]
+    fn query<'py>(
+        &'py self,
+        py: Python<'py>,
+        op: &str,
+        slots: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Answer> {
+        let mut arguments = Arguments::read(op, slots, self)?;
+        // As a run would.
+        let support = loop {
+            let call = arguments.call()?.with_outputs(&[]).map_err(raise)?;
+            let support = py.detach(|| self.device.query(call)).map_err(raise)?;
+            if support.kernel().is_some() || !arguments.densify_an_input()? {
+                break support;
+            }
+        };
+        Ok(Answer {
+            kernel: support.kernel(),
+            grade: support.grade().map(Grade::name),
+            advice: support.advice().into(),
+            seconds: support.estimate().map(|time| time.as_secs_f64()),
+            evidence: support.evidence().name(),
+            steps: support.steps().into(),
+            refusals: support.refusals().iter().map(ToString::to_string).collect(),
+        })
     }
 
     /// Raises a fault from work that has finished, once. Never waits.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kernary_core::backend::{DeviceInfo, DeviceKind};
+use kernary_core::backend::{DeviceInfo, DeviceKind, bundled};
 use kernary_core::policy::Overrides;
 use kernary_core::{Error, Result};
 use kernary_simt::device::GpuAccelerator;
@@ -42,7 +42,9 @@ pub(crate) fn open(ordinal: usize, overrides: &Overrides) -> Result<GpuAccelerat
     if matches!(support, Ok(Err(_))) {
         architecture.matrix_cores = None;
     }
-    info.handicap = support.flatten().err().map(|error| error.to_string());
+    info.details.push(("compile for".into(), architecture.limits.target_name()));
+    let lack = support.flatten().err();
+    info.handicap = lack.filter(|_| !bundled::serves(&info.architecture)).map(|error| error.to_string());
     let target = crate::kernels(name, architecture, Some(Arc::clone(&context)), overrides)?;
     Ok(GpuAccelerator { context, info, target })
 }

@@ -1,6 +1,7 @@
 //! The architectures, as data.
 
-use kernary_core::{Error, Result};
+use kernary_core::backend::Profile;
+use kernary_core::{Error, Evidence, Result};
 use kernary_simt::Arch;
 
 /// The architectures that are listed and checked. [`target`](crate::target) takes their relatives too.
@@ -43,11 +44,17 @@ impl Architecture {
     }
 
     pub fn named(name: &str) -> Result<Self> {
+        let (name, count) = Arch::split_target_name(name)?;
         let (_, wave, multiprocessors, shared_kib) = typical(name).ok_or_else(|| {
             let needed = "one of AMD's architectures from gfx900 to gfx12xx, such as gfx942 or gfx1151";
             Error::invalid("target", format!("`name` is {name:?}, but must be {needed}"))
         })?;
-        Ok(Self::new(name, wave, multiprocessors, shared_kib << 10))
+        Ok(Self::new(name, wave, count.unwrap_or(multiprocessors), shared_kib << 10))
+    }
+
+    pub fn profile(&self) -> Profile {
+        let is_imitated = TARGETS.contains(&&*self.limits.name);
+        Profile::new(if is_imitated { Evidence::StandIn } else { Evidence::Compiled }, false)
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use kernary_core::backend::{Choice, Frame, Kernel, KernelDef, Problem, Slot, Stream};
 use kernary_core::ops::gemm::{A, ALPHA, B, BETA, C, OP, SCRATCH_LIMIT};
 use kernary_core::{DType, Refusal, Result};
-use kernary_simt::blas::{Stored, arrange};
+use kernary_simt::blas::{Stored, arrange, graded};
 use kernary_simt::device::NoDevice;
 use once_cell::sync::OnceCell;
 
@@ -43,15 +43,16 @@ pub(crate) fn kernel(architecture: &str, cores: MatrixCores, context: Option<Arc
             ));
         }
         let (slots, matrices) = arrange(p)?;
-        let Some(blas) = blas.clone() else { return Ok(Choice::new(|| Ok(NoDevice))) };
+        let Some(blas) = blas.clone() else { return Ok(graded(Choice::new(|| Ok(NoDevice)), matrices)) };
         let usable = blas.usable.get_or_init(|| rocblas::require_kernels(&architecture));
         usable.as_ref().map_err(|error| Refusal::new(format!("cannot be used: {error}")))?;
         let workspace_bytes = workspace_bytes(p);
-        Ok(Choice::new(move || {
+        let choice = Choice::new(move || {
             let _entered = blas.context.enter()?;
             blas.instance.get_or_try_init(|| Instance::new().map(Mutex::new))?;
             Ok(Product { slots, matrices, workspace_bytes, blas })
-        }))
+        });
+        Ok(graded(choice, matrices))
     })
 }
 

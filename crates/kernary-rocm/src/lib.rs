@@ -94,7 +94,7 @@ fn kernels(
     context: Option<Arc<Context>>,
     overrides: &Overrides,
 ) -> Result<Target> {
-    let policy = policy::resolve(overrides)?;
+    let (policy, profile) = (policy::resolve(overrides)?, architecture.profile());
     let mut kernels = Vec::from_iter(
         architecture
             .matrix_cores
@@ -103,7 +103,7 @@ fn kernels(
     let flags = compiler_options(&policy, policy::COMPILER_FLAGS);
     let toolchain = RocmToolchain { target_id: architecture.target_id.clone(), flags };
     kernels.extend(compiled_kernels(architecture, Arc::new(Modules::new(toolchain, context))));
-    Target::with_policy(name, kernels, policy)
+    Ok(Target::with_policy(name, kernels, policy)?.with_profile(profile))
 }
 
 /// The kernels for AMD's matrix cores, and then the portable ones.

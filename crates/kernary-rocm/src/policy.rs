@@ -34,5 +34,6 @@ pub(crate) fn resolve(overrides: &Overrides) -> Result<Policy> {
         .options(COMPILER_FLAGS, SAFE_FLAGS, reason)
         .usual_collective()
         .collective_timeout()
+        .first_use_check()
         .resolve(overrides)
 }

@@ -10,6 +10,7 @@ use kernary_core::backend::Stream;
 use kernary_simt::device::{Handle, Object, Toolchain};
 use kernary_simt::{Function, Launch};
 
+use crate::architecture::without_features;
 use crate::hip::{self, call};
 use crate::hiprtc;
 use crate::runtime::{Context, Rocm, made};
@@ -26,6 +27,10 @@ unsafe impl Toolchain for RocmToolchain {
 
     fn require_support(&self) -> Result<()> {
         hiprtc::get()?.require_support(&self.target_id)
+    }
+
+    fn architecture(&self) -> String {
+        without_features(&self.target_id).into()
     }
 
     fn flags(&self) -> &[String] {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use kernary_core::ops::{Geglu, SoftmaxBackward};
-use kernary_core::{DType, Layout, Refusal, Result, Target};
+use kernary_core::{DType, Layout, Result, Target};
 use kernary_simt::device::NoDevice;
 use kernary_simt::{Driver, Function, Launch};
 
@@ -12,10 +12,6 @@ use kernary_simt::{Driver, Function, Launch};
 struct Sources(Mutex<BTreeSet<String>>);
 
 impl Driver for Sources {
-    fn refusal(&self) -> Option<Refusal> {
-        None
-    }
-
     fn load(&self, _: &str, text: &str, _: Launch) -> Result<Box<dyn Function>> {
         self.0.lock().unwrap().insert(text.into());
         Ok(Box::new(NoDevice))

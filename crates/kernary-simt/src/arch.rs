@@ -1,5 +1,10 @@
 //! What choose knows about a GPU.
 
+use kernary_core::{Error, Result};
+
+/// More than any chip has.
+const MOST_MULTIPROCESSORS: usize = 4096;
+
 /// An architecture's limits. Choose reads these and never the driver, so it needs no hardware.
 #[derive(Clone, Debug)]
 pub struct Arch {
@@ -24,6 +29,25 @@ pub struct Arch {
 }
 
 impl Arch {
+    /// The name of the target that chooses as this does.
+    pub fn target_name(&self) -> String {
+        format!("{}/{}", self.name, self.multiprocessors)
+    }
+
+    /// The architecture in a target's name, and the multiprocessors if it has them.
+    pub fn split_target_name(name: &str) -> Result<(&str, Option<usize>)> {
+        let Some((architecture, count)) = name.split_once('/') else { return Ok((name, None)) };
+        match count.parse() {
+            Ok(count @ 1..=MOST_MULTIPROCESSORS) => Ok((architecture, Some(count))),
+            _ => Err(Error::invalid(
+                "target",
+                format!(
+                    "`name` is {name:?}, but `/` must come before 1 to {MOST_MULTIPROCESSORS} multiprocessors"
+                ),
+            )),
+        }
+    }
+
     /// The clusters of `cluster` blocks that run at once, with `resident_blocks` on a multiprocessor.
     pub(crate) fn resident_clusters(&self, cluster: usize, resident_blocks: usize) -> usize {
         // A cluster must lie within one group of multiprocessors, so those of more than two cannot fill the chip.

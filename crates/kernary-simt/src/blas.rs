@@ -1,8 +1,8 @@
 //! A dense product as a BLAS library takes it, with column-major matrices.
 
-use kernary_core::backend::{Operand, Problem, Slot};
+use kernary_core::backend::{Choice, Operand, Problem, Slot};
 use kernary_core::ops::gemm::{A, B, C};
-use kernary_core::{DType, Refusal};
+use kernary_core::{DType, Grade, Refusal};
 
 /// A column-major matrix as it is stored.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,4 +59,13 @@ pub fn arrange(p: &Problem) -> Result<([Slot; 3], [Stored; 3]), Refusal> {
     let is_row_major = !of(C, true)?.is_transposed;
     let slots = if is_row_major { [B, A, C] } else { [A, B, C] };
     Ok((slots, [of(slots[0], is_row_major)?, of(slots[1], is_row_major)?, of(C, is_row_major)?]))
+}
+
+/// The vendors' fast kernels load 16 bytes at a time.
+pub fn graded(choice: Choice, matrices: [Stored; 3]) -> Choice {
+    match matrices.iter().all(|matrix| matrix.alignment >= 16 || matrix.columns == 1) {
+        true => choice.graded(Grade::Tuned, None),
+        false => choice
+            .graded(Grade::Portable, Some("is faster if each matrix and its stride are aligned to 16 bytes")),
+    }
 }

@@ -34,8 +34,11 @@ impl Launch {
 
 /// A compiler and loader for one architecture.
 pub trait Driver: Send + Sync + 'static {
-    /// Why nothing can be compiled, if that is so.
-    fn refusal(&self) -> Option<Refusal>;
+    /// Why some of the `sources` cannot be had as code, if that is so.
+    fn refusal(&self, arch: &Arch, sources: &dyn Fn() -> Vec<String>) -> Option<Refusal> {
+        let _ = (arch, sources);
+        None
+    }
 
     /// Compiles `text`, or finds it compiled, and prepares `launch` of it. `name` is for messages.
     fn load(&self, name: &str, text: &str, launch: Launch) -> Result<Box<dyn Function>>;
@@ -81,7 +84,8 @@ impl Gpu {
         &self,
         choose: impl FnOnce(&Arch) -> Result<Recipe, Refusal>,
     ) -> Result<Choice, Refusal> {
-        self.driver.refusal().map_or(Ok(()), Err)?;
-        choose(&self.arch)?.into_choice(self)
+        let recipe = choose(&self.arch)?;
+        self.driver.refusal(&self.arch, &|| recipe.sources(&self.arch)).map_or(Ok(()), Err)?;
+        recipe.into_choice(self)
     }
 }

@@ -1,9 +1,9 @@
 //! What a kernel's choose step decides, and its way to the driver.
 
 use kernary_core::backend::{Choice, Frame, Kernel};
-use kernary_core::{Layout, Refusal, Result};
+use kernary_core::{Grade, Layout, Refusal, Result};
 
-use crate::{Args, Function, Gpu, Launch, Param, Params, Source};
+use crate::{Arch, Args, Function, Gpu, Launch, Param, Params, Source};
 
 pub(crate) const MAX_BLOCKS: usize = i32::MAX as usize;
 
@@ -13,6 +13,7 @@ pub struct Recipe {
     passes: Vec<Pass>,
     scratch_bytes: usize,
     packed_layout: Option<Layout>,
+    grade: Option<(Grade, Option<&'static str>)>,
 }
 
 /// Launches from one source that take the same parameters.
@@ -20,6 +21,12 @@ struct Pass {
     source: Source,
     launches: Vec<Launch>,
     params: Params,
+}
+
+impl Pass {
+    fn text(&self, arch: &Arch) -> Result<String> {
+        self.params.define(self.source.clone().number("WAVE", arch.wave)).text()
+    }
 }
 
 impl Recipe {
@@ -46,6 +53,21 @@ impl Recipe {
         Self { scratch_bytes, ..self }
     }
 
+    /// See [`Choice::graded`].
+    pub fn graded(self, grade: Grade, advice: Option<&'static str>) -> Self {
+        Self { grade: Some((grade, advice)), ..self }
+    }
+
+    /// For a product that is the same on every GPU.
+    pub(crate) fn without_matrix_units(self) -> Self {
+        self.graded(Grade::LastResort, Some("uses no tensor or matrix cores"))
+    }
+
+    /// One that does not resolve is left for the build to report.
+    pub(crate) fn sources(&self, arch: &Arch) -> Vec<String> {
+        self.passes.iter().filter_map(|pass| pass.text(arch).ok()).collect()
+    }
+
     pub(crate) fn packs_into(self, layout: Layout) -> Self {
         Self { packed_layout: Some(layout), ..self }
     }
@@ -68,21 +90,22 @@ impl Recipe {
                 return Err(Refusal::new(format!("needs {blocks} blocks, but a launch can have {limit}")));
             }
         }
-        let (gpu, packed_layout) = (gpu.clone(), self.packed_layout);
-        let choice = Choice::new(move || self.build(&gpu));
-        Ok(match packed_layout {
-            Some(layout) => choice.with_packed_layout(layout),
-            None => choice,
-        })
+        let (packed_layout, grade) = (self.packed_layout, self.grade);
+        let choice = Choice::of_recipe(
+            (self, gpu.clone()),
+            |(recipe, gpu)| recipe.sources(&gpu.arch),
+            |(recipe, gpu)| recipe.build(&gpu),
+        );
+        let choice = grade.into_iter().fold(choice, |choice, (grade, advice)| choice.graded(grade, advice));
+        Ok(packed_layout.into_iter().fold(choice, Choice::with_packed_layout))
     }
 
     fn build(self, gpu: &Gpu) -> Result<Built> {
         let mut passes = Vec::new();
-        for Pass { source, launches, params } in self.passes {
-            let source = params.define(source.number("WAVE", gpu.arch.wave));
-            let text = source.text()?;
-            let load = |launch| gpu.driver.load(source.name(), &text, launch);
-            passes.push((launches.into_iter().map(load).collect::<Result<_>>()?, params));
+        for pass in self.passes {
+            let text = pass.text(&gpu.arch)?;
+            let load = |launch| gpu.driver.load(pass.source.name(), &text, launch);
+            passes.push((pass.launches.into_iter().map(load).collect::<Result<_>>()?, pass.params));
         }
         Ok(Built { passes, scratch_bytes: self.scratch_bytes, fault: gpu.driver.fault_address() })
     }

@@ -4,9 +4,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use kernary_core::backend::{Accelerator, Allocation, DeviceInfo, DeviceKind, Mem};
+use kernary_core::backend::{Accelerator, Allocation, DeviceInfo, DeviceKind, Mem, Profile};
 use kernary_core::policy::Overrides;
-use kernary_core::{Error, Fault, Result, Target};
+use kernary_core::{Error, Evidence, Fault, Result, Target};
 
 use crate::recipe::{Builder, Gpu};
 use crate::runtime::{Runtime, Setup};
@@ -30,6 +30,7 @@ impl Wgpu {
         capabilities.f16 &= runtime.probe()?;
 
         let about = adapter.get_info();
+        let profile = profile(&about);
         let mut info = DeviceInfo::new(&name, about.name, about.backend.to_str());
         if adapters::is_software(adapter) {
             info.kind = DeviceKind::Software;
@@ -48,7 +49,17 @@ impl Wgpu {
             &Gpu { capabilities, builder: Builder::Device(Arc::clone(&runtime)) },
             overrides,
         )?;
-        Ok(Self { info, target, runtime })
+        Ok(Self { info, target: target.with_profile(profile), runtime })
+    }
+}
+
+/// Vulkan has run on Hopper, which wgpu tells only by a card's name, and on lavapipe.
+fn profile(adapter: &wgpu::AdapterInfo) -> Profile {
+    let is_hopper = ["H100", "H200"].iter().any(|card| adapter.name.contains(card));
+    match adapter.backend {
+        wgpu::Backend::Vulkan if is_hopper => Profile::new(Evidence::Hardware, false),
+        wgpu::Backend::Vulkan => Profile::new(Evidence::StandIn, false),
+        _ => Profile::new(Evidence::Compiled, false),
     }
 }
 

@@ -28,8 +28,9 @@ mod wgsl {
 }
 
 use capabilities::Capabilities;
+use kernary_core::backend::Profile;
 use kernary_core::policy::Overrides;
-use kernary_core::{Device, Error, Result, Target};
+use kernary_core::{Device, Error, Evidence, Result, Target};
 use recipe::{Builder, Gpu};
 
 /// The names that [`target`] takes. `webgpu` has WebGPU's default limits and no optional feature.
@@ -77,5 +78,6 @@ pub fn target_with(name: &str, overrides: &Overrides) -> Result<Target> {
     let builder = Builder::Offline(|dispatch, source, offered| {
         shader::validate(dispatch.name(), source, offered).map(drop)
     });
-    ops::target(name, &Gpu { capabilities, builder }, overrides)
+    let profile = Profile::new(Evidence::StandIn, false);
+    Ok(ops::target(name, &Gpu { capabilities, builder }, overrides)?.with_profile(profile))
 }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use kernary_core::backend::{Choice, KernelDef, MAX_ALIGNMENT, OpDef, Problem, Slot};
-use kernary_core::{DType, Layout, Refusal, Result};
+use kernary_core::backend::{Choice, Cost, KernelDef, MAX_ALIGNMENT, OpDef, Problem, Slot};
+use kernary_core::{DType, Grade, Layout, Refusal, Result};
 
 use crate::capabilities::{Capabilities, require};
 use crate::dispatch::Dispatch;
@@ -14,6 +14,8 @@ use crate::shader;
 
 /// Broadcast operands take no memory, so nothing else bounds the runs that their sums are cut into.
 const MAX_DISPATCHES: usize = 1 << 16;
+/// Products reach 15 TFLOP/s on an H200, where a byte takes as long as four of their operations.
+const MOST_OPERATIONS_A_BYTE: f64 = 16.0;
 
 #[derive(Clone)]
 pub(crate) enum Builder {
@@ -63,7 +65,19 @@ impl Gpu {
         fill(&mut recipe)?;
         require("bytes of scratch", recipe.scratch_bytes, "max_buffer_size", limit)?;
         let (builder, packed_layout) = (self.builder.clone(), recipe.packed_layout);
-        let choice = Choice::new(move || recipe.build(builder));
+        let Cost { bytes, operations, .. } = p.cost();
+        let choice = Choice::of_recipe(
+            (recipe, builder),
+            |(recipe, _)| recipe.sources(),
+            |(recipe, builder)| recipe.build(builder),
+        );
+        let choice = match operations > MOST_OPERATIONS_A_BYTE * bytes {
+            true => choice.graded(
+                Grade::LastResort,
+                Some("uses no tensor or matrix cores, as a vendor's backend does"),
+            ),
+            false => choice,
+        };
         Ok(packed_layout.into_iter().fold(choice, Choice::with_packed_layout))
     }
 }
@@ -101,6 +115,10 @@ impl Recipe {
     /// The same with each row aligned to a quad.
     pub fn padded_scratch(&mut self, rows: usize, width: usize) -> Matrix {
         Matrix { width, ..self.scratch(rows, width.next_multiple_of(4)) }
+    }
+
+    fn sources(&self) -> Vec<String> {
+        self.dispatches.iter().map(|dispatch| shader::source(dispatch, &self.capabilities)).collect()
     }
 
     fn build(self, builder: Builder) -> Result<Built> {

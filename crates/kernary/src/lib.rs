@@ -17,7 +17,8 @@
 //! - [`optim`] has optimizers that own their state, and [`Fp6Weight`] is a weight in six bits.
 //! - [`checkpoint`] quantizes a model's files to FP6, and loads them.
 //! - [`collective`] moves and reduces tensors between devices.
-//! - [`Device::query`] and [`target`] say which kernel would run a call, or why none would.
+//! - [`Device::query`] and [`target`] say which kernel would run a call and how well, or why none would.
+//! - [`bundle`] compiles kernels ahead, for machines that have only a driver.
 //! - [`policy`] shows and overrides compiler flags, threads, kernels and collectives, for each backend.
 //!
 //! # Features
@@ -36,6 +37,7 @@
 #![warn(missing_debug_implementations)]
 
 mod backends;
+pub mod bundle;
 pub mod checkpoint;
 mod devices;
 mod fp6_weight;
@@ -48,9 +50,9 @@ pub use fp6_weight::{Fp6Scheme, Fp6Weight};
 #[doc(inline)]
 pub use kernary_collective as collective;
 pub use kernary_core::{
-    Call, DType, Device, Element, Error, Fault, FaultKind, Graph, Input, Layout, Output, Plan, Program,
-    Refusal, Result, Rows, Step, Support, Target, Tensor, Variable, View, ViewMut, backend, bf16, f16,
-    formula, op,
+    Call, DType, Device, Element, Error, Evidence, Fault, FaultKind, Grade, Graph, Input, Layout, Output,
+    Plan, Program, Refusal, Result, Rows, Step, Support, Target, Tensor, Variable, View, ViewMut, backend,
+    bf16, f16, formula, op,
 };
 
 // `ops.md` is a link to the checkout's docs/ops.md, which `cargo package` replaces by the file.

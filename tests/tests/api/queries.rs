@@ -1,8 +1,9 @@
 //! Capability queries, on a device and on targets that are not present.
 
 use kernary::DType::{Bf16, E3m2, F16, F32, I64};
-use kernary::ops::{self, CrossEntropy, Fp6Gemm, Fp6Pack, RmsNorm};
-use kernary::{Error, Target};
+use kernary::backend::Rates;
+use kernary::ops::{self, CrossEntropy, Fp6Gemm, Fp6Pack, Gemm, LinearCrossEntropy, RmsNorm};
+use kernary::{Error, Evidence, Grade, Target};
 
 use crate::support::{device, layout};
 
@@ -90,4 +91,66 @@ fn best_open_and_probe_share_their_devices() {
     let probes = kernary::probe();
     assert!(probes.iter().any(|probe| probe.devices.contains(&dev)));
     assert!(probes.iter().all(|probe| !probe.devices.is_empty() || !probe.errors.is_empty()));
+}
+
+#[test]
+fn a_grade_comes_with_what_would_get_a_better_one() {
+    let product = |target: &str, k: usize| {
+        let [a, b, c] = [[512, k], [k, 4096], [512, 4096]].map(|shape| layout(Bf16, &shape));
+        let support = kernary::target(target).unwrap().query(Gemm::new(a, b, c)).unwrap();
+        (support.grade().unwrap(), support.advice().join("; "))
+    };
+    assert_eq!(product("sm_86", 4096), (Grade::Tuned, String::new()));
+    for (target, k, grade, advice) in [
+        ("sm_86", 4095, Grade::Portable, "aligned to 16 bytes"),
+        ("sm_75", 4096, Grade::LastResort, "gemm/cublaslt needs sm_80 or later for bf16"),
+        ("webgpu", 4096, Grade::LastResort, "uses no tensor or matrix cores"),
+    ] {
+        let found = product(target, k);
+        assert!(found.0 == grade && found.1.contains(advice), "{target}: {found:?}");
+    }
+}
+
+#[test]
+fn a_program_has_the_grade_of_its_heavy_steps() {
+    let (x, weight, labels) = (layout(Bf16, &[512, 1024]), layout(Bf16, &[32000, 1024]), layout(I64, &[512]));
+    let grade = |target: &str| {
+        let loss = LinearCrossEntropy::new(x, weight, labels, layout(F32, &[])).dx(x);
+        kernary::target(target).unwrap().query(loss).unwrap().grade().unwrap()
+    };
+    assert_eq!(["sm_90", "sm_80", "sm_75"].map(grade), [Grade::Tuned, Grade::Portable, Grade::LastResort]);
+}
+
+#[test]
+fn evidence_is_that_of_the_architecture() {
+    let rows = layout(F32, &[8, 8]);
+    let evidence = |name| kernary::target(name).unwrap().query(RmsNorm::new(rows, rows)).unwrap().evidence();
+    assert_eq!(["sm_90", "sm_90/114"].map(evidence), [Evidence::Hardware; 2]);
+    assert_eq!(["gfx942", "gaudi3", "webgpu"].map(evidence), [Evidence::StandIn; 3]);
+    assert_eq!(["sm_86", "gfx1151"].map(evidence), [Evidence::Compiled; 2]);
+}
+
+#[test]
+fn an_estimate_is_the_longer_of_moving_and_multiplying() {
+    let mut profile = kernary::backend::Profile::default();
+    profile.rates = Some(Rates::new(1e12, [1e13, 1e14], 1e6));
+    let (plain, rated) =
+        (kernary::target("sm_90").unwrap(), kernary::target("sm_90").unwrap().with_profile(profile));
+    let (rows, square, table) =
+        (layout(F16, &[1000, 1000]), layout(F32, &[1000, 1000]), layout(F16, &[1 << 20, 1000]));
+    let microseconds =
+        |call: kernary::Call<'_>| rated.query(call).unwrap().estimate().unwrap().as_secs_f64() * 1e6;
+    for (found, expected) in [
+        (microseconds(RmsNorm::new(rows, rows).into()), 1.0 + 4.0),
+        (microseconds(Gemm::new(rows, rows, rows).into()), 1.0 + 20.0),
+        (microseconds(Gemm::new(square, square, square).into()), 1.0 + 200.0),
+        (microseconds(ops::Embedding::new(table, layout(I64, &[1000]), rows).into()), 1.0 + 4.008),
+    ] {
+        assert!((found - expected).abs() < 0.002, "{found} against {expected}");
+    }
+    assert_eq!(plain.query(RmsNorm::new(rows, rows)).unwrap().estimate(), None);
+    assert_eq!(
+        rated.query(kernary::Call::from(Gemm::new(rows, rows, rows)).using("gemm/tiled")).unwrap().estimate(),
+        None
+    );
 }

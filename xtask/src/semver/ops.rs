@@ -35,7 +35,7 @@ pub fn read(probe: &Path, program: &Program) -> Result<Interface> {
             interface.demand(op, format!("slot {index}"));
         }
     }
-    for row in program.ops("cpu")?.iter().filter(|row| row.accepted > 0) {
+    for row in program.ops("cpu")?.rows.iter().filter(|row| row.accepted > 0) {
         interface.offer(format!("{} in {}", row.op, row.dtype), "");
     }
     Ok(interface)

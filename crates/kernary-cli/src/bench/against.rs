@@ -133,7 +133,7 @@ fn order(build: usize) -> [usize; 2] {
 }
 
 fn compare(sides: &mut [Side; 2], problem: &Problem, on_cpu: bool) -> Result<Row, Failure> {
-    let Problem { benchmark, shape, dims } = problem;
+    let Problem { benchmark, shape, dims, .. } = problem;
     let dtype = benchmark.dtype(on_cpu);
     let (mut pairs, mut kernels) = ([[0.0; 2]; PAIRS], [Vec::new(), Vec::new()]);
     for (build, pairs) in pairs.chunks_mut(PAIRS_PER_BUILD).enumerate() {

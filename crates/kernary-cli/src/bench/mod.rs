@@ -4,6 +4,7 @@ mod against;
 mod difference;
 mod noise;
 mod shape;
+mod survey;
 mod table;
 mod workload;
 
@@ -17,6 +18,7 @@ use regex_lite::Regex;
 use serde::Serialize;
 
 use self::noise::Noise;
+pub use self::survey::survey;
 use self::table::Benchmark;
 use self::workload::Timing;
 use crate::kind;
@@ -43,20 +45,24 @@ pub struct Args {
     list: bool,
 }
 
+#[derive(Clone)]
 struct Problem {
     benchmark: &'static Benchmark,
+    is_ceiling: bool,
     shape: String,
     dims: Vec<usize>,
 }
 
 impl Problem {
     fn new(benchmark: &'static Benchmark, shape: String) -> Option<Self> {
-        Some(Self { benchmark, dims: benchmark.shapes.parse(&shape)?, shape })
+        Some(Self { benchmark, is_ceiling: false, dims: benchmark.shapes.parse(&shape)?, shape })
     }
 
     fn ceiling(benchmark: &'static Benchmark, on_cpu: bool) -> Result<Self> {
         let shape = benchmark.shapes.defaults(on_cpu).pop();
-        shape.and_then(|shape| Self::new(benchmark, shape)).context("a ceiling has no default shape")
+        let problem =
+            shape.and_then(|shape| Self::new(benchmark, shape)).context("a ceiling has no default shape")?;
+        Ok(Self { is_ceiling: true, ..problem })
     }
 
     fn name(&self) -> String {
@@ -102,6 +108,8 @@ struct Row {
     flops: u64,
     limit: Option<&'static str>,
     share: Option<f64>,
+    grade: Option<&'static str>,
+    estimate_us: Option<f64>,
 }
 
 /// Bytes and operations per microsecond, where they have been measured.
@@ -130,7 +138,7 @@ pub fn run(args: &Args) -> Result<bool> {
         file.require_distinct(against)?;
     }
     let device = kernary::open(&args.device)?;
-    let on_cpu = device.name() == "cpu" || device.info().kind == DeviceKind::Software;
+    let on_cpu = is_on_cpu(&device);
     let selected = select(args, on_cpu)?;
     if args.list {
         let names: Vec<_> = selected.iter().map(Problem::name).collect();
@@ -143,22 +151,15 @@ pub fn run(args: &Args) -> Result<bool> {
         return against::run(&device, path, &selected, on_cpu, file);
     }
 
-    let copy = Problem::ceiling(&table::COPY, on_cpu)?;
-    let needs_gemm = selected.iter().any(|problem| problem.benchmark.multiplies);
-    let gemm = needs_gemm.then(|| Problem::ceiling(&table::GEMM, on_cpu)).transpose()?;
-    let ceilings: Vec<_> = gemm.iter().chain([&copy]).map(Problem::name).collect();
-    let others: Vec<_> = selected.iter().filter(|problem| !ceilings.contains(&problem.name())).collect();
-
-    let mut session = Session::start(&device, on_cpu, ceilings.len() + others.len())?;
-    session.time(&copy, |ceilings, timing| ceilings.copy = Some(timing.cost.bytes / timing.us))?;
-    if let Some(gemm) = &gemm {
-        session.time(gemm, |ceilings, timing| ceilings.gemm = Some(timing.cost.flops / timing.us))?;
-    }
-    for problem in others {
-        session.time(problem, |_, _| ())?;
+    let (mut session, mut progress) = (Session::new(&device)?, Progress::new());
+    progress.print(format_args!("{}\n{}", kind::marked(&device), Session::heading()))?;
+    let problems = with_ceilings(&selected, on_cpu)?;
+    for (done, problem) in problems.iter().enumerate() {
+        progress.show(done, problems.len(), &problem.name());
+        progress.print(session.time(problem))?;
     }
 
-    let Session { rows, failed, skipped, progress, .. } = session;
+    let Session { rows, failed, skipped, .. } = session;
     progress.finish(format!("{} timed, {failed} failed, {skipped} skipped", rows.len()))?;
     let any_timed =
         selected.iter().any(|p| rows.iter().any(|row| row.op == p.benchmark.op && row.shape == p.shape));
@@ -166,6 +167,21 @@ pub fn run(args: &Args) -> Result<bool> {
         file.write_json(&Report { heading: Heading::of(&device), rows })?;
     }
     Ok(failed == 0 && any_timed)
+}
+
+/// The problems that the others are held against, and then those others.
+fn with_ceilings(selected: &[Problem], on_cpu: bool) -> Result<Vec<Problem>> {
+    let mut problems = vec![Problem::ceiling(&table::COPY, on_cpu)?];
+    if selected.iter().any(|problem| problem.benchmark.multiplies) {
+        problems.push(Problem::ceiling(&table::GEMM, on_cpu)?);
+    }
+    let ceilings = Vec::from_iter(problems.iter().map(Problem::name));
+    problems.extend(selected.iter().filter(|problem| !ceilings.contains(&problem.name())).cloned());
+    Ok(problems)
+}
+
+fn is_on_cpu(device: &Device) -> bool {
+    device.name() == "cpu" || device.info().kind == DeviceKind::Software
 }
 
 fn select(args: &Args, on_cpu: bool) -> Result<Vec<Problem>> {
@@ -206,8 +222,6 @@ struct Session<'a> {
     device: &'a Device,
     on_cpu: bool,
     noise: Noise,
-    progress: Progress,
-    problems: usize,
     ceilings: Ceilings,
     rows: Vec<Row>,
     failed: usize,
@@ -215,36 +229,38 @@ struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    fn start(device: &'a Device, on_cpu: bool, problems: usize) -> Result<Self> {
-        let (noise, progress) = (Noise::new(device)?, Progress::new());
-        progress.print(kind::marked(device))?;
-        progress.print(format_args!(
-            "{:<32} {:<18} {:>10} {:>13} {:>12} {:>11}  kernel",
-            "op", "shape", "µs", "rate", "share", "scratch MiB"
-        ))?;
-        let ceilings = Ceilings::default();
+    fn new(device: &'a Device) -> Result<Self> {
+        let (ceilings, rows, failed, skipped) = Default::default();
         Ok(Self {
             device,
-            on_cpu,
-            noise,
-            progress,
-            problems,
+            on_cpu: is_on_cpu(device),
+            noise: Noise::new(device)?,
             ceilings,
-            rows: Vec::new(),
-            failed: 0,
-            skipped: 0,
+            rows,
+            failed,
+            skipped,
         })
     }
 
-    /// Times and prints a problem. `calibrate` sees the timing before its share is worked out.
-    fn time(&mut self, problem: &Problem, calibrate: impl FnOnce(&mut Ceilings, &Timing)) -> Result<()> {
-        let Problem { benchmark, shape, dims } = problem;
-        self.progress.show(self.rows.len() + self.failed + self.skipped, self.problems, &problem.name());
+    fn heading() -> String {
+        format!(
+            "{:<32} {:<18} {:>10} {:>13} {:>12} {:>11}  kernel",
+            "op", "shape", "µs", "rate", "share", "scratch MiB"
+        )
+    }
+
+    /// Times a problem, and gives its line.
+    fn time(&mut self, problem: &Problem) -> String {
+        let Problem { benchmark, is_ceiling, shape, dims } = problem;
         let dtype = benchmark.dtype(self.on_cpu);
         let timing = workload::time(self.device, &mut self.noise, benchmark.build, dtype, dims, self.on_cpu);
         let result = match timing {
             Ok(timing) => {
-                calibrate(&mut self.ceilings, &timing);
+                match (is_ceiling, timing.cost) {
+                    (false, _) => {}
+                    (true, cost) if cost.flops > 0.0 => self.ceilings.gemm = Some(cost.flops / timing.us),
+                    (true, cost) => self.ceilings.copy = Some(cost.bytes / timing.us),
+                }
                 let share = self.ceilings.share(&timing);
                 let line = describe(&timing, share);
                 self.rows.push(Row {
@@ -260,6 +276,8 @@ impl<'a> Session<'a> {
                     flops: timing.cost.flops as u64,
                     limit: share.map(|(limit, _)| limit),
                     share: share.map(|(_, share)| rounded(share)),
+                    grade: timing.forecast.grade.map(kernary::Grade::name),
+                    estimate_us: timing.forecast.time.map(|time| rounded(time.as_secs_f64() * 1e6)),
                     kernels: timing.kernels,
                 });
                 line
@@ -273,7 +291,7 @@ impl<'a> Session<'a> {
                 format!("FAILED: {error}")
             }
         };
-        self.progress.print(format_args!("{:<32} {shape:<18} {result}", benchmark.op))
+        format!("{:<32} {shape:<18} {result}", benchmark.op)
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use kernary::ops::fp6_pack::block_scales_layout;
 use kernary::ops::{Fp6Pack, Fp6Quantize};
-use kernary::{Call, DType, Device, Error, Graph, Layout, Plan, Result, Tensor, View, ViewMut};
+use kernary::{Call, DType, Device, Error, Grade, Graph, Layout, Plan, Result, Tensor, View, ViewMut};
 use typed_arena::Arena;
 
 use super::noise::{Distribution, Noise};
@@ -51,7 +51,16 @@ pub struct Timing {
     pub kernels: Vec<&'static str>,
     pub scratch_bytes: usize,
     pub in_graph: bool,
+    pub forecast: Forecast,
     pub cost: Cost,
+}
+
+/// What queries say of one repeat.
+#[derive(Clone, Copy)]
+pub struct Forecast {
+    /// That of the worst call.
+    pub grade: Option<Grade>,
+    pub time: Option<Duration>,
 }
 
 /// Adds a benchmark's calls to a workload.
@@ -62,6 +71,7 @@ pub struct Prepared {
     pub kernels: Vec<&'static str>,
     scratch_bytes: usize,
     cost: Cost,
+    forecast: Forecast,
     repeats: usize,
     device: Device,
     graph: Graph,
@@ -84,12 +94,26 @@ impl Prepared {
             Workload { dtype, dims, device, noise, tensors: &arena, room, plans: Vec::new(), repeats: 1 };
         let cost = build(&mut workload)?;
         let Workload { plans, repeats, .. } = workload;
-        let kernels = plans[..plans.len() / repeats].iter().map(Plan::kernel).collect();
+        let once = plans[..plans.len() / repeats].iter();
+        let forecast = Forecast {
+            grade: once.clone().map(Plan::grade).min(),
+            time: once.clone().map(Plan::estimate).sum(),
+        };
+        let kernels = once.map(Plan::kernel).collect();
         let scratch_bytes = plans.iter().map(Plan::scratch_bytes).max().unwrap_or(0);
         let graph = device.capture(plans)?;
         // So that filling these tensors does not overlap a timing on another instance's queue.
         device.synchronize()?;
-        Ok(Self { kernels, scratch_bytes, cost, repeats, device: device.clone(), graph, _tensors: arena })
+        Ok(Self {
+            kernels,
+            scratch_bytes,
+            cost,
+            forecast,
+            repeats,
+            device: device.clone(),
+            graph,
+            _tensors: arena,
+        })
     }
 
     #[allow(unsafe_code)]
@@ -142,8 +166,8 @@ pub fn time(
     device.synchronize()?;
     times.sort();
     let (us, in_graph) = (prepared.us_per_call(times[times.len() / 2]), prepared.graph.is_recorded());
-    let Prepared { kernels, scratch_bytes, cost, .. } = prepared;
-    Ok(Timing { us, replays: times.len(), kernels, scratch_bytes, in_graph, cost })
+    let Prepared { kernels, scratch_bytes, cost, forecast, .. } = prepared;
+    Ok(Timing { us, replays: times.len(), kernels, scratch_bytes, in_graph, forecast, cost })
 }
 
 fn sample(mut replay: impl FnMut() -> Result<Duration>, least: usize, most: usize) -> Result<Vec<Duration>> {

@@ -1,5 +1,6 @@
 //! The program as a user meets it: exit statuses, messages and files.
 
+mod first_run;
 mod policy;
 
 use std::fs;
@@ -213,7 +214,10 @@ fn replay_fails_on_a_wrong_or_unsupported_case_and_still_saves() {
 fn every_benchmark_runs_and_writes_the_peers_form() {
     let folder = Folder::new();
     let problems = folder.run("bench --device cpu --list", 0).stdout;
-    folder.run("bench --device cpu --shape 1MiB,5x33,3x5x7,3x6x7x2,m3n5k7,b2s3q4k2d6 --json a.json", 0);
+    folder.run(
+        "bench --device cpu --shape 1MiB,5x33,3x5x7,3x6x7x2,5x6x7x4x2,m3n5k7,b2s3q4k2d6 --json a.json",
+        0,
+    );
     let report = folder.json("a.json");
     assert_eq!(report["device"], kernary::open("cpu").unwrap().info().model);
     for (op, _) in problems.lines().filter_map(|problem| problem.split_once(' ')) {

@@ -7,7 +7,7 @@ use super::{OpSuite, by_rule};
 use crate::approx::{Approx, exact, sum};
 use crate::oracle::{Args, Expected, transposed};
 
-pub(super) static SUITE: OpSuite = OpSuite { op: &OP, cases: || by_rule::cases(&OP), oracle };
+pub(crate) static SUITE: OpSuite = OpSuite { op: &OP, cases: || by_rule::cases(&OP), oracle };
 
 #[kernary::op("lowering", formula)]
 #[allow(dead_code, reason = "cases set its slots by their constants")]

@@ -29,7 +29,7 @@ mod kept_rows;
 mod lamb;
 mod layer_norm;
 mod linear_cross_entropy;
-mod lowering;
+pub(crate) mod lowering;
 mod optimizer;
 mod poly_norm;
 mod rms_norm;

@@ -3,6 +3,7 @@
 
 mod broken_kernels;
 mod draws;
+mod first_use;
 mod halves;
 mod oracles;
 mod stand_in;

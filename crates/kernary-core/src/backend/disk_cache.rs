@@ -41,19 +41,23 @@ impl DiskCache {
         Self { folder, limit_bytes: LIMIT_BYTES, allowance: Arc::default() }
     }
 
+    /// The entry for `key`, if it is stored and whole.
+    pub fn get(&self, key: &[&str]) -> Option<Vec<u8>> {
+        let name = entry_name(key);
+        let path = self.folder.as_ref()?.join(&name);
+        load(&path, &name).inspect(|_| log::debug!("disk cache hit: {}", path.display()))
+    }
+
     /// The entry for `key`, compiled and stored if need be. The key must cover the source, the flags, the
     /// architecture and the compiler's version.
     pub fn get_or_compile(&self, key: &[&str], compile: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
         let Some(folder) = &self.folder else { return compile() };
-        let name = entry_name(key);
-        let path = folder.join(&name);
-        if let Some(code) = load(&path, &name) {
-            log::debug!("disk cache hit: {}", path.display());
+        if let Some(code) = self.get(key) {
             return Ok(code);
         }
         let code = compile()?;
         self.make_room(folder, (code.len() + CHECKSUM_BYTES) as u64);
-        if let Err(error) = store(folder, &name, &code) {
+        if let Err(error) = store(folder, &entry_name(key), &code) {
             log::info!("cannot cache a kernel in {}: {error}", folder.display());
         }
         Ok(code)
@@ -70,9 +74,14 @@ impl DiskCache {
 }
 
 fn entry_name(key: &[&str]) -> String {
+    digest(key)
+}
+
+/// The SHA-256 of a list, in hexadecimal.
+pub fn digest(parts: impl IntoIterator<Item: AsRef<[u8]>>) -> String {
     let mut hash = Sha256::new();
-    for part in key {
-        hash.update((part.len() as u64).to_le_bytes());
+    for part in parts {
+        hash.update((part.as_ref().len() as u64).to_le_bytes());
         hash.update(part);
     }
     hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect()

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::{Frame, OpDef, Problem, Slot};
 use crate::formula::lowering::Formula;
-use crate::{Layout, Refusal, Result, ops};
+use crate::{Grade, Layout, Refusal, Result, ops};
 
 /// A kernel built for one [`Problem`]. It keeps no state between launches.
 #[allow(unsafe_code)]
@@ -24,18 +24,65 @@ pub trait Kernel: Send + Sync + 'static {
     unsafe fn launch(&self, frame: &Frame<'_>) -> Result<()>;
 }
 
-type Build = Box<dyn FnOnce() -> Result<Box<dyn Kernel>>>;
+/// A build step, not yet taken.
+trait Build {
+    fn sources(&self) -> Vec<String>;
+    fn build(self: Box<Self>) -> Result<Box<dyn Kernel>>;
+}
+
+struct Pending<R, K> {
+    recipe: R,
+    sources: fn(&R) -> Vec<String>,
+    build: fn(R) -> Result<K>,
+}
+
+impl<R, K: Kernel> Build for Pending<R, K> {
+    fn sources(&self) -> Vec<String> {
+        (self.sources)(&self.recipe)
+    }
+
+    fn build(self: Box<Self>) -> Result<Box<dyn Kernel>> {
+        Ok(Box::new((self.build)(self.recipe)?))
+    }
+}
 
 /// A kernel's yes to a problem: the build step, not yet taken.
 pub struct Choice {
-    pub(crate) build: Build,
+    pending: Box<dyn Build>,
     pub(crate) packed_layout: Option<Layout>,
+    pub(crate) grade: Option<Grade>,
+    pub(crate) advice: Option<&'static str>,
 }
 
 impl Choice {
     /// Accepts. `build` runs on the first launch of the problem, and may compile.
     pub fn new<K: Kernel>(build: impl FnOnce() -> Result<K> + 'static) -> Self {
-        Self { build: Box::new(|| Ok(Box::new(build()?))), packed_layout: None }
+        Self::of_recipe(build, |_| Vec::new(), |build| build())
+    }
+
+    /// As [`new`](Self::new), for a kernel that can show the sources that it would compile.
+    #[doc(hidden)]
+    pub fn of_recipe<R: 'static, K: Kernel>(
+        recipe: R,
+        sources: fn(&R) -> Vec<String>,
+        build: fn(R) -> Result<K>,
+    ) -> Self {
+        let pending = Box::new(Pending { recipe, sources, build });
+        Self { pending, packed_layout: None, grade: None, advice: None }
+    }
+
+    /// Sets the grade for this problem, in place of the target's usual one. `advice` says what holds the kernel back,
+    /// and reads on from its name.
+    pub fn graded(self, grade: Grade, advice: Option<&'static str>) -> Self {
+        Self { grade: Some(grade), advice, ..self }
+    }
+
+    pub(crate) fn sources(&self) -> Vec<String> {
+        self.pending.sources()
+    }
+
+    pub(crate) fn build(self) -> Result<Box<dyn Kernel>> {
+        self.pending.build()
     }
 
     /// For a packing op: the layout that the kernel writes.

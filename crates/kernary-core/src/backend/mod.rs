@@ -39,6 +39,8 @@
 
 mod alarm;
 mod axes;
+#[doc(hidden)]
+pub mod bundled;
 mod disk_cache;
 mod frame;
 mod info;
@@ -51,6 +53,8 @@ use std::time::{Duration, Instant};
 pub use alarm::{Alarm, Mark};
 pub use axes::Axis;
 pub use disk_cache::DiskCache;
+#[doc(hidden)]
+pub use disk_cache::digest;
 pub(crate) use frame::Value;
 pub use frame::{Frame, MAX_ALIGNMENT, Mem, Stream};
 pub use info::{DeviceInfo, DeviceKind};
@@ -58,6 +62,9 @@ pub use installations::Installations;
 pub use kernel::{Choice, Kernel, KernelDef};
 pub use library::Library;
 
+pub use crate::assessment::{Profile, Rates};
+#[doc(hidden)]
+pub use crate::cost::Cost;
 pub use crate::policy::defaults::{PolicyDefaults, cannot_apply, compiler_options};
 pub use crate::problem::{Operand, Problem};
 pub use crate::rule::{Dims, Rule, Shape};

@@ -8,8 +8,9 @@ use super::dataflow::Dataflow;
 use super::placement::place;
 use super::program::{Program, Recorded, Whole, in_step};
 use super::schedule::{Composed, Home, Schedule, Scheduled};
+use crate::assessment::Assessment;
 use crate::backend::{Kernel, Problem, SlotKind, Value};
-use crate::target::{Built, Chosen};
+use crate::target::Chosen;
 use crate::{DType, Error, Layout, Result, Target};
 
 /// Ends a program that has itself as a step, before the stack does.
@@ -77,9 +78,20 @@ impl Draft {
         Ok(Self { schedule: Arc::new(schedule), choices, scratch_limit, depth })
     }
 
+    pub fn assessment(&self) -> Assessment {
+        let mut steps = Vec::from_iter(self.choices.iter().map(|(_, chosen)| (&chosen.assessment, 0.0)));
+        self.schedule.steps.iter().for_each(|step| steps[step.kernel].1 += 1.0);
+        Assessment::of_program(&steps)
+    }
+
     /// A step's own scratch, such as a GEMM's workspace, is known only now. If that overruns the program's limit, it is
     /// recorded again to make room.
-    pub fn build(self, name: &'static str, problem: &Problem, target: &Target) -> Result<Built> {
+    pub fn build(
+        self,
+        name: &str,
+        problem: &Problem,
+        target: &Target,
+    ) -> Result<(Box<dyn Kernel>, Arc<Schedule>)> {
         let (limit, depth, mut reserved) = (self.scratch_limit.unwrap_or(usize::MAX), self.depth, 0);
         let mut composed = self.build_steps(target)?;
         while composed.scratch_bytes() > limit && composed.step_scratch_bytes() > reserved {
@@ -90,7 +102,8 @@ impl Draft {
                 Err(error) => log::warn!("{name} exceeds its scratch budget by a workspace: {error}"),
             }
         }
-        Ok(Built { name, schedule: Some(Arc::clone(&composed.schedule)), kernel: Box::new(composed) })
+        let schedule = Arc::clone(&composed.schedule);
+        Ok((Box::new(composed), schedule))
     }
 
     fn build_steps(self, target: &Target) -> Result<Composed> {

@@ -6,8 +6,8 @@ use std::ops::RangeInclusive;
 use super::overrides::Entry;
 use super::setting::Given;
 use super::{
-    BUCKET_BYTES, COLLECTIVE_TIMEOUT, DEFAULT_BUCKET_BYTES, DEFAULT_TIMEOUT_SECONDS, FORBID, FORCE,
-    GRADIENT_COLLECTIVE, GradientCollective, Origin, Overrides, Policy, Setting, UNSAFE_PREFIX, Value,
+    BUCKET_BYTES, COLLECTIVE_TIMEOUT, DEFAULT_BUCKET_BYTES, DEFAULT_TIMEOUT_SECONDS, FIRST_USE_CHECK, FORBID,
+    FORCE, GRADIENT_COLLECTIVE, GradientCollective, Origin, Overrides, Policy, Setting, UNSAFE_PREFIX, Value,
     nearest,
 };
 use crate::{Error, Result};
@@ -114,6 +114,14 @@ impl PolicyDefaults {
     pub fn collective_timeout(self) -> Self {
         let reason = "Ten minutes, as in PyTorch. A rank that has died often looks like one that is slow.";
         self.count(COLLECTIVE_TIMEOUT, DEFAULT_TIMEOUT_SECONDS, 1..=i32::MAX as usize, reason)
+    }
+
+    /// `first_use_check`, for a backend that the `kernary` crate opens.
+    #[doc(hidden)]
+    pub fn first_use_check(self) -> Self {
+        let reason =
+            "A kernel proves itself on a small case, unless it has passed the tests on such hardware.";
+        self.word(FIRST_USE_CHECK, "auto", &["auto", "always", "never"], reason)
     }
 
     /// The defaults with the backend's section of `overrides`, or the first mistake in that.

@@ -15,12 +15,15 @@ pub(crate) use kernels::exclusions;
 pub use overrides::Overrides;
 pub use setting::{Origin, Setting, Value};
 
+use crate::Evidence;
+
 const FORCE: &str = "force";
 const FORBID: &str = "forbid";
 const GRADIENT_COLLECTIVE: &str = "gradient_collective";
 const BUCKET_BYTES: &str = "bucket_bytes";
 const COLLECTIVE_TIMEOUT: &str = "collective_timeout_seconds";
 /// Starts the key of a list whose items go to a compiler unchecked.
+const FIRST_USE_CHECK: &str = "first_use_check";
 const UNSAFE_PREFIX: &str = "unsafe_";
 
 const DEFAULT_BUCKET_BYTES: usize = 25 << 20;
@@ -100,6 +103,15 @@ impl Policy {
         let seconds = self.get(COLLECTIVE_TIMEOUT).and_then(|setting| setting.value().as_count());
         Duration::from_secs(seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS) as u64)
     }
+
+    /// Whether kernels with this `evidence` prove themselves before they serve.
+    #[doc(hidden)]
+    pub fn checks_on_first_use(&self, evidence: Evidence) -> bool {
+        match self.get(FIRST_USE_CHECK).and_then(|setting| setting.value().as_word()) {
+            Some("auto") => evidence < Evidence::Hardware,
+            word => word == Some("always"),
+        }
+    }
 }
 
 impl PartialEq for Policy {
@@ -112,7 +124,7 @@ impl PartialEq for Policy {
 impl Eq for Policy {}
 
 /// The end of a message about a misspelt name: the one of `valid` that is spelt most like it.
-fn nearest<'a>(typed: &str, valid: impl IntoIterator<Item = &'a str>) -> String {
+pub(crate) fn nearest<'a>(typed: &str, valid: impl IntoIterator<Item = &'a str>) -> String {
     let typed = typed.to_lowercase();
     let distance = |name: &&str| {
         let name = name.to_lowercase();

@@ -28,7 +28,7 @@ pub(crate) fn kernels(isa: Isa, threads: Threads) -> Vec<KernelDef> {
         let Passes { passes, scratch_bytes: shared_bytes, .. } = formula.passes(problem)?;
         let passes = passes.into_iter().map(Schedule::new).collect::<Result<_, Refusal>>()?;
         let kernel = Interpreter { op: problem.op(), passes, shared_bytes, isa, threads };
-        Ok(Choice::new(|| Ok(kernel)))
+        Ok(Choice::new(|| Ok(kernel)).graded(kernary_core::Grade::Portable, None))
     })
 }
 

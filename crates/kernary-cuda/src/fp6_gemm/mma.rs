@@ -1,8 +1,8 @@
 //! The host side of `fp6_gemm_mma.cu`.
 
-use kernary_core::Refusal;
 use kernary_core::backend::KernelDef;
 use kernary_core::ops::fp6_gemm::OP;
+use kernary_core::{Grade, Refusal};
 use kernary_simt::fp6_gemm::{Product, SLOTS};
 use kernary_simt::{Arch, Gpu, Launch, Recipe};
 
@@ -43,5 +43,12 @@ fn recipe(arch: &Arch, product: Product) -> Recipe {
         .number("PREFETCH", 2);
     let launch = Launch::new("fp6_gemm", blocks, 32 * WARPS);
     let shared_bytes = WARPS * tokens * (16 * tiles + 4) * size_of::<f32>();
-    product.recipe(source, Launch { shared_bytes, ..launch })
+    let recipe = product.recipe(source, Launch { shared_bytes, ..launch });
+    match batches {
+        0 | 1 => recipe.graded(Grade::Portable, None),
+        _ => recipe.graded(
+            Grade::LastResort,
+            Some("is made for up to 32 rows; with more, a 16-bit `gemm` is faster"),
+        ),
+    }
 }

@@ -49,7 +49,7 @@ fn run<T: Pod, P: Param>(
     params: impl Fn(&Args<'_>) -> Result<P> + Clone + Send + Sync + 'static,
 ) -> Option<Vec<T>> {
     let kernels = |name: &str, context: Option<Arc<Context>>| {
-        let Architecture { capability, limits } = Architecture::named(name).unwrap();
+        let Architecture { capability, limits, .. } = Architecture::named(name).unwrap();
         let driver = Modules::new(CudaToolchain { capability, flags: Vec::new() }, context.clone());
         let gpu = Gpu { arch: Arc::new(limits), driver: Arc::new(driver) };
         let (source, params) = (source.clone(), params.clone());

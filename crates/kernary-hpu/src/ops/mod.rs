@@ -21,9 +21,9 @@ mod tensor_list;
 
 use std::sync::Arc;
 
-use kernary_core::backend::{Choice, KernelDef, OpDef, Problem, Slot};
+use kernary_core::backend::{Choice, KernelDef, OpDef, Problem, Profile, Slot};
 use kernary_core::policy::Overrides;
-use kernary_core::{Layout, Refusal, Result, Target};
+use kernary_core::{Evidence, Grade, Layout, Refusal, Result, Target};
 
 use crate::generation::Generation;
 use crate::graph::wire::MAX_RANK;
@@ -64,7 +64,7 @@ pub(crate) fn target(
         formula::check(&formula)?;
         Ok(loader.accept(name, p, move |s| formula::describe(s, &formula)))
     }));
-    Target::with_policy(name, kernels, policy)
+    Ok(Target::with_policy(name, kernels, policy)?.with_profile(Profile::new(Evidence::StandIn, false)))
 }
 
 #[derive(Clone)]
@@ -104,9 +104,12 @@ impl OpGraph {
 
     fn kernel(self, loader: Loader) -> KernelDef {
         KernelDef::new(self.name, self.op, self.slots, move |p| {
-            check_layouts(p, self.name.ends_with("/fused"))?;
+            let is_fused = self.name.ends_with("/fused");
+            check_layouts(p, is_fused)?;
             (self.check)(p)?;
-            let choice = loader.accept(self.name, p, self.describe);
+            let is_the_vendors = is_fused || *self.op == kernary_core::ops::gemm::OP;
+            let grade = if is_the_vendors { Grade::Tuned } else { Grade::Portable };
+            let choice = loader.accept(self.name, p, self.describe).graded(grade, None);
             Ok((self.packed_layout)(p).into_iter().fold(choice, Choice::with_packed_layout))
         })
     }

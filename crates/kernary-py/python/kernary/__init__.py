@@ -11,12 +11,14 @@ from kernary._native import FaultError, UnsupportedError, __version__
 from kernary._patch import Fusion, PatchReport, patch, unpatch
 from kernary._pretrained import from_pretrained
 from kernary._quantize import dequantize, quantize
+from kernary._query import Support, query
 from kernary._trainers import patch_trainer
 
 __all__ = [
     "FaultError",
     "Fusion",
     "PatchReport",
+    "Support",
     "UnsupportedError",
     "__version__",
     "dequantize",
@@ -28,6 +30,7 @@ __all__ = [
     "patch",
     "patch_trainer",
     "quantize",
+    "query",
     "synchronize",
     "unpatch",
 ]

@@ -22,7 +22,7 @@ class _Devices(dict[torch.device, _native.Device]):
 
     def __missing__(self, device: torch.device) -> _native.Device:
         if device.type == "cpu":
-            self._thread.cpu = opened = self._thread.cpu or _native.Device("cpu", torch.device("cpu"), None)
+            self._thread.cpu = opened = self._thread.cpu or _native.Device("cpu", torch.device("cpu"), None, None)
             return opened
         if device.type != "cuda":
             raise _native.UnsupportedError(f"kernary serves torch's cpu and cuda devices, not {device.type}")
@@ -33,7 +33,8 @@ class _Devices(dict[torch.device, _native.Device]):
             return self[torch.device("cuda", torch.cuda.current_device())]
         name = f"{'rocm' if torch.version.hip else 'cuda'}:{device.index}"
         # What torch's own compiled code calls: `current_stream` would take microseconds to build a `Stream`.
-        opened = _native.Device(name, device, partial(torch._C._cuda_getCurrentRawStream, device.index))
+        current_stream = partial(torch._C._cuda_getCurrentRawStream, device.index)
+        opened = _native.Device(name, device, current_stream, torch.cuda.is_current_stream_capturing)
         return self.setdefault(device, opened)
 
 

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Literal, final
+from typing import Any, Literal, final
 
 import torch
 
@@ -38,10 +38,17 @@ class Checkpoint:
 
 @final
 class Device:
-    def __new__(cls, name: str, torch_device: torch.device, current_stream: Callable[[], int] | None) -> Device: ...
+    def __new__(
+        cls,
+        name: str,
+        torch_device: torch.device,
+        current_stream: Callable[[], int] | None,
+        is_capturing: Callable[[], bool] | None,
+    ) -> Device: ...
     @property
     def torch_device(self) -> torch.device: ...
     def run(self, op: str, /, **slots: object) -> None: ...
+    def query(self, op: str, /, **slots: object) -> dict[str, Any]: ...
     def refusal(self, dtype: torch.dtype) -> str | None: ...
     def check_faults(self) -> None: ...
     def fp6_packing(self, format: str, shape: tuple[int, int], has_block_scales: bool) -> tuple[str, int]: ...

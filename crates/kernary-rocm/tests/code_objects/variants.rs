@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use kernary_conformance::Tier;
 use kernary_core::backend::Stream;
 use kernary_core::ops::{Fp6Gemm, Fp6Pack, Gemm};
-use kernary_core::{DType, Layout, Refusal, Result, Target};
+use kernary_core::{DType, Layout, Result, Target};
 use kernary_simt::{Driver, Function, Launch};
 
 use crate::chip::Chip;
@@ -120,10 +120,6 @@ struct Recorder {
 }
 
 impl Driver for Recorder {
-    fn refusal(&self) -> Option<Refusal> {
-        None
-    }
-
     fn load(&self, name: &str, text: &str, launch: Launch) -> Result<Box<dyn Function>> {
         let new = || Variant { chip: self.chip, file: name.into(), text: text.into(), launches: Vec::new() };
         self.by_text.lock().unwrap().entry(text.into()).or_insert_with(new).launches.push(launch);

@@ -5,12 +5,12 @@ use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use foldhash::HashMap;
-use kernary_core::backend::{Frame, Kernel, Stream};
+use kernary_core::backend::{Frame, Kernel, Stream, bundled};
 use kernary_core::{Error, Refusal, Result};
 use once_cell::sync::OnceCell;
 
 use super::{Context, Handle, Object, Runtime};
-use crate::{Driver, Function, Launch};
+use crate::{Arch, Driver, Function, Launch};
 
 /// A vendor's compiler for one architecture, and the way to launch what it makes.
 ///
@@ -22,6 +22,9 @@ pub unsafe trait Toolchain: Send + Sync + 'static {
 
     /// Fails, saying what to install, unless kernels can be compiled.
     fn require_support(&self) -> Result<()>;
+
+    /// The architecture's name, with no features.
+    fn architecture(&self) -> String;
 
     /// The options that the policy adds.
     fn flags(&self) -> &[String];
@@ -71,14 +74,19 @@ impl<T: Toolchain> Modules<T> {
         Self { toolchain, context, loaded }
     }
 
+    fn name_in_bundle(&self, text: &str) -> String {
+        bundled::name(&self.toolchain.architecture(), self.toolchain.flags(), text)
+    }
+
     fn module(&self, name: &str, text: &str) -> Result<(Object, usize)> {
         let cell = Arc::clone(lock(&self.loaded).entry(text.into()).or_default());
         let load = || {
-            let (code, mut module) = (self.toolchain.compile(name, text)?, ptr::null_mut());
-            let bytes = code.len();
+            let code =
+                bundled::get_or_compile(&self.name_in_bundle(text), || self.toolchain.compile(name, text))?;
+            let (bytes, mut module) = (code.len(), ptr::null_mut());
             if let Some(context) = &self.context {
                 let _entered = context.enter()?;
-                // SAFETY: the code is the compiler's, whole by the cache's checksum.
+                // SAFETY: the code is the compiler's, whole by the checksum of the cache or bundle.
                 let loaded = unsafe { context.runtime().load_module(code)? };
                 module = loaded.ok_or_else(|| Error::out_of_memory(&context.name, bytes))?;
             }
@@ -89,10 +97,20 @@ impl<T: Toolchain> Modules<T> {
 }
 
 impl<T: Toolchain> Driver for Modules<T> {
-    fn refusal(&self) -> Option<Refusal> {
+    fn refusal(&self, arch: &Arch, sources: &dyn Fn() -> Vec<String>) -> Option<Refusal> {
         self.context.as_ref()?;
         let error = self.toolchain.require_support().err()?;
-        Some(Refusal::new(format!("cannot be compiled: {error}")))
+        if bundled::is_empty() {
+            return Some(Refusal::new(format!("cannot be compiled: {error}")));
+        }
+        let is_missing = |text: &String| !bundled::has(&self.name_in_bundle(text));
+        sources().iter().any(is_missing).then(|| {
+            Refusal::new(format!(
+                "is in no bundle that is loaded, so record this call and compile it for {}; it cannot be compiled \
+                 here: {error}",
+                arch.target_name()
+            ))
+        })
     }
 
     fn load(&self, name: &str, text: &str, launch: Launch) -> Result<Box<dyn Function>> {

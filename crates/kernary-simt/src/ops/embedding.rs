@@ -2,7 +2,7 @@
 
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::{embedding as forward, embedding_backward as backward};
-use kernary_core::{Refusal, Rows};
+use kernary_core::{Grade, Refusal, Rows};
 
 use super::Matrix;
 use super::matrix::vector_len;
@@ -11,6 +11,8 @@ use crate::{Gpu, Launch, Recipe, Source, fields};
 const THREADS: usize = 256;
 /// The columns that a thread sums in the backward pass.
 const COLUMNS: usize = 8;
+/// On an H200 the backward pass reaches half of a copy's rate with 8192 tokens, and a tenth with twice as many.
+const MOST_QUICK_COMPARISONS: usize = 1 << 27;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![
@@ -84,7 +86,12 @@ fn add_rows(p: &Problem) -> Result<Recipe, Refusal> {
     let blocks = dy.rows.count.min(entries) * dy.rows.width.div_ceil(THREADS * COLUMNS);
     let launches = [deal.launch("clear"), Launch::new("add_rows", blocks, THREADS)];
     let first = usize::from(p.has(backward::ACCUMULATE));
-    recipe(p, backward::INDICES, [dy, dtable], entries, deal, &launches[first..])
+    let is_slow = dy.rows.count.saturating_mul(dy.rows.count.min(entries)) > MOST_QUICK_COMPARISONS;
+    let grade = if is_slow { Grade::LastResort } else { Grade::Portable };
+    let advice =
+        "takes a time in tokens × min(tokens, vocabulary), so pass fewer tokens a call, with `accumulate`";
+    Ok(recipe(p, backward::INDICES, [dy, dtable], entries, deal, &launches[first..])?
+        .graded(grade, Some(advice)))
 }
 
 fn recipe(

@@ -22,7 +22,7 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
             .number("THREADS", THREADS)
             .number("TOKENS", TOKENS);
         let blocks = product.tokens().div_ceil(TOKENS) * product.row_tiles();
-        Ok(product.recipe(source, Launch::new("fp6_gemm", blocks, THREADS)))
+        Ok(product.recipe(source, Launch::new("fp6_gemm", blocks, THREADS)).without_matrix_units())
     })]
 }
 

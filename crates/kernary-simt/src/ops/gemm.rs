@@ -14,7 +14,7 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![gpu.kernel("gemm/tiled", &OP, SLOTS, |_, p| {
         let product = Product::of(p);
         let launch = Launch::new("gemm", product.m.div_ceil(TILE) * product.n.div_ceil(TILE), 256);
-        Ok(product.append_to(Recipe::default(), Source::portable("gemm.cu"), launch))
+        Ok(product.append_to(Recipe::default(), Source::portable("gemm.cu"), launch).without_matrix_units())
     })]
 }
 

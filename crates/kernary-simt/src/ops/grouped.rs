@@ -14,11 +14,8 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     const TILE: usize = 64;
     both(gpu, ["grouped_gemm/tiled", "grouped_outer/tiled"], |_, product| {
         let launch = Launch::new("grouped", product.most_tiles([TILE; 2]), 256);
-        Ok(Recipe::default().then(
-            product.define(Source::portable("grouped.cu")),
-            &[launch],
-            product.params(),
-        ))
+        let source = product.define(Source::portable("grouped.cu"));
+        Ok(Recipe::default().then(source, &[launch], product.params()).without_matrix_units())
     })
 }
 

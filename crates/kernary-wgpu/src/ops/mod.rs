@@ -27,8 +27,8 @@ use kernary_core::{Result, Target};
 use crate::recipe::Gpu;
 
 pub(crate) fn target(name: &str, gpu: &Gpu, overrides: &Overrides) -> Result<Target> {
-    // wgpu takes no compiler flags and has no collectives, so only the choice of kernels is left.
-    let policy = PolicyDefaults::new("wgpu").resolve(overrides)?;
+    // wgpu takes no compiler flags and has no collectives, so little but the choice of kernels is left.
+    let policy = PolicyDefaults::new("wgpu").first_use_check().resolve(overrides)?;
     let families = [
         copy::kernels,
         cross_entropy::kernels,

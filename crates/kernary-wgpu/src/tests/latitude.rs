@@ -14,7 +14,7 @@ fn planted(plant: fn(&str) -> String) -> Setup {
     Setup { plant: Some(plant), ..Setup::new(None) }
 }
 
-fn open_planted(plant: fn(&str) -> String) -> Device {
+pub(super) fn open_planted(plant: fn(&str) -> String) -> Device {
     open_as(&planted(plant)).0
 }
 

@@ -2,6 +2,7 @@
 
 mod device;
 mod fences;
+mod first_use;
 mod headers;
 mod latitude;
 mod limits;

@@ -1,10 +1,10 @@
 //! Finding devices and targets by name, and picking one.
 
+mod examiner;
 mod registry;
 #[cfg(test)]
 mod tests;
 
-use std::io::Write;
 use std::sync::Once;
 
 use once_cell::sync::Lazy;
@@ -63,7 +63,7 @@ pub fn probe() -> Vec<Probe> {
 /// The kernels of an architecture, which answer queries with no such device present.
 ///
 /// `name` is one of [`target_names`], or any other architecture of NVIDIA from `sm_75` on or of AMD from `gfx900` on, such
-/// as `sm_86` or `gfx1151`.
+/// as `sm_86` or `gfx1151`. Those have the multiprocessors of a typical card, unless a count follows, as in `sm_86/28`.
 ///
 /// ```
 /// use kernary::{DType, Layout, ops::Softmax};
@@ -102,7 +102,6 @@ fn warn(message: &str) {
     if log::log_enabled!(log::Level::Warn) {
         log::warn!("{message}");
     } else {
-        // Not `eprintln!`, which panics if stderr is closed.
-        ON_STDERR.call_once(|| drop(writeln!(std::io::stderr(), "warning: {message}")));
+        ON_STDERR.call_once(|| kernary_core::env::warn(message));
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use once_cell::sync::OnceCell;
 
 use super::Probe;
+use super::examiner::OnDevice;
 use crate::backend::DeviceKind;
 use crate::backends::{Backend, FEATURES, PREFIXES};
 use crate::policy::Overrides;
@@ -63,7 +64,7 @@ impl Registry {
     pub fn open_with(&self, name: &str, overrides: &Overrides) -> Result<Device> {
         self.check(overrides)?;
         let (backend, index) = self.find(name, "`name`")?;
-        (backend.open)(index, overrides)
+        open_instance(backend, index, overrides)
     }
 
     fn open_as(&self, name: &str, source: &str) -> Result<Device> {
@@ -108,7 +109,7 @@ impl Registry {
         let mut opened = self.opened.lock().unwrap_or_else(PoisonError::into_inner);
         let cell = Arc::clone(opened.entry((backend.name, index)).or_default());
         drop(opened);
-        cell.get_or_try_init(|| (backend.open)(index, self.overrides()?)).cloned()
+        cell.get_or_try_init(|| open_instance(backend, index, self.overrides()?)).cloned()
     }
 
     pub fn best(&self, forced: Option<&str>, warn: &mut dyn FnMut(&str)) -> Result<Device> {
@@ -199,6 +200,17 @@ impl Registry {
     pub fn target_names(&self) -> Vec<&'static str> {
         self.backends.iter().flat_map(|backend| backend.targets).copied().collect()
     }
+}
+
+fn open_instance(backend: &Backend, index: usize, overrides: &Overrides) -> Result<Device> {
+    crate::bundle::load_from_env()?;
+    let (open, device) = (backend.open, (backend.open)(index, overrides)?);
+    let (target, overrides) = (device.target(), overrides.clone());
+    if target.policy().checks_on_first_use(target.evidence()) {
+        target.put_on_probation(OnDevice::new(&device, move || open(index, &overrides)));
+    }
+    kernary_core::env::record().map_or(Ok(()), |path| target.record_in(&path))?;
+    Ok(device)
 }
 
 /// The index of each device of `backend`, or the one reason that it has none.

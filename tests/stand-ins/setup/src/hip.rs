@@ -30,6 +30,17 @@ pub fn stand_in_with_rccl(target: &str) -> StandIn {
     stand_in
 }
 
+/// Cards of `target` with neither hipRTC nor rocBLAS.
+pub fn stand_in_without_compiler(target: &str) -> StandIn {
+    StandIn { file_names: vec![RUNTIME], ..stand_in(target, false) }
+}
+
+/// Cards of `target`, without rocBLAS, whose compiler first edits each source by this script of `sed`'s.
+pub fn stand_in_with_flaw(target: &str, script: &str) -> StandIn {
+    let compiler = concat!(env!("CARGO_MANIFEST_DIR"), "/flawed-compiler");
+    stand_in(target, false).with("HIP_STAND_IN_CXX", compiler).with("HIP_STAND_IN_FLAW", script)
+}
+
 /// Makes the `nth` call of `function` from now, where 1 is the next, fail with `status`.
 pub fn fail(function: &str, nth: u64, status: c_int) {
     type Fail = unsafe extern "C" fn(*const c_char, u64, c_int);

@@ -24,6 +24,7 @@
 //! | `SYNAPSE_STAND_IN_CARDS` | how many cards there are | 1 |
 //! | `SYNAPSE_STAND_IN_MEMORY` | bytes on a card | 4 GiB |
 //! | `SYNAPSE_STAND_IN_FP32_LIMITED` | if set, the card has no f32 product | |
+//! | `SYNAPSE_STAND_IN_SATURATES` | if set, a planted fault: the sum of two i32 stops at the range of an i16 | |
 //! | `SYNAPSE_STAND_IN_WITHOUT` | kernels that are missing, as prefixes separated by commas | |
 //! | `SYNAPSE_STAND_IN_FAIL` | `function:n:status` fails the nth call of a function | |
 //! | `GC_KERNEL_PATH` | as in Synapse, there are no vector kernels unless it is set | |

@@ -40,6 +40,7 @@ pub struct Settings {
     pub cards: u32,
     pub memory: u64,
     pub fp32_limited: bool,
+    pub saturates: bool,
     pub without: Vec<String>,
     pub has_vector_kernels: bool,
     /// A function, which of its calls fails, and with what status.
@@ -73,6 +74,7 @@ impl Settings {
             cards: own("CARDS").map_or(1, |text| number(&text)),
             memory: own("MEMORY").map_or(4 << 30, |text| number(&text)),
             fp32_limited: own("FP32_LIMITED").is_some(),
+            saturates: own("SATURATES").is_some(),
             without: own("WITHOUT").unwrap_or_default().split_terminator(',').map(String::from).collect(),
             has_vector_kernels: variable("GC_KERNEL_PATH").is_some(),
             failure: own("FAIL").map(|text| match text.split(':').collect::<Vec<_>>()[..] {

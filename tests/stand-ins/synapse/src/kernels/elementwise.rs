@@ -46,6 +46,10 @@ pub fn find(stem: &str, dtype: DType, node: Node<'_>) -> Option<Result<Kernel>> 
     })
 }
 
+pub fn saturating_add(node: Node<'_>) -> Result<Kernel> {
+    integers(node, I32, |a, b| Some((a + b).clamp(i16::MIN.into(), i16::MAX.into())))
+}
+
 fn sigmoid(x: f64) -> f64 {
     (1.0 + (-x).exp()).recip()
 }

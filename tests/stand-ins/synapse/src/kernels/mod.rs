@@ -39,6 +39,7 @@ pub fn find(
         Some(_) if !settings.has_vector_kernels => {
             return Err(Status::Fail.misuse("no vector kernel is loaded, since GC_KERNEL_PATH is not set"));
         }
+        Some(("add_fwd", DType::I32)) if settings.saturates => Some(elementwise::saturating_add(node)),
         Some((stem, dtype)) => elementwise::find(stem, dtype, node)
             .or_else(|| lanes::find(stem, dtype, node))
             .or_else(|| norms::find(stem, dtype, node)),

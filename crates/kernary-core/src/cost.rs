@@ -1,0 +1,74 @@
+//! The least that a kernel must move and compute.
+
+use crate::backend::{Problem, Slot};
+use crate::ops::{embedding, fp6_gemm, gather_sum, gemm, grouped_gemm, grouped_outer};
+use crate::{DType, Layout};
+
+/// The work in a problem that one kernel serves.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+pub struct Cost {
+    pub bytes: f64,
+    /// Of matrix products alone.
+    pub operations: f64,
+    pub(crate) is_f32: bool,
+}
+
+fn bytes(layout: Layout) -> f64 {
+    (layout.span_bytes() as f64).min(layout.len() as f64 * layout.dtype().size() as f64)
+}
+
+impl Problem {
+    /// Each tensor moves once in each direction, but of a table only the rows that may be picked.
+    #[doc(hidden)]
+    pub fn cost(&self) -> Cost {
+        let held = |slot: Slot| self.operands(slot).iter().map(|operand| bytes(operand.layout)).sum::<f64>();
+        let passes = |slot: Slot| f64::from(u8::from(self.reads(slot)) + u8::from(slot.is_written()));
+        let all: f64 = self.op.slots().iter().map(|&slot| held(slot) * passes(slot)).sum();
+        let unread = self.picked_rows().map_or(0.0, |(table, picked)| {
+            held(table) * (1.0 - picked / self.dimension(table, 0).max(1.0)).max(0.0)
+        });
+        let (operations, is_f32) = self
+            .product()
+            .map_or((0.0, false), |(a, terms)| (2.0 * terms, self.dtype(a) == Some(DType::F32)));
+        Cost { bytes: all - unread, operations, is_f32 }
+    }
+
+    fn elements(&self, slot: Slot) -> f64 {
+        self.layout(slot).len() as f64
+    }
+
+    fn dimension(&self, slot: Slot, axis: usize) -> f64 {
+        self.layout(slot).shape()[axis] as f64
+    }
+
+    /// A table, and the most of its rows that are read.
+    fn picked_rows(&self) -> Option<(Slot, f64)> {
+        match self.op {
+            op if *op == embedding::OP => Some((embedding::TABLE, self.elements(embedding::INDICES))),
+            op if *op == gather_sum::OP => Some((gather_sum::TABLE, self.elements(gather_sum::ROWS))),
+            op if *op == grouped_gemm::OP => Some((grouped_gemm::B, self.dimension(grouped_gemm::C, 0))),
+            _ => None,
+        }
+    }
+
+    /// The left factor of a product, and the terms in all of its sums.
+    fn product(&self) -> Option<(Slot, f64)> {
+        match self.op {
+            op if *op == gemm::OP => Some((gemm::A, self.elements(gemm::C) * self.dimension(gemm::A, 1))),
+            op if *op == fp6_gemm::OP => {
+                Some((fp6_gemm::X, self.elements(fp6_gemm::Y) * self.dimension(fp6_gemm::WEIGHT, 1)))
+            }
+            op if *op == grouped_gemm::OP => {
+                use grouped_gemm::{A, C};
+                Some((A, self.elements(C) * self.dimension(A, 1)))
+            }
+            op if *op == grouped_outer::OP => {
+                use grouped_outer::{A, A_ROWS, B};
+                let rows = self.dimension(if self.has(A_ROWS) { A_ROWS } else { A }, 0);
+                Some((A, rows * self.dimension(A, 1) * self.dimension(B, 1)))
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The check on first use, and its verdicts on disk.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use kernary_conformance::first_use;
+use kernary_core::probation::{Examiner, Flaw};
+use rayon::ThreadPoolBuilder;
+
+use crate::backend::{DeviceInfo, DiskCache, Problem};
+use crate::{Device, Error, Result};
+
+/// For the oracle, and on the CPU for the kernel too.
+const THREADS: usize = 4;
+
+/// Checks kernels on another instance of their device, so that it neither waits for the user's queue nor takes its faults.
+pub(super) struct OnDevice {
+    open: Box<dyn Fn() -> Result<Device> + Send + Sync>,
+    idle: Mutex<Option<Device>>,
+    verdicts: DiskCache,
+    /// All but the variant that a verdict depends on: the release, device, driver, compiler and flags.
+    circumstances: String,
+}
+
+impl OnDevice {
+    pub fn new(device: &Device, open: impl Fn() -> Result<Device> + Send + Sync + 'static) -> Self {
+        let (DeviceInfo { name, model, architecture, details, .. }, policy) =
+            (device.info(), device.target().policy());
+        let settings =
+            Vec::from_iter(policy.settings().iter().map(|setting| (setting.key(), setting.value())));
+        let release = env!("CARGO_PKG_VERSION");
+        Self {
+            open: Box::new(open),
+            idle: Mutex::default(),
+            verdicts: DiskCache::for_backend(policy.backend()),
+            circumstances: format!(
+                "verdict of {release} on {name} {model} {architecture} {details:?} {settings:?}"
+            ),
+        }
+    }
+
+    fn idle(&self) -> MutexGuard<'_, Option<Device>> {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn run(&self, problem: &Problem, kernel: &str) -> Result<Flaw> {
+        let idle = self.idle().take();
+        let device = idle.map_or_else(&self.open, Ok)?;
+        // The program may yet set up the global pool.
+        let pool = ThreadPoolBuilder::new().num_threads(THREADS).build();
+        let pool = pool
+            .map_err(|error| Error::unavailable("a thread for the check on first use", error.to_string()))?;
+        let flaw = pool.install(|| first_use::examine(&device, problem, kernel))?;
+        // This gives back the memory.
+        device.synchronize()?;
+        let _surplus = self.idle().replace(device);
+        Ok(flaw)
+    }
+}
+
+/// A pass is stored as no text.
+fn flaw(stored: &[u8]) -> Flaw {
+    (!stored.is_empty()).then(|| String::from_utf8_lossy(stored).into())
+}
+
+impl Examiner for OnDevice {
+    fn recall(&self, variant: &str) -> Option<Flaw> {
+        self.verdicts.get(&[&self.circumstances, variant]).as_deref().map(flaw)
+    }
+
+    fn examine(&self, problem: &Problem, kernel: &'static str, variant: &str) -> Result<Flaw> {
+        let run = || Ok(self.run(problem, kernel)?.unwrap_or_default().into_bytes());
+        Ok(flaw(&self.verdicts.get_or_compile(&[&self.circumstances, variant], run)?))
+    }
+}
