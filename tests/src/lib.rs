@@ -38,5 +38,9 @@ mod policy {}
 mod programs {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/queries.md")]
+mod queries {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 mod readme {}
