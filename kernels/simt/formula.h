@@ -7,10 +7,12 @@
 // To reduce a row, its segments are the blocks of a cluster. With SPLIT they are too many for that: each sweep is
 // then a launch of its own, and combine.cu joins the segments' results between two.
 //
+// With NARROW, a group is 2^`group_log2` lanes of a wave, and GROUP is only its bound. One variant then serves many widths.
+//
 // With RAGGED, a row need not start or end on a vector. The few elements outside its whole vectors go to one thread
 // each. Guaranteed by choose: a row starts equally far into a vector in every tensor, and so do all rows of a thread.
 //
-// Host defines: CLUSTER, GROUP, LOOPS, RAGGED, ROWS, SPLIT, TENSORS, THREADS, UNIFORMS, VEC, VECS, WAVE.
+// Host defines: CLUSTER, GROUP, LOOPS, NARROW, RAGGED, ROWS, SPLIT, TENSORS, THREADS, UNIFORMS, VEC, VECS, WAVE.
 
 #pragma once
 
@@ -19,6 +21,7 @@
 struct Params {
     i64 rows, width, row_step;  // a thread's rows are `row_step` apart
     u32 segments, segment_vectors;
+    u32 group_log2;
     u32 row_phase;  // a row's stride, modulo VEC
     u32 sweep;      // with SPLIT, the one to run
     // For combine.cu, by [reduction][block], [reduction][term][column] and [reduction][row][segment].
@@ -27,8 +30,6 @@ struct Params {
     Rows<void> tensors[TENSORS];
     f32 uniforms[UNIFORMS];
 };
-
-constexpr int GROUPS = THREADS / GROUP;
 
 struct Sum {
     static DEVICE f32 identity() { return 0; }
@@ -68,10 +69,10 @@ template <class Op> struct ColumnParts {
 struct WholeVector {
     static constexpr int LEN = VEC;
     i64 first;
-    int index;
+    int index, group;
 
-    DEVICE i64 column() const { return first + index * GROUP * VEC; }
-    template <class E> DEVICE E* in(E* row) const { return settled(row + first) + index * GROUP * VEC; }
+    DEVICE i64 column() const { return first + index * group * VEC; }
+    template <class E> DEVICE E* in(E* row) const { return settled(row + first) + index * group * VEC; }
     template <class Parts> DEVICE auto& of(Parts& parts) const { return parts.vectors[index]; }
 };
 
@@ -93,12 +94,15 @@ class Tile {
     };
 
     const Params& p;
-    const u32 band, segment, lane = threadIdx.x % GROUP;
+    const u32 band, segment, lane = threadIdx.x & (group() - 1);
     i64 first_column, edge_column = -1;
     int vectors_left;  // in the segment, from this thread's first on
     Reducer<GROUP, THREADS> reducer;
     Reducer<THREADS> block_reducer;
     Relay<Values> relay;
+
+    DEVICE int group() const { return NARROW ? 1 << p.group_log2 : GROUP; }
+    DEVICE u32 groups_in(u32 threads) const { return NARROW ? threads >> p.group_log2 : threads / GROUP; }
 
     template <class E> DEVICE E* row_of(int tensor, i64 row) const {
         return (E*)p.tensors[tensor].data + row * p.tensors[tensor].stride;
@@ -107,7 +111,7 @@ class Tile {
     template <class Visit> DEVICE void each_if(bool is_wanted, Visit visit) const {
         const int left = is_wanted ? vectors_left : 0;
         UNROLL for (int v = 0; v < VECS; v++)
-            if (v * GROUP < left) visit(WholeVector{first_column, v});
+            if (v * group() < left) visit(WholeVector{first_column, v, group()});
         if constexpr (RAGGED)
             if (is_wanted && edge_column >= 0) visit(EdgeElement{edge_column});
     }
@@ -122,8 +126,8 @@ class Tile {
             edge_column = (int)lane < (int)head ? lane : lane + vectors * VEC;
     }
 
-    DEVICE i64 first_row_of_block() const { return (i64)band * GROUPS; }
-    DEVICE i64 first_row() const { return first_row_of_block() + (GROUPS > 1 ? threadIdx.x / GROUP : 0); }
+    DEVICE i64 first_row_of_block() const { return (i64)band * groups_in(THREADS); }
+    DEVICE i64 first_row() const { return first_row_of_block() + (THREADS > GROUP ? groups_in(threadIdx.x) : 0); }
     DEVICE bool runs(u32 sweep) const { return !SPLIT || p.sweep == sweep; }
 
     // Calls visit(place) for this thread's places in a row.
@@ -168,7 +172,7 @@ class Tile {
 
     // Turns this thread's parts of a sweep's reductions, numbered from `first` on, into the row's results.
     template <class Op, int N> DEVICE void reduce_row(u32 sweep, int first, i64 row, f32 (&x)[N]) {
-        if (runs(sweep)) reducer.reduce(x, Op());
+        if (runs(sweep)) reducer.reduce(x, Op(), group());
         if constexpr (SPLIT) {
             if (row >= p.rows) return;
             UNROLL for (int i = 0; i < N; i++) {
@@ -188,7 +192,7 @@ class Tile {
     template <class Op> DEVICE void store_total_part(int reduction, f32 part) {
         f32 x[1] = {part};
         // Two reducers of one shape would share their shared memory.
-        if constexpr (GROUPS == 1) reducer.reduce(x, Op());
+        if constexpr (THREADS == GROUP) reducer.reduce(x, Op());
         else block_reducer.reduce(x, Op());
         if (threadIdx.x == 0) p.total_parts[(i64)reduction * gridDim.x + blockIdx.x] = x[0];
     }
@@ -201,7 +205,7 @@ class Tile {
                 f32& part = parts.vectors[i / VEC][i % VEC];
                 part = Op()(part, shuffle_xor(part, step));
             }
-        const i64 term = (reduction * (p.row_step / GROUPS) + band) * TEAMS + threadIdx.x / TEAM;
+        const i64 term = (reduction * (p.row_step / (THREADS / GROUP)) + band) * TEAMS + threadIdx.x / TEAM;
         each_if(threadIdx.x % TEAM < GROUP, [&](auto at) {
             const auto vector = Vec<f32, at.LEN>::round(at.of(parts));
             if (RAGGED) vector.scatter(at.in(p.column_parts + term * p.width), at.LEN);

@@ -398,10 +398,12 @@ template <int TEAM, int BLOCK = TEAM> class Reducer {
     }
 
   public:
-    template <int N, class Op> DEVICE void reduce(f32 (&x)[N], Op op) {
+    // Within a wave, `team` may be a lower power of two that is the same in every thread.
+    template <int N, class Op> DEVICE void reduce(f32 (&x)[N], Op op, int team = TEAM) {
         static_assert(N <= MOST_VALUES);
         UNROLL for (int step = 1; step < TEAM && step < WAVE; step *= 2)
-            UNROLL for (int i = 0; i < N; i++) x[i] = op(x[i], shuffle_xor(x[i], step));
+            if (step < team)
+                UNROLL for (int i = 0; i < N; i++) x[i] = op(x[i], shuffle_xor(x[i], step));
         if constexpr (TEAM > WAVE) {
             if (threadIdx.x % WAVE == 0)
                 UNROLL for (int i = 0; i < N; i++) mailbox(i)[threadIdx.x / WAVE] = x[i];

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
-use kernary_core::ops::{Geglu, SoftmaxBackward};
+use kernary_core::ops::{Geglu, Softmax, SoftmaxBackward};
 use kernary_core::{DType, Layout, Result, Target};
 use kernary_simt::device::NoDevice;
 use kernary_simt::{Driver, Function, Launch};
@@ -42,4 +42,12 @@ fn rows_compile_by_the_class_of_their_width_alone() {
     assert_eq!(variants([1, 2, 77, 1 << 20].map(|rows| [rows, 4096]).into_iter(), compile), 1);
     // Rows of whole vectors, and ragged ones.
     assert_eq!(variants((2056..=4096).step_by(17).map(|width| [64, width]), compile), 2);
+}
+
+#[test]
+fn narrow_rows_have_two_variants_for_each_kind_of_vector() {
+    let compile = |target: &Target, x| target.compile(Softmax::new(x, x)).unwrap();
+    let count = variants((1..=1024).map(|width| [64, width]), compile);
+    // Whole and ragged rows of vectors of 8, 4 and 2, and single elements.
+    assert_eq!(count, 2 * 7);
 }

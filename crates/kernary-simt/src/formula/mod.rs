@@ -94,6 +94,7 @@ impl<'f> Pass<'f> {
                     row_step: tiling.row_step(),
                     segments: tiling.segments as u32,
                     segment_vectors: tiling.segment_vectors as u32,
+                    group_log2: tiling.group.ilog2(),
                     row_phase: tiling.row_phase as u32,
                     sweep: sweep as u32,
                     total_parts: args.scratch(parts.totals),

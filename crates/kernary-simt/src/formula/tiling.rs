@@ -35,7 +35,8 @@ pub(super) struct Tiling {
     bands: usize,
     vec: usize,
     is_ragged: bool,
-    group: usize,
+    pub group: usize,
+    is_narrow: bool,
     vecs: usize,
     rows_at_once: usize,
     loops: bool,
@@ -142,6 +143,14 @@ fn fitting_group(arch: &Arch, count: usize, vecs: usize) -> usize {
     groups.take_while(|&group| group >= arch.wave).find(wastes_little).unwrap_or(widest)
 }
 
+/// The group and its vectors for rows that fit in a wave. With two vectors or four, few variants serve them all. One
+/// would cost shuffles: softmax.fwd 262144x197 takes 87 µs so, and 61 with two.
+fn narrow_group(arch: &Arch, vectors: &Vectors, group: usize, vecs: usize) -> Option<(usize, usize)> {
+    let usual = vecs.clamp(2, 4);
+    let group = (group * vecs / usual).max(if vectors.is_ragged { 2 * vectors.len } else { 1 });
+    (group <= arch.wave).then_some((group, usual))
+}
+
 impl Tiling {
     pub fn new(arch: &Arch, pass: &Pass<'_>) -> Self {
         let formula = pass.formula;
@@ -175,6 +184,9 @@ impl Tiling {
         } else {
             needed.min(along_row)
         };
+        let narrow =
+            narrow_group(arch, &vectors, group, vecs).filter(|_| holds_rows && !loops && along_row > 1);
+        let (group, vecs) = narrow.unwrap_or((group, vecs));
         let segments = if holds_rows { cluster } else { count.div_ceil(group * vecs).max(1) };
         // Segments are alike, and are whole cache lines.
         let segment_vectors = count.div_ceil(segments).next_multiple_of(64).min(group * vecs);
@@ -198,6 +210,7 @@ impl Tiling {
             vec,
             is_ragged,
             group,
+            is_narrow: narrow.is_some(),
             vecs,
             rows_at_once,
             loops,
@@ -244,10 +257,11 @@ impl Tiling {
     pub fn define(&self, source: Source) -> Source {
         (source.number("THREADS", self.threads).number("BLOCKS", self.resident_blocks))
             .number("CLUSTER", self.cluster)
-            .number("GROUP", self.group)
+            .number("GROUP", if self.is_narrow { self.wave } else { self.group })
             .number("VEC", self.vec)
             .number("VECS", self.vecs)
             .number("ROWS", self.rows_at_once)
+            .flag("NARROW", self.is_narrow)
             .flag("RAGGED", self.is_ragged)
             .flag("SPLIT", self.is_split)
             .flag("LOOPS", self.loops)
