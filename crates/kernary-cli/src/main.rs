@@ -84,9 +84,9 @@ fn run(cli: Cli) -> Result<bool> {
     if let Some(path) = cli.policy.clone().or_else(|| std::env::var_os("KERNARY_POLICY").map(PathBuf::from)) {
         output::OutputFile::spare(path);
     }
-    kernary::policy::install(cli.policy.map_or_else(Overrides::from_env, Overrides::read)?)?;
+    kernary::policy::install(cli.policy.as_ref().map_or_else(Overrides::from_env, Overrides::read)?)?;
     match cli.command {
-        Command::Doctor(args) => doctor::run(&args),
+        Command::Doctor(args) => doctor::run(&args, cli.policy.as_deref()),
         Command::Query(args) => query::run(&args),
         Command::Devices(args) => devices::run(&args).map(|()| true),
         Command::Ops(args) => args.run(ops::show).map(|()| true),

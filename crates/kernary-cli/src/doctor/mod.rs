@@ -4,10 +4,10 @@ mod privacy;
 
 use std::collections::HashSet;
 use std::env::consts::{ARCH, OS};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use kernary::backend::DeviceKind;
 use kernary::policy::Origin;
 use kernary::{Device, Probe, ops};
@@ -55,17 +55,27 @@ impl Report {
 }
 
 /// Whether nothing failed.
-pub fn run(args: &Args) -> Result<bool> {
+pub fn run(args: &Args, policy: Option<&Path>) -> Result<bool> {
     let (end, file) =
         (Instant::now() + Duration::from_secs(args.seconds.into()), args.out.as_deref().map(OutputFile::new));
-    let (file, named) = (file.transpose()?, args.device.as_deref().map(kernary::open).transpose()?);
-    let probes = kernary::probe();
-    let examined = named.map_or_else(|| worth_examining(&probes), |device| vec![device]);
+    let (file, probes) = (file.transpose()?, kernary::probe());
 
-    let mut report = Report { text: String::new(), redactor: Redactor::new() };
+    let mut report = Report { text: String::new(), redactor: Redactor::new(policy) };
     report.line(&format!("# kernary {} on {ARCH} {OS}", env!("CARGO_PKG_VERSION")))?;
-    let mut is_sound = report
-        .section("Devices and libraries", |report| report.line(&devices::describe(&probes)).map(|()| true))?;
+    let mut examined = Vec::new();
+    let mut is_sound = report.section("Devices and libraries", |report| {
+        report.line(&devices::describe(&probes))?;
+        if let Some(name) = &args.device {
+            examined.push(kernary::open(name)?);
+            return Ok(true);
+        }
+        examined = worth_examining(&probes);
+        ensure!(!examined.is_empty(), "no device opened");
+        let is_lost = |probe: &&Probe| probe.has_hardware && !probe.errors.is_empty();
+        let lost = Vec::from_iter(probes.iter().filter(is_lost).map(|probe| probe.backend));
+        ensure!(lost.is_empty(), "the machine seems to have a card for {lost:?} that did not open");
+        Ok(true)
+    })?;
     for (index, device) in examined.iter().enumerate() {
         let now = Instant::now();
         let deadline = now + end.saturating_duration_since(now) / (examined.len() - index) as u32;
@@ -98,7 +108,10 @@ fn examine(report: &mut Report, device: &Device, deadline: Instant) -> Result<bo
     report.line(&format!("Kernels for this architecture: {}", device.target().evidence()))?;
     for setting in device.target().policy().settings().iter().filter(|each| *each.origin() != Origin::Default)
     {
-        report.line(&format!("Policy: {} = {}", setting.key(), setting.value()))?;
+        // Unchecked flags may hold any text.
+        let is_private = setting.key().starts_with("unsafe_");
+        let value = if is_private { "…".into() } else { setting.value().to_string() };
+        report.line(&format!("Policy: {} = {value}", setting.key()))?;
     }
     let device = suite::unchecked(device.clone())?;
     let is_right = check(report, &device, deadline)?;

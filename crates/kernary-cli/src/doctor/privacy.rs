@@ -7,19 +7,33 @@ use std::path::{Path, PathBuf};
 use regex_lite::{Captures, Regex};
 
 pub struct Redactor {
-    /// Folders with a character that would otherwise end a path, longest first.
+    /// Paths that the pattern would miss or cut short, longest first.
     awkward: Vec<String>,
     path: Regex,
     library: Regex,
 }
 
 const ENDS_A_PATH: &str = r#"\s;,()'"`"#;
+const PATH_VARIABLES: [&str; 5] =
+    ["KERNARY_BUNDLE", "KERNARY_CACHE_DIR", "KERNARY_LIBRARY_PATH", "KERNARY_POLICY", "KERNARY_RECORD"];
 
 impl Redactor {
     /// Libraries are found only in fixed folders, and under those that the environment names.
-    pub fn new() -> Self {
+    pub fn new(policy: Option<&Path>) -> Self {
         let named = env::vars_os().flat_map(|(_, value)| Vec::from_iter(env::split_paths(&value)));
-        Self::knowing(named.chain(env::current_exe()).chain(env::home_dir()))
+        let mut redactor = Self::knowing(named.chain(env::current_exe()).chain(env::home_dir()));
+        let files = env::vars_os().filter(|(name, _)| PATH_VARIABLES.iter().any(|known| name == known));
+        let files = files.flat_map(|(_, value)| Vec::from_iter(env::split_paths(&value)));
+        redactor.hide(files.chain(policy.map(Path::to_owned)));
+        redactor
+    }
+
+    /// What was given to kernary may be relative, and is then not known for a path by its form.
+    fn hide(&mut self, paths: impl Iterator<Item = PathBuf>) {
+        // A bare word says little, and may be one of the report's own.
+        let is_path = |path: &String| path.len() > 2 && path.contains(['/', '\\', '.']);
+        self.awkward.extend(paths.map(|path| path.to_string_lossy().into()).filter(is_path));
+        self.awkward.sort_by_key(|path| Reverse(path.len()));
     }
 
     fn knowing(paths: impl Iterator<Item = PathBuf>) -> Self {
