@@ -115,6 +115,24 @@ fn a_lack_of_memory_is_no_verdict() {
 }
 
 #[test]
+fn a_kernel_that_the_driver_fails_steps_aside_unless_memory_ran_out() {
+    const OUT_OF_MEMORY: i32 = 2;
+    const INVALID_IMAGE: i32 = 200;
+    hip::stand_in("gfx942", false).run(|| {
+        let device = open(&Overrides::new());
+        hip::fail("hipModuleLaunchKernel", 1, OUT_OF_MEMORY);
+        let error = device.target().compile(product(32)).unwrap_err();
+        assert!(matches!(error, Error::Driver { lacks_memory: true, .. }), "{error}");
+        assert_eq!(multiply(&device, 32).unwrap(), ("gemm/matrix", true));
+
+        let device = open(&Overrides::new());
+        hip::fail("hipModuleLoadData", 1, INVALID_IMAGE);
+        device.target().compile(product(32)).unwrap();
+        assert_eq!(multiply(&device, 32).unwrap(), ("gemm/tiled", true));
+    });
+}
+
+#[test]
 fn an_unchecked_kernel_asks_for_a_warm_up_during_a_capture() {
     hip::stand_in("gfx942", false).run(|| {
         let capturing = open(&Overrides::new());

@@ -105,7 +105,7 @@ impl Assessment {
     /// `refusals` are those of the kernels that come before it in the list.
     pub fn after(mut self, refusals: &[Refusal]) -> Self {
         if self.grade < Grade::Tuned {
-            self.advice.extend(refusals.iter().map(Refusal::to_string));
+            self.advice.extend(refusals.iter().filter(|refusal| refusal.is_loss).map(Refusal::to_string));
         }
         self
     }

@@ -78,6 +78,8 @@ pub enum Error {
         call: &'static str,
         /// Its description of the failure.
         message: String,
+        /// Whether the library said that it had run out of memory.
+        lacks_memory: bool,
     },
     /// A kernel met bad data, such as a label out of range.
     #[error(transparent)]
@@ -116,7 +118,12 @@ impl Error {
 
     /// An [`Error::Driver`].
     pub fn driver(call: &'static str, message: impl Into<String>) -> Self {
-        Self::Driver { call, message: message.into() }
+        Self::vendor(call, message, false)
+    }
+
+    /// An [`Error::Driver`] from a status that may be the library's own for a lack of memory.
+    pub fn vendor(call: &'static str, message: impl Into<String>, lacks_memory: bool) -> Self {
+        Self::Driver { call, message: message.into(), lacks_memory }
     }
 
     /// An [`Error::File`].
@@ -144,12 +151,18 @@ pub(crate) fn explain(refusals: &[Refusal]) -> String {
 pub struct Refusal {
     kernel: &'static str,
     reason: Cow<'static, str>,
+    pub(crate) is_loss: bool,
 }
 
 impl Refusal {
     /// A reason that reads on from the kernel's name, such as `needs f16 or bf16, got f32`.
     pub fn new(reason: impl Into<Cow<'static, str>>) -> Self {
-        Self { kernel: "", reason: reason.into() }
+        Self { kernel: "", reason: reason.into(), is_loss: true }
+    }
+
+    /// For a kernel that would be no faster than the next, so that its reason is no advice.
+    pub fn no_gain(reason: impl Into<Cow<'static, str>>) -> Self {
+        Self { is_loss: false, ..Self::new(reason) }
     }
 
     pub(crate) fn by(self, kernel: &'static str) -> Self {

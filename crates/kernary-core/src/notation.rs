@@ -52,14 +52,15 @@ pub fn parse(line: &str, ops: &[&'static OpDef], target: &Target) -> Result<Call
     let name = words.next().unwrap_or_default();
     let Some(&op) = ops.iter().find(|op| op.name() == name) else {
         let hint = nearest(&name, ops.iter().map(|op| op.name()));
-        return Err(Error::invalid("query", format!("there is no op named {name:?}{hint}")));
+        return Err(Error::invalid("query", format!("there is no op named {}{hint}", quoted(&name))));
     };
     let invalid = |message| Error::invalid(op.name(), message);
     let (mut call, mut given, mut derived) = (Call::new(op), Vec::new(), Vec::new());
     for word in words {
         let (name, text) = word.split_once('=').ok_or_else(|| {
             invalid(format!(
-                "{word:?} must be a name, `=` and a value with no spaces, as in `x=bf16[8,4096]`"
+                "{} must be a name, `=` and a value with no spaces, as in `x=bf16[8,4096]`",
+                quoted(&word)
             ))
         })?;
         if given.iter().any(|earlier| earlier == name) {
@@ -75,11 +76,16 @@ pub fn parse(line: &str, ops: &[&'static OpDef], target: &Target) -> Result<Call
             None if name == USING => call.using(text),
             None => {
                 let hint = nearest(name, op.slots().iter().map(Slot::name));
-                return Err(invalid(format!("there is no argument `{name}`{hint}")));
+                return Err(invalid(format!("there is no argument `{name:.64}`{hint}")));
             }
         };
     }
     call.with_outputs(&derived)
+}
+
+/// Enough of `text` to find it by.
+fn quoted(text: &str) -> String {
+    format!("{:?}", format!("{text:.200}"))
 }
 
 /// A shape may be typed with spaces in its brackets.
@@ -94,7 +100,7 @@ fn words(line: &str) -> impl Iterator<Item = String> {
 
 fn set(call: Call<'static>, slot: Slot, text: &str, target: &Target) -> Result<Call<'static>> {
     let op = call.problem().op().name();
-    let needs = |what: &str| Error::invalid(op, format!("{slot} is {text:?}, but must be {what}"));
+    let needs = |what: &str| Error::invalid(op, format!("{slot} is {}, but must be {what}", quoted(text)));
     let operand = |text| {
         parse_operand(text, target)
             .ok_or_else(|| needs("a tensor such as bf16[8,4096], f32[8,64]/128,1@16 or e2m3[64,64]:mx"))?

@@ -37,7 +37,8 @@ impl Variant {
             let choice = matches!(slot.kind(), SlotKind::Choice(_)).then(|| problem.integer(slot));
             format!("{slot}{kinds:?}{choice:?}")
         });
-        let signature = String::from_iter(slots);
+        let signature =
+            String::from_iter(slots.chain(choice.library_version.map(|version| version.to_string())));
         let digest = digest([kernel, &signature].into_iter().chain(sources.iter().map(String::as_str)));
         Self {
             build: if sources.is_empty() { format!("{digest} {problem}") } else { digest.clone() },
@@ -97,12 +98,12 @@ impl Probation {
         is_capturing: impl FnOnce() -> bool,
     ) -> Result<Box<dyn Kernel>> {
         // Neither failure is stored, since it may come from a full disk.
-        let dismiss = |key: &str, error: &Error| self.note(kernel, key, Some(error.to_string()));
-        let built = choice.build().inspect_err(|error| {
-            if matches!(error, Error::Compile { .. }) {
-                dismiss(&variant.build, error);
+        let dismiss = |key: &str, error: &Error| {
+            if matches!(error, Error::Compile { .. } | Error::Driver { lacks_memory: false, .. }) {
+                self.note(kernel, key, Some(error.to_string()));
             }
-        })?;
+        };
+        let built = choice.build().inspect_err(|error| dismiss(&variant.build, error))?;
         if self.verdicts().by_variant.get(&variant.digest) == Some(&None) {
             return Ok(built);
         }
@@ -113,11 +114,8 @@ impl Probation {
                 self.device
             )));
         }
-        let flaw = self.examiner.examine(problem, kernel, &variant.digest).inspect_err(|error| {
-            if matches!(error, Error::Compile { .. } | Error::Driver { .. }) {
-                dismiss(&variant.digest, error);
-            }
-        })?;
+        let examined = self.examiner.examine(problem, kernel, &variant.digest);
+        let flaw = examined.inspect_err(|error| dismiss(&variant.digest, error))?;
         self.note(kernel, &variant.digest, flaw.clone());
         flaw.map_or(Ok(built), |flaw| {
             let refusals = vec![Refusal::new(stepped_aside(&flaw)).by(kernel)];

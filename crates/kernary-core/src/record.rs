@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
@@ -23,22 +23,17 @@ impl Record {
     /// Adds to the file. Each line is one write, so processes can share it.
     pub fn open(path: &Path) -> Result<Self> {
         let open = || {
-            if path.exists() && !path.is_file() {
-                return Err(io::Error::other("is not a regular file, which KERNARY_RECORD must name"));
-            }
-            let (mut file, mut start) =
-                (File::options().read(true).append(true).create(true).open(path)?, Vec::new());
-            (&file).take(HEADER.len() as u64 + 1).read_to_end(&mut start)?;
-            if start.is_empty() {
-                file.write_all(format!("{HEADER}\n").as_bytes())?;
-            } else if start.trim_ascii_end() != HEADER.as_bytes() {
-                return Err(io::Error::other(format!(
-                    "does not start with `{HEADER}`, so no calls are added to it"
-                )));
-            }
-            Ok(file)
+            let earlier = if path.exists() { contents(path)? } else { Vec::new() };
+            let earlier = String::from_utf8(earlier).map_err(|_| io::Error::other("must be UTF-8"))?;
+            let opening = match earlier.as_str() {
+                "" => format!("{HEADER}\n"),
+                text => calls(text).map(|_| if text.ends_with('\n') { "" } else { "\n" })?.into(),
+            };
+            let mut file = File::options().append(true).create(true).open(path)?;
+            file.write_all(opening.as_bytes()).map(|()| file)
         };
-        let file = open().map_err(|error| Error::file(path, error))?;
+        let file =
+            open().map_err(|error| Error::file(path, format!("{error} (it is named in KERNARY_RECORD)")))?;
         Ok(Self { path: path.into(), file, noted: Mutex::default() })
     }
 
@@ -55,25 +50,37 @@ impl Record {
 
 /// The distinct calls in a record, each with the number of its line.
 pub fn read(path: &Path) -> Result<Vec<(usize, String)>> {
-    let refuse = |message: String| Error::file(path, message);
-    let facts = fs::metadata(path).map_err(|error| refuse(error.to_string()))?;
+    let read = || -> io::Result<_> {
+        let bytes = contents(path)?;
+        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+        // Records may be joined.
+        let mut seen = HashSet::from([HEADER]);
+        let distinct = calls(&text)?.filter(|(_, line)| seen.insert(line));
+        Ok(Vec::from_iter(distinct.map(|(number, line)| (number, line.into()))))
+    };
+    read().map_err(|error| Error::file(path, error))
+}
+
+fn contents(path: &Path) -> io::Result<Vec<u8>> {
+    let facts = fs::metadata(path)?;
     if !facts.is_file() || facts.len() > MOST_BYTES {
-        return Err(refuse(format!("must be a regular file of at most {} MiB", MOST_BYTES >> 20)));
+        return Err(io::Error::other(format!("must be a regular file of at most {} MiB", MOST_BYTES >> 20)));
     }
-    let bytes = fs::read(path).map_err(|error| refuse(error.to_string()))?;
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    let lines = text.lines().map(|line| line.split('#').next().unwrap_or_default().trim());
+    fs::read(path)
+}
+
+/// The numbered lines after the header, less comments and byte order marks.
+fn calls(text: &str) -> io::Result<impl Iterator<Item = (usize, &str)>> {
+    let lines = text
+        .lines()
+        .map(|line| line.split('#').next().unwrap_or_default().trim_start_matches('\u{feff}').trim());
     let mut lines = (1..).zip(lines).filter(|(_, line)| !line.is_empty());
-    match lines.next().map(|(_, first)| first) {
-        Some(HEADER) => {}
+    let flaw = match lines.next().map(|(_, first)| first) {
+        Some(HEADER) => return Ok(lines),
         Some(other) if other.starts_with(FORMAT) => {
-            return Err(refuse(format!("is a `{other}`, but this release reads only `{HEADER}`")));
+            format!("is a `{other:.64}`, but this release reads only `{HEADER}`")
         }
-        _ => {
-            return Err(refuse(format!("is not a record, which starts with `{HEADER}`; see KERNARY_RECORD")));
-        }
-    }
-    // Records may be joined.
-    let mut seen = HashSet::from([HEADER]);
-    Ok(lines.filter(|(_, line)| seen.insert(line)).map(|(number, line)| (number, line.into())).collect())
+        _ => format!("is not a record, which starts with `{HEADER}`"),
+    };
+    Err(io::Error::other(flaw))
 }

@@ -16,6 +16,7 @@ const COMPONENT: Component =
     Component { stem: "cublasLt", windows_suffix: "", package: "nvidia-cublas", companions: None };
 
 // The values of cublasLt.h and library_types.h.
+const STATUS_ALLOC_FAILED: c_int = 3;
 const COMPUTE_32F: c_int = 68;
 const DESC_POINTER_MODE: c_int = 2;
 const DESC_TRANSA: c_int = 3;
@@ -43,6 +44,7 @@ struct Heuristic {
 }
 
 c_functions!(Api {
+    fn cublasLtGetVersion() -> usize;
     fn cublasLtGetStatusString(c_int) -> *const c_char;
     fn cublasLtCreate(*mut Object) -> c_int;
     fn cublasLtDestroy(Object) -> c_int;
@@ -69,8 +71,9 @@ fn api() -> Result<&'static Api> {
 }
 
 /// Loads the library, or says what to install.
-pub(crate) fn require() -> Result<()> {
-    api().map(drop)
+pub(crate) fn version() -> Result<usize> {
+    // SAFETY: the call takes nothing.
+    Ok(unsafe { (api()?.cublasLtGetVersion)() })
 }
 
 fn check(call: &'static str, status: c_int) -> Result<()> {
@@ -79,7 +82,7 @@ fn check(call: &'static str, status: c_int) -> Result<()> {
     }
     // SAFETY: cuBLASLt returns a static string for every status.
     let text = unsafe { CStr::from_ptr((api()?.cublasLtGetStatusString)(status)) };
-    Err(Error::driver(call, text.to_string_lossy()))
+    Err(Error::vendor(call, text.to_string_lossy(), status == STATUS_ALLOC_FAILED))
 }
 
 /// An object of cuBLASLt's, with the function that destroys it.

@@ -58,7 +58,8 @@ pub(crate) fn check(call: &'static str, status: CUresult) -> Result<()> {
         api::cuGetErrorString(status, &mut text);
         if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
     };
-    Err(Error::driver(call, format!("{} (CUDA error {})", text.to_string_lossy(), status as u32)))
+    let message = format!("{} (CUDA error {})", text.to_string_lossy(), status as u32);
+    Err(Error::vendor(call, message, status == CUresult::CUDA_ERROR_OUT_OF_MEMORY))
 }
 
 /// An initialized driver with at least one device.

@@ -32,7 +32,8 @@ pub(crate) fn kernel(capability: u32, context: Option<Arc<Context>>) -> KernelDe
         let (slots, matrices) = arrange(p)?;
         let types = [DataType::of(p.layout(A).dtype())?, DataType::of(p.layout(C).dtype())?];
         let Some(blas) = blas.clone() else { return Ok(graded(Choice::new(|| Ok(NoDevice)), matrices)) };
-        cublaslt::require().map_err(|error| Refusal::new(format!("cannot be used: {error}")))?;
+        let version =
+            cublaslt::version().map_err(|error| Refusal::new(format!("cannot be used: {error}")))?;
         // For a beta of 1 that it can see, cuBLASLt rounds the product to 16 bits and then adds it to C.
         let would_round_twice = p.has(BETA) && p.layout(C).dtype() != DType::F32;
         let scalars_on_device = p.has(DEVICE_ALPHA) || would_round_twice;
@@ -48,7 +49,7 @@ pub(crate) fn kernel(capability: u32, context: Option<Arc<Context>>) -> KernelDe
             )?;
             Ok(Product { matmul, slots, scalars_on_device, blas })
         });
-        Ok(graded(choice, matrices))
+        Ok(graded(choice.of_library(version), matrices))
     })
 }
 

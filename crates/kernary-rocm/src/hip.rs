@@ -144,7 +144,8 @@ impl Hip {
             let text = (self.api.hipGetErrorString)(status);
             if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
         };
-        Err(Error::driver(call, format!("{} (HIP error {status})", text.to_string_lossy())))
+        let message = format!("{} (HIP error {status})", text.to_string_lossy());
+        Err(Error::vendor(call, message, status == hipErrorOutOfMemory))
     }
 
     /// How many devices there are, which is at least one, or why there is none.

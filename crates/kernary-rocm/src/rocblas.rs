@@ -34,6 +34,7 @@ c_functions!(pub(crate) Api {
 
 c_constants! {
     rocblas_status_success: c_int = 0;
+    rocblas_status_memory_error: c_int = 5;
     rocblas_atomics_not_allowed: c_int = 0;
     rocblas_operation_none: c_int = 111;
     rocblas_operation_transpose: c_int = 112;
@@ -113,7 +114,7 @@ impl Api {
         }
         // SAFETY: rocBLAS returns a static string for every status.
         let text = unsafe { CStr::from_ptr((self.rocblas_status_to_string)(status)) };
-        Err(Error::driver(call, text.to_string_lossy()))
+        Err(Error::vendor(call, text.to_string_lossy(), status == rocblas_status_memory_error))
     }
 }
 

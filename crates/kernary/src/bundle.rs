@@ -3,7 +3,7 @@
 //! Run the program once, on any device, with `KERNARY_RECORD` naming a file. [`compile`] or `kernary compile --record`
 //! makes a bundle of that record. Then name the bundle in `KERNARY_BUNDLE`, or embed it and call [`load`].
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -29,6 +29,8 @@ const HEADER_LIMIT: u64 = 64 << 20;
 const BACKENDS: [&str; 2] = ["cuda", "rocm"];
 const BLAS: [&str; 2] = ["gemm/cublaslt", "gemm/rocblas"];
 
+static CHECKSUMS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+
 /// A bundle of the kernels that the calls in the file `record` need on each of `targets`, such as `sm_86/28`.
 ///
 /// `own_ops` are any that the program declares itself. It compiles under the [`policy`] of the process,
@@ -53,7 +55,7 @@ pub fn compile(record: impl AsRef<Path>, targets: &[&str], own_ops: &[&'static O
     }
     let mut modules = Modules::new();
     for Subject { target, plain, checks } in subjects {
-        let compile = |(number, line): &(usize, String)| {
+        let compile = |target: &Target, (number, line): &(usize, String)| {
             let in_line = |error| match error {
                 Error::Invalid { .. } | Error::Unsupported { .. } => {
                     Error::file(path, format!("line {number}: {error}"))
@@ -64,7 +66,10 @@ pub fn compile(record: impl AsRef<Path>, targets: &[&str], own_ops: &[&'static O
         };
         // A call that names the vendor's product needs no kernel.
         let is_compiled = |(_, line): &&(usize, String)| !BLAS.iter().any(|kernel| line.contains(kernel));
-        let mut parts = Vec::from_par_iter(calls.par_iter().filter(is_compiled).map(compile));
+        let mut parts =
+            Vec::from_par_iter(calls.par_iter().filter(is_compiled).map(|call| compile(&plain, call)));
+        // In the program's order, since a variant is checked on the first call that needs it.
+        calls.iter().filter(is_compiled).try_for_each(|call| compile(&target, call).map(drop))?;
         let checks = std::mem::take(&mut *checks.0.lock().unwrap_or_else(PoisonError::into_inner));
         let compile = |(problem, kernel): &(Problem, &str)| {
             bundled::collect(|| first_use::compile(&plain, problem, kernel))
@@ -136,8 +141,22 @@ impl Examiner for Checks {
 pub unsafe fn load(bundle: &[u8]) -> Result<()> {
     let modules = decode(bundle).map_err(|flaw| Error::invalid("bundle", format!("`bundle` {flaw}")))?;
     // SAFETY: the caller vouches for the code.
-    unsafe { bundled::load(modules) };
+    unsafe { install(modules) };
     Ok(())
+}
+
+/// # Safety
+/// As for [`load`].
+#[allow(unsafe_code)]
+unsafe fn install(modules: Modules) {
+    CHECKSUMS.lock().unwrap_or_else(PoisonError::into_inner).insert(checksum(&modules));
+    // SAFETY: the caller vouches for the code.
+    unsafe { bundled::load(modules) };
+}
+
+/// Those of the bundles that are loaded.
+pub(crate) fn checksums() -> BTreeSet<String> {
+    CHECKSUMS.lock().unwrap_or_else(PoisonError::into_inner).clone()
 }
 
 #[allow(unsafe_code)]
@@ -149,7 +168,7 @@ pub(crate) fn load_from_env() -> Result<()> {
         let modules =
             modules.map_err(|flaw| Error::file(path, format!("{flaw} (it is named in KERNARY_BUNDLE)")))?;
         // SAFETY: whoever sets the environment vouches for it, as for the libraries that it names.
-        unsafe { bundled::load(modules) };
+        unsafe { install(modules) };
         Ok(())
     };
     let load_all =

@@ -36,6 +36,11 @@ fn a_mistake_in_a_query_is_named() {
         ("rms_norm x=f32[8] eps=small", "must be a number"),
         ("rms_norm x=f32[8] eps=-1", "`eps` is -1.0"),
         ("rms_norm x=f32[99999999999,99999999999]", "overflows"),
+        (
+            "fp6_gemm x=f16[4,64] weight=e2m3[64,64]:mx scales=u8[64,2]",
+            "holds block scales and takes no others",
+        ),
+        ("fp6_gemm x=f16[4,64] weight=e2m3[64,64]:packed scales=u8[64,2]", "block scales go to `fp6_pack`"),
         ("lamb grads=f32[8]", "`params`"),
         (
             "fp6_pack codes=e2m3[64,64] packed=e2m3[64,64]:mx block_scales=u8[64,3]",
@@ -67,6 +72,29 @@ fn the_doctor_checks_times_and_keeps_paths_to_itself() {
 }
 
 #[test]
+fn the_doctor_fails_and_still_reports_if_no_device_opens() {
+    let folder = Folder::new();
+    for (line, bundle) in
+        [("doctor --out report.md", "secret/kernels"), ("doctor --device cuda:99 --out report.md", "")]
+    {
+        let finished = finish(folder.command(line).env("KERNARY_BUNDLE", bundle));
+        let report = fs::read_to_string(folder.path().join("report.md")).unwrap();
+        assert_eq!((finished.status, &finished.stdout), (Some(1), &report));
+        assert!(report.contains("FAILED") && !report.contains("secret"), "{report}");
+    }
+}
+
+#[test]
+fn calls_are_added_to_a_record_as_an_editor_left_it() {
+    let (folder, typed) = (Folder::new(), "\u{feff}# mine\r\nkernary record 1\r\nrms_norm x=f32[8] # typed");
+    fs::write(folder.path().join("calls"), typed).unwrap();
+    let finished = finish(folder.command("bench --device cpu ^copy").env("KERNARY_RECORD", "calls"));
+    assert_eq!(finished.status, Some(0), "{}", finished.stderr);
+    let record = fs::read_to_string(folder.path().join("calls")).unwrap();
+    assert!(record.starts_with(&format!("{typed}\ncopy ")), "{record}");
+}
+
+#[test]
 fn a_record_that_cannot_be_compiled_is_refused_by_name() {
     let folder = Folder::new();
     let compile = |target: &str| {
@@ -83,6 +111,8 @@ fn a_record_that_cannot_be_compiled_is_refused_by_name() {
         ),
         ("kernary record 1\nrms_norm x=f32[8]", "webgpu", "no other needs a bundle"),
         ("kernary record 1\nrms_norm x=f32[8]", "sm_86/0", "multiprocessors"),
+        ("kernary record 1\nrms_norm x=f32[8]", "sm_86/-5", "multiprocessors"),
+        ("kernary record 1\n\u{feff}kernary record 1\nrms_norm", "sm_86", "line 3: rms_norm: `x` is missing"),
     ] {
         fs::write(folder.path().join("calls"), text).unwrap();
         let stderr = compile(target);
@@ -93,7 +123,7 @@ fn a_record_that_cannot_be_compiled_is_refused_by_name() {
 
     fs::write(folder.path().join("notes"), "mine").unwrap();
     let stderr = finish(folder.command("ops --device cpu").env("KERNARY_RECORD", "notes")).stderr;
-    assert!(stderr.contains("notes: does not start with"), "{stderr}");
+    assert!(stderr.contains("notes: is not a record"), "{stderr}");
     assert_eq!(fs::read(folder.path().join("notes")).unwrap(), b"mine");
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use kernary_core::backend::{MAX_ALIGNMENT, Operand, Slot, SlotKind};
 use kernary_core::ops::families::Grouped;
 use kernary_core::ops::fp6_pack::has_block_scales;
-use kernary_core::ops::{grouped_gemm, grouped_outer};
+use kernary_core::ops::{cross_entropy, grouped_gemm, grouped_outer};
 use kernary_core::{DType, Layout, Result};
 
 use super::{Examination, Witness};
@@ -31,6 +31,14 @@ struct Scale {
     list_len: usize,
 }
 
+impl Scale {
+    fn with(&self, own: usize, size: usize) -> Self {
+        let mut scale = self.clone();
+        scale.sizes.insert(own, size);
+        scale
+    }
+}
+
 struct Draft {
     scale: Scale,
     case: Case,
@@ -51,7 +59,17 @@ impl Examination<'_> {
         let own = draft.variant.clone();
         draft = self.shrunk(draft, USUAL_WORK, |smaller| Ok(smaller.variant == own))?;
         draft = self.shrunk(draft, MOST_WORK, |smaller| witness(&smaller.case).map(|()| true))?;
-        Ok((LEAST_WORK..=MOST_WORK).contains(&draft.work).then_some(draft.case))
+        while let Some(larger) = self.grown(&draft) {
+            draft = larger;
+        }
+        Ok((draft.work <= MOST_WORK).then_some(draft.case))
+    }
+
+    /// A tiny problem would show few faults, so it gains a vector in any size that leaves its variant as it is.
+    fn grown(&self, draft: &Draft) -> Option<Draft> {
+        let sizes = draft.scale.sizes.iter().filter(|&(_, &size)| size > 0 && draft.work < LEAST_WORK);
+        let mut larger = sizes.filter_map(|(&own, &size)| self.draft(draft.scale.with(own, size + VECTOR)));
+        larger.find(|it| it.variant == draft.variant && it.work > draft.work && it.work <= MOST_WORK)
     }
 
     /// Cuts the lists short, and then halves the largest size for as long as the kernel and `suits` allow.
@@ -66,11 +84,7 @@ impl Examination<'_> {
             let free = draft.scale.sizes.iter().filter(|&(own, &size)| size > 3 && !stuck.contains(own));
             let largest = free.max_by_key(|&(_, size)| size).filter(|_| draft.work > work);
             let Some((&own, &size)) = largest else { break };
-            let with = |size| {
-                let mut scale = draft.scale.clone();
-                scale.sizes.insert(own, size);
-                scale
-            };
+            let with = |size| draft.scale.with(own, size);
             let half =
                 if size < 2 * VECTOR { size / 2 + 1 } else { size / (2 * VECTOR) * VECTOR + size % VECTOR };
             let scales = match attempt {
@@ -132,8 +146,13 @@ impl Examination<'_> {
         let dtype = layout.dtype();
         let mut written = self.written.iter().filter_map(|case| case.specs_in(slot)?.first());
         let fill = if DType::INDICES.contains(&dtype) && !is_written(slot) {
-            // The least size is in range of whatever they index.
-            let end = scale.sizes.values().filter(|&&size| size > 1).min();
+            let mut logits = [cross_entropy::LOGITS, cross_entropy::LOGITS_IN_PLACE]
+                .into_iter()
+                .filter(|_| slot == cross_entropy::LABELS);
+            let classes =
+                logits.find_map(|slot| scale.sizes.get(self.problem.optional(slot)?.shape().last()?));
+            // The least size is in range of whatever else they index.
+            let end = classes.or(scale.sizes.values().filter(|&&size| size > 1).min());
             Some(Fill::Uniform(0.0, end.map_or(1.0, |&end| end as f64)))
         } else {
             let is_alike =

@@ -85,8 +85,10 @@ impl<'a> Examination<'a> {
     /// The problem itself in miniature, where that is a fair test. Otherwise the written case that is most like it.
     fn with_trial<T>(&self, witness: Witness<'_>, work: impl FnOnce(&Trial<'_>) -> Result<T>) -> Result<T> {
         let miniature = self.miniature(witness)?;
+        let own = miniature.as_ref().and_then(|case| self.variant(case));
+        let alike = self.written.iter().filter(|case| own.is_some() && self.variant(case) == own);
         let accepted = self.written.iter().filter(|case| self.variant(case).is_some());
-        for case in miniature.iter().chain(accepted).map(with_subnormal_row) {
+        for case in miniature.iter().chain(alike).chain(accepted).map(with_subnormal_row) {
             witness(&case)?;
             let trial = Trial::new(self.suite, &case);
             if trial.expected.is_ordinary() {

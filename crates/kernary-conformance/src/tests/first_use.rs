@@ -46,7 +46,7 @@ fn a_kernel_that_does_nothing_fails_whatever_the_problem() {
 }
 
 #[test]
-fn the_case_keeps_the_dtypes_options_and_strides_of_a_large_problem() {
+fn the_case_keeps_the_dtypes_options_and_strides_of_the_problem() {
     let cpu = kernary_cpu::open().unwrap();
     let flaw = |call: Call<'_>| {
         let op = call.problem().op();
@@ -59,4 +59,8 @@ fn the_case_keeps_the_dtypes_options_and_strides_of_a_large_problem() {
     let square = Layout::new(DType::Bf16, &[4096, 4096]).unwrap();
     let found = flaw(Gemm::new(square, square.transpose(0, 1).unwrap(), square).into());
     assert!(found.contains("a=bf16[32,32] b=bf16[32,32]/1,32 c=bf16[32,32]"), "{found}");
+
+    let tiny = Layout::new(DType::Bf16, &[1, 24]).unwrap();
+    let found = flaw(RmsNorm::new(tiny, tiny).into());
+    assert!(found.contains("x=bf16[17,24]"), "{found}");
 }

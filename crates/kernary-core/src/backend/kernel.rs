@@ -50,6 +50,7 @@ impl<R, K: Kernel> Build for Pending<R, K> {
 pub struct Choice {
     pending: Box<dyn Build>,
     pub(crate) packed_layout: Option<Layout>,
+    pub(crate) library_version: Option<usize>,
     pub(crate) grade: Option<Grade>,
     pub(crate) advice: Option<&'static str>,
 }
@@ -68,13 +69,18 @@ impl Choice {
         build: fn(R) -> Result<K>,
     ) -> Self {
         let pending = Box::new(Pending { recipe, sources, build });
-        Self { pending, packed_layout: None, grade: None, advice: None }
+        Self { pending, packed_layout: None, library_version: None, grade: None, advice: None }
     }
 
     /// Sets the grade for this problem, in place of the target's usual one. `advice` says what holds the kernel back,
     /// and reads on from its name.
     pub fn graded(self, grade: Grade, advice: Option<&'static str>) -> Self {
         Self { grade: Some(grade), advice, ..self }
+    }
+
+    /// For a vendor's kernel: a verdict of the check on first use holds only for this version of its library.
+    pub fn of_library(self, version: usize) -> Self {
+        Self { library_version: Some(version), ..self }
     }
 
     pub(crate) fn sources(&self) -> Vec<String> {

@@ -1,8 +1,8 @@
 //! [`Fp6Gemm`] and its slots.
 
-use super::fp6_pack;
+use super::{fp6_pack, rules};
 use crate::backend::Problem;
-use crate::{Call, Input, Output, Result, op};
+use crate::{Call, DType, Input, Output, Result, op};
 
 /// A linear layer with FP6 weights: `y = (x · weightᵀ) · scales + bias`, for any `N` and `K`.
 ///
@@ -17,7 +17,7 @@ pub struct Fp6Gemm {
     #[slot(packed)]
     weight: Input,
     /// A scale for each output channel, `[N]` of f32. Unset if, and only if, `weight` holds block scales.
-    #[slot(dtypes(F32), shape(Axis(weight, 0)), because("one value for each row of `weight`"), no_method)]
+    #[slot(no_method)]
     scales: Option<Input>,
     /// The result, `[.., N]` of T.
     #[slot(
@@ -56,7 +56,18 @@ fn check(p: &Problem) -> Result<()> {
     let message = match (fp6_pack::has_block_scales(p.layout(WEIGHT)), p.has(SCALES)) {
         (true, true) => format!("{SCALES} is set, but {WEIGHT} holds block scales and takes no others"),
         (false, false) => format!("{SCALES} is missing, but is needed, since {WEIGHT} holds no block scales"),
-        _ => return Ok(()),
+        (false, true) if p.dtype(SCALES) == Some(DType::U8) => format!(
+            "{SCALES} is u8, but must be f32; block scales go to `fp6_pack`, which stores them in {WEIGHT}"
+        ),
+        _ => {
+            rules::dtype(p, SCALES, &[DType::F32])?;
+            return rules::shape(
+                p,
+                SCALES,
+                &p.layout(WEIGHT).shape()[..1],
+                "one value for each row of `weight`",
+            );
+        }
     };
     Err(p.invalid(message))
 }

@@ -125,7 +125,7 @@ impl Eq for Policy {}
 
 /// The end of a message about a misspelt name: the one of `valid` that is spelt most like it.
 pub(crate) fn nearest<'a>(typed: &str, valid: impl IntoIterator<Item = &'a str>) -> String {
-    let typed = typed.to_lowercase();
+    let typed = format!("{typed:.64}").to_lowercase();
     let distance = |name: &&str| {
         let name = name.to_lowercase();
         // A key cut short, such as `flags`, is many edits from the one that was meant.

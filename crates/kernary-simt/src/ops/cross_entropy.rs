@@ -18,7 +18,9 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![
         gpu.kernel("cross_entropy/on_chip", &OP, SLOTS, |arch, p| {
             if !p.has(DLOGITS) && !p.has(LOGITS_IN_PLACE) {
-                return Err(Refusal::new("gains nothing without a gradient, since the loss takes one pass"));
+                return Err(Refusal::no_gain(
+                    "gains nothing without a gradient, since the loss takes one pass",
+                ));
             }
             recipe(p, Cluster::holding_row(arch, logits(p)?)?)
         }),

@@ -91,7 +91,7 @@ fn add_rows(p: &Problem) -> Result<Recipe, Refusal> {
     let advice =
         "takes a time in tokens × min(tokens, vocabulary), so pass fewer tokens a call, with `accumulate`";
     Ok(recipe(p, backward::INDICES, [dy, dtable], entries, deal, &launches[first..])?
-        .graded(grade, Some(advice)))
+        .graded(grade, is_slow.then_some(advice)))
 }
 
 fn recipe(

@@ -27,7 +27,9 @@ fn choose(p: &Problem, cluster: impl Fn(Matrix) -> Result<Cluster, Refusal>) -> 
     let (x, y) = (Matrix::of(p, X)?, Matrix::of(p, Y)?);
     let width = x.rows.width;
     if width <= NARROW {
-        return Err(Refusal::new(format!("gains nothing on rows of up to {NARROW} elements, got {width}")));
+        return Err(Refusal::no_gain(format!(
+            "gains nothing on rows of up to {NARROW} elements, got {width}"
+        )));
     }
     let cluster = cluster(x)?;
     let source =

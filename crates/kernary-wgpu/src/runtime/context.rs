@@ -123,7 +123,9 @@ impl Context {
     }
 
     pub fn checked<T>(&self, call: &'static str, work: impl FnOnce() -> T) -> Result<T> {
-        let result = self.catching(work).map_err(|error| Error::driver(call, describe(&error)));
+        let result = self.catching(work).map_err(|error| {
+            Error::vendor(call, describe(&error), matches!(error, wgpu::Error::OutOfMemory { .. }))
+        });
         self.require_alive().and(result)
     }
 

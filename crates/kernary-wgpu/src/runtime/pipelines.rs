@@ -75,7 +75,12 @@ impl Pipelines {
         let module = shader::parse(name, source)?;
         let compiled = context.catching(|| self.compile(&context.device, name, module, &storage_layout));
         context.require_alive()?;
-        let raw = compiled.map_err(|error| Error::compile(name, error.to_string()))?;
+        let raw = compiled.map_err(|error| match error {
+            wgpu::Error::OutOfMemory { .. } => {
+                Error::vendor("create_compute_pipeline", error.to_string(), true)
+            }
+            _ => Error::compile(name, error.to_string()),
+        })?;
         let pipeline = Arc::new(Pipeline { raw, storage_layout });
         Ok(Arc::clone(lock(&self.by_source).entry(source.into()).or_insert(pipeline)))
     }

@@ -1,6 +1,8 @@
 //! The check on first use, and its verdicts on disk.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Instant;
 
 use kernary_conformance::first_use;
 use kernary_core::probation::{Examiner, Flaw};
@@ -17,7 +19,7 @@ pub(super) struct OnDevice {
     open: Box<dyn Fn() -> Result<Device> + Send + Sync>,
     idle: Mutex<Option<Device>>,
     verdicts: DiskCache,
-    /// All but the variant that a verdict depends on: the release, device, driver, compiler and flags.
+    /// All but the variant that a verdict depends on: the release, device, driver, compiler, flags and bundles.
     circumstances: String,
 }
 
@@ -27,13 +29,13 @@ impl OnDevice {
             (device.info(), device.target().policy());
         let settings =
             Vec::from_iter(policy.settings().iter().map(|setting| (setting.key(), setting.value())));
-        let release = env!("CARGO_PKG_VERSION");
+        let (release, bundles) = (env!("CARGO_PKG_VERSION"), crate::bundle::checksums());
         Self {
             open: Box::new(open),
             idle: Mutex::default(),
             verdicts: DiskCache::for_backend(policy.backend()),
             circumstances: format!(
-                "verdict of {release} on {name} {model} {architecture} {details:?} {settings:?}"
+                "verdict of {release} on {name} {model} {architecture} {details:?} {settings:?} {bundles:?}"
             ),
         }
     }
@@ -44,17 +46,36 @@ impl OnDevice {
 
     fn run(&self, problem: &Problem, kernel: &str) -> Result<Flaw> {
         let idle = self.idle().take();
-        let device = idle.map_or_else(&self.open, Ok)?;
-        // The program may yet set up the global pool.
-        let pool = ThreadPoolBuilder::new().num_threads(THREADS).build();
-        let pool = pool
-            .map_err(|error| Error::unavailable("a thread for the check on first use", error.to_string()))?;
-        let flaw = pool.install(|| first_use::examine(&device, problem, kernel))?;
+        let device = idle.map_or_else(&self.open, Ok).map_err(|error| match error {
+            // That says nothing against the kernel.
+            Error::Driver { lacks_memory: false, .. } | Error::Compile { .. } => {
+                unavailable("a device", error)
+            }
+            error => error,
+        })?;
+        let started = Instant::now();
+        let examine = || {
+            // The program may yet set up the global pool.
+            let pool = ThreadPoolBuilder::new().num_threads(THREADS).build();
+            pool.map_err(|error| unavailable("a thread", error))?
+                .install(|| first_use::examine(&device, problem, kernel))
+        };
+        // A worker of the program's own pool would run other jobs while it waited for ours, under the caller's locks.
+        let flaw = thread::scope(|scope| {
+            let thread = thread::Builder::new().spawn_scoped(scope, examine);
+            let joined = thread.map_err(|error| unavailable("a thread", error))?.join();
+            joined.unwrap_or_else(|_| Err(unavailable("a result", format!("it panicked on {kernel}"))))
+        })?;
+        log::debug!("{}: checked {kernel} in {:.0?}", device.name(), started.elapsed());
         // This gives back the memory.
         device.synchronize()?;
         let _surplus = self.idle().replace(device);
         Ok(flaw)
     }
+}
+
+fn unavailable(what: &str, reason: impl ToString) -> Error {
+    Error::unavailable(format!("{what} for the check on first use"), reason.to_string())
 }
 
 /// A pass is stored as no text.

@@ -93,6 +93,8 @@ pub struct Probe {
     pub devices: Vec<Device>,
     /// Why the backend has no devices, or why some did not open. Never empty if `devices` is.
     pub errors: Vec<Error>,
+    /// Whether the machine seems to have such an accelerator, usable or not.
+    pub has_hardware: bool,
     /// Its part of [`target_names`].
     pub targets: &'static [&'static str],
 }

@@ -152,8 +152,9 @@ impl Registry {
                 reasons.push(reason);
             }
         }
-        if reasons.is_empty() {
-            reasons.push(format!("kernary was built with none of the features {FEATURES:?}"));
+        let left_out = Vec::from_iter(FEATURES.iter().filter(|name| self.backend(name).is_err()));
+        if !left_out.is_empty() {
+            reasons.push(format!("kernary was built without the features {left_out:?}"));
         }
         Err(Error::unavailable("every device", reasons.join("; ")))
     }
@@ -161,7 +162,9 @@ impl Registry {
     pub fn probe(&self) -> Vec<Probe> {
         let probe = |backend: &Backend| {
             let Backend { name, targets, .. } = *backend;
-            let mut probe = Probe { backend: name, devices: Vec::new(), errors: Vec::new(), targets };
+            let has_hardware = (backend.hardware_present)();
+            let mut probe =
+                Probe { backend: name, devices: Vec::new(), errors: Vec::new(), has_hardware, targets };
             for index in indices(backend) {
                 match index.and_then(|index| self.device(backend, index)) {
                     Ok(device) => probe.devices.push(device),
@@ -179,7 +182,10 @@ impl Registry {
 
     pub fn target_with(&self, name: &str, overrides: &Overrides) -> Result<Target> {
         self.check(overrides)?;
-        let plain = |name: &str| name.trim().to_ascii_lowercase().replace(['_', '-', ' '], "");
+        let plain = |name: &str| {
+            let (architecture, rest) = name.split_at(name.find('/').unwrap_or(name.len()));
+            architecture.trim().to_ascii_lowercase().replace(['_', '-', ' '], "") + &rest.replace(' ', "")
+        };
         let typed = plain(name);
         for backend in self.backends {
             if let Some(known) = backend.targets.iter().find(|known| plain(known) == typed) {

@@ -134,7 +134,7 @@ fn best_does_not_open_what_is_known_to_be_software() {
 fn best_says_why_nothing_works() {
     assert!(best(&[NO_CARD], None).0.contains("install the driver"));
     assert!(best(&[NO_COMPILER], None).0.contains("install the compiler"));
-    assert!(best(&[], None).0.contains("none of the features"));
+    assert!(best(&[], None).0.contains("without the features"));
 }
 
 #[test]

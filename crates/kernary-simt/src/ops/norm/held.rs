@@ -109,7 +109,7 @@ pub(super) fn staged(arch: &Arch, o: Operands) -> Result<Recipe, Refusal> {
     /// For the reductions' own shared arrays.
     const RESERVED_SHARED_BYTES: usize = 5120;
     if o.vector_len() == o.x.widest_vector() {
-        return Err(Refusal::new("gains nothing where rows are whole, aligned vectors of 16 bytes"));
+        return Err(Refusal::no_gain("gains nothing where rows are whole, aligned vectors of 16 bytes"));
     }
     // The weights and biases stay in registers too.
     let most = match (o.is_backward(), o.has_bias()) {
