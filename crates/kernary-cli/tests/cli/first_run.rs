@@ -24,6 +24,15 @@ fn a_query_says_how_well_a_call_would_run() {
 }
 
 #[test]
+fn lamb_takes_one_pass_on_hopper_as_the_optimizers_call_it_but_not_on_shards() {
+    const CALL: &str = "lamb params=f32[4096] grads=f32[4096] m=f32[4096] v=f32[4096] step=i64[]";
+    let kernel =
+        |more: &str| printed_json(&format!("query --json --target sm_90 {CALL} {more}"))["kernel"].take();
+    assert_eq!(kernel("tensor_steps=i64[] synced_copies=bf16[4096]"), "lamb/on_chip");
+    assert_eq!(["shard_squares=f32[1,2]", "whole_squares=f32[1,2]"].map(kernel), ["lamb/two_pass"; 2]);
+}
+
+#[test]
 fn a_mistake_in_a_query_is_named() {
     for (call, message) in [
         ("rmsnorm", "the nearest is `rms_norm`"),

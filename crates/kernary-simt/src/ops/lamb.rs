@@ -16,11 +16,13 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
 
 /// The one-pass LAMB, for a driver with cooperative launches and multiprocessors with 196 KiB of shared memory.
 pub fn on_chip(gpu: &Gpu) -> KernelDef {
-    // All but the slots of shards, which are two calls by nature.
-    gpu.kernel("lamb/on_chip", &OP, &SLOTS[..SLOTS.len() - 2], one_pass)
+    gpu.kernel("lamb/on_chip", &OP, SLOTS, one_pass)
 }
 
 fn one_pass(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
+    if p.has(SHARD_SQUARES) || p.has(WHOLE_SQUARES) {
+        return Err(Refusal::new("needs whole tensors, since a step on shards is two calls"));
+    }
     // Blocks on a multiprocessor, and the chunks that each holds. On an H200, `lamb bert-large` takes 2713 µs so,
     // 2796 with two loads ahead, and over 3000 with 2 and 6 or with 3 and 3.
     const RESIDENTS: usize = 3;
