@@ -2,7 +2,7 @@
 // behind FENCES those results are picked by bits.
 //
 // Imports: prelude
-// Host: FENCES
+// Host: FENCES, p.zero
 
 fn constant(bits: u32) -> vec4f { return vec4(from_bits(bits)); }
 fn with_sign_of(x: vec4f, size: vec4u) -> vec4f { return bitcast<vec4f>(size | (to_bits(x) & vec4(SIGN_BIT))); }
@@ -11,6 +11,11 @@ fn are_infinite(x: vec4f) -> vec4<bool> { return magnitude_bits(x) == vec4(INFIN
 
 // Where a comparison can hold.
 fn are_ordered(a: vec4f, b: vec4f) -> vec4<bool> { return !((are_nans(a) | are_nans(b)) & vec4(FENCES)); }
+
+// Even NVIDIA's compiler makes a maximum or minimum of a choice between two values that were compared, and so loses a NaN.
+fn safe_select(no: vec4f, yes: vec4f, mask: vec4<bool>) -> vec4f {
+    return select(no, bitcast<vec4f>(bitcast<vec4u>(yes) ^ vec4(p.zero)), mask);
+}
 
 // The `result` of a function that is NaN below zero, given the bits of its limits.
 fn of_positive(x: vec4f, result: vec4f, at_zero: u32, at_infinity: u32) -> vec4f {

@@ -34,7 +34,7 @@ pub(super) fn of(formula: &Formula, id: Id) -> String {
         Operation::LabelIsColumn(t) => format!("is_label(column, label{t})"),
         Operation::Unary(function, a) => unary(function, a),
         Operation::Binary(function, a, b) => binary(function, a, b, is_multiplied(formula, id)),
-        Operation::Select(mask, yes, no) => format!("select(v{no}, v{yes}, v{mask})"),
+        Operation::Select(mask, yes, no) => format!("safe_select(v{no}, v{yes}, v{mask})"),
         Operation::Reduce(..) => unreachable!("a sweep lists reductions apart"),
     }
 }
