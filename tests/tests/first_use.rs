@@ -124,7 +124,8 @@ fn a_kernel_that_the_driver_fails_steps_aside_unless_memory_ran_out() {
         let error = device.target().compile(product(32)).unwrap_err();
         assert!(matches!(error, Error::Driver { lacks_memory: true, .. }), "{error}");
         assert_eq!(multiply(&device, 32).unwrap(), ("gemm/matrix", true));
-
+    });
+    hip::stand_in("gfx942", false).run(|| {
         let device = open(&Overrides::new());
         hip::fail("hipModuleLoadData", 1, INVALID_IMAGE);
         device.target().compile(product(32)).unwrap();

@@ -24,6 +24,7 @@ PUBLIC = {
     if callable(item := getattr(module, name))
 }
 SHOWN_BY = {"FaultError": "synchronize", "Fusion": "patch", "PatchReport": "patch", "unpatch": "patch"}
+SHOWN_BY["Support"] = "query"
 
 
 @pytest.mark.parametrize("name", PUBLIC)

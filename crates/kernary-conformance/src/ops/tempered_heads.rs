@@ -235,7 +235,7 @@ fn cases(op: &'static OpDef) -> Vec<Case> {
         (Full, (&[2], 8, 262_208, 1)),
     ];
     let sized = sweep(sizes).map(|(turn, dtype, tier, &(tokens, hidden, classes, chunks))| {
-        let case = pick(turn, &[with_options, std::convert::identity])(full_case(
+        let case = pick::<fn(Case) -> Case>(turn, &[with_options, std::convert::identity])(full_case(
             op, dtype, tokens, hidden, classes,
         ));
         // Each class adds the difference of two nearly equal probabilities, so the bound is 0.3% of the result.

@@ -58,10 +58,12 @@ def test_only_kept_rows_are_multiplied(masked, bound, device, monkeypatch):
         bounds.append(options["max_kept_rows"])
         return fused(*args, **options)
 
+    # Patching tries the loss on a probe.
+    models = pair("Granite", device)
     monkeypatch.setattr(functional, "linear_cross_entropy", spy)
     inputs = {**batch(device, length=96), "num_items_in_batch": 100}
     inputs["labels"][:, :masked] = -100
-    assert_same_step(*pair("Granite", device), inputs)
+    assert_same_step(*models, inputs)
     assert bounds == [bound]
 
 

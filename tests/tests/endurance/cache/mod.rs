@@ -200,6 +200,7 @@ pub fn full_disk() -> Fallible<Verdict> {
     let filled = fs::write(&filler, vec![0; 8 << 20]).map_err(|error| error.kind());
     assert_eq!(filled, Err(io::ErrorKind::StorageFull));
     assert_eq!(worker::run(&cache.root)?.compiles, ENTRIES);
+    Report::of(worker::command(&cache.root).env(worker::CHECKED, "1").spawn()?)?;
     assert_eq!(cache.names()?, [""; 0].map(PathBuf::from));
     fs::remove_file(filler)?;
     worker::run(&cache.root)?;

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use std::{env, fmt};
 
 use kernary::ops::{RmsNorm, Softmax};
+use kernary::policy::{self, Overrides};
 
 use crate::runner::{Fallible, this_program_as};
 use crate::subject;
@@ -15,6 +16,8 @@ use crate::subject;
 pub const WORKER: &str = "cache worker";
 /// If set, the worker opens its device and then waits for the end of its input.
 const GATED: &str = "ENDURANCE_GATED";
+/// If set, the worker keeps the check on first use, whose verdicts and compiles would blur the counts.
+pub const CHECKED: &str = "ENDURANCE_CHECKED";
 const SHAPE: [usize; 2] = [4, 1024];
 
 pub struct Report {
@@ -87,7 +90,11 @@ pub fn work() -> Fallible<()> {
     log::set_max_level(log::LevelFilter::Debug);
     let data = Vec::from_iter((0..SHAPE[0] * SHAPE[1]).map(|at| (at % 11) as f32 - 5.0));
 
-    let device = kernary::open(&subject::name())?;
+    let (name, mut overrides) = (subject::name(), Overrides::from_env()?);
+    if env::var_os(CHECKED).is_none() {
+        overrides = overrides.set(name.split(':').next().unwrap_or_default(), "first_use_check", "never");
+    }
+    let device = policy::open_with(&name, &overrides)?;
     let opened = Instant::now();
     if env::var_os(GATED).is_some() {
         println!("ready");
