@@ -7,6 +7,8 @@ mod card;
 mod checks;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
 mod dead_rank;
+#[cfg(all(target_os = "linux", target_arch = "x86_64"))]
+mod first_use;
 #[cfg(feature = "mpi")]
 mod mpi;
 #[cfg(all(target_os = "linux", target_arch = "x86_64"))]
