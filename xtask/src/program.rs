@@ -69,6 +69,8 @@ impl Device {
 
 #[derive(Deserialize)]
 pub struct Table {
+    /// Empty from a release that gives none.
+    #[serde(default)]
     pub evidence: String,
     pub rows: Vec<OpSupport>,
 }
