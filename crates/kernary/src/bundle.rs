@@ -37,7 +37,7 @@ static CHECKSUMS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 /// which must have the compiler flags of the one that loads the bundle.
 pub fn compile(record: impl AsRef<Path>, targets: &[&str], own_ops: &[&'static OpDef]) -> Result<Vec<u8>> {
     let (path, ops) = (record.as_ref(), [ops::ALL, own_ops].concat());
-    let calls = record::read(path)?;
+    let mut calls = record::read(path)?;
     if calls.is_empty() {
         return Err(Error::file(path, "holds no calls, so there is nothing to compile"));
     }
@@ -54,27 +54,30 @@ pub fn compile(record: impl AsRef<Path>, targets: &[&str], own_ops: &[&'static O
         subjects.extend([subject].into_iter().chain(without_blas.transpose()?));
     }
     let mut modules = Modules::new();
-    for Subject { target, plain, checks } in subjects {
-        let compile = |target: &Target, (number, line): &(usize, String)| {
-            let in_line = |error| match error {
+    // A call that names the vendor's product needs no kernel.
+    calls.retain(|(_, line)| !BLAS.iter().any(|kernel| line.contains(kernel)));
+    for Subject { target, on_probation } in subjects {
+        let compile = |on: &Target, (number, line): &(usize, String)| {
+            let compiled = notation::parse(line, &ops, &target).and_then(|call| on.compile(call));
+            compiled.map_err(|error| match error {
                 Error::Invalid { .. } | Error::Unsupported { .. } => {
                     Error::file(path, format!("line {number}: {error}"))
                 }
                 error => error,
-            };
-            bundled::collect(|| target.compile(notation::parse(line, &ops, &plain)?)).map_err(in_line)
+            })
         };
-        // A call that names the vendor's product needs no kernel.
-        let is_compiled = |(_, line): &&(usize, String)| !BLAS.iter().any(|kernel| line.contains(kernel));
         let mut parts =
-            Vec::from_par_iter(calls.par_iter().filter(is_compiled).map(|call| compile(&plain, call)));
-        // In the program's order, since a variant is checked on the first call that needs it.
-        calls.iter().filter(is_compiled).try_for_each(|call| compile(&target, call).map(drop))?;
-        let checks = std::mem::take(&mut *checks.0.lock().unwrap_or_else(PoisonError::into_inner));
-        let compile = |(problem, kernel): &(Problem, &str)| {
-            bundled::collect(|| first_use::compile(&plain, problem, kernel))
-        };
-        parts.par_extend(checks.par_iter().map(compile));
+            Vec::from_par_iter(calls.par_iter().map(|call| bundled::collect(|| compile(&target, call))));
+        if let Some((watched, checks)) = on_probation {
+            // In the program's order, since a variant is checked on the first call that needs it.
+            calls.iter().try_for_each(|call| compile(&watched, call))?;
+            let checks = std::mem::take(&mut *checks.0.lock().unwrap_or_else(PoisonError::into_inner));
+            parts.par_extend(
+                checks.par_iter().map(|(problem, kernel)| {
+                    bundled::collect(|| first_use::compile(&target, problem, kernel))
+                }),
+            );
+        }
         parts.into_iter().try_for_each(|part| part.map(|part| modules.extend(part)))?;
     }
     encode(&modules)
@@ -84,25 +87,25 @@ pub fn compile(record: impl AsRef<Path>, targets: &[&str], own_ops: &[&'static O
 /// A target that kernels are compiled for.
 struct Subject {
     target: Target,
-    /// The same, with no check on first use.
-    plain: Target,
-    checks: Checks,
+    /// If its devices check kernels on first use: a second instance, which notes those checks.
+    on_probation: Option<(Target, Checks)>,
 }
 
 impl Subject {
     fn new(name: &str, overrides: &Overrides) -> Result<Self> {
-        let named = || policy::target_with(name, overrides);
-        let (target, plain, checks) = (named()?, named()?, Checks::default());
+        let target = policy::target_with(name, overrides)?;
         if !BACKENDS.contains(&target.policy().backend()) {
             let message = format!(
                 "the target is {name:?}, but must be NVIDIA's or AMD's, since no other needs a bundle"
             );
             return Err(Error::invalid("bundle", message));
         }
-        if target.policy().checks_on_first_use(target.evidence()) {
-            target.put_on_probation(checks.clone());
+        if !target.policy().checks_on_first_use(target.evidence()) {
+            return Ok(Self { target, on_probation: None });
         }
-        Ok(Self { target, plain, checks })
+        let (watched, checks) = (policy::target_with(name, overrides)?, Checks::default());
+        watched.put_on_probation(checks.clone());
+        Ok(Self { target, on_probation: Some((watched, checks)) })
     }
 
     /// A machine with only a driver lacks the vendor's products too, unless the policy relies on them.
@@ -139,17 +142,17 @@ impl Examiner for Checks {
 /// The bundle's code will run, so it must come from [`compile`]. Its checksum finds damage, but not forgery.
 #[allow(unsafe_code)]
 pub unsafe fn load(bundle: &[u8]) -> Result<()> {
-    let modules = decode(bundle).map_err(|flaw| Error::invalid("bundle", format!("`bundle` {flaw}")))?;
+    let contents = decode(bundle).map_err(|flaw| Error::invalid("bundle", format!("`bundle` {flaw}")))?;
     // SAFETY: the caller vouches for the code.
-    unsafe { install(modules) };
+    unsafe { install(contents) };
     Ok(())
 }
 
 /// # Safety
 /// As for [`load`].
 #[allow(unsafe_code)]
-unsafe fn install(modules: Modules) {
-    CHECKSUMS.lock().unwrap_or_else(PoisonError::into_inner).insert(checksum(&modules));
+unsafe fn install(Contents { modules, checksum }: Contents) {
+    CHECKSUMS.lock().unwrap_or_else(PoisonError::into_inner).insert(checksum);
     // SAFETY: the caller vouches for the code.
     unsafe { bundled::load(modules) };
 }
@@ -164,11 +167,11 @@ pub(crate) fn load_from_env() -> Result<()> {
     static LOADED: OnceCell<()> = OnceCell::new();
     let load = |path: &Path| {
         let bytes = read_header(path, HEADER_LIMIT).and_then(|_| fs::read(path));
-        let modules = bytes.map_err(|error| error.to_string()).and_then(|bytes| decode(&bytes));
-        let modules =
-            modules.map_err(|flaw| Error::file(path, format!("{flaw} (it is named in KERNARY_BUNDLE)")))?;
+        let contents = bytes.map_err(|error| error.to_string()).and_then(|bytes| decode(&bytes));
+        let contents =
+            contents.map_err(|flaw| Error::file(path, format!("{flaw} (it is named in KERNARY_BUNDLE)")))?;
         // SAFETY: whoever sets the environment vouches for it, as for the libraries that it names.
-        unsafe { install(modules) };
+        unsafe { install(contents) };
         Ok(())
     };
     let load_all =
@@ -191,8 +194,13 @@ fn encode(modules: &Modules) -> std::io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+struct Contents {
+    modules: Modules,
+    checksum: String,
+}
+
 /// The error reads on from the bundle's name.
-fn decode(bytes: &[u8]) -> Result<Modules, String> {
+fn decode(bytes: &[u8]) -> Result<Contents, String> {
     let damaged = |error| format!("is damaged, or is not a bundle of kernary's: {error}");
     let (_, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
     let note =
@@ -210,8 +218,9 @@ fn decode(bytes: &[u8]) -> Result<Modules, String> {
     }
     let tensors = SafeTensors::deserialize(bytes).map_err(damaged)?;
     let modules = Modules::from_iter(tensors.iter().map(|(name, code)| (name.into(), code.data().into())));
-    match note("sha256") == checksum(&modules) {
-        true => Ok(modules),
+    let checksum = checksum(&modules);
+    match note("sha256") == checksum {
+        true => Ok(Contents { modules, checksum }),
         false => Err("is damaged: its kernels do not match their checksum".into()),
     }
 }

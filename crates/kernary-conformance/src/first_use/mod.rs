@@ -26,11 +26,8 @@ pub fn examine(device: &Device, problem: &Problem, kernel: &str) -> Result<Optio
 /// Compiles all that [`examine`] needs on a device of `target` that has no compiler.
 pub fn compile(target: &Target, problem: &Problem, kernel: &str) -> Result<()> {
     let examination = Examination::of(target, problem, kernel);
-    let compile = |case: &Case| target.compile(case.described(target)?.using(&examination.kernel));
-    examination.with_trial(&mut &compile, |trial| {
-        compile(trial.args.case)?;
-        compile_packing(target, trial.args.case)
-    })
+    let mut compile = |case: &Case| target.compile(case.described(target)?.using(&examination.kernel));
+    examination.with_trial(&mut compile, |trial| compile_packing(target, trial.args.case))
 }
 
 /// What sets up the packed inputs of `case`, and reads its packed outputs.
@@ -50,7 +47,7 @@ fn compile_packing(target: &Target, case: &Case) -> Result<()> {
     Ok(())
 }
 
-/// Is shown each case whose acceptance led to the one that is run.
+/// Is shown the case that is run, and each whose acceptance led to it.
 type Witness<'a> = &'a mut dyn FnMut(&Case) -> Result<()>;
 
 struct Examination<'a> {
