@@ -81,12 +81,13 @@ enum Command {
 
 /// `Ok(false)` is a failure that the command's own output has explained.
 fn run(cli: Cli) -> Result<bool> {
-    if let Some(path) = cli.policy.clone().or_else(|| std::env::var_os("KERNARY_POLICY").map(PathBuf::from)) {
+    let policy_file = cli.policy.clone().or_else(|| std::env::var_os("KERNARY_POLICY").map(PathBuf::from));
+    if let Some(path) = policy_file.clone() {
         output::OutputFile::spare(path);
     }
-    kernary::policy::install(cli.policy.as_ref().map_or_else(Overrides::from_env, Overrides::read)?)?;
+    kernary::policy::install(cli.policy.map_or_else(Overrides::from_env, Overrides::read)?)?;
     match cli.command {
-        Command::Doctor(args) => doctor::run(&args, cli.policy.as_deref()),
+        Command::Doctor(args) => doctor::run(&args, policy_file.as_deref()),
         Command::Query(args) => query::run(&args),
         Command::Devices(args) => devices::run(&args).map(|()| true),
         Command::Ops(args) => args.run(ops::show).map(|()| true),

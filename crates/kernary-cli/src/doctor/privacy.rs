@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::env;
 use std::path::{Path, PathBuf};
 
+use kernary_core::env as own;
 use regex_lite::{Captures, Regex};
 
 pub struct Redactor {
@@ -14,17 +15,14 @@ pub struct Redactor {
 }
 
 const ENDS_A_PATH: &str = r#"\s;,()'"`"#;
-const PATH_VARIABLES: [&str; 5] =
-    ["KERNARY_BUNDLE", "KERNARY_CACHE_DIR", "KERNARY_LIBRARY_PATH", "KERNARY_POLICY", "KERNARY_RECORD"];
 
 impl Redactor {
     /// Libraries are found only in fixed folders, and under those that the environment names.
     pub fn new(policy: Option<&Path>) -> Self {
         let named = env::vars_os().flat_map(|(_, value)| Vec::from_iter(env::split_paths(&value)));
         let mut redactor = Self::knowing(named.chain(env::current_exe()).chain(env::home_dir()));
-        let files = env::vars_os().filter(|(name, _)| PATH_VARIABLES.iter().any(|known| name == known));
-        let files = files.flat_map(|(_, value)| Vec::from_iter(env::split_paths(&value)));
-        redactor.hide(files.chain(policy.map(Path::to_owned)));
+        let files = [policy.map(Path::to_owned), own::cache_dir(), own::record()].into_iter().flatten();
+        redactor.hide(files.chain(own::bundles()).chain(own::library_path()));
         redactor
     }
 

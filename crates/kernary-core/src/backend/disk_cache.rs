@@ -43,7 +43,7 @@ impl DiskCache {
 
     /// The entry for `key`, if it is stored and whole.
     pub fn get(&self, key: &[&str]) -> Option<Vec<u8>> {
-        let name = entry_name(key);
+        let name = digest(key);
         let path = self.folder.as_ref()?.join(&name);
         load(&path, &name).inspect(|_| log::debug!("disk cache hit: {}", path.display()))
     }
@@ -57,7 +57,7 @@ impl DiskCache {
         }
         let code = compile()?;
         self.make_room(folder, (code.len() + CHECKSUM_BYTES) as u64);
-        if let Err(error) = store(folder, &entry_name(key), &code) {
+        if let Err(error) = store(folder, &digest(key), &code) {
             log::info!("cannot cache a kernel in {}: {error}", folder.display());
         }
         Ok(code)
@@ -71,10 +71,6 @@ impl DiskCache {
             free / 2
         });
     }
-}
-
-fn entry_name(key: &[&str]) -> String {
-    digest(key)
 }
 
 /// The SHA-256 of a list, in hexadecimal.
@@ -157,7 +153,7 @@ mod tests {
         fs::write(&foreign, "").unwrap();
         fetch(folder.path(), &["in use"], b"first");
         let read = fs::FileTimes::new().set_accessed(std::time::SystemTime::now() + ABANDONED_AFTER);
-        let in_use = fs::File::options().write(true).open(folder.path().join(entry_name(&["in use"])));
+        let in_use = fs::File::options().write(true).open(folder.path().join(digest(["in use"])));
         in_use.unwrap().set_times(read).unwrap();
         let total =
             || fs::read_dir(folder.path()).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
@@ -181,7 +177,7 @@ mod tests {
     fn a_damaged_entry_is_compiled_again_and_replaced() {
         let folder = tempfile::tempdir().unwrap();
         for damage in [&b""[..], &[7; 100]] {
-            fs::write(folder.path().join(entry_name(&["k"])), damage).unwrap();
+            fs::write(folder.path().join(digest(["k"])), damage).unwrap();
             assert_eq!(fetch(folder.path(), &["k"], b"fresh"), b"fresh");
             assert_eq!(fetch(folder.path(), &["k"], b"unused"), b"fresh");
         }

@@ -11,12 +11,10 @@ const LANES: usize = 3;
 
 pub(super) fn graphs() -> [OpGraph; 2] {
     const FUSED: &[Slot] = &[Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN, BACKWARD];
-    const ALL: &[Slot] =
-        &[Q, Q_OUT, Q_IN_PLACE, K, K_OUT, K_IN_PLACE, COS, SIN, BACKWARD, INTERLEAVED, LANE_TABLES];
     [
         OpGraph::new("rope/fused", &OP, FUSED, |s| rope(s, true))
             .only_if(|p| countable(COS, "rows", p.layout(COS).shape()[..2].iter().product())),
-        OpGraph::new("rope/elementary", &OP, ALL, |s| rope(s, false)),
+        OpGraph::new("rope/elementary", &OP, OP.slots_through(LANE_TABLES), |s| rope(s, false)),
     ]
 }
 
