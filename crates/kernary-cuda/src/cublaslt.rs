@@ -70,7 +70,7 @@ fn api() -> Result<&'static Api> {
     API.as_ref().map_err(|reason| Error::unavailable("cuBLASLt", reason))
 }
 
-/// Loads the library, or says what to install.
+/// Loads the library and gives its version, or says what to install.
 pub(crate) fn version() -> Result<usize> {
     // SAFETY: the call takes nothing.
     Ok(unsafe { (api()?.cublasLtGetVersion)() })

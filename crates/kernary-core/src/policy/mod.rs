@@ -22,8 +22,8 @@ const FORBID: &str = "forbid";
 const GRADIENT_COLLECTIVE: &str = "gradient_collective";
 const BUCKET_BYTES: &str = "bucket_bytes";
 const COLLECTIVE_TIMEOUT: &str = "collective_timeout_seconds";
-/// Starts the key of a list whose items go to a compiler unchecked.
 const FIRST_USE_CHECK: &str = "first_use_check";
+/// Starts the key of a list whose items go to a compiler unchecked.
 const UNSAFE_PREFIX: &str = "unsafe_";
 
 const DEFAULT_BUCKET_BYTES: usize = 25 << 20;

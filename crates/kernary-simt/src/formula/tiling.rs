@@ -144,7 +144,7 @@ fn fitting_group(arch: &Arch, count: usize, vecs: usize) -> usize {
 }
 
 /// The group and its vectors for rows that fit in a wave. With two vectors or four, few variants serve them all. One
-/// would cost shuffles: softmax.fwd 262144x197 takes 87 µs so, and 61 with two.
+/// would cost shuffles: softmax.fwd 262144x197 takes 87 µs so, and 68 with two.
 fn narrow_group(arch: &Arch, vectors: &Vectors, group: usize, vecs: usize) -> Option<(usize, usize)> {
     let usual = vecs.clamp(2, 4);
     let group = (group * vecs / usual).max(if vectors.is_ragged { 2 * vectors.len } else { 1 });
