@@ -68,6 +68,12 @@ DEVICE f32 unfused_product(f32 a, f32 b) {
 #pragma clang fp contract(off)
     return a * b;
 }
+// Each digit of `picks` is the number of a byte in `b:a`.
+DEVICE u32 pick_bytes(u32 a, u32 b, u32 picks) {
+    u32 word = 0;
+    UNROLL for (int i = 0; i < 4; i++) word |= (u32)(((u64)b << 32 | a) >> (picks >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+    return word;
+}
 DEVICE f32 fast_log(f32 x) { return __logf(x); }
 DEVICE f32 fast_sqrt(f32 x) { return sqrtf(x); }
 DEVICE f32 fast_divide(f32 a, f32 b) { return a / b; }
@@ -107,6 +113,7 @@ DEVICE f32 fast_reciprocal(f32 x) {
     return x;
 }
 DEVICE f32 unfused_product(f32 a, f32 b) { return __fmul_rn(a, b); }
+DEVICE u32 pick_bytes(u32 a, u32 b, u32 picks) { return __byte_perm(a, b, picks); }
 DEVICE f32 fast_log(f32 x) {
     asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return unfused_product(x, 0.69314718056f);
@@ -180,6 +187,33 @@ DEVICE u32 round_to_bf16_pair(f32 lo, f32 hi) {
 }
 DEVICE void start_copy(Words4* shared, const void* global) { *shared = *(const Words4*)global; }
 DEVICE void finish_copies() {}
+
+#endif
+
+#if __CUDA_ARCH__ >= 890
+
+// To the nearest finite values of the format with 3 or 2 bits of mantissa.
+DEVICE u32 round_to_fp8_pair(f32 lo, f32 hi, int mantissa) {
+    u16 pair;
+    if (mantissa == 3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(lo), "f"(hi));
+    else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(lo), "f"(hi));
+    return pair;
+}
+
+#else
+
+DEVICE u32 round_to_fp8_bits(f32 x, int mantissa) {
+    const u32 bias = mantissa == 3 ? 7 : 15, dropped = 23 - mantissa;
+    const f32 magnitude = fminf(fabsf(x), mantissa == 3 ? 448.0f : 57344.0f);
+    const u32 bits = __float_as_uint(magnitude);
+    const u32 normal = (bits - ((127 - bias) << 23) + (1 << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
+    // The last place of this number is the least subnormal code, so the sum rounds to one.
+    const u32 anchor = (128 - bias + dropped) << 23, subnormal = __float_as_uint(magnitude + __uint_as_float(anchor)) - anchor;
+    return x != x ? 0x7f : (bits < (128 - bias) << 23 ? subnormal : normal) | (__float_as_uint(x) >> 24 & 0x80);
+}
+DEVICE u32 round_to_fp8_pair(f32 lo, f32 hi, int mantissa) {
+    return round_to_fp8_bits(lo, mantissa) | round_to_fp8_bits(hi, mantissa) << 8;
+}
 
 #endif
 
@@ -316,6 +350,8 @@ template <class T, int N> struct Vec {
         Vec v;
         UNROLL for (int i = 0; i < WORDS; i++) {
             if constexpr (same_type<T, f32>) v.w[i] = __float_as_uint(x[i]);
+            else if constexpr (same_type<T, u8>)
+                v.w[i] = (u32)x[4 * i] | (u32)x[(4 * i + 1) % N] << 8 | (u32)x[(4 * i + 2) % N] << 16 | (u32)x[(4 * i + 3) % N] << 24;
             else if constexpr (same_type<T, f16>) v.w[i] = round_to_f16_pair(x[2 * i], x[(2 * i + 1) % N]);
             else v.w[i] = round_to_bf16_pair(x[2 * i], x[(2 * i + 1) % N]);
         }
@@ -324,6 +360,7 @@ template <class T, int N> struct Vec {
 
     DEVICE f32 operator[](int i) const {
         if constexpr (same_type<T, f32>) return __uint_as_float(w[i]);
+        else if constexpr (same_type<T, u8>) return (f32)(w[i / 4] >> (i % 4 * 8) & 0xff);
         else if constexpr (same_type<T, f16>) return f16_bits_to_f32((u16)(w[i / 2] >> (i % 2 * 16)));
         else return __uint_as_float(i % 2 ? w[i / 2] & 0xffff0000u : w[i / 2] << 16);
     }

@@ -35,6 +35,7 @@ pub(crate) fn round(value: f64, dtype: DType) -> f64 {
         Format::F32 => (value as f32).into(),
         Format::F16 => f16::from_f32(value as f32).into(),
         Format::Bf16 => bf16::from_f32(value as f32).into(),
+        Format::Fp8(format) => format.decode(format.encode(value)),
         Format::I32 | Format::I64 | Format::Byte => value,
     }
 }
@@ -44,6 +45,7 @@ pub(crate) fn rounding_error(magnitude: f64, dtype: DType) -> f64 {
     match Format::of(dtype) {
         Format::F16 => magnitude.max(f16::MIN_POSITIVE.into()) / 2048.0,
         Format::Bf16 => magnitude / 256.0,
+        Format::Fp8(format) => format.step(magnitude) / 2.0,
         Format::F32 | Format::I32 | Format::I64 | Format::Byte => 0.0,
     }
 }

@@ -310,6 +310,6 @@ fn guard_element(slot: Slot, dtype: DType) -> Vec<u8> {
         Format::F32 => 0x7fa5_a5a5_u32.to_ne_bytes().into(),
         Format::F16 => 0x7da5_u16.to_ne_bytes().into(),
         Format::Bf16 => 0x7fa5_u16.to_ne_bytes().into(),
-        Format::I32 | Format::I64 | Format::Byte => vec![0xa5],
+        Format::Fp8(_) | Format::I32 | Format::I64 | Format::Byte => vec![0xa5],
     }
 }

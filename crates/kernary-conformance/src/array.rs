@@ -61,6 +61,7 @@ impl Array {
             Format::F32 => read::<f32>(bytes).into(),
             Format::F16 => read::<f16>(bytes).into(),
             Format::Bf16 => read::<bf16>(bytes).into(),
+            Format::Fp8(format) => format.decode(bytes[0]),
             Format::I32 | Format::I64 | Format::Byte => self.integer(index) as f64,
         }
     }
@@ -71,7 +72,9 @@ impl Array {
             Format::I64 => read(bytes),
             Format::I32 => read::<i32>(bytes).into(),
             Format::Byte => bytes[0].into(),
-            Format::F32 | Format::F16 | Format::Bf16 => panic!("{} holds no integers", self.dtype),
+            Format::F32 | Format::F16 | Format::Bf16 | Format::Fp8(_) => {
+                panic!("{} holds no integers", self.dtype)
+            }
         }
     }
 
@@ -130,6 +133,7 @@ pub(crate) fn encode(value: f64, dtype: DType, element: &mut [u8]) {
         Format::Bf16 => element.copy_from_slice(&bf16::from_f32(value as f32).to_ne_bytes()),
         Format::I32 => element.copy_from_slice(&(value as i32).to_ne_bytes()),
         Format::I64 => element.copy_from_slice(&(value as i64).to_ne_bytes()),
+        Format::Fp8(format) => element[0] = format.encode(value),
         Format::Byte => element[0] = value as u8,
     }
 }

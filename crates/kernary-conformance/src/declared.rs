@@ -33,7 +33,11 @@ pub(crate) fn case(op: &'static OpDef, dtype: DType, shape: &[usize], choices: &
         let ((followed, dtypes), (declared, reduction)) =
             (op.rule(slot).declared_dtypes(), op.rule(slot).declared_shape());
         let dtypes = Vec::from_iter(followed.map(|_| dtype).into_iter().chain(dtypes.iter().copied()));
-        let own = if declared == Shape::Rows { dtype } else { dtypes[choices.below(dtypes.len())] };
+        let own = if declared == Shape::Rows && dtypes.contains(&dtype) {
+            dtype
+        } else {
+            dtypes[choices.below(dtypes.len())]
+        };
         let is_none = |(set, to): &(Slot, Setting)| {
             Some(*set) == reduction && matches!(to, Setting::Choice(name) if name == "none")
         };

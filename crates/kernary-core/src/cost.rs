@@ -1,7 +1,7 @@
 //! The least that a kernel must move and compute.
 
 use crate::backend::{Problem, Slot};
-use crate::ops::{embedding, fp6_gemm, gather_sum, gemm, grouped_gemm, grouped_outer};
+use crate::ops::{embedding, fp6_gemm, gather_sum, gemm, grouped_gemm, grouped_outer, linear};
 use crate::{DType, Layout};
 
 /// The work in a problem that one kernel serves.
@@ -56,6 +56,9 @@ impl Problem {
     fn product(&self) -> Option<(Slot, f64)> {
         match self.op {
             op if *op == gemm::OP => Some((gemm::A, self.elements(gemm::C) * self.dimension(gemm::A, 1))),
+            op if *op == linear::OP => {
+                Some((linear::X, self.elements(linear::Y) * self.dimension(linear::X, 1)))
+            }
             op if *op == fp6_gemm::OP => {
                 Some((fp6_gemm::X, self.elements(fp6_gemm::Y) * self.dimension(fp6_gemm::WEIGHT, 1)))
             }

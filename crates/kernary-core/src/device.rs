@@ -81,7 +81,7 @@ impl Device {
         let (problem, values) = call.bind(self)?;
         let built = self.making_room(|| self.target().built(&problem))?;
         built.check_scalars(&values)?;
-        self.target().record(&problem, &values)?;
+        self.target().record(&problem, &values, built.schedule.as_deref())?;
         Ok((problem.op(), built, values))
     }
 
@@ -190,7 +190,7 @@ impl Device {
         }
         tensor.layout.require_unpacked(op)?;
         let dtype = tensor.layout.dtype();
-        let host = if DType::FP6.contains(&dtype) { DType::U8 } else { dtype };
+        let host = if DType::BYTES.contains(&dtype) { DType::U8 } else { dtype };
         if host != T::DTYPE {
             let message = format!("the host data is {}, but a tensor of {dtype} needs {host}", T::DTYPE);
             return Err(Error::invalid(op, message));

@@ -31,6 +31,10 @@ pub enum DType {
     E3m2,
     /// FP6 with 2 exponent and 3 mantissa bits, up to ±7.5. One code in the low bits of each byte.
     E2m3,
+    /// FP8 with 4 exponent and 3 mantissa bits, up to ±448, with NaN but no infinity: the OCP's, and PyTorch's `e4m3fn`.
+    E4m3,
+    /// FP8 with 5 exponent and 2 mantissa bits, up to ±57344: the high byte of an f16.
+    E5m2,
 }
 
 impl DType {
@@ -40,6 +44,15 @@ impl DType {
     pub const INDICES: &[Self] = &[Self::I32, Self::I64];
     /// The FP6 formats.
     pub const FP6: &[Self] = &[Self::E3m2, Self::E2m3];
+    /// The FP8 formats.
+    pub const FP8: &[Self] = &[Self::E4m3, Self::E5m2];
+    /// The types that the host holds as bytes.
+    pub const BYTES: &[Self] = &[Self::U8, Self::E3m2, Self::E2m3, Self::E4m3, Self::E5m2];
+
+    /// The type with this [`name`](Self::name).
+    pub fn named(name: &str) -> Option<Self> {
+        [Self::FLOATS, Self::INDICES, Self::BYTES].concat().into_iter().find(|dtype| dtype.name() == name)
+    }
 
     /// Bytes per element.
     pub const fn size(self) -> usize {
@@ -47,7 +60,7 @@ impl DType {
             Self::I64 => 8,
             Self::F32 | Self::I32 => 4,
             Self::F16 | Self::Bf16 => 2,
-            Self::U8 | Self::E3m2 | Self::E2m3 => 1,
+            Self::U8 | Self::E3m2 | Self::E2m3 | Self::E4m3 | Self::E5m2 => 1,
         }
     }
 
@@ -62,6 +75,8 @@ impl DType {
             Self::U8 => "u8",
             Self::E3m2 => "e3m2",
             Self::E2m3 => "e2m3",
+            Self::E4m3 => "e4m3",
+            Self::E5m2 => "e5m2",
         }
     }
 }

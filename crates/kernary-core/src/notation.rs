@@ -130,8 +130,7 @@ fn parse_operand(text: &str, target: &Target) -> Option<Result<Operand>> {
     let (text, alignment) = cut(text, '@');
     let (text, strides) = cut(text, '/');
     let (dtype, shape) = text.strip_suffix(']')?.split_once('[')?;
-    let dtypes = [DType::FLOATS, DType::INDICES, DType::FP6, &[DType::U8]].concat();
-    let (dtype, shape) = (dtypes.into_iter().find(|known| known.name() == dtype)?, numbers(shape)?);
+    let (dtype, shape) = (DType::named(dtype)?, numbers(shape)?);
     let alignment = alignment.map_or(Some(MAX_ALIGNMENT), |text| text.parse().ok())?;
     let dense = Layout::new(dtype, &shape);
     let layout = match (strides, packing) {

@@ -284,8 +284,20 @@ impl Target {
         Ok(built)
     }
 
-    pub(crate) fn record(&self, problem: &Problem, values: &[Value]) -> Result<()> {
-        self.record.get().map_or(Ok(()), |record| record.note(problem, values))
+    /// A bundle is compiled with kernary's own ops alone, so any other program is noted as its steps.
+    pub(crate) fn record(
+        &self,
+        problem: &Problem,
+        values: &[Value],
+        schedule: Option<&Schedule>,
+    ) -> Result<()> {
+        match (self.record.get(), schedule) {
+            (None, _) => Ok(()),
+            (_, Some(schedule)) if !ops::ALL.contains(&problem.op()) => {
+                schedule.try_for_each(values, &mut |step, values, inner| self.record(step, values, inner))
+            }
+            (Some(record), _) => record.note(problem, values),
+        }
     }
 }
 

@@ -129,8 +129,13 @@ pub(crate) fn store(isa: Isa, tile: &mut Tile<'_>, row: usize, cols: Range<usize
     }
 }
 
-/// Converts up to a block of dense rows to f32, one after the other.
+/// Converts up to a block of dense rows to f32, one after the other. Bytes are whole numbers.
 pub(crate) fn load_rows(isa: Isa, rows: Matrix<'_>, values: &mut [f32]) {
+    if rows.dtype().size() == 1 {
+        let bytes = &mut [0u8; BLOCK][..values.len()];
+        rows.gather(bytes);
+        return values.iter_mut().zip(bytes).for_each(|(value, byte)| *value = f32::from(*byte));
+    }
     let dtype = Float::of(rows.dtype());
     if dtype == Float::F32 {
         rows.gather(values);
@@ -145,6 +150,11 @@ pub(crate) fn load_rows(isa: Isa, rows: Matrix<'_>, values: &mut [f32]) {
 
 /// Rounds up to a block of `values` into dense rows.
 pub(crate) fn store_rows(isa: Isa, rows: Tile<'_>, values: &[f32]) {
+    if rows.dtype().size() == 1 {
+        let bytes = &mut [0; BLOCK][..values.len()];
+        bytes.iter_mut().zip(values).for_each(|(byte, &value)| *byte = value as u8);
+        return rows.scatter(bytes);
+    }
     let dtype = Float::of(rows.dtype());
     if dtype == Float::F32 {
         rows.scatter(values);

@@ -14,6 +14,8 @@ pub(crate) const OLDEST_CAPABILITY: u32 = 75;
 pub(crate) const HOPPER: u32 = 90;
 /// From here on tensor cores take bf16 and the 16×8×16 shape.
 pub(crate) const AMPERE: u32 = 80;
+/// The first with FP8 tensor cores.
+pub(crate) const ADA: u32 = 89;
 
 /// The largest cluster that every whole card with clusters takes.
 pub(crate) const MOST_CLUSTER_BLOCKS: usize = 8;

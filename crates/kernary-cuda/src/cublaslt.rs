@@ -3,8 +3,10 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr;
+use std::sync::{Mutex, PoisonError};
 
 use cudarc::driver::sys::CUstream;
+use kernary_core::backend::MAX_ALIGNMENT;
 use kernary_core::{DType, Error, Refusal, Result, c_functions};
 use kernary_simt::blas::Stored;
 use kernary_simt::device::{Handle, Object};
@@ -21,6 +23,11 @@ const COMPUTE_32F: c_int = 68;
 const DESC_POINTER_MODE: c_int = 2;
 const DESC_TRANSA: c_int = 3;
 const DESC_TRANSB: c_int = 4;
+const DESC_EPILOGUE: c_int = 7;
+/// The bias, and the scales of A and B.
+const DESC_POINTERS: [c_int; 3] = [8, 17, 18];
+const DESC_FAST_ACCUM: c_int = 25;
+const EPILOGUE_BIAS: u32 = 4;
 const PREF_MAX_WORKSPACE_BYTES: c_int = 1;
 const PREF_REDUCTION_SCHEME_MASK: c_int = 3;
 const PREF_MIN_ALIGNMENTS: [c_int; 4] = [5, 6, 7, 8];
@@ -71,9 +78,10 @@ fn api() -> Result<&'static Api> {
 }
 
 /// Loads the library and gives its version, or says what to install.
-pub(crate) fn version() -> Result<usize> {
+pub(crate) fn version() -> Result<usize, Refusal> {
+    let api = api().map_err(|error| Refusal::new(format!("cannot be used: {error}")))?;
     // SAFETY: the call takes nothing.
-    Ok(unsafe { (api()?.cublasLtGetVersion)() })
+    Ok(unsafe { (api.cublasLtGetVersion)() })
 }
 
 fn check(call: &'static str, status: c_int) -> Result<()> {
@@ -127,88 +135,102 @@ impl Instance {
     }
 }
 
-/// The dtypes of `cudaDataType` that products take.
-#[derive(Clone, Copy)]
-pub(crate) enum DataType {
-    F32 = 0,
-    F16 = 2,
-    Bf16 = 14,
+/// As `cudaDataType` numbers it.
+fn data_type(dtype: DType) -> Result<c_int> {
+    let known = [(DType::F32, 0), (DType::F16, 2), (DType::Bf16, 14), (DType::E4m3, 28), (DType::E5m2, 29)];
+    let found = known.into_iter().find_map(|(known, number)| (known == dtype).then_some(number));
+    found.ok_or_else(|| Error::driver("cuBLASLt", format!("it has no type for {dtype}")))
 }
 
-impl DataType {
-    pub fn of(dtype: DType) -> Result<Self, Refusal> {
-        let known = [(DType::F32, Self::F32), (DType::F16, Self::F16), (DType::Bf16, Self::Bf16)];
-        let found = known.into_iter().find_map(|(known, data_type)| (known == dtype).then_some(data_type));
-        found.ok_or_else(|| Refusal::new(format!("needs f32, f16 or bf16, got {dtype}")))
+/// `D = alpha · A·B + beta · C`, with a bias for each row of D if it has one.
+pub(crate) struct Description {
+    pub matrices: [Stored; 4],
+    pub scalars_on_device: bool,
+    pub workspace_limit: usize,
+    pub has_bias: bool,
+    /// Whether FP8 is summed in the tensor cores alone.
+    pub is_fast: bool,
+}
+
+impl Description {
+    pub fn plain(matrices: [Stored; 4]) -> Self {
+        Self {
+            matrices,
+            scalars_on_device: false,
+            workspace_limit: usize::MAX,
+            has_bias: false,
+            is_fast: false,
+        }
     }
 }
 
-/// `C = alpha · A·B + beta · C` with its algorithm chosen.
+/// Where a launch finds what a [`Description`] names.
+pub(crate) struct Addresses {
+    pub matrices: [u64; 4],
+    /// Alpha and beta.
+    pub scalars: [*const f32; 2],
+    /// The bias and the scales of A and B, each 0 if there is none.
+    pub epilogue: [u64; 3],
+    pub workspace: u64,
+}
+
+/// A product with its algorithm chosen.
 pub(crate) struct Matmul {
     api: &'static Api,
-    operation: Owned,
-    layouts: [Owned; 3],
+    /// It holds the addresses of the epilogue, so launches take turns.
+    operation: Mutex<Owned>,
+    layouts: [Owned; 4],
     heuristic: Heuristic,
 }
 
 impl Matmul {
-    pub fn new(
-        instance: &Instance,
-        [a, b, c]: [Stored; 3],
-        [operands, result]: [DataType; 2],
-        scalars_on_device: bool,
-        workspace_limit: usize,
-    ) -> Result<Self> {
-        let api = api()?;
-        let (mut heuristic, mut found) = (Heuristic::default(), 0);
+    pub fn new(instance: &Instance, description: &Description) -> Result<Self> {
+        let (api, matrices @ [a, b, c, d]) = (api()?, description.matrices);
+        let (mut heuristic, mut found, scale_type) = (Heuristic::default(), 0, data_type(DType::F32)?);
         // SAFETY: every object is live and goes to functions of its own type; there is room for one result.
         unsafe {
             let operation = Owned::new(api.cublasLtMatmulDescDestroy, |out| {
-                (api.cublasLtMatmulDescCreate)(out, COMPUTE_32F, DataType::F32 as c_int)
+                (api.cublasLtMatmulDescCreate)(out, COMPUTE_32F, scale_type)
             })?;
-            operation.set(
-                api.cublasLtMatmulDescSetAttribute,
-                DESC_POINTER_MODE,
-                c_int::from(scalars_on_device),
-            )?;
-            operation.set(api.cublasLtMatmulDescSetAttribute, DESC_TRANSA, c_int::from(a.is_transposed))?;
-            operation.set(api.cublasLtMatmulDescSetAttribute, DESC_TRANSB, c_int::from(b.is_transposed))?;
+            let set = api.cublasLtMatmulDescSetAttribute;
+            operation.set(set, DESC_POINTER_MODE, c_int::from(description.scalars_on_device))?;
+            operation.set(set, DESC_TRANSA, c_int::from(a.is_transposed))?;
+            operation.set(set, DESC_TRANSB, c_int::from(b.is_transposed))?;
+            if description.has_bias {
+                operation.set(set, DESC_EPILOGUE, EPILOGUE_BIAS)?;
+                // The heuristic reads only its alignment.
+                operation.set(set, DESC_POINTERS[0], MAX_ALIGNMENT as u64)?;
+            }
+            if description.is_fast {
+                operation.set(set, DESC_FAST_ACCUM, 1i8)?;
+            }
 
             let preference = Owned::new(api.cublasLtMatmulPreferenceDestroy, |out| {
                 (api.cublasLtMatmulPreferenceCreate)(out)
             })?;
-            let prefer = api.cublasLtMatmulPreferenceSetAttribute;
-            preference.set(
-                prefer,
-                PREF_MAX_WORKSPACE_BYTES,
-                MOST_WORKSPACE_BYTES.min(workspace_limit) as u64,
-            )?;
+            let (prefer, workspace) = (api.cublasLtMatmulPreferenceSetAttribute, description.workspace_limit);
+            preference.set(prefer, PREF_MAX_WORKSPACE_BYTES, MOST_WORKSPACE_BYTES.min(workspace) as u64)?;
             // The other ways to split K round partial sums to the output's type.
             preference.set(prefer, PREF_REDUCTION_SCHEME_MASK, REDUCTION_IN_COMPUTE_TYPE)?;
-            for (attribute, matrix) in PREF_MIN_ALIGNMENTS.into_iter().zip([a, b, c, c]) {
+            for (attribute, matrix) in PREF_MIN_ALIGNMENTS.into_iter().zip(matrices) {
                 preference.set(prefer, attribute, matrix.alignment as u32)?;
             }
 
-            let layout = |m: Stored, data_type: DataType| {
+            let layout = |m: Stored| {
+                let (data_type, rows, columns) = (data_type(m.dtype)?, m.rows as u64, m.columns as u64);
                 Owned::new(api.cublasLtMatrixLayoutDestroy, |out| {
-                    (api.cublasLtMatrixLayoutCreate)(
-                        out,
-                        data_type as c_int,
-                        m.rows as u64,
-                        m.columns as u64,
-                        m.leading as i64,
-                    )
+                    (api.cublasLtMatrixLayoutCreate)(out, data_type, rows, columns, m.leading as i64)
                 })
             };
-            let layouts = [layout(a, operands)?, layout(b, operands)?, layout(c, result)?];
-            let [a, b, c] = layouts.each_ref().map(Owned::raw);
+            let layouts = [layout(a)?, layout(b)?, layout(c)?, layout(d)?];
+            let [a, b, c, d] = layouts.each_ref().map(Owned::raw);
             let status = (api.cublasLtMatmulAlgoGetHeuristic)(
                 instance.0.raw(),
                 operation.raw(),
                 a,
                 b,
                 c,
-                c,
+                d,
                 preference.raw(),
                 1,
                 &mut heuristic,
@@ -218,7 +240,7 @@ impl Matmul {
             if found == 0 {
                 return Err(Error::driver("cublasLtMatmulAlgoGetHeuristic", "no algorithm fits"));
             }
-            Ok(Self { api, operation, layouts, heuristic })
+            Ok(Self { api, operation: operation.into(), layouts, heuristic })
         }
     }
 
@@ -227,23 +249,20 @@ impl Matmul {
     }
 
     /// # Safety
-    /// The addresses must hold the matrices and scalars where `new` was told,
-    /// `workspace` must be aligned and large
-    /// enough, and the instance's context must be current.
-    pub unsafe fn launch(
-        &self,
-        instance: &Instance,
-        [a, b, c]: [u64; 3],
-        [alpha, beta]: [*const f32; 2],
-        workspace: u64,
-        stream: CUstream,
-    ) -> Result<()> {
-        let [a_layout, b_layout, c_layout] = self.layouts.each_ref().map(Owned::raw);
+    /// The addresses must hold what `new` was told, the workspace must be aligned and large enough, and the instance's
+    /// context must be current.
+    pub unsafe fn launch(&self, instance: &Instance, addresses: Addresses, stream: CUstream) -> Result<()> {
+        let Addresses { matrices: [a, b, c, d], scalars: [alpha, beta], epilogue, workspace } = addresses;
+        let [a_layout, b_layout, c_layout, d_layout] = self.layouts.each_ref().map(Owned::raw);
+        let operation = self.operation.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the objects are live, and the caller vouches for the memory.
         let status = unsafe {
+            for (attribute, address) in DESC_POINTERS.into_iter().zip(epilogue).filter(|&(_, at)| at != 0) {
+                operation.set(self.api.cublasLtMatmulDescSetAttribute, attribute, address)?;
+            }
             (self.api.cublasLtMatmul)(
                 instance.0.raw(),
-                self.operation.raw(),
+                operation.raw(),
                 alpha,
                 a,
                 a_layout,
@@ -252,8 +271,8 @@ impl Matmul {
                 beta,
                 c,
                 c_layout,
-                c,
-                c_layout,
+                d,
+                d_layout,
                 &self.heuristic.algorithm,
                 workspace,
                 self.workspace_bytes(),

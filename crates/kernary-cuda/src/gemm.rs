@@ -10,7 +10,7 @@ use kernary_simt::device::NoDevice;
 use once_cell::sync::OnceCell;
 
 use crate::architecture::AMPERE;
-use crate::cublaslt::{self, DataType, Instance, Matmul, WORKSPACE_ALIGNMENT};
+use crate::cublaslt::{self, Addresses, Description, Instance, Matmul, WORKSPACE_ALIGNMENT};
 use crate::driver::call;
 use crate::runtime::Context;
 
@@ -18,36 +18,43 @@ use crate::runtime::Context;
 const HEADER_BYTES: usize = 2 * size_of::<f32>() + WORKSPACE_ALIGNMENT;
 
 /// cuBLASLt on one device, started by the first product.
-struct Blas {
+pub(crate) struct Blas {
     instance: OnceCell<Instance>,
-    context: Arc<Context>,
+    pub context: Arc<Context>,
 }
 
-pub(crate) fn kernel(capability: u32, context: Option<Arc<Context>>) -> KernelDef {
-    let blas = context.map(|context| Arc::new(Blas { instance: OnceCell::new(), context }));
+impl Blas {
+    pub fn new(context: Arc<Context>) -> Arc<Self> {
+        Arc::new(Self { instance: OnceCell::new(), context })
+    }
+
+    pub fn matmul(&self, description: &Description) -> Result<Matmul> {
+        let _entered = self.context.enter()?;
+        Matmul::new(self.instance.get_or_try_init(Instance::new)?, description)
+    }
+
+    pub fn instance(&self) -> &Instance {
+        self.instance.get().expect("started by the build")
+    }
+}
+
+pub(crate) fn kernel(capability: u32, blas: Option<Arc<Blas>>) -> KernelDef {
     KernelDef::new("gemm/cublaslt", &OP, &[A, B, C, ALPHA, BETA, DEVICE_ALPHA, SCRATCH_LIMIT], move |p| {
         if p.layout(A).dtype() == DType::Bf16 && capability < AMPERE {
             return Err(Refusal::new(format!("needs sm_{AMPERE} or later for bf16")));
         }
         let (slots, matrices) = arrange(p)?;
-        let types = [DataType::of(p.layout(A).dtype())?, DataType::of(p.layout(C).dtype())?];
         let Some(blas) = blas.clone() else { return Ok(graded(Choice::new(|| Ok(NoDevice)), matrices)) };
-        let version =
-            cublaslt::version().map_err(|error| Refusal::new(format!("cannot be used: {error}")))?;
+        let version = cublaslt::version()?;
         // For a beta of 1 that it can see, cuBLASLt rounds the product to 16 bits and then adds it to C.
         let would_round_twice = p.has(BETA) && p.layout(C).dtype() != DType::F32;
         let scalars_on_device = p.has(DEVICE_ALPHA) || would_round_twice;
         let workspace_limit = usize::try_from(p.integer(SCRATCH_LIMIT)).unwrap_or(usize::MAX) - HEADER_BYTES;
+        let [a, b, c] = matrices;
+        let description =
+            Description { scalars_on_device, workspace_limit, ..Description::plain([a, b, c, c]) };
         let choice = Choice::new(move || {
-            let _entered = blas.context.enter()?;
-            let matmul = Matmul::new(
-                blas.instance.get_or_try_init(Instance::new)?,
-                matrices,
-                types,
-                scalars_on_device,
-                workspace_limit,
-            )?;
-            Ok(Product { matmul, slots, scalars_on_device, blas })
+            Ok(Product { matmul: blas.matmul(&description)?, slots, scalars_on_device, blas })
         });
         Ok(graded(choice.of_library(version), matrices))
     })
@@ -70,9 +77,7 @@ impl Kernel for Product {
     }
 
     unsafe fn launch(&self, frame: &Frame<'_>) -> Result<()> {
-        let (context, instance) =
-            (&self.blas.context, self.blas.instance.get().expect("started by the build"));
-        let addresses = self.slots.map(|slot| frame.mem(slot).address());
+        let (context, [a, b, c]) = (&self.blas.context, self.slots.map(|slot| frame.mem(slot).address()));
         let [alpha, beta] = [ALPHA, BETA].map(|slot| frame.scalar(slot) as f32);
 
         let (scratch, stream) = (frame.scratch().address(), context.stream(frame.stream()));
@@ -96,7 +101,8 @@ impl Kernel for Product {
                 scalars = [alpha, put(scratch + size_of::<f32>() as u64, beta)?]
                     .map(|address| address as *const f32);
             }
-            self.matmul.launch(instance, addresses, scalars, workspace, stream.cast())
+            let addresses = Addresses { matrices: [a, b, c, c], scalars, epilogue: [0; 3], workspace };
+            self.matmul.launch(self.blas.instance(), addresses, stream.cast())
         }
     }
 }

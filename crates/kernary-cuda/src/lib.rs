@@ -17,6 +17,7 @@ mod green;
 mod grouped;
 mod launch;
 mod library;
+mod linear;
 mod nvrtc;
 mod occupancy;
 mod policy;
@@ -98,7 +99,8 @@ fn kernels(
 fn kernel_list(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>) -> Vec<KernelDef> {
     let mut kernels = fp6_gemm::kernels(gpu, capability, context.clone());
     kernels.extend(grouped::kernels(gpu, capability, context.clone()));
-    kernels.push(gemm::kernel(capability, context));
+    let blas = context.map(gemm::Blas::new);
+    kernels.extend([gemm::kernel(capability, blas.clone()), linear::kernel(capability, blas)]);
     kernels.extend((capability == architecture::HOPPER).then(|| kernary_simt::lamb_on_chip(gpu)));
     kernels.extend(kernary_simt::kernels(gpu));
     kernels

@@ -4,6 +4,7 @@ use kernary::backend::{Access, OpDef, Slot, SlotKind};
 use kernary::{Call, Layout, ops};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyDict, PyString};
 
 use crate::device::Device;
@@ -12,9 +13,14 @@ use crate::tensor::Tensor;
 
 enum Value<'py> {
     Tensors(Vec<Tensor<'py>>),
+    Setting(Setting),
+}
+
+/// The value of a slot that holds no tensor.
+pub(crate) enum Setting {
     Scalar(f64),
     Integer(i64),
-    Name(Bound<'py, PyString>),
+    Name(PyBackedStr),
 }
 
 pub(crate) struct Arguments<'py> {
@@ -27,16 +33,18 @@ pub(crate) fn op_named(name: &str) -> PyResult<&'static OpDef> {
     op.ok_or_else(|| PyValueError::new_err(format!("there is no op named {name:?}")))
 }
 
+pub(crate) fn slot_named(op: &OpDef, name: &Bound<'_, PyAny>) -> PyResult<Slot> {
+    let name = name.cast::<PyString>()?.to_str()?;
+    op.slot(name).ok_or_else(|| PyValueError::new_err(format!("{op:?} has no argument `{name}`")))
+}
+
 impl<'py> Arguments<'py> {
     /// A slot that is `None` is left unset.
     pub(crate) fn read(op: &str, slots: Option<&Bound<'py, PyDict>>, device: &'py Device) -> PyResult<Self> {
         let op = op_named(op)?;
         let mut values = Vec::with_capacity(op.slots().len());
         for (name, object) in slots.into_iter().flatten().filter(|(_, object)| !object.is_none()) {
-            let (py, name) = (object.py(), name.cast::<PyString>()?.to_str()?);
-            let Some(slot) = op.slot(name) else {
-                return Err(PyValueError::new_err(format!("{op:?} has no argument `{name}`")));
-            };
+            let (py, slot) = (object.py(), slot_named(op, &name)?);
             let value = Value::read(slot, object, device).map_err(|error| in_slot(py, op, slot, error))?;
             values.push((slot, value));
         }
@@ -54,9 +62,7 @@ impl<'py> Arguments<'py> {
                 (Value::Tensors(list), _) => {
                     call.outputs(slot, list.iter().map(Tensor::view_mut).collect::<PyResult<Vec<_>>>()?)
                 }
-                (&Value::Scalar(value), _) => call.scalar(slot, value),
-                (&Value::Integer(value), _) => call.integer(slot, value),
-                (Value::Name(name), _) => call.choice(slot, name.to_str()?),
+                (Value::Setting(setting), _) => setting.apply(call, slot),
             })
         })
     }
@@ -64,7 +70,7 @@ impl<'py> Arguments<'py> {
     pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor<'py>> {
         self.values.iter().flat_map(|(_, value)| match value {
             Value::Tensors(tensors) => tensors.as_slice(),
-            _ => &[],
+            Value::Setting(_) => &[],
         })
     }
 
@@ -90,7 +96,6 @@ impl<'py> Arguments<'py> {
 impl<'py> Value<'py> {
     /// The messages of errors read on from the slot's name.
     fn read(slot: Slot, object: Bound<'py, PyAny>, device: &'py Device) -> PyResult<Self> {
-        let needs = |what: &str| PyValueError::new_err(format!("is {object:?}, but must be {what}"));
         let tensor = |object| {
             let tensor = Tensor::read(object, device)?;
             if slot.access() == Some(Access::Read) { tensor.with_sign_resolved() } else { Ok(tensor) }
@@ -101,15 +106,31 @@ impl<'py> Value<'py> {
                 let tensors = object.try_iter()?.map(|item| tensor(item?));
                 Self::Tensors(tensors.collect::<PyResult<_>>()?)
             }
+            _ => Self::Setting(Setting::read(slot, &object)?),
+        })
+    }
+}
+
+impl Setting {
+    pub(crate) fn read(slot: Slot, object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let needs = |what: &str| PyValueError::new_err(format!("is {object:?}, but must be {what}"));
+        Ok(match slot.kind() {
             SlotKind::Scalar(..) => Self::Scalar(object.extract().map_err(|_| needs("a number"))?),
             SlotKind::Choice(["false", "true"]) => {
                 Self::Integer(object.extract::<bool>().map_err(|_| needs("True or False"))?.into())
             }
-            SlotKind::Choice(names) => match object.cast::<PyString>() {
-                Ok(name) => Self::Name(name.clone()),
-                Err(_) => return Err(needs(&format!("one of {names:?}"))),
-            },
+            SlotKind::Choice(names) => {
+                Self::Name(object.extract().map_err(|_| needs(&format!("one of {names:?}")))?)
+            }
             _ => Self::Integer(object.extract().map_err(|_| needs("a 64-bit integer"))?),
         })
+    }
+
+    pub(crate) fn apply<'a>(&self, call: Call<'a>, slot: Slot) -> Call<'a> {
+        match self {
+            Self::Scalar(value) => call.scalar(slot, *value),
+            Self::Integer(value) => call.integer(slot, *value),
+            Self::Name(name) => call.choice(slot, name),
+        }
     }
 }

@@ -1,9 +1,9 @@
 //! An op's declaration as plain data, from which Python makes schemas and outputs, for symbolic shapes too.
 
 use kernary::backend::{Access, Dims, Domain, Shape, Slot, SlotKind};
-use kernary::ops;
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+
+use crate::arguments::op_named;
 
 /// A slot, and the start and end of a slice of its shape.
 type Run = (&'static str, Option<isize>, Option<isize>);
@@ -47,8 +47,7 @@ fn schema_type(slot: Slot) -> &'static str {
 
 #[pyfunction]
 pub(crate) fn slots_of(op: &str) -> PyResult<Vec<DeclaredSlot>> {
-    let found = ops::ALL.iter().find(|known| known.name() == op);
-    let op = found.ok_or_else(|| PyValueError::new_err(format!("there is no op named {op:?}")))?;
+    let op = op_named(op)?;
     let declared = |&slot: &Slot| {
         let (shape, reduction) = op.rule(slot).declared_shape();
         DeclaredSlot {

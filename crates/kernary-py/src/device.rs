@@ -13,6 +13,7 @@ use pyo3::types::{PyDict, PyString};
 use crate::arguments::Arguments;
 use crate::dlpack::Location;
 use crate::error::raise;
+use crate::program::Program;
 use crate::tensor::{self, Tensor};
 use crate::threads;
 
@@ -70,6 +71,23 @@ impl Device {
         let plan = self.plan(py, &mut arguments)?;
         let elements = arguments.tensors().map(|tensor| tensor.layout.len()).fold(0, usize::saturating_add);
         self.queue(py, &[plan], elements)
+    }
+
+    /// Queues the steps of `program`, which must write all of every output.
+    fn run_program<'py>(
+        &'py self,
+        py: Python<'py>,
+        program: &Program,
+        inputs: Vec<Bound<'py, PyAny>>,
+        outputs: Vec<Bound<'py, PyAny>>,
+    ) -> PyResult<()> {
+        let inputs = inputs.into_iter().map(|object| Tensor::read(object, self)?.with_sign_resolved());
+        let inputs = inputs.collect::<PyResult<Vec<_>>>()?;
+        let outputs =
+            outputs.into_iter().map(|object| Tensor::read(object, self)).collect::<PyResult<Vec<_>>>()?;
+        let call = program.call(&inputs, &outputs)?;
+        let plan = py.detach(|| self.device.plan(call)).map_err(raise)?;
+        self.queue(py, &[plan], inputs.iter().chain(&outputs).map(|tensor| tensor.layout.len()).sum())
     }
 
     /// The fields of `kernary.Support` for the op with this name. Outputs that it requires may be left out.

@@ -11,6 +11,7 @@ mod dlpack;
 mod error;
 mod optimizer;
 mod presets;
+mod program;
 mod tensor;
 mod threads;
 
@@ -28,6 +29,8 @@ mod _native {
     use crate::optimizer::{Step, needs_master};
     #[pymodule_export]
     use crate::presets::lamb_presets;
+    #[pymodule_export]
+    use crate::program::Program;
 
     #[pymodule_export]
     #[allow(non_upper_case_globals, reason = "Python's name for it")]

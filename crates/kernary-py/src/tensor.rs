@@ -151,13 +151,15 @@ fn sizes(tuple: &Bound<'_, PyAny>) -> PyResult<Vec<usize>> {
 
 /// kernary's name for a `torch.dtype`, if it has one.
 pub(crate) fn dtype(dtype: &Bound<'_, PyAny>) -> PyResult<Option<DType>> {
-    const NAMES: [(&str, DType); 6] = [
+    const NAMES: [(&str, DType); 8] = [
         ("bfloat16", DType::Bf16),
         ("float32", DType::F32),
         ("float16", DType::F16),
         ("int64", DType::I64),
         ("int32", DType::I32),
         ("uint8", DType::U8),
+        ("float8_e4m3fn", DType::E4m3),
+        ("float8_e5m2", DType::E5m2),
     ];
     static KNOWN: PyOnceLock<Vec<(Py<PyAny>, DType)>> = PyOnceLock::new();
     let known = KNOWN.get_or_try_init(dtype.py(), || {

@@ -22,7 +22,7 @@ pub struct Stored {
 }
 
 /// `operand`, or with `transpose` its transpose, as a column-major matrix or the transpose of one.
-fn stored(operand: Operand, transpose: bool) -> Option<Stored> {
+pub fn stored(operand: Operand, transpose: bool) -> Option<Stored> {
     let Operand { layout, alignment, .. } = operand;
     [false, true].into_iter().find_map(|is_transposed| {
         let down = usize::from(transpose != is_transposed);

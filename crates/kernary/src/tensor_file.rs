@@ -13,13 +13,15 @@ use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 use crate::DType;
 
 /// The dtypes that a file holds as they are.
-const DTYPES: [(DType, Dtype); 6] = [
+const DTYPES: [(DType, Dtype); 8] = [
     (DType::F32, Dtype::F32),
     (DType::F16, Dtype::F16),
     (DType::Bf16, Dtype::BF16),
     (DType::I32, Dtype::I32),
     (DType::I64, Dtype::I64),
     (DType::U8, Dtype::U8),
+    (DType::E4m3, Dtype::F8_E4M3),
+    (DType::E5m2, Dtype::F8_E5M2),
 ];
 
 pub(crate) fn file_dtype(dtype: DType) -> io::Result<Dtype> {

@@ -163,9 +163,7 @@ fn read_spec(
     });
     let size = |value: &Value| usize::try_from(value.as_u64()?).ok();
     let sizes = |value: &Value| value.as_array()?.iter().map(size).collect::<Option<Vec<_>>>();
-    let dtypes = [DType::FLOATS, DType::INDICES, DType::FP6, &[DType::U8]].concat();
-    let dtype = description
-        .take("dtype", "a dtype", |value| dtypes.iter().copied().find(|dtype| value == dtype.name()))?;
+    let dtype = description.take("dtype", "a dtype", |value| DType::named(value.as_str()?))?;
     let shape = description.take("shape", "a list of sizes", sizes)?;
     let dtype = dtype.or(model.as_ref().map(|model| model.dtype));
     let shape = shape.or(model.map(|model| model.shape)).or_else(|| Some(recorded?.shape.clone()));

@@ -70,7 +70,7 @@ fn share(dtype: DType) -> f64 {
     match Format::of(dtype) {
         Format::Bf16 => 1.0 / 32.0,
         Format::F16 => 1.0 / 256.0,
-        Format::F32 | Format::I32 | Format::I64 | Format::Byte => 1e-4,
+        Format::F32 | Format::Fp8(_) | Format::I32 | Format::I64 | Format::Byte => 1e-4,
     }
 }
 
@@ -81,6 +81,7 @@ fn spacing(value: f64, dtype: DType) -> f64 {
         Format::F32 => (23.0, -126.0),
         Format::F16 => (10.0, -14.0),
         Format::Bf16 => (7.0, -126.0),
+        Format::Fp8(format) => return format.step(value.abs()),
         Format::I32 | Format::I64 | Format::Byte => return 0.0,
     };
     (value.abs().log2().floor().max(least_exponent) - fraction_bits).exp2()

@@ -13,13 +13,15 @@ use crate::array::Array;
 
 const VERSION: u64 = 1;
 const MAX_FILE_BYTES: u64 = 8 << 30;
-const DTYPES: [(Dtype, DType); 6] = [
+const DTYPES: [(Dtype, DType); 8] = [
     (Dtype::F32, DType::F32),
     (Dtype::F16, DType::F16),
     (Dtype::BF16, DType::Bf16),
     (Dtype::I32, DType::I32),
     (Dtype::I64, DType::I64),
     (Dtype::U8, DType::U8),
+    (Dtype::F8_E4M3, DType::E4m3),
+    (Dtype::F8_E5M2, DType::E5m2),
 ];
 
 /// A tensor as the file holds it, in a dtype that no op may take.

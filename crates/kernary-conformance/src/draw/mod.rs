@@ -7,6 +7,7 @@ mod dice;
 mod draft;
 mod experts;
 mod fp6;
+mod fp8;
 mod losses;
 mod moves;
 mod norms;
@@ -40,6 +41,9 @@ fn drafter(op: &OpDef) -> Option<Drafter> {
         "rope" => rows::rope,
         "softmax" => rows::softmax,
         "gemm" => rows::gemm,
+        "linear" => fp8::linear,
+        "fp8_quantize" => fp8::quantize,
+        "gated_activation_fp8" => fp8::gate,
         "cross_entropy" => losses::cross_entropy,
         "linear_cross_entropy" => losses::linear_cross_entropy,
         "linear_log_probs" | "linear_jsd" => losses::tempered_head,

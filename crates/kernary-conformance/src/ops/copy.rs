@@ -1,4 +1,4 @@
-use kernary_core::DType::{self, Bf16, E2m3, E3m2, F16, F32, I32, I64, U8};
+use kernary_core::DType::{self, Bf16, F16, F32, U8};
 use kernary_core::ops::copy::*;
 
 use super::OpSuite;
@@ -37,7 +37,7 @@ fn cases() -> Vec<Case> {
             case(src(&[300, 4096]), dst(&[300, 4096]).placed(pick(turn, &[Dense, Padded]))).tier(Full),
         ]
     });
-    let others = [I32, I64, U8, E3m2, E2m3].into_iter().flat_map(|dtype| {
+    let others = [DType::INDICES, DType::BYTES].concat().into_iter().flat_map(|dtype| {
         let like = |shape| tensor(dtype, shape);
         [case(like(&[1031]), like(&[1031])), case(like(&[7, 33]).offset(1), like(&[33, 7]).transposed())]
     });

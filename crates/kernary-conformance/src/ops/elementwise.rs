@@ -2,7 +2,8 @@
 
 use kernary_core::backend::{OpDef, Slot};
 use kernary_core::ops::{
-    add, gelu, gelu_backward, multiply, multiply_backward, squared_relu, squared_relu_backward,
+    add, column_sum, dropout_add, gelu, gelu_backward, multiply, multiply_backward, squared_relu,
+    squared_relu_backward,
 };
 use rayon::prelude::*;
 
@@ -10,7 +11,7 @@ use super::gated::gelu_in;
 use super::{OpSuite, by_rule};
 use crate::approx::{Approx, exact};
 use crate::case::Case;
-use crate::oracle::{Args, Expected};
+use crate::oracle::{Args, Expected, column_sums};
 use crate::spec::Fill;
 
 pub(super) static ADD: OpSuite = {
@@ -20,6 +21,23 @@ pub(super) static ADD: OpSuite = {
         cases: || by_rule::with_huge_case(&OP),
         oracle: |args| Expected::default().near(Y, zip(args, [A, B], |a, b| exact(a) + b)),
     }
+};
+pub(super) static DROPOUT_ADD: OpSuite = {
+    use dropout_add::*;
+    let oracle = |args: &Args<'_>| {
+        let (x, scale) = (args.values(X), args.scalar(SCALE));
+        let (mask, addend) = (args.values_or(MASK, 1.0, x.len()), args.values_or(ADDEND, 0.0, x.len()));
+        Expected::default()
+            .near(Y, (0..x.len()).map(|at| product(x[at], mask[at]) * scale + addend[at]).collect())
+    };
+    OpSuite { op: &OP, cases: || by_rule::with_huge_case(&OP), oracle }
+};
+pub(super) static COLUMN_SUM: OpSuite = {
+    use column_sum::*;
+    let oracle = |args: &Args<'_>| {
+        Expected::default().near(Y, column_sums(&args.exact_values(X), args.rows(X).1, args.repeats(X, 0)))
+    };
+    OpSuite { op: &OP, cases: || by_rule::with_huge_case(&OP), oracle }
 };
 pub(super) static MULTIPLY: OpSuite = {
     use multiply::*;

@@ -44,7 +44,7 @@ pub(super) static NORM_BACKWARD: OpSuite = OpSuite {
 };
 
 /// The value and the slope, wherever within its error `a` lies.
-fn activate(name: &str, a: Approx) -> [Approx; 2] {
+pub(super) fn activate(name: &str, a: Approx) -> [Approx; 2] {
     let at = |a: f64| -> [Approx; 2] {
         match name {
             "silu" => silu(a).into(),

@@ -18,6 +18,7 @@ pub(crate) mod experts;
 mod fill;
 mod fp6;
 mod fp6_gemm;
+pub(crate) mod fp8;
 mod gated;
 mod gates;
 mod gemm;
@@ -28,6 +29,7 @@ mod head;
 mod kept_rows;
 mod lamb;
 mod layer_norm;
+mod linear;
 mod linear_cross_entropy;
 pub(crate) mod lowering;
 mod optimizer;
@@ -84,6 +86,8 @@ pub(crate) static ALL: &[&OpSuite] = &[
     &poly_norm::FORWARD,
     &poly_norm::BACKWARD,
     &elementwise::ADD,
+    &elementwise::DROPOUT_ADD,
+    &elementwise::COLUMN_SUM,
     &elementwise::MULTIPLY,
     &elementwise::MULTIPLY_BACKWARD,
     &elementwise::GELU,
@@ -98,7 +102,12 @@ pub(crate) static ALL: &[&OpSuite] = &[
     &fp6::PACK,
     &fp6::UNPACK,
     &fp6_gemm::SUITE,
+    &fp8::QUANTIZE,
+    &fp8::DEQUANTIZE,
+    &fp8::GATE,
+    &fp8::GATE_BACKWARD,
     &gemm::SUITE,
+    &linear::SUITE,
     &experts::FORWARD,
     &experts::BACKWARD,
     &expert_routing::SUITE,

@@ -223,8 +223,8 @@ fn ignoring(op: &'static OpDef, slot: Slot) -> Device {
 pub(super) fn unnoticed_options<I: Iterator<Item = Case>>(
     cases: impl Fn(&'static OpSuite) -> I,
 ) -> Vec<String> {
-    // These change the time and the memory, and no value.
-    let free = ["scratch_budget", "max_kept_rows", "scratch_limit"];
+    // These change the time and the memory, and no value that a kernel must give.
+    let free = ["scratch_budget", "max_kept_rows", "scratch_limit", "fast_accumulation"];
     let mut unnoticed = Vec::new();
     for suite in crate::ops::ALL.iter().filter(|suite| !suite.op.name().starts_with("fp6")) {
         for &slot in

@@ -72,6 +72,7 @@ impl Draft {
             op: outer.op(),
             homes: tensors.iter().zip(placement.offsets).map(home).collect(),
             kernels: choices.iter().map(|(_, chosen)| (chosen.name, chosen.schedule().cloned())).collect(),
+            problems: choices.iter().map(|(problem, _)| problem.clone()).collect(),
             steps,
         };
         schedule.check_constant_scalars()?;

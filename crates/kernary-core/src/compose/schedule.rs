@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::program::in_step;
 use crate::Result;
-use crate::backend::{Frame, Kernel, Mem, OpDef, Slot, Value};
+use crate::backend::{Frame, Kernel, Mem, OpDef, Problem, Slot, Value};
 use crate::target::Built;
 
 /// The steps of a program, and how each gets its arguments from those of a launch.
@@ -14,8 +14,12 @@ pub(crate) struct Schedule {
     pub(super) homes: Vec<Home>,
     /// The name of each distinct kernel, and its own schedule if it is a program too.
     pub(super) kernels: Vec<(&'static str, Option<Arc<Schedule>>)>,
+    /// What each of those was chosen for.
+    pub(super) problems: Vec<Problem>,
     pub(super) steps: Vec<Scheduled>,
 }
+
+type Visit<'a> = dyn FnMut(&Problem, &[Value], Option<&Schedule>) -> Result<()> + 'a;
 
 pub(super) enum Home {
     /// A slot, and a position in it.
@@ -38,6 +42,15 @@ impl Schedule {
     /// The kernel of each step.
     pub fn step_kernels(&self) -> Vec<&'static str> {
         self.steps.iter().map(|step| self.kernels[step.kernel].0).collect()
+    }
+
+    /// Visits each step's problem, its scalars given the program's `values`, and its own schedule.
+    pub fn try_for_each(&self, values: &[Value], visit: &mut Visit<'_>) -> Result<()> {
+        let frame = Frame::of_scalars(self.op, values);
+        let mut binder = Binder::new(self, &frame);
+        self.steps.iter().try_for_each(|step| {
+            visit(&self.problems[step.kernel], binder.bind(step), self.kernels[step.kernel].1.as_deref())
+        })
     }
 
     /// The rules that relate the scalars of a step, for steps that are passed some of the program's `values`.

@@ -44,18 +44,20 @@ impl Variable {
         Ok(self.part(0, self.named(self.layout().transpose(a, b))?))
     }
 
-    /// The same elements in another shape. They must be contiguous, or be [rows](Layout::rows) that keep their length.
+    /// The same elements in another shape. They must be contiguous, or be [rows](Layout::rows) that are kept or split.
     ///
     /// If the strides of the caller's tensor stand in the way, the error is a refusal.
     pub fn reshape(self, shape: &[usize]) -> Result<Self> {
         let (layout, dense) = (self.layout(), self.named(Layout::new(self.dtype(), shape))?);
         let fits = dense.len() == layout.len();
-        let reshaped = match (layout.rows(), shape.split_last()) {
+        // Where the dimensions that make up a row start.
+        let first_of_row = |width| (0..shape.len()).rfind(|&dim| dense.strides()[dim] * shape[dim] == width);
+        let reshaped = match layout.rows().and_then(|rows| Some((rows, first_of_row(rows.width)?))) {
             _ if layout.is_contiguous() || !fits => layout.reshape(shape),
-            (Some(rows), Some((&width, leading))) if width == rows.width => {
-                let steps = dense.strides()[..leading.len()].iter();
-                let strides = steps.map(|step| (step / width).saturating_mul(rows.stride)).chain([1]);
-                Layout::strided(self.dtype(), shape, &Vec::from_iter(strides))
+            Some((rows, first)) => {
+                let (leading, within) = dense.strides().split_at(first);
+                let strides = leading.iter().map(|step| (step / rows.width).saturating_mul(rows.stride));
+                Layout::strided(self.dtype(), shape, &Vec::from_iter(strides.chain(within.iter().copied())))
             }
             _ if self.is_of_strided_argument => {
                 let reason = format!("needs `{}` to be contiguous, got {layout}; copy it first", self.name);

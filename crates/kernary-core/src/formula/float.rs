@@ -54,13 +54,12 @@ impl<'f> Term<'f> for f64 {
 }
 
 impl<'f> Out<'f> {
-    /// Broadcasts `value` and rounds it to the output's dtype. It does nothing if the call leaves this output out.
+    /// Broadcasts `value` and rounds it to the output's dtype, which for FP8 is to the nearest finite value. It does
+    /// nothing if the call leaves this output out.
     pub fn set(self, value: impl Term<'f>) {
-        self.tracer.store(
-            self.slot,
-            self.element,
-            value.beside(Float::new(self.tracer, Value::Literal(0.0))).value,
-        );
+        let value = value.beside(Float::new(self.tracer, Value::Literal(0.0)));
+        let stored = self.tracer.fp8_in(self.slot).map_or(value, |format| format.encode(value));
+        self.tracer.store(self.slot, self.element, stored.value);
     }
 }
 

@@ -81,8 +81,9 @@ pub struct Tensor {
     pub home: Home,
     /// Its bytes from the start of that. Each element of a short vector is a tensor of its own.
     pub offset: usize,
-    /// Of a float dtype, or for labels of i32 or i64. In a pass it has the [`shape`](Formula::shape) of its extent and
-    /// dense rows, and only a tensor with a value for each element has gaps between them.
+    /// Of a float dtype, or for labels of i32 or i64, or of u8, whose values are the whole numbers up to 255. In a pass it
+    /// has the [`shape`](Formula::shape) of its extent and dense rows, and only a tensor with a value for each element
+    /// has gaps between them.
     pub operand: Operand,
     /// What it varies over.
     pub extent: Extent,

@@ -43,6 +43,7 @@
 //! another formula. It may take [`MAX_NODES`] operations on [`MAX_TENSORS`] tensors.
 
 mod float;
+mod fp8;
 mod functions;
 pub mod lowering;
 mod passes;
@@ -51,6 +52,7 @@ mod tracer;
 mod uniform;
 
 pub use float::{Float, Labels, Mask, Out, Term};
+pub(crate) use fp8::Fp8;
 #[doc(hidden)]
 pub use tracer::Tracer;
 

@@ -6,9 +6,9 @@ use std::collections::{BTreeSet, HashMap};
 use super::float::{Float, Labels, Out};
 use super::lowering::{Binary, Extent, Formula, Home, Id, Node, Operation, Store, Tensor, Uniform};
 use super::uniform::{self, Step};
-use super::{MAX_NODES, MAX_TENSORS};
+use super::{Fp8, MAX_NODES, MAX_TENSORS};
 use crate::backend::{Access, Dims, Problem, Shape, Slot, SlotKind};
-use crate::{DType, Refusal};
+use crate::{DType, Layout, Refusal};
 
 /// What `op` makes a formula's terms from.
 #[derive(Debug)]
@@ -40,10 +40,12 @@ pub(super) enum Value {
 
 /// Stands for the result of a mistake, which is reported once the function has returned.
 const SPOILED: Value = Value::Literal(f64::NAN);
+const WRITABLE: &[DType] = &[DType::F32, DType::F16, DType::Bf16, DType::E4m3, DType::E5m2];
+const READABLE: &[DType] = &[DType::F32, DType::F16, DType::Bf16, DType::E4m3, DType::E5m2, DType::U8];
 
 impl Formula {
     /// The formula of `p`, whose op must have one.
-    pub(crate) fn of(p: &Problem) -> Result<Self, Refusal> {
+    pub fn of(p: &Problem) -> Result<Self, Refusal> {
         let slots = || p.op().slots().iter().copied().filter(|&slot| p.has(slot) && slot.access().is_some());
         let data = slots()
             .find(|&slot| p.op().rule(slot).shape_in(p) == Shape::Rows)
@@ -87,7 +89,9 @@ impl<'f> Tracer<'f> {
 
     pub fn input(&'f self, slot: Slot, element: usize) -> Float<'f> {
         let load = |(tensor, extent)| self.node(Operation::Load(tensor), extent);
-        Float::new(self, self.tensor(slot, element, Access::Read, DType::FLOATS).map_or(SPOILED, load))
+        let loaded =
+            Float::new(self, self.tensor(slot, element, Access::Read, READABLE).map_or(SPOILED, load));
+        self.fp8_in(slot).map_or(loaded, |format| format.decode(loaded))
     }
 
     pub fn labels(&'f self, slot: Slot) -> Labels<'f> {
@@ -108,6 +112,11 @@ impl<'f> Tracer<'f> {
                 self.fail(format!("needs {slot} to be a scalar"))
             },
         )
+    }
+
+    /// Backends see the codes of such a tensor as bytes.
+    pub(super) fn fp8_in(&self, slot: Slot) -> Option<Fp8> {
+        self.p.op().slots().contains(&slot).then(|| Fp8::of(self.p.dtype(slot)?)).flatten()
     }
 
     pub(super) fn fail(&self, message: String) -> Value {
@@ -145,6 +154,8 @@ impl<'f> Tracer<'f> {
         let is_part = extent == Extent::One && operand.layout.len() > 1;
         let (offset, layout) =
             if is_part { operand.layout.narrow(0, element, 1).ok()? } else { (0, operand.layout) };
+        let bytes = || Layout::strided(DType::U8, layout.shape(), layout.strides()).ok();
+        let layout = if self.fp8_in(slot).is_some() { bytes()? } else { layout };
         let tensor = Tensor { home: Home::Slot(slot), offset, operand: operand.part(offset, layout), extent };
         Some((self.draft.borrow_mut().formula.adopt(tensor), extent))
     }
@@ -260,7 +271,7 @@ impl<'f> Tracer<'f> {
 
     pub(super) fn store(&self, slot: Slot, element: usize, value: Value) {
         let Some((tensor, extent)) =
-            self.p.has(slot).then(|| self.tensor(slot, element, Access::Write, DType::FLOATS)).flatten()
+            self.p.has(slot).then(|| self.tensor(slot, element, Access::Write, WRITABLE)).flatten()
         else {
             return;
         };

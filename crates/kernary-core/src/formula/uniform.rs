@@ -4,7 +4,7 @@ use half::{bf16, f16};
 
 use super::lowering::{Binary, Operation, Unary};
 use crate::DType;
-use crate::backend::{Frame, Slot};
+use crate::backend::{Frame, Slot, SlotKind};
 
 /// A number that is the same for all of a launch. Kernels take it as a parameter, so a new value compiles nothing.
 #[derive(Clone, Debug)]
@@ -21,6 +21,15 @@ pub(super) enum Step {
 impl Uniform {
     /// Its value in this launch.
     pub fn value(&self, frame: &Frame<'_>) -> f32 {
+        self.given(|slot| frame.scalar(slot))
+    }
+
+    /// Its value where no scalar is set.
+    pub fn default_value(&self) -> f32 {
+        self.given(|slot| if let SlotKind::Scalar(default, _) = slot.kind() { default } else { f64::NAN })
+    }
+
+    fn given(&self, scalar: impl Fn(Slot) -> f64) -> f32 {
         // Nearly every one is short, and then a launch allocates nothing.
         let (mut short, mut long) = ([0.0; 16], Vec::new());
         let values = short.get_mut(..self.0.len()).unwrap_or_else(|| {
@@ -30,7 +39,7 @@ impl Uniform {
         for (at, &step) in self.0.iter().enumerate() {
             values[at] = match step {
                 Step::Number(number) => number,
-                Step::Scalar(slot) => frame.scalar(slot),
+                Step::Scalar(slot) => scalar(slot),
                 Step::Compute(operation) => compute(operation, |operand| values[operand]),
             };
         }
@@ -68,7 +77,7 @@ fn round(a: f64, dtype: DType) -> f64 {
         DType::F32 => (a as f32).into(),
         DType::F16 => f16::from_f64(a).into(),
         DType::Bf16 => bf16::from_f64(a).into(),
-        DType::I32 | DType::I64 | DType::U8 | DType::E3m2 | DType::E2m3 => {
+        DType::I32 | DType::I64 | DType::U8 | DType::E3m2 | DType::E2m3 | DType::E4m3 | DType::E5m2 => {
             unreachable!("{dtype} is no float")
         }
     }

@@ -85,7 +85,14 @@ impl ScaleRule {
         let half_step = match format {
             DType::E3m2 => 1 << 20,
             DType::E2m3 => 1 << 19,
-            DType::F32 | DType::F16 | DType::Bf16 | DType::I32 | DType::I64 | DType::U8 => {
+            DType::F32
+            | DType::F16
+            | DType::Bf16
+            | DType::I32
+            | DType::I64
+            | DType::U8
+            | DType::E4m3
+            | DType::E5m2 => {
                 panic!("{format} is not FP6")
             }
         };

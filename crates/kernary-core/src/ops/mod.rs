@@ -49,8 +49,10 @@ pub mod add_layer_norm;
 pub mod add_layer_norm_backward;
 pub mod add_rms_norm;
 pub mod add_rms_norm_backward;
+pub mod column_sum;
 pub mod copy;
 pub mod cross_entropy;
+pub mod dropout_add;
 pub mod dyt;
 pub mod dyt_backward;
 pub mod embedding;
@@ -63,8 +65,13 @@ pub mod fp6_gemm;
 pub mod fp6_pack;
 pub mod fp6_quantize;
 pub mod fp6_unpack;
+pub mod fp8;
+pub mod fp8_dequantize;
+pub mod fp8_quantize;
 pub mod gated_activation;
 pub mod gated_activation_backward;
+pub mod gated_activation_fp8;
+pub mod gated_activation_fp8_backward;
 pub mod gated_rms_norm;
 pub mod gated_rms_norm_backward;
 pub mod gather_sum;
@@ -84,6 +91,7 @@ pub mod kl_div;
 pub mod lamb;
 pub mod layer_norm;
 pub mod layer_norm_backward;
+pub mod linear;
 pub mod linear_cross_entropy;
 pub mod linear_jsd;
 pub mod linear_log_probs;
@@ -110,8 +118,10 @@ pub use add_layer_norm::AddLayerNorm;
 pub use add_layer_norm_backward::AddLayerNormBackward;
 pub use add_rms_norm::AddRmsNorm;
 pub use add_rms_norm_backward::AddRmsNormBackward;
+pub use column_sum::ColumnSum;
 pub use copy::CopyInto;
 pub use cross_entropy::{CrossEntropy, Reduction};
+pub use dropout_add::DropoutAdd;
 pub use dyt::Dyt;
 pub use dyt_backward::DytBackward;
 pub use embedding::Embedding;
@@ -124,8 +134,12 @@ pub use fp6_gemm::Fp6Gemm;
 pub use fp6_pack::Fp6Pack;
 pub use fp6_quantize::{Fp6Quantize, ScaleRule};
 pub use fp6_unpack::Fp6Unpack;
+pub use fp8_dequantize::Fp8Dequantize;
+pub use fp8_quantize::Fp8Quantize;
 pub use gated_activation::GatedActivation;
 pub use gated_activation_backward::GatedActivationBackward;
+pub use gated_activation_fp8::GatedActivationFp8;
+pub use gated_activation_fp8_backward::GatedActivationFp8Backward;
 pub use gated_rms_norm::GatedRmsNorm;
 pub use gated_rms_norm_backward::GatedRmsNormBackward;
 pub use gather_sum::GatherSum;
@@ -145,6 +159,7 @@ pub use kl_div::{KlDiv, KlReduction};
 pub use lamb::{BiasCorrection, Lamb, LambConfig};
 pub use layer_norm::LayerNorm;
 pub use layer_norm_backward::LayerNormBackward;
+pub use linear::Linear;
 pub use linear_cross_entropy::LinearCrossEntropy;
 pub use linear_jsd::LinearJsd;
 pub use linear_log_probs::LinearLogProbs;
@@ -203,6 +218,8 @@ pub static ALL: &[&OpDef] = &[
     &poly_norm::OP,
     &poly_norm_backward::OP,
     &add::OP,
+    &dropout_add::OP,
+    &column_sum::OP,
     &multiply::OP,
     &multiply_backward::OP,
     &gelu::OP,
@@ -216,7 +233,12 @@ pub static ALL: &[&OpDef] = &[
     &fp6_pack::OP,
     &fp6_unpack::OP,
     &fp6_gemm::OP,
+    &fp8_quantize::OP,
+    &fp8_dequantize::OP,
+    &gated_activation_fp8::OP,
+    &gated_activation_fp8_backward::OP,
     &gemm::OP,
+    &linear::OP,
     &experts::OP,
     &experts_backward::OP,
     &expert_routing::OP,

@@ -63,16 +63,19 @@ pub(crate) fn single(p: &Problem, slot: Slot) -> Result<()> {
     }
 }
 
+/// The list in `slot` has a tensor for each in `model`.
+pub(super) fn list_length(p: &Problem, slot: Slot, model: Slot) -> Result<()> {
+    let [found, needed] = [slot, model].map(|slot| p.operands(slot).len());
+    if p.has(slot) && found != needed {
+        return Err(p.invalid(format!("{slot} has {found} tensors, but {model} has {needed}")));
+    }
+    Ok(())
+}
+
 /// The list in `slot` has a tensor of the same shape for each in `model`, or one that is `exempt`.
 pub(super) fn parallel_list(p: &Problem, slot: Slot, model: Slot, exempt: fn(&Layout) -> bool) -> Result<()> {
+    list_length(p, slot, model)?;
     let (found, needed) = (p.operands(slot), p.operands(model));
-    if p.has(slot) && found.len() != needed.len() {
-        return Err(p.invalid(format!(
-            "{slot} has {} tensors, but {model} has {}",
-            found.len(),
-            needed.len()
-        )));
-    }
     let differs = |(a, b): (&Operand, &Operand)| a.layout.shape() != b.layout.shape() && !exempt(&a.layout);
     match found.iter().zip(needed).position(differs) {
         Some(index) => Err(p.invalid(format!(

@@ -25,17 +25,15 @@ pub(crate) enum Elem {
 impl Elem {
     /// Few kernels take 64-bit integers, so each is two of i32.
     pub fn try_of(dtype: DType) -> Option<Self> {
-        const ELEMS: [(DType, Elem); 8] = [
+        const ELEMS: [(DType, Elem); 5] = [
             (DType::F32, Elem::F32),
             (DType::F16, Elem::F16),
             (DType::Bf16, Elem::Bf16),
             (DType::I32, Elem::I32),
             (DType::I64, Elem::I32),
-            (DType::U8, Elem::U8),
-            (DType::E3m2, Elem::U8),
-            (DType::E2m3, Elem::U8),
         ];
-        ELEMS.into_iter().find_map(|(known, elem)| (known == dtype).then_some(elem))
+        let byte = DType::BYTES.contains(&dtype).then_some(Elem::U8);
+        ELEMS.into_iter().find_map(|(known, elem)| (known == dtype).then_some(elem)).or(byte)
     }
 
     pub fn of(dtype: DType) -> Self {

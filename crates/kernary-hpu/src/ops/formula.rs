@@ -36,8 +36,13 @@ pub(super) fn describe(s: &Step<'_>, formula: &Formula) {
     for store in &formula.stores {
         let (region, shape) =
             (region(formula, store.tensor), formula.shape(formula.tensors[store.tensor].extent));
-        s.put(&region, values[store.value].cast(region.elem).broadcast(&shape));
+        s.put(&region, converted(values[store.value], region.elem).broadcast(&shape));
     }
+}
+
+/// Bytes go by way of i32, whose casts have probes.
+fn converted(value: Raw<'_>, to: Elem) -> Raw<'_> {
+    if [value.elem(), to].contains(&Elem::U8) { value.int().cast(to) } else { value.cast(to) }
 }
 
 /// A matrix with the shape of the node's extent.
@@ -49,7 +54,7 @@ fn compute<'g>(s: &'g Step<'_>, formula: &Formula, node: Node, values: &[Raw<'g>
         Operation::Constant(bits) => s.filled(f32::from_bits(bits), &shape).raw(),
         Operation::Uniform(index) => s.uniform(formula.uniforms[index].clone()).reshape(&shape).raw(),
         Operation::Column => s.range(formula.width).float().reshape(&shape).raw(),
-        Operation::Load(tensor) => s.load(&region(formula, tensor), &shape).float().raw(),
+        Operation::Load(tensor) => converted(s.load(&region(formula, tensor), &shape), Elem::F32),
         Operation::LabelIs(tensor, label) => s.integers(slot(formula, tensor)).equals(label).column().raw(),
         Operation::LabelIsColumn(tensor) => {
             let labels = s.integers(slot(formula, tensor));

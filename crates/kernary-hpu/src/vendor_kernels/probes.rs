@@ -116,8 +116,9 @@ fn casts() -> Vec<Probe> {
     let subnormal = [(Bf16, 0.5f64.powi(133)), (F16, 0.5f64.powi(24))];
     let subnormal =
         subnormal.into_iter().flat_map(|(dtype, least)| [(dtype, F32, least), (F32, dtype, least)]);
-    let kept =
-        [(Bf16, F32, -1.5), (I32, F32, -3.0), (U8, I32, 255.0), (I32, U8, 63.0)].into_iter().chain(subnormal);
+    let kept = [(Bf16, F32, -1.5), (I32, F32, -3.0), (U8, I32, 255.0), (I32, U8, 255.0)]
+        .into_iter()
+        .chain(subnormal);
     probes.extend(kept.map(|(from, to, value)| cast(from, &[value], to, &[value])));
     probes
 }

@@ -28,3 +28,26 @@ def calls(monkeypatch):
         monkeypatch.setattr(functional, name, counted(name, getattr(functional, name)))
     monkeypatch.setattr(kernary, "patch", uncounted)
     return counts
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """Blocks run as programs on every device and in f32 too. It lists the ops of each program that has run."""
+    from kernary._block import node, steps
+    from kernary._patch import projections
+
+    def listed(self, names):
+        program = make(self, names)
+        ops[id(program.native)] = program, [op for op, _ in self.calls]
+        return program
+
+    def noted(self, device, tensors):
+        runs.extend([ops[id(self.native)][1]] if self.outputs else [])
+        run(self, device, tensors)
+
+    runs, ops, make, run = [], {}, steps.Steps.program, steps.Program.run
+    node.block_of.cache_clear()
+    monkeypatch.setattr(projections, "product_refusal", lambda *_: None)
+    monkeypatch.setattr(steps.Steps, "program", listed)
+    monkeypatch.setattr(steps.Program, "run", noted)
+    return runs

@@ -69,7 +69,7 @@ def step(model, inputs, loss_of=OBJECTIVES["loss"]):
     torch.manual_seed(2)
     loss = loss_of(model(**inputs))
     loss.backward()
-    named = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+    named = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
     return {"loss": loss.detach(), **named}
 
 

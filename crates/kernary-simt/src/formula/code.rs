@@ -1,9 +1,9 @@
-//! A pass as the struct that `run` in `formula.h` takes. Node 3 is `v3` and tensor 3 is `t3`, so no text of a user's
-//! gets in.
+//! A pass as the struct that `run` in `formula.h` takes. Tensor 3 is `t3`, so no text of a user's gets in.
 
 use kernary_core::DType;
-use kernary_core::formula::lowering::{Binary, Extent, Formula, Id, Operation, Reduction, Sweep, Unary};
+use kernary_core::formula::lowering::{Extent, Formula, Id, Reduction, Sweep};
 
+use super::expression::Expressions;
 use super::{Pass, reduction};
 
 /// `Reducer::MOST_VALUES` in the prelude.
@@ -17,10 +17,8 @@ macro_rules! emit {
 
 pub(super) fn generate(pass: &Pass<'_>) -> String {
     let formula = pass.formula;
-    let mut uses = vec![0; formula.nodes.len()];
-    let operands = formula.nodes.iter().flat_map(|node| node.operation.operands());
-    operands.chain(formula.stores.iter().map(|store| store.value)).for_each(|id| uses[id] += 1);
-    let mut code = Code { pass, formula, uses, text: String::new(), depth: 0 };
+    let mut code =
+        Code { pass, formula, expressions: Expressions::new(formula), text: String::new(), depth: 0 };
     code.line("// Host defines: BLOCKS, THREADS.\n\n#include \"formula.h\"\n");
     code.line("struct Pass {");
     code.load();
@@ -34,8 +32,7 @@ pub(super) fn generate(pass: &Pass<'_>) -> String {
 struct Code<'a> {
     pass: &'a Pass<'a>,
     formula: &'a Formula,
-    /// How many nodes and stores read each node.
-    uses: Vec<usize>,
+    expressions: Expressions<'a>,
     text: String,
     depth: usize,
 }
@@ -175,7 +172,7 @@ impl Code<'_> {
         let is_of_column = self.formula.nodes[id].extent == Extent::PerColumn;
         let part = if is_of_column { format!("at.of(columns{id})[i]") } else { format!("part{id}") };
         let (reduction, term) = reduction(self.formula, id);
-        match self.fused_product(term).filter(|_| reduction == Reduction::Sum) {
+        match self.expressions.fused_product(term).filter(|_| reduction == Reduction::Sum) {
             Some([a, b]) => emit!(self, "{part} = fmaf(v{a}, v{b}, {part});"),
             None => emit!(self, "{part} = {}()({part}, v{term});", self.functor(id)),
         }
@@ -199,28 +196,10 @@ impl Code<'_> {
         self.line("}");
     }
 
-    /// The factors of `id`, if it is a product that nothing else reads. Only those join a sum: left to itself, the
-    /// compiler might fuse in one sweep and not in another, and `z − max(z)` would not be 0 at the maximum.
-    fn fused_product(&self, id: Id) -> Option<[Id; 2]> {
-        let Operation::Binary(Binary::Mul, a, b) = self.formula.nodes[id].operation else { return None };
-        (self.uses[id] == 1).then_some([a, b])
-    }
-
     fn node(&mut self, id: Id) {
-        let operation = self.formula.nodes[id].operation;
-        let value = match operation {
-            Operation::Constant(bits) => constant(f32::from_bits(bits)),
-            Operation::Uniform(uniform) => format!("p.uniforms[{uniform}]"),
-            Operation::Column => "(f32)((u32)at.column() + i)".into(),
-            Operation::Load(tensor) => self.element(tensor),
-            Operation::LabelIs(tensor, label) => format!("{} == (i64){label:#x}ull", self.element(tensor)),
-            Operation::LabelIsColumn(tensor) => format!("{} == at.column() + i", self.element(tensor)),
-            Operation::Unary(function, a) => unary(function, a),
-            Operation::Binary(function, a, b) => self.binary(function, a, b),
-            Operation::Select(mask, yes, no) => format!("v{mask} ? v{yes} : v{no}"),
-            Operation::Reduce(..) => unreachable!("a sweep lists its reductions apart"),
-        };
-        emit!(self, "const {} v{id} = {value};", if operation.is_mask() { "bool" } else { "f32" });
+        let statement =
+            self.expressions.statement(id, |index| format!("p.uniforms[{index}]"), |t| self.element(t));
+        self.line(&statement);
     }
 
     fn element(&self, t: usize) -> String {
@@ -229,48 +208,5 @@ impl Code<'_> {
             Extent::PerColumn => format!("element(at.of(t{t}), i)"),
             Extent::PerElement => format!("element(at.of(in.t{t}), i)"),
         }
-    }
-
-    fn binary(&self, function: Binary, a: Id, b: Id) -> String {
-        let sum = |sign| match (self.fused_product(a), self.fused_product(b)) {
-            (Some([x, y]), _) => format!("fmaf(v{x}, v{y}, {sign}v{b})"),
-            (None, Some([x, y])) => format!("fmaf({sign}v{x}, v{y}, v{a})"),
-            (None, None) => format!("v{a} + {sign}v{b}"),
-        };
-        match function {
-            Binary::Add => sum(""),
-            Binary::Sub => sum("-"),
-            Binary::Mul => format!("unfused_product(v{a}, v{b})"),
-            Binary::Div => format!("v{a} / v{b}"),
-            Binary::Less => format!("v{a} < v{b}"),
-            Binary::Equal => format!("v{a} == v{b}"),
-            Binary::And => format!("v{a} && v{b}"),
-            Binary::Or => format!("v{a} || v{b}"),
-        }
-    }
-}
-
-fn constant(value: f32) -> String {
-    let sign = if value.is_sign_negative() { "-" } else { "" };
-    match (value.is_nan(), value.is_infinite()) {
-        (true, _) => "NOT_A_NUMBER".into(),
-        (false, true) => format!("{sign}INFINITE"),
-        (false, false) => format!("{value:?}f"),
-    }
-}
-
-fn unary(function: Unary, a: Id) -> String {
-    match function {
-        Unary::Neg => format!("-v{a}"),
-        Unary::Abs => format!("fabsf(v{a})"),
-        Unary::Sqrt => format!("fast_sqrt(v{a})"),
-        Unary::Rsqrt => format!("rsqrtf(v{a})"),
-        Unary::Recip => format!("fast_reciprocal(v{a})"),
-        Unary::Exp => format!("fast_exp(v{a})"),
-        Unary::Log => format!("fast_log(v{a})"),
-        Unary::Tanh => format!("tanhf(v{a})"),
-        Unary::Round(dtype) => format!("rounded_to_{dtype}(v{a})"),
-        Unary::IsNan => format!("v{a} != v{a}"),
-        Unary::Not => format!("!v{a}"),
     }
 }

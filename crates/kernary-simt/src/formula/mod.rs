@@ -2,6 +2,7 @@
 
 mod code;
 mod combine;
+mod expression;
 mod tiling;
 
 use kernary_core::backend::{KernelDef, MAX_ALIGNMENT, Problem};
@@ -9,6 +10,7 @@ use kernary_core::formula::lowering::{Extent, Formula, Home, Id, Operation, Redu
 use kernary_core::{DType, Refusal};
 
 use self::combine::Job;
+pub(crate) use self::expression::element_function;
 use self::tiling::Tiling;
 use crate::{Arch, Args, Gpu, Launch, Params, Recipe, Source, fields};
 

@@ -8,6 +8,7 @@ mod embedding;
 mod expert_routing;
 mod fp6;
 pub mod fp6_gemm;
+mod fp8;
 mod gather_sum;
 pub mod gemm;
 mod grad_norm;
@@ -42,6 +43,7 @@ pub fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
         grad_norm::kernels,
         fp6::kernels,
         fp6_gemm::kernels,
+        fp8::kernels,
         gemm::kernels,
         expert_routing::kernels,
         grouped::kernels,

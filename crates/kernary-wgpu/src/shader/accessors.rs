@@ -17,11 +17,12 @@ pub(crate) enum Format {
     F32,
     F16,
     Bf16,
+    U8,
 }
 
 impl Format {
     pub fn of(dtype: DType) -> Option<Self> {
-        [Self::F32, Self::F16, Self::Bf16].into_iter().find(|format| format.parts().0 == dtype)
+        [Self::F32, Self::F16, Self::Bf16, Self::U8].into_iter().find(|format| format.parts().0 == dtype)
     }
 
     fn parts(self) -> (DType, &'static File) {
@@ -29,6 +30,7 @@ impl Format {
             Self::F32 => (DType::F32, &wgsl::format::F32),
             Self::F16 => (DType::F16, &wgsl::format::F16),
             Self::Bf16 => (DType::Bf16, &wgsl::format::BF16),
+            Self::U8 => (DType::U8, &wgsl::format::U8),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -14,7 +14,7 @@ from .report import FUSIONS, Fusion, PatchReport
 __all__ = ["Fusion", "PatchReport", "patch", "unpatch"]
 
 
-def patch(model: nn.Module, *, disable: str | Iterable[str] = ()) -> PatchReport:
+def patch(model: nn.Module, *, disable: str | Iterable[str] = (), precision: Literal["fp8"] | None = None) -> PatchReport:
     """Makes `model` use the fused norms, residual adds, activations, RoPE, experts and loss.
 
     `model` is any transformers model, or a wrapper of one such as a `PeftModel`. Its parts are recognized by what they
@@ -22,12 +22,17 @@ def patch(model: nn.Module, *, disable: str | Iterable[str] = ()) -> PatchReport
     left, as is a fusion that would bypass a hook or an adapter, or one on a device that is not served. The report says
     which and why. Patching again reviews every fusion.
 
-    `disable` names fusions to leave out: `rms_norm`, `layer_norm`, `gated_rms_norm`, `add_rms_norm`, `add_layer_norm`,
-    `gated_activation`, `activation`, `rope`, `experts`, `linear_cross_entropy` or `cross_entropy`.
+    On an NVIDIA GPU, what precedes a block's attention runs as one call and one autograd node, and so does what follows
+    it, LoRA adapters included. With `precision="fp8"`, the blocks' products take FP8 factors in both passes. Parameters
+    and gradients keep their dtypes.
+
+    `disable` names fusions to leave out: `block`, `rms_norm`, `layer_norm`, `gated_rms_norm`, `add_rms_norm`,
+    `add_layer_norm`, `gated_activation`, `activation`, `rope`, `experts`, `linear_cross_entropy` or `cross_entropy`.
 
     Raises:
         TypeError: `model` holds no transformers model.
-        ValueError: `disable` holds another name.
+        ValueError: `disable` or `precision` holds another name, or no layer can multiply in FP8.
+        UnsupportedError: FP8 is asked of a card that has no FP8 products.
 
     >>> from transformers import LlamaConfig, LlamaForCausalLM
     >>> model = LlamaForCausalLM(LlamaConfig(vocab_size=8, hidden_size=64, intermediate_size=8, num_hidden_layers=1))
@@ -40,10 +45,12 @@ def patch(model: nn.Module, *, disable: str | Iterable[str] = ()) -> PatchReport
     disabled = frozenset([disable] if isinstance(disable, str) else disable)
     if unknown := [name for name in disabled if name not in FUSIONS]:
         raise ValueError(f"patch: `disable` holds {unknown[0]!r}, but needs names among {', '.join(FUSIONS)}")
+    if precision not in (None, "fp8"):
+        raise ValueError(f'patch: `precision` is {precision!r}, but must be "fp8" or None')
     # transformers is optional, and both it and torch's compiler are slow to import.
     from .model import patch_model
 
-    report = patch_model(model, disabled)
+    report = patch_model(model, disabled, precision == "fp8")
     mark(model, "linear_cross_entropy" not in disabled)
     return report
 
@@ -51,11 +58,11 @@ def patch(model: nn.Module, *, disable: str | Iterable[str] = ()) -> PatchReport
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`, as in its example. It does nothing to a model that is not patched."""
     require_module("unpatch", model)
-    from .forward import uninstall
+    from .model import remove
 
     mark(model, False)
     for module in model.modules():
-        uninstall(module)
+        remove(module)
 
 
 def require_module(caller: str, model: object) -> None:

@@ -2,18 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import product
 from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from kernary import functional
+from kernary._block.graph import Settings
 
 from .forward import FusedForward
 from .guards import Function, are_alike, is_served
 from .probes import SOMETHING_ELSE, Dtypes, Probe, Trace, recognized
 from .reading import Reading, Unrecognized
 from .report import Outcomes
+from .stretch import Deferred, Stretch, is_waiting
 from .usage import Usage
 
 Name = Literal["silu", "gelu", "gelu_tanh", "squared_relu"]
@@ -66,6 +69,26 @@ class Gate:
         if name == "silu":
             return functional.swiglu(gate, up)
         return functional.geglu(gate, up, approximate=APPROXIMATIONS[name])
+
+    @cached_property
+    def settings(self) -> Settings:
+        return ("activation", self.activation.name), ("alpha", self.activation.alpha), *self.options.items()
+
+    def deferred(self, stretch: Stretch, *inputs: Any) -> Deferred | None:
+        """As `compute`, for inputs that are not computed yet."""
+        if not all(is_waiting(each) and not each.heads for each in inputs) or self.layout == "interleaved":
+            return None
+        gate, up = inputs[0].value, inputs[-1].value
+        if (gate.shape, gate.dtype) != (up.shape, up.dtype) or self.dtypes.get((gate.dtype,)) != gate.dtype:
+            return None
+        if self.layout == "halves":
+            if gate.shape[-1] % 2:
+                return None
+            half = gate.shape[-1] // 2
+            gate, up = (stretch.columns(up, start, half).value for start in (0, half))
+        elif len(inputs) == 1:
+            up = None
+        return stretch.gate(*((up, gate) if self.is_swapped else (gate, up)), self.settings)
 
     def serves(self, gate: Tensor, up: Tensor | None = None) -> bool:
         if not is_served(gate) or not is_row_major(gate) or self.dtypes.get((gate.dtype,)) != gate.dtype:

@@ -1,7 +1,7 @@
 """One call of a language model with labels: its forward runs on a stand-in, whose head and loss function are these."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -34,11 +34,25 @@ class Caller(StandIn):
         super().__setattr__(name, value.formed() if isinstance(value, Pending) else value)
 
 
+class Count(NamedTuple):
+    """Of the labels that are not ignored, on its way to the host."""
+
+    labels: Tensor
+    ignore_index: int
+    count: Tensor
+    copied: Any
+
+    def kept(self) -> int:
+        if self.copied is not None:
+            self.copied.synchronize()
+        return int(self.count)
+
+
 class Call:
     def __init__(self, keeps_logits: bool) -> None:
         self.keeps_logits = keeps_logits
         self.may_read = not (torch.compiler.is_compiling() or is_capturing())
-        self.count: tuple[Tensor, int, int] | None = None
+        self.count: Count | None = None
         self.is_sharded = False
         self.dropped: list[Pending] = []
         """Those whose loss was fused, if logits are not kept."""
@@ -126,20 +140,23 @@ class Call:
         return recipe.loss_after(found, partial(cross_entropy, rows=rows, target=kept_target, **kept_options))
 
     def count_early(self, labels: Any, ignore_index: int) -> None:
-        """Before the decoder is queued, so that the wait is short and the device is not left idle after it."""
+        """Before the decoder is queued, so that the count has long arrived when the head needs it."""
         if self.is_worth_counting(labels):
-            self.count = labels, ignore_index, int((labels != ignore_index).sum())
+            count, copied = (labels != ignore_index).sum().to("cpu", non_blocking=labels.is_cuda), None
+            if labels.is_cuda:
+                copied = torch.cuda.current_stream(labels.device).record_event()
+            self.count = Count(labels, ignore_index, count, copied)
 
     def is_worth_counting(self, labels: Any) -> bool:
         return self.may_read and is_plain(labels) and not labels.is_meta and MOST_KEPT * labels.numel() >= ROW_STEP
 
     def kept_rows_bound(self, target: Tensor, source: Tensor, ignore_index: int) -> int | None:
-        """A bound on the rows that are not ignored, if it saves work. It is a step's one read from the device."""
+        """A bound on the rows that are not ignored, if it saves work."""
         if not self.is_worth_counting(target):
             return None
-        if self.count is None or self.count[1] != ignore_index or not are_the_same(self.count[0], source):
+        if self.count is None or self.count.ignore_index != ignore_index or not are_the_same(self.count.labels, source):
             self.count_early(target, ignore_index)
-        kept = max(1, self.count[2] if self.count else 0)
+        kept = max(1, self.count.kept() if self.count else 0)
         bound = kept + -kept % ROW_STEP
         return bound if bound <= MOST_KEPT * target.numel() else None
 

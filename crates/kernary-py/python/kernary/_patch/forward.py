@@ -35,8 +35,15 @@ class FusedForward:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
+    def defer(self, stretch: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The module's result as a part of a block's `Stretch`, or NotImplemented if it must be called."""
+        return NotImplemented
+
     def outcomes(self) -> Outcomes:
         raise NotImplementedError
+
+    def has_work(self) -> bool:
+        return any(op not in self.disabled for op in self.outcomes())
 
     def obstacle(self) -> str | None:
         """What stands in the way of this kind of fusion now."""

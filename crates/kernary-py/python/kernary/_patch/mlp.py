@@ -1,5 +1,6 @@
 """A gated MLP as a whole. Its projections are called as modules, so their adapters and hooks run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from .probes import SOMETHING_ELSE, Trace, recognized, sample
 from .reading import Reading, Unrecognized
 from .report import Outcomes
 from .stand_ins import StandIn
+from .stretch import Stretch
 
 
 @dataclass(frozen=True)
@@ -58,11 +60,25 @@ class FusedMlp(FusedForward):
         inputs = self.in_order(args, kwargs) if kwargs else args
         if len(inputs) != 1 or not self.fuses():
             return self.unfused(*args, **kwargs)
+        if "block" not in self.disabled and (stretch := Stretch.begin(inputs[0])):
+            return stretch.end(self.within(stretch, inputs[0]))
         module, mlp = self.module, self.known.form
-        projected = [getattr(module, name)(inputs[0]) for name in mlp.ups]
+        return getattr(module, mlp.down)(self.gated([getattr(module, name)(inputs[0]) for name in mlp.ups]))
+
+    def gated(self, projected: Sequence[Tensor]) -> Any:
+        mlp = self.known.form
         is_served = mlp.gate.serves(*projected)
-        gated = mlp.gate.compute(*projected) if is_served else between(module, mlp.ups, mlp.down, *projected)
-        return getattr(module, mlp.down)(gated)
+        return mlp.gate.compute(*projected) if is_served else between(self.module, mlp.ups, mlp.down, *projected)
+
+    def defer(self, stretch: Stretch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs = self.in_order(args, kwargs) if kwargs else args
+        return self.within(stretch, inputs[0]) if len(inputs) == 1 and self.fuses() else NotImplemented
+
+    def within(self, stretch: Stretch, x: Any) -> Any:
+        module, mlp = self.module, self.known.form
+        projected = tuple(stretch.call(getattr(module, name), x) for name in mlp.ups)
+        gated = mlp.gate.deferred(stretch, *projected) or self.gated(stretch.tensors(projected))
+        return stretch.call(getattr(module, mlp.down), gated)
 
     def obstacle(self) -> str | None:
         return self.known.reading.change(self.module)

@@ -8,21 +8,24 @@ import transformers
 from torch import nn
 from transformers import activations
 
+from . import projections
 from .activations import FusedActivation
 from .callees import is_activation
 from .experts import FusedExperts, has_interface
 from .forward import FusedForward, takes_entry, uninstall
+from .fp8 import Fp8Linear, layers_of_blocks
 from .guards import origin, refusal
 from .loss import FusedLoss
 from .mlp import FusedMlp
 from .norm import FusedNorm, resemblance
 from .partitions import is_offloaded
+from .projections import FP8_MARK, is_bare
 from .reading import Unrecognized
 from .report import FUSIONS, SWITCHED_OFF, Fusion, Outcomes, PatchReport
 from .rewriting import RewrittenForward
 
 
-def patch_model(model: nn.Module, disabled: frozenset[str]) -> PatchReport:
+def patch_model(model: nn.Module, disabled: frozenset[str], is_fp8: bool) -> PatchReport:
     if not transformers.__version__.startswith("5."):
         raise ImportError(f"patch: transformers {transformers.__version__} is installed, but version 5 is needed")
     inner = next((each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)), None)
@@ -30,26 +33,52 @@ def patch_model(model: nn.Module, disabled: frozenset[str]) -> PatchReport:
         raise TypeError(f"patch: `model` is a {type(model).__name__}, but needs to be or hold a transformers model")
 
     # Everything that can fail comes before the first change.
+    fp8_layers = layers_of_blocks(model) if is_fp8 else {}
     out_of_reach = {each for module in model.modules() for each in activations_out_of_reach(module)}
     plans = [
-        (name, module, *plan(module, disabled))
+        (name, module, *plan(module, disabled, fp8_layers.get(module, "") is None))
         for name, module in model.named_modules()
         if module in out_of_reach or not is_activation(module)
     ]
     fusions: list[Fusion] = []
+    blocks = {each for stack in inner.modules() if isinstance(stack, nn.ModuleList) for each in stack}
     for name, module, fused, outcomes in plans:
+        if reason := fp8_layers.get(module):
+            outcomes["fp8"] = reason
+        if module in blocks:
+            outcomes |= block_outcome(module, fused, disabled)
         obstacle = None if fused is None else module_obstacle(module, model)
         if fused is None or obstacle:
-            uninstall(module)
+            remove(module)
         else:
             fused.install()
         fusions += (Fusion(op=op, module=name, reason=obstacle or reason) for op, reason in outcomes.items())
-    fusions.sort(key=lambda fusion: FUSIONS.index(fusion.op))
+    fusions.sort(key=lambda fusion: (*FUSIONS, "fp8").index(fusion.op))
     return PatchReport(
         architecture=type(inner.config).__name__.removesuffix("Config"),
         replaced=tuple(fusion for fusion in fusions if fusion.reason is None),
         left=tuple(fusion for fusion in fusions if fusion.reason is not None),
     )
+
+
+def remove(module: nn.Module) -> None:
+    uninstall(module)
+    vars(module).pop(FP8_MARK, None)
+
+
+def block_outcome(block: nn.Module, fused: FusedForward | None, disabled: frozenset[str]) -> Outcomes:
+    """Nothing for a block that is not on a GPU, or has no linear layer."""
+    layers = [each for each in block.modules() if isinstance(each, nn.Linear)]
+    device = next((each.device for layer in layers for each in layer.parameters()), torch.device("cpu"))
+    # Autocast may yet make the products 16-bit.
+    reason = projections.product_refusal(device, torch.bfloat16) if layers else "it has no products"
+    if reason is not None and device.type != "cuda":
+        return {}
+    if not isinstance(fused, RewrittenForward) or fused.deferring is None:
+        reason = reason or "its forward has a loop, a context or another library's wrapper"
+    if not any(map(is_bare, layers)):
+        reason = reason or "its layers have hooks"
+    return {"block": SWITCHED_OFF if "block" in disabled else reason}
 
 
 def activations_out_of_reach(module: nn.Module) -> Iterator[nn.Module]:
@@ -70,15 +99,15 @@ def activations_out_of_reach(module: nn.Module) -> Iterator[nn.Module]:
 
 def patch_module(module: nn.Module, disabled: frozenset[str]) -> None:
     """For a copy of one that was patched."""
-    fused, _ = plan(module, disabled)
+    fused, _ = plan(module, disabled, FP8_MARK in vars(module))
     if fused is not None:
         fused.install()
 
 
-def plan(module: nn.Module, disabled: frozenset[str]) -> tuple[FusedForward | None, Outcomes]:
+def plan(module: nn.Module, disabled: frozenset[str], is_fp8: bool) -> tuple[FusedForward | None, Outcomes]:
     """The first kind of fusion that knows the module, and what the report says of it."""
     left: Outcomes = {}
-    for kind in kinds_for(module, disabled):
+    for kind in [Fp8Linear] if is_fp8 else kinds_for(module, disabled):
         try:
             fused = kind(module, disabled)
         except Unrecognized as error:
@@ -86,7 +115,7 @@ def plan(module: nn.Module, disabled: frozenset[str]) -> tuple[FusedForward | No
                 left[op] = SWITCHED_OFF if op in disabled else str(error)
             continue
         outcomes = left | fused.outcomes()
-        return fused if any(op not in disabled for op in fused.outcomes()) else None, outcomes
+        return fused if fused.has_work() else None, outcomes
     return None, left
 
 

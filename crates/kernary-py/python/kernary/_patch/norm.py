@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import permutations, product
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kernary import functional
+from kernary._block import graph
 
 from .forward import FusedForward, positional_names
 from .guards import is_plain, is_served
@@ -16,6 +18,7 @@ from .partitions import is_managed_by_fsdp
 from .probes import SOMETHING_ELSE, Dtypes, Known, Probe, Trace, may_give, recognized
 from .reading import Reading, Unrecognized
 from .report import Outcomes
+from .stretch import Deferred, Stretch, is_waiting
 
 # For code that knows no size. Two, so that nothing matches by the chance of one.
 WIDTHS = (24, 56)
@@ -54,6 +57,26 @@ class Norm:
             return None
         y = self.compute(x, *weights)
         return y.to(x.dtype) if self.casts_back and y.dtype != x.dtype else y
+
+    @cached_property
+    def settings(self) -> graph.Settings:
+        return tuple(self.options.items())
+
+    def deferred(self, stretch: Stretch, module: Any, given: Any) -> Any:
+        heads = given.heads if is_waiting(given) else None
+        x, weights = given.value if heads else stretch.value_of(given), [getattr(module, name) for name in self.parameters]
+        if x is None:
+            return NotImplemented
+        width, wanted = heads.width if heads else x.shape[-1], self.dtypes.get((x.dtype, *[each.dtype for each in weights]))
+        if not (self.width in (None, width) and may_give(given, wanted)):
+            return NotImplemented
+        if not all(stretch.holds(each) and each.shape == (width,) for each in weights):
+            return NotImplemented
+        # On a GPU, autocast makes torch's LayerNorm give f32.
+        if self.op == "layer_norm" and stretch.autocast and stretch.device.type == "cuda" and not self.casts_back:
+            x = stretch.cast(x, torch.float32)
+        options = graph.Norm(self.op, width, self.settings)
+        return Deferred(stretch, stretch.layer(x.shape, x.dtype, "norm", (x, *weights, None, None)[:3], options), heads)
 
     def gated_of(self, module: Any, x: Tensor, gate: Tensor) -> Tensor | None:
         weights = self.weights(module, x)
@@ -141,6 +164,12 @@ class FusedNorm(FusedForward):
             if result is not None:
                 return result
         return self.unfused(*args, **kwargs)
+
+    def defer(self, stretch: Stretch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensors = self.in_order(args, kwargs) if kwargs else args
+        if len(tensors) != 1 or self.inputs != 1 or not self.fuses():
+            return NotImplemented
+        return self.known.form.deferred(stretch, self.module, tensors[0])
 
     def obstacle(self) -> str | None:
         return self.known.reading.change(self.module)

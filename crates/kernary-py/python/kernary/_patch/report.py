@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 FUSIONS = (
+    "block",
     "rms_norm",
     "layer_norm",
     "gated_rms_norm",

@@ -15,14 +15,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
+
+from kernary._peft import is_of_peft
 
 from .callees import Call, Role, call_of, callee_at, roles_in
 from .decorators import redecorated, undecorated
+from .deferring import Deferring, Method, is_suited
 from .forward import FusedForward
 from .guards import Function, is_own_forward, origin
 from .report import SWITCHED_OFF, Outcomes
 from .sites import ActivationSite, LayerNormSite, ResidualSite, RopeSite, add_branch
 from .source import Path, blocks, compiled, definition, path_of
+from .stretch import Stretch
 from .usage import variables_of
 
 NORMS = ("rms_norm", "layer_norm")
@@ -214,16 +219,41 @@ def substitute(statement: ast.stmt, old: object, new: ast.expr) -> None:
     Substitution().visit(statement)
 
 
+class Rewritten(NamedTuple):
+    finer: Function | None
+    """The code with its sites, if it has any."""
+    deferring: Deferring | None
+    places: tuple[Place, ...]
+
+
 @cache
 def rewritten(
-    body: Function, roles: tuple[tuple[Call, Role], ...], disabled: frozenset[str]
-) -> tuple[Function | None, tuple[Place, ...]]:
-    """One for all layers, so that they can share compiled code. It is None if nothing was fused."""
-    tree = copy.deepcopy(definition(body.__code__)) if roles else None
+    body: Function, roles: tuple[tuple[Call, Role], ...], disabled: frozenset[str], methods: tuple[Method, ...] | None
+) -> Rewritten:
+    """One for all layers, so that they can share compiled code. Code that is no part of a block has no `methods`."""
+    tree = copy.deepcopy(definition(body.__code__)) if roles or methods is not None else None
     if tree is None:
-        return None, ()
+        return Rewritten(None, None, ())
     rewriter = Rewriter(tree, dict(roles), disabled)
-    return compiled(tree, body, rewriter.names) if rewriter.names else None, tuple(rewriter.places)
+    finer = compiled(tree, body, rewriter.names) if rewriter.names else None
+    is_deferred = methods is not None and is_suited(tree)
+    deferring = Deferring(tree, body, finer or body, rewriter.names, methods or ()) if is_deferred else None
+    return Rewritten(finer, deferring, tuple(rewriter.places))
+
+
+def methods_of_block(module: nn.Module, body: Function, disabled: frozenset[str]) -> tuple[Method, ...] | None:
+    """Those that its forward names and that call its layers, or None if it is no part of a block."""
+    has_product = any(isinstance(each, nn.Linear) for each in module.modules())
+    if "block" in disabled or isinstance(module, PreTrainedModel) or is_of_peft(module) or not has_product:
+        return None
+    found = []
+    for name in body.__code__.co_names:
+        stock = inspect.getattr_static(type(module), name, None)
+        is_plain = inspect.isfunction(stock) and not hasattr(stock, "__wrapped__") and name != "forward"
+        if is_plain and not module._modules.keys().isdisjoint(stock.__code__.co_names):
+            deferring = rewritten(stock, roles_in(stock, module), disabled, ()).deferring
+            found += [Method(name, stock, deferring.entry)] if deferring else []
+    return tuple(found)
 
 
 class RewrittenForward(FusedForward):
@@ -232,17 +262,24 @@ class RewrittenForward(FusedForward):
         self.body = undecorated(self.stock)
         # Under another library's wrapper it cannot be replaced, but the report says what that costs.
         self.inner = inspect.unwrap(self.body)
-        roles = roles_in(self.inner, module) if inspect.isfunction(self.inner) else ()
-        self.fused_body, self.places = rewritten(self.inner, roles, disabled)
+        is_readable = inspect.isfunction(self.inner)
+        roles = roles_in(self.inner, module) if is_readable else ()
+        methods = methods_of_block(module, self.body, disabled) if is_readable and self.inner is self.body else None
+        finer, self.deferring, self.places = rewritten(self.inner, roles, disabled, methods)
+        self.code = self.deferring.entry if self.deferring else finer if finer and self.inner is self.body else self.body
         self.adopt(self.stock)
 
     def adopt(self, stock: Function) -> None:
         """`stock` is the class's forward, with its decorators."""
-        self.stock, self.code = (
-            stock,
-            self.body if self.fused_body is None or self.inner is not self.body else self.fused_body,
-        )
-        self.forward = stock if self.code is self.body else shared(stock, self.code)
+        self.stock, self.forward = stock, stock if self.code is self.body else shared(stock, self.code)
+
+    def has_work(self) -> bool:
+        return self.deferring is not None or super().has_work()
+
+    def defer(self, stretch: Stretch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.deferring is None or self.stock is not self.body or not self.fuses():
+            return NotImplemented
+        return self.deferring.within(stretch, self.module, args, kwargs)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         return self.current_forward()(self.module, *args, **kwargs)

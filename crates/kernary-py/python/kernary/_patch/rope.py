@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from kernary import functional
+from kernary._block import graph
 
 from .guards import is_plain, is_served
 from .probes import SOMETHING_ELSE, Dtypes, Probe, may_give
 from .reading import Reading, Unrecognized
+from .stretch import Deferred, Stretch, is_waiting
 from .usage import Usage
 
 # The dimensions before the last, of the data and of the tables: batch, heads and sequence.
@@ -50,6 +52,25 @@ class Rotation:
                 return None
             cos, sin = cos.real, cos.imag
         return self.compute(*arguments[: self.count], cos, sin) if self.serves(q, k, cos, sin) else None
+
+    def deferred(self, stretch: Stretch, *arguments: Any) -> Any:
+        """As `of`, for heads that are not computed yet."""
+        *heads, cos, sin = arguments
+        is_direct = self.order == "bhs" and self.table_order == "bs" and self.pairing != "interleaved to halves"
+        if not (is_direct and self.part != "trailing" and not self.is_reversed and len(heads) == self.count):
+            return None
+        if not all(is_waiting(each) and each.heads and each.heads.come_first for each in heads):
+            return None
+        if not (stretch.holds(cos) and stretch.holds(sin) and self.serves(heads[0], heads[-1], cos, sin)):
+            return None
+        settings = ("interleaved", self.pairing == "interleaved"), ("lane_tables", self.tables == "lanes")
+        options = graph.Rope(heads[0].heads.width, cos.shape[-1] // (2 if self.tables == "first half" else 1), settings)
+        tables = [stretch.value_of(each) for each in ((sin, cos) if self.has_sine_first else (cos, sin))]
+        turned = tuple(
+            Deferred(stretch, stretch.layer(x.value.shape, x.dtype, "rope", (x.value, *tables), options), x.heads)
+            for x in heads
+        )
+        return turned if self.count == 2 else turned[0]
 
     def serves(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> bool:
         shape, other, table, order = q.shape, k.shape, cos.shape, self.order

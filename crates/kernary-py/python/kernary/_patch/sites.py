@@ -15,6 +15,7 @@ from .norm import Norm
 from .partitions import with_weights
 from .probes import Form, Known, may_give
 from .rope import Rotation
+from .stretch import Deferred, Stretch, is_waiting
 from .usage import Usage
 
 
@@ -34,6 +35,13 @@ class RopeSite(Site[tuple[Rotation, ...]]):
                     return result
         return self.usage.call(callee, *arguments)
 
+    def defer_call(self, stretch: Stretch, callee: Any, *arguments: Any) -> Any:
+        if is_waiting(arguments[0]) and self.fuses(callee):
+            for rotation in self.form:
+                if (result := rotation.deferred(stretch, *arguments)) is not None:
+                    return result
+        return self.call(callee, *stretch.tensors(arguments))
+
 
 class Held(NamedTuple):
     """An activation that waits for the product that follows it."""
@@ -45,7 +53,7 @@ class Held(NamedTuple):
 class ActivationSite(Site[Activation]):
     def __init__(self, known: Known[Activation], usage: Usage) -> None:
         super().__init__(known, usage)
-        self.gate = Gate(known.form)
+        self.gate = Gate(known.form, dtypes=known.form.dtypes)
 
     def call(self, callee: Any, x: Any) -> Any:
         return self.form.compute(x) if self.fuses(callee) and self.form.serves(x) else self.usage.call(callee, x)
@@ -58,6 +66,18 @@ class ActivationSite(Site[Activation]):
             return gate * up
         return self.gate.compute(gate.x, up) if are_alike(gate.x, up) else self.form.compute(gate.x) * up
 
+    def deferred(self, stretch: Stretch, callee: Any, x: Any) -> Deferred | None:
+        return self.gate.deferred(stretch, x) if is_waiting(x) and self.fuses(callee) else None
+
+    def defer_call(self, stretch: Stretch, callee: Any, x: Any) -> Any:
+        return self.deferred(stretch, callee, x) or self.call(callee, stretch.tensors(x))
+
+    def defer_hold(self, stretch: Stretch, callee: Any, x: Any) -> Any:
+        return self.deferred(stretch, callee, x) or self.hold(callee, stretch.tensors(x))
+
+    def defer_multiply(self, stretch: Stretch, gate: Any, up: Any) -> Any:
+        return self.multiply(gate, stretch.tensors(up)) if isinstance(gate, Held) else stretch.multiply(gate, up)
+
 
 class ResidualSite(Site[Norm]):
     def call(self, norm: Any, stream: Any, branch: Any, scale: Any = 1.0) -> tuple[Any, Any]:
@@ -68,6 +88,12 @@ class ResidualSite(Site[Norm]):
             return results
         total = add_branch(stream, branch, scale)
         return self.usage.call(norm, total), total
+
+    def defer_call(self, stretch: Stretch, norm: Any, stream: Any, branch: Any, scale: Any = 1.0) -> tuple[Any, Any]:
+        if not (is_waiting(stream) or is_waiting(branch)):
+            return self.call(norm, *stretch.tensors((stream, branch, scale)))
+        total = stretch.add_branch(stream, branch, scale, add_branch)
+        return self.usage.call(partial(stretch.call, norm), total), total
 
     def fused(self, norm: Any, scale: float, stream: Tensor, branch: Tensor) -> tuple[Any, Any]:
         form = self.form
