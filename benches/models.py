@@ -2,8 +2,9 @@
 
     python benches/models.py [MODEL_TYPE ...]
 
-A model is right if its loss and every gradient match the stock model's in f32. It is fully fused if torch formed no
-logits, and ran no op of a norm, an activation or RoPE on what needs a gradient, outside a recurrent mixer.
+A model is right if its loss and every gradient match the stock model's in f32, on the finer path and with its blocks as
+programs. It is fully fused if torch formed no logits, and ran no op of a norm, an activation or RoPE on what needs a
+gradient, outside a recurrent mixer.
 """
 
 import copy
@@ -12,9 +13,12 @@ import sys
 import traceback
 import warnings
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
+from unittest import mock
 
 import kernary
 import torch
@@ -152,7 +156,20 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [each for each in tree_leaves(tree) if type(each) in (torch.Tensor, torch.nn.Parameter) and each.numel()]
 
 
-def step(model: Any, watch: Watch, **inputs: Any) -> Step:
+@contextmanager
+def as_on_a_gpu() -> Iterator[mock.Mock]:
+    """Blocks run as programs, which this counts."""
+    from kernary._block.steps import Program
+
+    with (
+        mock.patch("kernary._patch.projections.product_refusal", return_value=None),
+        mock.patch.object(Program, "run", autospec=True, side_effect=Program.run) as run,
+    ):
+        yield run
+
+
+def step(model: Any, watch: AbstractContextManager[Any], **inputs: Any) -> Step:
+    model.zero_grad()
     torch.manual_seed(1)
     tokens = torch.randint(1, VOCAB, (ROWS, LENGTH))
     with watch:
@@ -187,11 +204,14 @@ def compare(stock: Any, **inputs: Any) -> Verdict:
         return Verdict("not built", detail=repr(error))
     try:
         report = kernary.patch(model)
-        worst = worst_error(step(model, watch, **inputs), expected)
+        errors = [worst_error(step(model, watch, **inputs), expected)]
+        with as_on_a_gpu() as programs:
+            errors.append(worst_error(step(model, nullcontext(), **inputs), expected))
+        worst = float(torch.tensor(errors).max())
     except Exception as error:
         return Verdict("wrong", detail=repr(error))
     result = "wrong" if not worst <= TOLERANCE else "partly fused" if watch.left else "fully fused"
-    return Verdict(result, watch.fused, watch.left, report, f"{worst:.0e}")
+    return Verdict(result, watch.fused, watch.left, report, f"{worst:.0e}, {programs.call_count} programs")
 
 
 def judge(model_type: str) -> Verdict:

@@ -7,7 +7,8 @@ from kernary import functional
 
 @pytest.fixture
 def calls(monkeypatch):
-    """How often each fused op has run, apart from the probes of `patch`."""
+    """How often each fused op has run, apart from the probes of `patch`. Blocks take the finer path."""
+    monkeypatch.setattr("kernary._patch.stretch.Stretch.begin", lambda _: None)
     counts, patch = Counter(), kernary.patch
 
     def uncounted(*args, **kwargs):
