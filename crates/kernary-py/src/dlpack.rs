@@ -72,13 +72,14 @@ impl Exporter {
 
 /// The address and layout of a plain tensor of floats or integers at `location`. For anything else, ask the object.
 pub(crate) fn describe(object: &Bound<'_, PyAny>, location: Location) -> Option<(u64, Layout)> {
-    const DTYPES: [((u8, u8), DType); 6] = [
+    const DTYPES: [((u8, u8), DType); 7] = [
         ((4, 16), DType::Bf16),
         ((2, 32), DType::F32),
         ((2, 16), DType::F16),
         ((0, 64), DType::I64),
         ((0, 32), DType::I32),
         ((1, 8), DType::U8),
+        ((10, 8), DType::E4m3),
     ];
     static EXPORTER: PyOnceLock<Option<Exporter>> = PyOnceLock::new();
     let py = object.py();

@@ -10,6 +10,7 @@ import pytest
 import torch
 from tiny_models import LAYERS, OPTIONS, OTHERS, assert_close, assert_same_step, batch, build, pair, reasons, step
 from torch import nn
+from transformers import masking_utils
 
 HEADS = {"Bert": {"head": "ForMaskedLM"}}
 
@@ -229,11 +230,26 @@ def test_blocks_are_reported_and_can_be_switched_off(device, programs):
     assert not programs
 
 
+@pytest.mark.parametrize("name", ["Llama", "Qwen3", "Mistral"])
+def test_only_given_positions_are_searched_for_packed_sequences(name, device, monkeypatch):
+    def search(positions):
+        searched.append(positions)
+        return find(positions)
+
+    searched, find, (stock, patched) = [], masking_utils.find_packed_sequence_indices, pair(name, device)
+    inputs = batch(device) | {"attention_mask": None, "use_cache": False}
+    expected = step(stock, inputs)
+    monkeypatch.setattr(masking_utils, "find_packed_sequence_indices", search)
+    assert_close(step(patched, inputs), expected)
+    assert not searched
+    assert_same_step(stock, patched, inputs | {"position_ids": torch.arange(12, device=device)[None] % 7})
+
+
 def test_nothing_in_a_step_waits_for_the_queue(cuda):
     (_, patched), inputs = pair("Granite", cuda, torch.bfloat16), batch(cuda, length=256)
     inputs["labels"][:, 100:] = -100
-    # transformers looks at a mask unless it comes ready.
-    inputs["attention_mask"] = torch.ones(256, 256, dtype=torch.bool, device=cuda).tril()[None, None]
+    # transformers looks at a mask on the host.
+    inputs |= {"attention_mask": None, "use_cache": False}
     step(patched, inputs)
     torch.cuda.set_sync_debug_mode("error")
     try:

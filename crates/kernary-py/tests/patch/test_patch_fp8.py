@@ -88,6 +88,15 @@ def test_lora_trains_on_fp8_products_under_checkpointing(dropout, device, progra
     assert all("fp8_quantize" in program for program in programs[: 2 * LAYERS])
 
 
+@pytest.mark.parametrize("length", [5, 70])
+def test_checkpointing_changes_no_bit(length, device, programs):
+    model, inputs = in_fp8("Qwen3", device)[1], batch(device, length) | {"use_cache": False}
+    model.set_attn_implementation("eager")
+    plain = {name: each.clone() for name, each in step(model, inputs).items()}
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert all(torch.equal(each, plain[name]) for name, each in step(model, inputs).items())
+
+
 def test_the_precision_follows_copies_and_ends_with_the_patch(device):
     (stock, patched), inputs = in_fp8("Qwen3", device, torch.float32), batch(device)
     loss, exact = patched(**inputs).loss.item(), stock(**inputs).loss.item()

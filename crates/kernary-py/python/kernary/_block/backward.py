@@ -14,7 +14,7 @@ from .steps import Operand, Steps
 class Backward:
     def __init__(self, graph: Graph, steps: Steps) -> None:
         self.graph, self.steps = graph, steps
-        self.forward, self.gradients = Forward(graph, steps, graph.kept, ()), Gradients(graph, steps)
+        self.forward, self.gradients = Forward(graph, steps, graph.kept, (), False), Gradients(graph, steps)
         products = [each for each in graph.layers if graph.kind(each) == "product"]
         self.siblings = {
             first: Siblings(self.forward, self.gradients, graph.siblings(first))

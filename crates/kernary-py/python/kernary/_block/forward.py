@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .graph import Graph, Layer, Leaf
-from .steps import Fp8, Operand, Steps
+from .graph import Codes, Graph, Layer, Leaf
+from .steps import Buffer, Fp8, Operand, Steps, transposed_shape
 
 E4M3 = torch.float8_e4m3fn
 
@@ -24,12 +24,10 @@ class Adapters(NamedTuple):
 class Forward:
     """The caller has tensors for the leaves and for the values in `given`, and gets those in `written`."""
 
-    def __init__(self, graph: Graph, steps: Steps, given: Collection[int], written: Collection[int]) -> None:
-        self.graph, self.steps, self.given, self.written = graph, steps, given, written
+    def __init__(self, graph: Graph, steps: Steps, given: Collection[int], written: Collection[int], keeps_codes: bool) -> None:
+        self.graph, self.steps, self.given, self.written, self.keeps_codes = graph, steps, given, written, keeps_codes
         self.values: dict[int, Operand] = {}
-        self.codes_of, self.weight_codes, self.adapters, self.through_a = (
-            cache(each) for each in (self.make_codes, self.make_weight_codes, self.join_adapters, self.apply_a)
-        )
+        self.codes, self.adapters, self.through_a = cache(self.cast_codes), cache(self.join_adapters), cache(self.apply_a)
 
     def __getitem__(self, value: int | None) -> Any:
         if value is None:
@@ -66,7 +64,7 @@ class Forward:
             epilogue["addend"] = term
         if not layer.options.is_fp8:
             return steps.linear(self[x], steps.cast(self[weight], layer.dtype), y, bias=self[bias], **epilogue)
-        inputs, weights = self.codes_of(x), self.weight_codes(siblings, transposed=False)
+        inputs, weights = self.codes(x, False), self.codes(siblings, False)
         own = weights.codes.split(0, self.widths(siblings))[siblings.index(value)]
         epilogue |= {"x_scale": inputs.scale, "weight_scale": weights.scale, "fast_accumulation": True}
         # The vendor's FP8 product adds no bias to a result in f32.
@@ -77,18 +75,26 @@ class Forward:
     def widths(self, values: Sequence[int]) -> list[int]:
         return [self.graph.items[each].shape[-1] for each in values]
 
-    def make_codes(self, value: int) -> Fp8:
-        graph, activation = self.graph, self.graph.plain_activation(value)
-        if not (activation and self.is_unmade(value) and graph.is_private(value)):
-            return self.steps.quantized([self[value]], 0, E4M3, True, False)
-        result, (gate, up) = self.steps.new_fp8(E4M3, graph.matrix_shape(value), True, False), graph.layers[value].inputs
-        outputs = {"y": result.codes, "y_scale": result.scale}
-        self.steps.add("gated_activation_fp8", gate=self[gate], up=self[up], activation=activation, **outputs)
+    def cast_codes(self, of: Codes, transposed: bool) -> Fp8:
+        graph, steps = self.graph, self.steps
+        if transposed and of in graph.kept_codes:
+            return self.kept_codes(of, None, is_written=False)
+        matrices = [of] if isinstance(of, int) else [graph.layers[each].inputs[1] for each in of]
+        shape = sum(graph.matrix_shape(each)[0] for each in matrices), graph.items[matrices[0]].shape[-1]
+        result = steps.new_fp8(E4M3, shape, not transposed, transposed)
+        if self.keeps_codes and of in graph.kept_codes:
+            result = self.kept_codes(of, result.codes, is_written=True)
+        activation = None if transposed else graph.plain_activation(matrices[0])
+        if not (activation and self.is_unmade(matrices[0]) and graph.is_private(matrices[0])):
+            return steps.quantized([self[each] for each in matrices], 0, result)
+        gate, up = (self[each] for each in graph.layers[matrices[0]].inputs)
+        steps.add("gated_activation_fp8", gate=gate, up=up, y=result.codes, y_scale=result.scale, activation=activation)
         return result
 
-    def make_weight_codes(self, products: tuple[int, ...], transposed: bool) -> Fp8:
-        weights = [self[self.graph.layers[each].inputs[1]] for each in products]
-        return self.steps.quantized(weights, 0, E4M3, not transposed, transposed)
+    def kept_codes(self, of: Codes, codes: Operand | None, is_written: bool) -> Fp8:
+        layouts = {"codes": (transposed_shape(self.graph.kept_codes[of]), E4M3), "scale": ((), torch.float32)}
+        buffers = [Buffer(shape, dtype, (name, of), (), is_written) for name, (shape, dtype) in layouts.items()]
+        return Fp8(codes, *(Operand(each, each.shape) for each in buffers))
 
     def join_adapters(self, siblings: tuple[int, ...]) -> list[Adapters]:
         layers, by_mask = self.graph.layers, dict[object, tuple[int, ...]]()

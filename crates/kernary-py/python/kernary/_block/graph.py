@@ -12,6 +12,8 @@ Kind = Literal["product", "norm", "gate", "rope", "sum", "cast", "columns"]
 Shape = tuple[int, ...]
 Settings = tuple[tuple[str, Any], ...]
 """Slots of an op."""
+Codes = int | tuple[int, ...]
+"""Those of a value, or of the weights of some products."""
 # One pass over what is kept anyway makes these again, which costs less than holding them.
 REMADE = ("norm", "gate", "columns", "cast")
 
@@ -93,12 +95,15 @@ class Graph:
         self.users: dict[int, list[int]] = defaultdict(list)
         self.differentiable = {value for value, item in enumerate(items) if getattr(item, "wants_gradient", False)}
         self.saved: set[int] = set()
+        self.kept_codes: dict[Codes, Shape] = {}
+        """The FP8 matrices that are kept transposed, with their shapes before that."""
         for value, layer in self.layers.items():
             for each in layer.inputs:
                 self.users[each].append(value)
+        for value, layer in self.layers.items():
             if not self.differentiable.isdisjoint(layer.inputs):
                 self.differentiable.add(value)
-                self.require(*self.read_backward(layer))
+                self.require(*self.read_backward(value, layer))
         # The rest of the block is likely to read a sum that went into a norm.
         sums = [each for each in self.layers if self.kind(each) == "sum" and "norm" in self.kinds_of_users(each)]
         self.kept = [value for value in self.layers if value in self.saved]
@@ -114,12 +119,22 @@ class Graph:
         *leading, width = self.items[value].shape
         return torch.Size(leading).numel(), width
 
-    def read_backward(self, layer: Layer) -> tuple[Any, ...]:
+    def read_backward(self, value: int, layer: Layer) -> tuple[Any, ...]:
         if layer.kind != "product":
             counts = {"norm": slice(2), "gate": slice(2), "rope": slice(1, 3), "sum": slice(2, 3)}
             return layer.inputs[counts.get(layer.kind, slice(0))]
         x, weight, _, a, b, mask = layer.inputs
         reads_x = not self.differentiable.isdisjoint((weight, a, b))
+        if layer.options.is_fp8:
+            tokens, width = self.matrix_shape(x)
+            # A gate's backward kernel makes its codes again at next to no cost.
+            if weight in self.differentiable and self.kind(x) != "gate":
+                self.kept_codes[x], reads_x = (tokens, width), a is not None
+            siblings = tuple(self.siblings(value))
+            count = sum(self.items[each].shape[-1] for each in siblings)
+            # Only while they are small beside the activations, so that sharding the weights keeps its use.
+            if x in self.differentiable and 2 * count * width <= tokens * (count + width):
+                self.kept_codes[siblings] = count, width
         return x if reads_x else None, weight if x in self.differentiable else None, a, b, mask
 
     def require(self, *values: int | None) -> None:

@@ -10,9 +10,9 @@ from torch import Tensor
 from kernary._backend import DEVICES
 
 from .backward import Backward
-from .forward import Forward
+from .forward import E4M3, Forward
 from .graph import Graph, Heads, Layer, Leaf, Shape, strides_of
-from .steps import Operand, Program, Steps
+from .steps import Operand, Program, Steps, transposed_shape
 
 # Each kind of block has a few for each length of its input.
 MOST_BLOCKS = 1024
@@ -31,26 +31,38 @@ class Block:
     """A graph's programs. The `carried` leaf is an output too, so that its later gradient is added inside a kernel."""
 
     def __init__(
-        self, items: tuple[Leaf | Layer, ...], demanded: tuple[tuple[int, Heads | None], ...], carried: int | None
+        self,
+        items: tuple[tuple[Any, ...], ...],
+        demanded: tuple[tuple[int, Heads | None], ...],
+        carried: int | None,
+        is_differentiated: bool,
     ) -> None:
-        self.graph = graph = Graph(items, demanded)
-        self.names = [*graph.leaves, *graph.outputs]
-        self.saved = [position for position, value in enumerate(self.names) if value in graph.saved]
+        named = [Layer(*each) if len(each) == len(Layer._fields) else Leaf(*each[:3], each[3] and is_differentiated) for each in items]
+        self.graph = graph = Graph(tuple(named), demanded)
+        carried = carried if carried in graph.differentiable else None
+        codes = [(part, of) for of in graph.kept_codes for part in ("codes", "scale")]
+        self.names = [*graph.leaves, *graph.outputs, *codes]
+        self.saved = [position for position, name in enumerate(self.names) if name in graph.saved or name in codes]
         self.returned = graph.outputs | ({} if carried is None else {carried: None})
         self.carried = [] if carried is None else [graph.leaves.index(carried)]
         self.constants = [position for position, value in enumerate(self.returned) if value not in graph.differentiable]
+        self.strides = [strides_of(named[value].shape, heads) for value, heads in self.returned.items()]
         self.layouts = [
-            (heads.shape(shape) if heads else shape, strides_of(shape, heads), items[value].dtype)
-            for value, heads in self.returned.items()
-            for shape in [items[value].shape]
+            (heads.shape(named[value].shape) if heads else named[value].shape, strides, named[value].dtype)
+            for (value, heads), strides in zip(graph.outputs.items(), self.strides, strict=False)
         ]
+        for shape in map(transposed_shape, graph.kept_codes.values()):
+            self.layouts += [(shape, strides_of(shape, None), E4M3), ((), (), torch.float32)]
         self.backward_passes: dict[tuple[bool | None, ...], BackwardPass] = {}
 
-    def computing(self, values: Collection[int], given: Collection[int] = ()) -> Program:
-        forward = Forward(self.graph, Steps(), given, values)
+    def computing(self, values: Collection[int], given: Collection[int] | None = None) -> Program:
+        """Unless it is `given` what is kept, it keeps the codes too."""
+        forward = Forward(self.graph, Steps(), given or (), values, keeps_codes=given is None)
         # A later value may make an earlier one on the way, as a norm does its sum.
         for value in sorted(values, reverse=True):
             forward[value]
+        for of in self.graph.kept_codes if given is None else ():
+            forward.codes(of, False)
         return forward.steps.program(self.names)
 
     @cached_property
@@ -74,7 +86,7 @@ class Block:
         return tuple(outputs)
 
     def launch(self, program: Program, leaves: Sequence[Tensor]) -> list[Tensor]:
-        device, layouts = leaves[0].device, self.layouts[: len(self.graph.outputs)]
+        device, layouts = leaves[0].device, self.layouts
         outputs = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
         program.run(DEVICES[device], [*leaves, *outputs])
         return outputs
@@ -115,9 +127,8 @@ class Block:
 class KernaryBlock(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, block: Block, program: Program, *leaves: Tensor) -> tuple[Tensor, ...]:
-        outputs = block.launch(program, leaves)
-        tensors = [*leaves, *outputs]
-        outputs += [leaves[position] for position in block.carried]
+        made = block.launch(program, leaves)
+        tensors, outputs = [*leaves, *made], made[: len(block.graph.outputs)] + [leaves[each] for each in block.carried]
         ctx.block, ctx.device = block, leaves[0].device
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[outputs[position] for position in block.constants])
@@ -128,8 +139,8 @@ class KernaryBlock(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         block: Block = ctx.block
         key = tuple(
-            None if each is None else each.stride() == layout[1]
-            for each, layout in zip(gradients, block.layouts, strict=True)
+            None if each is None else each.stride() == strides
+            for each, strides in zip(gradients, block.strides, strict=True)
         )
         if key not in block.backward_passes:
             block.backward_passes[key] = block.backward_pass(key)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .forward import E4M3, Adapters, Forward
+from .forward import Adapters, Forward
 from .gradients import Gradients
 from .steps import Fp8, Operand
 
@@ -38,10 +38,10 @@ class Siblings:
         """Whether nothing reads their input or gradients in 16 bits."""
         return self.is_fp8 and not self.trains(2) and all(each is None for each in self.inputs(3))
 
-    def new_codes(self) -> Fp8:
-        """For the kernel that makes their gradients."""
+    def new_codes(self, is_read: bool = True) -> Fp8:
+        """For their gradients."""
         shape = self.graph.matrix_shape(self.x)[0], sum(self.forward.widths(self.products))
-        self.codes = self.steps.new_fp8(E5M2, shape, True, self.trains(1))
+        self.codes = self.steps.new_fp8(E5M2, shape, is_read, self.trains(1))
         return self.codes
 
     def collect(self) -> bool:
@@ -65,7 +65,7 @@ class Siblings:
                 gradients.add(bias, dbias)
         needs_dx = self.x in self.graph.differentiable
         if self.is_fp8 and (needs_dx or self.trains(1)):
-            self.codes = self.steps.quantized(self.parts, 1, E5M2, needs_dx, self.trains(1))
+            self.steps.quantized(self.parts, 1, self.new_codes(needs_dx))
         for adapters in self.forward.adapters(tuple(self.products)):
             self.low_gradients.append((adapters, self.through_b(adapters)))
         return True
@@ -101,7 +101,7 @@ class Siblings:
         """Of the products whose sum is the gradient of the input."""
         slots: dict[str, Any] = {"alpha": self.alpha}
         if self.codes is not None:
-            codes = self.forward.weight_codes(tuple(self.products), transposed=True)
+            codes = self.forward.codes(tuple(self.products), True)
             return [(self.codes.codes, codes.transposed, slots | {"x_scale": self.codes.scale, "weight_scale": codes.scale})]
         dtype, weights = self.first.dtype, [self.forward[each] for each in self.inputs(1)]
         # The weights are copied anew in each pass. That pays if it moves less than passing the sum on would.
@@ -120,7 +120,7 @@ class Siblings:
         if self.codes is None:
             x, joined, parts = self.forward[self.x].T, self.joined and self.joined.T, [each.T for each in self.parts]
         else:
-            x_codes = x_codes or steps.quantized([self.forward[self.x]], 0, E4M3, False, True)
+            x_codes = x_codes or self.forward.codes(self.x, True)
             x, joined, parts = x_codes.transposed, self.codes.transposed, self.codes.transposed.split(0, widths)
             slots |= {"x_scale": self.codes.scale, "weight_scale": x_codes.scale}
         dtype = graph.items[weights[0]].dtype

@@ -72,6 +72,11 @@ class Fp8(NamedTuple):
     scale: Operand
 
 
+def transposed_shape(shape: Shape) -> Shape:
+    rows, width = shape
+    return width, rows + -rows % FP8_ROW_MULTIPLE
+
+
 class Program(NamedTuple):
     native: _native.Program
     inputs: list[int]
@@ -141,20 +146,12 @@ class Steps:
         return self.copy(result, y)
 
     def new_fp8(self, dtype: torch.dtype, shape: Shape, as_it_lies: bool, transposed: bool) -> Fp8:
-        rows, width = shape
-        return Fp8(
-            self.new(dtype, rows, width) if as_it_lies else None,
-            self.new(dtype, width, rows + -rows % FP8_ROW_MULTIPLE) if transposed else None,
-            self.new(torch.float32),
-        )
+        codes = self.new(dtype, *shape) if as_it_lies else None
+        return Fp8(codes, self.new(dtype, *transposed_shape(shape)) if transposed else None, self.new(torch.float32))
 
-    def quantized(
-        self, parts: Sequence[Operand], dim: int, dtype: torch.dtype, as_it_lies: bool, transposed: bool
-    ) -> Fp8:
+    def quantized(self, parts: Sequence[Operand], dim: int, result: Fp8) -> Fp8:
         """`parts` are joined along `dim`."""
-        lengths, shape = [each.shape[dim] for each in parts], list(parts[0].shape)
-        shape[dim] = sum(lengths)
-        result = self.new_fp8(dtype, tuple(shape), as_it_lies, transposed)
+        lengths = [each.shape[dim] for each in parts]
         codes, turned = result.codes and result.codes.split(dim, lengths), result.transposed
         turned = turned and ([turned] if len(parts) == 1 else turned.split(1 - dim, lengths))
         self.add("fp8_quantize", x=list(parts), scale=result.scale, codes=codes, transposed=turned)

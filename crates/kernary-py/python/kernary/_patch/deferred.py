@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernary._block.graph import Heads, Kind, Layer, Leaf, Shape
+from kernary._block.graph import Heads, Kind, Shape
 from kernary._block.node import block_of
 
 
@@ -41,31 +41,32 @@ class Value:
 
 
 class Outline:
-    """The graph behind some values."""
+    """The graph behind some values, with plain tuples for its leaves and layers."""
 
     def __init__(self) -> None:
-        self.items: list[Leaf | Layer] = []
+        self.items: list[tuple[Any, ...]] = []
         self.leaves: list[Tensor] = []
-        self.positions: dict[int, int] = {}
-        self.values: dict[int, Value] = {}
-        self.is_differentiated = torch.is_grad_enabled()
+        self.positions: dict[Value, int] = {}
 
-    def place(self, source: Any) -> int | None:
-        if source is None:
-            return None
-        if (position := self.positions.get(id(source))) is not None:
-            return position
-        item: Leaf | Layer
-        if type(source) is Value and source.tensor is None:
-            item = Layer(source.shape, source.dtype, source.kind, tuple(map(self.place, source.inputs)), source.options)
-            self.values[len(self.items)] = source
+    def place(self, value: Value) -> int:
+        items, positions = self.items, self.positions
+        if value in positions:
+            return positions[value]
+        if value.tensor is not None:
+            positions[value] = self.leaf(unchanged(value))
         else:
-            leaf = source if type(source) is not Value else unchanged(source)
-            item = Leaf(leaf.shape, leaf.dtype, leaf.is_contiguous(), self.is_differentiated and leaf.requires_grad)
-            self.leaves.append(leaf)
-        position = self.positions[id(source)] = len(self.items)
-        self.items.append(item)
-        return position
+            inputs = [
+                None if each is None else self.place(each) if type(each) is Value else self.leaf(each)
+                for each in value.inputs
+            ]
+            positions[value] = len(items)
+            items.append((value.shape, value.dtype, value.kind, tuple(inputs), value.options))
+        return len(items) - 1
+
+    def leaf(self, tensor: Tensor) -> int:
+        self.leaves.append(tensor)
+        self.items.append((tensor.shape, tensor.dtype, tensor.is_contiguous(), tensor.requires_grad))
+        return len(self.items) - 1
 
 
 def unchanged(value: Value) -> Tensor:
@@ -77,12 +78,10 @@ def unchanged(value: Value) -> Tensor:
 def compute(demanded: list[Value], stream: Value | None, is_recomputing: bool) -> Tensor | None:
     """Gives them their tensors, and others that cost nothing more. It returns what is to stand for `stream` from now."""
     outline = Outline()
-    outputs: Any = tuple((outline.place(each), each.heads) for each in demanded)
-    carried = outline.positions.get(id(stream))
-    if carried is not None and not getattr(outline.items[carried], "wants_gradient", False):
-        carried = None
-    block = block_of(tuple(outline.items), outputs, carried)
-    tensors = block.run(outline.leaves, is_recomputing)
+    outputs = tuple([(outline.place(each), each.heads) for each in demanded])
+    carried = None if stream is None else outline.positions.get(stream)
+    block = block_of(tuple(outline.items), outputs, carried, torch.is_grad_enabled())
+    tensors, values = block.run(outline.leaves, is_recomputing), {at: it for it, at in outline.positions.items()}
     for (position, heads), tensor in zip(block.graph.outputs.items(), tensors, strict=False):
-        outline.values[position].become(tensor, heads)
-    return None if carried is None else tensors[-1]
+        values[position].become(tensor, heads)
+    return tensors[-1] if block.carried else None

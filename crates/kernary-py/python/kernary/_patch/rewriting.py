@@ -24,6 +24,7 @@ from .decorators import redecorated, undecorated
 from .deferring import Deferring, Method, is_suited
 from .forward import FusedForward
 from .guards import Function, is_own_forward, origin
+from .positions import MASKS, pass_counted_positions_by
 from .report import SWITCHED_OFF, Outcomes
 from .sites import ActivationSite, LayerNormSite, ResidualSite, RopeSite, add_branch
 from .source import Path, blocks, compiled, definition, path_of
@@ -231,10 +232,12 @@ def rewritten(
     body: Function, roles: tuple[tuple[Call, Role], ...], disabled: frozenset[str], methods: tuple[Method, ...] | None
 ) -> Rewritten:
     """One for all layers, so that they can share compiled code. Code that is no part of a block has no `methods`."""
-    tree = copy.deepcopy(definition(body.__code__)) if roles or methods is not None else None
+    makes_masks = "block" not in disabled and not set(MASKS).isdisjoint(body.__code__.co_names)
+    tree = copy.deepcopy(definition(body.__code__)) if roles or makes_masks or methods is not None else None
     if tree is None:
         return Rewritten(None, None, ())
     rewriter = Rewriter(tree, dict(roles), disabled)
+    rewriter.names |= pass_counted_positions_by(tree) if makes_masks else {}
     finer = compiled(tree, body, rewriter.names) if rewriter.names else None
     is_deferred = methods is not None and is_suited(tree)
     deferring = Deferring(tree, body, finer or body, rewriter.names, methods or ()) if is_deferred else None
@@ -262,10 +265,10 @@ class RewrittenForward(FusedForward):
         self.body = undecorated(self.stock)
         # Under another library's wrapper it cannot be replaced, but the report says what that costs.
         self.inner = inspect.unwrap(self.body)
-        is_readable = inspect.isfunction(self.inner)
-        roles = roles_in(self.inner, module) if is_readable else ()
-        methods = methods_of_block(module, self.body, disabled) if is_readable and self.inner is self.body else None
-        finer, self.deferring, self.places = rewritten(self.inner, roles, disabled, methods)
+        finer, self.deferring, self.places = Rewritten(None, None, ())
+        if inspect.isfunction(self.inner):
+            methods = methods_of_block(module, self.body, disabled) if self.inner is self.body else None
+            finer, self.deferring, self.places = rewritten(self.inner, roles_in(self.inner, module), disabled, methods)
         self.code = self.deferring.entry if self.deferring else finer if finer and self.inner is self.body else self.body
         self.adopt(self.stock)
 
@@ -274,7 +277,7 @@ class RewrittenForward(FusedForward):
         self.stock, self.forward = stock, stock if self.code is self.body else shared(stock, self.code)
 
     def has_work(self) -> bool:
-        return self.deferring is not None or super().has_work()
+        return self.code is not self.body or super().has_work()
 
     def defer(self, stretch: Stretch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.deferring is None or self.stock is not self.body or not self.fuses():

@@ -4,8 +4,9 @@ The block's own code runs, with `deferring` around it, so attention, caches and 
 known here is called as before, on tensors.
 """
 
+from functools import lru_cache
 from math import isfinite, prod
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +21,10 @@ from .deferred import Value, compute, version_of
 from .guards import RECORD, is_transformed
 from .projections import Projection, dropout_of, is_bare, projection_of
 
-FLOATS = (*_dtypes.HALVES, torch.float32)
+FLOATS, PLAIN, INT = {*_dtypes.HALVES, torch.float32}, {Tensor, nn.Parameter}, {int}
 # The vendor's fast products need rows of whole vectors.
 WIDTH_MULTIPLE = 8
+PRODUCTS = Product(is_fp8=False), Product(is_fp8=True)
 FUNCTIONS = nn.functional.linear, nn.functional.dropout
 
 
@@ -69,13 +71,9 @@ class Deferred:
 
     def split(self, shape: Any) -> "Deferred | None":
         """In this shape, if that has the same tokens."""
-        shape, flat = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape, self.value.shape
-        if not self.is_by_token() or len(flat) != 3 or not all(type(size) is int and size for size in shape):
-            return None
-        sizes = tuple(prod(flat) // -prod(shape) if size == -1 else size for size in shape)
-        if sizes[:2] != flat[:2] or len(sizes) not in (3, 4) or min(sizes) < 1 or prod(sizes) != prod(flat):
-            return None
-        return Deferred(self.stretch, self.value, Heads(sizes[3], False) if sizes[3:] else None)
+        shape = tuple(shape[0]) if len(shape) == 1 and isinstance(shape[0], (tuple, list)) else shape
+        heads = heads_in(self.value.shape, *shape) if self.is_by_token() and INT.issuperset(map(type, shape)) else False
+        return None if heads is False else Deferred(self.stretch, self.value, heads)
 
     def transpose(self, *dims: Any, **named: Any) -> Any:
         if self.heads is None or self.value.tensor is not None or dims not in ((1, 2), (2, 1)):
@@ -94,6 +92,17 @@ class Deferred:
         return iter(self.tensor())
 
 
+@lru_cache(maxsize=256)
+def heads_in(flat: Shape, *shape: int) -> Heads | Literal[False] | None:
+    """How `shape` splits the rows of `flat`, or False if it has other rows."""
+    if len(flat) != 3 or len(shape) not in (3, 4) or 0 in shape:
+        return False
+    sizes = tuple(prod(flat) // -prod(shape) if size == -1 else size for size in shape)
+    if sizes[:2] != flat[:2] or min(sizes) < 1 or prod(sizes) != prod(flat):
+        return False
+    return Heads(sizes[3], False) if sizes[3:] else None
+
+
 def is_waiting(x: Any) -> bool:
     return type(x) is Deferred and x.value.tensor is None
 
@@ -105,7 +114,7 @@ class Stretch:
         self.waiting: list[Value] = []
         self.leaves: dict[int, Value] = {}
         """The tensors that those read."""
-        self.casts: dict[tuple[int, torch.dtype], Value] = {}
+        self.casts: dict[tuple[Value, torch.dtype], Value] = {}
         self.first, self.first_version = first, version_of(first)
         self.carried: Tensor | None = None
         """`first` after it has passed through a node."""
@@ -144,19 +153,22 @@ class Stretch:
     def tensors(self, x: Any) -> Any:
         """`x` for any other code, which may also write to it."""
         kind = type(x)
+        if kind is tuple:
+            return tuple([self.tensors(each) for each in x])
         if kind is Deferred:
             x = x.tensor()
-        elif kind is tuple:
-            return tuple(map(self.tensors, x))
-        if id(x) in self.leaves:
+        elif kind is not Tensor:
+            return x
+        if self.leaves and id(x) in self.leaves:
             self.flush()
         return x
 
     def value_of(self, x: Any) -> Value | None:
         """`x` as a matrix that a layer can read."""
-        if is_waiting(x):
-            return None if x.heads else x.value
-        x = x.tensor() if type(x) is Deferred else x
+        if type(x) is Deferred:
+            if x.value.tensor is None:
+                return None if x.heads else x.value
+            x = x.tensor()
         if not (self.holds(x) and 2 <= x.dim() <= 4 and x.numel()):
             return None
         if (value := self.leaves.get(id(x))) is None:
@@ -167,7 +179,7 @@ class Stretch:
         return value
 
     def holds(self, x: Any) -> bool:
-        return type(x) in (Tensor, nn.Parameter) and x.dtype in FLOATS and x.device == self.device and not x.is_nested
+        return type(x) in PLAIN and x.dtype in FLOATS and x.device == self.device and not x.is_nested
 
     def layer(self, shape: Shape, dtype: torch.dtype, kind: Kind, inputs: tuple[Any, ...], options: Any = None) -> Value:
         for each in inputs:
@@ -177,9 +189,11 @@ class Stretch:
         return value
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
-        if x.dtype != dtype and (id(x), dtype) not in self.casts:
-            self.casts[id(x), dtype] = self.layer(x.shape, dtype, "cast", (x,))
-        return x if x.dtype == dtype else self.casts[id(x), dtype]
+        if x.dtype is dtype:
+            return x
+        if (x, dtype) not in self.casts:
+            self.casts[x, dtype] = self.layer(x.shape, dtype, "cast", (x,))
+        return self.casts[x, dtype]
 
     def columns(self, x: Value, start: int, count: int) -> Deferred:
         return Deferred(self, self.layer((*x.shape[:-1], count), x.dtype, "columns", (x,), start))
@@ -190,6 +204,8 @@ class Stretch:
         return torch.native_dropout(blank, share, True)[1].view(torch.uint8)
 
     def may_bypass(self, module: nn.Module) -> bool:
+        if self.checkpoint[0] is None:
+            return is_bare(module)
         return as_in_forward_pass((Stretch, module), is_bare(module), self.checkpoint)
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -206,29 +222,29 @@ class Stretch:
 
     def product(self, projection: Projection, given: Any) -> Any:
         (weight, bias, is_fp8, adapter), x = projection, self.value_of(given)
-        parameters = [each for each in (weight, bias, *(adapter or ())[:2]) if each is not None]
-        if x is None or not all(map(self.holds, parameters)):
+        if x is None or not self.takes(weight, x):
             return NotImplemented
         (count, width), dtype = weight.shape, self.autocast or x.dtype
-        if (
-            width != x.shape[-1]
-            or not count
-            or count % WIDTH_MULTIPLE
-            or width % WIDTH_MULTIPLE
-            or (bias is not None and bias.shape != (count,))
-            or (self.autocast is None and any(each.dtype != dtype for each in parameters))
-        ):
+        if width != x.shape[-1] or not count or count % WIDTH_MULTIPLE or width % WIDTH_MULTIPLE:
+            return NotImplemented
+        if bias is not None and not (self.takes(bias, x) and bias.shape == (count,)):
             return NotImplemented
         if is_fp8:
             projections.require_fp8(self.device)
-        low_rank: tuple[Any, ...] = (None, None, None)
-        options = Product(is_fp8)
-        if adapter is not None:
+        if adapter is None:
+            inputs: tuple[Any, ...] = x if is_fp8 else self.cast(x, dtype), weight, bias, None, None, None
+            options = PRODUCTS[is_fp8]
+        elif self.takes(adapter.a, x) and self.takes(adapter.b, x):
             mask = self.mask(x.shape, adapter.a.dtype, adapter.dropout) if adapter.dropout else None
-            low_rank, options = (adapter.a, adapter.b, mask), Product(is_fp8, adapter.scaling, 1 / (1 - adapter.dropout))
-        source = x if is_fp8 and adapter is None else self.cast(x, dtype)
-        inputs = source, weight, bias, *low_rank
+            options = Product(is_fp8, adapter.scaling, 1 / (1 - adapter.dropout))
+            inputs = self.cast(x, dtype), weight, bias, adapter.a, adapter.b, mask
+        else:
+            return NotImplemented
         return Deferred(self, self.layer((*x.shape[:-1], count), dtype, "product", inputs, options))
+
+    def takes(self, parameter: Tensor, x: Value) -> bool:
+        """Whether torch would multiply `x` by it."""
+        return parameter.device == self.device and (parameter.dtype in FLOATS if self.autocast else parameter.dtype is x.dtype)
 
     def dropout(self, module: nn.Module, x: Any) -> Any:
         share = dropout_of(module)
