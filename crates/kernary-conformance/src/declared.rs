@@ -1,7 +1,7 @@
 //! Cases of an op over rows, from nothing but its declaration.
 
 use kernary_core::DType;
-use kernary_core::backend::{Dims, Domain, OpDef, Shape, Slot, SlotKind};
+use kernary_core::backend::{Access, Dims, Domain, OpDef, Shape, Slot, SlotKind};
 
 use crate::case::{Case, Setting};
 use crate::spec::Spec;
@@ -51,6 +51,7 @@ pub(crate) fn case(op: &'static OpDef, dtype: DType, shape: &[usize], choices: &
         };
         // The last class, each label that is ever ignored, and one out of range.
         let labels = [last[0] as f64 - 1.0, -100.0, 0.0, OTHER_INTEGER as f64, 1e9];
+        let spec = if slot.access() == Some(Access::Update) { spec.normal(0.0, 1.0) } else { spec };
         case.tensor(slot, if DType::INDICES.contains(&own) { spec.values(&labels) } else { spec })
     })
 }

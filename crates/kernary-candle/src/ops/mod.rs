@@ -11,6 +11,7 @@ macro_rules! setters {
 }
 
 mod cross_entropy;
+mod fp8_linear;
 mod layer_norm;
 mod linear_cross_entropy;
 mod rms_norm;
@@ -19,6 +20,7 @@ mod softmax;
 mod swiglu;
 
 pub use cross_entropy::CrossEntropy;
+pub use fp8_linear::fp8_linear;
 pub use layer_norm::LayerNorm;
 pub use linear_cross_entropy::LinearCrossEntropy;
 pub use rms_norm::RmsNorm;

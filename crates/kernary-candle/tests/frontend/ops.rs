@@ -3,9 +3,11 @@
 use candle_core::{D, DType, Module, Result, Tensor, Var};
 use candle_nn::ops::{layer_norm_slow, rms_norm_slow};
 use candle_nn::rotary_emb::{rope_i_slow, rope_slow};
-use kernary_candle::{Casting, LayerNorm, RmsNorm, Rope, log_softmax, softmax, swiglu, swiglu_halves};
+use kernary_candle::{
+    Casting, LayerNorm, RmsNorm, Rope, fp8_linear, log_softmax, softmax, swiglu, swiglu_halves,
+};
 
-use crate::support::{assert_matches, on_each_device, place, random, values};
+use crate::support::{assert_close, assert_error, assert_matches, on_each_device, place, random, values};
 
 type Viewer = fn(&Tensor) -> Result<Tensor>;
 
@@ -164,6 +166,30 @@ fn a_batch_may_have_no_rows() -> Result<()> {
         // On CUDA candle's backward pass would launch its own kernels on empty tensors.
         if device.is_cpu() {
             assert_eq!(values(y.backward()?.get(&weight).unwrap())?, [0.0; 8]);
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn fp8_linear_is_exact_on_values_that_fp8_holds() -> Result<()> {
+    on_each_device(|device| {
+        let small = |shape: &[usize], seed| (random(shape, seed) * 2.0)?.round()?.clamp(-4.0, 4.0);
+        for (width, count) in [(32, 16), (5, 3)] {
+            let placed = |shape: &[usize], seed| place(&small(shape, seed)?, DType::F32, device);
+            let (x, weight) = (
+                Var::from_tensor(&placed(&[3, 7, width], 0)?)?,
+                Var::from_tensor(&placed(&[count, width], 1)?)?,
+            );
+            let dy = placed(&[3, 7, count], 2)?;
+            let results = [fp8_linear(&x, &weight)?, x.broadcast_matmul(&weight.t()?)?];
+            assert_close(&results[0], &results[1], 0.0, "y");
+            let [found, expected] = results.map(|y| (y * &dy)?.sum_all()?.backward());
+            let (found, expected) = (found?, expected?);
+            for (name, var) in [("dx", &x), ("dweight", &weight)] {
+                assert_close(found.get(var).unwrap(), expected.get(var).unwrap(), 0.0, name);
+            }
+            assert_error(fp8_linear(&x, &weight.t()?), "but needs rows of");
         }
         Ok(())
     })

@@ -2,7 +2,7 @@
 
 use kernary_core::backend::{OpDef, Slot};
 use kernary_core::ops::{
-    add, column_sum, dropout_add, gelu, gelu_backward, multiply, multiply_backward, squared_relu,
+    add, column_sum, dropout_add, gelu, gelu_backward, multiply, multiply_backward, rescale, squared_relu,
     squared_relu_backward,
 };
 use rayon::prelude::*;
@@ -38,6 +38,18 @@ pub(super) static COLUMN_SUM: OpSuite = {
         Expected::default().near(Y, column_sums(&args.exact_values(X), args.rows(X).1, args.repeats(X, 0)))
     };
     OpSuite { op: &OP, cases: || by_rule::with_huge_case(&OP), oracle }
+};
+pub(super) static RESCALE: OpSuite = {
+    use rescale::*;
+    let oracle = |args: &Args<'_>| {
+        let factor = args.single_or(FACTOR, 1.0);
+        Expected::default().near(X, zip(args, [X, X], |x, _| product(x, factor)))
+    };
+    let cases = || {
+        let by_one = by_rule::special(&OP, "by-one", |x| x).map(FACTOR, |factor| factor.values(&[1.0]));
+        by_rule::with_huge_case(&OP).into_iter().chain([by_one]).collect()
+    };
+    OpSuite { op: &OP, cases, oracle }
 };
 pub(super) static MULTIPLY: OpSuite = {
     use multiply::*;

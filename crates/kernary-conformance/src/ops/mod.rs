@@ -88,6 +88,7 @@ pub(crate) static ALL: &[&OpSuite] = &[
     &elementwise::ADD,
     &elementwise::DROPOUT_ADD,
     &elementwise::COLUMN_SUM,
+    &elementwise::RESCALE,
     &elementwise::MULTIPLY,
     &elementwise::MULTIPLY_BACKWARD,
     &elementwise::GELU,

@@ -100,6 +100,7 @@ pub mod multiply;
 pub mod multiply_backward;
 pub mod poly_norm;
 pub mod poly_norm_backward;
+pub mod rescale;
 pub mod rms_norm;
 pub mod rms_norm_backward;
 pub mod rope;
@@ -169,6 +170,7 @@ pub use multiply_backward::MultiplyBackward;
 pub use noise::rounding_noise;
 pub use poly_norm::PolyNorm;
 pub use poly_norm_backward::PolyNormBackward;
+pub use rescale::Rescale;
 pub use rms_norm::{Casting, RmsNorm};
 pub use rms_norm_backward::RmsNormBackward;
 pub use rope::Rope;
@@ -220,6 +222,7 @@ pub static ALL: &[&OpDef] = &[
     &add::OP,
     &dropout_add::OP,
     &column_sum::OP,
+    &rescale::OP,
     &multiply::OP,
     &multiply_backward::OP,
     &gelu::OP,

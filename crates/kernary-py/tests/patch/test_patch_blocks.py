@@ -67,7 +67,9 @@ def test_16_bits_lose_no_more_than_in_the_stock_model(name, weights, device, pro
     assert error_of(found, exact) < 1.3 * error_of(usual, exact)
 
 
-@pytest.mark.parametrize("trained", ["q_proj", "down_proj.weight", "layernorm", "embed_tokens", "1.mlp.up_proj", "bias"])
+@pytest.mark.parametrize(
+    "trained", ["q_proj", "down_proj.weight", "layernorm", "embed_tokens", "1.mlp.up_proj", "bias"]
+)
 def test_frozen_parameters_get_no_gradient_and_the_others_theirs(trained, device, programs):
     models = pair("Llama", device)
     for model in models:
@@ -113,15 +115,29 @@ def test_a_block_keeps_less_than_its_finer_path(device, programs):
 
 CHANGES = {
     "a write through data": lambda model: [each.data.mul_(1.25) for each in model.parameters()],
-    "a new tensor": lambda model: setattr(weight := model.model.layers[0].self_attn.k_proj.weight, "data", weight.data + 1),
-    "a transposed tensor": lambda model: setattr(weight := model.model.layers[0].mlp.up_proj.weight, "data", weight.data.T.contiguous().T),
-    "a new layer": lambda model: setattr(model.model.layers[1].mlp, "down_proj", copy.deepcopy(model.model.layers[0].mlp.down_proj)),
+    "a new tensor": lambda model: setattr(
+        weight := model.model.layers[0].self_attn.k_proj.weight, "data", weight.data + 1
+    ),
+    "a transposed tensor": lambda model: setattr(
+        weight := model.model.layers[0].mlp.up_proj.weight, "data", weight.data.T.contiguous().T
+    ),
+    "a new layer": lambda model: setattr(
+        model.model.layers[1].mlp, "down_proj", copy.deepcopy(model.model.layers[0].mlp.down_proj)
+    ),
     "a cast": lambda model: model.half().float(),
     "loading": lambda model: model.load_state_dict({name: 0.5 * each for name, each in model.state_dict().items()}),
-    "a hook on a layer": lambda model: model.model.layers[0].self_attn.k_proj.register_forward_hook(lambda _, x, y: 2 * y),
-    "a hook on attention": lambda model: model.model.layers[0].self_attn.register_forward_hook(lambda _, x, y: (-y[0], None)),
-    "a hook on a norm": lambda model: model.model.layers[1].input_layernorm.register_forward_pre_hook(lambda _, x: x[0] + 1),
-    "a wrapper": lambda model: setattr(mlp := model.model.layers[0].mlp, "gate_proj", nn.Sequential(mlp.gate_proj, nn.Tanh())),
+    "a hook on a layer": lambda model: model.model.layers[0].self_attn.k_proj.register_forward_hook(
+        lambda _, x, y: 2 * y
+    ),
+    "a hook on attention": lambda model: model.model.layers[0].self_attn.register_forward_hook(
+        lambda _, x, y: (-y[0], None)
+    ),
+    "a hook on a norm": lambda model: model.model.layers[1].input_layernorm.register_forward_pre_hook(
+        lambda _, x: x[0] + 1
+    ),
+    "a wrapper": lambda model: setattr(
+        mlp := model.model.layers[0].mlp, "gate_proj", nn.Sequential(mlp.gate_proj, nn.Tanh())
+    ),
     "a parametrization": lambda model: nn.utils.parametrizations.weight_norm(model.model.layers[0].self_attn.o_proj),
     "a multiplier": lambda model: setattr(model.model.layers[0], "residual_multiplier", 0.7),
 }
@@ -224,7 +240,10 @@ def test_unusual_code_computes_what_it_says(way, device, programs):
 
 def test_blocks_are_reported_and_can_be_switched_off(device, programs):
     model = build("Llama", device)
-    assert [each.module for each in kernary.patch(model).replaced if each.op == "block"] == ["model.layers.0", "model.layers.1"]
+    assert [each.module for each in kernary.patch(model).replaced if each.op == "block"] == [
+        "model.layers.0",
+        "model.layers.1",
+    ]
     assert reasons(kernary.patch(model, disable="block"))["block", "model.layers.0"] == "it was switched off"
     step(model, batch(device))
     assert not programs

@@ -20,6 +20,7 @@ pub(crate) mod matrix;
 mod norm;
 mod optimizer;
 mod optimizer_begin;
+mod rescale;
 mod rope;
 mod softmax;
 mod tensor_list;
@@ -50,6 +51,7 @@ pub fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
         gather_sum::kernels,
         embedding::kernels,
         kept_rows::kernels,
+        rescale::kernels,
         copy::kernels,
         crate::formula::kernels,
     ];

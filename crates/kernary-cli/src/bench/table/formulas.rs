@@ -26,6 +26,7 @@ pub const ALL: &[Benchmark] = &[
         declared(w, &OP, &[SCALE, DSCALE, Y])
     }),
     Benchmark::new("add", &ACTIVATIONS, NATIVE, |w| declared(w, &add::OP, &[])),
+    Benchmark::new("column_sum", &NORMS, NATIVE, |w| declared(w, &column_sum::OP, &[])),
     Benchmark::new("multiply.fwd", &ACTIVATIONS, NATIVE, |w| declared(w, &multiply::OP, &[])),
     Benchmark::new("multiply.bwd", &ACTIVATIONS, NATIVE, |w| declared(w, &multiply_backward::OP, &[])),
     Benchmark::new("gelu.fwd", &ACTIVATIONS, NATIVE, |w| declared(w, &gelu::OP, &[])),

@@ -1,10 +1,12 @@
-//! Matrix products.
+//! Matrix products, and the casts that feed them.
 
-use kernary::DType::{Bf16, E2m3, E3m2, F16};
-use kernary::ops::{Fp6Gemm, Gemm};
+use kernary::DType::{Bf16, E2m3, E3m2, E4m3, F16, F32};
+use kernary::ops::fp8::transposed_shape;
+use kernary::ops::{Fp6Gemm, Fp8Quantize, GatedActivationFp8, Gemm, Linear};
 use kernary::{DType, Result};
 
-use super::{Benchmark, NATIVE};
+use super::activations::ACTIVATIONS;
+use super::{Benchmark, NATIVE, moves};
 use crate::bench::shape::Shapes;
 use crate::bench::workload::{Cost, Workload, rotation};
 
@@ -18,6 +20,9 @@ pub const ALL: &[Benchmark] = &[
     Benchmark::new("fp6_gemm.mx", &FP6_LAYERS, [F16; 2], |w| fp6_gemm(w, E3m2, true)).multiplying(),
     Benchmark::new("fp6_gemm.mx.e2m3", &FP6_LAYERS, [Bf16; 2], |w| fp6_gemm(w, E2m3, true)).multiplying(),
     Benchmark::new("linear.f16", &DECODE_LAYERS, [F16; 2], linear).multiplying(),
+    Benchmark::new("linear.fp8", &PRODUCTS, NATIVE, linear_in_fp8).multiplying(),
+    Benchmark::new("fp8_quantize", &ACTIVATIONS, NATIVE, fp8_quantize),
+    Benchmark::new("gated_activation_fp8.fwd", &ACTIVATIONS, NATIVE, gate_in_fp8),
 ];
 
 const PRODUCTS: Shapes =
@@ -50,6 +55,42 @@ fn linear(w: &mut Workload<'_>) -> Result<Cost> {
         w.call(Gemm::new(x, weight, y.view_mut()))
     })?;
     multiplies([m, n, k], w.bytes(&[n, k]) + w.bytes(&[m, k]) + w.bytes(&[m, n]))
+}
+
+fn linear_in_fp8(w: &mut Workload<'_>) -> Result<Cost> {
+    let [m, n, k] = w.dims();
+    let mut codes_of = |rows| -> Result<_> {
+        let (x, codes, scale) = (w.input(&[rows, k])?, w.tensor(E4m3, &[rows, k])?, w.tensor(F32, &[])?);
+        w.prepare(Fp8Quantize::new([x], &mut *scale).codes([&mut *codes]))?;
+        Ok((&*codes, &*scale))
+    };
+    let ((x, x_scale), (weight, weight_scale)) = (codes_of(m)?, codes_of(n)?);
+    let mut y = w.output(&[m, n])?;
+    w.repeat(4, |w, _| {
+        w.call(Linear::new(x, weight, y.view_mut()).x_scale(x_scale).weight_scale(weight_scale))
+    })?;
+    multiplies([m, n, k], ((m + n) * k) as f64 + w.bytes(&[m, n]))
+}
+
+fn fp8_quantize(w: &mut Workload<'_>) -> Result<Cost> {
+    let shape = w.dims::<2>();
+    let (mut codes, mut transposed) = (w.zeros(E4m3, &shape)?, w.zeros(E4m3, &transposed_shape(shape))?);
+    let mut scale = w.zeros(F32, &[])?;
+    w.repeat(rotation(w.bytes(&shape)), |w, _| {
+        let cast = Fp8Quantize::new([w.input(&shape)?], scale.view_mut());
+        w.call(cast.codes([codes.view_mut()]).transposed([transposed.view_mut()]))
+    })?;
+    moves(w.bytes(&shape) + 2.0 * codes.layout().len() as f64)
+}
+
+fn gate_in_fp8(w: &mut Workload<'_>) -> Result<Cost> {
+    let shape = w.dims::<2>();
+    let (mut y, mut scale) = (w.zeros(E4m3, &shape)?, w.zeros(F32, &[])?);
+    w.repeat(rotation(2.0 * w.bytes(&shape)), |w, _| {
+        let (gate, up) = (w.input(&shape)?, w.input(&shape)?);
+        w.call(GatedActivationFp8::new(gate, y.view_mut(), scale.view_mut()).up(up))
+    })?;
+    moves(2.0 * w.bytes(&shape) + y.layout().len() as f64)
 }
 
 fn fp6_gemm(w: &mut Workload<'_>, format: DType, in_blocks: bool) -> Result<Cost> {

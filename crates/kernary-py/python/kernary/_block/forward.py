@@ -24,10 +24,16 @@ class Adapters(NamedTuple):
 class Forward:
     """The caller has tensors for the leaves and for the values in `given`, and gets those in `written`."""
 
-    def __init__(self, graph: Graph, steps: Steps, given: Collection[int], written: Collection[int], keeps_codes: bool) -> None:
+    def __init__(
+        self, graph: Graph, steps: Steps, given: Collection[int], written: Collection[int], keeps_codes: bool
+    ) -> None:
         self.graph, self.steps, self.given, self.written, self.keeps_codes = graph, steps, given, written, keeps_codes
         self.values: dict[int, Operand] = {}
-        self.codes, self.adapters, self.through_a = cache(self.cast_codes), cache(self.join_adapters), cache(self.apply_a)
+        self.codes, self.adapters, self.through_a = (
+            cache(self.cast_codes),
+            cache(self.join_adapters),
+            cache(self.apply_a),
+        )
 
     def __getitem__(self, value: int | None) -> Any:
         if value is None:
@@ -44,7 +50,7 @@ class Forward:
 
     def tensor(self, value: int, is_written: bool) -> Operand:
         layer = self.graph.layers[value]
-        return self.steps.given(value, layer.dtype, layer.shape, self.graph.outputs[value], True, is_written)
+        return self.steps.given(value, layer.dtype, layer.shape, self.graph.outputs.get(value), True, is_written)
 
     def new(self, value: int) -> Operand:
         if value in self.written:

@@ -46,9 +46,9 @@ class Layer(NamedTuple):
 
 class Product(NamedTuple):
     is_fp8: bool
-    scaling: float = 1.0
+    scaling: float
     """Of the adapter's term."""
-    mask_scale: float = 1.0
+    mask_scale: float
 
 
 class Norm(NamedTuple):
@@ -74,6 +74,14 @@ class Heads(NamedTuple):
         batch, seq, width = flat
         count = width // self.width
         return (batch, count, seq, self.width) if self.come_first else (batch, seq, count, self.width)
+
+
+def item_of(fields: tuple[Any, ...], is_differentiated: bool) -> Leaf | Layer:
+    """Every call describes its graph, and a plain tuple is made in a tenth of the time."""
+    if len(fields) == len(Leaf._fields):
+        return Leaf(*fields)._replace(wants_gradient=is_differentiated and fields[-1])
+    layer, named = Layer(*fields), {"product": Product._make, "norm": Norm._make, "rope": Rope._make}
+    return layer._replace(options=named[layer.kind](layer.options)) if layer.kind in named else layer
 
 
 def strides_of(flat: Shape, heads: Heads | None) -> Shape:
@@ -107,7 +115,8 @@ class Graph:
         # The rest of the block is likely to read a sum that went into a norm.
         sums = [each for each in self.layers if self.kind(each) == "sum" and "norm" in self.kinds_of_users(each)]
         self.kept = [value for value in self.layers if value in self.saved]
-        self.outputs: dict[int, Heads | None] = dict.fromkeys(sums) | dict(demanded) | dict.fromkeys(self.kept)
+        self.outputs: dict[int, Heads | None] = dict.fromkeys(sums) | dict(demanded)
+        self.outputs |= {value: None for value in self.kept if value in self.outputs}
 
     def kind(self, value: int) -> Kind | None:
         return self.layers[value].kind if value in self.layers else None
@@ -152,7 +161,12 @@ class Graph:
         def traits(value: int) -> object:
             layer = self.layers[value]
             is_product = layer.kind == "product"
-            return is_product and (layer.inputs[0], layer.dtype, layer.options.is_fp8, self.items[layer.inputs[1]].dtype)
+            return is_product and (
+                layer.inputs[0],
+                layer.dtype,
+                layer.options.is_fp8,
+                self.items[layer.inputs[1]].dtype,
+            )
 
         return [user for user in self.users[self.layers[product].inputs[0]] if traits(user) == traits(product)]
 
@@ -161,13 +175,19 @@ class Graph:
 
         def traits(value: int) -> object:
             layer = self.layers[value]
-            return not self.users[value] and (layer.kind, layer.inputs[1:], layer.options, layer.dtype, layer.shape[:-1])
+            return not self.users[value] and (
+                layer.kind,
+                layer.inputs[1:],
+                layer.options,
+                layer.dtype,
+                layer.shape[:-1],
+            )
 
         return [each for each in self.layers if each != rope and traits(rope) and traits(each) == traits(rope)][:1]
 
     def is_private(self, value: int) -> bool:
         """Whether one layer reads it and nothing else does, so that it need not exist on its own."""
-        return value in self.layers and len(self.users[value]) == 1 and value not in self.outputs
+        return value in self.layers and len(self.users[value]) == 1 and value not in {*self.outputs, *self.kept}
 
     def is_of_heads(self, value: int) -> bool:
         layer = self.layers[value]

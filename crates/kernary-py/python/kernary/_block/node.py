@@ -1,7 +1,9 @@
-"""Runs a graph, and gives autograd one node for it."""
+"""Runs a graph, and gives autograd one node for it. What runs on every call is short, since small steps wait for it."""
 
-from collections.abc import Collection, Sequence
-from functools import cached_property, lru_cache
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import cached_property, lru_cache, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -11,20 +13,38 @@ from kernary._backend import DEVICES
 
 from .backward import Backward
 from .forward import E4M3, Forward
-from .graph import Graph, Heads, Layer, Leaf, Shape, strides_of
+from .graph import Graph, Heads, Shape, item_of, strides_of
 from .steps import Operand, Program, Steps, transposed_shape
 
 # Each kind of block has a few for each length of its input.
 MOST_BLOCKS = 1024
+Layout = tuple[Shape, Shape, torch.dtype]
+
+
+def layout_of(flat: Shape, dtype: torch.dtype, heads: Heads | None = None) -> Layout:
+    return tuple(heads.shape(flat) if heads else flat), strides_of(flat, heads), dtype
+
+
+def allocator(device: torch.device) -> Callable[[Shape, Shape, torch.dtype], Tensor]:
+    # What torch's own compiled code calls, in a third of the time.
+    if device.type == "cuda" and device.index == torch._C._cuda_getDevice():
+        return torch._C._dynamo.guards._empty_strided_cuda
+    return partial(allocate, device)
+
+
+def allocate(device: torch.device, shape: Shape, strides: Shape, dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 class BackwardPass(NamedTuple):
-    """The program runs on the saved tensors, the outputs' gradients and then the new tensors."""
+    """Its tensors are those that were saved, the outputs' gradients, the `new` ones, their parts, and None."""
 
     program: Program
-    new: list[tuple[Shape, torch.dtype]]
-    results: list[tuple[int, tuple[int, ...] | None] | None]
-    """For each leaf, the tensor that holds its gradient, and the arguments of `narrow` if that holds others too."""
+    new: list[Layout]
+    splits: list[tuple[int, list[int]]]
+    """The tensors that hold several gradients, with the rows of each."""
+    results: list[int]
+    """The gradient of each leaf."""
 
 
 class Block:
@@ -37,23 +57,20 @@ class Block:
         carried: int | None,
         is_differentiated: bool,
     ) -> None:
-        named = [Layer(*each) if len(each) == len(Layer._fields) else Leaf(*each[:3], each[3] and is_differentiated) for each in items]
-        self.graph = graph = Graph(tuple(named), demanded)
-        carried = carried if carried in graph.differentiable else None
+        self.graph = graph = Graph(tuple(item_of(each, is_differentiated) for each in items), demanded)
+        self.outputs = list(graph.outputs.items())
+        self.carries = carried in graph.differentiable
+        returned = graph.outputs | ({carried: None} if carried is not None and self.carries else {})
+        made = graph.outputs | dict.fromkeys(graph.kept)
         codes = [(part, of) for of in graph.kept_codes for part in ("codes", "scale")]
-        self.names = [*graph.leaves, *graph.outputs, *codes]
+        self.names: list[Hashable] = [*graph.leaves, *made, *codes]
+        self.layouts = [layout_of(*graph.items[value][:2], heads) for value, heads in made.items()]
+        for shape in graph.kept_codes.values():
+            self.layouts += [layout_of(transposed_shape(shape), E4M3), layout_of((), torch.float32)]
         self.saved = [position for position, name in enumerate(self.names) if name in graph.saved or name in codes]
-        self.returned = graph.outputs | ({} if carried is None else {carried: None})
-        self.carried = [] if carried is None else [graph.leaves.index(carried)]
-        self.constants = [position for position, value in enumerate(self.returned) if value not in graph.differentiable]
-        self.strides = [strides_of(named[value].shape, heads) for value, heads in self.returned.items()]
-        self.layouts = [
-            (heads.shape(named[value].shape) if heads else named[value].shape, strides, named[value].dtype)
-            for (value, heads), strides in zip(graph.outputs.items(), self.strides, strict=False)
-        ]
-        for shape in map(transposed_shape, graph.kept_codes.values()):
-            self.layouts += [(shape, strides_of(shape, None), E4M3), ((), (), torch.float32)]
-        self.backward_passes: dict[tuple[bool | None, ...], BackwardPass] = {}
+        self.returned = [self.names.index(value) for value in returned]
+        self.constants = [self.names.index(value) for value in returned if value not in graph.differentiable]
+        self.backward_pass = lru_cache(16)(partial(backward_pass, graph, [self.names[i] for i in self.saved], returned))
 
     def computing(self, values: Collection[int], given: Collection[int] | None = None) -> Program:
         """Unless it is `given` what is kept, it keeps the codes too."""
@@ -67,7 +84,7 @@ class Block:
 
     @cached_property
     def whole(self) -> Program:
-        return self.computing(self.graph.outputs)
+        return self.computing({*self.graph.outputs, *self.graph.kept})
 
     @cached_property
     def halves(self) -> tuple[Program, Program]:
@@ -76,79 +93,84 @@ class Block:
         return self.computing(kept), self.computing(self.graph.outputs.keys() - kept, kept)
 
     def run(self, leaves: list[Tensor], is_recomputing: bool) -> Sequence[Tensor]:
+        device = leaves[0].device
+        new, native = allocator(device), DEVICES[device]
+        tensors = leaves + [new(*layout) for layout in self.layouts]
+        is_halved = is_recomputing and bool(self.graph.differentiable)
+        (self.halves[0] if is_halved else self.whole).run(native, tensors)
         if not self.graph.differentiable:
-            return self.launch(self.whole, leaves)
-        if not is_recomputing:
-            return tuple(record(self, self.whole, *leaves))
+            return tensors[len(leaves) :]
+        outputs: Sequence[Tensor] = record(self, tensors, *leaves)
         # A checkpoint stops its recomputation as the last tensor is saved, which spares a block its last product.
-        outputs = record(self, self.halves[0], *leaves)
-        self.halves[1].run(DEVICES[leaves[0].device], [*leaves, *outputs])
-        return tuple(outputs)
-
-    def launch(self, program: Program, leaves: Sequence[Tensor]) -> list[Tensor]:
-        device, layouts = leaves[0].device, self.layouts
-        outputs = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
-        program.run(DEVICES[device], [*leaves, *outputs])
+        if is_halved:
+            self.halves[1].run(native, tensors)
         return outputs
 
-    def backward_pass(self, are_dense: tuple[bool | None, ...]) -> BackwardPass:
-        """For each output, whether its gradient lies as it does, or None if it has none."""
-        graph, steps = self.graph, Steps()
-        backward, names = Backward(graph, steps), list[Any](self.names[position] for position in self.saved)
-        shapes = {}
-        for (value, heads), is_dense in zip(self.returned.items(), are_dense, strict=True):
-            item = graph.items[value]
-            names.append(name := f"gradient {value}")
-            shapes[name] = None if heads else item.shape
-            if is_dense is not None:
-                backward.gradients.add(value, steps.given(name, item.dtype, item.shape, heads, is_dense, False))
-        backward.run()
 
-        new: list[tuple[Shape, torch.dtype]] = []
+def backward_pass(
+    graph: Graph, saved: list[Hashable], returned: dict[int, Heads | None], *strides: Shape | None
+) -> BackwardPass:
+    """For gradients with these `strides`, which are None for an output that has none."""
+    backward, names, shapes = Backward(graph, steps := Steps()), list(saved), dict[Hashable, Shape | None]()
+    for (value, heads), found in zip(returned.items(), strides, strict=True):
+        shape, dtype = graph.items[value][:2]
+        names.append(name := f"gradient {value}")
+        shapes[name] = None if heads else shape
+        if found is not None:
+            is_dense = found == strides_of(shape, heads)
+            backward.gradients.add(value, steps.given(name, dtype, shape, heads, is_dense, is_written=False))
+    backward.run()
 
-        def result(gradient: Operand, shape: Shape) -> tuple[int, tuple[int, ...] | None]:
-            buffer, views = gradient.buffer, gradient.views
-            is_part = len(views) == 1 and views[0][0] == "narrow" and gradient.is_dense and len(shape) == 2
-            whole = buffer.shape if is_part else shape
-            if (views and not is_part) or shapes.get(buffer.name, whole) != whole:
-                return result(steps.copy(gradient, steps.new(gradient.dtype, *gradient.shape)), shape)
-            if buffer.name is None:
-                buffer.name, buffer.views = f"result {len(new)}", (("reshape", buffer.shape),)
-                shapes[buffer.name] = whole
-                names.append(buffer.name)
-                new.append((whole, buffer.dtype))
-            return names.index(buffer.name), views[0][1] if is_part else None
+    new: list[Layout] = []
+    cuts: dict[Hashable, set[int]] = defaultdict(set)
 
-        gradients = [(backward.gradients.take(leaf), graph.items[leaf].shape) for leaf in graph.leaves]
-        results = [gradient and result(gradient, shape) for gradient, shape in gradients]
-        return BackwardPass(steps.program(names), new, results)
+    def result(gradient: Operand, shape: Shape) -> Hashable:
+        """The name of the tensor that holds it, or that with the row where it starts."""
+        buffer, views = gradient.buffer, gradient.views
+        is_part = len(views) == 1 and views[0][0] == "narrow" and gradient.is_dense and len(shape) == 2
+        whole = buffer.shape if is_part else shape
+        if (views and not is_part) or shapes.get(buffer.name, whole) != whole:
+            return result(steps.copy(gradient, steps.new(gradient.dtype, *gradient.shape)), shape)
+        if buffer.name is None:
+            buffer.name, buffer.views = f"result {len(new)}", (("reshape", buffer.shape),)
+            shapes[buffer.name] = whole
+            names.append(buffer.name)
+            new.append(layout_of(whole, buffer.dtype))
+        if not is_part:
+            return buffer.name
+        _, start, rows = views[0][1]
+        cuts[buffer.name] |= {0, start, start + rows, whole[0]}
+        return buffer.name, start
+
+    gradients = [(backward.gradients.take(leaf), graph.items[leaf].shape) for leaf in graph.leaves]
+    results = [gradient and result(gradient, shape) for gradient, shape in gradients]
+    bounds = {name: list(pairwise(sorted(rows))) for name, rows in cuts.items()}
+    names += [*((name, start) for name, parts in bounds.items() for start, _ in parts), None]
+    splits = [(names.index(name), [end - start for start, end in parts]) for name, parts in bounds.items()]
+    return BackwardPass(steps.program(names), new, splits, [names.index(each) for each in results])
 
 
 class KernaryBlock(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, block: Block, program: Program, *leaves: Tensor) -> tuple[Tensor, ...]:
-        made = block.launch(program, leaves)
-        tensors, outputs = [*leaves, *made], made[: len(block.graph.outputs)] + [leaves[each] for each in block.carried]
-        ctx.block, ctx.device = block, leaves[0].device
+    def forward(ctx: Any, block: Block, tensors: list[Tensor], *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.block, ctx.device = block, tensors[0].device
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*[outputs[position] for position in block.constants])
+        if block.constants:
+            ctx.mark_non_differentiable(*[tensors[position] for position in block.constants])
         ctx.save_for_backward(*[tensors[position] for position in block.saved])
-        return tuple(outputs)
+        return tuple([tensors[position] for position in block.returned])
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        block: Block = ctx.block
-        key = tuple(
-            None if each is None else each.stride() == strides
-            for each, strides in zip(gradients, block.strides, strict=True)
-        )
-        if key not in block.backward_passes:
-            block.backward_passes[key] = block.backward_pass(key)
-        program, new, results = block.backward_passes[key]
-        saved, device = ctx.saved_tensors, ctx.device
-        tensors: list[Any] = [*saved, *gradients, *[torch.empty(shape, dtype=dtype, device=device) for shape, dtype in new]]
-        program.run(DEVICES[device], tensors)
-        found = [each and (tensors[each[0]] if each[1] is None else tensors[each[0]].narrow(*each[1])) for each in results]
+        strides = [None if each is None else each.stride() for each in gradients]
+        program, layouts, splits, results = ctx.block.backward_pass(*strides)
+        saved, new = ctx.saved_tensors, allocator(ctx.device)
+        tensors: list[Any] = [*saved, *gradients, *[new(*layout) for layout in layouts]]
+        program.run(DEVICES[ctx.device], tensors)
+        for position, rows in splits:
+            tensors += tensors[position].unsafe_split_with_sizes(rows)
+        tensors.append(None)
+        found = [tensors[position] for position in results]
         if torch.is_grad_enabled():
             found = Final.apply(found, *saved, *gradients)  # type: ignore[no-untyped-call]
         return None, None, *found

@@ -102,10 +102,14 @@ class Siblings:
         slots: dict[str, Any] = {"alpha": self.alpha}
         if self.codes is not None:
             codes = self.forward.codes(tuple(self.products), True)
-            return [(self.codes.codes, codes.transposed, slots | {"x_scale": self.codes.scale, "weight_scale": codes.scale})]
+            return [
+                (self.codes.codes, codes.transposed, slots | {"x_scale": self.codes.scale, "weight_scale": codes.scale})
+            ]
         dtype, weights = self.first.dtype, [self.forward[each] for each in self.inputs(1)]
         # The weights are copied anew in each pass. That pays if it moves less than passing the sum on would.
-        if self.joined and (weights[0].dtype != dtype or 2 * self.joined.shape[1] < (len(weights) - 1) * self.joined.shape[0]):
+        if self.joined and (
+            weights[0].dtype != dtype or 2 * self.joined.shape[1] < (len(weights) - 1) * self.joined.shape[0]
+        ):
             return [(self.joined, self.steps.stacked(weights, dtype).T, slots)]
         return [(dy, self.steps.cast(weight, dtype).T, slots) for dy, weight in zip(self.parts, weights, strict=True)]
 

@@ -57,7 +57,9 @@ class Operand(NamedTuple):
         return self if shape == self.shape else self.viewed(("narrow", (dim, start, length)), shape, dim == 0)
 
     def split(self, dim: int, lengths: Sequence[int]) -> list["Operand"]:
-        return [self.narrow(dim, end - length, length) for length, end in zip(lengths, accumulate(lengths), strict=True)]
+        return [
+            self.narrow(dim, end - length, length) for length, end in zip(lengths, accumulate(lengths), strict=True)
+        ]
 
     def heads(self, flat: Shape, width: int) -> "Operand":
         """A matrix as `[batch, heads, seq, width]`."""

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernary._backend import DEVICES
 from kernary._dtypes import multiplied_in
 from kernary._ops.declared import Declaration, Slots, schema
 from kernary._ops.losses import loss_options
@@ -69,7 +70,13 @@ def _linear_loss(
         is_last_use = ctx.is_direct and not torch._C._autograd._get_current_graph_task_keep_graph()
 
         def scaled(gradient: Tensor) -> Tensor:
-            return gradient.mul_(factor) if is_last_use else (gradient * factor).to(gradient.dtype)
+            if not is_last_use:
+                return (gradient * factor).to(gradient.dtype)
+            # On the CPU, torch needs no scratch for it.
+            if not gradient.is_cuda or type(factor) is not Tensor:
+                return gradient.mul_(factor)
+            DEVICES[gradient.device].run("rescale", x=gradient, factor=factor)
+            return gradient
 
         return *(None if gradient is None else scaled(gradient) for gradient in saved[:3]), *constants
 

@@ -14,7 +14,9 @@ from .report import FUSIONS, Fusion, PatchReport
 __all__ = ["Fusion", "PatchReport", "patch", "unpatch"]
 
 
-def patch(model: nn.Module, *, disable: str | Iterable[str] = (), precision: Literal["fp8"] | None = None) -> PatchReport:
+def patch(
+    model: nn.Module, *, disable: str | Iterable[str] = (), precision: Literal["fp8"] | None = None
+) -> PatchReport:
     """Makes `model` use the fused norms, residual adds, activations, RoPE, experts and loss.
 
     `model` is any transformers model, or a wrapper of one such as a `PeftModel`. Its parts are recognized by what they

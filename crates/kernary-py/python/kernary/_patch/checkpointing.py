@@ -27,7 +27,9 @@ def checkpoint() -> tuple[_CheckpointFrame | None, bool]:
     return None, False
 
 
-def as_in_forward_pass(place: object, is_fused: bool, within: tuple[_CheckpointFrame | None, bool] | None = None) -> bool:
+def as_in_forward_pass(
+    place: object, is_fused: bool, within: tuple[_CheckpointFrame | None, bool] | None = None
+) -> bool:
     """`is_fused`, except in a recomputation, which gets what `place` was given in the forward pass."""
     frame, is_recomputing = within or checkpoint()
     if frame is None:

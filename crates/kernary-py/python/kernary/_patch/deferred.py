@@ -47,6 +47,7 @@ class Outline:
         self.items: list[tuple[Any, ...]] = []
         self.leaves: list[Tensor] = []
         self.positions: dict[Value, int] = {}
+        self.values: dict[int, Value] = {}
 
     def place(self, value: Value) -> int:
         items, positions = self.items, self.positions
@@ -60,6 +61,7 @@ class Outline:
                 for each in value.inputs
             ]
             positions[value] = len(items)
+            self.values[len(items)] = value
             items.append((value.shape, value.dtype, value.kind, tuple(inputs), value.options))
         return len(items) - 1
 
@@ -81,7 +83,7 @@ def compute(demanded: list[Value], stream: Value | None, is_recomputing: bool) -
     outputs = tuple([(outline.place(each), each.heads) for each in demanded])
     carried = None if stream is None else outline.positions.get(stream)
     block = block_of(tuple(outline.items), outputs, carried, torch.is_grad_enabled())
-    tensors, values = block.run(outline.leaves, is_recomputing), {at: it for it, at in outline.positions.items()}
-    for (position, heads), tensor in zip(block.graph.outputs.items(), tensors, strict=False):
-        values[position].become(tensor, heads)
-    return tensors[-1] if block.carried else None
+    tensors = block.run(outline.leaves, is_recomputing)
+    for index, (position, heads) in enumerate(block.outputs):
+        outline.values[position].become(tensors[index], heads)
+    return tensors[-1] if block.carries else None

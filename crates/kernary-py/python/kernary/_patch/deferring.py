@@ -47,7 +47,11 @@ class Method(NamedTuple):
 def is_suited(tree: ast.FunctionDef) -> bool:
     nodes = [node for statement in tree.body for node in ast.walk(statement)]
     names = {node.id for node in nodes if isinstance(node, ast.Name)}
-    return len(tree.args.args) > 1 and not any(isinstance(node, UNSUITED) for node in nodes) and not names & READS_ITS_FRAME
+    return (
+        len(tree.args.args) > 1
+        and not any(isinstance(node, UNSUITED) for node in nodes)
+        and not names & READS_ITS_FRAME
+    )
 
 
 def writes_in_place(node: ast.AST) -> bool:
@@ -125,10 +129,14 @@ class Deferrer(ast.NodeTransformer):
             match node.func:
                 case ast.Attribute(owner, name) if name in METHODS and (held := self.deferred(owner)):
                     function, args = ast.Attribute(held, name, ast.Load()), [self.visit(each) for each in node.args]
-                    return ast.copy_location(ast.Call(function, args, [self.visit(each) for each in node.keywords]), node)
+                    return ast.copy_location(
+                        ast.Call(function, args, [self.visit(each) for each in node.keywords]), node
+                    )
             return None
         args = [self.lazy(each) for each in node.args]
-        keywords = [ast.keyword(each.arg, (self.lazy if each.arg else self.visit)(each.value)) for each in node.keywords]
+        keywords = [
+            ast.keyword(each.arg, (self.lazy if each.arg else self.visit)(each.value)) for each in node.keywords
+        ]
         if is_child:
             return self.stretch("call", node, node.func, *args, keywords=keywords)
         if not is_site:
@@ -163,7 +171,11 @@ class Deferring:
 
         def entry(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             stretch = Stretch.begin(args[0] if args else kwargs.get(first))
-            return finer(module, *args, **kwargs) if stretch is None else stretch.end(body(stretch, module, *args, **kwargs))
+            return (
+                finer(module, *args, **kwargs)
+                if stretch is None
+                else stretch.end(body(stretch, module, *args, **kwargs))
+            )
 
         # torch.compile limits the recompilations of a code object, and some callers count a method's parameters.
         entry.__code__ = entry.__code__.replace()

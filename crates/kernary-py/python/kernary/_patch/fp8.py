@@ -64,7 +64,7 @@ class Fp8Linear(FusedForward):
         return self.unfused(*args, **kwargs)
 
     def defer(self, stretch: Stretch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        projection = projection_of(self.module, stretch.may_bypass) if len(args) == 1 and self.fuses() else None
+        projection = projection_of(self.module, stretch.is_bare_as_before) if len(args) == 1 and self.fuses() else None
         return stretch.product(projection, args[0]) if projection else NotImplemented
 
     def outcomes(self) -> Outcomes:

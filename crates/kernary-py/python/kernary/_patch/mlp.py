@@ -72,11 +72,11 @@ class FusedMlp(FusedForward):
 
     def defer(self, stretch: Stretch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         inputs = self.in_order(args, kwargs) if kwargs else args
-        return self.within(stretch, inputs[0]) if len(inputs) == 1 and self.fuses() else NotImplemented
+        return self.within(stretch, inputs[0]) if len(inputs) == 1 and stretch.fuses(self) else NotImplemented
 
     def within(self, stretch: Stretch, x: Any) -> Any:
         module, mlp = self.module, self.known.form
-        projected = tuple(stretch.call(getattr(module, name), x) for name in mlp.ups)
+        projected = tuple([stretch.call(getattr(module, name), x) for name in mlp.ups])
         gated = mlp.gate.deferred(stretch, *projected) or self.gated(stretch.tensors(projected))
         return stretch.call(getattr(module, mlp.down), gated)
 

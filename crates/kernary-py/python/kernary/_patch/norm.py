@@ -64,18 +64,25 @@ class Norm:
 
     def deferred(self, stretch: Stretch, module: Any, given: Any) -> Any:
         heads = given.heads if is_waiting(given) else None
-        x, weights = given.value if heads else stretch.value_of(given), [getattr(module, name) for name in self.parameters]
+        x, weights = (
+            given.value if heads else stretch.value_of(given),
+            [getattr(module, name) for name in self.parameters],
+        )
         if x is None:
             return NotImplemented
-        width, wanted = heads.width if heads else x.shape[-1], self.dtypes.get((x.dtype, *[each.dtype for each in weights]))
+        width, wanted = (
+            heads.width if heads else x.shape[-1],
+            self.dtypes.get((x.dtype, *[each.dtype for each in weights])),
+        )
         if not (self.width in (None, width) and may_give(given, wanted)):
             return NotImplemented
-        if not all(stretch.holds(each) and each.shape == (width,) for each in weights):
-            return NotImplemented
+        for each in weights:
+            if not (stretch.holds(each) and each.shape == (width,)):
+                return NotImplemented
         # On a GPU, autocast makes torch's LayerNorm give f32.
         if self.op == "layer_norm" and stretch.autocast and stretch.device.type == "cuda" and not self.casts_back:
             x = stretch.cast(x, torch.float32)
-        options = graph.Norm(self.op, width, self.settings)
+        options = self.op, width, self.settings
         return Deferred(stretch, stretch.layer(x.shape, x.dtype, "norm", (x, *weights, None, None)[:3], options), heads)
 
     def gated_of(self, module: Any, x: Tensor, gate: Tensor) -> Tensor | None:
@@ -167,7 +174,7 @@ class FusedNorm(FusedForward):
 
     def defer(self, stretch: Stretch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensors = self.in_order(args, kwargs) if kwargs else args
-        if len(tensors) != 1 or self.inputs != 1 or not self.fuses():
+        if len(tensors) != 1 or self.inputs != 1 or not stretch.fuses(self):
             return NotImplemented
         return self.known.form.deferred(stretch, self.module, tensors[0])
 

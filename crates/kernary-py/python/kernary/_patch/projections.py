@@ -1,7 +1,7 @@
 """Linear layers that a block may compute in their place: torch's, and PEFT's LoRA around one."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,18 +19,10 @@ FP8_MARK = "_kernary_fp8"
 CALL, LINEAR, DROPOUT, IDENTITY = nn.Module.__call__, nn.Linear.forward, nn.Dropout.forward, nn.Identity.forward
 
 
-class Adapter(NamedTuple):
-    a: Tensor
-    b: Tensor
-    scaling: float
-    dropout: float
-
-
-class Projection(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-    is_fp8: bool
-    adapter: Adapter | None = None
+Adapter = tuple[Tensor, Tensor, float, float]
+"""A, B, the scaling of their term, and the share that dropout takes of their input."""
+Projection = tuple[Tensor, Tensor | None, bool, Adapter | None]
+"""The weight, the bias, whether it multiplies in FP8, and the adapter."""
 
 
 def is_bare(module: nn.Module) -> bool:
@@ -55,7 +47,7 @@ def projection_of(module: nn.Module, may_bypass: Function) -> Projection | None:
     weight, bias = state["_parameters"].get("weight"), state["_parameters"].get("bias", NotImplemented)
     if not is_plain(weight) or weight.dim() != 2 or not (bias is None or is_plain(bias)):
         return None
-    return Projection(weight, bias, FP8_MARK in state)
+    return weight, bias, FP8_MARK in state, None
 
 
 def dropout_of(module: nn.Module) -> float | None:
@@ -72,22 +64,29 @@ def adapted(module: Any, may_bypass: Function) -> Projection | None:
     if not may_bypass(children["base_layer"]) or (base := projection_of(children["base_layer"], may_bypass)) is None:
         return None
     is_disabled, is_merged = module.disable_adapters, module.merged
-    if base.adapter is not None or (is_disabled and is_merged):
+    if base[3] is not None or (is_disabled and is_merged):
         return None
-    names = [] if is_disabled or is_merged else [each for each in module.active_adapters if each in children["lora_A"]]
+    firsts, seconds, dropouts = (
+        children["lora_A"]._modules,
+        children["lora_B"]._modules,
+        children["lora_dropout"]._modules,
+    )
+    names = [] if is_disabled or is_merged else [each for each in module.active_adapters if each in firsts]
     if len(names) != 1:
         return None if names else base
     (name,) = names
-    first, second, dropout = (children[part]._modules[name] for part in ("lora_A", "lora_B", "lora_dropout"))
+    first, second, dropout, scaling = firsts[name], seconds[name], dropouts[name], module.scaling[name]
     if name in module.lora_variant or not (may_bypass(first) and may_bypass(second) and may_bypass(dropout)):
         return None
-    a, b, share = projection_of(first, may_bypass), projection_of(second, may_bypass), dropout_of(dropout)
-    scaling = module.scaling[name]
-    if a is None or b is None or share is None or a.bias is not None or b.bias is not None:
-        return None
-    fits = (b.weight.shape[0], a.weight.shape[1]) == base.weight.shape and a.weight.shape[0] == b.weight.shape[1]
-    is_served = fits and type(scaling) in (int, float) and a.weight.dtype == b.weight.dtype
-    return Projection(*base[:3], Adapter(a.weight, b.weight, scaling, share)) if is_served else None
+    match projection_of(first, may_bypass), projection_of(second, may_bypass), dropout_of(dropout):
+        case (a, None, _, None), (b, None, _, None), float(share) if (
+            type(scaling) in (int, float) and a.dtype is b.dtype
+        ):
+            (rank, width), (count, other_rank) = a.shape, b.shape
+            return (
+                (*base[:3], (a, b, scaling, share)) if (count, width) == base[0].shape and rank == other_rank else None
+            )
+    return None
 
 
 @cache

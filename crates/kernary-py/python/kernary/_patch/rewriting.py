@@ -269,7 +269,9 @@ class RewrittenForward(FusedForward):
         if inspect.isfunction(self.inner):
             methods = methods_of_block(module, self.body, disabled) if self.inner is self.body else None
             finer, self.deferring, self.places = rewritten(self.inner, roles_in(self.inner, module), disabled, methods)
-        self.code = self.deferring.entry if self.deferring else finer if finer and self.inner is self.body else self.body
+        self.code = (
+            self.deferring.entry if self.deferring else finer if finer and self.inner is self.body else self.body
+        )
         self.adopt(self.stock)
 
     def adopt(self, stock: Function) -> None:
@@ -280,7 +282,7 @@ class RewrittenForward(FusedForward):
         return self.code is not self.body or super().has_work()
 
     def defer(self, stretch: Stretch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.deferring is None or self.stock is not self.body or not self.fuses():
+        if self.deferring is None or self.stock is not self.body or not stretch.fuses(self):
             return NotImplemented
         return self.deferring.within(stretch, self.module, args, kwargs)
 

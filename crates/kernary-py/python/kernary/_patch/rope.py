@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from kernary import functional
-from kernary._block import graph
 
 from .guards import is_plain, is_served
 from .probes import SOMETHING_ELSE, Dtypes, Probe, may_give
@@ -64,7 +63,7 @@ class Rotation:
         if not (stretch.holds(cos) and stretch.holds(sin) and self.serves(heads[0], heads[-1], cos, sin)):
             return None
         settings = ("interleaved", self.pairing == "interleaved"), ("lane_tables", self.tables == "lanes")
-        options = graph.Rope(heads[0].heads.width, cos.shape[-1] // (2 if self.tables == "first half" else 1), settings)
+        options = heads[0].heads.width, cos.shape[-1] // (2 if self.tables == "first half" else 1), settings
         tables = [stretch.value_of(each) for each in ((sin, cos) if self.has_sine_first else (cos, sin))]
         turned = tuple(
             Deferred(stretch, stretch.layer(x.value.shape, x.dtype, "rope", (x.value, *tables), options), x.heads)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from kernary import _dtypes
-from kernary._block.graph import Heads, Kind, Product, Settings, Shape
+from kernary._block.graph import Heads, Kind, Settings, Shape
 
 from . import projections
 from .checkpointing import as_in_forward_pass, checkpoint
@@ -24,7 +24,6 @@ from .projections import Projection, dropout_of, is_bare, projection_of
 FLOATS, PLAIN, INT = {*_dtypes.HALVES, torch.float32}, {Tensor, nn.Parameter}, {int}
 # The vendor's fast products need rows of whole vectors.
 WIDTH_MULTIPLE = 8
-PRODUCTS = Product(is_fp8=False), Product(is_fp8=True)
 FUNCTIONS = nn.functional.linear, nn.functional.dropout
 
 
@@ -44,7 +43,7 @@ class Deferred:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size(self.heads.shape(self.value.shape) if self.heads else self.value.shape)
+        return torch.Size(self.value.shape if self.heads is None else self.heads.shape(self.value.shape))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -78,7 +77,7 @@ class Deferred:
     def transpose(self, *dims: Any, **named: Any) -> Any:
         if self.heads is None or self.value.tensor is not None or dims not in ((1, 2), (2, 1)):
             return self.tensor().transpose(*dims, **named)
-        return Deferred(self.stretch, self.value, Heads(self.heads.width, not self.heads.come_first))
+        return Deferred(self.stretch, self.value, turned(self.heads))
 
     def __getitem__(self, index: Any) -> Any:
         match index:
@@ -101,6 +100,11 @@ def heads_in(flat: Shape, *shape: int) -> Heads | Literal[False] | None:
     if sizes[:2] != flat[:2] or min(sizes) < 1 or prod(sizes) != prod(flat):
         return False
     return Heads(sizes[3], False) if sizes[3:] else None
+
+
+@lru_cache(maxsize=256)
+def turned(heads: Heads) -> Heads:
+    return Heads(heads.width, not heads.come_first)
 
 
 def is_waiting(x: Any) -> bool:
@@ -169,11 +173,12 @@ class Stretch:
             if x.value.tensor is None:
                 return None if x.heads else x.value
             x = x.tensor()
-        if not (self.holds(x) and 2 <= x.dim() <= 4 and x.numel()):
-            return None
-        if (value := self.leaves.get(id(x))) is None:
+        key = id(x)
+        if (value := self.leaves.get(key)) is None:
+            if not (self.holds(x) and 2 <= len(shape := tuple(x.shape)) <= 4 and 0 not in shape):
+                return None
             # It holds `x`, so that no other tensor gets that id.
-            value = self.leaves[id(x)] = Value(x.shape, x.dtype, "cast", (), x)
+            value = self.leaves[key] = Value(shape, x.dtype, "cast", (), x)
             carried = self.carried if x is self.first and version_of(x) == self.first_version else None
             value.become(x if carried is None else carried, None)
         return value
@@ -181,7 +186,9 @@ class Stretch:
     def holds(self, x: Any) -> bool:
         return type(x) in PLAIN and x.dtype in FLOATS and x.device == self.device and not x.is_nested
 
-    def layer(self, shape: Shape, dtype: torch.dtype, kind: Kind, inputs: tuple[Any, ...], options: Any = None) -> Value:
+    def layer(
+        self, shape: Shape, dtype: torch.dtype, kind: Kind, inputs: tuple[Any, ...], options: Any = None
+    ) -> Value:
         for each in inputs:
             if type(each) is Value:
                 each.is_read = True
@@ -203,18 +210,24 @@ class Stretch:
         blank = torch.empty(shape, dtype=dtype, device=self.device)
         return torch.native_dropout(blank, share, True)[1].view(torch.uint8)
 
-    def may_bypass(self, module: nn.Module) -> bool:
-        if self.checkpoint[0] is None:
-            return is_bare(module)
+    def allows(self, place: object, is_fused: bool) -> bool:
+        return is_fused if self.checkpoint[0] is None else as_in_forward_pass(place, is_fused, self.checkpoint)
+
+    def fuses(self, fused: Any) -> bool:
+        """As `FusedForward.fuses`, less what `begin` has asked."""
+        return self.allows(fused.module, type(fused.module).forward is fused.stock and fused.obstacle() is None)
+
+    def is_bare_as_before(self, module: nn.Module) -> bool:
         return as_in_forward_pass((Stretch, module), is_bare(module), self.checkpoint)
 
     def call(self, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(callee, nn.Module) and self.may_bypass(callee):
+        may_bypass = is_bare if self.checkpoint[0] is None else self.is_bare_as_before
+        if isinstance(callee, nn.Module) and may_bypass(callee):
             fused, result = callee.__dict__.get(RECORD), NotImplemented
             if fused is not None:
                 result = fused.defer(self, args, kwargs) if fused.module is callee else NotImplemented
             elif len(args) == 1 and not kwargs:
-                projection = projection_of(callee, self.may_bypass)
+                projection = projection_of(callee, may_bypass)
                 result = self.product(projection, args[0]) if projection else self.dropout(callee, args[0])
             if result is not NotImplemented:
                 return result
@@ -231,20 +244,23 @@ class Stretch:
             return NotImplemented
         if is_fp8:
             projections.require_fp8(self.device)
-        if adapter is None:
-            inputs: tuple[Any, ...] = x if is_fp8 else self.cast(x, dtype), weight, bias, None, None, None
-            options = PRODUCTS[is_fp8]
-        elif self.takes(adapter.a, x) and self.takes(adapter.b, x):
-            mask = self.mask(x.shape, adapter.a.dtype, adapter.dropout) if adapter.dropout else None
-            options = Product(is_fp8, adapter.scaling, 1 / (1 - adapter.dropout))
-            inputs = self.cast(x, dtype), weight, bias, adapter.a, adapter.b, mask
-        else:
-            return NotImplemented
+        low_rank: tuple[Any, ...] = None, None, None
+        scaling, share = 1.0, 0.0
+        if adapter is not None:
+            a, b, scaling, share = adapter
+            if not (self.takes(a, x) and self.takes(b, x)):
+                return NotImplemented
+            low_rank = a, b, self.mask(x.shape, a.dtype, share) if share else None
+        if x.dtype is not dtype and (adapter is not None or not is_fp8):
+            x = self.cast(x, dtype)
+        inputs, options = (x, weight, bias, *low_rank), (is_fp8, scaling, 1 / (1 - share))
         return Deferred(self, self.layer((*x.shape[:-1], count), dtype, "product", inputs, options))
 
     def takes(self, parameter: Tensor, x: Value) -> bool:
         """Whether torch would multiply `x` by it."""
-        return parameter.device == self.device and (parameter.dtype in FLOATS if self.autocast else parameter.dtype is x.dtype)
+        return parameter.device == self.device and (
+            parameter.dtype in FLOATS if self.autocast else parameter.dtype is x.dtype
+        )
 
     def dropout(self, module: nn.Module, x: Any) -> Any:
         share = dropout_of(module)
