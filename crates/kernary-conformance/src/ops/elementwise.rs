@@ -1,5 +1,6 @@
 //! Sums, products and plain activations.
 
+use kernary_core::DType;
 use kernary_core::backend::{OpDef, Slot};
 use kernary_core::ops::{
     add, column_sum, dropout_add, gelu, gelu_backward, multiply, multiply_backward, rescale, squared_relu,
@@ -12,7 +13,7 @@ use super::{OpSuite, by_rule};
 use crate::approx::{Approx, exact};
 use crate::case::Case;
 use crate::oracle::{Args, Expected, column_sums};
-use crate::spec::Fill;
+use crate::spec::{Fill, tensor};
 
 pub(super) static ADD: OpSuite = {
     use add::*;
@@ -47,7 +48,9 @@ pub(super) static RESCALE: OpSuite = {
     };
     let cases = || {
         let by_one = by_rule::special(&OP, "by-one", |x| x).map(FACTOR, |factor| factor.values(&[1.0]));
-        by_rule::with_huge_case(&OP).into_iter().chain([by_one]).collect()
+        let odd = by_one.clone().map(FACTOR, |factor| factor.values(&[-2.5]));
+        let odd = odd.map(X, |_| tensor(DType::Bf16, &[3, 347])).named("odd");
+        by_rule::with_huge_case(&OP).into_iter().chain([by_one, odd]).collect()
     };
     OpSuite { op: &OP, cases, oracle }
 };

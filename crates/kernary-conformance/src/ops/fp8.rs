@@ -146,7 +146,8 @@ fn placed(place: Place) -> impl Fn(DType, &[usize]) -> Spec {
 
 fn quantize_cases() -> Vec<Case> {
     use fp8_quantize::*;
-    let sizes: &[(Tier, (&[[usize; 2]], Place))] = &[
+    type Shapes = &'static [[usize; 2]];
+    let sizes: &[(Tier, (Shapes, Place))] = &[
         (Quick, (&[[261, 24]], Dense)),
         (Quick, (&[[19, 136], [0, 8], [3, 16]], Padded)),
         (Quick, (&[[5, 35]], Ragged)),

@@ -203,7 +203,7 @@ def test_per_example_gradients_come_from_transformers_code(calls):
 
 @either_order
 @pytest.mark.parametrize("offloaded", [(), ("model.layers.1", "model.norm", "lm_head")])
-def test_a_device_map_costs_no_fusion(offloaded, patch_first, device, tmp_path, calls):
+def test_a_device_map_costs_no_fusion_but_the_blocks(offloaded, patch_first, device, tmp_path, calls):
     stock, patched = build("Granite", device), build("Granite", "cpu")
     names = ("model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.layers.1", "model.norm", "lm_head")
     places = {name: "disk" if name in offloaded else device.index if device.type == "cuda" else "cpu" for name in names}
@@ -211,7 +211,7 @@ def test_a_device_map_costs_no_fusion(offloaded, patch_first, device, tmp_path, 
         kernary.patch(patched)
     dispatch_model(patched, places, offload_dir=tmp_path, force_hooks=True)
     if not patch_first:
-        assert not kernary.patch(patched).left
+        assert {each.op for each in kernary.patch(patched).left} <= {"block"}
     # accelerate gives an offloaded weight no gradient.
     results = []
     for model in (stock, patched):

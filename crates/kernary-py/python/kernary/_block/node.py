@@ -28,7 +28,7 @@ def layout_of(flat: Shape, dtype: torch.dtype, heads: Heads | None = None) -> La
 def allocator(device: torch.device) -> Callable[[Shape, Shape, torch.dtype], Tensor]:
     # What torch's own compiled code calls, in a third of the time.
     if device.type == "cuda" and device.index == torch._C._cuda_getDevice():
-        return torch._C._dynamo.guards._empty_strided_cuda
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined, no-any-return]
     return partial(allocate, device)
 
 
@@ -189,5 +189,5 @@ class Final(torch.autograd.Function):
 
 
 # `Function.apply` spends microseconds on functorch, which the caller has ruled out, before it calls this one.
-record = super(torch.autograd.Function, KernaryBlock).apply  # type: ignore[misc]
+record: Any = super(torch.autograd.Function, KernaryBlock).apply
 block_of = lru_cache(MOST_BLOCKS)(Block)

@@ -38,7 +38,7 @@ class Operand(NamedTuple):
         return self.buffer.dtype
 
     @property
-    def T(self) -> "Operand":  # noqa: N802
+    def T(self) -> "Operand":
         return self.transpose(0, 1)
 
     def viewed(self, view: View, shape: Sequence[int], is_dense: bool = True) -> "Operand":

@@ -39,13 +39,13 @@ class Count(NamedTuple):
 
     labels: Tensor
     ignore_index: int
-    count: Tensor
+    total: Tensor
     copied: Any
 
     def kept(self) -> int:
         if self.copied is not None:
             self.copied.synchronize()
-        return int(self.count)
+        return int(self.total)
 
 
 class Call:

@@ -78,7 +78,7 @@ def unchanged(value: Value) -> Tensor:
 
 
 def compute(demanded: list[Value], stream: Value | None, is_recomputing: bool) -> Tensor | None:
-    """Gives them their tensors, and others that cost nothing more. It returns what is to stand for `stream` from now."""
+    """Gives them their tensors, and others that cost nothing more. It returns what now stands for `stream`."""
     outline = Outline()
     outputs = tuple([(outline.place(each), each.heads) for each in demanded])
     carried = None if stream is None else outline.positions.get(stream)
