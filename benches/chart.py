@@ -1,4 +1,4 @@
-"""Draw docs/speedup.svg: kernary's speedup over the fastest peer in peers.py, for each speed target.
+"""Draw docs/speedup.svg: kernary's speedup over the fastest peer, for each speed target.
 
 Each folder of benches/measured holds the files of one run, and both sides of a target come from the same folder.
 """
@@ -9,7 +9,6 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from html import escape
 from json import loads
 from pathlib import Path
@@ -20,9 +19,9 @@ from targets import TARGETS, load, ratios
 
 BENCHES = Path(__file__).resolve().parent
 MEASURED, CHART = BENCHES / "measured", BENCHES.parent / "docs/speedup.svg"
-# The others compare memory, or kernary with itself, or serve only as a first mark.
-SPEED_TARGETS = [target for target in TARGETS if target.figure == "us" and not target.variant and target.full]
-SPELLINGS = {"lamb": "LAMB", "adamw": "AdamW", "fp6": "FP6", "swiglu": "SwiGLU"}
+SPEED_TARGETS = [target for target in TARGETS if target.figure == "us"]
+SPELLINGS = {"lamb": "LAMB", "adamw": "AdamW", "fp6": "FP6", "fp8": "FP8", "swiglu": "SwiGLU"}
+PREFIXES = {"held: ": "", "cute: experts": "experts, against SonicMoE", "cute: ": "against QuACK: "}
 
 WIDTH, MARGIN, TOP, ROW = 800, 20, 96, 26
 PLOT_LEFT, PLOT_RIGHT, MEAN_RIGHT = 240, 620, 700
@@ -45,18 +44,18 @@ Speedups = dict[str, list[float]]
 
 def measure(runs: list[list[Path]]) -> Speedups:
     """Each shape's ratio, for the targets that one of the runs holds in full."""
-    wanted, timed = load([BENCHES / "h200.json"]), [load(files) for files in runs]
+    timed = [load(files) for files in runs]
     speedups: Speedups = {}
     for target in SPEED_TARGETS:
-        for run in timed:
-            with suppress(LookupError):
-                found = sorted(ratios(target, wanted, run).values())
-                if speedups.setdefault(target.name, found) is not found:
-                    sys.exit(f"two runs measure {target.name}; keep one")
+        for found in (sorted(ratios(target, run).values()) for run in timed):
+            if len(found) >= target.shapes and speedups.setdefault(target.name, found) is not found:
+                sys.exit(f"two runs measure {target.name}; keep one")
     return speedups
 
 
 def label(name: str) -> str:
+    for prefix, words in PREFIXES.items():
+        name = name.replace(prefix, words)
     name = re.sub(r"\w+", lambda word: SPELLINGS.get(word[0], word[0]), name)
     return name[0].upper() + name[1:]
 
@@ -107,7 +106,7 @@ def draw(runs: list[list[Path]]) -> str:
         sys.exit(f"timings must come from one device, got {sorted(devices)}")
     if not (speedups := measure(runs)):
         sys.exit("no run has both kernary's timings and its peers' for any target")
-    title = f"Speedup over the fastest of PyTorch, Liger, DeepSpeed and Humming, on an {devices.pop()}"
+    title = f"Speedup over the fastest peer, on an {devices.pop()}"
     key = "A dot is a shape, and a bar their geometric mean. Orange is slower than the peer. The scale is logarithmic."
     missing = [label(target.name) for target in SPEED_TARGETS if target.name not in speedups]
     notes = wrap(f"Not in the stored runs: {'; '.join(missing)}.", 115) if missing else []

@@ -3,15 +3,18 @@
 import copy
 import math
 from functools import partial
+from itertools import product
+from unittest.mock import patch
 
 import kernary
 import parallel_logits
 import pytest
 import torch
 import torch.distributed as dist
+from kernary._block.node import Block
 from kernary.optim import FusedAdamW, FusedLamb
 from ranks import RANKS, assert_passed, logs_of_ranks, run_as_rank
-from tiny_models import VOCABULARY, build
+from tiny_models import LAYERS, VOCABULARY, build
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -174,12 +177,28 @@ def a_patched_model_trains_under_ddp():
     train_patched(nn.parallel.DistributedDataParallel)
 
 
-def a_patched_model_trains_under_fsdp():
-    def shard(model):
-        mesh = init_device_mesh("cpu", (RANKS,))
-        return [fully_shard(module, mesh=mesh) for module in (*model.model.layers, model)][-1]
+def shard(model):
+    mesh = init_device_mesh("cpu", (RANKS,))
+    return [fully_shard(module, mesh=mesh) for module in (*model.model.layers, model)][-1]
 
+
+def a_patched_model_trains_under_fsdp():
     train_patched(shard)
+
+
+def blocks_give_the_mean_gradient_under_both_in_each_precision():
+    tokens = torch.randint(3, VOCABULARY, (RANKS, 2, 13), generator=torch.Generator().manual_seed(1))
+    for precision, wrap in product((None, "fp8"), (nn.parallel.DistributedDataParallel, shard)):
+        alone, model = build("Granite", "cpu"), build("Granite", "cpu")
+        with patch("kernary._patch.projections.product_refusal", return_value=None):
+            for each in (alone, model):
+                kernary.patch(each, precision=precision)
+            (sum(alone(input_ids=batch, labels=batch).loss for batch in tokens) / RANKS).backward()
+            own, wrapped = tokens[dist.get_rank()], wrap(model)
+            with patch.object(Block, "run", autospec=True, side_effect=Block.run) as run:
+                wrapped(input_ids=own, labels=own).loss.backward()
+        assert run.call_count == 2 * LAYERS
+        assert_same(*([param.grad for param in each.parameters()] for each in (model, alone)))
 
 
 CHECKS = [
@@ -191,6 +210,7 @@ CHECKS = [
     ranks_that_disagree_both_get_an_error,
     a_patched_model_trains_under_ddp,
     a_patched_model_trains_under_fsdp,
+    blocks_give_the_mean_gradient_under_both_in_each_precision,
     *parallel_logits.CHECKS,
 ]
 
