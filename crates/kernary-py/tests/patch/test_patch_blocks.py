@@ -9,7 +9,7 @@ import kernary
 import pytest
 import torch
 from tiny_models import LAYERS, OPTIONS, OTHERS, assert_close, assert_same_step, batch, build, pair, reasons, step
-from torch import nn
+from torch import Tensor, nn
 from transformers import masking_utils
 
 HEADS = {"Bert": {"head": "ForMaskedLM"}}
@@ -225,17 +225,84 @@ class Writing(Unusual):
         return x + y
 
 
-WAYS = ["overlapping slices", "a slice and its whole", "one tensor twice", "an unused result", "writes"]
+class WritingThroughData(Unusual):
+    def forward(self, x):
+        x = x.clone()
+        y = self.act(self.back(x.tanh()) + x)
+        x.data.mul_(2)
+        return y
+
+
+class SwitchingGradients(Unusual):
+    def forward(self, x):
+        torch.set_grad_enabled(False)
+        y = self.norm(x)
+        torch.set_grad_enabled(True)
+        return self.back(y)
+
+
+class WithAnInPlaceLayer(Unusual):
+    def __init__(self, way):
+        super().__init__(way)
+        self.relu = nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        y = self.back(x)
+        self.relu(y[..., :16])
+        return self.back(self.act(y))
+
+
+WAYS = dict.fromkeys(["overlapping slices", "a slice and its whole", "one tensor twice", "an unused result"], Unusual)
+WAYS |= {each.__name__: each for each in (Writing, WritingThroughData, SwitchingGradients, WithAnInPlaceLayer)}
 
 
 @pytest.mark.parametrize("way", WAYS)
 def test_unusual_code_computes_what_it_says(way, device, programs):
     stock = build("Llama", device)
     for layer in stock.model.layers:
-        layer.mlp = (Writing if way == "writes" else Unusual)(way).to(device)
+        layer.mlp = WAYS[way](way).to(device)
     kernary.patch(patched := copy.deepcopy(stock))
     assert_same_step(stock, patched, batch(device))
     assert programs
+
+
+def double(x):
+    x.mul_(2)
+
+
+class WritingElsewhere(Unusual):
+    def forward(self, x):
+        y = self.back(x)
+        double(y[..., :16])
+        return self.back(y)
+
+
+def test_a_hidden_write_to_a_slice_is_an_error(device, programs):
+    model = build("Llama", device)
+    model.model.layers[0].mlp = WritingElsewhere("").to(device)
+    kernary.patch(model)
+    with pytest.raises(RuntimeError, match='pass `disable="block"`'):
+        model(**batch(device))
+
+
+def test_a_function_mode_sees_every_product(device, programs):
+    class Halving(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, _, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return result / 2 if function is nn.functional.linear else result
+
+    x = torch.randn(2, 3, 32, device=device)
+    layers = [each.model.layers[0].mlp for each in pair("Llama", device)]
+    with Halving():
+        torch.testing.assert_close(*(each(x) for each in layers))
+    with torch.device(device):
+        layers[1](x)
+    assert len(programs) == 1
+
+
+def test_saved_tensors_may_come_back_with_other_strides(device, programs):
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x.mT.contiguous().mT if x.dim() == 2 else x):
+        assert_same_step(*pair("Llama", device), batch(device))
 
 
 def test_blocks_are_reported_and_can_be_switched_off(device, programs):
@@ -245,8 +312,10 @@ def test_blocks_are_reported_and_can_be_switched_off(device, programs):
         "model.layers.1",
     ]
     assert reasons(kernary.patch(model, disable="block"))["block", "model.layers.0"] == "it was switched off"
+    assert reasons(kernary.patch(model))["block", "model.layers.0"] == "it was switched off"
     step(model, batch(device))
     assert not programs
+    assert not kernary.patch(model, disable=()).left
 
 
 @pytest.mark.parametrize("name", ["Llama", "Qwen3", "Mistral"])

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import kernary
 import pytest
@@ -9,6 +10,8 @@ import torch
 from test_patch_blocks import HEADS, error_of
 from test_patch_lora import adapted
 from tiny_models import LAYERS, batch, build, reasons, step
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 QUIET = {"resid_pdrop": 0.0, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
@@ -104,9 +107,52 @@ def test_the_precision_follows_copies_and_ends_with_the_patch(device):
     assert all(torch.equal(each, stock.state_dict()[name]) for name, each in patched.state_dict().items())
     for twin in (copy.deepcopy(patched), pickle.loads(pickle.dumps(patched))):
         assert twin(**inputs).loss.item() == loss
-    for undo in (kernary.patch, kernary.unpatch):
-        undo(twin := copy.deepcopy(patched))
-        assert twin(**inputs).loss.item() == pytest.approx(exact, abs=5e-6)
+    kernary.patch(patched)
+    assert patched(**inputs).loss.item() == loss
+    for undo in (kernary.unpatch, kernary.patch):
+        undo(patched)
+        assert patched(**inputs).loss.item() == pytest.approx(exact, abs=5e-6)
+
+
+def selective(layer, x):
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    return checkpoint(layer, x, use_reentrant=False, context_fn=contexts)
+
+
+WATCHERS = {
+    "selective checkpointing": selective,
+    "make_fx": lambda layer, x: make_fx(layer)(torch.ones_like(x))(x),
+    "compile": lambda layer, x: torch.compile(layer, fullgraph=True, backend="aot_eager")(x),
+}
+
+
+@pytest.mark.parametrize("way", WATCHERS)
+def test_what_watches_each_op_sees_the_products(way, device):
+    layer = in_fp8("Llama", device)[1].model.layers[0].mlp.up_proj
+    x = torch.randn(2, 5, 32, device=device, dtype=torch.bfloat16, requires_grad=True)
+    found, wanted = WATCHERS[way](layer, x), layer(x)
+    assert torch.equal(found, wanted)
+    assert torch.equal(*(torch.autograd.grad(y.square().sum(), x)[0] for y in (found, wanted)))
+
+
+def test_torch_func_is_refused(device):
+    layer = in_fp8("Llama", device, torch.float32)[1].model.layers[0].mlp.up_proj
+    with pytest.raises(NotImplementedError, match="FP8 layers have no rule"):
+        torch.func.grad(lambda x: layer(x).sum())(torch.ones(32, device=device))
+
+
+def test_a_weight_that_is_a_plain_attribute_as_under_fsdp1_is_served(device, programs):
+    mlp, x = in_fp8("Llama", device, torch.float32)[1].model.layers[0].mlp, torch.randn(2, 5, 32, device=device)
+    wanted, ops = mlp(x), programs.copy()
+    for layer in (mlp.gate_proj, mlp.up_proj, mlp.down_proj):
+        layer.weight = layer._parameters.pop("weight").view(-1, layer.in_features)
+    assert torch.equal(mlp(x), wanted)
+    assert programs == 2 * ops
+
+
+def test_experts_are_reported_as_left(device):
+    left = reasons(kernary.patch(build("Mixtral", device), precision="fp8"))
+    assert left["fp8", "model.layers.0.mlp.experts"] == "experts have no product in FP8"
 
 
 def test_layers_that_stay_in_16_bits_are_reported(device):

@@ -164,7 +164,8 @@ class KernaryBlock(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         strides = [None if each is None else each.stride() for each in gradients]
         program, layouts, splits, results = ctx.block.backward_pass(*strides)
-        saved, new = ctx.saved_tensors, allocator(ctx.device)
+        # A hook on saved tensors may give one back with other strides.
+        saved, new = [each.contiguous() for each in ctx.saved_tensors], allocator(ctx.device)
         tensors: list[Any] = [*saved, *gradients, *[new(*layout) for layout in layouts]]
         program.run(DEVICES[ctx.device], tensors)
         for position, rows in splits:

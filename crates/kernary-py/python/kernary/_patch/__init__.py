@@ -15,14 +15,14 @@ __all__ = ["Fusion", "PatchReport", "patch", "unpatch"]
 
 
 def patch(
-    model: nn.Module, *, disable: str | Iterable[str] = (), precision: Literal["fp8"] | None = None
+    model: nn.Module, *, disable: str | Iterable[str] | None = None, precision: Literal["fp8"] | None = None
 ) -> PatchReport:
     """Makes `model` use the fused norms, residual adds, activations, RoPE, experts and loss.
 
     `model` is any transformers model, or a wrapper of one such as a `PeftModel`. Its parts are recognized by what they
     compute. Only this instance changes, and its classes, parameters and checkpoints do not. What is not recognized is
     left, as is a fusion that would bypass a hook or an adapter, or one on a device that is not served. The report says
-    which and why. Patching again reviews every fusion.
+    which and why. Patching again reviews every fusion, and keeps `disable` and `precision` unless they are given.
 
     On an NVIDIA GPU, what precedes a block's attention runs as one call and one autograd node, and so does what follows
     it, LoRA adapters included. With `precision="fp8"`, the blocks' products take FP8 factors in both passes. Parameters
@@ -44,27 +44,26 @@ def patch(
     >>> kernary.unpatch(model)
     """
     require_module("patch", model)
-    disabled = frozenset([disable] if isinstance(disable, str) else disable)
-    if unknown := [name for name in disabled if name not in FUSIONS]:
+    disabled = None if disable is None else frozenset([disable] if isinstance(disable, str) else disable)
+    if unknown := [name for name in disabled or () if name not in FUSIONS]:
         raise ValueError(f"patch: `disable` holds {unknown[0]!r}, but needs names among {', '.join(FUSIONS)}")
     if precision not in (None, "fp8"):
         raise ValueError(f'patch: `precision` is {precision!r}, but must be "fp8" or None')
     # transformers is optional, and both it and torch's compiler are slow to import.
     from .model import patch_model
 
-    report = patch_model(model, disabled, precision == "fp8")
-    mark(model, "linear_cross_entropy" not in disabled)
-    return report
+    return patch_model(model, disabled, precision == "fp8")
 
 
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`, as in its example. It does nothing to a model that is not patched."""
     require_module("unpatch", model)
-    from .model import remove
+    from .model import OPTIONS, remove
 
     mark(model, False)
     for module in model.modules():
         remove(module)
+        vars(module).pop(OPTIONS, None)
 
 
 def require_module(caller: str, model: object) -> None:

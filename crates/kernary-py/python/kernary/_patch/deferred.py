@@ -16,7 +16,7 @@ def version_of(tensor: Tensor) -> int:
 class Value:
     """A layer's result, or a tensor that went into one. An input is a value, a parameter or None."""
 
-    __slots__ = ("dtype", "heads", "inputs", "is_read", "kind", "options", "shape", "tensor", "version")
+    __slots__ = ("dtype", "heads", "inputs", "is_read", "kind", "options", "shape", "slices", "tensor", "version")
 
     def __init__(self, shape: Shape, dtype: torch.dtype, kind: Kind, inputs: tuple[Any, ...], options: Any) -> None:
         self.shape, self.dtype, self.kind, self.inputs, self.options = shape, dtype, kind, inputs, options
@@ -24,8 +24,12 @@ class Value:
         """How it was last seen, and then how its tensor lies."""
         self.tensor: Tensor | None = None
         self.is_read, self.version = False, 0
+        self.slices: tuple[Value, ...] = ()
+        """Those that are computed. They share no memory with it, so it must not be read after a write to one."""
 
     def become(self, tensor: Tensor, heads: Heads | None) -> None:
+        if self.kind == "columns":
+            self.inputs[0].slices += (self,)
         self.tensor, self.heads, self.version, self.inputs = tensor, heads, version_of(tensor), ()
 
     def seen_as(self, heads: Heads | None) -> Tensor:
@@ -53,8 +57,11 @@ class Outline:
         items, positions = self.items, self.positions
         if value in positions:
             return positions[value]
+        for each in value.slices:
+            require_unchanged(each)
         if value.tensor is not None:
-            positions[value] = self.leaf(unchanged(value))
+            require_unchanged(value)
+            positions[value] = self.leaf(value.seen_as(None))
         else:
             inputs = [
                 None if each is None else self.place(each) if type(each) is Value else self.leaf(each)
@@ -71,10 +78,9 @@ class Outline:
         return len(self.items) - 1
 
 
-def unchanged(value: Value) -> Tensor:
+def require_unchanged(value: Value) -> None:
     if value.tensor is not None and version_of(value.tensor) != value.version:
         raise RuntimeError('patch: a block wrote to a tensor that a fused op had yet to read; pass `disable="block"`')
-    return value.seen_as(None)
 
 
 def compute(demanded: list[Value], stream: Value | None, is_recomputing: bool) -> Tensor | None:

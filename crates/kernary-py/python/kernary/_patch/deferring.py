@@ -51,6 +51,10 @@ def is_suited(tree: ast.FunctionDef) -> bool:
         len(tree.args.args) > 1
         and not any(isinstance(node, UNSUITED) for node in nodes)
         and not names & READS_ITS_FRAME
+        # A write through `.data` leaves no trace, and `set_grad_enabled` and its kin change a mode.
+        and not any(
+            isinstance(node, ast.Attribute) and (node.attr == "data" or node.attr[:4] == "set_") for node in nodes
+        )
     )
 
 

@@ -1,14 +1,19 @@
 """Which layers multiply in FP8, and their forward for calls that no block makes in their place."""
 
+import inspect
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kernary import _peft
+from kernary import _dtypes, _peft
+from kernary._ops.fp8 import fp8_linear
 
 from .forward import FusedForward
+from .guards import is_transformed
 from .partitions import is_managed_by_fsdp, is_partitioned
 from .projections import FP8_MARK, LINEAR, projection_of, require_fp8
 from .report import Outcomes
@@ -17,13 +22,15 @@ from .stretch import Stretch
 WIDTH_MULTIPLE = 16
 
 
-def layers_of_blocks(model: nn.Module) -> dict[nn.Linear, str | None]:
+def layers_of_blocks(model: nn.Module) -> dict[nn.Module, str | None]:
     """Each with the reason if it stays in 16 bits. Raises an error for a card with no FP8 products."""
-    found = {}
+    found: dict[nn.Module, str | None] = {}
     for block in (each for stack in model.modules() if isinstance(stack, nn.ModuleList) for each in stack):
         experts = [getattr(each, "num_experts", None) for each in block.modules()]
-        for layer in linear_layers(block):
-            found[layer] = "it is a router" if layer.out_features in experts else flaw(layer)
+        for layer, is_called in linear_layers(block):
+            reason = flaw(layer) if is_called else "its owner multiplies by its weight, and never calls it"
+            found[layer] = "it is a router" if layer.out_features in experts else reason
+        found |= dict.fromkeys(filter(holds_experts, block.modules()), "experts have no product in FP8")
     for device in {each.device for layer in found for each in layer.parameters() if not each.is_meta}:
         require_fp8(device)
     if all(found.values()):
@@ -32,10 +39,30 @@ def layers_of_blocks(model: nn.Module) -> dict[nn.Linear, str | None]:
     return found
 
 
-def linear_layers(module: nn.Module) -> Iterator[nn.Linear]:
+def holds_experts(module: nn.Module) -> bool:
+    return hasattr(module, "num_experts") and any(each.dim() == 3 for each in module.parameters(recurse=False))
+
+
+def linear_layers(module: nn.Module) -> Iterator[tuple[nn.Linear, bool]]:
+    """With whether each is called."""
     for name, child in module.named_children():
-        if not _peft.is_adapter(module, name):
-            yield from [child] if isinstance(child, nn.Linear) else linear_layers(child)
+        if _peft.is_adapter(module, name):
+            continue
+        if isinstance(child, nn.Linear):
+            source = source_of(type(module))  # type: ignore[arg-type]
+            yield child, f"self.{name}(" in source or f"self.{name}.weight" not in source
+        else:
+            yield from linear_layers(child)
+
+
+@cache
+def source_of(kind: type) -> str:
+    """That of its methods, apart from those that set it up."""
+    sources = []
+    for name, method in vars(kind).items():
+        with suppress(OSError, TypeError):
+            sources += [inspect.getsource(method)] if "init" not in name and inspect.isfunction(method) else []
+    return "".join(sources)
 
 
 def flaw(layer: nn.Linear) -> str | None:
@@ -48,20 +75,28 @@ def flaw(layer: nn.Linear) -> str | None:
     return None
 
 
+assume_fp8 = torch.compiler.assume_constant_result(require_fp8)
+
+
 class Fp8Linear(FusedForward):
     def install(self) -> None:
         super().install()
         vars(self.module)[FP8_MARK] = True
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def run(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = self.in_order(args, kwargs) if kwargs else args
-        if len(inputs) == 1 and type(x := inputs[0]) is Tensor and x.dim() and x.numel() and not x.is_meta:
-            rows = x if 2 <= x.dim() <= 4 else x.reshape(-1, x.shape[-1])
-            stretch = Stretch(rows)
-            if (y := self.defer(stretch, (rows,), {})) is not NotImplemented:
-                return stretch.end(y) if rows is x else stretch.end(y).view(*x.shape[:-1], -1)
-        return self.unfused(*args, **kwargs)
+    def run(self, input: Tensor) -> Any:
+        weight = self.module.weight
+        if type(self.module).forward is not self.stock or 0 in input.shape:
+            return self.unfused(input)
+        if is_transformed():
+            raise NotImplementedError("patch: FP8 layers have no rule for torch.func or forward mode; unpatch for that")
+        autocast = _dtypes.of_autocast(input)
+        if not input.dim() or input.shape[-1] != weight.shape[1] or not (autocast or input.dtype == weight.dtype):
+            return self.unfused(input)
+        if input.is_cuda:
+            assume_fp8(input.device)
+        rows = input.reshape(-1, input.shape[-1])
+        y = fp8_linear(rows, weight, self.module.bias, dtype=autocast or input.dtype)
+        return y.view(*input.shape[:-1], weight.shape[0])
 
     def defer(self, stretch: Stretch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         projection = projection_of(self.module, stretch.is_bare_as_before) if len(args) == 1 and self.fuses() else None

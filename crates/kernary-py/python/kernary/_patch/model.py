@@ -16,6 +16,7 @@ from .forward import FusedForward, takes_entry, uninstall
 from .fp8 import Fp8Linear, layers_of_blocks
 from .guards import origin, refusal
 from .loss import FusedLoss
+from .marks import mark
 from .mlp import FusedMlp
 from .norm import FusedNorm, resemblance
 from .partitions import is_offloaded
@@ -24,14 +25,19 @@ from .reading import Unrecognized
 from .report import FUSIONS, SWITCHED_OFF, Fusion, Outcomes, PatchReport
 from .rewriting import RewrittenForward
 
+OPTIONS = "_kernary_options"
+"""The attribute in which a model keeps them for the next `patch`."""
 
-def patch_model(model: nn.Module, disabled: frozenset[str], is_fp8: bool) -> PatchReport:
+
+def patch_model(model: nn.Module, disabled: frozenset[str] | None, is_fp8: bool) -> PatchReport:
     if not transformers.__version__.startswith("5."):
         raise ImportError(f"patch: transformers {transformers.__version__} is installed, but version 5 is needed")
     inner = next((each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)), None)
     if inner is None:
         raise TypeError(f"patch: `model` is a {type(model).__name__}, but needs to be or hold a transformers model")
 
+    was_disabled, was_fp8 = vars(inner).get(OPTIONS, (frozenset(), False))
+    disabled, is_fp8 = frozenset(was_disabled if disabled is None else disabled), is_fp8 or was_fp8
     # Everything that can fail comes before the first change.
     fp8_layers = layers_of_blocks(model) if is_fp8 else {}
     out_of_reach = {each for module in model.modules() for each in activations_out_of_reach(module)}
@@ -53,6 +59,8 @@ def patch_model(model: nn.Module, disabled: frozenset[str], is_fp8: bool) -> Pat
         else:
             fused.install()
         fusions += (Fusion(op=op, module=name, reason=obstacle or reason) for op, reason in outcomes.items())
+    mark(model, "linear_cross_entropy" not in disabled)
+    vars(inner)[OPTIONS] = disabled, is_fp8
     fusions.sort(key=lambda fusion: (*FUSIONS, "fp8").index(fusion.op))
     return PatchReport(
         architecture=type(inner.config).__name__.removesuffix("Config"),
@@ -75,7 +83,7 @@ def block_outcome(block: nn.Module, fused: FusedForward | None, disabled: frozen
     if reason is not None and device.type != "cuda":
         return {}
     if not isinstance(fused, RewrittenForward) or fused.deferring is None:
-        reason = reason or "its forward has a loop, a context or another library's wrapper"
+        reason = reason or "its forward has a loop, a context, an in-place layer or another library's wrapper"
     if not any(map(is_bare, layers)):
         reason = reason or "its layers have hooks"
     return {"block": SWITCHED_OFF if "block" in disabled else reason}

@@ -44,7 +44,9 @@ def projection_of(module: nn.Module, may_bypass: Function) -> Projection | None:
     forward, state = type(module).forward, module.__dict__
     if forward is not LINEAR:
         return adapted(module, may_bypass) if "lora_variant" in state and is_lora(forward) else None
-    weight, bias = state["_parameters"].get("weight"), state["_parameters"].get("bias", NotImplemented)
+    # FSDP1 sets views of its flat parameter as plain attributes.
+    held: Any = state if "weight" in state else state["_parameters"]
+    weight, bias = held.get("weight"), state.get("bias", state["_parameters"].get("bias", NotImplemented))
     if not is_plain(weight) or weight.dim() != 2 or not (bias is None or is_plain(bias)):
         return None
     return weight, bias, FP8_MARK in state, None

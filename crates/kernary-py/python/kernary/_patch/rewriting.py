@@ -249,6 +249,8 @@ def methods_of_block(module: nn.Module, body: Function, disabled: frozenset[str]
     has_product = any(isinstance(each, nn.Linear) for each in module.modules())
     if "block" in disabled or isinstance(module, PreTrainedModel) or is_of_peft(module) or not has_product:
         return None
+    if any(vars(each).get("inplace") for each in module.children()):
+        return None
     found = []
     for name in body.__code__.co_names:
         stock = inspect.getattr_static(type(module), name, None)

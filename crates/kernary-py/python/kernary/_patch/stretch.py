@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
+from torch.utils._device import DeviceContext
 
 from kernary import _dtypes
 from kernary._block.graph import Heads, Kind, Settings, Shape
@@ -107,6 +108,12 @@ def turned(heads: Heads) -> Heads:
     return Heads(heads.width, not heads.come_first)
 
 
+def has_function_mode() -> bool:
+    """Apart from the one that sets the default device."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(each) is not DeviceContext for each in modes)
+
+
 def is_waiting(x: Any) -> bool:
     return type(x) is Deferred and x.value.tensor is None
 
@@ -132,6 +139,7 @@ class Stretch:
             return None
         is_watched = (
             torch._C._len_torch_dispatch_stack()
+            or (torch._C._len_torch_function_stack() and has_function_mode())
             or torch._C._get_tracing_state()
             or is_transformed()
             or every_module._has_any_global_hook()
