@@ -91,23 +91,3 @@ struct LaneTile {
         }
     }
 };
-
-// A warp writes a tile of rows for eight tokens, straight from global memory, and scales each block's sum in f32.
-DEVICE void multiply_wide(const Params& p, int k_tiles, i64 first_token, i64 row_tile, int lane) {
-    Accumulator<TILE_ROWS, 8> sums = {};
-    UNROLL_BY(1) for (int k = 0; k < k_tiles; k++) {
-        const u32* tile = p.weight + (row_tile * k_tiles + k) * TILE_WORDS;
-        const LaneWords words = LaneWords::load(tile, lane);
-        const auto scales = load_lane_scales(tile, lane);
-        RegisterTile<T, 8, 32> x[RUNS];
-        load_runs(x, p, first_token, k);
-        UNROLL for (int run = 0; run < RUNS; run++) {
-            Accumulator<TILE_ROWS, 8> terms = {};
-            mma(terms, decode_run(words.w + 3 * run), x[run]);
-            UNROLL for (int i = 0; i < 4; i++) sums[i] += terms[i] * block_scale<T>(scales.w[i / 2], run);
-        }
-    }
-    sums.for_each([&](f32 sum, Position at) {
-        write_result(p, first_token + at.column, row_tile * TILE_ROWS + at.row, IS_F16 ? sum * F16_CORRECTION : sum);
-    });
-}

@@ -97,9 +97,9 @@ fn kernels(
 
 /// NVIDIA's own kernels, and then the portable ones.
 fn kernel_list(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>) -> Vec<KernelDef> {
-    let mut kernels = fp6_gemm::kernels(gpu, capability, context.clone());
-    kernels.extend(grouped::kernels(gpu, capability, context.clone()));
-    let blas = context.map(gemm::Blas::new);
+    let blas = context.clone().map(gemm::Blas::new);
+    let mut kernels = fp6_gemm::kernels(gpu, capability, blas.clone());
+    kernels.extend(grouped::kernels(gpu, capability, context));
     kernels.extend([gemm::kernel(capability, blas.clone()), linear::kernel(capability, blas)]);
     kernels.extend((capability == architecture::HOPPER).then(|| kernary_simt::lamb_on_chip(gpu)));
     kernels.extend(kernary_simt::kernels(gpu));

@@ -270,7 +270,8 @@ impl Args<'_> {
         self.frame.scalar(slot) as f32
     }
 
-    pub(crate) fn scratch(&self, offset: usize) -> u64 {
+    /// The address of this byte of scratch.
+    pub fn scratch(&self, offset: usize) -> u64 {
         self.frame.scratch().advance(offset).address()
     }
 }

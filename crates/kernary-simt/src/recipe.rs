@@ -11,10 +11,14 @@ pub(crate) const MAX_BLOCKS: usize = i32::MAX as usize;
 #[derive(Default)]
 pub struct Recipe {
     passes: Vec<Pass>,
+    /// Each with the number of passes before it.
+    libraries: Vec<(usize, BuildLibrary)>,
     scratch_bytes: usize,
     packed_layout: Option<Layout>,
     grade: Option<(Grade, Option<&'static str>)>,
 }
+
+type BuildLibrary = Box<dyn FnOnce() -> Result<Box<dyn Kernel>>>;
 
 /// Launches from one source that take the same parameters.
 struct Pass {
@@ -45,6 +49,12 @@ impl Recipe {
         if !launches.is_empty() {
             self.passes.push(Pass { source, launches, params });
         }
+        self
+    }
+
+    /// Adds a call of a vendor's library, which gets the same frame and the same scratch.
+    pub fn then_library<K: Kernel>(mut self, build: impl FnOnce() -> Result<K> + 'static) -> Self {
+        self.libraries.push((self.passes.len(), Box::new(|| Ok(Box::new(build()?)))));
         self
     }
 
@@ -101,18 +111,31 @@ impl Recipe {
     }
 
     fn build(self, gpu: &Gpu) -> Result<Built> {
-        let mut passes = Vec::new();
+        let (mut steps, mut scratch_bytes) = (Vec::new(), self.scratch_bytes);
         for pass in self.passes {
             let text = pass.text(&gpu.arch)?;
             let load = |launch| gpu.driver.load(pass.source.name(), &text, launch);
-            passes.push((pass.launches.into_iter().map(load).collect::<Result<_>>()?, pass.params));
+            steps.push(Step::Launches(
+                pass.launches.into_iter().map(load).collect::<Result<_>>()?,
+                pass.params,
+            ));
         }
-        Ok(Built { passes, scratch_bytes: self.scratch_bytes, fault: gpu.driver.fault_address() })
+        for (position, build) in self.libraries.into_iter().rev() {
+            let kernel = build()?;
+            scratch_bytes = scratch_bytes.max(kernel.scratch_bytes());
+            steps.insert(position, Step::Library(kernel));
+        }
+        Ok(Built { steps, scratch_bytes, fault: gpu.driver.fault_address() })
     }
 }
 
+enum Step {
+    Launches(Vec<Box<dyn Function>>, Params),
+    Library(Box<dyn Kernel>),
+}
+
 struct Built {
-    passes: Vec<(Vec<Box<dyn Function>>, Params)>,
+    steps: Vec<Step>,
     scratch_bytes: usize,
     fault: u64,
 }
@@ -125,12 +148,16 @@ impl Kernel for Built {
 
     unsafe fn launch(&self, frame: &Frame<'_>) -> Result<()> {
         let args = Args { frame, fault: self.fault };
-        for (functions, params) in &self.passes {
-            params.pack(&args, |bytes| {
-                // SAFETY: the parameters have the layout that the source asserts, and name only memory from
-                // `frame`, which the caller vouches for.
-                functions.iter().try_for_each(|f| unsafe { f.launch(frame.stream(), bytes) })
-            })?;
+        for step in &self.steps {
+            match step {
+                Step::Launches(functions, params) => params.pack(&args, |bytes| {
+                    // SAFETY: the parameters have the layout that the source asserts, and name only memory from
+                    // `frame`, which the caller vouches for.
+                    functions.iter().try_for_each(|f| unsafe { f.launch(frame.stream(), bytes) })
+                })?,
+                // SAFETY: it was built for the same problem, and scratch is at least what it asks for.
+                Step::Library(kernel) => unsafe { kernel.launch(frame) }?,
+            }
         }
         Ok(())
     }

@@ -27,7 +27,8 @@ const RELEASE: &str = env!("CARGO_PKG_VERSION");
 const HEADER_LIMIT: u64 = 64 << 20;
 /// The others' compilers come with their drivers.
 const BACKENDS: [&str; 2] = ["cuda", "rocm"];
-const BLAS: [&str; 2] = ["gemm/cublaslt", "gemm/rocblas"];
+/// How the names of the kernels end that call a vendor's product.
+const BLAS: [&str; 2] = ["/cublaslt", "/rocblas"];
 
 static CHECKSUMS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
@@ -112,8 +113,9 @@ impl Subject {
     fn without_blas(&self, overrides: &Overrides) -> Option<Overrides> {
         let policy = self.target.policy();
         let list = |key| policy.get(key).and_then(|setting| setting.value().as_list()).unwrap_or_default();
-        let blas = self.target.kernels().iter().map(KernelDef::name).find(|name| BLAS.contains(name))?;
-        let forbidden = Vec::from_iter(list("forbid").iter().cloned().chain([blas.into()]));
+        let names = self.target.kernels().iter().map(KernelDef::name);
+        let blas = names.filter(|name| BLAS.iter().any(|end| name.ends_with(end)));
+        let forbidden = Vec::from_iter(list("forbid").iter().cloned().chain(blas.map(String::from)));
         let overrides = overrides.clone().set(policy.backend(), "forbid", forbidden);
         policy::target_with(self.target.name(), &overrides).is_ok().then_some(overrides)
     }

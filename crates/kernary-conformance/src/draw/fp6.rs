@@ -62,6 +62,19 @@ pub(super) fn packing(case: &mut Draft<'_>, dice: &Dice) {
     }
 }
 
+pub(super) fn dequantize(case: &mut Draft<'_>, dice: &Dice) {
+    use kernary_core::ops::fp6_dequantize::*;
+    let size = weight_size(dice);
+    let codes = tensor(dice.pick(DType::FP6), &size).uniform(0.0, 64.0);
+    case.tensor(WEIGHT, dice.rows(dice.float(), &size));
+    case.maybe(SCALES, dice.dense(F32, &size[..1]).uniform(0.001, 0.02));
+    let has_scales = case.has(&[SCALES]);
+    case.tensor(
+        PACKED,
+        if has_scales { codes.packed() } else { codes.packed_with(Fill::Uniform(117.0, 135.0)) },
+    );
+}
+
 pub(super) fn gemm(case: &mut Draft<'_>, dice: &Dice) {
     use kernary_core::ops::fp6_gemm::*;
     let (dtype, [m, n, k]) = (dice.float(), product_size(dice));

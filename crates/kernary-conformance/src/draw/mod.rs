@@ -58,6 +58,7 @@ fn drafter(op: &OpDef) -> Option<Drafter> {
         "grad_norm" => optimizers::grad_norm,
         "fp6_quantize" => fp6::quantize,
         "fp6_pack" | "fp6_unpack" => fp6::packing,
+        "fp6_dequantize" => fp6::dequantize,
         "fp6_gemm" => fp6::gemm,
         "embedding" => moves::embedding,
         "kept_rows" => moves::kept_rows,

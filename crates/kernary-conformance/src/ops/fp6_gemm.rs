@@ -60,14 +60,11 @@ fn with_block_scales(case: Case, scales: Fill) -> Case {
 }
 
 fn cases() -> Vec<Case> {
-    [
-        shapes(per_channel),
-        per_channel_values(),
-        shapes(block_scaled),
-        exact_block_scales(),
-        extreme_block_scales(),
-    ]
-    .concat()
+    let values = [per_channel_values(), exact_block_scales(), extreme_block_scales()].concat();
+    // Other kernels take many rows.
+    let with_many_rows = values.iter().filter(|case| case.dtype() != Some(F32));
+    let with_many_rows = with_many_rows.map(|case| case.clone().tiled(&[X, Y], 33).tier(Full)).collect();
+    [shapes(per_channel), shapes(block_scaled), values, with_many_rows].concat()
 }
 
 fn shapes(case: fn(DType, DType, [usize; 3]) -> Case) -> Vec<Case> {
@@ -77,6 +74,7 @@ fn shapes(case: fn(DType, DType, [usize; 3]) -> Case) -> Vec<Case> {
         (Quick, [8, 256, 512], Dense),
         (Quick, [17, 37, 129], Padded),
         (Quick, [70, 40, 256], Dense),
+        (Quick, [101, 48, 136], Padded),
         (Full, [1, 100, 3424], Dense),
         (Full, [9, 100, 3424], Shifted),
         (Full, [16, 256, 512], Padded),
@@ -127,7 +125,7 @@ fn per_channel_values() -> Vec<Case> {
     // Row `i` of `x` picks column `i`, and the cycle of 65 puts every code in every column.
     let cycle: Vec<_> = (0..65).map(|code| f64::from(code % 64)).collect();
     let every_code = for_floats(DType::FP6).map(|(_, dtype, &format)| {
-        per_channel(dtype, format, [16, 65, 64])
+        per_channel(dtype, format, [16, 80, 64])
             .map(X, |x| x.values(&[0.0]).with((0..16).map(|row| row * 68 + row % 4), 1.0))
             .map(WEIGHT, |weight| weight.values(&cycle))
             .map(SCALES, |scales| scales.values(&[1.0]))

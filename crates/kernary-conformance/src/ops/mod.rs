@@ -17,6 +17,7 @@ pub(crate) mod expert_routing;
 pub(crate) mod experts;
 mod fill;
 mod fp6;
+mod fp6_dequantize;
 mod fp6_gemm;
 pub(crate) mod fp8;
 mod gated;
@@ -102,6 +103,7 @@ pub(crate) static ALL: &[&OpSuite] = &[
     &fp6::QUANTIZE,
     &fp6::PACK,
     &fp6::UNPACK,
+    &fp6_dequantize::SUITE,
     &fp6_gemm::SUITE,
     &fp8::QUANTIZE,
     &fp8::DEQUANTIZE,

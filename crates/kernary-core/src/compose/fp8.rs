@@ -22,7 +22,7 @@ mod magnitude {
 }
 
 mod scale {
-    use crate::formula::Fp8;
+    use crate::formula::Minifloat;
     use crate::ops::fp8::{LEAST_SCALE_EXPONENT, headroom};
     use crate::{DType, op};
 
@@ -43,7 +43,8 @@ mod scale {
     /// A binary search for the exponent, since no backend's logarithm or division is exact.
     fn formula(op: Terms<'_>) {
         let format = if op.is_e5m2 { DType::E5m2 } else { DType::E4m3 };
-        let (largest, room) = (Fp8::of(format).expect("it is FP8").largest, f64::from(1 << headroom(format)));
+        let (largest, room) =
+            (Minifloat::of(format).expect("it is FP8").largest, f64::from(1 << headroom(format)));
         let (whole, sampled, least) =
             (op.whole.greatest(), op.sampled.greatest(), f64::from(LEAST_SCALE_EXPONENT));
         let (mut scale, mut inverse) = (whole.constant(least.exp2()), whole.constant((-least).exp2()));

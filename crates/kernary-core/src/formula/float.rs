@@ -58,7 +58,7 @@ impl<'f> Out<'f> {
     /// nothing if the call leaves this output out.
     pub fn set(self, value: impl Term<'f>) {
         let value = value.beside(Float::new(self.tracer, Value::Literal(0.0)));
-        let stored = self.tracer.fp8_in(self.slot).map_or(value, |format| format.encode(value));
+        let stored = self.tracer.minifloat_in(self.slot).map_or(value, |format| format.encode(value));
         self.tracer.store(self.slot, self.element, stored.value);
     }
 }

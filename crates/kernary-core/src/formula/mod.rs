@@ -43,16 +43,16 @@
 //! another formula. It may take [`MAX_NODES`] operations on [`MAX_TENSORS`] tensors.
 
 mod float;
-mod fp8;
 mod functions;
 pub mod lowering;
+mod minifloat;
 mod passes;
 mod sweeps;
 mod tracer;
 mod uniform;
 
 pub use float::{Float, Labels, Mask, Out, Term};
-pub(crate) use fp8::Fp8;
+pub(crate) use minifloat::Minifloat;
 #[doc(hidden)]
 pub use tracer::Tracer;
 

@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 use super::float::{Float, Labels, Out};
 use super::lowering::{Binary, Extent, Formula, Home, Id, Node, Operation, Store, Tensor, Uniform};
 use super::uniform::{self, Step};
-use super::{Fp8, MAX_NODES, MAX_TENSORS};
+use super::{MAX_NODES, MAX_TENSORS, Minifloat};
 use crate::backend::{Access, Dims, Problem, Shape, Slot, SlotKind};
 use crate::{DType, Layout, Refusal};
 
@@ -41,7 +41,8 @@ pub(super) enum Value {
 /// Stands for the result of a mistake, which is reported once the function has returned.
 const SPOILED: Value = Value::Literal(f64::NAN);
 const WRITABLE: &[DType] = &[DType::F32, DType::F16, DType::Bf16, DType::E4m3, DType::E5m2];
-const READABLE: &[DType] = &[DType::F32, DType::F16, DType::Bf16, DType::E4m3, DType::E5m2, DType::U8];
+const READABLE: &[DType] =
+    &[DType::F32, DType::F16, DType::Bf16, DType::E4m3, DType::E5m2, DType::E3m2, DType::E2m3, DType::U8];
 
 impl Formula {
     /// The formula of `p`, whose op must have one.
@@ -91,7 +92,7 @@ impl<'f> Tracer<'f> {
         let load = |(tensor, extent)| self.node(Operation::Load(tensor), extent);
         let loaded =
             Float::new(self, self.tensor(slot, element, Access::Read, READABLE).map_or(SPOILED, load));
-        self.fp8_in(slot).map_or(loaded, |format| format.decode(loaded))
+        self.minifloat_in(slot).map_or(loaded, |format| format.decode(loaded))
     }
 
     pub fn labels(&'f self, slot: Slot) -> Labels<'f> {
@@ -115,8 +116,8 @@ impl<'f> Tracer<'f> {
     }
 
     /// Backends see the codes of such a tensor as bytes.
-    pub(super) fn fp8_in(&self, slot: Slot) -> Option<Fp8> {
-        self.p.op().slots().contains(&slot).then(|| Fp8::of(self.p.dtype(slot)?)).flatten()
+    pub(super) fn minifloat_in(&self, slot: Slot) -> Option<Minifloat> {
+        self.p.op().slots().contains(&slot).then(|| Minifloat::of(self.p.dtype(slot)?)).flatten()
     }
 
     pub(super) fn fail(&self, message: String) -> Value {
@@ -155,7 +156,7 @@ impl<'f> Tracer<'f> {
         let (offset, layout) =
             if is_part { operand.layout.narrow(0, element, 1).ok()? } else { (0, operand.layout) };
         let bytes = || Layout::strided(DType::U8, layout.shape(), layout.strides()).ok();
-        let layout = if self.fp8_in(slot).is_some() { bytes()? } else { layout };
+        let layout = if self.minifloat_in(slot).is_some() { bytes()? } else { layout };
         let tensor = Tensor { home: Home::Slot(slot), offset, operand: operand.part(offset, layout), extent };
         Some((self.draft.borrow_mut().formula.adopt(tensor), extent))
     }

@@ -1,7 +1,7 @@
 //! [`Fp6Gemm`] and its slots.
 
 use super::{fp6_pack, rules};
-use crate::backend::Problem;
+use crate::backend::{Problem, Slot};
 use crate::{Call, DType, Input, Output, Result, op};
 
 /// A linear layer with FP6 weights: `y = (x · weightᵀ) · scales + bias`, for any `N` and `K`.
@@ -53,19 +53,24 @@ impl<'a> Fp6Gemm<'a> {
 }
 
 fn check(p: &Problem) -> Result<()> {
-    let message = match (fp6_pack::has_block_scales(p.layout(WEIGHT)), p.has(SCALES)) {
-        (true, true) => format!("{SCALES} is set, but {WEIGHT} holds block scales and takes no others"),
-        (false, false) => format!("{SCALES} is missing, but is needed, since {WEIGHT} holds no block scales"),
-        (false, true) if p.dtype(SCALES) == Some(DType::U8) => format!(
-            "{SCALES} is u8, but must be f32; block scales go to `fp6_pack`, which stores them in {WEIGHT}"
+    check_scales(p, SCALES, WEIGHT)
+}
+
+/// A packed `weight` has block scales of its own, or comes with `scales`.
+pub(super) fn check_scales(p: &Problem, scales: Slot, weight: Slot) -> Result<()> {
+    let message = match (fp6_pack::has_block_scales(p.layout(weight)), p.has(scales)) {
+        (true, true) => format!("{scales} is set, but {weight} holds block scales and takes no others"),
+        (false, false) => format!("{scales} is missing, but is needed, since {weight} holds no block scales"),
+        (false, true) if p.dtype(scales) == Some(DType::U8) => format!(
+            "{scales} is u8, but must be f32; block scales go to `fp6_pack`, which stores them in {weight}"
         ),
         _ => {
-            rules::dtype(p, SCALES, &[DType::F32])?;
+            rules::dtype(p, scales, &[DType::F32])?;
             return rules::shape(
                 p,
-                SCALES,
-                &p.layout(WEIGHT).shape()[..1],
-                "one value for each row of `weight`",
+                scales,
+                &p.layout(weight).shape()[..1],
+                "one value for each row of the weight",
             );
         }
     };

@@ -61,6 +61,7 @@ pub mod expert_routing;
 pub mod experts;
 pub mod experts_backward;
 pub mod fill;
+pub mod fp6_dequantize;
 pub mod fp6_gemm;
 pub mod fp6_pack;
 pub mod fp6_quantize;
@@ -131,6 +132,7 @@ pub use expert_routing::ExpertRouting;
 pub use experts::{Experts, GateLayout};
 pub use experts_backward::ExpertsBackward;
 pub use fill::Fill;
+pub use fp6_dequantize::Fp6Dequantize;
 pub use fp6_gemm::Fp6Gemm;
 pub use fp6_pack::Fp6Pack;
 pub use fp6_quantize::{Fp6Quantize, ScaleRule};
@@ -235,6 +237,7 @@ pub static ALL: &[&OpDef] = &[
     &fp6_quantize::OP,
     &fp6_pack::OP,
     &fp6_unpack::OP,
+    &fp6_dequantize::OP,
     &fp6_gemm::OP,
     &fp8_quantize::OP,
     &fp8_dequantize::OP,

@@ -5,6 +5,7 @@ mod mma;
 mod tests;
 mod tiling;
 mod wgmma;
+mod widened;
 
 use std::sync::Arc;
 
@@ -13,13 +14,18 @@ use kernary_core::{DType, Refusal};
 use kernary_simt::fp6_gemm::Product;
 use kernary_simt::{Arch, Gpu};
 
-use crate::runtime::Context;
+use crate::gemm::Blas;
 
 /// Columns are 32-bit numbers in the kernels, with room to step past the end.
 const MAX_LEN: usize = 1 << 30;
 
-pub(crate) fn kernels(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>) -> Vec<KernelDef> {
-    vec![wgmma::kernel(gpu, capability, context), mma::kernel(gpu, capability)]
+pub(crate) fn kernels(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>) -> Vec<KernelDef> {
+    let context = blas.as_ref().map(|blas| Arc::clone(&blas.context));
+    vec![
+        wgmma::kernel(gpu, capability, context),
+        widened::kernel(gpu, capability, blas),
+        mma::kernel(gpu, capability),
+    ]
 }
 
 /// The problem, if tensor cores can take it.

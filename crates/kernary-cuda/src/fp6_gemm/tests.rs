@@ -54,6 +54,7 @@ fn check(
     let block_scales = device.upload(&block_scales, &[n, blocks])?;
     let scales = device.upload(&noise(n, |random| 2f32.powi(random.i32(-3..1))), &[n])?;
     let bias = device.upload(&noise(n, |random| f32::from(random.i8(..))), &[n])?;
+    let bias = converted(&bias, if m % 2 == 0 { dtype } else { DType::F32 })?;
     let mut codes = device.zeros(Layout::new(format, &[n, k])?)?;
     device.write(&mut codes, &noise(n * k, |random| random.u8(..64)))?;
     let layout = if is_mx { Fp6Pack::block_scaled_layout } else { Fp6Pack::layout };
@@ -119,5 +120,14 @@ fn mma_gives_the_plain_kernels_result_in_either_order() {
             "fp6_gemm/mma",
             [[1, 4096, 4096], [5, 1001, 2051], [16, 28672, 384], [70, 8192, 2048]],
         );
+    }
+}
+
+/// The last two need several chunks of channels.
+#[test]
+fn cublaslt_gives_the_plain_kernels_result_in_either_order() {
+    for in_column_order in [false, true] {
+        let Some((device, _)) = hopper("a widened weight in either order", in_column_order) else { return };
+        check_each(&device, "fp6_gemm/cublaslt", [[97, 1008, 2056], [130, 9008, 8192], [3000, 12016, 264]]);
     }
 }

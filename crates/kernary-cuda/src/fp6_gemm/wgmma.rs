@@ -38,7 +38,7 @@ fn recipe(
     let (stages, shared_bytes) = tiling.pipeline(arch, product.tile_bytes());
     let launch = Launch { shared_bytes, ..tiling.schedule().launch(arch, "fp6_gemm", tiling.threads())? };
     let source = (product.define(KERNELS.source("fp6_gemm_wgmma.cu")))
-        .flag("Y_ALIGNED", product.is_y_aligned())
+        .flag("Y_ALIGNED", product.aligned_y_stride().is_some())
         .number("THREADS", tiling.threads())
         .number("BLOCKS", tiling.block.residents)
         .flag("SHIFTS_REGISTERS", tiling.shifts_registers())

@@ -1,12 +1,12 @@
-//! Quantizing, packing and unpacking FP6, and the host side of `fp6.h`.
+//! Quantizing, packing, unpacking and widening FP6, and the host side of `fp6.h`.
 
 use kernary_core::backend::{KernelDef, MAX_ALIGNMENT, Problem, Slot};
 use kernary_core::ops::fp6_pack::{BLOCK, has_block_scales};
-use kernary_core::ops::{fp6_pack, fp6_quantize, fp6_unpack};
+use kernary_core::ops::{fp6_dequantize, fp6_pack, fp6_quantize, fp6_unpack};
 use kernary_core::{DType, Layout, Refusal};
 
 use super::Matrix;
-use crate::{Arch, Gpu, Launch, Recipe, Source, fields};
+use crate::{Arch, Args, Gpu, Launch, Params, Recipe, Source, fields};
 
 /// The output channels in a tile of a packed weight.
 pub const TILE_ROWS: usize = 16;
@@ -42,7 +42,25 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
                 )
             })
         },
+        gpu.kernel("fp6_dequantize/tiles", &fp6_dequantize::OP, fp6_dequantize::OP.slots(), dequantize),
     ]
+}
+
+fn dequantize(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
+    use fp6_dequantize::*;
+    let (packed, weight) = (p.layout(PACKED), Matrix::of(p, WEIGHT)?);
+    let packing = Packing::of(arch, packed);
+    packing.require(p, PACKED)?;
+    p.require_contiguous(&[WEIGHT, SCALES])?;
+    if weight.dtype == DType::F32 || !weight.is_aligned(8) || !weight.rows.width.is_multiple_of(8) {
+        return Err(Refusal::new(format!(
+            "needs rows of {WEIGHT} in 16 bits that are whole, aligned vectors of 8"
+        )));
+    }
+    let (dtypes, shape) = ([packed.dtype(), weight.dtype], [weight.rows.count, weight.rows.width]);
+    Ok(packing.widen(Recipe::default(), dtypes, shape, |args| {
+        [PACKED, SCALES, WEIGHT].map(|slot| args.address(slot))
+    }))
 }
 
 fn row_tiles(weight: Layout) -> usize {
@@ -107,6 +125,27 @@ impl Packing {
             .saturating_add(row_tiles(weight).saturating_mul(range_bytes));
         Layout::packed(weight.dtype(), weight.shape(), self.name(), bytes)
             .map_err(|error| Refusal::new(format!("cannot pad the weight to whole tiles: {error}")))
+    }
+
+    /// Adds a pass from one dtype to the other, with the `addresses` of the first tile, any rows' scales and the result.
+    pub fn widen(
+        self,
+        recipe: Recipe,
+        [format, dtype]: [DType; 2],
+        [rows, k]: [usize; 2],
+        addresses: impl Fn(&Args<'_>) -> [u64; 3] + Send + Sync + 'static,
+    ) -> Recipe {
+        const THREADS: usize = 256;
+        let source = self
+            .define(Source::portable("fp6_widen.cu"), format)
+            .dtype("T", dtype)
+            .number("THREADS", THREADS);
+        let blocks = (rows.div_ceil(TILE_ROWS) * k.div_ceil(TILE_COLUMNS)).div_ceil(THREADS / 32);
+        let params = Params::of(move |args| {
+            let [tiles, scales, widened] = addresses(args);
+            fields! { tiles, scales, widened, rows, k }
+        });
+        recipe.then(source, &[Launch::new("fp6_widen", blocks, THREADS)], params)
     }
 
     /// Tells `fp6.h` the form, for codes of `format`.

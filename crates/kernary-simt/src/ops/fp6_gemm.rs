@@ -68,9 +68,9 @@ impl Product {
         self.x.is_aligned(8).then_some(stride)
     }
 
-    /// Whether the rows of `y` are whole, aligned vectors of eight.
-    pub fn is_y_aligned(&self) -> bool {
-        self.y.is_aligned(8) && self.channels().is_multiple_of(8)
+    /// The same for `y`, if its rows are whole, aligned vectors of eight.
+    pub fn aligned_y_stride(&self) -> Option<usize> {
+        (self.y.is_aligned(8) && self.channels().is_multiple_of(8)).then_some(self.y.rows.stride)
     }
 
     /// The rows of `x`.
@@ -91,6 +91,15 @@ impl Product {
     /// The tiles of 16 output channels.
     pub fn row_tiles(&self) -> usize {
         self.channels().div_ceil(TILE_ROWS)
+    }
+
+    /// Adds a pass that decodes `count` channels to the start of scratch, with block scales but no others. `first` is a
+    /// multiple of [`TILE_ROWS`], and K of 8.
+    pub fn widen(&self, recipe: Recipe, first: usize, count: usize) -> Recipe {
+        let skipped = first / TILE_ROWS * self.k().div_ceil(TILE_COLUMNS) * self.tile_bytes();
+        self.packing.widen(recipe, [self.format, self.dtype()], [count, self.k()], move |args| {
+            [args.address(WEIGHT) + skipped as u64, 0, args.scratch(0)]
+        })
     }
 
     /// Defines what `fp6_gemm.h` and `fp6.h` list.

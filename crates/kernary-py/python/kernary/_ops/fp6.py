@@ -79,8 +79,17 @@ def fp6_gemm(
     return y
 
 
+@operator(f"(Tensor packed, Tensor scales, *, ScalarType dtype, {_WEIGHT}) -> Tensor")
+def fp6_dequantize(
+    run: Run, packed: Tensor, scales: Tensor, *, dtype: torch.dtype, format: str, shape: Any, packing: str
+) -> Tensor:
+    weight, row_scales = packed.new_empty(shape, dtype=dtype), None if are_block_scales(scales) else scales
+    run("fp6_dequantize", packed=(packed, format, shape, packing), weight=weight, scales=row_scales)
+    return weight
+
+
 def dequantize(codes: Tensor, scales: Tensor, format: str) -> Tensor:
-    """The weight in f32."""
+    """The weight in f32, on a device that is not served."""
     exponent_bits, mantissa_bits = FORMATS[format]
     # Moved into the fields of an f16, a code keeps its value but for the difference of the exponents' biases.
     bits = codes.to(torch.int16)
@@ -96,7 +105,7 @@ def dequantize(codes: Tensor, scales: Tensor, format: str) -> Tensor:
 def _gradients(ctx: Context, dy: Tensor) -> Gradients:
     (packed, scales), dx, dbias = ctx.saved_tensors, None, None
     if ctx.needs_input_grad[0]:
-        dx = dy @ dequantize(fp6_unpack(packed, **ctx.options), scales, ctx.options["format"]).to(dy.dtype)
+        dx = dy @ fp6_dequantize(packed, scales, dtype=dy.dtype, **ctx.options)
     if ctx.needs_input_grad[3]:
         dbias = dy.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
     return dx, None, None, dbias

@@ -150,7 +150,7 @@ class Fp6Layer(torch.nn.Module):
         return weight
 
     def _dense_weight(self) -> Tensor:
-        weight = self.dequantize().to(self._dtype)
+        weight = self._values(self._dtype)
         return (weight.T if self._is_transposed else weight).contiguous()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -176,7 +176,13 @@ class Fp6Layer(torch.nn.Module):
 
     def dequantize(self) -> Tensor:
         """The weight that the codes and scales stand for, in f32."""
-        return fp6.dequantize(self.codes(), self.scales, self.format)
+        return self._values(torch.float32)
+
+    def _values(self, dtype: torch.dtype) -> Tensor:
+        if not self._packing:
+            return fp6.dequantize(self.packed, self.scales, self.format).to(dtype)
+        served = dtype if dtype in _dtypes.HALVES else torch.float32
+        return fp6.fp6_dequantize(self.packed, self.scales, dtype=served, **self._description()).to(dtype)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

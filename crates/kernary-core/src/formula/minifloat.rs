@@ -1,41 +1,45 @@
-//! FP8 codes from and to their values. Every step is exact in f32, so a backend only has to move bytes.
+//! FP8 codes from and to their values, and FP6 codes to theirs. Every step is exact in f32, so a backend only has to move bytes.
 
 use super::Float;
 use crate::DType;
 
-const SIGN: f64 = 128.0;
 const NAN: f64 = 127.0;
 /// What an exponent field can add up to, as powers of two.
 const EXPONENT_STEPS: [f64; 5] = [16.0, 8.0, 4.0, 2.0, 1.0];
 
-/// An FP8 format.
+/// A format of eight bits or six.
 #[derive(Clone, Copy)]
-pub(crate) struct Fp8 {
+pub(crate) struct Minifloat {
     /// The codes in a binade.
     binade: f64,
     /// The least subnormal value.
     unit: f64,
     pub largest: f64,
+    /// The sign bit. Only FP8 has codes that are not finite.
+    sign: f64,
     has_infinity: bool,
 }
 
-impl Fp8 {
+impl Minifloat {
     pub fn of(dtype: DType) -> Option<Self> {
+        let finite = |binade, unit, largest, sign| Self { binade, unit, largest, sign, has_infinity: false };
         let formats = [
-            (DType::E4m3, Self { binade: 8.0, unit: 1.0 / 512.0, largest: 448.0, has_infinity: false }),
-            (DType::E5m2, Self { binade: 4.0, unit: 1.0 / 65536.0, largest: 57344.0, has_infinity: true }),
+            (DType::E4m3, finite(8.0, 1.0 / 512.0, 448.0, 128.0)),
+            (DType::E5m2, Self { has_infinity: true, ..finite(4.0, 1.0 / 65536.0, 57344.0, 128.0) }),
+            (DType::E3m2, finite(4.0, 1.0 / 16.0, 28.0, 32.0)),
+            (DType::E2m3, finite(8.0, 1.0 / 8.0, 7.5, 32.0)),
         ];
         formats.into_iter().find_map(|(known, format)| (known == dtype).then_some(format))
     }
 
     fn steps(self) -> impl Iterator<Item = f64> {
-        EXPONENT_STEPS.into_iter().filter(move |step| step * self.binade < SIGN)
+        EXPONENT_STEPS.into_iter().filter(move |step| step * self.binade < self.sign)
     }
 
-    /// The value of a `code` from 0 to 255.
+    /// The value of a `code`.
     pub(super) fn decode(self, code: Float<'_>) -> Float<'_> {
-        let is_positive = code.less(SIGN);
-        let bits = is_positive.select(code, code - SIGN);
+        let is_positive = code.less(self.sign);
+        let bits = is_positive.select(code, code - self.sign);
         let (mut units, mut unit) = (bits, is_positive.select(self.unit, -self.unit));
         for step in self.steps() {
             let stays = units.less((step + 1.0) * self.binade);
@@ -45,7 +49,7 @@ impl Fp8 {
         if !self.has_infinity {
             return bits.equals(NAN).select(f64::NAN, units * unit);
         }
-        let (top, infinity) = (SIGN - self.binade, is_positive.select(f64::INFINITY, f64::NEG_INFINITY));
+        let (top, infinity) = (self.sign - self.binade, is_positive.select(f64::INFINITY, f64::NEG_INFINITY));
         bits.less(top).select(units * unit, bits.equals(top).select(infinity, f64::NAN))
     }
 
@@ -64,6 +68,6 @@ impl Fp8 {
         }
         // From an even code, with less than two units left.
         let code = code + units.less(1.5).select(units.greater(0.5).select(1.0, 0.0), 2.0);
-        value.is_nan().select(NAN, value.less(0.0).select(code + SIGN, code))
+        value.is_nan().select(NAN, value.less(0.0).select(code + self.sign, code))
     }
 }
