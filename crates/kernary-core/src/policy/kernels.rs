@@ -6,7 +6,8 @@ use crate::backend::KernelDef;
 
 /// Kernels of the first release that a formula has replaced, which a stored policy may still name.
 const RETIRED: &str = "
-    add_layer_norm/wide add_layer_norm_backward/wide add_rms_norm/wide add_rms_norm_backward/wide geglu/fused geglu/quads
+    add_layer_norm/wide add_layer_norm_backward/wide add_rms_norm/wide add_rms_norm_backward/wide
+    embedding_backward/owner geglu/fused geglu/quads
     geglu/vector geglu_backward/fused geglu_backward/quads geglu_backward/vector jsd/quads jsd/vector kl_div/quads
     kl_div/vector layer_norm/team layer_norm/wide layer_norm_backward/wide rms_norm/team rms_norm/wide
     rms_norm_backward/wide softmax/narrow softmax_backward/narrow softmax_backward/on_chip softmax_backward/streamed

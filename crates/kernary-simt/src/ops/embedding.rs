@@ -1,125 +1,48 @@
-//! Embedding lookup and its gradient.
+//! Embedding lookup.
 
-use kernary_core::backend::{KernelDef, Problem, Slot};
-use kernary_core::ops::{embedding as forward, embedding_backward as backward};
-use kernary_core::{Grade, Refusal, Rows};
+use kernary_core::backend::{KernelDef, Problem};
+use kernary_core::ops::embedding::*;
+use kernary_core::{Refusal, Rows};
 
 use super::Matrix;
 use super::matrix::vector_len;
 use crate::{Gpu, Launch, Recipe, Source, fields};
 
 const THREADS: usize = 256;
-/// The columns that a thread sums in the backward pass.
-const COLUMNS: usize = 8;
-/// On an H200 the backward pass reaches half of a copy's rate with 8192 tokens, and a tenth with twice as many.
-const MOST_QUICK_COMPARISONS: usize = 1 << 27;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
-    vec![
-        {
-            use forward::*;
-            gpu.kernel("embedding/gather", &OP, &[TABLE, INDICES, Y], |_, p| look_up(p))
-        },
-        {
-            use backward::*;
-            gpu.kernel("embedding_backward/owner", &OP, &[DY, INDICES, DTABLE, ACCUMULATE], |_, p| {
-                add_rows(p)
-            })
-        },
-    ]
-}
-
-/// How `elementwise.h` deals the elements of the first of some matrices out to threads.
-struct Deal {
-    rows: usize,
-    width: usize,
-    vec: usize,
-    turns: usize,
-    is_nearby: bool,
-}
-
-impl Deal {
-    fn new(matrices: &[Matrix]) -> Self {
-        let (Rows { count: rows, width, .. }, widest) = (matrices[0].rows, matrices[0].widest_vector());
-        let vec = vector_len(widest, |len| matrices.iter().all(|matrix| matrix.is_aligned(len)));
-        // A thread keeps 16 bytes in flight.
-        let turns = widest / vec;
-        let pitch = matrices.iter().map(|matrix| matrix.rows.stride).fold(width, usize::max);
-        let rows_of_block = turns * THREADS / width.div_ceil(vec).max(1) + 2;
-        // `NEARBY` pays only over several turns.
-        Self {
-            rows,
-            width,
-            vec,
-            turns,
-            is_nearby: turns > 1 && pitch.saturating_mul(rows_of_block) < 1 << 31,
-        }
-    }
-
-    fn define(&self, source: Source) -> Source {
-        source
-            .number("THREADS", THREADS)
-            .number("VEC", self.vec)
-            .number("TURNS", self.turns)
-            .flag("NEARBY", self.is_nearby)
-    }
-
-    fn launch(&self, entry: &'static str) -> Launch {
-        Launch::new(
-            entry,
-            (self.rows * self.width.div_ceil(self.vec)).div_ceil(self.turns * THREADS),
-            THREADS,
-        )
-    }
+    vec![gpu.kernel("embedding/gather", &OP, &[TABLE, INDICES, Y], |_, p| look_up(p))]
 }
 
 fn look_up(p: &Problem) -> Result<Recipe, Refusal> {
-    let (table, y) = (Matrix::of(p, forward::TABLE)?, Matrix::of(p, forward::Y)?);
-    let deal = Deal::new(&[y, table]);
-    let launches = [deal.launch("look_up")];
-    recipe(p, forward::INDICES, [table, y], table.rows.count, deal, &launches)
-}
-
-fn add_rows(p: &Problem) -> Result<Recipe, Refusal> {
-    let (dy, dtable) = (Matrix::of(p, backward::DY)?, Matrix::of(p, backward::DTABLE)?);
-    let (deal, entries) = (Deal::new(&[dtable]), dtable.rows.count);
-    let blocks = dy.rows.count.min(entries) * dy.rows.width.div_ceil(THREADS * COLUMNS);
-    let launches = [deal.launch("clear"), Launch::new("add_rows", blocks, THREADS)];
-    let first = usize::from(p.has(backward::ACCUMULATE));
-    let is_slow = dy.rows.count.saturating_mul(dy.rows.count.min(entries)) > MOST_QUICK_COMPARISONS;
-    let grade = if is_slow { Grade::LastResort } else { Grade::Portable };
-    let advice =
-        "takes a time in tokens × min(tokens, vocabulary), so pass fewer tokens a call, with `accumulate`";
-    Ok(recipe(p, backward::INDICES, [dy, dtable], entries, deal, &launches[first..])?
-        .graded(grade, is_slow.then_some(advice)))
-}
-
-fn recipe(
-    p: &Problem,
-    indices: Slot,
-    [src, dst]: [Matrix; 2],
-    entries: usize,
-    deal: Deal,
-    launches: &[Launch],
-) -> Result<Recipe, Refusal> {
-    p.require_contiguous(&[indices])?;
-    let positions = p.layout(indices).len();
-    let source = (deal.define(Source::portable("embedding.cu")))
-        .dtype("T", src.dtype)
-        .dtype("DST_T", dst.dtype)
-        .dtype("INDEX_T", p.layout(indices).dtype())
-        .number("COLUMNS", COLUMNS)
-        .flag("BACKWARD", *p.op() == backward::OP);
-    let launches = [&[Launch::new("check_indices", positions.min(1), 1024)], launches].concat();
+    p.require_contiguous(&[INDICES])?;
+    let (table, y, positions) = (Matrix::of(p, TABLE)?, Matrix::of(p, Y)?, p.layout(INDICES).len());
+    let (Rows { count: rows, width, .. }, widest) = (y.rows, y.widest_vector());
+    let vec = vector_len(widest, |len| y.is_aligned(len) && table.is_aligned(len));
+    // A thread keeps 16 bytes in flight.
+    let turns = widest / vec;
+    let pitch = width.max(y.rows.stride).max(table.rows.stride);
+    let rows_of_block = turns * THREADS / width.div_ceil(vec).max(1) + 2;
+    let source = (Source::portable("embedding.cu"))
+        .number("THREADS", THREADS)
+        .number("VEC", vec)
+        .number("TURNS", turns)
+        // It pays only over several turns.
+        .flag("NEARBY", turns > 1 && pitch.saturating_mul(rows_of_block) < 1 << 31)
+        .dtype("T", y.dtype)
+        .dtype("INDEX_T", p.layout(INDICES).dtype());
+    let blocks = (rows * width.div_ceil(vec)).div_ceil(turns * THREADS);
+    let launches =
+        [Launch::new("check_indices", positions.min(1), 1024), Launch::new("look_up", blocks, THREADS)];
     Ok(Recipe::of(source, &launches, move |args| {
         fields! {
-            src: args.rows(src),
-            dst: args.rows(dst),
-            indices: args.address(indices),
+            table: args.rows(table),
+            y: args.rows(y),
+            indices: args.address(INDICES),
             fault: args.fault,
-            grid: fields! { rows: deal.rows, width: deal.width },
+            grid: fields! { rows, width },
             positions,
-            entries,
+            entries: table.rows.count,
         }
     }))
 }

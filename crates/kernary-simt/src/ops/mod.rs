@@ -5,6 +5,7 @@ mod cluster;
 mod copy;
 mod cross_entropy;
 mod embedding;
+mod embedding_backward;
 mod expert_routing;
 mod fp6;
 pub mod fp6_gemm;
@@ -50,6 +51,7 @@ pub fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
         grouped::kernels,
         gather_sum::kernels,
         embedding::kernels,
+        embedding_backward::kernels,
         kept_rows::kernels,
         rescale::kernels,
         copy::kernels,
