@@ -27,7 +27,7 @@ const RELEASE: &str = env!("CARGO_PKG_VERSION");
 const HEADER_LIMIT: u64 = 64 << 20;
 /// The others' compilers come with their drivers.
 const BACKENDS: [&str; 2] = ["cuda", "rocm"];
-/// How the names of the kernels end that call a vendor's product.
+/// What the name of a kernel holds if it calls a vendor's product.
 const BLAS: [&str; 2] = ["/cublaslt", "/rocblas"];
 
 static CHECKSUMS: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
@@ -114,7 +114,7 @@ impl Subject {
         let policy = self.target.policy();
         let list = |key| policy.get(key).and_then(|setting| setting.value().as_list()).unwrap_or_default();
         let names = self.target.kernels().iter().map(KernelDef::name);
-        let blas = names.filter(|name| BLAS.iter().any(|end| name.ends_with(end)));
+        let blas = names.filter(|name| BLAS.iter().any(|part| name.contains(part)));
         let forbidden = Vec::from_iter(list("forbid").iter().cloned().chain(blas.map(String::from)));
         let overrides = overrides.clone().set(policy.backend(), "forbid", forbidden);
         policy::target_with(self.target.name(), &overrides).is_ok().then_some(overrides)

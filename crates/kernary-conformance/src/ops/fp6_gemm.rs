@@ -114,6 +114,7 @@ fn shapes(case: fn(DType, DType, [usize; 3]) -> Case) -> Vec<Case> {
         case(F16, E3m2, [70000, 3, 8]).named("pitfall-many-rows").tier(Full),
         small().tensor(X, tensor(F16, &[2, 3, 128])).tensor(Y, tensor(F16, &[2, 3, 32])),
         small().map(X, |x| x.with([130], f64::NAN)).named("nan-stays-in-its-row"),
+        case(Bf16, E2m3, [770, 16, 40]),
         small().map(Y, |y| y.placed(Ragged)),
         small().map(X, |x| x.strides(&[1, 3])).may_refuse(),
         small().map(WEIGHT, |weight| weight.offset(1)).may_refuse(),

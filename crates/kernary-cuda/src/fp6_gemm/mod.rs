@@ -14,6 +14,7 @@ use kernary_core::{DType, Refusal};
 use kernary_simt::fp6_gemm::Product;
 use kernary_simt::{Arch, Gpu};
 
+use crate::architecture::HOPPER;
 use crate::gemm::Blas;
 
 /// Columns are 32-bit numbers in the kernels, with room to step past the end.
@@ -21,11 +22,13 @@ const MAX_LEN: usize = 1 << 30;
 
 pub(crate) fn kernels(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>) -> Vec<KernelDef> {
     let context = blas.as_ref().map(|blas| Arc::clone(&blas.context));
-    vec![
+    let first = (capability == HOPPER).then(|| widened::ahead_of_wgmma(gpu, blas.clone()));
+    let others = [
         wgmma::kernel(gpu, capability, context),
         widened::kernel(gpu, capability, blas),
         mma::kernel(gpu, capability),
-    ]
+    ];
+    first.into_iter().chain(others).collect()
 }
 
 /// The problem, if tensor cores can take it.

@@ -17,6 +17,8 @@ use crate::tensor_core::KERNELS;
 
 /// Up to here `fp6_gemm/mma`, which decodes the weight for each 32 rows, is faster.
 const FEW_ROWS: usize = 96;
+/// Up to here `fp6_gemm/wgmma` is faster on an H200. Widening takes as long as multiplying about 260 rows.
+const ROWS_OF_WGMMA: usize = 768;
 /// Of the widened channels and their f32 sums, unless `LEAST_CHANNELS` need more.
 const SCRATCH_BYTES: usize = 128 << 20;
 const LEAST_CHANNELS: usize = 256;
@@ -29,19 +31,19 @@ pub(super) fn kernel(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>) -> Ker
         if capability < AMPERE {
             return Err(Refusal::new(format!("needs sm_{AMPERE} or later")));
         }
-        let plan = Plan::new(super::product(arch, p)?, p)?;
-        blas.as_ref().map(|_| cublaslt::version()).transpose()?;
-        let recipe = plan.starts().fold(Recipe::default(), |recipe, first| {
-            let widened = plan.product.widen(recipe, first, plan.channels);
-            let multiplied = match blas.clone() {
-                None => widened.then_library(|| Ok(NoDevice)),
-                Some(blas) => widened.then_library(move || {
-                    Ok(Multiply { matmul: blas.matmul(&plan.description())?, plan, first, blas })
-                }),
-            };
-            plan.finish(multiplied, first)
-        });
-        Ok(plan.mend(recipe).graded(Grade::Portable, None))
+        let plan = Plan::new(super::product(arch, p)?, p, FEW_ROWS)?;
+        Ok(plan.recipe(blas.as_ref())?.graded(Grade::Portable, None))
+    })
+}
+
+/// The same, for the problems in which it beats `fp6_gemm/wgmma`.
+pub(super) fn ahead_of_wgmma(gpu: &Gpu, blas: Option<Arc<Blas>>) -> KernelDef {
+    gpu.kernel("fp6_gemm/cublaslt_mx", &OP, SLOTS, move |arch, p| {
+        let plan = Plan::new(super::product(arch, p)?, p, ROWS_OF_WGMMA)?;
+        if plan.is_staged {
+            return Err(Refusal::new("needs block scales, and any bias aligned and in the dtype of `x`"));
+        }
+        plan.recipe(blas.as_ref())
     })
 }
 
@@ -58,10 +60,10 @@ struct Plan {
 }
 
 impl Plan {
-    fn new(product: Product, p: &Problem) -> Result<Self, Refusal> {
+    fn new(product: Product, p: &Problem, too_few: usize) -> Result<Self, Refusal> {
         let [m, n, k] = [product.tokens(), product.channels(), product.k()];
-        if m <= FEW_ROWS {
-            return Err(Refusal::new(format!("is for more than {FEW_ROWS} rows")));
+        if m <= too_few {
+            return Err(Refusal::new(format!("is for more than {too_few} rows")));
         }
         let strides = product.aligned_x_stride().zip(product.aligned_y_stride());
         let Some((x_stride, y_stride)) =
@@ -84,6 +86,21 @@ impl Plan {
         let most = (SCRATCH_BYTES / (2 * k + if is_staged { 4 * m } else { 0 })).max(LEAST_CHANNELS);
         let channels = n.div_ceil(n.div_ceil(most)).next_multiple_of(TILE_ROWS);
         Ok(Self { product, x_stride, y_stride, bias: p.dtype(BIAS), is_staged, channels })
+    }
+
+    fn recipe(self, blas: Option<&Arc<Blas>>) -> Result<Recipe, Refusal> {
+        blas.map(|_| cublaslt::version()).transpose()?;
+        let recipe = self.starts().fold(Recipe::default(), |recipe, first| {
+            let widened = self.product.widen(recipe, first, self.channels);
+            let multiplied = match blas.cloned() {
+                None => widened.then_library(|| Ok(NoDevice)),
+                Some(blas) => widened.then_library(move || {
+                    Ok(Multiply { matmul: blas.matmul(&self.description())?, plan: self, first, blas })
+                }),
+            };
+            self.finish(multiplied, first)
+        });
+        Ok(self.mend(recipe))
     }
 
     /// The last chunk overlaps the one before it, so that all have one size.

@@ -73,7 +73,7 @@ def _linear_loss(
             if not is_last_use:
                 return (gradient * factor).to(gradient.dtype)
             # On the CPU, torch needs no scratch for it.
-            if not gradient.is_cuda or type(factor) is not Tensor:
+            if not (gradient.is_cuda and gradient.is_contiguous()) or type(factor) is not Tensor:
                 return gradient.mul_(factor)
             DEVICES[gradient.device].run("rescale", x=gradient, factor=factor)
             return gradient
