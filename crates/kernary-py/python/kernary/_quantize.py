@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from kernary import _peft, _transformers
+from kernary import _calibrate, _peft, _transformers
 from kernary._native import UnsupportedError
 from kernary._trainable import ALL_FROZEN, Frozen, count_frozen, would_train
 from kernary.nn._fp6 import Format, Fp6Layer, Fp6Linear, ScaleRule, Scales, check_scheme, conv1d_class, is_conv1d
@@ -21,12 +21,17 @@ def quantize(
     scales: Scales = "block",
     scale_rule: ScaleRule | None = None,
     exclude: Iterable[str] = (),
+    calibration: str | Iterable[_calibrate.Batch] | None = None,
+    tokenizer: object = None,
 ) -> list[str]:
     """Replaces linear layers of `model` by `nn.Fp6Linear`, and returns their names. On an error, none is replaced.
 
     It leaves those whose names match a pattern of `exclude`, such as `"*.down_proj"`, the head of a transformers
     model, PEFT's adapters, and any whose replacement would lose something: a subclass, a hook or a shared weight.
     It is an error if that leaves all. The other options are those of `Fp6Linear.from_linear`.
+
+    `calibration` is a text for `tokenizer`, or batches for the model. The codes are then chosen by GPTQ, to keep each
+    layer's results on such data, and not one by one.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10))
     >>> kernary.quantize(model, exclude=["2"])
@@ -57,6 +62,10 @@ def quantize(
         example = next((f": `{name}` is left, since {reason}" for name, reason in reasons.items()), "")
         raise ValueError(f"quantize: `model` has no linear layer to quantize{example}")
 
+    is_calibrated = calibration is not None or tokenizer is not None
+    batches = (
+        _calibrate.batches_of(model, () if calibration is None else calibration, tokenizer) if is_calibrated else []
+    )
     replacements = {}
     for name in (name for name, reason in reasons.items() if reason is None):
         try:
@@ -65,6 +74,8 @@ def quantize(
             )
         except (ValueError, UnsupportedError) as error:
             raise type(error)(f"cannot quantize {name}: {error}") from None
+    if batches:
+        _calibrate.calibrate(model, replacements, batches)
     return replace_layers(model, replacements, scale_rule)
 
 

@@ -89,7 +89,7 @@ def fp6_dequantize(
 
 
 def dequantize(codes: Tensor, scales: Tensor, format: str) -> Tensor:
-    """The weight in f32, on a device that is not served."""
+    """The weight in f32, from codes that are not packed and on any device."""
     exponent_bits, mantissa_bits = FORMATS[format]
     # Moved into the fields of an f16, a code keeps its value but for the difference of the exponents' biases.
     bits = codes.to(torch.int16)
