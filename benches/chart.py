@@ -22,6 +22,7 @@ MEASURED, CHART = BENCHES / "measured", BENCHES.parent / "docs/speedup.svg"
 SPEED_TARGETS = [target for target in TARGETS if target.figure == "us"]
 SPELLINGS = {"lamb": "LAMB", "adamw": "AdamW", "fp6": "FP6", "fp8": "FP8", "swiglu": "SwiGLU"}
 PREFIXES = {"held: ": "", "cute: experts": "experts, against SonicMoE", "cute: ": "against QuACK: "}
+PREFIXES |= {"fp6: no wgmma,": "MXFP6, no wgmma,", "fp6: ": "MXFP6, drawn, "}
 
 WIDTH, MARGIN, TOP, ROW = 800, 20, 96, 26
 PLOT_LEFT, PLOT_RIGHT, MEAN_RIGHT = 240, 620, 700

@@ -14,9 +14,11 @@ from kernary._ops import fp6
 from kernary.nn._fp6 import Fp6Layer, is_conv1d
 
 Batch = Tensor | Mapping[str, Any]
-WINDOW = 1024
-DAMPING = 0.01
-"""The share of the mean of a Hessian's diagonal that is added to it."""
+WINDOW = 512
+DAMPING = 0.1
+"""The share of itself and of its median by which a Hessian's diagonal grows. A few huge inputs would rule its mean."""
+LONGEST_ROW = 4
+"""In medians of a batch. A token that serves as a sink for attention can otherwise outweigh all the others."""
 COLUMNS_AT_ONCE = 128
 LEAST_BUDGET = 1 << 30
 """The Hessians of one pass take up to this many bytes, or a quarter of the model's if that is more."""
@@ -80,6 +82,9 @@ def hessians_of(model: nn.Module, names: list[str], batches: Iterable[Batch]) ->
     def add(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         x = (*args, *kwargs.values())[0]
         rows = x.reshape(-1, x.shape[-1]).float()
+        lengths = rows.norm(dim=1, keepdim=True)
+        longest = LONGEST_ROW * lengths.where(lengths > 0, torch.nan).nanmedian()
+        rows = rows * torch.where(lengths > longest, longest / lengths, 1)
         if name not in sums:
             sums[name] = rows.new_zeros(x.shape[-1], x.shape[-1])
         sums[name].addmm_(rows.T, rows)
@@ -101,15 +106,17 @@ def hessians_of(model: nn.Module, names: list[str], batches: Iterable[Batch]) ->
 
 
 def rounded(weight: Tensor, hessian: Tensor, scales: Tensor, format: str) -> Tensor:
-    """The codes. The columns with the largest inputs go first, while there are most left to make up for them."""
+    """The codes. The columns that add most to the result go first, while there are most left to make up for them."""
     codes = torch.arange(32, dtype=torch.uint8, device=weight.device)
     levels = fp6.dequantize(codes[None], weight.new_ones(1, dtype=torch.float32), format)[0]
-    ties, order = (levels[1:] + levels[:-1]) / 2, hessian.diagonal().argsort(descending=True, stable=True)
+    ties = (levels[1:] + levels[:-1]) / 2
+    order = (hessian.diagonal() * weight.float().square().sum(0)).argsort(descending=True, stable=True)
     code_of_one = codes[levels == 1].expand(weight.shape)
     # From here on a column is a row, and so is dense.
     units, left = fp6.dequantize(code_of_one, scales, format).T[order], weight.T[order].float()
     damped = hessian[order][:, order].double()
-    damped.diagonal().add_(DAMPING * damped.diagonal().mean())
+    squares = damped.diagonal()
+    squares += DAMPING * (squares + squares[squares > 0].median())
     shares = torch.linalg.cholesky(torch.cholesky_inverse(torch.linalg.cholesky(damped)), upper=True)
     shares = (shares / shares.diagonal()[:, None]).float().contiguous()
 
