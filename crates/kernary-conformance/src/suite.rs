@@ -285,8 +285,9 @@ fn unreached(kernel: &KernelDef, answers: &[Support]) -> Option<Outcome> {
     let verdict = match (reasons.iter().find(is_usual), reasons.first()) {
         (Some(usual), _) => Verdict::Unsupported(format!("refuses everything here: it {usual}")),
         // Core adds these to every target, whether or not it has their steps.
-        (None, Some(first)) if kernel.name().ends_with("/composed") => {
-            Verdict::Unsupported(format!("refuses everything here: it {first}"))
+        (None, first) if kernel.name().ends_with("/composed") => {
+            let reason = first.unwrap_or(&"takes a packed weight, which nothing here makes");
+            Verdict::Unsupported(format!("refuses everything here: it {reason}"))
         }
         (None, first) => {
             Verdict::Failed(format!("no case reaches it: it {}", first.unwrap_or(&"has no cases")))

@@ -30,7 +30,6 @@ pub(crate) fn kernel(capability: u32, blas: Option<Arc<Blas>>) -> KernelDef {
 fn describe(p: &Problem, capability: u32) -> Result<Description, Refusal> {
     let [x, weight, y] = [X, WEIGHT, Y].map(|slot| p.layout(slot));
     let is_fp8 = DType::FP8.contains(&x.dtype());
-    let needed = if is_fp8 { ADA } else { AMPERE };
     let matrix = |slot: Slot, transpose| {
         let is_whole =
             |it: &Stored| it.alignment >= MAX_ALIGNMENT && (it.rows * it.dtype.size()).is_multiple_of(16);
@@ -43,10 +42,12 @@ fn describe(p: &Problem, capability: u32) -> Result<Description, Refusal> {
     };
     let is_bias_served = |dtype| dtype == y.dtype() && !(is_fp8 && dtype == DType::F32);
     let mut vectors = [BIAS, X_SCALE, WEIGHT_SCALE].into_iter().flat_map(|slot| p.operands(slot));
-    let flaw = if x.dtype() == DType::F32 {
+    let flaw = if capability < AMPERE {
+        format!("needs sm_{AMPERE} or later")
+    } else if x.dtype() == DType::F32 {
         "needs 16-bit or FP8 factors".into()
-    } else if capability < needed {
-        format!("needs sm_{needed} or later for {}", x.dtype())
+    } else if is_fp8 && capability < ADA {
+        format!("needs sm_{ADA} or later for {}", x.dtype())
     } else if x.is_empty() || weight.is_empty() {
         "needs matrices that are not empty".into()
     } else if [x.dtype(), weight.dtype()] == [DType::E5m2; 2] {

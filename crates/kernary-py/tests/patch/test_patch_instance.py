@@ -160,10 +160,12 @@ def test_a_fusion_is_switched_off_by_name_and_stays_off_in_a_copy(op, calls):
         assert before - set(calls) == {RUNS.get(op, op)}
 
 
-def test_with_all_switched_off_nothing_changes():
+def test_with_all_switched_off_only_that_choice_is_kept():
     model = build("Granite", "cpu")
     before = attributes(model)
     assert not kernary.patch(model, disable=FUSIONS).replaced
+    assert not kernary.patch(model).replaced
+    del model._kernary_options
     assert attributes(model) == before
 
 
