@@ -1,4 +1,6 @@
-//! FP8 codes from and to their values, and FP6 codes to theirs. Every step is exact in f32, so a backend only has to move bytes.
+//! FP8 codes from and to their values, and FP6 codes to theirs.
+//!
+//! Every step is exact in f32, so a backend only has to move bytes.
 
 use super::Float;
 use crate::DType;

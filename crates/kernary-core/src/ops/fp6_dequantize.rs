@@ -23,6 +23,7 @@ fn check(p: &Problem) -> Result<()> {
 
 mod values {
     use crate::op;
+    use crate::ops::norm_formulas::times;
 
     #[op("fp6_values", formula)]
     pub(crate) struct Values {
@@ -39,7 +40,7 @@ mod values {
 
     /// A power of two is applied bit by bit, which is exact on every backend.
     fn formula(op: Terms<'_>) {
-        let mut value = op.scales.map_or(op.codes, |scale| op.codes * scale);
+        let mut value = times(op.codes, op.scales);
         if let Some(byte) = op.block_scales {
             let (shrinks, mut left) = (byte.less(127.0), (byte - 127.0).abs());
             for step in [64f64, 32.0, 16.0, 8.0, 4.0, 2.0, 1.0] {

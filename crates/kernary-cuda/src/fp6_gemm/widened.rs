@@ -53,7 +53,7 @@ struct Plan {
     x_stride: usize,
     y_stride: usize,
     bias: Option<DType>,
-    /// Whether cuBLASLt gives f32 sums, which a last pass scales. It has no fast kernel for a scale on each channel.
+    /// Whether cuBLASLt gives f32 sums, to which a last pass applies the channels' scales and the bias.
     is_staged: bool,
     /// Those of each chunk.
     channels: usize,
@@ -73,7 +73,7 @@ impl Plan {
                 "needs rows of `x` and `y` that are aligned to 16 bytes and do not overlap",
             ));
         };
-        if n == 0 || k == 0 || n % TILE_ROWS + k % 8 > 0 {
+        if n == 0 || k == 0 || !n.is_multiple_of(TILE_ROWS) || !k.is_multiple_of(8) {
             return Err(Refusal::new(format!(
                 "needs N to be a multiple of {TILE_ROWS} and K of 8, got {n} and {k}"
             )));

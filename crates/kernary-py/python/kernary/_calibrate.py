@@ -24,9 +24,11 @@ LEAST_BUDGET = 1 << 30
 """The Hessians of one pass take up to this many bytes, or a quarter of the model's if that is more."""
 
 
-def batches_of(model: nn.Module, calibration: str | Iterable[Batch], tokenizer: Any) -> list[Batch]:
+def batches_of(model: nn.Module, calibration: str | Iterable[Batch] | None, tokenizer: Any) -> list[Batch]:
     if isinstance(calibration, str) != (tokenizer is not None):
         raise ValueError("quantize: `calibration` must be a text with a `tokenizer`, or batches with none")
+    if calibration is None:
+        return []
     batches: list[Any]
     if isinstance(calibration, str):
         limit = getattr(getattr(model, "config", None), "max_position_embeddings", WINDOW)

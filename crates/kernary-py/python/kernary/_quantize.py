@@ -62,10 +62,7 @@ def quantize(
         example = next((f": `{name}` is left, since {reason}" for name, reason in reasons.items()), "")
         raise ValueError(f"quantize: `model` has no linear layer to quantize{example}")
 
-    is_calibrated = calibration is not None or tokenizer is not None
-    batches = (
-        _calibrate.batches_of(model, () if calibration is None else calibration, tokenizer) if is_calibrated else []
-    )
+    batches = _calibrate.batches_of(model, calibration, tokenizer)
     replacements = {}
     for name in (name for name, reason in reasons.items() if reason is None):
         try:

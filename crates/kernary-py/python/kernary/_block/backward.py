@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
-from .forward import E4M3, Forward
+from kernary._ops.fp8 import E4M3
+
+from .forward import Forward
 from .gradients import Gradients
 from .graph import Graph, Layer
 from .products import Siblings

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .graph import Codes, Graph, Layer, Leaf
-from .steps import Buffer, Fp8, Operand, Steps, transposed_shape
+from kernary._ops.fp8 import E4M3, transposed_shape
 
-E4M3 = torch.float8_e4m3fn
+from .graph import Codes, Graph, Layer, Leaf
+from .steps import Buffer, Fp8, Operand, Steps
 
 
 class Adapters(NamedTuple):

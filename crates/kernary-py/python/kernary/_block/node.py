@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from kernary._backend import DEVICES
+from kernary._ops.fp8 import E4M3, transposed_shape
 
 from .backward import Backward
-from .forward import E4M3, Forward
+from .forward import Forward
 from .graph import Graph, Heads, Shape, item_of, strides_of
-from .steps import Operand, Program, Steps, transposed_shape
+from .steps import Operand, Program, Steps
 
 # Each kind of block has a few for each length of its input.
 MOST_BLOCKS = 1024

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
+from kernary._ops.fp8 import E5M2
+
 from .forward import Adapters, Forward
 from .gradients import Gradients
 from .steps import Fp8, Operand
-
-E5M2 = torch.float8_e5m2
 
 
 class Siblings:

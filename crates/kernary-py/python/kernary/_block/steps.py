@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from kernary import _native
+from kernary._ops.fp8 import transposed_shape
 
 from .graph import Heads, Shape
 
 View = tuple[str, tuple[int, ...]]
-FP8_ROW_MULTIPLE = 16
 
 
 @dataclass(eq=False)
@@ -72,11 +72,6 @@ class Fp8(NamedTuple):
     codes: Any
     transposed: Any
     scale: Operand
-
-
-def transposed_shape(shape: Shape) -> Shape:
-    rows, width = shape
-    return width, rows + -rows % FP8_ROW_MULTIPLE
 
 
 class Program(NamedTuple):

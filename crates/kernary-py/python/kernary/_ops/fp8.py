@@ -5,10 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernary._block.steps import transposed_shape
 from kernary._ops.operator import Context, Gradients, Run, operator
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+ROW_MULTIPLE = 16
+"""The vendors' FP8 products need rows of a multiple of so many codes."""
+
+
+def transposed_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    rows, width = shape
+    return width, rows + -rows % ROW_MULTIPLE
 
 
 def _quantized(run: Run, x: Tensor, dtype: torch.dtype, *layouts: str) -> tuple[Tensor, ...]:

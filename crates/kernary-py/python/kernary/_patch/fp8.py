@@ -10,22 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from kernary import _dtypes, _peft
-from kernary._ops.fp8 import fp8_linear
+from kernary._ops.fp8 import ROW_MULTIPLE, fp8_linear
 
 from .forward import FusedForward
 from .guards import is_transformed
 from .partitions import is_managed_by_fsdp, is_partitioned
-from .projections import FP8_MARK, LINEAR, projection_of, require_fp8
+from .projections import FP8_MARK, LINEAR, blocks_of, projection_of, require_fp8
 from .report import Outcomes
 from .stretch import Stretch
-
-WIDTH_MULTIPLE = 16
 
 
 def layers_of_blocks(model: nn.Module) -> dict[nn.Module, str | None]:
     """Each with the reason if it stays in 16 bits. Raises an error for a card with no FP8 products."""
     found: dict[nn.Module, str | None] = {}
-    for block in (each for stack in model.modules() if isinstance(stack, nn.ModuleList) for each in stack):
+    for block in blocks_of(model):
         experts = [getattr(each, "num_experts", None) for each in block.modules()]
         for layer, is_called in linear_layers(block):
             reason = flaw(layer) if is_called else "its owner multiplies by its weight, and never calls it"
@@ -66,8 +64,8 @@ def source_of(kind: type) -> str:
 
 
 def flaw(layer: nn.Linear) -> str | None:
-    if layer.in_features % WIDTH_MULTIPLE or layer.out_features % WIDTH_MULTIPLE:
-        return f"its sizes are no multiples of {WIDTH_MULTIPLE}"
+    if layer.in_features % ROW_MULTIPLE or layer.out_features % ROW_MULTIPLE:
+        return f"its sizes are no multiples of {ROW_MULTIPLE}"
     # Outside a forward, these show only a shard of the weight.
     is_sharded = is_partitioned(layer) or is_managed_by_fsdp(layer)
     if type(layer).forward is not LINEAR or not (is_sharded or projection_of(layer, bool)):

@@ -20,7 +20,7 @@ from .marks import mark
 from .mlp import FusedMlp
 from .norm import FusedNorm, resemblance
 from .partitions import is_offloaded
-from .projections import FP8_MARK, is_bare
+from .projections import FP8_MARK, blocks_of, is_bare
 from .reading import Unrecognized
 from .report import FUSIONS, SWITCHED_OFF, Fusion, Outcomes, PatchReport
 from .rewriting import RewrittenForward
@@ -47,7 +47,7 @@ def patch_model(model: nn.Module, disabled: frozenset[str] | None, is_fp8: bool)
         if module in out_of_reach or not is_activation(module)
     ]
     fusions: list[Fusion] = []
-    blocks = {each for stack in inner.modules() if isinstance(stack, nn.ModuleList) for each in stack}
+    blocks = set(blocks_of(inner))
     for name, module, fused, outcomes in plans:
         if reason := fp8_layers.get(module):
             outcomes["fp8"] = reason

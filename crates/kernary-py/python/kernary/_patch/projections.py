@@ -25,6 +25,10 @@ Projection = tuple[Tensor, Tensor | None, bool, Adapter | None]
 """The weight, the bias, whether it multiplies in FP8, and the adapter."""
 
 
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    return [each for stack in model.modules() if isinstance(stack, nn.ModuleList) for each in stack]
+
+
 def is_bare(module: nn.Module) -> bool:
     """Whether a call of `module` runs its forward and nothing else, global hooks aside."""
     state = module.__dict__
