@@ -26,8 +26,6 @@ struct Params : ::Params {
 };
 
 constexpr int BLOCK_TILES = CONSUMERS * TILES, WARP_ROWS = TILES * TILE_ROWS;
-// The stages of weights that are fetched into L2 early.
-constexpr int PREFETCH = 2;
 // The map of the weight counts in 8 bytes.
 constexpr int TILE_ELEMENTS = TILE_WORDS / 2;
 
@@ -73,7 +71,7 @@ DEVICE void produce(const Params& p, const Work& work, Stages::Producer producer
     work.for_each_output_tile([&](int first_token, int first_tile) {
         if (!has_waited) {
             // The first weights are on their way while the kernel before drains.
-            for (int k = work.first_k; k < least(work.first_k + PREFETCH, work.end_k); k++)
+            for (int k = work.first_k; k < least<int>(work.first_k + PREFETCH_STEPS, work.end_k); k++)
                 p.weight_map.prefetch_box({first_tile, k * TILE_ELEMENTS});
             await_earlier_kernels();
             has_waited = true;

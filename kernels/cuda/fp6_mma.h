@@ -7,6 +7,9 @@
 #include "../simt/fp6_gemm.h"
 #include "mma.h"
 
+// Of K, for which weights are fetched into L2 while the kernel before drains.
+constexpr int PREFETCH_STEPS = 2;
+
 constexpr bool IS_F16 = same_type<T, f16>;
 
 constexpr int T_MANTISSA_BITS = IS_F16 ? 10 : 7;
@@ -51,8 +54,8 @@ DEVICE void load_runs(RegisterTile<T, COUNT, 32> (&x)[RUNS], const Params& p, i6
         }
 }
 
-// A warp writes a tile of rows for eight tokens, straight from global memory, and scales each block's sum in f32.
-DEVICE void multiply_wide(const Params& p, int k_tiles, i64 first_token, i64 row_tile, int lane) {
+// A warp's sums of a tile of rows for eight tokens, straight from global memory, with each block's scaled in f32.
+DEVICE Accumulator<TILE_ROWS, 8> wide_sums(const Params& p, int k_tiles, i64 first_token, i64 row_tile, int lane) {
     Accumulator<TILE_ROWS, 8> sums = {};
     UNROLL_BY(1) for (int k = 0; k < k_tiles; k++) {
         const u32* tile = p.weight + (row_tile * k_tiles + k) * TILE_WORDS;
@@ -66,7 +69,12 @@ DEVICE void multiply_wide(const Params& p, int k_tiles, i64 first_token, i64 row
             UNROLL for (int i = 0; i < 4; i++) sums[i] += terms[i] * block_scale<T>(scales.w[i / 2], run);
         }
     }
-    sums.for_each([&](f32 sum, Position at) {
-        write_result(p, first_token + at.column, row_tile * TILE_ROWS + at.row, IS_F16 ? sum * F16_CORRECTION : sum);
+    if (IS_F16) sums.for_each([](f32& sum, Position) { sum *= F16_CORRECTION; });
+    return sums;
+}
+
+DEVICE void multiply_wide(const Params& p, int k_tiles, i64 first_token, i64 row_tile, int lane) {
+    wide_sums(p, k_tiles, first_token, row_tile, lane).for_each([&](f32 sum, Position at) {
+        write_result(p, first_token + at.column, row_tile * TILE_ROWS + at.row, sum);
     });
 }

@@ -69,11 +69,9 @@ struct LaneTile {
         if (!BLOCK_SCALES) return;
         const auto scales = load_lane_scales(tile, lane);
         UNROLL for (int i = 0; i < 4; i++) {
-            u32 fields = __byte_perm(scales.w[i / 2], 0, i % 2 ? 0x4342 : 0x4140);
+            const u32 pair = __byte_perm(scales.w[i / 2], 0, i % 2 ? 0x4342 : 0x4140);
             // A block of zeros may have any scale, and its multiplier must still be finite.
-            asm("add.s16x2 %0, %0, %1; min.s16x2.relu %0, %0, %2;"
-                : "+r"(fields)
-                : "r"(rows.to_field[i / 2]), "r"(TOP_FIELD * 0x10001));
+            const u32 fields = __viaddmin_s16x2_relu(pair, rows.to_field[i / 2], TOP_FIELD * 0x10001);
             multipliers[i / 2][i % 2] = fields << T_MANTISSA_BITS;
         }
     }

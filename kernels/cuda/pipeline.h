@@ -62,6 +62,9 @@ template <class Stage, int STAGE_COUNT, int CONSUMER_WARPS, int GATHERERS = 0> s
         Cursor next;
         int current = NONE, previous = NONE;
 
+        // Tells ptxas that every lane is at the same stage, so that descriptors stay in uniform registers.
+        DEVICE void assume_uniform() { next.stage = __shfl_sync(~0u, next.stage, 0); }
+
         DEVICE const Stage& wait() {
             previous = current, current = next.stage;
             pipeline.full[current].wait(next.phase);

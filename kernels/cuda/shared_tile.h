@@ -53,6 +53,11 @@ struct Chunk {
     DEVICE Chunk(const void* from_or_null) : Chunk(from_or_null, from_or_null != nullptr) {}
 };
 
+DEVICE void cp_async(u32 to, Chunk bytes) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(bytes.from), "r"(bytes.exists ? 16 : 0)
+                 : "memory");
+}
+
 // THREAD_COUNT threads start to fill a tile by cp.async, which serves where TMA is absent or rows are gathered.
 // source(row, column) is the Chunk from there on.
 template <int THREAD_COUNT, class T, int ROWS, int COLUMNS, class Source>
@@ -62,12 +67,7 @@ DEVICE void cp_async(SharedTile<T, ROWS, COLUMNS>& tile, u32 thread, Source sour
     const auto view = tile.view();
     UNROLL for (u32 first = 0; first < ROWS * ACROSS; first += THREAD_COUNT) {
         const u32 row = (first + thread) / ACROSS, chunk = (first + thread) % ACROSS;
-        const Chunk bytes = source(row, chunk * WIDTH);
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                     :
-                     : "r"(view.tile + view.offset(row / 8, chunk, row % 8)), "l"(bytes.from),
-                       "r"(bytes.exists ? 16 : 0)
-                     : "memory");
+        cp_async(view.tile + view.offset(row / 8, chunk, row % 8), source(row, chunk * WIDTH));
     }
 }
 
@@ -77,6 +77,16 @@ DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memor
 // Waits until no more than its last PENDING groups are under way.
 template <int PENDING> DEVICE void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// A barrier for THREAD_COUNT threads of the block, by a number from 1 to 15.
+template <int THREAD_COUNT> DEVICE void sync_named(int barrier) {
+    asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREAD_COUNT) : "memory");
+}
+
+// Counts towards it, and goes on.
+template <int THREAD_COUNT> DEVICE void arrive_named(int barrier) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREAD_COUNT) : "memory");
 }
 
 // Four core matrices. Lane 8q + l gives the address of line l of matrix q.
@@ -96,13 +106,14 @@ enum Operand { OPERAND_A, OPERAND_B };
 
 template <Operand OPERAND, class T, int ROWS, int COLUMNS, u32 PANEL_BYTES, bool TRANSPOSED>
 DEVICE RegisterTile<T, ROWS, COLUMNS> ldmatrix(SharedView<T, ROWS, COLUMNS, PANEL_BYTES, TRANSPOSED> from) {
-    static_assert(ROWS % 16 == 0 && COLUMNS * sizeof(T) % 32 == 0, "an instruction moves 2 × 2 core matrices");
-    const auto down = [](u32 q) { return OPERAND == OPERAND_A ? q % 2 : q / 2; };
-    const auto across = [](u32 q) { return OPERAND == OPERAND_A ? q / 2 : q % 2; };
+    constexpr int HIGH = ROWS % 16 == 0 ? 2 : 1, WIDE = 4 / HIGH;
+    static_assert(COLUMNS * sizeof(T) % (16 * WIDE) == 0, "an instruction moves four core matrices");
+    const auto down = [](u32 q) { return OPERAND == OPERAND_A ? q % HIGH : q / WIDE; };
+    const auto across = [](u32 q) { return OPERAND == OPERAND_A ? q / HIGH : q % WIDE; };
     const u32 lane = lane_index();
     RegisterTile<T, ROWS, COLUMNS> tile;
-    UNROLL for (int j = 0; j < tile.ACROSS; j += 2)
-        UNROLL for (int i = 0; i < tile.DOWN; i += 2) {
+    UNROLL for (int j = 0; j < tile.ACROSS; j += WIDE)
+        UNROLL for (int i = 0; i < tile.DOWN; i += HIGH) {
             u32 four[4], address = from.tile + from.offset(i + down(lane / 8), j + across(lane / 8), lane % 8);
             if constexpr (TRANSPOSED) LDMATRIX(".trans");
             else LDMATRIX("");

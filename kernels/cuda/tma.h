@@ -69,3 +69,11 @@ struct alignas(64) TensorMap {
 DEVICE void tma_store_wait() {
     asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
+
+// Starts the copy of a run of aligned 16 bytes, which count among those that `full` expects.
+DEVICE void load_bytes(void* to, const void* from, u32 bytes, Barrier& full) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 :
+                 : "r"(shared_offset(to)), "l"(from), "r"(bytes), "r"(shared_offset(&full))
+                 : "memory");
+}

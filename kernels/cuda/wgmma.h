@@ -37,28 +37,33 @@ template <int PENDING, class... Tiles> DEVICE void wgmma_wait(Tiles&... finished
 template <class T, int ROWS, int COLUMNS, u32 PANEL_BYTES, bool TRANSPOSED>
 DEVICE u64 descriptor(SharedView<T, ROWS, COLUMNS, PANEL_BYTES, TRANSPOSED> view, int step) {
     // In units of 16 bytes: to the next eight lines, and to the next panel, which only a transposed operand crosses.
-    constexpr u64 STRIDE = 1024 / 16, LEADING = TRANSPOSED ? PANEL_BYTES / 16 : 1, SWIZZLE_128 = 1;
-    const u64 tile = SWIZZLE_128 << 62 | STRIDE << 32 | LEADING << 16 | (view.tile & 0x3ffff) >> 4;
-    return tile + view.offset(0, step, 0) / 16;
+    constexpr u32 STRIDE = 1024 / 16, LEADING = TRANSPOSED ? PANEL_BYTES / 16 : 1, SWIZZLE_128 = 1;
+    // Only the lower half varies, and no sum carries out of it.
+    const u32 lower = (LEADING << 16 | (view.tile & 0x3ffff) >> 4) + view.offset(0, step, 0) / 16;
+    return (u64)(SWIZZLE_128 << 30 | STRIDE) << 32 | lower;
 }
 
 // Inline PTX has no lists, so each width needs its registers spelled out, and the numbers of the operands after them.
 #define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define NAMES_64 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_128 NAMES_64                                                             \
-    ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-    ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_256 NAMES_128                                                                        \
-    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"             \
-    ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"             \
+#define NAMES_48 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define NAMES_64 NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_96 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_128 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_192 NAMES_128                                                            \
+    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+    ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_256 NAMES_192                                                                        \
     ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
     ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define SUMS_8(j) "+f"(d.v[j][i][0]), "+f"(d.v[j][i][1]), "+f"(d.v[j][i + 1][0]), "+f"(d.v[j][i + 1][1])
 #define SUMS_16(j) SUMS_8(j), SUMS_8(j + 1)
 #define SUMS_32(j) SUMS_16(j), SUMS_16(j + 2)
+#define SUMS_48(j) SUMS_32(j), SUMS_16(j + 4)
 #define SUMS_64(j) SUMS_32(j), SUMS_32(j + 4)
+#define SUMS_96(j) SUMS_64(j), SUMS_32(j + 8)
 #define SUMS_128(j) SUMS_64(j), SUMS_64(j + 8)
+#define SUMS_192(j) SUMS_128(j), SUMS_64(j + 16)
 #define SUMS_256(j) SUMS_128(j), SUMS_128(j + 16)
 #define WGMMA(n, k, type, operands)                                                                          \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k" #k ".f32." #type "." #type " {" NAMES_##n "}, "  \
@@ -83,12 +88,15 @@ enum WgmmaSource { IN_REGISTERS, IN_SHARED, IN_SHARED_TRANSPOSED };
 // One instruction, for the 16 rows of `d` from core matrix `i` on. It takes either `a` or `a_descriptor`.
 template <class T, WgmmaSource A, bool B_TRANSPOSED, bool ADDS, int M, int N>
 DEVICE void wgmma_step(Accumulator<M, N>& d, int i, Words4 a, u64 a_descriptor, u64 b_descriptor) {
-    static_assert(N >= 16 && N <= 256 && (N & N - 1) == 0, "this width is not spelled out");
+    static_assert(N % 16 == 0 && N <= 256 && (N / (N & -N) == 1 || N / (N & -N) == 3), "this width is not spelled out");
     static_assert(same_type<T, f16> || same_type<T, bf16> || same_type<T, e4m3>);
     WGMMA_OF_WIDTH(16, 8, 9, 10, 11, 12, 13, 14, 15, 16)
     WGMMA_OF_WIDTH(32, 16, 17, 18, 19, 20, 21, 22, 23, 24)
+    WGMMA_OF_WIDTH(48, 24, 25, 26, 27, 28, 29, 30, 31, 32)
     WGMMA_OF_WIDTH(64, 32, 33, 34, 35, 36, 37, 38, 39, 40)
+    WGMMA_OF_WIDTH(96, 48, 49, 50, 51, 52, 53, 54, 55, 56)
     WGMMA_OF_WIDTH(128, 64, 65, 66, 67, 68, 69, 70, 71, 72)
+    WGMMA_OF_WIDTH(192, 96, 97, 98, 99, 100, 101, 102, 103, 104)
     WGMMA_OF_WIDTH(256, 128, 129, 130, 131, 132, 133, 134, 135, 136)
 }
 

@@ -24,6 +24,8 @@ constexpr int TILE_ROWS = 16, TILE_COLUMNS = 128, LANES = 32, RUNS = 4;
 constexpr int CODE_WORDS = 384, TILE_WORDS = CODE_WORDS + (BLOCK_SCALES ? TILE_ROWS : 0);
 constexpr int EXPONENT_BIAS = MANTISSA_BITS == 2 ? 3 : 1;
 constexpr f32 FP6_MAX = MANTISSA_BITS == 2 ? 28.0f : 7.5f;
+// E4M3 holds every code times 2^FP8_HEADROOM, and times so many lower powers of two.
+constexpr int FP8_HEADROOM = MANTISSA_BITS == 2 ? 4 : 5, FP8_SPAN = MANTISSA_BITS == 2 ? 9 : 11;
 constexpr u32 CODE_BITS = 0x9f9f9f9fu;
 
 // Where the lanes fetch x, each takes eight neighbouring columns, which is one load. Matrix units that fetch it

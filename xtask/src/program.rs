@@ -92,7 +92,9 @@ impl Program {
     /// Builds the program, the train example, and what these options of cargo's add.
     pub fn build_with(more: &str) -> Result<Artifacts> {
         // This selection resolves features as `cargo test --workspace` does, so no dependency is built twice.
-        Artifacts::of(&mut cargo(&format!("build --workspace --bin kernary --example train {more}")))
+        Artifacts::of(&mut cargo(&format!(
+            "build --workspace --bin kernary --example train --example generate {more}"
+        )))
     }
 
     pub fn among(artifacts: &Artifacts) -> Result<Self> {

@@ -58,7 +58,7 @@ impl Training {
 fn curve(example: &mut Command) -> Result<Curve> {
     let text = tempfile::NamedTempFile::new()?;
     fs::write(&text, TEXT)?;
-    let output = example.args(["--steps", STEPS]).arg(text.path()).read()?;
+    let output = example.args(["--steps", STEPS, "--batch", "4", "--draw", "1"]).arg(text.path()).read()?;
     say(output.trim_end());
     parse(&output).context("the example printed no table of losses")
 }

@@ -38,6 +38,9 @@ enum Symbol {
 }
 
 impl Output<'_> {
+    /// A new tensor with the [layout](Call::output_layout) that the op declares, which [`Device::eval`] returns.
+    pub const NEW: Self = Self(Argument::Temporary("Output::NEW"));
+
     /// In a step of a [`Program`](crate::Program): a new temporary with the [layout](Call::output_layout) that the
     /// step's op declares. [`Step::temporaries`](crate::Step::temporaries) gives its variable.
     pub fn temporary(name: &'static str) -> Self {
@@ -398,6 +401,14 @@ impl<'a> Call<'a> {
         })
     }
 
+    /// The slots whose outputs have no layout yet, in the order that they were given.
+    pub(crate) fn new_outputs(&self) -> impl Iterator<Item = Slot> {
+        self.symbols
+            .iter()
+            .filter(|(_, symbol)| matches!(symbol, Symbol::Temporary(_)))
+            .map(|&(slot, _)| slot)
+    }
+
     /// Splits a step of the program with this `id`, whose every tensor is then a variable of that program.
     pub(crate) fn into_step(self, id: u64) -> Result<(Problem, Vec<Value>)> {
         self.require_no_mistake()?;
@@ -421,9 +432,9 @@ impl<'a> Call<'a> {
     pub(crate) fn checked_problem(&self) -> Result<&Problem> {
         self.require_no_mistake()?;
         if let Some((slot, symbol)) = self.symbols.first() {
-            return Err(self
-                .problem
-                .invalid(format!("{slot} is {symbol}, which only a program's step can take")));
+            return Err(self.problem.invalid(format!(
+                "{slot} is {symbol}, which only `Device::eval` or a program's step can take"
+            )));
         }
         (self.problem.op.check_scalars)(&Frame::of_scalars(self.problem.op, &self.values))?;
         if self.foreign && self.described.is_none() {

@@ -1,7 +1,10 @@
 //! The least that a kernel must move and compute.
 
 use crate::backend::{Problem, Slot};
-use crate::ops::{embedding, fp6_gemm, gather_sum, gemm, grouped_gemm, grouped_outer, linear};
+use crate::ops::{
+    attention, attention_backward, batched_gemm, embedding, fp6_gemm, gather_sum, gemm, grouped_gemm,
+    grouped_outer, kv_append, linear,
+};
 use crate::{DType, Layout};
 
 /// The work in a problem that one kernel serves.
@@ -28,6 +31,7 @@ impl Problem {
         let unread = self.picked_rows().map_or(0.0, |(table, picked)| {
             held(table) * (1.0 - picked / self.dimension(table, 0).max(1.0)).max(0.0)
         });
+        let unread = unread + self.untouched_cache();
         let (operations, is_f32) = self
             .product()
             .map_or((0.0, false), |(a, terms)| (2.0 * terms, self.dtype(a) == Some(DType::F32)));
@@ -42,6 +46,14 @@ impl Problem {
         self.layout(slot).shape()[axis] as f64
     }
 
+    fn untouched_cache(&self) -> f64 {
+        use kv_append::{K, K_CACHE, OP};
+        if *self.op != OP {
+            return 0.0;
+        }
+        (4.0 * bytes(self.layout(K_CACHE)) - 2.0 * bytes(self.layout(K))).max(0.0)
+    }
+
     /// A table, and the most of its rows that are read.
     fn picked_rows(&self) -> Option<(Slot, f64)> {
         match self.op {
@@ -52,10 +64,23 @@ impl Problem {
         }
     }
 
+    fn terms_of_scores(&self) -> f64 {
+        let sizes = attention::Sizes::of(self);
+        sizes.scores() * sizes.dim as f64
+    }
+
     /// The left factor of a product, and the terms in all of its sums.
     fn product(&self) -> Option<(Slot, f64)> {
         match self.op {
             op if *op == gemm::OP => Some((gemm::A, self.elements(gemm::C) * self.dimension(gemm::A, 1))),
+            op if *op == batched_gemm::OP => {
+                use batched_gemm::{A, C};
+                Some((A, self.elements(C) * self.dimension(A, 2)))
+            }
+            op if *op == attention::OP => Some((attention::Q, 2.0 * self.terms_of_scores())),
+            op if *op == attention_backward::OP => {
+                Some((attention_backward::Q, 5.0 * self.terms_of_scores()))
+            }
             op if *op == linear::OP => {
                 Some((linear::X, self.elements(linear::Y) * self.dimension(linear::X, 1)))
             }

@@ -1,6 +1,7 @@
 //! The safe face of a backend.
 #![allow(unsafe_code, reason = "this is the hand-off to the trait")]
 
+use std::any::TypeId;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -76,6 +77,35 @@ impl Device {
         unsafe { self.launch_with_own_scratch(&*built.kernel, op, &values) }
     }
 
+    /// Runs `call`, and returns a tensor for each output that was given as [`Output::NEW`](crate::Output::NEW).
+    ///
+    /// ```
+    /// use kernary::{Output, ops::Gemm};
+    ///
+    /// let dev = kernary::best()?;
+    /// let x = dev.upload(&[1.0f32, 2.0], &[1, 2])?;
+    /// let [square] = dev.eval(Gemm::new(&x, x.transpose(0, 1)?, Output::NEW))?;
+    /// assert_eq!(square.to_string(), "[[5]]");
+    /// # Ok::<(), kernary::Error>(())
+    /// ```
+    pub fn eval<'a, const N: usize>(&self, call: impl Into<Call<'a>>) -> Result<[Tensor; N]> {
+        let mut call = call.into();
+        let (slots, mut tensors) = (Vec::from_iter(call.new_outputs()), Vec::with_capacity(N));
+        call.require_no_mistake()?;
+        if slots.len() != N {
+            let message = format!("{} outputs are `Output::NEW`, but `eval` is asked for {N}", slots.len());
+            return Err(call.problem().invalid(message));
+        }
+        for &slot in &slots {
+            tensors.push(self.zeros(call.output_layout(slot)?)?);
+        }
+        for (slot, tensor) in slots.into_iter().zip(&mut tensors) {
+            call = call.output(slot, tensor);
+        }
+        self.run(call)?;
+        Ok(tensors.try_into().expect("one for each slot"))
+    }
+
     /// Checks and builds `call`.
     pub(crate) fn prepare(&self, call: Call<'_>) -> Result<(&'static OpDef, Arc<Built>, Vec<Value>)> {
         let (problem, values) = call.bind(self)?;
@@ -132,8 +162,10 @@ impl Device {
         self.0.idle_scratch.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A tensor of zeros.
+    /// A tensor of zeros. It is dense, whatever strides `layout` has.
     pub fn zeros(&self, layout: Layout) -> Result<Tensor> {
+        let layout =
+            if layout.packing().is_some() { layout } else { Layout::new(layout.dtype(), layout.shape())? };
         Ok(Tensor::new(self.clone(), self.alloc(layout.span_bytes())?, layout))
     }
 
@@ -152,8 +184,9 @@ impl Device {
         let layout = tensor.layout();
         self.check_transfer::<T>("write", tensor.view())?;
         require_len("write", layout, data.len())?;
+        require_shared_range("write", data)?;
         if !layout.is_contiguous() {
-            let mut dense = self.zeros(Layout::new(layout.dtype(), layout.shape())?)?;
+            let mut dense = self.zeros(layout)?;
             self.write(&mut dense, data)?;
             return self.run(CopyInto::new(&dense, tensor));
         }
@@ -169,16 +202,55 @@ impl Device {
         let layout = tensor.layout;
         self.check_transfer::<T>("download", tensor)?;
         if !layout.is_contiguous() {
-            let mut dense = self.zeros(Layout::new(layout.dtype(), layout.shape())?)?;
+            let mut dense = self.zeros(layout)?;
             self.run(CopyInto::new(tensor, &mut dense))?;
             return self.download(&dense);
         }
+        let data = self.read(tensor)?;
+        self.check_faults()?;
+        require_shared_range("download", &data).map(|()| data)
+    }
+
+    /// The elements of a contiguous tensor of `T` on this device.
+    pub(crate) fn read<T: Element>(&self, tensor: View<'_>) -> Result<Vec<T>> {
+        let layout = tensor.layout;
+        assert!(layout.is_contiguous() && layout.dtype().size() == size_of::<T>());
         let mut data = bytemuck::try_zeroed_vec(layout.len())
             .map_err(|()| Error::out_of_memory("the host", layout.span_bytes()))?;
         // SAFETY: the view borrows exactly this many contiguous bytes on this device.
         unsafe { self.accelerator().read(tensor.mem, bytemuck::cast_slice_mut(&mut data))? };
-        self.check_faults()?;
         Ok(data)
+    }
+
+    /// Host memory as a tensor, with no copy. The device must be the CPU.
+    ///
+    /// ```
+    /// let cpu = kernary::open("cpu")?;
+    /// let (x, mut y) = ([1.0f32, 2.0], [0.0f32; 2]);
+    /// let x = cpu.lend(&x, &[1, 2])?;
+    /// cpu.run(kernary::ops::Add::new(x, x, cpu.lend_mut(&mut y, &[1, 2])?))?;
+    /// assert_eq!(y, [2.0, 4.0]);
+    /// # Ok::<(), kernary::Error>(())
+    /// ```
+    pub fn lend<'a, T: Element>(&'a self, data: &'a [T], shape: &[usize]) -> Result<View<'a>> {
+        self.lent(data.as_ptr(), data.len(), shape)
+    }
+
+    /// As [`lend`](Self::lend), for writing.
+    pub fn lend_mut<'a, T: Element>(&'a self, data: &'a mut [T], shape: &[usize]) -> Result<ViewMut<'a>> {
+        self.lent(data.as_mut_ptr(), data.len(), shape).map(ViewMut)
+    }
+
+    fn lent<T: Element>(&self, start: *const T, len: usize, shape: &[usize]) -> Result<View<'_>> {
+        let layout = Layout::new(T::DTYPE, shape)?;
+        require_len("lend", layout, len)?;
+        if !self.accelerator().works_in_host_memory() {
+            return Err(Error::invalid(
+                "lend",
+                format!("the device is {self}, but must be the CPU; use `upload`"),
+            ));
+        }
+        Ok(View::of_owned(self, Mem::new(start.expose_provenance() as u64), layout))
     }
 
     fn check_transfer<T: Element>(&self, op: &'static str, tensor: View<'_>) -> Result<()> {
@@ -221,6 +293,19 @@ fn require_len(op: &'static str, layout: Layout, len: usize) -> Result<()> {
     }
     let message = format!("`data` has {len} elements, but shape {:?} needs {}", layout.shape(), layout.len());
     Err(Error::invalid(op, message))
+}
+
+/// A u32 is held as an i32.
+fn require_shared_range<T: Element>(op: &'static str, data: &[T]) -> Result<()> {
+    let unsigned: &[u32] =
+        if TypeId::of::<T>() == TypeId::of::<u32>() { bytemuck::cast_slice(data) } else { &[] };
+    unsigned.iter().position(|&value| value.cast_signed() < 0).map_or(Ok(()), |at| {
+        let found = unsigned[at];
+        Err(Error::invalid(
+            op,
+            format!("element {at} is {found} as a u32, but must be below 2³¹ to be an i32 too"),
+        ))
+    })
 }
 
 impl PartialEq for Device {

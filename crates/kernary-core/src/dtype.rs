@@ -92,6 +92,8 @@ mod sealed {
 }
 
 /// A host type that stands for a [`DType`] in uploads and downloads, as in the example of [`Device`](crate::Device).
+///
+/// `u32` stands for [`DType::I32`], as tokenizers give indices. It must be below 2³¹.
 pub trait Element: Copy + Send + Sync + sealed::Sealed {
     /// The matching tensor type.
     const DTYPE: DType;
@@ -105,4 +107,4 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(f32 => F32, f16 => F16, bf16 => Bf16, i32 => I32, i64 => I64, u8 => U8);
+elements!(f32 => F32, f16 => F16, bf16 => Bf16, i32 => I32, u32 => I32, i64 => I64, u8 => U8);

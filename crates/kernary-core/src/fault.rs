@@ -22,6 +22,10 @@ pub enum FaultKind {
     BlockScale = 7,
     /// A choice of an expert outside `0..limit`, whose last value stands for an expert on another device.
     Expert = 8,
+    /// The length of a sequence in a cache outside `0..limit`, beyond which its new tokens have no room.
+    Length = 9,
+    /// A row of logits from which no token can be drawn.
+    Logits = 10,
 }
 
 impl FaultKind {
@@ -37,6 +41,8 @@ impl FaultKind {
             Self::KeptRows,
             Self::BlockScale,
             Self::Expert,
+            Self::Length,
+            Self::Logits,
         ]
         .into_iter()
         .find(|kind| *kind as u32 == code)
@@ -104,6 +110,15 @@ impl fmt::Display for Fault {
                 "experts: `top_k_index` holds {found} at position {row}, but a choice must be in 0..{0}, or be {0} \
                  for an expert on another device",
                 limit.saturating_sub(1)
+            ),
+            FaultKind::Length => write!(
+                f,
+                "kv_append: `lengths` holds {found} at position {row}, but must be in 0..{limit} for the new tokens \
+                 to fit the cache"
+            ),
+            FaultKind::Logits => write!(
+                f,
+                "sample: row {row} of `logits` holds NaN, +∞ or only −∞, but its greatest value must be finite"
             ),
             FaultKind::NonFiniteWeight => {
                 write!(f, "fp6_quantize: row {row} of `weight` holds an infinity or NaN, but must be finite")

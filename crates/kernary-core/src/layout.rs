@@ -205,6 +205,13 @@ impl Layout {
         Ok((offset, part))
     }
 
+    /// Entry `index` of `dim`, without that dimension, and its byte offset.
+    pub(crate) fn select(&self, dim: usize, index: usize) -> Result<(usize, Self)> {
+        let (offset, entry) = self.narrow(dim, index, 1)?;
+        let without = |all: &[usize]| [&all[..dim], &all[dim + 1..]].concat();
+        Ok((offset, Self::strided(self.dtype, &without(entry.shape()), &without(entry.strides()))?))
+    }
+
     /// The same elements with dimensions `a` and `b` swapped.
     pub fn transpose(&self, a: usize, b: usize) -> Result<Self> {
         self.require_unpacked("transpose")?;
@@ -218,13 +225,26 @@ impl Layout {
         Ok(swapped)
     }
 
+    /// The same elements in another shape. They must be contiguous, or be [rows](Self::rows) that are kept or split.
     pub(crate) fn reshape(&self, shape: &[usize]) -> Result<Self> {
-        let reshaped = Self::new(self.dtype, shape)?;
-        if !self.is_contiguous() || reshaped.len() != self.len() {
-            let message = format!("{self} must be contiguous and hold as many elements as {shape:?}");
-            return Err(Error::invalid("reshape", message));
-        }
-        Ok(reshaped)
+        let dense = Self::new(self.dtype, shape)?;
+        // Where the dimensions that make up a row start.
+        let first_of_row = |width| (0..shape.len()).rfind(|&dim| dense.strides[dim] * shape[dim] == width);
+        let needed = match self.rows().and_then(|rows| Some((rows, first_of_row(rows.width)?))) {
+            _ if dense.len() != self.len() => "hold as many elements as",
+            _ if self.is_contiguous() => return Ok(dense),
+            Some((rows, first)) => {
+                let (leading, within) = dense.strides().split_at(first);
+                let strides = leading.iter().map(|step| (step / rows.width).saturating_mul(rows.stride));
+                return Self::strided(
+                    self.dtype,
+                    shape,
+                    &Vec::from_iter(strides.chain(within.iter().copied())),
+                );
+            }
+            None => "be contiguous to take the shape",
+        };
+        Err(Error::invalid("reshape", format!("{self} must {needed} {shape:?}")))
     }
 }
 

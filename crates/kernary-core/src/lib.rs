@@ -31,6 +31,7 @@ pub mod ops;
 mod plan;
 mod plan_cache;
 pub mod policy;
+mod print;
 #[doc(hidden)]
 pub mod probation;
 mod problem;

@@ -113,6 +113,17 @@ impl Problem {
         })
     }
 
+    /// Refuses a tensor in `slot` whose last dimension is not dense.
+    pub fn require_dense_last_dimension(&self, slot: Slot) -> Result<(), Refusal> {
+        let is_spread =
+            |it: &Layout| it.shape().last() > Some(&1) && it.strides().last() != Some(&1) && !it.is_empty();
+        self.optional(slot).filter(is_spread).map_or(Ok(()), |layout| {
+            Err(Refusal::new(format!(
+                "needs the last dimension of {slot} to be dense, got {layout}; copy it first"
+            )))
+        })
+    }
+
     /// Refuses unless every tensor in `slots` is contiguous.
     pub fn require_contiguous(&self, slots: &[Slot]) -> Result<(), Refusal> {
         for &slot in slots {

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::backend::{Allocation, Mem};
-use crate::{DType, Device, Layout, View, ViewMut};
+use crate::{DType, Device, Layout, Result, View, ViewMut};
 
 /// Memory on one [`Device`], with a [`Layout`]. Dropping it frees the memory after the queued work.
 ///
@@ -56,10 +56,30 @@ impl Tensor {
     pub fn view_mut(&mut self) -> ViewMut<'_> {
         ViewMut(self.view())
     }
+
+    /// See [`View::narrow`].
+    pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Result<View<'_>> {
+        self.view().narrow(dim, start, len)
+    }
+
+    /// See [`View::select`].
+    pub fn select(&self, dim: usize, index: usize) -> Result<View<'_>> {
+        self.view().select(dim, index)
+    }
+
+    /// See [`View::transpose`].
+    pub fn transpose(&self, a: usize, b: usize) -> Result<View<'_>> {
+        self.view().transpose(a, b)
+    }
+
+    /// See [`View::reshape`].
+    pub fn reshape(&self, shape: &[usize]) -> Result<View<'_>> {
+        self.view().reshape(shape)
+    }
 }
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.view().fmt(f)
+        fmt::Debug::fmt(&self.view(), f)
     }
 }

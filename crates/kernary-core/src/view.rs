@@ -63,6 +63,11 @@ impl<'a> View<'a> {
         self.layout
     }
 
+    /// The size of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        self.layout.shape()
+    }
+
     /// The device that holds the memory.
     pub fn device(&self) -> &'a Device {
         self.device
@@ -85,12 +90,18 @@ impl<'a> View<'a> {
         Ok(Self { mem: self.mem.advance(offset), layout, ..self })
     }
 
+    /// Entry `index` of dimension `dim`, without that dimension.
+    pub fn select(self, dim: usize, index: usize) -> Result<Self> {
+        let (offset, layout) = self.layout.select(dim, index)?;
+        Ok(Self { mem: self.mem.advance(offset), layout, ..self })
+    }
+
     /// The same elements with dimensions `a` and `b` swapped.
     pub fn transpose(self, a: usize, b: usize) -> Result<Self> {
         Ok(Self { layout: self.layout.transpose(a, b)?, ..self })
     }
 
-    /// The same elements in another shape. The view must be contiguous.
+    /// The same elements in another shape. They must be contiguous, or be [rows](Layout::rows) that are kept or split.
     pub fn reshape(self, shape: &[usize]) -> Result<Self> {
         Ok(Self { layout: self.layout.reshape(shape)?, ..self })
     }
@@ -141,6 +152,11 @@ impl<'a> ViewMut<'a> {
     /// See [`View::narrow`].
     pub fn narrow(self, dim: usize, start: usize, len: usize) -> Result<Self> {
         self.0.narrow(dim, start, len).map(Self)
+    }
+
+    /// See [`View::select`].
+    pub fn select(self, dim: usize, index: usize) -> Result<Self> {
+        self.0.select(dim, index).map(Self)
     }
 
     /// See [`View::transpose`].

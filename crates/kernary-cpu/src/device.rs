@@ -132,6 +132,10 @@ unsafe impl Accelerator for Cpu {
         Ok(())
     }
 
+    fn works_in_host_memory(&self) -> bool {
+        true
+    }
+
     fn take_fault(&self) -> Option<Fault> {
         self.fault.lock().unwrap_or_else(PoisonError::into_inner).take()
     }

@@ -85,17 +85,38 @@ impl Architecture {
 
     /// What a card with this peak clock and bandwidth reaches, at the shares of them that an H200 does.
     pub fn rates_at(&self, hertz: f64, bytes_a_second: f64) -> Rates {
-        // Operations of a multiprocessor in a cycle: in f32, and in 16 bits with f32 sums.
-        let in_a_cycle = match self.capability {
-            75 => [128.0, 768.0],
-            80 => [128.0, 2048.0],
-            87 => [256.0, 2048.0],
-            90 => [256.0, 4096.0],
-            100..=119 => [256.0, 8192.0],
-            // GeForce cards do 512, and others of the same architecture 1024.
-            _ => [256.0, 768.0],
-        };
         let cycles = 0.7 * hertz * self.limits.multiprocessors as f64;
-        Rates::new(0.8 * bytes_a_second, in_a_cycle.map(|operations| operations * cycles), 1.0 / 2.4e-6)
+        Rates::new(
+            0.8 * bytes_a_second,
+            operations_in_a_cycle(self.capability).map(|operations| operations * cycles),
+            1.0 / 2.4e-6,
+        )
+    }
+}
+
+/// Of a multiprocessor: in f32, and in 16 bits with f32 sums.
+pub(crate) fn operations_in_a_cycle(capability: u32) -> [f64; 2] {
+    match capability {
+        75 => [128.0, 768.0],
+        80 => [128.0, 2048.0],
+        87 => [256.0, 2048.0],
+        90 => [256.0, 4096.0],
+        100..=119 => [256.0, 8192.0],
+        // GeForce cards do 512, and others of the same architecture 1024.
+        _ => [256.0, 768.0],
+    }
+}
+
+/// A multiprocessor's share of the memory's bandwidth, on the typical card of [`Architecture::named`].
+pub(crate) fn bytes_in_a_cycle(capability: u32) -> f64 {
+    match capability {
+        80 => 12.0,
+        87 => 8.0,
+        89 => 2.2,
+        90 => 13.0,
+        100..=109 => 24.0,
+        110..=119 => 7.0,
+        120..=129 => 4.0,
+        _ => 6.0,
     }
 }

@@ -27,7 +27,11 @@ const DESC_EPILOGUE: c_int = 7;
 /// The bias, and the scales of A and B.
 const DESC_POINTERS: [c_int; 3] = [8, 17, 18];
 const DESC_FAST_ACCUM: c_int = 25;
+const DESC_SCALE_MODES: [c_int; 2] = [31, 32];
+const SCALE_OUTER_VECTOR: c_int = 3;
 const EPILOGUE_BIAS: u32 = 4;
+const LAYOUT_BATCH_COUNT: c_int = 5;
+const LAYOUT_BATCH_STRIDE: c_int = 6;
 const PREF_MAX_WORKSPACE_BYTES: c_int = 1;
 const PREF_REDUCTION_SCHEME_MASK: c_int = 3;
 const PREF_MIN_ALIGNMENTS: [c_int; 4] = [5, 6, 7, 8];
@@ -36,6 +40,8 @@ const REDUCTION_IN_COMPUTE_TYPE: u32 = 2;
 /// What NVIDIA recommends for Hopper. A product asks for only as much as its algorithm uses.
 const MOST_WORKSPACE_BYTES: usize = 32 << 20;
 pub(crate) const WORKSPACE_ALIGNMENT: usize = 256;
+/// The first version that takes [`Description::has_scale_vectors`], which it does on sm_90 alone.
+pub(crate) const VERSION_WITH_SCALE_VECTORS: usize = 120_900;
 
 type Destroy = unsafe extern "C" fn(Object) -> c_int;
 type SetAttribute = unsafe extern "C" fn(Object, c_int, *const c_void, usize) -> c_int;
@@ -59,6 +65,7 @@ c_functions!(Api {
     fn cublasLtMatmulDescSetAttribute(Object, c_int, *const c_void, usize) -> c_int;
     fn cublasLtMatmulDescDestroy(Object) -> c_int;
     fn cublasLtMatrixLayoutCreate(*mut Object, c_int, u64, u64, i64) -> c_int;
+    fn cublasLtMatrixLayoutSetAttribute(Object, c_int, *const c_void, usize) -> c_int;
     fn cublasLtMatrixLayoutDestroy(Object) -> c_int;
     fn cublasLtMatmulPreferenceCreate(*mut Object) -> c_int;
     fn cublasLtMatmulPreferenceSetAttribute(Object, c_int, *const c_void, usize) -> c_int;
@@ -150,6 +157,10 @@ pub(crate) struct Description {
     pub has_bias: bool,
     /// Whether FP8 is summed in the tensor cores alone.
     pub is_fast: bool,
+    /// Whether FP8 has a scale for each row of D and one for each column.
+    pub has_scale_vectors: bool,
+    /// How many products there are, and for each matrix the elements from one to the next.
+    pub batch: Option<(i32, [i64; 4])>,
 }
 
 impl Description {
@@ -160,6 +171,8 @@ impl Description {
             workspace_limit: usize::MAX,
             has_bias: false,
             is_fast: false,
+            has_scale_vectors: false,
+            batch: None,
         }
     }
 }
@@ -171,7 +184,8 @@ pub(crate) struct Addresses {
     pub scalars: [*const f32; 2],
     /// The bias and the scales of A and B, each 0 if there is none.
     pub epilogue: [u64; 3],
-    pub workspace: u64,
+    /// Of [`Matmul::scratch_bytes`], at any alignment.
+    pub scratch: u64,
 }
 
 /// A product with its algorithm chosen.
@@ -204,6 +218,12 @@ impl Matmul {
             if description.is_fast {
                 operation.set(set, DESC_FAST_ACCUM, 1i8)?;
             }
+            if description.has_scale_vectors {
+                for (mode, &pointer) in DESC_SCALE_MODES.into_iter().zip(&DESC_POINTERS[1..]) {
+                    operation.set(set, mode, SCALE_OUTER_VECTOR)?;
+                    operation.set(set, pointer, WORKSPACE_ALIGNMENT as u64)?;
+                }
+            }
 
             let preference = Owned::new(api.cublasLtMatmulPreferenceDestroy, |out| {
                 (api.cublasLtMatmulPreferenceCreate)(out)
@@ -223,6 +243,12 @@ impl Matmul {
                 })
             };
             let layouts = [layout(a)?, layout(b)?, layout(c)?, layout(d)?];
+            if let Some((count, strides)) = description.batch {
+                for (layout, stride) in layouts.iter().zip(strides) {
+                    layout.set(api.cublasLtMatrixLayoutSetAttribute, LAYOUT_BATCH_COUNT, count)?;
+                    layout.set(api.cublasLtMatrixLayoutSetAttribute, LAYOUT_BATCH_STRIDE, stride)?;
+                }
+            }
             let [a, b, c, d] = layouts.each_ref().map(Owned::raw);
             let status = (api.cublasLtMatmulAlgoGetHeuristic)(
                 instance.0.raw(),
@@ -244,15 +270,18 @@ impl Matmul {
         }
     }
 
-    pub fn workspace_bytes(&self) -> usize {
-        self.heuristic.workspace_bytes
+    /// The workspace, with room to align it.
+    pub fn scratch_bytes(&self) -> usize {
+        match self.heuristic.workspace_bytes {
+            0 => 0,
+            bytes => bytes + WORKSPACE_ALIGNMENT,
+        }
     }
 
     /// # Safety
-    /// The addresses must hold what `new` was told, the workspace must be aligned and large enough, and the instance's
-    /// context must be current.
+    /// The addresses must hold what `new` was told, and the instance's context must be current.
     pub unsafe fn launch(&self, instance: &Instance, addresses: Addresses, stream: CUstream) -> Result<()> {
-        let Addresses { matrices: [a, b, c, d], scalars: [alpha, beta], epilogue, workspace } = addresses;
+        let Addresses { matrices: [a, b, c, d], scalars: [alpha, beta], epilogue, scratch } = addresses;
         let [a_layout, b_layout, c_layout, d_layout] = self.layouts.each_ref().map(Owned::raw);
         let operation = self.operation.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the objects are live, and the caller vouches for the memory.
@@ -274,8 +303,8 @@ impl Matmul {
                 d,
                 d_layout,
                 &self.heuristic.algorithm,
-                workspace,
-                self.workspace_bytes(),
+                scratch.next_multiple_of(WORKSPACE_ALIGNMENT as u64),
+                self.heuristic.workspace_bytes,
                 stream,
             )
         };

@@ -14,8 +14,8 @@ use crate::cublaslt::{self, Addresses, Description, Instance, Matmul, WORKSPACE_
 use crate::driver::call;
 use crate::runtime::Context;
 
-/// Scratch starts with alpha and beta, in case they must be on the device, and room to align the workspace.
-const HEADER_BYTES: usize = 2 * size_of::<f32>() + WORKSPACE_ALIGNMENT;
+/// Scratch starts with alpha and beta, in case they must be on the device.
+const HEADER_BYTES: usize = 2 * size_of::<f32>();
 
 /// cuBLASLt on one device, started by the first product.
 pub(crate) struct Blas {
@@ -49,7 +49,9 @@ pub(crate) fn kernel(capability: u32, blas: Option<Arc<Blas>>) -> KernelDef {
         // For a beta of 1 that it can see, cuBLASLt rounds the product to 16 bits and then adds it to C.
         let would_round_twice = p.has(BETA) && p.layout(C).dtype() != DType::F32;
         let scalars_on_device = p.has(DEVICE_ALPHA) || would_round_twice;
-        let workspace_limit = usize::try_from(p.integer(SCRATCH_LIMIT)).unwrap_or(usize::MAX) - HEADER_BYTES;
+        let workspace_limit = usize::try_from(p.integer(SCRATCH_LIMIT)).unwrap_or(usize::MAX)
+            - HEADER_BYTES
+            - WORKSPACE_ALIGNMENT;
         let [a, b, c] = matrices;
         let description =
             Description { scalars_on_device, workspace_limit, ..Description::plain([a, b, c, c]) };
@@ -70,7 +72,7 @@ struct Product {
 #[allow(unsafe_code)]
 impl Kernel for Product {
     fn scratch_bytes(&self) -> usize {
-        match self.matmul.workspace_bytes() {
+        match self.matmul.scratch_bytes() {
             0 if !self.scalars_on_device => 0,
             bytes => HEADER_BYTES + bytes,
         }
@@ -81,14 +83,10 @@ impl Kernel for Product {
         let [alpha, beta] = [ALPHA, BETA].map(|slot| frame.scalar(slot) as f32);
 
         let (scratch, stream) = (frame.scratch().address(), context.stream(frame.stream()));
-        let workspace = match self.matmul.workspace_bytes() {
-            0 => 0,
-            _ => (scratch + 2 * size_of::<f32>() as u64).next_multiple_of(WORKSPACE_ALIGNMENT as u64),
-        };
         let (_entered, mut scalars) =
             (context.runtime().enter_for(stream)?, [&raw const alpha, &raw const beta]);
         // SAFETY: the frame matches the problem that the matmul describes, and scratch has room for the scalars and
-        // the aligned workspace.
+        // the workspace.
         unsafe {
             if self.scalars_on_device {
                 let put = |address, value: f32| {
@@ -101,7 +99,12 @@ impl Kernel for Product {
                 scalars = [alpha, put(scratch + size_of::<f32>() as u64, beta)?]
                     .map(|address| address as *const f32);
             }
-            let addresses = Addresses { matrices: [a, b, c, c], scalars, epilogue: [0; 3], workspace };
+            let addresses = Addresses {
+                matrices: [a, b, c, c],
+                scalars,
+                epilogue: [0; 3],
+                scratch: scratch + HEADER_BYTES as u64,
+            };
             self.matmul.launch(self.blas.instance(), addresses, stream.cast())
         }
     }

@@ -7,6 +7,8 @@
 
 mod accelerator;
 mod architecture;
+mod attention;
+mod batched_gemm;
 #[cfg(test)]
 mod card;
 mod cublaslt;
@@ -99,6 +101,8 @@ fn kernels(
 fn kernel_list(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>) -> Vec<KernelDef> {
     let blas = context.clone().map(gemm::Blas::new);
     let mut kernels = fp6_gemm::kernels(gpu, capability, blas.clone());
+    kernels.extend(attention::kernels(gpu, capability, context.clone()));
+    kernels.push(batched_gemm::kernel(capability, blas.clone()));
     kernels.extend(grouped::kernels(gpu, capability, context));
     kernels.extend([gemm::kernel(capability, blas.clone()), linear::kernel(capability, blas)]);
     kernels.extend((capability == architecture::HOPPER).then(|| kernary_simt::lamb_on_chip(gpu)));

@@ -9,7 +9,7 @@ use kernary_simt::blas::{Stored, stored};
 use kernary_simt::device::NoDevice;
 
 use crate::architecture::{ADA, AMPERE};
-use crate::cublaslt::{self, Addresses, Description, Matmul, WORKSPACE_ALIGNMENT};
+use crate::cublaslt::{self, Addresses, Description, Matmul};
 use crate::gemm::Blas;
 
 pub(crate) fn kernel(capability: u32, blas: Option<Arc<Blas>>) -> KernelDef {
@@ -78,10 +78,7 @@ struct Layer {
 #[allow(unsafe_code)]
 impl Kernel for Layer {
     fn scratch_bytes(&self) -> usize {
-        match self.matmul.workspace_bytes() {
-            0 => 0,
-            bytes => bytes + WORKSPACE_ALIGNMENT,
-        }
+        self.matmul.scratch_bytes()
     }
 
     unsafe fn launch(&self, frame: &Frame<'_>) -> Result<()> {
@@ -91,10 +88,10 @@ impl Kernel for Layer {
             matrices: [WEIGHT, X, if self.beta == 0.0 { Y } else { ADDEND }, Y].map(at),
             scalars: [&raw const alpha, &raw const self.beta],
             epilogue: [BIAS, WEIGHT_SCALE, X_SCALE].map(at),
-            workspace: frame.scratch().address().next_multiple_of(WORKSPACE_ALIGNMENT as u64),
+            scratch: frame.scratch().address(),
         };
         let _entered = self.blas.context.runtime().enter_for(stream)?;
-        // SAFETY: the frame matches the problem that the matmul describes, and scratch holds the aligned workspace.
+        // SAFETY: the frame matches the problem that the matmul describes, and scratch holds the workspace.
         unsafe { self.matmul.launch(self.blas.instance(), addresses, stream.cast()) }
     }
 }

@@ -2,7 +2,7 @@
 
 use kernary_core::backend::{Choice, Operand, Problem, Slot};
 use kernary_core::ops::gemm::{A, B, C};
-use kernary_core::{DType, Grade, Refusal};
+use kernary_core::{DType, Grade, Layout, Refusal};
 
 /// A column-major matrix as it is stored.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,20 +45,33 @@ pub fn stored(operand: Operand, transpose: bool) -> Option<Stored> {
 
 /// The operands of a `gemm` in BLAS's order. A row-major C is its own transpose there, so that computes `Bᵀ·Aᵀ`.
 pub fn arrange(p: &Problem) -> Result<([Slot; 3], [Stored; 3]), Refusal> {
-    if p.layout(A).is_empty() || p.layout(B).is_empty() {
+    arrange_batch(p, [A, B, C])
+}
+
+/// The same for any slots. Of a batch it describes each matrix.
+pub fn arrange_batch(p: &Problem, [a, b, c]: [Slot; 3]) -> Result<([Slot; 3], [Stored; 3]), Refusal> {
+    if p.layout(a).is_empty() || p.layout(b).is_empty() {
         return Err(Refusal::new("needs matrices that are not empty"));
     }
     let of = |slot: Slot, transpose| {
-        stored(p.operands(slot)[0], transpose).ok_or_else(|| {
+        let (mut matrix, layout) = (p.operands(slot)[0], p.layout(slot));
+        if let [step, strides @ ..] = layout.strides()
+            && strides.len() == 2
+        {
+            matrix.alignment = 1 << (matrix.alignment | (step * layout.dtype().size())).trailing_zeros();
+            matrix.layout =
+                Layout::strided(layout.dtype(), &layout.shape()[1..], strides).expect("part of a layout");
+        }
+        stored(matrix, transpose).ok_or_else(|| {
             Refusal::new(format!(
                 "needs {slot} to have dense rows or columns that do not overlap, got {}",
                 p.layout(slot)
             ))
         })
     };
-    let is_row_major = !of(C, true)?.is_transposed;
-    let slots = if is_row_major { [B, A, C] } else { [A, B, C] };
-    Ok((slots, [of(slots[0], is_row_major)?, of(slots[1], is_row_major)?, of(C, is_row_major)?]))
+    let is_row_major = !of(c, true)?.is_transposed;
+    let slots = if is_row_major { [b, a, c] } else { [a, b, c] };
+    Ok((slots, [of(slots[0], is_row_major)?, of(slots[1], is_row_major)?, of(c, is_row_major)?]))
 }
 
 /// The vendors' fast kernels load 16 bytes at a time.

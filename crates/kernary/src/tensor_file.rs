@@ -3,14 +3,17 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::de::{self, Deserializer, IgnoredAny, MapAccess, Visitor};
 
-use crate::DType;
+use crate::{DType, Error, Layout, Result, View};
+
+/// The limit of the safetensors crate, which leaves room for 300,000 parameter tensors.
+pub(crate) const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// The dtypes that a file holds as they are.
 const DTYPES: [(DType, Dtype); 8] = [
@@ -38,6 +41,52 @@ pub(crate) fn swap_if_big_endian(bytes: &mut [u8], dtype: DType) {
     if cfg!(target_endian = "big") {
         bytes.chunks_exact_mut(dtype.size()).for_each(<[u8]>::reverse);
     }
+}
+
+pub(crate) fn as_bytes(layout: Layout) -> Result<Layout> {
+    Layout::new(DType::U8, &[layout.span_bytes()])
+}
+
+/// A tensor as the file holds it. Waits for the device.
+pub(crate) fn bytes_of(tensor: View<'_>) -> Result<Vec<u8>> {
+    let mut bytes = tensor.device().download(tensor.reinterpret(0, as_bytes(tensor.layout())?)?)?;
+    swap_if_big_endian(&mut bytes, tensor.layout().dtype());
+    Ok(bytes)
+}
+
+/// Replaces the file at `path`, or leaves it as it was. `data` gives the [`bytes_of`] one tensor at a time.
+pub(crate) fn write(
+    path: &Path,
+    notes: HashMap<String, String>,
+    tensors: &[(String, Layout)],
+    data: &mut dyn Iterator<Item = Result<Vec<u8>>>,
+) -> Result<()> {
+    let failed = |error: &dyn fmt::Display| Error::file(path, format_args!("cannot be written: {error}"));
+    let infos = tensors
+        .iter()
+        .map(|(name, layout)| Ok((name.clone(), file_dtype(layout.dtype())?, layout.shape().to_vec())));
+    let header =
+        infos.collect::<io::Result<_>>().and_then(|infos| Header::new(notes, infos, MAX_HEADER_BYTES));
+    let header = header.map_err(|error| failed(&error))?.bytes;
+    // A rename replaces a link itself, so follow it first.
+    let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
+    if target.exists() && !target.is_file() {
+        return Err(failed(&"it is not a regular file"));
+    }
+    let folder = target.parent().ok_or_else(|| failed(&"it names no file"))?;
+    // Made by `File::create_new` for the usual permissions, where a temporary file's would be private.
+    let temporary = tempfile::Builder::new().make_in(folder, |path| File::create_new(path));
+    let temporary = temporary.map_err(|error| failed(&error))?;
+
+    let mut writer = BufWriter::new(temporary.as_file());
+    let mut write = |bytes: &[u8]| writer.write_all(bytes).map_err(|error| failed(&error));
+    write(&header)?;
+    for bytes in data {
+        write(&bytes?)?;
+    }
+    let file = writer.into_inner().map_err(|error| failed(&error))?;
+    file.sync_all().map_err(|error| failed(&error))?;
+    temporary.persist(&target).map(drop).map_err(|error| failed(&error.error))
 }
 
 /// All that comes before a file's data.

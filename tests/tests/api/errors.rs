@@ -161,8 +161,9 @@ fn aliasing() {
 
     // SAFETY: no view is made.
     dev.rejects(unsafe { View::from_raw(&dev, base + 1, pair) }, &["from_raw", "multiple of 4"]);
-    let mut broadcast = dev.zeros(Layout::strided(F32, &[4], &[0]).unwrap()).unwrap();
-    dev.rejects(dev.run(CopyInto::new(&memory, &mut broadcast)), &["`dst`", "must not overlap itself"]);
+    let mut one = dev.zeros(pair).unwrap();
+    let broadcast = one.view_mut().reinterpret(0, Layout::strided(F32, &[4], &[0]).unwrap()).unwrap();
+    dev.rejects(dev.run(CopyInto::new(&memory, broadcast)), &["`dst`", "must not overlap itself"]);
 }
 
 #[test]

@@ -83,6 +83,7 @@ pub(super) fn gemm(case: &mut Draft<'_>, dice: &Dice) {
     case.tensor(Y, dice.rows(dtype, &[&tokens[..], &[n]].concat()));
     case.maybe(BIAS, dice.dense(dice.or_f32(dtype), &[n]));
     case.maybe(SCALES, dice.dense(F32, &[n]).uniform(0.001, 0.02));
+    case.flag(ROUND_ACTIVATIONS);
     let least_scale = dice.pick(&[117.0, 117.0, 90.0]);
     let has_scales = case.has(&[SCALES]);
     case.tensor(

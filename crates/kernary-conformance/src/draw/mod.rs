@@ -8,6 +8,7 @@ mod draft;
 mod experts;
 mod fp6;
 mod fp8;
+mod generation;
 mod losses;
 mod moves;
 mod norms;
@@ -40,6 +41,10 @@ fn drafter(op: &OpDef) -> Option<Drafter> {
         "swiglu" | "geglu" => rows::gated,
         "rope" => rows::rope,
         "softmax" => rows::softmax,
+        "attention" => generation::attention,
+        "kv_append" | "cached_attention" => generation::cache,
+        "argmax" | "top_k" | "sample" => generation::ranking,
+        "batched_gemm" => generation::batched_gemm,
         "gemm" => rows::gemm,
         "linear" => fp8::linear,
         "fp8_quantize" => fp8::quantize,

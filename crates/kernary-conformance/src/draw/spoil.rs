@@ -2,7 +2,7 @@
 
 use kernary_core::DType::{I32, U8};
 use kernary_core::backend::{Domain, Slot, SlotKind};
-use kernary_core::ops::{cross_entropy, expert_routing, rescale, rope};
+use kernary_core::ops::{cross_entropy, expert_routing, rescale, rope, top_k};
 
 use super::dice::Dice;
 use crate::case::{Case, is_written};
@@ -80,7 +80,8 @@ fn wrong_dtype(case: Case, dice: &Dice) -> Option<Case> {
 
 /// An output's shape follows from the inputs, unless it is an input itself, or gives a size, or the op has none.
 fn wrong_shape(case: Case, dice: &Dice) -> Option<Case> {
-    const FREE: [Slot; 5] = [
+    const FREE: [Slot; 6] = [
+        top_k::INDICES,
         cross_entropy::LOGITS_IN_PLACE,
         rope::Q_IN_PLACE,
         rope::K_IN_PLACE,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use kernary_core::backend::{MAX_ALIGNMENT, Operand, Slot, SlotKind};
 use kernary_core::ops::families::Grouped;
 use kernary_core::ops::fp6_pack::has_block_scales;
-use kernary_core::ops::{cross_entropy, grouped_gemm, grouped_outer};
+use kernary_core::ops::{attention, attention_backward, cross_entropy, grouped_gemm, grouped_outer};
 use kernary_core::{DType, Layout, Result};
 
 use super::{Examination, Witness};
@@ -130,7 +130,7 @@ impl Examination<'_> {
             |spec: &Spec| spec.layout.len().max(spec.layout.span_bytes() / spec.layout.dtype().size()) as f64;
         let work = case.specs().map(|(.., spec)| elements(spec)).sum::<f64>()
             + cost.operations / OPERATIONS_FOR_AN_ELEMENT;
-        Some(Draft { scale, case: with_even_groups(case), variant, work })
+        Some(Draft { scale, case: with_wide_ranges(with_even_groups(case)), variant, work })
     }
 
     /// A problem does not hold its scalars' values, so they come from a written case, like the data.
@@ -206,4 +206,10 @@ fn with_even_groups(case: Case) -> Case {
                 .map(|group| (rows as f64 * group as f64 / groups as f64).floor()),
         ))
     })
+}
+
+/// Random ranges would hide nearly every key.
+fn with_wide_ranges(case: Case) -> Case {
+    let slots = [attention::KEY_RANGES, attention_backward::KEY_RANGES];
+    slots.into_iter().fold(case, |case, slot| case.map(slot, |spec| spec.values(&[1.0, i32::MAX.into()])))
 }

@@ -1,24 +1,46 @@
-use kernary_core::DType::{self, Bf16, E2m3, E3m2, F16, F32};
+use kernary_core::DType::{self, Bf16, E2m3, E3m2, E4m3, F16, F32};
 use kernary_core::ops::fp6_gemm::*;
 use kernary_core::ops::fp6_pack::BLOCK;
 
 use super::OpSuite;
 use super::fp6::{PAST_2_POW_32_PACKED, code_values, codes, scale_value};
+use super::linear::short_dot;
 use super::shapes::{PAST_2_POW_31, for_floats, pick};
 use crate::Tier::{Full, Huge, Quick};
-use crate::approx::{dot, exact};
+use crate::approx::{Approx, dot, exact, round};
 use crate::case::Case;
 use crate::oracle::{Args, Expected, by_row};
 use crate::spec::Place::{Dense, Padded, Ragged, Shifted};
-use crate::spec::{Fill, tensor};
+use crate::spec::{Fill, Spec, tensor};
 
 pub(super) static SUITE: OpSuite = OpSuite { op: &OP, cases, oracle };
+
+/// A row in E4M3, and as integers of 8 bits.
+fn in_8_bits(x: &[f64]) -> [Vec<f64>; 2] {
+    let greatest = |values: &[f64]| values.iter().fold(0.0, |top: f64, value| top.max(value.abs()));
+    let scale = (greatest(x) / 448.0).log2().ceil().max(-126.0).exp2();
+    let integers = x.chunks(BLOCK).flat_map(|block| {
+        let top = greatest(block).max(1e-30);
+        block.iter().map(move |&value| {
+            f64::from((value as f32 * (127.0 / top as f32)).round_ties_even()) * top / 127.0
+        })
+    });
+    [x.iter().map(|value| round(value / scale, E4m3) * scale).collect(), integers.collect()]
+}
+
+/// Anything between the results that a kernel may give.
+fn any_of(results: [Approx; 3]) -> Approx {
+    let [low, high] = [-1.0, 1.0].map(|side| results.map(|it| it.value + side * it.error));
+    Approx::between(low.into_iter().fold(low[0], f64::min), high.into_iter().fold(high[0], f64::max))
+}
 
 fn oracle(args: &Args<'_>) -> Expected {
     let ((m, k), (n, _), values) = (args.rows(X), args.rows(WEIGHT), code_values(args.dtype(WEIGHT)));
     let (x, scales, bias) = (args.values(X), args.values_or(SCALES, 1.0, n), args.values_or(BIAS, 0.0, n));
     let [codes, block_scales] = args.array(WEIGHT).split_at(k);
     let blocks = block_scales.shape[1];
+    let rounded =
+        args.flag(ROUND_ACTIVATIONS).then(|| Vec::from_iter((0..m).map(|row| in_8_bits(&x[row * k..][..k]))));
     let [by_channel] = by_row(n, |channel| {
         let block_scales = &block_scales.bytes[channel * blocks..][..blocks];
         let value = |(column, code): (usize, &u8)| {
@@ -28,6 +50,10 @@ fn oracle(args: &Args<'_>) -> Expected {
         let weight: Vec<_> = codes.bytes[channel * k..][..k].iter().enumerate().map(value).collect();
         let result = |row: usize| {
             let x = &x[row * k..][..k];
+            if let Some([codes, integers]) = rounded.as_ref().map(|rows| &rows[row]) {
+                let sum = any_of([dot(x, &weight), short_dot(codes, &weight, k), dot(integers, &weight)]);
+                return sum * scales[channel] + bias[channel];
+            }
             let result = dot(x, &weight) * scales[channel] + bias[channel];
             // One power of two among zeros picks a weight, which leaves nothing to round but the result.
             let mut picks = x.iter().filter(|x| **x != 0.0);
@@ -64,7 +90,7 @@ fn cases() -> Vec<Case> {
     // Other kernels take many rows.
     let with_many_rows = values.iter().filter(|case| case.dtype() != Some(F32));
     let with_many_rows = with_many_rows.map(|case| case.clone().tiled(&[X, Y], 33).tier(Full)).collect();
-    [shapes(per_channel), shapes(block_scaled), values, with_many_rows].concat()
+    [shapes(per_channel), shapes(block_scaled), values, with_many_rows, rounding()].concat()
 }
 
 fn shapes(case: fn(DType, DType, [usize; 3]) -> Case) -> Vec<Case> {
@@ -120,6 +146,39 @@ fn shapes(case: fn(DType, DType, [usize; 3]) -> Case) -> Vec<Case> {
         small().map(WEIGHT, |weight| weight.offset(1)).may_refuse(),
     ];
     sized.chain(special).chain(huge).collect()
+}
+
+fn rounding() -> Vec<Case> {
+    // Rows of `x` that both roundings leave as they are, so only the weight's widening can be off.
+    let picks = |k: usize| {
+        let ones = (0..k).map(move |column| column * k + column);
+        move |x: Spec| x.values(&[0.0]).with(ones.clone(), 1.0)
+    };
+    let every_code = DType::FP6.iter().flat_map(|&format| {
+        (7..14).map(move |span| {
+            let scales = Fill::Cycle(vec![120.0, 120.0 - f64::from(span), 119.0, 121.0 - f64::from(span)]);
+            let case = with_block_scales(unscaled(Bf16, format, [1024, 32, 128]), scales);
+            case.map(X, picks(128)).named("scales-at-the-span-of-e4m3").tier(Full)
+        })
+    });
+    let cases = [
+        block_scaled(Bf16, E2m3, [1030, 16, 48]).map(X, |x| x.with([50], 300.0)),
+        per_channel(F16, E3m2, [1030, 16, 32]).tensor(BIAS, tensor(F16, &[16])),
+        block_scaled(F32, E2m3, [3, 37, 129]),
+        block_scaled(Bf16, E2m3, [1, 100, 3424]).tier(Full),
+        block_scaled(Bf16, E2m3, [45, 70, 200])
+            .map(X, |x| x.with([230], f64::NAN))
+            .named("nan-stays-in-its-row")
+            .tier(Full),
+        block_scaled(Bf16, E2m3, [1100, 272, 1040])
+            .map(X, |x| x.fill(Fill::Magnitudes(1e-3, 1e3)))
+            .tier(Full),
+        block_scaled(Bf16, E2m3, [3, 16, 4096])
+            .tiled(&[X, Y], PAST_2_POW_31)
+            .named("pitfall-32-bit-offset")
+            .tier(Huge),
+    ];
+    cases.into_iter().chain(every_code).map(|case| case.flag(ROUND_ACTIVATIONS)).collect()
 }
 
 fn per_channel_values() -> Vec<Case> {

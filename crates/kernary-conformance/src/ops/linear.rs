@@ -4,7 +4,7 @@ use kernary_core::ops::linear::*;
 use super::OpSuite;
 use super::shapes::{PAST_2_POW_31, pick, single};
 use crate::Tier::{Full, Huge, Quick};
-use crate::approx::dot;
+use crate::approx::{Approx, dot};
 use crate::case::Case;
 use crate::oracle::{Args, Expected, by_row};
 use crate::spec::Place::{self, Dense, Padded, Ragged, Shifted};
@@ -15,20 +15,25 @@ pub(super) static SUITE: OpSuite = OpSuite { op: &OP, cases, oracle };
 /// The last place of a sum in FP8 tensor cores, as a share of it.
 const SHORT_SUM: f64 = 1.0 / 8192.0;
 
+/// A dot product in FP8 tensor cores, which keep their own sum for a `run` of terms. They cut each term to the last place
+/// of the greatest, or of the sum so far.
+pub(super) fn short_dot(a: &[f64], b: &[f64], run: usize) -> Approx {
+    let magnitude = a.iter().zip(b).map(|(a, b)| (a * b).abs()).sum::<f64>();
+    dot(a, b).widened(SHORT_SUM * (2.0 + (run as f64).sqrt() / 8.0) * magnitude)
+}
+
 fn oracle(args: &Args<'_>) -> Expected {
     let ((m, k), (n, _)) = (args.rows(X), args.rows(WEIGHT));
     let (x, weight) = (args.values(X), args.values(WEIGHT));
     let (bias, addend) = (args.values_or(BIAS, 0.0, n), args.values_or(ADDEND, 0.0, m * n));
     let factor = args.scalar(ALPHA) * args.single_or(X_SCALE, 1.0) * args.single_or(WEIGHT_SCALE, 1.0);
-    // They cut each term to the last place of the greatest, or of the sum so far.
-    let run = if args.flag(FAST_ACCUMULATION) { k } else { k.min(128) };
-    let cuts =
-        if DType::FP8.contains(&args.dtype(X)) { SHORT_SUM * (2.0 + (run as f64).sqrt() / 8.0) } else { 0.0 };
+    let run = DType::FP8
+        .contains(&args.dtype(X))
+        .then(|| if args.flag(FAST_ACCUMULATION) { k } else { k.min(128) });
     let [y] = by_row(m, |i| {
         let element = |j: usize| {
             let (a, b) = (&x[i * k..][..k], &weight[j * k..][..k]);
-            let lost = cuts * a.iter().zip(b).map(|(a, b)| (a * b).abs()).sum::<f64>();
-            factor * dot(a, b).widened(lost) + bias[j] + addend[i * n + j]
+            factor * run.map_or_else(|| dot(a, b), |run| short_dot(a, b, run)) + bias[j] + addend[i * n + j]
         };
         [(0..n).map(element).collect()]
     });

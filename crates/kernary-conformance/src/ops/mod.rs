@@ -6,6 +6,8 @@
 
 mod adamw;
 mod add_norm;
+pub(crate) mod attention;
+pub(crate) mod batched_gemm;
 mod by_rule;
 mod copy;
 mod cross_entropy;
@@ -28,6 +30,7 @@ mod group_norm;
 pub(crate) mod grouped;
 mod head;
 mod kept_rows;
+pub(crate) mod kv_cache;
 mod lamb;
 mod layer_norm;
 mod linear;
@@ -35,6 +38,7 @@ mod linear_cross_entropy;
 pub(crate) mod lowering;
 mod optimizer;
 mod poly_norm;
+pub(crate) mod ranking;
 mod rms_norm;
 mod rope;
 mod shapes;
@@ -72,6 +76,13 @@ pub(crate) static ALL: &[&OpSuite] = &[
     &gates::ACTIVATION,
     &gates::ACTIVATION_BACKWARD,
     &rope::SUITE,
+    &attention::FORWARD,
+    &attention::BACKWARD,
+    &kv_cache::APPEND,
+    &kv_cache::ATTEND,
+    &ranking::ARGMAX,
+    &ranking::TOP_K,
+    &ranking::SAMPLE,
     &softmax::FORWARD,
     &softmax::BACKWARD,
     &cross_entropy::SUITE,
@@ -110,6 +121,7 @@ pub(crate) static ALL: &[&OpSuite] = &[
     &fp8::GATE,
     &fp8::GATE_BACKWARD,
     &gemm::SUITE,
+    &batched_gemm::SUITE,
     &linear::SUITE,
     &experts::FORWARD,
     &experts::BACKWARD,

@@ -123,6 +123,12 @@ pub unsafe trait Accelerator: Send + Sync + 'static {
         Ok(start.elapsed())
     }
 
+    /// Whether every host address is a handle, and all work has finished by the time that its launch returns.
+    #[doc(hidden)]
+    fn works_in_host_memory(&self) -> bool {
+        false
+    }
+
     /// Calls `work` with the device current and the vendor's handle of its queue, for a library that queues work.
     #[doc(hidden)]
     fn with_queue(&self, work: &mut dyn FnMut(u64) -> Result<()>) -> Result<()> {

@@ -39,6 +39,12 @@ impl Variable {
         Ok(self.part(offset, layout))
     }
 
+    /// Entry `index` of dimension `dim`, without that dimension.
+    pub fn select(self, dim: usize, index: usize) -> Result<Self> {
+        let (offset, layout) = self.named(self.layout().select(dim, index))?;
+        Ok(self.part(offset, layout))
+    }
+
     /// The same elements with dimensions `a` and `b` swapped.
     pub fn transpose(self, a: usize, b: usize) -> Result<Self> {
         Ok(self.part(0, self.named(self.layout().transpose(a, b))?))
@@ -49,22 +55,11 @@ impl Variable {
     /// If the strides of the caller's tensor stand in the way, the error is a refusal.
     pub fn reshape(self, shape: &[usize]) -> Result<Self> {
         let (layout, dense) = (self.layout(), self.named(Layout::new(self.dtype(), shape))?);
-        let fits = dense.len() == layout.len();
-        // Where the dimensions that make up a row start.
-        let first_of_row = |width| (0..shape.len()).rfind(|&dim| dense.strides()[dim] * shape[dim] == width);
-        let reshaped = match layout.rows().and_then(|rows| Some((rows, first_of_row(rows.width)?))) {
-            _ if layout.is_contiguous() || !fits => layout.reshape(shape),
-            Some((rows, first)) => {
-                let (leading, within) = dense.strides().split_at(first);
-                let strides = leading.iter().map(|step| (step / rows.width).saturating_mul(rows.stride));
-                Layout::strided(self.dtype(), shape, &Vec::from_iter(strides.chain(within.iter().copied())))
-            }
-            _ if self.is_of_strided_argument => {
-                let reason = format!("needs `{}` to be contiguous, got {layout}; copy it first", self.name);
-                return Err(Refusal::new(reason).into());
-            }
-            _ => layout.reshape(shape),
-        };
+        let reshaped = layout.reshape(shape);
+        if reshaped.is_err() && self.is_of_strided_argument && dense.len() == layout.len() {
+            let reason = format!("needs `{}` to be contiguous, got {layout}; copy it first", self.name);
+            return Err(Refusal::new(reason).into());
+        }
         Ok(self.part(0, self.named(reshaped)?))
     }
 

@@ -12,7 +12,7 @@ pub struct CopyInto {
     /// The source. It may broadcast.
     src: Input,
     /// The destination.
-    #[slot(shape(All(src)))]
+    #[slot(like(src), floats)]
     dst: Output,
 }
 

@@ -69,6 +69,14 @@ families! {
         x top_k_index top_k_weights gate_up_proj down_proj down_bias hidden gate up_offset
     }
 
+    /// The two passes of attention.
+    Attention [attention attention_backward] {
+        q k v y lse dy dq dk dv key_ranges sinks dsinks scale softcap causal window
+    }
+
+    /// The ops that extend a cache of keys and values.
+    Cache [kv_append cached_attention] { q k v lengths k_cache v_cache cos sin interleaved window }
+
     /// The grouped products.
     Grouped [grouped_gemm grouped_outer] { a b ends c a_rows b_rows bias }
 

@@ -49,6 +49,11 @@ pub mod add_layer_norm;
 pub mod add_layer_norm_backward;
 pub mod add_rms_norm;
 pub mod add_rms_norm_backward;
+pub mod argmax;
+pub mod attention;
+pub mod attention_backward;
+pub mod batched_gemm;
+pub mod cached_attention;
 pub mod column_sum;
 pub mod copy;
 pub mod cross_entropy;
@@ -89,6 +94,7 @@ pub mod grouped_outer;
 pub mod jsd;
 pub mod kept_rows;
 pub mod kl_div;
+pub mod kv_append;
 pub mod lamb;
 pub mod layer_norm;
 pub mod layer_norm_backward;
@@ -105,12 +111,14 @@ pub mod rescale;
 pub mod rms_norm;
 pub mod rms_norm_backward;
 pub mod rope;
+pub mod sample;
 pub mod softmax;
 pub mod softmax_backward;
 pub mod squared_relu;
 pub mod squared_relu_backward;
 pub mod swiglu;
 pub mod swiglu_backward;
+pub mod top_k;
 pub mod tvd;
 
 pub use activation::Activation;
@@ -120,6 +128,11 @@ pub use add_layer_norm::AddLayerNorm;
 pub use add_layer_norm_backward::AddLayerNormBackward;
 pub use add_rms_norm::AddRmsNorm;
 pub use add_rms_norm_backward::AddRmsNormBackward;
+pub use argmax::Argmax;
+pub use attention::Attention;
+pub use attention_backward::AttentionBackward;
+pub use batched_gemm::BatchedGemm;
+pub use cached_attention::CachedAttention;
 pub use column_sum::ColumnSum;
 pub use copy::CopyInto;
 pub use cross_entropy::{CrossEntropy, Reduction};
@@ -159,6 +172,7 @@ pub use grouped_outer::GroupedOuter;
 pub use jsd::Jsd;
 pub use kept_rows::KeptRows;
 pub use kl_div::{KlDiv, KlReduction};
+pub use kv_append::KvAppend;
 pub use lamb::{BiasCorrection, Lamb, LambConfig};
 pub use layer_norm::LayerNorm;
 pub use layer_norm_backward::LayerNormBackward;
@@ -176,12 +190,14 @@ pub use rescale::Rescale;
 pub use rms_norm::{Casting, RmsNorm};
 pub use rms_norm_backward::RmsNormBackward;
 pub use rope::Rope;
+pub use sample::Sample;
 pub use softmax::Softmax;
 pub use softmax_backward::SoftmaxBackward;
 pub use squared_relu::SquaredRelu;
 pub use squared_relu_backward::SquaredReluBackward;
 pub use swiglu::Swiglu;
 pub use swiglu_backward::SwigluBackward;
+pub use top_k::TopK;
 pub use tvd::Tvd;
 
 use crate::backend::OpDef;
@@ -207,6 +223,13 @@ pub static ALL: &[&OpDef] = &[
     &gated_activation::OP,
     &gated_activation_backward::OP,
     &rope::OP,
+    &attention::OP,
+    &attention_backward::OP,
+    &kv_append::OP,
+    &cached_attention::OP,
+    &argmax::OP,
+    &top_k::OP,
+    &sample::OP,
     &softmax::OP,
     &softmax_backward::OP,
     &cross_entropy::OP,
@@ -244,6 +267,7 @@ pub static ALL: &[&OpDef] = &[
     &gated_activation_fp8::OP,
     &gated_activation_fp8_backward::OP,
     &gemm::OP,
+    &batched_gemm::OP,
     &linear::OP,
     &experts::OP,
     &experts_backward::OP,

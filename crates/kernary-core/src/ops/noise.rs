@@ -1,4 +1,4 @@
-//! The noise behind stochastic rounding.
+//! The noise behind stochastic rounding and sampling.
 
 /// The finalizer of MurmurHash3.
 #[inline]
@@ -21,13 +21,18 @@ fn mix(mut x: u32) -> u32 {
 /// ```
 #[inline]
 pub fn rounding_noise(seed: i64, t: i64, tensor: usize) -> impl Fn(usize) -> [u16; 4] + Copy + Send + Sync {
-    let words = [seed as u32, (seed >> 32) as u32, t as u32, tensor as u32];
-    let key = words.into_iter().fold(0, |key: u32, word| mix(key.wrapping_add(GOLDEN) ^ word));
+    let key = key(seed, t, tensor);
     move |element| {
         let first = mix(key.wrapping_add((element as u32).wrapping_mul(GOLDEN)));
         let second = mix(first.wrapping_add(GOLDEN));
         [first as u16, (first >> 16) as u16, second as u16, (second >> 16) as u16]
     }
+}
+
+#[inline]
+pub(super) fn key(seed: i64, step: i64, item: usize) -> u32 {
+    let words = [seed as u32, (seed >> 32) as u32, step as u32, item as u32];
+    words.into_iter().fold(0, |key: u32, word| mix(key.wrapping_add(GOLDEN) ^ word))
 }
 
 const GOLDEN: u32 = 0x9e37_79b9;

@@ -16,8 +16,8 @@ pub(crate) fn dtype(p: &Problem, slot: Slot, allowed: &[DType]) -> Result<()> {
             return Err(p.invalid(format!("{} is {layout}, but must not be packed", name(p, slot, index))));
         }
         if !allowed.contains(&layout.dtype()) {
-            let mut names: Vec<_> = allowed.iter().map(|dtype| dtype.name()).collect();
-            names.dedup();
+            let distinct = allowed.iter().enumerate().filter(|(at, dtype)| !allowed[..*at].contains(dtype));
+            let names = Vec::from_iter(distinct.map(|(_, dtype)| dtype.name()));
             let (slot, found, needed) = (name(p, slot, index), layout.dtype(), names.join(" or "));
             return Err(p.invalid(format!("{slot} is {found}, but must be {needed}")));
         }
@@ -134,6 +134,14 @@ pub(super) fn countable(p: &Problem, slot: Slot, things: &str, count: usize) -> 
     match i32::try_from(count) {
         Ok(_) => Ok(()),
         Err(_) => Err(p.invalid(format!("{slot} has {count} {things}, but must have fewer than 2³¹"))),
+    }
+}
+
+/// Each row of `slot` has a column to choose, whose number fits an i32.
+pub(super) fn choosable(p: &Problem, slot: Slot) -> Result<()> {
+    match p.layout(slot).shape().last() {
+        Some(&columns @ 1..) => countable(p, slot, "columns", columns),
+        _ => Err(p.invalid(format!("{slot} is {}, but must have at least one column", p.layout(slot)))),
     }
 }
 

@@ -9,9 +9,10 @@ use kernary_core::ops::gemm::{A, ALPHA, B, BETA, C, DEVICE_ALPHA, OP, SCRATCH_LI
 use kernary_core::{DType, Result};
 
 use super::{CpuKernel, Needs};
-use crate::blocks::{Writer, load, pieces};
+use crate::blocks::{Reader, Writer, blocks, lead, load, pieces};
 use crate::operands::{Matrix, Operands, Tile};
-use crate::simd::Isa;
+use crate::prefetch::Ahead;
+use crate::simd::{Isa, Vector, vectorized};
 use crate::{memory, parallel};
 
 pub(super) static KERNEL: CpuKernel = CpuKernel {
@@ -25,6 +26,9 @@ pub(super) static KERNEL: CpuKernel = CpuKernel {
 /// The length along K of a converted block, which is also what `matrixmultiply` packs at a time.
 const DEPTH: usize = 256;
 
+/// Up to here, packing the other operand would cost more than it saves.
+const FEW_ROWS: usize = 4;
+
 /// The multiply-adds that take as long as one element of a simple op.
 const PRODUCTS_PER_ELEMENT: usize = 16;
 
@@ -36,11 +40,12 @@ fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     for_each_tile(c, a.width(), &|mut c| {
         let (rows, cols) = (c.rows(), c.cols());
         let (a, b) = (a.part(rows.clone(), 0..a.width()), b.part(0..b.height(), cols.clone()));
-        if a.dtype() == DType::F32 {
+        let are_dots = a.height() <= FEW_ROWS && a.width() >= DEPTH / 2 && b.transposed().has_dense_rows();
+        if a.dtype() == DType::F32 && !are_dots {
             c.multiply(alpha, a, b, beta);
             return Ok(());
         }
-        let sums = dense_product(isa, a, b)?;
+        let sums = if are_dots { dots(isa, a, b.transposed())? } else { dense_product(isa, a, b)? };
         let mut c = Writer::new(isa, c);
         for (row, sums) in rows.zip(sums.chunks_exact(cols.len())) {
             if beta == 0.0 {
@@ -53,6 +58,30 @@ fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
         }
         Ok(())
     })
+}
+
+/// The f32 product of a few rows with the transpose of `columns`, which it reads once as it lies.
+fn dots(isa: Isa, a: Matrix<'_>, columns: Matrix<'_>) -> Result<Vec<f32>> {
+    let (depth, width) = (a.width(), columns.height());
+    let (mut sums, mut rows) = (memory::workspace(a.height() * width)?, memory::workspace(a.len())?);
+    rows.chunks_exact_mut(depth).enumerate().for_each(|(row, values)| load(isa, a, row, 0..depth, values));
+    let mut reader = Reader::new(isa, columns);
+    for column in 0..width {
+        for terms in blocks(0..depth) {
+            let (values, ahead) =
+                (reader.get(column, terms.clone()), columns.ahead(column + lead(depth), terms.start));
+            for (row, sums) in rows.chunks_exact(depth).zip(sums.chunks_exact_mut(width)) {
+                sums[column] += dot(isa, [&row[terms.clone()], values], ahead)[0];
+            }
+        }
+    }
+    Ok(sums)
+}
+
+vectorized! {
+    fn dot(pair: [&[f32]; 2], ahead: Ahead) -> [f32; 1] {
+        V::each_fetching([ahead], pair, [], |[a, b], []| [a * b])
+    }
 }
 
 /// Runs `multiply` on tiles of a product of inner dimension `depth`. They are at most a block wide, and
@@ -110,7 +139,7 @@ pub(super) fn dense_product(isa: Isa, a: Matrix<'_>, b: Matrix<'_>) -> Result<Ve
 }
 
 /// Converts a matrix that is not empty along whichever dimension is dense.
-fn to_f32<'b>(isa: Isa, matrix: Matrix<'_>, buffer: &'b mut [f32]) -> Matrix<'b> {
+pub(super) fn to_f32<'b>(isa: Isa, matrix: Matrix<'_>, buffer: &'b mut [f32]) -> Matrix<'b> {
     if !matrix.has_dense_rows() && matrix.transposed().has_dense_rows() {
         return to_f32(isa, matrix.transposed(), buffer).transposed();
     }

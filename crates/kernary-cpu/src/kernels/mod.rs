@@ -1,6 +1,7 @@
 //! The kernels.
 
 mod adamw;
+mod attention;
 mod copy;
 mod cross_entropy;
 mod divergence;
@@ -16,11 +17,13 @@ mod grad_norm;
 mod grouped;
 mod grouping;
 mod kept_rows;
+mod kv_append;
 mod lamb;
 mod narrow_norm;
 mod norm;
 mod norm_backward;
 mod optimizer;
+mod ranking;
 mod rope;
 mod softmax;
 
@@ -47,6 +50,11 @@ pub(crate) static ALL: &[&CpuKernel] = &[
     &gated::GEGLU,
     &gated::GEGLU_BACKWARD,
     &rope::KERNEL,
+    &attention::FORWARD,
+    &attention::BACKWARD,
+    &kv_append::KERNEL,
+    &ranking::TOP_K,
+    &ranking::SAMPLE,
     &softmax::FORWARD,
     &softmax::BACKWARD,
     &cross_entropy::KERNEL,
@@ -58,6 +66,8 @@ pub(crate) static ALL: &[&CpuKernel] = &[
     &fp6::quantize::KERNEL,
     &fp6::pack::PACK,
     &fp6::pack::UNPACK,
+    #[cfg(target_arch = "x86_64")]
+    &fp6::integers::KERNEL,
     &fp6::gemm::FEW_ROWS,
     &fp6::gemm::BLOCKED,
     &gemm::KERNEL,

@@ -4,51 +4,53 @@ use kernary_core::backend::KernelDef;
 use kernary_core::ops::fp6_gemm::OP;
 use kernary_core::{Grade, Refusal};
 use kernary_simt::fp6_gemm::{Product, SLOTS};
-use kernary_simt::{Arch, Gpu, Launch, Recipe};
+use kernary_simt::{Arch, Gpu, Launch, Params, Recipe, fields};
 
-use crate::architecture::AMPERE;
+use super::tiling::{Instruction, Tiling};
+use crate::architecture::{AMPERE, HOPPER};
 use crate::tensor_core::KERNELS;
-
-const WARPS: usize = 8;
-const MOST_TOKENS: usize = 32;
 
 pub(super) fn kernel(gpu: &Gpu, capability: u32) -> KernelDef {
     gpu.kernel("fp6_gemm/mma", &OP, SLOTS, move |arch, p| {
         if capability < AMPERE {
             return Err(Refusal::new(format!("needs sm_{AMPERE} or later")));
         }
-        Ok(recipe(arch, super::product(arch, p)?))
+        let product = super::product(arch, p)?;
+        let size = [product.tokens(), product.channels(), product.k()];
+        if size[..2].contains(&0) {
+            return Ok(Recipe::default());
+        }
+        let tiling = Tiling::best(arch, capability, Instruction::Mma, size);
+        let is_tuned = capability == HOPPER && Tiling::fastest(arch, capability, size) == Instruction::Mma;
+        Ok(recipe(arch, product, tiling).graded(if is_tuned { Grade::Tuned } else { Grade::Portable }, None))
     })
 }
 
-fn recipe(arch: &Arch, product: Product) -> Recipe {
-    let tokens = product.tokens().clamp(8, MOST_TOKENS).next_power_of_two();
-    let batches = product.tokens().div_ceil(tokens);
-    // More tiles a block read x less often, but every multiprocessor needs a block.
-    let fills_the_chip =
-        |tiles: &usize| product.row_tiles().div_ceil(*tiles) * batches * 10 >= arch.multiprocessors * 9;
-    let tiles = [4, 2].into_iter().find(fills_the_chip).unwrap_or(1);
-
-    let blocks = product.row_tiles().div_ceil(tiles) * batches;
-    // With more blocks than multiprocessors, two shallow blocks on each beat one deep one. On an H200, m16n28672k8192
-    // takes 50 µs against 58; m16n8192k28672, which has 128 blocks, 54 against 47.
-    let is_crowded = blocks > arch.multiprocessors && tokens < MOST_TOKENS;
+fn recipe(arch: &Arch, product: Product, tiling: Tiling) -> Recipe {
+    let (Tiling { block, split_k, .. }, (stages, shared_bytes)) =
+        (tiling, tiling.pipeline(arch, product.tile_bytes()));
     let source = (product.define(KERNELS.source("fp6_gemm_mma.cu")))
-        .number("THREADS", 32 * WARPS)
-        .number("BLOCKS", if is_crowded { 2 } else { 1 })
-        .number("TILES", tiles)
-        .number("TOKENS", tokens)
-        .number("DEPTH", if tokens == MOST_TOKENS || is_crowded { 1 } else { 2 })
-        // Steps of weights fetched into L2 first: m1n8192k8192 takes 14.7 µs with 2, 15.1 with 0 and 15.9 with 4.
-        .number("PREFETCH", 2);
-    let launch = Launch::new("fp6_gemm", blocks, 32 * WARPS);
-    let shared_bytes = WARPS * tokens * (16 * tiles + 4) * size_of::<f32>();
-    let recipe = product.recipe(source, Launch { shared_bytes, ..launch });
-    match batches {
-        0 | 1 => recipe.graded(Grade::Portable, None),
-        _ => recipe.graded(
-            Grade::LastResort,
-            Some("is made for up to 32 rows; with more, a 16-bit `gemm` is faster"),
-        ),
-    }
+        .flag("Y_ALIGNED", product.aligned_y_stride().is_some())
+        .number("BLOCKS", block.residents)
+        .number("TEAMS", block.teams)
+        .number("TEAM_WARPS", block.warps)
+        .number("TILES", block.tiles)
+        .number("TOKENS", tiling.tokens)
+        .number("STAGES", stages)
+        .number("SHARED_BYTES", shared_bytes);
+    let cluster = if split_k <= arch.cluster_blocks { split_k } else { 1 };
+    let left_to_add = if cluster < split_k { product.tokens() * product.channels() } else { 0 };
+    let launches = [
+        Launch {
+            shared_bytes,
+            cluster,
+            ..Launch::new("fp6_gemm", tiling.schedule().shares(), tiling.threads())
+        },
+        Launch::new("fp6_add_splits", left_to_add.div_ceil(256), 256),
+    ];
+    let params = Params::of(move |args| product.params(args)).and(move |args| {
+        let sums = if left_to_add > 0 { args.scratch(0) } else { 0 };
+        fields! { sums, split_k: split_k as u32 }
+    });
+    Recipe::default().then(source, &launches, params).scratch(split_k * left_to_add * size_of::<f32>())
 }

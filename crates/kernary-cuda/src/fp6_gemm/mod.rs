@@ -1,5 +1,6 @@
 //! The FP6 product on tensor cores.
 
+mod cost;
 mod mma;
 #[cfg(test)]
 mod tests;
@@ -14,7 +15,6 @@ use kernary_core::{DType, Refusal};
 use kernary_simt::fp6_gemm::Product;
 use kernary_simt::{Arch, Gpu};
 
-use crate::architecture::HOPPER;
 use crate::gemm::Blas;
 
 /// Columns are 32-bit numbers in the kernels, with room to step past the end.
@@ -22,7 +22,7 @@ const MAX_LEN: usize = 1 << 30;
 
 pub(crate) fn kernels(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>) -> Vec<KernelDef> {
     let context = blas.as_ref().map(|blas| Arc::clone(&blas.context));
-    let first = (capability == HOPPER).then(|| widened::ahead_of_wgmma(gpu, blas.clone()));
+    let first = widened::ahead_of_wgmma(gpu, capability, blas.clone());
     let others = [
         wgmma::kernel(gpu, capability, context),
         widened::kernel(gpu, capability, blas),

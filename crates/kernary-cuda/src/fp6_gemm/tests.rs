@@ -8,14 +8,17 @@ use kernary_core::policy::Overrides;
 use kernary_core::{Call, DType, Device, Layout, Result, Tensor};
 use kernary_simt::Arch;
 
-use super::tiling::Tiling;
-use crate::architecture::Architecture;
+use super::tiling::{Instruction, Tiling};
+use crate::architecture::{Architecture, HOPPER};
 use crate::card;
 
-/// The card with the limits of the named target, so that the tilings are known.
-fn hopper(test: &str, fp6_in_column_order: bool) -> Option<(Device, Arch)> {
+/// The card with the limits of the named target, so that the tilings are known. Unless it `is_own`, it has the order and the
+/// lack of clusters of an older card.
+fn hopper(test: &str, is_own: bool) -> Option<(Device, Arch)> {
     let mut architecture = Architecture::named("sm_90").unwrap();
-    architecture.limits.fp6_in_column_order = fp6_in_column_order;
+    if !is_own {
+        (architecture.limits.fp6_in_column_order, architecture.limits.cluster_blocks) = (false, 1);
+    }
     let arch = architecture.limits.clone();
     let device = card::hopper(|context| {
         crate::kernels("cuda:0", architecture, Some(context), &Overrides::new()).unwrap()
@@ -91,34 +94,41 @@ fn check_each(device: &Device, kernel: &str, sizes: impl IntoIterator<Item = [us
     });
 }
 
-#[test]
-fn every_tiling_of_wgmma_gives_the_plain_kernels_result() {
-    let Some((device, arch)) = hopper("the tilings of wgmma", true) else { return };
+/// The smallest problem of each block and split that some problem takes.
+fn sizes_of_each_tiling(arch: &Arch, instruction: Instruction) -> Vec<[usize; 3]> {
     let mut sizes = Vec::new();
-    for m in [1, 17, 33, 65, 129, 257, 513] {
+    for m in [1, 9, 17, 33, 65, 129, 257, 513] {
         for n in [40, 577, 1000, 2048, 4400, 8192, 11008, 14336, 28672] {
             sizes.extend([264, 1024, 3080, 8192, 16384].map(|k| [m, n, k]));
         }
     }
-    // The smallest of each tiling is entered last.
+    sizes.retain(|&size| {
+        instruction == Instruction::Mma || Tiling::fastest(arch, HOPPER, size) == instruction
+    });
     sizes.sort_by_key(|size| std::cmp::Reverse(size.iter().product::<usize>()));
     let by_tiling = BTreeMap::from_iter(sizes.into_iter().map(|size| {
-        let tiling = Tiling::best(&arch, size);
-        ([tiling.block_tiles(), tiling.tokens, tiling.split_k], size)
+        let Tiling { block, tokens, split_k, .. } = Tiling::best(arch, HOPPER, instruction, size);
+        ([block.warps, block.tiles, block.teams, tokens, split_k.min(2)], size)
     }));
-    let several_tiles_a_block = [[64, 70001, 256], [1100, 9000, 1160], [20000, 72, 128]];
-    check_each(&device, "fp6_gemm/wgmma", by_tiling.into_values().chain(several_tiles_a_block));
+    by_tiling.into_values().collect()
 }
 
-/// Row order is what every other architecture runs.
 #[test]
-fn mma_gives_the_plain_kernels_result_in_either_order() {
-    for in_column_order in [false, true] {
-        let Some((device, _)) = hopper("mma in either order", in_column_order) else { return };
+fn every_tiling_of_wgmma_gives_the_plain_kernels_result() {
+    let Some((device, arch)) = hopper("the tilings of wgmma", true) else { return };
+    let sizes = sizes_of_each_tiling(&arch, Instruction::Wgmma);
+    let several_tiles_a_block = [[64, 70001, 1024], [1100, 9000, 1160], [20000, 200, 1024]];
+    check_each(&device, "fp6_gemm/wgmma", sizes.into_iter().chain(several_tiles_a_block));
+}
+
+#[test]
+fn every_tiling_of_mma_gives_the_plain_kernels_result() {
+    for is_own in [false, true] {
+        let Some((device, arch)) = hopper("the tilings of mma", is_own) else { return };
         check_each(
             &device,
             "fp6_gemm/mma",
-            [[1, 4096, 4096], [5, 1001, 2051], [16, 28672, 384], [70, 8192, 2048]],
+            sizes_of_each_tiling(&arch, Instruction::Mma).into_iter().chain([[5, 1001, 2051]]),
         );
     }
 }
@@ -126,8 +136,8 @@ fn mma_gives_the_plain_kernels_result_in_either_order() {
 /// The last two need several chunks of channels.
 #[test]
 fn cublaslt_gives_the_plain_kernels_result_in_either_order() {
-    for in_column_order in [false, true] {
-        let Some((device, _)) = hopper("a widened weight in either order", in_column_order) else { return };
-        check_each(&device, "fp6_gemm/cublaslt", [[97, 1008, 2056], [130, 9008, 8192], [3000, 12016, 264]]);
+    for is_own in [false, true] {
+        let Some((device, _)) = hopper("a widened weight in either order", is_own) else { return };
+        check_each(&device, "fp6_gemm/cublaslt", [[497, 1008, 2056], [530, 9008, 8192], [3000, 12016, 264]]);
     }
 }

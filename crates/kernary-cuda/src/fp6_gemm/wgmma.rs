@@ -9,7 +9,7 @@ use kernary_simt::fp6_gemm::{Product, SLOTS, TILE_COLUMNS};
 use kernary_simt::{Arch, Gpu, Launch, Params, Recipe, fields};
 
 use super::MAX_LEN;
-use super::tiling::Tiling;
+use super::tiling::{Instruction, Tiling};
 use crate::architecture::HOPPER;
 use crate::runtime::Context;
 use crate::tensor_core::{KERNELS, Strided, TensorMap};
@@ -24,7 +24,10 @@ pub(super) fn kernel(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>) 
         if !sizes.iter().all(|len| (1..=MAX_LEN).contains(len)) {
             return Err(Refusal::new(format!("takes M, N and K from 1 to {MAX_LEN}, got {sizes:?}")));
         }
-        recipe(arch, product, Tiling::best(arch, sizes), context.clone())
+        if Tiling::fastest(arch, capability, sizes) != Instruction::Wgmma {
+            return Err(Refusal::new("is slower than `fp6_gemm/mma` at this size"));
+        }
+        recipe(arch, product, Tiling::best(arch, capability, Instruction::Wgmma, sizes), context.clone())
     })
 }
 
@@ -42,7 +45,7 @@ fn recipe(
         .number("THREADS", tiling.threads())
         .number("BLOCKS", tiling.block.residents)
         .flag("SHIFTS_REGISTERS", tiling.shifts_registers())
-        .number("CONSUMERS", tiling.block.consumers)
+        .number("CONSUMERS", tiling.block.warps)
         .number("TILES", tiling.block.tiles)
         .number("TOKENS", tiling.tokens)
         .number("SPLIT", tiling.split_k)

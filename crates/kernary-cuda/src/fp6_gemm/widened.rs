@@ -3,22 +3,25 @@
 use std::sync::Arc;
 
 use kernary_core::backend::{Frame, Kernel, KernelDef, MAX_ALIGNMENT, Problem};
-use kernary_core::ops::fp6_gemm::{BIAS, OP, SCALES, X, Y};
+use kernary_core::ops::fp6_gemm::{BIAS, OP, ROUND_ACTIVATIONS, SCALES, X, Y};
 use kernary_core::{DType, Grade, Refusal, Result};
 use kernary_simt::blas::Stored;
 use kernary_simt::device::NoDevice;
 use kernary_simt::fp6_gemm::{Product, SLOTS, TILE_ROWS};
 use kernary_simt::{Gpu, Launch, Params, Recipe, fields};
+use once_cell::sync::OnceCell;
 
-use crate::architecture::AMPERE;
-use crate::cublaslt::{self, Addresses, Description, Matmul, WORKSPACE_ALIGNMENT};
+use crate::architecture::{AMPERE, HOPPER};
+use crate::cublaslt::{
+    self, Addresses, Description, Matmul, VERSION_WITH_SCALE_VECTORS, WORKSPACE_ALIGNMENT,
+};
 use crate::gemm::Blas;
 use crate::tensor_core::KERNELS;
 
-/// Up to here `fp6_gemm/mma`, which decodes the weight for each 32 rows, is faster.
-const FEW_ROWS: usize = 96;
-/// Up to here `fp6_gemm/wgmma` is faster on an H200. Widening takes as long as multiplying about 260 rows.
-const ROWS_OF_WGMMA: usize = 768;
+/// Up to here `fp6_gemm/mma` is faster: widening takes as long as multiplying about so many rows.
+const ROWS_OF_MMA: usize = 256;
+/// Up to here `fp6_gemm/wgmma` is, and up to the second it beats FP8 too.
+const ROWS_OF_WGMMA: [usize; 2] = [768, 384];
 /// Of the widened channels and their f32 sums, unless `LEAST_CHANNELS` need more.
 const SCRATCH_BYTES: usize = 128 << 20;
 const LEAST_CHANNELS: usize = 256;
@@ -31,20 +34,28 @@ pub(super) fn kernel(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>) -> Ker
         if capability < AMPERE {
             return Err(Refusal::new(format!("needs sm_{AMPERE} or later")));
         }
-        let plan = Plan::new(super::product(arch, p)?, p, FEW_ROWS)?;
+        let plan = Plan::new(super::product(arch, p)?, p, ROWS_OF_MMA, false)?;
         Ok(plan.recipe(blas.as_ref())?.graded(Grade::Portable, None))
     })
 }
 
-/// The same, for the problems in which it beats `fp6_gemm/wgmma`.
-pub(super) fn ahead_of_wgmma(gpu: &Gpu, blas: Option<Arc<Blas>>) -> KernelDef {
-    gpu.kernel("fp6_gemm/cublaslt_mx", &OP, SLOTS, move |arch, p| {
-        let plan = Plan::new(super::product(arch, p)?, p, ROWS_OF_WGMMA)?;
-        if plan.is_staged {
-            return Err(Refusal::new("needs block scales, and any bias aligned and in the dtype of `x`"));
-        }
-        plan.recipe(blas.as_ref())
-    })
+/// The same in FP8 and in 16 bits, for the problems in which they beat `fp6_gemm/wgmma`.
+pub(super) fn ahead_of_wgmma(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>) -> Vec<KernelDef> {
+    let kernel = |(name, in_fp8): (_, bool)| {
+        let blas = blas.clone();
+        gpu.kernel(name, &OP, SLOTS, move |arch, p| {
+            if in_fp8 && !p.has(ROUND_ACTIVATIONS) {
+                return Err(Refusal::new(format!("needs {ROUND_ACTIVATIONS}")));
+            }
+            let plan = Plan::new(super::product(arch, p)?, p, ROWS_OF_WGMMA[usize::from(in_fp8)], in_fp8)?;
+            if plan.is_staged {
+                return Err(Refusal::new("needs block scales, and any bias aligned and in the dtype of `x`"));
+            }
+            plan.recipe(blas.as_ref())
+        })
+    };
+    let names = [("fp6_gemm/cublaslt_fp8", true), ("fp6_gemm/cublaslt_mx", false)];
+    names.into_iter().filter(|_| capability == HOPPER).map(kernel).collect()
 }
 
 #[derive(Clone, Copy)]
@@ -53,14 +64,24 @@ struct Plan {
     x_stride: usize,
     y_stride: usize,
     bias: Option<DType>,
+    in_fp8: bool,
     /// Whether cuBLASLt gives f32 sums, to which a last pass applies the channels' scales and the bias.
     is_staged: bool,
     /// Those of each chunk.
     channels: usize,
 }
 
+/// What follows the widened channels in scratch.
+struct Offsets {
+    sums: usize,
+    codes_of_x: usize,
+    scales_of_channels: usize,
+    scales_of_x: usize,
+    workspace: usize,
+}
+
 impl Plan {
-    fn new(product: Product, p: &Problem, too_few: usize) -> Result<Self, Refusal> {
+    fn new(product: Product, p: &Problem, too_few: usize, in_fp8: bool) -> Result<Self, Refusal> {
         let [m, n, k] = [product.tokens(), product.channels(), product.k()];
         if m <= too_few {
             return Err(Refusal::new(format!("is for more than {too_few} rows")));
@@ -73,29 +94,37 @@ impl Plan {
                 "needs rows of `x` and `y` that are aligned to 16 bytes and do not overlap",
             ));
         };
-        if n == 0 || k == 0 || !n.is_multiple_of(TILE_ROWS) || !k.is_multiple_of(8) {
+        let width = if in_fp8 { 16 } else { 8 };
+        if n == 0 || k == 0 || !n.is_multiple_of(TILE_ROWS) || !k.is_multiple_of(width) {
             return Err(Refusal::new(format!(
-                "needs N to be a multiple of {TILE_ROWS} and K of 8, got {n} and {k}"
+                "needs N to be a multiple of {TILE_ROWS} and K of {width}, got {n} and {k}"
             )));
         }
         let is_bias_served = p
             .operands(BIAS)
             .iter()
             .all(|bias| bias.layout.dtype() == product.dtype() && bias.alignment >= MAX_ALIGNMENT);
-        let is_staged = !(product.has_block_scales() && is_bias_served);
-        let most = (SCRATCH_BYTES / (2 * k + if is_staged { 4 * m } else { 0 })).max(LEAST_CHANNELS);
+        let is_staged = !((in_fp8 || product.has_block_scales()) && is_bias_served);
+        let most = (SCRATCH_BYTES / (16 / width * k + if is_staged { 4 * m } else { 0 })).max(LEAST_CHANNELS);
         let channels = n.div_ceil(n.div_ceil(most)).next_multiple_of(TILE_ROWS);
-        Ok(Self { product, x_stride, y_stride, bias: p.dtype(BIAS), is_staged, channels })
+        Ok(Self { product, x_stride, y_stride, bias: p.dtype(BIAS), in_fp8, is_staged, channels })
     }
 
     fn recipe(self, blas: Option<&Arc<Blas>>) -> Result<Recipe, Refusal> {
-        blas.map(|_| cublaslt::version()).transpose()?;
-        let recipe = self.starts().fold(Recipe::default(), |recipe, first| {
-            let widened = self.product.widen(recipe, first, self.channels);
+        let version = blas.map(|_| cublaslt::version()).transpose()?;
+        if self.in_fp8 && version.is_some_and(|version| version < VERSION_WITH_SCALE_VECTORS) {
+            return Err(Refusal::new("needs cuBLASLt 12.9 or later"));
+        }
+        let (matmul, offsets) = (Arc::new(OnceCell::new()), self.offsets());
+        let recipe = self.starts().fold(self.round_rows(), |recipe, first| {
+            let scales = self.in_fp8.then_some(offsets.scales_of_channels);
+            let (widened, matmul) =
+                (self.product.widen(recipe, [first, self.channels], scales), Arc::clone(&matmul));
             let multiplied = match blas.cloned() {
                 None => widened.then_library(|| Ok(NoDevice)),
                 Some(blas) => widened.then_library(move || {
-                    Ok(Multiply { matmul: blas.matmul(&self.description())?, plan: self, first, blas })
+                    let matmul = matmul.get_or_try_init(|| blas.matmul(&self.description()).map(Arc::new))?;
+                    Ok(Multiply { matmul: Arc::clone(matmul), plan: self, first, blas })
                 }),
             };
             self.finish(multiplied, first)
@@ -109,24 +138,33 @@ impl Plan {
         (0..all).step_by(self.channels).map(move |first| first.min(all - self.channels))
     }
 
-    /// Scratch holds the widened channels, any sums, and the workspace.
-    fn sums_offset(self) -> usize {
-        self.channels * self.product.k() * size_of::<u16>()
+    fn factor_dtype(self) -> DType {
+        if self.in_fp8 { DType::E4m3 } else { self.product.dtype() }
     }
 
-    fn workspace_offset(self) -> usize {
-        self.sums_offset()
-            + usize::from(self.is_staged) * self.channels * self.product.tokens() * size_of::<f32>()
+    fn offsets(self) -> Offsets {
+        let (m, k, mut end) = (self.product.tokens(), self.product.k(), 0);
+        let mut after = |is_needed: bool, bytes: usize| {
+            end += usize::from(is_needed) * bytes.next_multiple_of(WORKSPACE_ALIGNMENT);
+            end
+        };
+        Offsets {
+            sums: after(true, self.channels * k * self.factor_dtype().size()),
+            codes_of_x: after(self.is_staged, self.channels * m * size_of::<f32>()),
+            scales_of_channels: after(self.in_fp8, m * k),
+            scales_of_x: after(self.in_fp8, self.channels * size_of::<f32>()),
+            workspace: after(self.in_fp8, m * size_of::<f32>()),
+        }
     }
 
     /// A row-major result is its own transpose to BLAS, so this describes `weight·xᵀ`.
     fn description(self) -> Description {
         let (dtype, m, k) = (self.product.dtype(), self.product.tokens(), self.product.k());
         let x = Stored {
-            dtype,
+            dtype: self.factor_dtype(),
             rows: k,
             columns: m,
-            leading: self.x_stride,
+            leading: if self.in_fp8 { k } else { self.x_stride },
             is_transposed: false,
             alignment: MAX_ALIGNMENT,
         };
@@ -136,8 +174,23 @@ impl Plan {
         let y = Stored { dtype, rows: self.channels, leading, ..x };
         Description {
             has_bias: self.bias.is_some() && !self.is_staged,
+            is_fast: self.in_fp8,
+            has_scale_vectors: self.in_fp8,
             ..Description::plain([weight, x, y, y])
         }
+    }
+
+    fn round_rows(self) -> Recipe {
+        let (k, offsets) = (self.product.k(), self.offsets());
+        let threads = (k / 32).next_power_of_two().clamp(32, 1024);
+        let source =
+            KERNELS.source("fp6_round_rows.cu").dtype("T", self.product.dtype()).number("THREADS", threads);
+        let launch = Launch::new("fp6_round_rows", usize::from(self.in_fp8) * self.product.tokens(), threads);
+        Recipe::of(source, &[launch], move |args| {
+            let x = fields! { data: args.address(X), stride: self.x_stride };
+            let codes = fields! { data: args.scratch(offsets.codes_of_x), stride: k };
+            fields! { x, codes, scales: args.scratch(offsets.scales_of_x), k }
+        })
     }
 
     fn finish(self, recipe: Recipe, first: usize) -> Recipe {
@@ -147,7 +200,7 @@ impl Plan {
         let blocks = usize::from(self.is_staged) * (m * self.channels / 8).div_ceil(THREADS);
         let params = Params::of(move |args| {
             fields! {
-                sums: args.scratch(self.sums_offset()),
+                sums: args.scratch(self.offsets().sums),
                 y: args.address(Y),
                 scales: args.address(SCALES),
                 bias: args.address(BIAS),
@@ -165,13 +218,16 @@ impl Plan {
         let shares =
             usize::from(product.has_block_scales()) * product.tokens().div_ceil(THREADS).min(MENDERS);
         let launch = Launch::new("fp6_mend", product.channels().div_ceil(THREADS) * shares, THREADS);
-        let source = product.define(KERNELS.source("fp6_mend.cu")).number("THREADS", THREADS);
+        let source = product
+            .define(KERNELS.source("fp6_mend.cu"))
+            .flag("IN_FP8", self.in_fp8)
+            .number("THREADS", THREADS);
         recipe.then(source, &[launch], Params::of(move |args| product.params(args)))
     }
 }
 
 struct Multiply {
-    matmul: Matmul,
+    matmul: Arc<Matmul>,
     plan: Plan,
     first: usize,
     blas: Arc<Blas>,
@@ -180,23 +236,28 @@ struct Multiply {
 #[allow(unsafe_code)]
 impl Kernel for Multiply {
     fn scratch_bytes(&self) -> usize {
-        self.plan.workspace_offset() + WORKSPACE_ALIGNMENT + self.matmul.workspace_bytes()
+        self.plan.offsets().workspace + self.matmul.scratch_bytes()
     }
 
     unsafe fn launch(&self, frame: &Frame<'_>) -> Result<()> {
         let (plan, scratch) = (self.plan, |offset| frame.scratch().advance(offset).address());
         let of_chunk = |slot| frame.mem(slot).advance(self.first * size_of::<u16>()).address();
-        let y = if plan.is_staged { scratch(plan.sums_offset()) } else { of_chunk(Y) };
+        let offsets = plan.offsets();
+        let [x, scales_of_channels, scales_of_x] = match plan.in_fp8 {
+            true => [offsets.codes_of_x, offsets.scales_of_channels, offsets.scales_of_x].map(scratch),
+            false => [frame.mem(X).address(), 0, 0],
+        };
+        let y = if plan.is_staged { scratch(offsets.sums) } else { of_chunk(Y) };
         let bias = if plan.bias.is_none() || plan.is_staged { 0 } else { of_chunk(BIAS) };
         let (alpha, beta, stream) = (1f32, 0f32, self.blas.context.stream(frame.stream()));
         let addresses = Addresses {
-            matrices: [scratch(0), frame.mem(X).address(), y, y],
+            matrices: [scratch(0), x, y, y],
             scalars: [&raw const alpha, &raw const beta],
-            epilogue: [bias, 0, 0],
-            workspace: scratch(plan.workspace_offset()).next_multiple_of(WORKSPACE_ALIGNMENT as u64),
+            epilogue: [bias, scales_of_channels, scales_of_x],
+            scratch: scratch(offsets.workspace),
         };
         let _entered = self.blas.context.runtime().enter_for(stream)?;
-        // SAFETY: the frame matches the problem of the plan, the chunk lies within it, and scratch holds all three parts.
+        // SAFETY: the frame matches the problem of the plan, the chunk lies within it, and scratch holds every part.
         unsafe { self.matmul.launch(self.blas.instance(), addresses, stream.cast()) }
     }
 }

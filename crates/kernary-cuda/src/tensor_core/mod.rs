@@ -29,6 +29,11 @@ const TILE_ALIGNMENT: usize = 1024;
 const RESERVED_BYTES: usize = 1024;
 const MOST_STAGES: usize = 8;
 
+/// The shared memory that a block may have, with `residents` blocks on a multiprocessor.
+pub(crate) fn shared_room(arch: &Arch, residents: usize) -> usize {
+    ((arch.shared_bytes + RESERVED_BYTES) / residents - RESERVED_BYTES) / TILE_ALIGNMENT * TILE_ALIGNMENT
+}
+
 /// The stages of a `Pipeline` that fit beside `other_bytes`, with `residents` blocks on a multiprocessor, and the
 /// shared memory that a block then has.
 pub(crate) fn fit_pipeline(
@@ -39,7 +44,7 @@ pub(crate) fn fit_pipeline(
 ) -> (usize, usize) {
     let [stage, barriers, other] =
         [stage_bytes, 1, other_bytes].map(|it| it.next_multiple_of(TILE_ALIGNMENT));
-    let room = (arch.shared_bytes + RESERVED_BYTES) / residents - RESERVED_BYTES;
+    let room = shared_room(arch, residents);
     let stages = (room.saturating_sub(barriers + other) / stage).min(MOST_STAGES);
     (stages, stages * stage + barriers + other)
 }

@@ -23,11 +23,6 @@ impl Schedule {
         self.tiles * self.split_k
     }
 
-    /// How many of them the busiest multiprocessor takes.
-    pub fn waves(&self, arch: &Arch) -> usize {
-        self.shares().div_ceil(arch.multiprocessors)
-    }
-
     pub fn launch(&self, arch: &Arch, entry: &'static str, threads: usize) -> Result<Launch, Refusal> {
         if self.tiles > MOST_TILES {
             return Err(Refusal::new(format!("takes up to {MOST_TILES} output tiles, got {}", self.tiles)));

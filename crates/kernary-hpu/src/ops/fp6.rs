@@ -56,7 +56,7 @@ pub(super) fn graphs() -> [OpGraph; 4] {
         },
         {
             use fp6_gemm::*;
-            OpGraph::new("fp6_gemm/mme", &OP, &[X, WEIGHT, SCALES, Y, BIAS], product)
+            OpGraph::new("fp6_gemm/mme", &OP, &[X, WEIGHT, SCALES, Y, BIAS, ROUND_ACTIVATIONS], product)
                 .only_if(|p| is_packed_here(p, WEIGHT))
         },
     ]

@@ -1,5 +1,6 @@
 //! The graph of each op that has no formula, and of each for which Synapse has a fused kernel.
 
+mod attention;
 mod cross_entropy;
 mod embedding;
 mod experts;
@@ -9,10 +10,12 @@ mod gemm;
 mod grad_norm;
 mod group_norm;
 mod kept_rows;
+mod kv_append;
 mod moves;
 mod noise;
 mod norm;
 mod optimizer;
+mod ranking;
 mod rope;
 mod sequences;
 mod softmax;
@@ -46,6 +49,9 @@ pub(crate) fn target(
         &group_norm::graphs(),
         &swiglu::graphs(),
         &rope::graphs(),
+        &attention::graphs(),
+        &kv_append::graphs(),
+        &ranking::graphs(),
         &softmax::graphs(),
         &cross_entropy::graphs(),
         &optimizer::graphs(),

@@ -7,7 +7,7 @@ mod gemm;
 
 use kernary_core::backend::KernelDef;
 use kernary_core::{DType, Refusal};
-use kernary_simt::{Arch, Folder, Gpu, Launch, Source, kernel_folder};
+use kernary_simt::{Arch, Folder, Gpu, Launch, Source, attention, kernel_folder};
 
 use crate::architecture::MatrixCores;
 
@@ -15,7 +15,17 @@ static KERNELS: Folder = kernel_folder!();
 
 /// The kernels for `cores`, those of each op best first.
 pub(crate) fn kernels(gpu: &Gpu, cores: MatrixCores) -> Vec<KernelDef> {
-    vec![fp6_gemm::narrow(gpu, cores), fp6_gemm::tiled(gpu, cores), gemm::kernel(gpu, cores)]
+    let mut kernels =
+        vec![fp6_gemm::narrow(gpu, cores), fp6_gemm::tiled(gpu, cores), gemm::kernel(gpu, cores)];
+    kernels.extend(attention::both(
+        gpu,
+        ["attention/matrix", "attention_backward/matrix"],
+        move |arch, call| {
+            require_16_bits(call.dtype)?;
+            call.tiled(arch, for_cores("attention_matrix.cu", cores))
+        },
+    ));
+    kernels
 }
 
 /// The source of `file`, in which `matrix_core.h` knows which instructions there are.

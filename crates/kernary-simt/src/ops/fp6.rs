@@ -59,7 +59,7 @@ fn dequantize(arch: &Arch, p: &Problem) -> Result<Recipe, Refusal> {
     }
     let (dtypes, shape) = ([packed.dtype(), weight.dtype], [weight.rows.count, weight.rows.width]);
     Ok(packing.widen(Recipe::default(), dtypes, shape, |args| {
-        [PACKED, SCALES, WEIGHT].map(|slot| args.address(slot))
+        [args.address(PACKED), args.address(SCALES), 0, args.address(WEIGHT), 0]
     }))
 }
 
@@ -127,13 +127,13 @@ impl Packing {
             .map_err(|error| Refusal::new(format!("cannot pad the weight to whole tiles: {error}")))
     }
 
-    /// Adds a pass from one dtype to the other, with the `addresses` of the first tile, any rows' scales and the result.
+    /// Adds a pass from one dtype to the other, with the `addresses` that `fp6_widen.cu` lists.
     pub fn widen(
         self,
         recipe: Recipe,
         [format, dtype]: [DType; 2],
         [rows, k]: [usize; 2],
-        addresses: impl Fn(&Args<'_>) -> [u64; 3] + Send + Sync + 'static,
+        addresses: impl Fn(&Args<'_>) -> [u64; 5] + Send + Sync + 'static,
     ) -> Recipe {
         const THREADS: usize = 256;
         let source = self
@@ -142,8 +142,8 @@ impl Packing {
             .number("THREADS", THREADS);
         let blocks = (rows.div_ceil(TILE_ROWS) * k.div_ceil(TILE_COLUMNS)).div_ceil(THREADS / 32);
         let params = Params::of(move |args| {
-            let [tiles, scales, widened] = addresses(args);
-            fields! { tiles, scales, widened, rows, k }
+            let [tiles, scales, ranges, widened, fp8_scales] = addresses(args);
+            fields! { tiles, scales, ranges, widened, fp8_scales, rows, k }
         });
         recipe.then(source, &[Launch::new("fp6_widen", blocks, THREADS)], params)
     }

@@ -10,7 +10,7 @@ pub use super::fp6::{TILE_COLUMNS, TILE_ROWS};
 use crate::{Arch, Args, Gpu, Launch, Param, Recipe, Source, fields};
 
 /// The slots that `fp6_gemm.h` implements.
-pub const SLOTS: &[Slot] = &[X, WEIGHT, SCALES, Y, BIAS];
+pub const SLOTS: &[Slot] = &[X, WEIGHT, SCALES, Y, BIAS, ROUND_ACTIVATIONS];
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     const THREADS: usize = 256;
@@ -94,11 +94,19 @@ impl Product {
     }
 
     /// Adds a pass that decodes `count` channels to the start of scratch, with block scales but no others. `first` is a
-    /// multiple of [`TILE_ROWS`], and K of 8.
-    pub fn widen(&self, recipe: Recipe, first: usize, count: usize) -> Recipe {
-        let skipped = first / TILE_ROWS * self.k().div_ceil(TILE_COLUMNS) * self.tile_bytes();
-        self.packing.widen(recipe, [self.format, self.dtype()], [count, self.k()], move |args| {
-            [args.address(WEIGHT) + skipped as u64, 0, args.scratch(0)]
+    /// multiple of [`TILE_ROWS`], and K of 16 bytes. With an offset for `fp8_scales` it makes E4M3 codes, and puts the
+    /// scale of each channel there.
+    pub fn widen(self, recipe: Recipe, [first, count]: [usize; 2], fp8_scales: Option<usize>) -> Recipe {
+        let bytes_of =
+            move |row_tiles: usize| row_tiles * self.k().div_ceil(TILE_COLUMNS) * self.tile_bytes();
+        let dtype = if fp8_scales.is_some() { DType::U8 } else { self.dtype() };
+        self.packing.widen(recipe, [self.format, dtype], [count, self.k()], move |args| {
+            let at = |slot, offset: usize| args.address(slot) + offset as u64;
+            let words = first * size_of::<u32>();
+            let scales = if fp8_scales.is_none() || self.has_block_scales() { 0 } else { at(SCALES, words) };
+            let (tiles, ranges) = (bytes_of(first / TILE_ROWS), bytes_of(self.row_tiles()) + words);
+            let outputs = [0, fp8_scales.unwrap_or(0)].map(|offset| args.scratch(offset));
+            [at(WEIGHT, tiles), scales, at(WEIGHT, ranges), outputs[0], outputs[1]]
         })
     }
 

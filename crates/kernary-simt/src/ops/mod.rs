@@ -1,6 +1,7 @@
 //! The host side of each kernel file.
 
 mod adamw;
+pub mod attention;
 mod cluster;
 mod copy;
 mod cross_entropy;
@@ -15,17 +16,21 @@ pub mod gemm;
 mod grad_norm;
 mod group_norm;
 pub mod grouped;
+mod heads;
 mod kept_rows;
+mod kv_append;
 mod lamb;
 pub(crate) mod matrix;
 mod norm;
 mod optimizer;
 mod optimizer_begin;
+mod ranking;
 mod rescale;
 mod rope;
 mod softmax;
 mod tensor_list;
 
+pub use heads::Heads;
 use kernary_core::backend::KernelDef;
 pub use lamb::on_chip as lamb_on_chip;
 pub(crate) use matrix::Matrix;
@@ -38,6 +43,9 @@ pub fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
         norm::kernels,
         group_norm::kernels,
         rope::kernels,
+        attention::kernels,
+        kv_append::kernels,
+        ranking::kernels,
         softmax::kernels,
         cross_entropy::kernels,
         lamb::kernels,

@@ -14,7 +14,7 @@ use crate::tiles::tiles;
 use crate::wgsl;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
-    let slots = &[X, WEIGHT, SCALES, Y, BIAS];
+    let slots = &[X, WEIGHT, SCALES, Y, BIAS, ROUND_ACTIVATIONS];
     vec![
         gpu.kernel("fp6_gemm/few_rows", &OP, slots, |p, recipe| {
             product::require_few_rows(p.rows(X)?.count)?;

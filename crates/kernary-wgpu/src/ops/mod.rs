@@ -1,5 +1,6 @@
 //! The host side of `kernels/wgsl/ops`.
 
+mod attention;
 mod copy;
 mod cross_entropy;
 mod embedding;
@@ -10,11 +11,14 @@ mod fp6_gemm;
 mod gemm;
 mod grad_norm;
 mod group_norm;
+mod heads;
 mod kept_rows;
+mod kv_append;
 mod lists;
 mod norm;
 mod optimizers;
 mod product;
+mod ranking;
 mod rope;
 mod softmax;
 mod sums;
@@ -30,6 +34,7 @@ pub(crate) fn target(name: &str, gpu: &Gpu, overrides: &Overrides) -> Result<Tar
     // wgpu takes no compiler flags and has no collectives, so little but the choice of kernels is left.
     let policy = PolicyDefaults::new("wgpu").first_use_check().resolve(overrides)?;
     let families = [
+        attention::kernels,
         copy::kernels,
         cross_entropy::kernels,
         embedding::kernels,
@@ -40,8 +45,10 @@ pub(crate) fn target(name: &str, gpu: &Gpu, overrides: &Overrides) -> Result<Tar
         grad_norm::kernels,
         group_norm::kernels,
         kept_rows::kernels,
+        kv_append::kernels,
         norm::kernels,
         optimizers::kernels,
+        ranking::kernels,
         rope::kernels,
         softmax::kernels,
         swiglu::kernels,

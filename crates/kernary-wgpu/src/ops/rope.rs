@@ -25,11 +25,7 @@ fn outer_strides(p: &Problem, slot: Slot) -> Result<[usize; 3], Refusal> {
     let layout = p.layout(slot);
     let stride = |dim: usize| if layout.shape()[dim] == 1 { 0 } else { layout.strides()[dim] };
     let last = layout.shape().len() - 1;
-    if layout.shape()[last] > 1 && stride(last) != 1 {
-        return Err(Refusal::new(format!(
-            "needs the last dimension of {slot} to be dense, got {layout}; copy it first"
-        )));
-    }
+    p.require_dense_last_dimension(slot)?;
     Ok(if last == 3 { [stride(0), stride(1), stride(2)] } else { [stride(0), 0, stride(1)] })
 }
 

@@ -14,8 +14,10 @@ use crate::model::CONTEXT;
 const MIN_BYTES: usize = 20;
 /// Far more than a run has time to see. The rest of a longer file is left unread.
 const MAX_BYTES: usize = 64 << 20;
-/// The most positions that a reported loss averages over.
-const SAMPLE: usize = 4096;
+/// The most sequences that a reported loss averages over.
+const SAMPLE: usize = 128;
+/// The target of a position that does not count.
+const IGNORED: i32 = -100;
 
 /// Bytes of any kind. The last tenth is held out of training.
 pub struct Corpus {
@@ -24,11 +26,11 @@ pub struct Corpus {
 }
 
 pub struct Batch {
-    /// The bytes before each position, `[rows, CONTEXT]`.
-    pub contexts: Tensor,
-    /// The byte at each position, `[rows]`.
+    /// Sequences of `CONTEXT` bytes, one after another.
+    pub bytes: Tensor,
+    /// The byte after each.
     pub targets: Tensor,
-    /// What the summed loss is divided by. It is the same on every rank, even if their shares differ by a row.
+    /// What the summed loss is divided by. It is the same on every rank, even if their shares differ.
     pub divisor: Tensor,
 }
 
@@ -85,33 +87,50 @@ impl Corpus {
     pub fn random_batch(
         &self,
         dev: &Device,
-        rows: usize,
+        sequences: usize,
         (rank, ranks): (usize, usize),
         rng: &mut fastrand::Rng,
     ) -> Result<Batch> {
-        let positions = Vec::from_iter((0..rows).map(|_| rng.u32(..self.training().end as u32) as usize));
-        let share = self.batch(dev, positions.into_iter().skip(rank).step_by(ranks))?;
-        Ok(Batch { divisor: dev.upload(&[rows as f32 / ranks as f32], &[])?, ..share })
+        let end = self.training().end;
+        let (len, last_start) = (CONTEXT.min(end), end.saturating_sub(CONTEXT) as u32);
+        let starts = Vec::from_iter((0..sequences).map(|_| rng.u32(..=last_start) as usize));
+        let share = self.batch(dev, starts.into_iter().skip(rank).step_by(ranks), end)?;
+        Ok(Batch { divisor: dev.upload(&[(sequences * len) as f32 / ranks as f32], &[])?, ..share })
     }
 
-    /// Evenly spaced positions of the training text, and of the held-out text.
+    /// Evenly spaced sequences of the training text, and of the held-out text.
     pub fn samples(&self, dev: &Device) -> Result<[Batch; 2]> {
-        let sample = |part: Range<usize>| self.batch(dev, part.clone().step_by(part.len().div_ceil(SAMPLE)));
+        let sample = |part: Range<usize>| {
+            self.batch(dev, part.clone().step_by(part.len().div_ceil(SAMPLE).max(CONTEXT)), part.end)
+        };
         Ok([sample(self.training())?, sample(self.training().end..self.bytes.len())?])
     }
 
-    fn batch(&self, dev: &Device, positions: impl Iterator<Item = usize>) -> Result<Batch> {
-        let (mut contexts, mut targets) = (Vec::new(), Vec::new());
-        for position in positions {
-            // Zeros stand in for what comes before the text.
-            let before = |distance| position.checked_sub(distance).map_or(0, |at| i32::from(self.bytes[at]));
-            contexts.extend((1..=CONTEXT).map(before));
-            targets.push(i32::from(self.bytes[position]));
+    /// The `CONTEXT` bytes before `position`. Zeros stand in for what lies outside the text.
+    fn before(&self, position: usize) -> impl Iterator<Item = i32> {
+        let byte = move |distance| position.checked_sub(distance).and_then(|at: usize| self.bytes.get(at));
+        (1..=CONTEXT).rev().map(move |distance| byte(distance).map_or(0, |&byte| byte.into()))
+    }
+
+    /// The end of the training text, for the model to go on from.
+    pub fn prompt(&self) -> Vec<i32> {
+        self.before(self.training().end).collect()
+    }
+
+    /// Sequences whose targets go from each of `starts` on, and count up to `end`.
+    fn batch(&self, dev: &Device, starts: impl Iterator<Item = usize>, end: usize) -> Result<Batch> {
+        let (mut bytes, mut targets) = (Vec::new(), Vec::new());
+        for start in starts {
+            bytes.extend(self.before(start + CONTEXT - 1));
+            targets.extend(
+                (start..start + CONTEXT).map(|at| if at < end { self.bytes[at].into() } else { IGNORED }),
+            );
         }
+        let counted = targets.iter().filter(|&&target| target != IGNORED).count();
         Ok(Batch {
-            contexts: dev.upload(&contexts, &[targets.len(), CONTEXT])?,
+            bytes: dev.upload(&bytes, &[bytes.len()])?,
             targets: dev.upload(&targets, &[targets.len()])?,
-            divisor: dev.upload(&[targets.len() as f32], &[])?,
+            divisor: dev.upload(&[counted as f32], &[])?,
         })
     }
 }

@@ -6,7 +6,7 @@
 
 use fastrand::Rng;
 use kernary::ops::{AddRmsNorm, AddRmsNormBackward, Embedding, EmbeddingBackward, Gemm, LinearCrossEntropy};
-use kernary::{DType, Device, Fp6Weight, Layout, Result, Tensor, View, ViewMut};
+use kernary::{DType, Device, Fp6Weight, Output, Result, Tensor, View, ViewMut};
 
 use crate::corpus::Batch;
 
@@ -32,29 +32,19 @@ pub fn zeros_like(tensor: &Tensor) -> Result<Tensor> {
 /// A vector for each byte value.
 pub struct Table {
     weight: usize,
-    width: usize,
 }
 
 impl Table {
     pub fn new(init: &mut Init, width: usize) -> Result<Self> {
-        Ok(Self { weight: init.param(&[256, width], |rng| 2.0 * rng.f32() - 1.0)?, width })
+        Ok(Self { weight: init.param(&[256, width], |rng| 2.0 * rng.f32() - 1.0)? })
     }
 
-    /// The vectors of each row of `bytes`, side by side.
     pub fn forward(&self, params: &[View], bytes: &Tensor) -> Result<Tensor> {
-        let (dev, [rows, count, width]) = (bytes.device(), self.looked_up(bytes));
-        let mut y = dev.zeros(Layout::new(DType::F32, &[rows, count * width])?)?;
-        dev.run(Embedding::new(params[self.weight], bytes, y.view_mut().reshape(&[rows, count, width])?))?;
-        Ok(y)
+        bytes.device().eval(Embedding::new(params[self.weight], bytes, Output::NEW)).map(|[y]| y)
     }
 
     pub fn backward(&self, grads: &mut [ViewMut], bytes: &Tensor, dy: &Tensor) -> Result<()> {
-        let dy = dy.view().reshape(&self.looked_up(bytes))?;
         bytes.device().run(EmbeddingBackward::new(dy, bytes, grads[self.weight].view_mut()))
-    }
-
-    fn looked_up(&self, bytes: &Tensor) -> [usize; 3] {
-        [bytes.shape()[0], bytes.shape()[1], self.width]
     }
 }
 
@@ -78,12 +68,10 @@ impl Linear {
     }
 
     pub fn forward(&self, params: &[View], x: &Tensor) -> Result<Tensor> {
-        let (dev, weight) = (x.device(), params[self.weight]);
-        let mut y = dev.zeros(Layout::new(DType::F32, &[x.shape()[0], weight.layout().shape()[0]])?)?;
-        match &self.fp6 {
-            Some(fp6) => dev.run(fp6.gemm(x, &mut y))?,
-            None => dev.run(Gemm::new(x, weight.transpose(0, 1)?, &mut y))?,
-        }
+        let [y] = match &self.fp6 {
+            Some(fp6) => x.device().eval(fp6.gemm(x, Output::NEW))?,
+            None => x.device().eval(Gemm::new(x, params[self.weight].transpose(0, 1)?, Output::NEW))?,
+        };
         Ok(y)
     }
 
@@ -94,10 +82,8 @@ impl Linear {
         x: &Tensor,
         dy: &Tensor,
     ) -> Result<Tensor> {
-        let (dev, mut dx) = (x.device(), zeros_like(x)?);
-        dev.run(Gemm::new(dy.view().transpose(0, 1)?, x, grads[self.weight].view_mut()))?;
-        dev.run(Gemm::new(dy, params[self.weight], &mut dx))?;
-        Ok(dx)
+        x.device().run(Gemm::new(dy.transpose(0, 1)?, x, grads[self.weight].view_mut()))?;
+        x.device().eval(Gemm::new(dy, params[self.weight], Output::NEW)).map(|[dx]| dx)
     }
 
     /// The forward pass, the mean cross-entropy and the backward pass of both, without keeping the logits.
@@ -108,12 +94,9 @@ impl Linear {
         x: &Tensor,
         batch: &Batch,
     ) -> Result<Tensor> {
-        let (dev, mut dx) = (x.device(), zeros_like(x)?);
-        let mut loss = dev.zeros(Layout::new(DType::F32, &[])?)?;
-        let call = LinearCrossEntropy::new(x, params[self.weight], &batch.targets, &mut loss)
+        let call = LinearCrossEntropy::new(x, params[self.weight], &batch.targets, Output::NEW)
             .divisor(&batch.divisor);
-        dev.run(call.dx(&mut dx).dweight(grads[self.weight].view_mut()))?;
-        Ok(dx)
+        x.device().eval(call.dx(Output::NEW).dweight(grads[self.weight].view_mut())).map(|[_loss, dx]| dx)
     }
 }
 
@@ -134,10 +117,8 @@ impl AddNorm {
     }
 
     pub fn forward(&self, params: &[View], branch: &Tensor, residual: &Tensor) -> Result<Stream> {
-        let (mut sum, mut normed) = (zeros_like(branch)?, zeros_like(branch)?);
-        branch
-            .device()
-            .run(AddRmsNorm::new(branch, residual, &mut sum, &mut normed).weight(params[self.gain]))?;
+        let call = AddRmsNorm::new(branch, residual, Output::NEW, Output::NEW);
+        let [sum, normed] = branch.device().eval(call.weight(params[self.gain]))?;
         Ok(Stream { sum, normed })
     }
 
@@ -150,9 +131,8 @@ impl AddNorm {
         dsum: &Tensor,
         dnormed: &Tensor,
     ) -> Result<Tensor> {
-        let mut dinput = zeros_like(dsum)?;
-        let call = AddRmsNormBackward::new(&output.sum, dnormed, &mut dinput).dsum(dsum);
-        dsum.device().run(call.weight(params[self.gain]).dweight(grads[self.gain].view_mut()))?;
-        Ok(dinput)
+        let call =
+            AddRmsNormBackward::new(&output.sum, dnormed, Output::NEW).dsum(dsum).weight(params[self.gain]);
+        dsum.device().eval(call.dweight(grads[self.gain].view_mut())).map(|[dinput]| dinput)
     }
 }

@@ -1,13 +1,14 @@
-//! Trains a byte-level language model with kernary's ops alone, then quantizes it to FP6.
+//! Trains a small transformer on bytes with kernary's ops alone, then quantizes it to FP6 and draws text from it.
 //!
 //! ```text
 //! cargo run --release --example train [-- TEXT_FILE --device D]
 //! cargo build --release --example train --features mpi && mpirun -n 2 target/release/examples/train --mpi
 //! ```
 //!
-//! `corpus` turns text into batches, `layers` wraps each op with its backward pass, and `model` stacks them.
+//! `corpus` turns text into batches, `layers` and `attention` pair each op with its backward pass, and `model` stacks them.
 //! `trainer` holds the optimizer, which with `--mpi` is sharded over ranks that each take a share of a batch.
 
+mod attention;
 mod corpus;
 mod layers;
 mod model;
@@ -29,10 +30,9 @@ use corpus::Corpus;
 use model::Model;
 use trainer::Trainer;
 
-const BATCH: usize = 256;
 const PEAK_LR: f64 = 0.02;
 
-/// Trains a small byte-level language model, then quantizes its matrices to FP6.
+/// Trains a small transformer on bytes, quantizes its matrices to FP6, and draws text from it.
 #[derive(Parser)]
 #[command(name = "train")]
 struct Options {
@@ -42,14 +42,24 @@ struct Options {
     #[arg(long)]
     device: Option<String>,
     /// How many batches to train on
-    #[arg(long, default_value_t = 400, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
     steps: u32,
+    /// How many sequences a batch has
+    #[arg(long, default_value_t = 16, value_parser = clap::value_parser!(u16).range(1..))]
+    batch: u16,
+    /// How many bytes to draw at the end
+    #[arg(long, default_value_t = 300)]
+    draw: u16,
     /// Share each batch and the optimizer's state among the ranks that mpirun has started
     #[arg(long)]
     mpi: bool,
 }
 
+#[allow(unsafe_code)]
 fn main() -> ExitCode {
+    // Mesa's layer for choosing a display's GPU complains where there is no display.
+    // SAFETY: no other thread has started.
+    unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
     let Err(error) = train(&Options::parse(), &mut std::io::stdout()) else { return ExitCode::SUCCESS };
     eprintln!("error: {error:#}");
     ExitCode::FAILURE
@@ -78,7 +88,7 @@ fn train(options: &Options, out: &mut impl Write) -> Result<()> {
         writeln!(out, "ranks    {count} over {engine}, which sum their gradients by {collective}")?;
     }
     writeln!(out, "text     {corpus}")?;
-    writeln!(out, "model    {size} parameters, reading {} bytes to predict the next", model::CONTEXT)?;
+    writeln!(out, "model    {size} parameters, attending to the last {} bytes", model::CONTEXT)?;
     writeln!(out, "entropy  {:.3} bits per byte, from byte frequencies alone", corpus.entropy())?;
     writeln!(out, "\nloss in bits per byte\n{:<10} {:>8} {:>9}", "step", "training", "held out")?;
 
@@ -93,7 +103,11 @@ fn train(options: &Options, out: &mut impl Write) -> Result<()> {
     report("0", &model, &trainer.params_and_grads()?.0)?;
     for step in 1..=options.steps {
         let (params, mut grads) = trainer.params_and_grads()?;
-        model.compute_gradients(&params, &mut grads, &corpus.random_batch(&dev, BATCH, place, &mut rng)?)?;
+        model.compute_gradients(
+            &params,
+            &mut grads,
+            &corpus.random_batch(&dev, options.batch.into(), place, &mut rng)?,
+        )?;
         trainer.step(learning_rate(step, options.steps))?;
 
         if step % options.steps.div_ceil(10) == 0 || step == options.steps {
@@ -107,6 +121,9 @@ fn train(options: &Options, out: &mut impl Write) -> Result<()> {
         model.quantize(&params, format)?;
         report(&format!("FP6 {format}"), &model, &params)?;
     }
+    let drawn = model.write_on(&params, corpus.prompt(), options.draw.into())?;
+    let printable = String::from_utf8_lossy(&drawn).replace(|c: char| c.is_control() && c != '\n', " ");
+    writeln!(out, "\ndrawn from the FP6 model\n{printable}")?;
     if dev.info().kind == DeviceKind::StandIn {
         return Ok(writeln!(out, "\ntrained on a stand-in, whose speed means nothing")?);
     }

@@ -1,33 +1,26 @@
-//! The model: embeddings of the last few bytes, a projection, residual SwiGLU blocks and an output head.
+//! The model: a decoder like Llama's, over bytes.
 
 use fastrand::Rng;
-use kernary::ops::{CrossEntropy, Swiglu, SwigluBackward};
-use kernary::{DType, Device, Layout, Result, Tensor, View, ViewMut};
+use kernary::ops::{CrossEntropy, Sample, Swiglu, SwigluBackward};
+use kernary::{DType, Device, Output, Result, Tensor, View, ViewMut};
 
+use crate::attention::{Attended, SelfAttention};
 use crate::corpus::Batch;
 use crate::layers::{AddNorm, Init, Linear, Stream, Table, zeros_like};
 
-/// How many bytes the model sees.
-pub const CONTEXT: usize = 8;
-const EMBEDDING: usize = 16;
+/// The most bytes that the model sees.
+pub const CONTEXT: usize = 64;
 const WIDTH: usize = 96;
+const HEADS: usize = 3;
 const HIDDEN: usize = 192;
 const BLOCKS: usize = 2;
+const TEMPERATURE: f64 = 0.6;
 
 pub struct Model {
     table: Table,
-    projection: Linear,
     norm: AddNorm,
     blocks: Vec<Block>,
     head: Linear,
-}
-
-/// What the forward pass keeps for the backward pass.
-struct Activations {
-    embedded: Tensor,
-    blocks: Vec<BlockActivations>,
-    /// What the head reads.
-    last: Stream,
 }
 
 impl Model {
@@ -35,8 +28,7 @@ impl Model {
     pub fn new(dev: &Device, rng: &mut Rng) -> Result<(Self, Vec<Tensor>)> {
         let mut init = Init { dev, rng, params: Vec::new() };
         let model = Self {
-            table: Table::new(&mut init, EMBEDDING)?,
-            projection: Linear::new(&mut init, CONTEXT * EMBEDDING, WIDTH)?,
+            table: Table::new(&mut init, WIDTH)?,
             norm: AddNorm::new(&mut init, WIDTH)?,
             blocks: (0..BLOCKS).map(|_| Block::new(&mut init)).collect::<Result<_>>()?,
             head: Linear::new(&mut init, WIDTH, 256)?,
@@ -46,62 +38,80 @@ impl Model {
 
     /// Makes every linear layer multiply by an FP6 copy of its weight.
     pub fn quantize(&mut self, params: &[View], format: DType) -> Result<()> {
-        let in_blocks = self.blocks.iter_mut().flat_map(|b| [&mut b.gate_up, &mut b.down]);
-        in_blocks
-            .chain([&mut self.projection, &mut self.head])
-            .try_for_each(|linear| linear.quantize(params, format))
+        let in_blocks =
+            self.blocks.iter_mut().flat_map(|b| [&mut b.qkv, &mut b.output, &mut b.gate_up, &mut b.down]);
+        in_blocks.chain([&mut self.head]).try_for_each(|linear| linear.quantize(params, format))
     }
 
-    fn forward(&self, params: &[View], contexts: &Tensor) -> Result<Activations> {
-        let embedded = self.table.forward(params, contexts)?;
-        // The projection is the first branch, added to an empty stream.
-        let projected = self.projection.forward(params, &embedded)?;
-        let mut stream = self.norm.forward(params, &projected, &zeros_like(&projected)?)?;
-        let mut blocks = Vec::new();
+    /// What the head reads, and what each block keeps for the backward pass.
+    fn forward(&self, params: &[View], bytes: &Tensor) -> Result<(Stream, Vec<Kept>)> {
+        // The embedding is the first branch, added to an empty stream.
+        let embedded = self.table.forward(params, bytes)?;
+        let (mut stream, mut all_kept) =
+            (self.norm.forward(params, &embedded, &zeros_like(&embedded)?)?, Vec::new());
         for block in &self.blocks {
             let (output, kept) = block.forward(params, stream)?;
             stream = output;
-            blocks.push(kept);
+            all_kept.push(kept);
         }
-        Ok(Activations { embedded, blocks, last: stream })
+        Ok((stream, all_kept))
+    }
+
+    fn logits(&self, params: &[View], bytes: &Tensor) -> Result<Tensor> {
+        self.head.forward(params, &self.forward(params, bytes)?.0.normed)
     }
 
     /// The mean loss. Reading it waits for the device.
     pub fn bits_per_byte(&self, params: &[View], batch: &Batch) -> Result<f32> {
-        let dev = batch.targets.device();
-        let mut loss = dev.zeros(Layout::new(DType::F32, &[])?)?;
-        // The head runs on its own here, since it may be in FP6.
-        let logits = self.head.forward(params, &self.forward(params, &batch.contexts)?.last.normed)?;
-        dev.run(CrossEntropy::new(&logits, &batch.targets, &mut loss))?;
+        let (dev, logits) = (batch.targets.device(), self.logits(params, &batch.bytes)?);
+        let [loss] = dev.eval(CrossEntropy::new(&logits, &batch.targets, Output::NEW))?;
         Ok(dev.download::<f32>(&loss)?[0] / std::f32::consts::LN_2)
+    }
+
+    /// Draws `count` bytes to follow `text`, which has [`CONTEXT`] of them. The `generate` example keeps a cache instead.
+    pub fn write_on(&self, params: &[View], mut text: Vec<i32>, count: usize) -> Result<Vec<u8>> {
+        let dev = params[0].device();
+        let mut counter = dev.upload(&[0], &[])?;
+        for start in 0..count {
+            let logits = self.logits(params, &dev.upload(&text[start..], &[CONTEXT])?)?;
+            let [byte] = dev.eval(
+                Sample::new(logits.select(0, CONTEXT - 1)?, &mut counter, Output::NEW)
+                    .temperature(TEMPERATURE),
+            )?;
+            text.extend(dev.download::<i32>(&byte)?);
+        }
+        Ok(text[CONTEXT..].iter().map(|&byte| byte as u8).collect())
     }
 
     /// Leaves the gradient of the mean loss in `grads`.
     pub fn compute_gradients(&self, params: &[View], grads: &mut [ViewMut], batch: &Batch) -> Result<()> {
-        let kept = self.forward(params, &batch.contexts)?;
-        let mut stream = &kept.last;
-        let mut dnormed = self.head.backward_from_loss(params, grads, &stream.normed, batch)?;
-        let mut dsum = zeros_like(&dnormed)?;
-        for (block, kept) in self.blocks.iter().zip(&kept.blocks).rev() {
-            dsum = block.norm.backward(params, grads, stream, &dsum, &dnormed)?;
-            dnormed = block.branch_backward(params, grads, kept, &dsum)?;
+        let (last, all_kept) = self.forward(params, &batch.bytes)?;
+        let mut dnormed = self.head.backward_from_loss(params, grads, &last.normed, batch)?;
+        let (mut stream, mut dsum) = (&last, zeros_like(&dnormed)?);
+        for (block, kept) in self.blocks.iter().zip(&all_kept).rev() {
+            (dsum, dnormed) = block.backward(params, grads, kept, stream, [&dsum, &dnormed])?;
             stream = &kept.input;
         }
-        let dprojected = self.norm.backward(params, grads, stream, &dsum, &dnormed)?;
-        let dembedded = self.projection.backward(params, grads, &kept.embedded, &dprojected)?;
-        self.table.backward(grads, &batch.contexts, &dembedded)
+        let dembedded = self.norm.backward(params, grads, stream, &dsum, &dnormed)?;
+        self.table.backward(grads, &batch.bytes, &dembedded)
     }
 }
 
-/// Adds `down(swiglu(gate_up(normed)))` to the stream, as in Llama, and normalizes it for whatever comes next.
+/// Adds attention and then an MLP to the stream. Each norm is that of whatever comes next.
 struct Block {
+    qkv: Linear,
+    attention: SelfAttention,
+    output: Linear,
+    attention_norm: AddNorm,
     gate_up: Linear,
     down: Linear,
-    norm: AddNorm,
+    mlp_norm: AddNorm,
 }
 
-struct BlockActivations {
+struct Kept {
     input: Stream,
+    attended: Attended,
+    middle: Stream,
     gate_up: Tensor,
     gated: Tensor,
 }
@@ -109,31 +119,45 @@ struct BlockActivations {
 impl Block {
     fn new(init: &mut Init) -> Result<Self> {
         Ok(Self {
+            qkv: Linear::new(init, WIDTH, 3 * WIDTH)?,
+            attention: SelfAttention::new(init.dev, HEADS, WIDTH / HEADS)?,
+            output: Linear::new(init, WIDTH, WIDTH)?,
+            attention_norm: AddNorm::new(init, WIDTH)?,
             gate_up: Linear::new(init, WIDTH, 2 * HIDDEN)?,
             down: Linear::new(init, HIDDEN, WIDTH)?,
-            norm: AddNorm::new(init, WIDTH)?,
+            mlp_norm: AddNorm::new(init, WIDTH)?,
         })
     }
 
-    fn forward(&self, params: &[View], input: Stream) -> Result<(Stream, BlockActivations)> {
-        let (dev, gate_up) = (input.sum.device(), self.gate_up.forward(params, &input.normed)?);
-        let mut gated = dev.zeros(Layout::new(DType::F32, &[gate_up.shape()[0], HIDDEN])?)?;
-        dev.run(Swiglu::halves(&gate_up, &mut gated))?;
-        let output = self.norm.forward(params, &self.down.forward(params, &gated)?, &input.sum)?;
-        Ok((output, BlockActivations { input, gate_up, gated }))
+    fn forward(&self, params: &[View], input: Stream) -> Result<(Stream, Kept)> {
+        let attended = self.attention.forward(self.qkv.forward(params, &input.normed)?)?;
+        let middle =
+            self.attention_norm.forward(params, &self.output.forward(params, &attended.y)?, &input.sum)?;
+        let gate_up = self.gate_up.forward(params, &middle.normed)?;
+        let [gated] = gate_up.device().eval(Swiglu::halves(&gate_up, Output::NEW))?;
+        let output = self.mlp_norm.forward(params, &self.down.forward(params, &gated)?, &middle.sum)?;
+        Ok((output, Kept { input, attended, middle, gate_up, gated }))
     }
 
-    /// From the gradient of the branch to that of the input's norm.
-    fn branch_backward(
+    /// From the gradients of the stream after the block and of its norm, to those before it.
+    fn backward(
         &self,
         params: &[View],
         grads: &mut [ViewMut],
-        kept: &BlockActivations,
-        dbranch: &Tensor,
-    ) -> Result<Tensor> {
+        kept: &Kept,
+        output: &Stream,
+        [dsum, dnormed]: [&Tensor; 2],
+    ) -> Result<(Tensor, Tensor)> {
+        let dsum = self.mlp_norm.backward(params, grads, output, dsum, dnormed)?;
         let (dgated, mut dgate_up) =
-            (self.down.backward(params, grads, &kept.gated, dbranch)?, zeros_like(&kept.gate_up)?);
-        dbranch.device().run(SwigluBackward::halves(&kept.gate_up, &dgated, &mut dgate_up))?;
-        self.gate_up.backward(params, grads, &kept.input.normed, &dgate_up)
+            (self.down.backward(params, grads, &kept.gated, &dsum)?, zeros_like(&kept.gate_up)?);
+        dsum.device().run(SwigluBackward::halves(&kept.gate_up, &dgated, &mut dgate_up))?;
+        let dnormed = self.gate_up.backward(params, grads, &kept.middle.normed, &dgate_up)?;
+
+        let dsum = self.attention_norm.backward(params, grads, &kept.middle, &dsum, &dnormed)?;
+        let dqkv = self
+            .attention
+            .backward(&kept.attended, &self.output.backward(params, grads, &kept.attended.y, &dsum)?)?;
+        Ok((dsum, self.qkv.backward(params, grads, &kept.input.normed, &dqkv)?))
     }
 }

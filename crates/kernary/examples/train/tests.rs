@@ -7,7 +7,8 @@ use super::{Corpus, Model, Options, train};
 
 fn output(text_file: Option<&Path>, steps: u32) -> anyhow::Result<String> {
     let mut out = Vec::new();
-    train(&Options { text_file: text_file.map(Into::into), device: None, steps, mpi: false }, &mut out)?;
+    let text_file = text_file.map(Into::into);
+    train(&Options { text_file, device: None, steps, batch: 4, draw: 20, mpi: false }, &mut out)?;
     Ok(String::from_utf8(out)?)
 }
 
@@ -25,6 +26,8 @@ fn a_short_run_beats_the_entropy_and_survives_fp6() {
     for format in ["FP6 e3m2", "FP6 e2m3"] {
         assert!((figure(&output, format) - trained).abs() < 0.05, "{output}");
     }
+    let drawn = output.split_once("drawn from the FP6 model\n").unwrap().1;
+    assert!(drawn.chars().take(20).filter(char::is_ascii_lowercase).count() >= 8, "{output}");
 }
 
 #[test]
@@ -32,7 +35,7 @@ fn gradients_match_finite_differences() -> anyhow::Result<()> {
     let (dev, mut rng) = (kernary::best()?, fastrand::Rng::with_seed(1));
     let (model, mut params) = Model::new(&dev, &mut rng)?;
     let mut grads = params.iter().map(zeros_like).collect::<Result<Vec<_>, _>>()?;
-    let batch = Corpus::project_docs()?.random_batch(&dev, 8, (0, 1), &mut rng)?;
+    let batch = Corpus::project_docs()?.random_batch(&dev, 2, (0, 1), &mut rng)?;
     let mut places = Vec::from_iter(grads.iter_mut().map(Tensor::view_mut));
     model.compute_gradients(&Vec::from_iter(params.iter().map(Tensor::view)), &mut places, &batch)?;
     for (index, grad) in grads.iter().enumerate() {

@@ -1,6 +1,6 @@
-//! FP6 weights in safetensors files and Hugging Face model folders.
+//! Safetensors files and Hugging Face model folders, with or without FP6 weights.
 //!
-//! [`Quantizer`] writes them and [`Checkpoint`] reads them. Weights with block scales (MXFP6) are in AMD Quark's
+//! [`Checkpoint`] reads them, [`save`] writes plain tensors, and [`Quantizer`] writes FP6. Weights with block scales (MXFP6) are in AMD Quark's
 //! layout, and those with a scale for each row are packed in the same way under a versioned scheme of kernary's.
 //!
 //! ```
@@ -31,11 +31,13 @@ mod output;
 mod quantizer;
 mod reader;
 mod rounding;
+mod save;
 mod scheme;
 mod selection;
 
 pub use quantizer::{Progress, Quantizer, Report, TensorReport};
 pub use reader::{Checkpoint, Entry};
+pub use save::save;
 #[doc(hidden)]
 pub use scheme::describe;
 

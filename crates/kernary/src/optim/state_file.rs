@@ -1,9 +1,9 @@
 //! An optimizer's tensors and settings as a safetensors file. The format is described in docs/optimizers.md.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::fmt::Display;
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::Path;
 
@@ -11,26 +11,12 @@ use safetensors::tensor::Metadata;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::tensor_file::{Header, file_dtype, read_header, swap_if_big_endian, tensor_dtype};
-use crate::{DType, Error, Layout, Result, View};
+use crate::tensor_file::{self, MAX_HEADER_BYTES, read_header, swap_if_big_endian, tensor_dtype};
+use crate::{DType, Error, Layout, Result};
 
 const VERSION: u64 = 2;
 
-/// The limit of the safetensors crate, which leaves room for 300,000 parameter tensors.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
-
-pub(super) fn as_bytes(layout: Layout) -> Result<Layout> {
-    Layout::new(DType::U8, &[layout.span_bytes()])
-}
-
-/// A tensor as the file holds it. Waits for the device.
-pub(super) fn bytes_of(tensor: View<'_>) -> Result<Vec<u8>> {
-    let mut bytes = tensor.device().download(tensor.reinterpret(0, as_bytes(tensor.layout())?)?)?;
-    swap_if_big_endian(&mut bytes, tensor.layout().dtype());
-    Ok(bytes)
-}
-
-/// Replaces the file at `path`, or leaves it as it was. `data` gives the [`bytes_of`] one tensor at a time.
+/// Replaces the file at `path`, or leaves it as it was. `data` gives the [bytes](tensor_file::bytes_of) of one tensor at a time.
 pub(super) fn save(
     path: &Path,
     format: &str,
@@ -38,39 +24,10 @@ pub(super) fn save(
     tensors: &[(String, Layout)],
     data: &mut dyn Iterator<Item = Result<Vec<u8>>>,
 ) -> Result<()> {
-    let failed = |error: &dyn Display| Error::file(path, format_args!("cannot be written: {error}"));
-    let header = header(format, settings, tensors).map_err(|error| failed(&error))?;
-    // A rename replaces a link itself, so follow it first.
-    let target = fs::canonicalize(path).unwrap_or_else(|_| path.into());
-    if target.exists() && !target.is_file() {
-        return Err(failed(&"it is not a regular file"));
-    }
-    let folder = target.parent().ok_or_else(|| failed(&"it names no file"))?;
-    // Made by `File::create_new` for the usual permissions, where a temporary file's would be private.
-    let temporary = tempfile::Builder::new().make_in(folder, |path| File::create_new(path));
-    let temporary = temporary.map_err(|error| failed(&error))?;
-
-    let mut writer = BufWriter::new(temporary.as_file());
-    let mut write = |bytes: &[u8]| writer.write_all(bytes).map_err(|error| failed(&error));
-    write(&header)?;
-    for bytes in data {
-        write(&bytes?)?;
-    }
-    let file = writer.into_inner().map_err(|error| failed(&error))?;
-    file.sync_all().map_err(|error| failed(&error))?;
-    temporary.persist(&target).map(drop).map_err(|error| failed(&error.error))
-}
-
-fn header(format: &str, settings: &impl Serialize, tensors: &[(String, Layout)]) -> io::Result<Vec<u8>> {
-    let notes = HashMap::from([
-        ("format".into(), format.into()),
-        ("version".into(), VERSION.to_string()),
-        ("settings".into(), serde_json::to_string(settings)?),
-    ]);
-    let infos = tensors
-        .iter()
-        .map(|(name, layout)| Ok((name.clone(), file_dtype(layout.dtype())?, layout.shape().to_vec())));
-    Ok(Header::new(notes, infos.collect::<io::Result<_>>()?, MAX_HEADER_BYTES)?.bytes)
+    let settings = serde_json::to_string(settings)
+        .map_err(|error| Error::file(path, format_args!("cannot be written: {error}")))?;
+    let notes = [("format", format.into()), ("version", VERSION.to_string()), ("settings", settings)];
+    tensor_file::write(path, notes.map(|(key, value)| (key.into(), value)).into(), tensors, data)
 }
 
 /// A file whose header has been read and found sound.

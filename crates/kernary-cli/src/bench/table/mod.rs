@@ -6,6 +6,7 @@ mod activations;
 mod data;
 mod experts;
 mod formulas;
+mod generation;
 mod losses;
 mod norms;
 mod optimizers;
@@ -58,6 +59,7 @@ pub fn all() -> impl Iterator<Item = &'static Benchmark> {
         optimizers::ALL,
         products::ALL,
         experts::ALL,
+        generation::ALL,
     ]
     .into_iter()
     .flatten()

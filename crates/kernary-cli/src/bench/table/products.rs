@@ -19,6 +19,8 @@ pub const ALL: &[Benchmark] = &[
     Benchmark::new("fp6_gemm.bf16", &FP6_LAYERS, [Bf16; 2], |w| fp6_gemm(w, E3m2, false)).multiplying(),
     Benchmark::new("fp6_gemm.mx", &FP6_LAYERS, [F16; 2], |w| fp6_gemm(w, E3m2, true)).multiplying(),
     Benchmark::new("fp6_gemm.mx.e2m3", &FP6_LAYERS, [Bf16; 2], |w| fp6_gemm(w, E2m3, true)).multiplying(),
+    Benchmark::new("fp6_gemm.mx.e2m3.a8", &PROMPT_LAYERS, [Bf16; 2], |w| fp6_product(w, E2m3, true, true))
+        .multiplying(),
     Benchmark::new("linear.f16", &DECODE_LAYERS, [F16; 2], linear).multiplying(),
     Benchmark::new("linear.fp8", &PRODUCTS, NATIVE, linear_in_fp8).multiplying(),
     Benchmark::new("fp8_quantize", &ACTIVATIONS, NATIVE, fp8_quantize),
@@ -33,6 +35,7 @@ const FP6_LAYERS: Shapes = Shapes {
     cpu: &[&["m1", "m16"], &["n8192k8192"]],
 };
 const DECODE_LAYERS: Shapes = Shapes { accelerator: &[&["m1", "m16"], WEIGHTS], ..FP6_LAYERS };
+const PROMPT_LAYERS: Shapes = Shapes { accelerator: &[&["m1024", "m4096"], WEIGHTS], ..FP6_LAYERS };
 const WEIGHTS: &[&str] = &["n4096k4096", "n14336k4096", "n8192k8192", "n28672k8192", "n8192k28672"];
 
 fn multiplies([m, n, k]: [usize; 3], bytes: f64) -> Result<Cost> {
@@ -94,15 +97,20 @@ fn gate_in_fp8(w: &mut Workload<'_>) -> Result<Cost> {
 }
 
 fn fp6_gemm(w: &mut Workload<'_>, format: DType, in_blocks: bool) -> Result<Cost> {
+    fp6_product(w, format, in_blocks, false)
+}
+
+fn fp6_product(w: &mut Workload<'_>, format: DType, in_blocks: bool, rounds: bool) -> Result<Cost> {
     let [m, n, k] = w.dims();
     let weight_bytes = n as f64 * k as f64 * if in_blocks { 6.25 } else { 6.0 } / 8.0;
     let (x, mut y) = (w.input(&[m, k])?, w.output(&[m, n])?);
     let (weights, scales) = w.fp6_weights(format, in_blocks, [n, k], rotation(weight_bytes))?;
     w.repeat(weights.len(), |w, set| {
-        w.call(match in_blocks {
+        let product = match in_blocks {
             true => Fp6Gemm::block_scaled(x, weights[set], y.view_mut()),
             false => Fp6Gemm::new(x, weights[set], scales, y.view_mut()),
-        })
+        };
+        w.call(product.round_activations(rounds))
     })?;
     multiplies([m, n, k], weight_bytes + w.bytes(&[m, k]) + w.bytes(&[m, n]))
 }

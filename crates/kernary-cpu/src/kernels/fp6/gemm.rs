@@ -4,7 +4,7 @@
 //! once. With many, blocks of them are decoded to f32 for the dense product.
 
 use kernary_core::backend::Problem;
-use kernary_core::ops::fp6_gemm::{BIAS, OP, SCALES, WEIGHT, X, Y};
+use kernary_core::ops::fp6_gemm::{BIAS, OP, ROUND_ACTIVATIONS, SCALES, WEIGHT, X, Y};
 use kernary_core::ops::fp6_pack::BLOCK;
 use kernary_core::{Refusal, Result};
 
@@ -31,7 +31,7 @@ const LARGE_SCALE: u8 = 251;
 pub(crate) static FEW_ROWS: CpuKernel = CpuKernel {
     name: "fp6_gemm/few_rows",
     op: &OP,
-    last_slot: BIAS,
+    last_slot: ROUND_ACTIVATIONS,
     accept: |p| match p.rows(X)?.count {
         ..=FEW => accept(p),
         rows => Err(Refusal::new(format!("needs at most {FEW} rows, got {rows}"))),
@@ -40,31 +40,31 @@ pub(crate) static FEW_ROWS: CpuKernel = CpuKernel {
 };
 
 pub(crate) static BLOCKED: CpuKernel =
-    CpuKernel { name: "fp6_gemm/blocked", op: &OP, last_slot: BIAS, accept, run: blocked };
+    CpuKernel { name: "fp6_gemm/blocked", op: &OP, last_slot: ROUND_ACTIVATIONS, accept, run: blocked };
 
-fn accept(p: &Problem) -> Result<Needs, Refusal> {
+pub(super) fn accept(p: &Problem) -> Result<Needs, Refusal> {
     packing::require(p, WEIGHT)?;
     dense(p, &[X, Y], &[SCALES, BIAS])
 }
 
-struct Layer<'a> {
+pub(super) struct Layer<'a> {
     isa: Isa,
-    x: Matrix<'a>,
+    pub x: Matrix<'a>,
     format: Format,
-    weight: Panels<'a>,
+    pub weight: Panels<'a>,
     scales: Option<Matrix<'a>>,
     bias: Option<Matrix<'a>>,
 }
 
 impl<'a> Layer<'a> {
-    fn new(isa: Isa, operands: &Operands<'a>) -> Self {
+    pub fn new(isa: Isa, operands: &Operands<'a>) -> Self {
         let (x, format) = (operands.rows(X), Format::of(operands.problem.layout(WEIGHT).dtype()));
         let weight = Panels::of(operands, WEIGHT);
         Self { isa, x, format, weight, scales: operands.optional(SCALES), bias: operands.optional(BIAS) }
     }
 
     /// Scales the sums for each row of `y`, adds the bias and rounds.
-    fn finish<'s>(&self, sums: impl Iterator<Item = &'s [f32]>, y: Tile<'_>) {
+    pub fn finish<'s>(&self, sums: impl Iterator<Item = &'s [f32]>, y: Tile<'_>) {
         let (rows, cols) = (y.rows(), y.cols());
         let mut scales = Reader::or(self.isa, self.scales, &ONES);
         let (mut bias, mut y) = (Reader::or(self.isa, self.bias, &ZEROS), Writer::new(self.isa, y));
@@ -75,11 +75,15 @@ impl<'a> Layer<'a> {
     }
 }
 
+/// As many elements of a simple op take as long as so many results of few rows.
+pub(super) fn work(results: usize, depth: usize) -> usize {
+    results.saturating_mul(depth)
+}
+
 fn few_rows(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     let (layer, y) = (Layer::new(isa, operands), operands.rows_mut(Y));
     let Layer { x, format, weight, .. } = layer;
-    let work = y.len().saturating_mul(x.width()) / 8;
-    parallel::for_each(work, y.split([FEW, CHANNELS]), |y| {
+    parallel::for_each(work(y.len(), x.width()), y.split([FEW, CHANNELS]), |y| {
         let mut readers = [(); GROUP].map(|()| Reader::new(isa, x));
         for y in y.bands(GROUP) {
             let (rows, mut sums) = (y.rows(), [[0.0; CHANNELS]; GROUP]);
@@ -111,7 +115,7 @@ fn few_rows(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     Ok(())
 }
 
-fn blocked(isa: Isa, operands: &Operands<'_>) -> Result<()> {
+pub(super) fn blocked(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     let layer = Layer::new(isa, operands);
     let Layer { x, format, weight, .. } = layer;
     gemm::for_each_tile(operands.rows_mut(Y), x.width(), &|y| {

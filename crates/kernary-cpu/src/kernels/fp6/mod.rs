@@ -1,6 +1,8 @@
 //! FP6 weights.
 
 pub(super) mod gemm;
+#[cfg(target_arch = "x86_64")]
+pub(super) mod integers;
 pub(super) mod pack;
 mod packing;
 pub(super) mod quantize;

@@ -64,7 +64,7 @@ impl<C: Config> Optimizer<C> {
     /// parameters. Waits for the device. A file already at `path` is replaced whole or not at all.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let entries = self.entries(self.params.layouts())?;
-        let mut data = entries.iter().map(|entry| state_file::bytes_of(self.tensor(entry)?));
+        let mut data = entries.iter().map(|entry| crate::tensor_file::bytes_of(self.tensor(entry)?));
         self.write(path.as_ref(), &entries, &mut data)
     }
 
@@ -188,7 +188,7 @@ impl<C: Config> Optimizer<C> {
                 Kind::Master => &mut self.params.masters,
             };
             let tensor = arena.view_mut(entry.index)?;
-            let as_bytes = state_file::as_bytes(tensor.layout())?;
+            let as_bytes = crate::tensor_file::as_bytes(tensor.layout())?;
             device.write(tensor.reinterpret(0, as_bytes)?, &bytes)?;
         }
         self.settings = settings;

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use super::{Sharded, agreement};
 use crate::ops::CopyInto;
+use crate::optim::Config;
 use crate::optim::optimizer::saved::Entry;
-use crate::optim::{Config, state_file};
 use crate::{DType, Layout, Result, Tensor};
 
 impl<C: Config> Sharded<C> {
@@ -30,7 +30,7 @@ impl<C: Config> Sharded<C> {
     /// The bytes of the whole tensor on rank 0, and none on the others.
     fn gather(&self, entry: &Entry, room: &mut Tensor) -> Result<Vec<u8>> {
         let (own, rank) = (self.shard.tensor(entry)?, self.ranks.rank());
-        let Some(index) = entry.param() else { return state_file::bytes_of(own) };
+        let Some(index) = entry.param() else { return crate::tensor_file::bytes_of(own) };
         let flat = Layout::new(entry.layout.dtype(), &[entry.layout.len()])?;
         let (mut whole, mut copied) = (room.view_mut().reinterpret(0, flat)?, Ok(()));
         for owner in 0..self.ranks.ranks() {
@@ -42,7 +42,7 @@ impl<C: Config> Sharded<C> {
             self.ranks.broadcast(run, owner)?;
         }
         copied?;
-        if rank == 0 { state_file::bytes_of(whole.view()) } else { Ok(Vec::new()) }
+        if rank == 0 { crate::tensor_file::bytes_of(whole.view()) } else { Ok(Vec::new()) }
     }
 
     /// As [`Optimizer::load`](crate::optim::Optimizer::load), for a file from one device or any number of ranks.
