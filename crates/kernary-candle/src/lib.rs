@@ -15,6 +15,6 @@ pub use fp6_linear::Fp6Linear;
 pub use kernary;
 pub use kernary::ops::{Casting, Reduction};
 pub use ops::{
-    CrossEntropy, LayerNorm, LinearCrossEntropy, RmsNorm, Rope, fp8_linear, log_softmax, softmax, swiglu,
-    swiglu_halves,
+    Attention, CrossEntropy, LayerNorm, LinearCrossEntropy, RmsNorm, Rope, fp8_linear, log_softmax, softmax,
+    swiglu, swiglu_halves,
 };

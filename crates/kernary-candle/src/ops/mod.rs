@@ -10,6 +10,7 @@ macro_rules! setters {
     )*};
 }
 
+mod attention;
 mod cross_entropy;
 mod fp8_linear;
 mod layer_norm;
@@ -19,6 +20,7 @@ mod rope;
 mod softmax;
 mod swiglu;
 
+pub use attention::Attention;
 pub use cross_entropy::CrossEntropy;
 pub use fp8_linear::fp8_linear;
 pub use layer_norm::LayerNorm;

@@ -4,7 +4,7 @@ use candle_core::{D, DType, Module, Result, Tensor, Var};
 use candle_nn::ops::{layer_norm_slow, rms_norm_slow};
 use candle_nn::rotary_emb::{rope_i_slow, rope_slow};
 use kernary_candle::{
-    Casting, LayerNorm, RmsNorm, Rope, fp8_linear, log_softmax, softmax, swiglu, swiglu_halves,
+    Attention, Casting, LayerNorm, RmsNorm, Rope, fp8_linear, log_softmax, softmax, swiglu, swiglu_halves,
 };
 
 use crate::support::{assert_close, assert_error, assert_matches, on_each_device, place, random, values};
@@ -193,4 +193,26 @@ fn fp8_linear_is_exact_on_values_that_fp8_holds() -> Result<()> {
         }
         Ok(())
     })
+}
+
+#[test]
+fn attention_matches_candle() -> Result<()> {
+    let by_head = |x: &Tensor| x.transpose(1, 2);
+    assert_matches(
+        [&[2, 5, 4, 8], &[2, 5, 1, 8], &[2, 5, 1, 8]],
+        |[q, k, v]| {
+            Attention::new().causal(true).window(3).scale(0.5).forward(
+                &by_head(q)?,
+                &by_head(k)?,
+                &by_head(v)?,
+            )
+        },
+        |[q, k, v]| {
+            let hidden = (0..25).map(|at| if (0..3).contains(&(at / 5 - at % 5)) { 0f32 } else { -1e4 });
+            let mask = Tensor::from_iter(hidden, q.device())?.reshape((5, 5))?.to_dtype(q.dtype())?;
+            let scores = (by_head(q)?.contiguous()?.broadcast_matmul(&by_head(k)?.t()?)? * 0.5)?
+                .broadcast_add(&mask)?;
+            candle_nn::ops::softmax(&scores, D::Minus1)?.broadcast_matmul(&by_head(v)?)
+        },
+    )
 }
