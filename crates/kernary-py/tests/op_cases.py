@@ -104,6 +104,19 @@ def rope(q, k, cos, sin, interleaved=False):
     return turn(q), turn(k)
 
 
+def attention(q, k, v, sinks=None, key_ranges=None, causal=False, window=99, scale=8**-0.5, softcap=None):
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores, keys = scale * q @ k.mT, torch.arange(k.shape[2])
+    behind = keys[-q.shape[2] :, None] - keys
+    seen = (behind.abs() < window) & (behind >= (0 if causal else -99))
+    if key_ranges is not None:
+        seen = seen & (key_ranges[:, None, :, :1] <= keys) & (keys < key_ranges[:, None, :, 1:])
+    scores = (scores if softcap is None else softcap * (scores / softcap).tanh()).masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*q.shape[:3], 1)], -1)
+    return scores.softmax(-1)[..., : len(keys)] @ v
+
+
 def from_projections(function):
     return lambda q, k, cos, sin: function(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
 
@@ -261,6 +274,17 @@ CASES = {
         partial(K.rope, interleaved=True),
         partial(rope, interleaved=True),
         tables(True, 2, 4),
+    ),
+    "attention": Case(
+        [(2, 5, 4, 8), (2, 7, 2, 8), (2, 7, 2, 8)],
+        lambda *heads: K.attention(*(x.transpose(1, 2) for x in heads), causal=True),
+        lambda *heads: attention(*(x.transpose(1, 2) for x in heads), causal=True),
+    ),
+    "attention-options": Case(
+        [(2, 4, 5, 8), (2, 1, 5, 8), (2, 1, 5, 8), (4,)],
+        lambda q, k, v, sinks, ranges: K.attention(q, k, v, sinks=sinks, key_ranges=ranges, window=3, scale=0.7, softcap=2.0),
+        partial(attention, window=3, scale=0.7, softcap=2.0),
+        lambda device, dtype: [torch.tensor([[[0, 2]] * 2 + [[2, 5]] * 3, [[1, 4]] * 4 + [[0, 0]]], device=device).int()],
     ),
     "softmax": Case([X], K.softmax, partial(F.softmax, dim=-1)),
     "log_softmax-dim": Case([X], partial(K.log_softmax, dim=1), partial(F.log_softmax, dim=1)),

@@ -68,14 +68,14 @@ def fp6_unpack(run: Run, packed: Tensor, *, format: str, shape: list[int], packi
     return codes
 
 
-@operator(f"(Tensor x, Tensor packed, Tensor scales, Tensor? bias, *, {_WEIGHT}) -> Tensor")
+@operator(f"(Tensor x, Tensor packed, Tensor scales, Tensor? bias, *, {_WEIGHT}, bool rounds=False) -> Tensor")
 def fp6_gemm(
-    run: Run, x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, *, format: str, shape: Any, packing: str
+    run: Run, x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, *, format: str, shape: Any, packing: str, rounds: bool = False,
 ) -> Tensor:
     y = x.new_empty((*x.shape[:-1], shape[0]))
     # `packed` has its own copy of block scales.
     row_scales = None if are_block_scales(scales) else scales
-    run("fp6_gemm", x=x, weight=(packed, format, shape, packing), scales=row_scales, bias=bias, y=y)
+    run("fp6_gemm", x=x, weight=(packed, format, shape, packing), scales=row_scales, bias=bias, y=y, round_activations=rounds)
     return y
 
 
@@ -105,7 +105,8 @@ def dequantize(codes: Tensor, scales: Tensor, format: str) -> Tensor:
 def _gradients(ctx: Context, dy: Tensor) -> Gradients:
     (packed, scales), dx, dbias = ctx.saved_tensors, None, None
     if ctx.needs_input_grad[0]:
-        dx = dy @ fp6_dequantize(packed, scales, dtype=dy.dtype, **ctx.options)
+        weight = {name: value for name, value in ctx.options.items() if name != "rounds"}
+        dx = dy @ fp6_dequantize(packed, scales, dtype=dy.dtype, **weight)
     if ctx.needs_input_grad[3]:
         dbias = dy.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
     return dx, None, None, dbias

@@ -11,7 +11,7 @@ def is_by_token(heads: Tensor) -> bool:
     return True if heads.stride(1) < heads.stride(2) else False  # noqa: SIM210
 
 
-def _empty(like: Tensor, by_token: bool) -> Tensor:
+def empty_heads(like: Tensor, by_token: bool) -> Tensor:
     if not by_token:
         return dense_like(like)
     _, heads, seq, dim = shape = like.shape
@@ -35,7 +35,7 @@ def rope(
     k_by_token: bool,
     **options: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    q_out, k_out = _empty(q, q_by_token), None if k is None else _empty(k, k_by_token)
+    q_out, k_out = empty_heads(q, q_by_token), None if k is None else empty_heads(k, k_by_token)
     run("rope", q=q, q_out=q_out, k=k, k_out=k_out, cos=cos, sin=sin, **options)
     return q_out, k_out
 

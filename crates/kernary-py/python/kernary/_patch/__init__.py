@@ -26,10 +26,11 @@ def patch(
 
     On an NVIDIA GPU, what precedes a block's attention runs as one call and one autograd node, and so does what follows
     it, LoRA adapters included. With `precision="fp8"`, the blocks' products take FP8 factors in both passes. Parameters
-    and gradients keep their dtypes.
+    and gradients keep their dtypes. On a GPU, `generate` replays one graph for each token after the prompt.
 
     `disable` names fusions to leave out: `block`, `rms_norm`, `layer_norm`, `gated_rms_norm`, `add_rms_norm`,
-    `add_layer_norm`, `gated_activation`, `activation`, `rope`, `experts`, `linear_cross_entropy` or `cross_entropy`.
+    `add_layer_norm`, `gated_activation`, `activation`, `rope`, `experts`, `linear_cross_entropy`, `cross_entropy` or
+    `decode`.
 
     Raises:
         TypeError: `model` holds no transformers model.

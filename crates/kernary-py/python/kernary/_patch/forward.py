@@ -17,6 +17,8 @@ from .report import SWITCHED_OFF, Outcomes
 REPLICATE = "_replicate_for_data_parallel"
 REDUCE = "__reduce_ex__"
 RESTORE = "__setstate__"
+DECODE_METHODS = "_valid_auto_compile_criteria", "get_compiled_call"
+"""By which `generate` asks what to call for each token."""
 
 
 class FusedForward:
@@ -129,7 +131,7 @@ def restore(module: nn.Module, disabled: frozenset[str], state: dict[str, Any]) 
 
 def without_patch(state: dict[str, Any]) -> dict[str, Any]:
     """A wrapper that was put around the entry belongs to someone else, and stays."""
-    ours = (RECORD, REPLICATE, REDUCE, *(["forward"] if is_entry(state.get("forward")) else []))
+    ours = (RECORD, REPLICATE, REDUCE, *DECODE_METHODS, *(["forward"] if is_entry(state.get("forward")) else []))
     return {name: value for name, value in state.items() if name not in ours}
 
 

@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 from transformers import activations
 
-from . import projections
+from . import decode, projections
 from .activations import FusedActivation
 from .callees import is_activation
 from .experts import FusedExperts, has_interface
@@ -58,7 +58,8 @@ def patch_model(model: nn.Module, disabled: frozenset[str] | None, is_fp8: bool)
             remove(module)
         else:
             fused.install()
-        fusions += (Fusion(op=op, module=name, reason=obstacle or reason) for op, reason in outcomes.items())
+        outcomes = {op: obstacle or reason for op, reason in outcomes.items()} | decode.install(module, disabled)
+        fusions += (Fusion(op=op, module=name, reason=reason) for op, reason in outcomes.items())
     mark(model, "linear_cross_entropy" not in disabled)
     vars(inner)[OPTIONS] = disabled, is_fp8
     fusions.sort(key=lambda fusion: (*FUSIONS, "fp8").index(fusion.op))
@@ -110,6 +111,7 @@ def patch_module(module: nn.Module, disabled: frozenset[str]) -> None:
     fused, _ = plan(module, disabled, FP8_MARK in vars(module))
     if fused is not None:
         fused.install()
+    decode.install(module, disabled)
 
 
 def plan(module: nn.Module, disabled: frozenset[str], is_fp8: bool) -> tuple[FusedForward | None, Outcomes]:

@@ -15,6 +15,7 @@ FUSIONS = (
     "experts",
     "linear_cross_entropy",
     "cross_entropy",
+    "decode",
 )
 SWITCHED_OFF = "it was switched off"
 

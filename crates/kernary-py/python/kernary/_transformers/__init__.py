@@ -1,8 +1,11 @@
-"""FP6 as a quantization method of transformers. This module imports none of transformers, and those within it do."""
+"""FP6 and attention as methods of transformers.
+
+This module imports none of transformers, and those within it do.
+"""
 
 import inspect
 import sys
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -65,9 +68,9 @@ def _is_supported() -> bool:
     return int(sys.modules["transformers"].__version__.partition(".")[0]) >= 5
 
 
-def _register() -> None:
+def _register(name: str) -> None:
     if _is_supported():
-        import_module("kernary._transformers.quantizer")
+        import_module(f"{__name__}.{name}")
 
 
 @cache
@@ -100,4 +103,5 @@ def _mark_before_saving() -> None:
     base.save_pretrained = save_pretrained
 
 
-after_import("transformers.quantizers.auto", _register)
+after_import("transformers.quantizers.auto", partial(_register, "quantizer"))
+after_import("transformers.modeling_utils", partial(_register, "attention"))

@@ -21,6 +21,7 @@ from kernary.functional._arguments import Activation as Activation
 from kernary.functional._arguments import Casting as Casting
 from kernary.functional._arguments import KlReduction as KlReduction
 from kernary.functional._arguments import Reduction as Reduction
+from kernary.functional._attention import attention
 from kernary.functional._experts import experts
 from kernary.functional._heads import TokenScores as TokenScores
 from kernary.functional._heads import linear_cross_entropy, linear_jsd, linear_kl_div, linear_log_probs
@@ -42,6 +43,7 @@ __all__ = [
     "add",
     "add_layer_norm",
     "add_rms_norm",
+    "attention",
     "cpo_loss",
     "cross_entropy",
     "dpo_loss",

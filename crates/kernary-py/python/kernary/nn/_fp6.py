@@ -55,6 +55,8 @@ class Fp6Layer(torch.nn.Module):
     """The codes in the arrangement of the device's kernels, or as they are on a device that has none."""
     scales: Tensor
     bias: torch.nn.Parameter | None
+    round_activations = False
+    """Lets a product round `x` to 8 bits where that is faster. Checkpoints do not store it."""
     _trained = True
     """Whether the weight would have trained when the model's parameters were as in `_frozen_then`."""
     _frozen_then = Frozen()
@@ -127,7 +129,7 @@ class Fp6Layer(torch.nn.Module):
 
     def _become_dense(self, weight: torch.nn.Parameter) -> None:
         """In place, so that hooks and every reference to the layer hold. A shallow copy shares the old tables."""
-        for name in ("format", "_packing", "_dtype", "_trained", "_frozen_then"):
+        for name in ("format", "round_activations", "_packing", "_dtype", "_trained", "_frozen_then"):
             vars(self).pop(name, None)
         self._buffers = {name: each for name, each in self._buffers.items() if name not in ("packed", "scales")}
         self.__class__ = self._dense_class  # type: ignore[assignment]
@@ -168,7 +170,8 @@ class Fp6Layer(torch.nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if (dtype := _dtypes.of_autocast(x)) is not None:
             x = x.to(dtype)
-        return fp6.fp6_gemm(x, self.packed, self.scales, _dtypes.beside(x, self.bias), **self._description())
+        bias = _dtypes.beside(x, self.bias)
+        return fp6.fp6_gemm(x, self.packed, self.scales, bias, rounds=self.round_activations, **self._description())
 
     def codes(self) -> Tensor:
         """The weight's codes, `[out_features, in_features]` of uint8."""
@@ -290,6 +293,7 @@ class Fp6Linear(Fp6Layer, torch.nn.Linear, ABC):  # type: ignore[misc, override]
     With `scales="channel"` each row has an f32 scale. With `"block"` it is MXFP6: a power of two for each 32 weights.
     A new layer holds zeros: use `from_linear`, or load a state dict. That has `codes` (one in each byte), `scales`,
     `bias` and `format` (a version, then the bits of exponent and of mantissa), and loads on any device.
+    Setting `round_activations` lets a product round `x` to 8 bits where that is faster.
 
     >>> linear = torch.nn.Linear(2, 2, bias=False)
     >>> linear.weight.data = torch.tensor([[7.0, -1.0], [0.5, 3.3]])
