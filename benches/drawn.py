@@ -63,6 +63,11 @@ def fp6_mma(bench: Bench, draw: random.Random) -> Iterator[Row]:
         yield from against_f16(bench, f"drawn.fp6_mma.{band}", FP6, products(draw, *rows), policy)
 
 
+def fp6_a8(bench: Bench, draw: random.Random) -> Iterator[Row]:
+    """With activations rounded to 8 bits, the rounding included."""
+    yield from against_f16(bench, "drawn.fp6_a8", f"{FP6}.a8", products(draw, 1024, 8192))
+
+
 def rows(bench: Bench, draw: random.Random) -> Iterator[Row]:
     shapes: dict[str, Callable[[int, int, int, int], str]] = {
         "rms_norm.fwd+bwd": lambda tokens, hidden, inner, vocab: f"{tokens}x{hidden}",
@@ -80,7 +85,7 @@ def rows(bench: Bench, draw: random.Random) -> Iterator[Row]:
             yield named | {"peer": "copy", "us": row["us"] * row["share"]}
 
 
-GROUPS = {group.__name__: group for group in (fp6, fp6_mma, rows)}
+GROUPS = {group.__name__: group for group in (fp6, fp6_mma, fp6_a8, rows)}
 
 
 def main() -> None:
