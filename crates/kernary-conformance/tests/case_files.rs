@@ -116,7 +116,7 @@ fn what_is_unknown_or_inconsistent_is_reported() {
         (("c/in/x", &[1, 2], &[2.0, -2.0]), ("c/out/y", &[1, 2], &[1.0, -1.0]));
     let norm = r#"{"op": "rms_norm"}"#;
     check(norm, &[x, y], "ok", "");
-    check(r#"{"op": "attention"}"#, &[x, y], "unsupported", "\"attention\" is unknown");
+    check(r#"{"op": "convolution"}"#, &[x, y], "unsupported", "\"convolution\" is unknown");
     check(r#"{"op": "rms_norm", "epsilon": 1}"#, &[x, y], "unsupported", "`epsilon` is unknown");
     check(r#"{"op": "rms_norm", "casting": "none"}"#, &[x, y], "unsupported", "\"none\"");
     check(norm, &[x, y, ("c/in/z", &[], &[0.0])], "unsupported", "input `z` is unknown");

@@ -169,6 +169,15 @@ impl Device {
         Ok(Tensor::new(self.clone(), self.alloc(layout.span_bytes())?, layout))
     }
 
+    /// For a backend: a tensor in memory that it did not allocate.
+    ///
+    /// # Safety
+    /// `allocation` must be one that this device's accelerator can use, and hold `layout`.
+    #[doc(hidden)]
+    pub unsafe fn adopt(&self, allocation: Box<dyn Allocation>, layout: Layout) -> Tensor {
+        Tensor::new(self.clone(), allocation, layout)
+    }
+
     /// A new tensor holding `data` in row-major order.
     pub fn upload<T: Element>(&self, data: &[T], shape: &[usize]) -> Result<Tensor> {
         let layout = Layout::new(T::DTYPE, shape)?;

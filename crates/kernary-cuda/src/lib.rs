@@ -26,6 +26,7 @@ mod policy;
 #[cfg(test)]
 mod reach;
 mod runtime;
+mod slices;
 mod tensor_core;
 mod toolchain;
 
@@ -34,12 +35,14 @@ use std::sync::Arc;
 use architecture::Architecture;
 #[doc(hidden)]
 pub use architecture::TARGETS;
+pub use cudarc;
 use kernary_core::backend::{KernelDef, compiler_options};
 use kernary_core::policy::Overrides;
 use kernary_core::{Device, Result, Target};
 use kernary_simt::Gpu;
 use kernary_simt::device::Modules;
 use runtime::Context;
+pub use slices::{Lender, with_slices};
 use toolchain::CudaToolchain;
 
 /// How many devices the driver offers, which is at least one, or why there is none.

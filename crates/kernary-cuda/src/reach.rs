@@ -11,6 +11,9 @@ use kernary_simt::{Driver, Function, Gpu, Launch};
 
 use crate::architecture::Architecture;
 
+/// sm_90 never runs it, so `fp6_gemm::tests` does.
+const WITHOUT_CLUSTERS: &str = "fp6_gemm_mma.cu fp6_add_splits";
+
 /// A driver that compiles nothing. For each source, it notes the entry points and whether they run in clusters.
 #[derive(Default)]
 struct Recorder(Mutex<HashMap<String, BTreeSet<(&'static str, bool)>>>);
@@ -94,14 +97,25 @@ fn written() -> BTreeSet<String> {
 fn the_quick_tier_reaches_every_kernel_file_entry_point_and_switch() {
     let (unreached, loaded) = reach(Tier::Quick);
     assert_eq!(unreached, [""; 0]);
-    let wanted = &written() | &reach(Tier::Full).1;
+    let mut wanted = &written() | &reach(Tier::Full).1;
+    wanted.remove(WITHOUT_CLUSTERS);
     assert!(wanted.is_subset(&loaded), "no quick case reaches {:#?}", &wanted - &loaded);
 }
 
 #[test]
 fn the_huge_tier_reaches_every_kernel_file_and_entry_point_that_can_take_such_a_tensor() {
     let (unreached, loaded) = reach(Tier::Huge);
-    assert_eq!(unreached, ["expert_routing/counting", "kept_rows/scan"]);
+    assert_eq!(unreached, ["expert_routing/counting", "kept_rows/scan", "batched_gemm/composed"]);
     let missing = Vec::from_iter(written().into_iter().filter(|name| !loaded.contains(name)));
-    assert_eq!(missing, ["kept_rows.cu", "kept_rows.cu kept_rows"]);
+    assert_eq!(
+        missing,
+        [
+            "attention_combine.cu",
+            "attention_combine.cu attention_combine",
+            "attention_prepare.cu attention_dsinks",
+            WITHOUT_CLUSTERS,
+            "kept_rows.cu",
+            "kept_rows.cu kept_rows"
+        ]
+    );
 }

@@ -9,7 +9,7 @@ use kernary_core::policy::Overrides;
 use kernary_core::{Error, Evidence, Fault, Result, Target};
 
 use crate::recipe::{Builder, Gpu};
-use crate::runtime::{Runtime, Setup};
+use crate::runtime::{Context, Runtime, Setup};
 use crate::{adapters, ops};
 
 pub(crate) struct Wgpu {
@@ -24,10 +24,21 @@ impl Wgpu {
         let Some(adapter) = all.get(index) else {
             return Err(Error::unavailable(name, format!("this machine has {} adapters", all.len())));
         };
+        Self::new(Context::open(&name, adapter, setup)?, adapter, setup, overrides)
+    }
+
+    pub fn new(
+        context: Context,
+        adapter: &wgpu::Adapter,
+        setup: &Setup,
+        overrides: &Overrides,
+    ) -> Result<Self> {
+        let name = context.name.clone();
         let limits = if setup.baseline.is_some() { "WebGPU's defaults" } else { "the adapter's" };
-        let runtime = Arc::new(Runtime::open(&name, adapter, setup)?);
+        let runtime = Arc::new(Runtime::new(context, setup)?);
         let mut capabilities = runtime.context.capabilities;
         capabilities.f16 &= runtime.probe()?;
+        capabilities.cooperative &= capabilities.f16;
 
         let about = adapter.get_info();
         let profile = profile(&about);
@@ -40,6 +51,7 @@ impl Wgpu {
             ("limits", limits.into()),
             ("subgroups", capabilities.subgroups.to_string()),
             ("shader f16", capabilities.f16.to_string()),
+            ("cooperative matrices", capabilities.cooperative.to_string()),
             ("max_buffer_size", capabilities.buffer_bytes.to_string()),
             ("max_storage_buffer_binding_size", capabilities.binding_bytes.to_string()),
         ];
@@ -63,10 +75,10 @@ fn profile(adapter: &wgpu::AdapterInfo) -> Profile {
     }
 }
 
-struct Memory {
-    handle: u64,
-    bytes: usize,
-    runtime: Arc<Runtime>,
+pub(crate) struct Memory {
+    pub handle: u64,
+    pub bytes: usize,
+    pub runtime: Arc<Runtime>,
 }
 
 impl Allocation for Memory {

@@ -1,7 +1,7 @@
 //! What an adapter offers, which is all that choosing a kernel sees of it.
 
 use kernary_core::Refusal;
-use wgpu::{AdapterInfo, Backend, Features, Limits};
+use wgpu::{AdapterInfo, Backend, CooperativeScalarType, Features, Limits};
 
 /// Bindings and allocations start on a multiple of this, the largest alignment that WebGPU lets an adapter ask.
 pub(crate) const GRANULE: usize = 256;
@@ -23,6 +23,8 @@ pub(crate) struct Capabilities {
     pub subgroups: bool,
     /// Whether the adapter's own widening of f16 is used.
     pub f16: bool,
+    /// Whether it can run `cooperative.wgsl`.
+    pub cooperative: bool,
     /// Whether shaders have the fences of `prelude.wgsl`.
     pub fences: bool,
     /// lavapipe compiles the uniforms that decide a branch into the shader. Release 22.3 does so anew at each
@@ -43,6 +45,9 @@ impl Capabilities {
         Self {
             subgroups: features.contains(Features::SUBGROUP),
             f16: features.contains(Features::SHADER_F16),
+            cooperative: features.contains(
+                Features::SUBGROUP | Features::SHADER_F16 | Features::EXPERIMENTAL_COOPERATIVE_MATRIX,
+            ),
             fences: true,
             params_in_storage: false,
             threads: limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x)
@@ -81,6 +86,18 @@ pub(crate) fn require_few_iterations(quads: usize) -> Result<(), Refusal> {
 /// Whether shaders can tell which threads share a subgroup. For DX12, naga only guesses it from the local index.
 pub(crate) fn knows_subgroups(adapter: &AdapterInfo) -> bool {
     adapter.backend != Backend::Dx12 && adapter.subgroup_min_size >= 4
+}
+
+/// `cooperative.wgsl` multiplies 16×16 matrices of f16 in subgroups of 32, with 48 KiB of workgroup memory.
+pub(crate) fn suits_cooperative(adapter: &wgpu::Adapter, limits: &Limits) -> bool {
+    let (about, shapes) = (adapter.get_info(), adapter.cooperative_matrix_properties());
+    let is_wanted = |shape: &wgpu::CooperativeMatrixProperties| {
+        [shape.m_size, shape.n_size, shape.k_size] == [16; 3]
+            && (shape.ab_type, shape.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32)
+    };
+    [about.subgroup_min_size, about.subgroup_max_size] == [32; 2]
+        && limits.max_compute_workgroup_storage_size >= 48 << 10
+        && shapes.iter().any(is_wanted)
 }
 
 /// A fence costs an integer operation, and those limit the norms on an H200. So NVIDIA's Vulkan driver, on which the

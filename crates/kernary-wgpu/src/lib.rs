@@ -16,6 +16,7 @@ mod params;
 mod recipe;
 mod runtime;
 mod shader;
+mod shared;
 mod spans;
 mod teams;
 #[cfg(test)]
@@ -32,6 +33,8 @@ use kernary_core::backend::Profile;
 use kernary_core::policy::Overrides;
 use kernary_core::{Device, Error, Evidence, Result, Target};
 use recipe::{Builder, Gpu};
+pub use shared::SharedDevice;
+pub use wgpu;
 
 /// The names that [`target`] takes. `webgpu` has WebGPU's default limits and no optional feature.
 #[doc(hidden)]

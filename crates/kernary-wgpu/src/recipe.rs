@@ -65,13 +65,15 @@ impl Gpu {
         fill(&mut recipe)?;
         require("bytes of scratch", recipe.scratch_bytes, "max_buffer_size", limit)?;
         let (builder, packed_layout) = (self.builder.clone(), recipe.packed_layout);
+        let is_cooperative =
+            recipe.dispatches.first().is_some_and(|first| shader::is_cooperative(first.kernel.imports));
         let Cost { bytes, operations, .. } = p.cost();
         let choice = Choice::of_recipe(
             (recipe, builder),
             |(recipe, _)| recipe.sources(),
             |(recipe, builder)| recipe.build(builder),
         );
-        let choice = match operations > MOST_OPERATIONS_A_BYTE * bytes {
+        let choice = match !is_cooperative && operations > MOST_OPERATIONS_A_BYTE * bytes {
             true => choice.graded(
                 Grade::LastResort,
                 Some("uses no tensor or matrix cores, as a vendor's backend does"),

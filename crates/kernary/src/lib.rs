@@ -55,6 +55,18 @@ pub use kernary_core::{
     bf16, f16, formula, op,
 };
 
+/// Lending the slices of cudarc.
+#[cfg(feature = "cuda")]
+pub mod cuda {
+    pub use kernary_cuda::{Lender, cudarc, with_slices};
+}
+
+/// Sharing a wgpu device and its buffers.
+#[cfg(feature = "wgpu")]
+pub mod wgpu {
+    pub use kernary_wgpu::{SharedDevice, wgpu};
+}
+
 // `ops.md` is a link to the checkout's docs/ops.md, which `cargo package` replaces by the file.
 #[doc = include_str!("../ops.md")]
 pub mod ops {

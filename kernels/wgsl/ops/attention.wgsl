@@ -118,13 +118,13 @@ fn run(workgroup: u32) {
             }
             scores = select(scores, scaled * LOG2_E, is_seen);
             if !IS_FORWARD { weights = exp2(scaled * LOG2_E - lse); }
-            if DIFFERENTIATES { weights *= slopes * (products(true, other) - y_dot_dy); }
+            if DIFFERENTIATES { weights *= slopes * fenced(products(true, other) - y_dot_dy); }
         }
         if IS_FORWARD {
             let next = max(greatest, reduce(scores, true));
-            let decays = select(exp2(greatest - next), ZEROS, greatest == vec4(HIDDEN));
+            let decays = select(exp2(fenced(greatest - next)), ZEROS, greatest == vec4(HIDDEN));
             greatest = next;
-            weights = exp2(scores - next);
+            weights = exp2(fenced(scores - next));
             totals = totals * decays + select(ZEROS, weights, is_seen);
             sums = mat4x4(sums[0] * decays.x, sums[1] * decays.y, sums[2] * decays.z, sums[3] * decays.w);
         }

@@ -23,7 +23,8 @@ fn run(workgroup: u32) {
             sum += part;
         } else if softmax.x != HIDDEN || are_nans(softmax).y {
             let next = max(top, softmax.x);
-            let factors = vec2(select(exp2(top - next), 0.0, top == HIDDEN), exp2(softmax.x - next));
+            let decays = exp2(vec2(fenced_scalar(top - next), fenced_scalar(softmax.x - next)));
+            let factors = vec2(select(decays.x, 0.0, top == HIDDEN), decays.y);
             sum = sum * factors.x + part * factors.y;
             total = total * factors.x + softmax.y * factors.y;
             top = next;

@@ -18,12 +18,14 @@ fn merge_bits(mask: u32, ones: vec4u, zeros: vec4u) -> vec4u { return (ones & ve
 fn rotate_left(x: vec4u, by: u32) -> vec4u { return (x << vec4(by)) | (x >> vec4(32u - by)); }
 
 // Bits 6 and 5 of each byte of the runs hold anything.
-fn runs_of(band: u32, cell: u32) -> array<vec4u, 4> {
-    let a = fetch_packed(3u * band, 4u * cell);
-    let b = fetch_packed(3u * band + 1u, 4u * cell);
-    let c = fetch_packed(3u * band + 2u, 4u * cell);
+fn runs_in(a: vec4u, b: vec4u, c: vec4u) -> array<vec4u, 4> {
     let from_a_and_b = merge_bits(0x81818181u, rotate_left(a, 2u), b >> vec4(4u));
     return array(a, b, c, merge_bits(0x18181818u, c >> vec4(2u), from_a_and_b));
+}
+
+fn runs_of(band: u32, cell: u32) -> array<vec4u, 4> {
+    let at = vec2(3u * band, 4u * cell);
+    return runs_in(fetch_packed(at.x, at.y), fetch_packed(at.x + 1u, at.y), fetch_packed(at.x + 2u, at.y));
 }
 
 fn put_runs(band: u32, cell: u32, runs: array<vec4u, 4>) {

@@ -1,21 +1,10 @@
 // y = (x · weightᵀ) · scales + bias, where the weight may hold block scales in place of `scales`.
 //
-// Imports: format/f16, ops/fp6
-// Host: MANTISSA_BITS, bias, packed_scales, scales, y
+// Imports: ops/fp6_decode
+// Host: bias, packed_scales, scales, y
 
-// A code's exponent lands in the low end of an f16's, so the f16 is its value over this, subnormals too. `unpack_f16`
-// keeps those on every adapter.
-const F16_CORRECTION = select(16384.0, 4096.0, MANTISSA_BITS == 2u);
-// What of that is left to a kernel. With block scales, `after_cell` makes up for it.
+// What of F16_CORRECTION is left to a kernel. With block scales, `after_cell` makes up for it.
 const CORRECTION = select(F16_CORRECTION, 1.0, HAS_PACKED_SCALES);
-
-// The codes in bytes 1 and 3 as two f16.
-fn as_f16_pair(bytes: u32) -> u32 {
-    if MANTISSA_BITS == 2u { return bytes & 0x9f009f00u; }
-    return (bytes & 0x80008000u) | ((bytes >> 1u) & 0x0f800f80u);
-}
-
-fn decode(run: u32) -> vec4f { return unpack_f16(vec4(as_f16_pair(run << 8u), as_f16_pair(run), 0u, 0u)).xzyw; }
 
 // What sums over one cell are to be multiplied by, one factor after the other. Both are normal, since an adapter may
 // flush the least block scale, and their product may overflow.

@@ -2,17 +2,35 @@
 // memory a cell at a time, and each thread brings one quad of either. Limited by arithmetic.
 //
 // Imports: ops/fp6_gemm, ops/product
-// Host: p.k, p.n, x
+// Host: ONLY_BEYOND_F16, p.k, p.n, x
 
 const SIDE = 64u;
 // Quad i of a row lies at i * SIDE + row. The weight's rows are ordered by their place in a band, so that
 // neighbouring threads read neighbouring quads.
 var<workgroup> x_tile: array<vec4f, 4u * SIDE>;
 var<workgroup> weight_tile: array<vec4f, 4u * SIDE>;
+var<workgroup> has_found: u32;
+
+// Whether some block scale of the tile's rows makes weights that f16 lacks. One of 0 adds nothing to a sum in f16.
+fn is_beyond_f16(band: u32) -> bool {
+    var found = false;
+    // Iterations: div_ceil(p.k, 512u)
+    for (var block = thread % 16u; block * 32u < p.k && has_scales_at(band, block); block += 16u) {
+        let bytes = scales_of(band, block);
+        found |= any((bytes > vec4(GREATEST_F16_SCALE)) | ((bytes < vec4(LEAST_F16_SCALE)) & (bytes > vec4(0u))));
+    }
+    if thread == 0u { has_found = 0u; }
+    workgroupBarrier();
+    if found { has_found = 1u; }
+    return workgroupUniformLoad(&has_found) == 1u;
+}
 
 fn run(workgroup: u32) {
     let top = workgroup / div_ceil(p.n, SIDE) * SIDE;
     let first_band = workgroup % div_ceil(p.n, SIDE) * (SIDE / 4u);
+    if ONLY_BEYOND_F16 {
+        if !is_beyond_f16(first_band + thread / 16u) { return; }
+    }
     let own_row = thread / 16u * 4u;
     let own_band = thread % 16u;
     var sums: array<vec4f, 4>;

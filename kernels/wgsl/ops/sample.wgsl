@@ -12,8 +12,9 @@ var<private> least_kept: u32;
 fn weight_of(logit: f32) -> f32 {
     if key_of(logit) < least_kept || are_minus_infinity(vec4(logit)).x { return 0.0; }
     if logit == top { return 1.0; }
+    let gap = fenced_scalar(top - logit);
     // Beyond this the quotient could overflow.
-    return select(exp((logit - top) / p.temperature), 0.0, top - logit > 100.0 * p.temperature);
+    return select(exp(-gap / p.temperature), 0.0, gap > 100.0 * p.temperature);
 }
 
 fn weight_at(column: u32) -> f32 { return select(0.0, weight_of(get_x(row, min(column, x.width - 1u))), column < x.width); }
@@ -59,7 +60,7 @@ fn find(share: f32) -> u32 {
     passed = 0.0;
     for (var i = 0u; i < p.len; i++) {
         let weight = weight_at(found.x + i);
-        if weight > 0.0 && passed <= share - before { found.y = i; }
+        if weight > 0.0 && passed <= fenced_scalar(share - before) { found.y = i; }
         passed += weight;
     }
     return found.x + found.y;

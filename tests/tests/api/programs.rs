@@ -357,7 +357,7 @@ fn a_mistake_names_the_step_and_the_variable_and_launches_nothing() -> Result<()
     dev.rejects(dev.run(Scripted::new(&x, &mut dev.blank(F32, &[4]))), &["scripted: `y` has shape [4]"]);
     dev.rejects(
         dev.run(CopyInto::new(*STOLEN.get().unwrap(), &mut y)),
-        &["`x`, which only a program's step"],
+        &["`x`, which only `Device::eval` or a program's step"],
     );
     assert_eq!(dev.floats(&y), expected);
     Ok(())

@@ -7,14 +7,12 @@ use super::{Folder, finish, printed_json};
 #[test]
 fn a_query_says_how_well_a_call_would_run() {
     let answer =
-        printed_json("query --json --target sm_80 fp6_gemm x=f16[64,4096] weight=e2m3[4096,4096]:mx");
+        printed_json("query --json --target sm_80 fp6_gemm x=f32[64,4096] weight=e2m3[4096,4096]:mx");
     assert_eq!(
         [&answer["kernel"], &answer["grade"], &answer["evidence"]],
-        ["fp6_gemm/mma", "last-resort", "compiled"]
+        ["fp6_gemm/plain", "last-resort", "compiled"]
     );
-    assert!(
-        answer["advice"][0].as_str().unwrap().contains("up to 32 rows") && answer["estimate_us"].is_null()
-    );
+    assert!(answer["advice"][0].as_str().unwrap().contains("no tensor") && answer["estimate_us"].is_null());
 
     let folder = Folder::new();
     let found =

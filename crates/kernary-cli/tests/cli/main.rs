@@ -215,7 +215,7 @@ fn every_benchmark_runs_and_writes_the_peers_form() {
     let folder = Folder::new();
     let problems = folder.run("bench --device cpu --list", 0).stdout;
     folder.run(
-        "bench --device cpu --shape 1MiB,5x33,3x5x7,3x6x7x2,5x6x7x4x2,m3n5k7,b2s3q4k2d6 --json a.json",
+        "bench --device cpu --shape 1MiB,5x33,3x5x7,3x6x7x2,5x6x8x4x2,m3n5k7,b2s3q4k2d6 --json a.json",
         0,
     );
     let report = folder.json("a.json");

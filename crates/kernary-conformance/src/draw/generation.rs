@@ -1,12 +1,13 @@
 //! Attention, its cache, and the picking of tokens.
 
+use kernary_core::DType::I32;
 use kernary_core::ops::families::{Attention, Cache};
-use kernary_core::ops::{batched_gemm, cached_attention, sample, top_k};
+use kernary_core::ops::{argmax, batched_gemm, cached_attention, sample, top_k};
 
 use super::rows::product_size;
 use super::{Dice, Draft};
 use crate::ops::grouped::by_columns;
-use crate::ops::{self, attention, kv_cache, ranking};
+use crate::ops::{self, attention, kv_cache};
 
 /// The heads, those of the keys, and their width.
 fn heads(dice: &Dice) -> [usize; 3] {
@@ -50,9 +51,12 @@ pub(super) fn cache(case: &mut Draft<'_>, dice: &Dice) {
     let lengths = Vec::from_iter(
         (0..dice.size(3)).map(|_| dice.within(0..room + 1 + usize::from(dice.one_in(8))) as f64),
     );
-    case.vary(kv_cache::case(case.op(), dtype, [heads, kv_heads, tokens, tokens + room, dim], &lengths));
+    let drawn = kv_cache::case(case.op(), dtype, [heads, kv_heads, tokens, tokens + room, dim], &lengths);
+    case.vary(drawn.clone());
     if !dice.one_in(4) {
-        case.case = kv_cache::rotating(case.case.clone(), dice.or_f32(dtype), dice.pick(&[dim / 2, dim / 4]));
+        case.vary(kv_cache::rotating(drawn, dice.or_f32(dtype), dice.pick(&[dim / 2, dim / 4])));
+    }
+    if case.has(&[slots.cos]) {
         case.flag(slots.interleaved);
     }
     if dice.one_in(3) {
@@ -60,22 +64,35 @@ pub(super) fn cache(case: &mut Draft<'_>, dice: &Dice) {
     }
     if *case.op() == cached_attention::OP {
         case.scalar(cached_attention::SOFTCAP, &[1.5]);
+        case.scalar(cached_attention::SCALE, &[0.05, 0.3]);
+        case.maybe(cached_attention::SINKS, dice.dense(dice.or_f32(dtype), &[heads]).normal(2.0, 1.0));
     }
 }
 
 pub(super) fn ranking(case: &mut Draft<'_>, dice: &Dice) {
     let width = dice.width(dice.elements).max(1);
     let x = dice.rows(dice.float(), &[dice.folded(dice.count(width)), vec![width]].concat()).normal(0.0, 2.0);
+    let per_row = &x.layout.shape()[..x.layout.shape().len() - 1];
+    let indices = |shape: &[usize]| dice.dense(I32, shape);
     if *case.op() == top_k::OP {
-        case.case = ranking::top_k_case(x, dice.size(20).min(width));
+        let shape = [per_row, &[dice.size(20).min(width)]].concat();
+        case.tensor(top_k::INDICES, indices(&shape));
+        case.maybe(top_k::VALUES, dice.dense(x.layout.dtype(), &shape));
+        case.tensor(top_k::X, x);
     } else if *case.op() == sample::OP {
-        case.case = ranking::sample_case(x)
-            .when(dice.one_in(2), |it| it.integer(sample::TOP_K, dice.within(1..60) as i64));
-        case.integer(sample::SEED, dice.within(0..1 << 30) as i64);
+        case.tensor(sample::COUNTERS, indices(per_row).uniform(-9.0, 1e6));
+        case.tensor(sample::TOKENS, indices(per_row));
+        case.tensor(sample::LOGITS, x);
+        for (slot, values) in [(sample::TOP_K, 1..60), (sample::SEED, 0..1 << 30)] {
+            if dice.one_in(2) {
+                case.integer(slot, dice.within(values) as i64);
+            }
+        }
         case.scalar(sample::TEMPERATURE, &[0.0, 0.6, 2.0]);
         case.scalar(sample::TOP_P, &[0.3, 0.9]);
     } else {
-        case.case = ranking::argmax_case(x);
+        case.tensor(argmax::INDICES, indices(per_row));
+        case.tensor(argmax::X, x);
     }
 }
 

@@ -209,6 +209,7 @@ pub(crate) fn case(
         )
     });
     let lse = tensor(F32, &[batch, heads, queries]);
+    let case = case.map(slots.dy, |dy| dy.normal(0.3, 1.0));
     case.tensor(slots.lse, if slots.dy.exists() { lse.uniform(2.0, 5.0) } else { lse })
 }
 
@@ -285,9 +286,9 @@ fn cases(op: &'static OpDef) -> Vec<Case> {
         causal(Bf16, [2, 2, 2, 70, 70, 16]).map(slots.k, |k| k.strides(&[0, 0, 16, 1])),
         causal(F16, [1, 2, 1, 70, 70, 7]).map(slots.v, |v| v.strides(&[0, 0, 1, 70])).may_refuse(),
     ];
-    let huge = [[3, 2, 2, 64, 64, 32], [3, 1, 1, 1, 64, 64]].map(|size| {
-        let tiled = Vec::from_iter(heads_slots(op).chain([slots.lse]));
-        causal(Bf16, size).tiled(&tiled, PAST_2_POW_31).named("pitfall-32-bit-offset").tier(Huge)
+    let huge = [causal(Bf16, [3, 2, 2, 64, 64, 32]), cached(plain(Bf16, [3, 1, 1, 1, 64, 64]))].map(|case| {
+        let tiled = Vec::from_iter(heads_slots(op).chain([slots.lse, slots.key_ranges]));
+        case.tiled(&tiled, PAST_2_POW_31).named("pitfall-32-bit-offset").tier(Huge)
     });
     let quick = quick.into_iter().map(|case| case.tier(Quick));
     quick.chain(full.map(|case| case.tier(Full))).chain(huge).collect()

@@ -134,6 +134,7 @@ fn shapes(case: fn(DType, DType, [usize; 3]) -> Case) -> Vec<Case> {
     let special = [
         many_channels(136, 13).named("tiled").tier(Full),
         case(F16, E3m2, [2, 100, 3424]).named("pitfall-any-n-and-k"),
+        case(F16, E3m2, [2, 16, 8192]).named("split-k"),
         case(F16, E3m2, [0, 8, 64]).named("pitfall-empty"),
         case(Bf16, E2m3, [2, 0, 64]).named("pitfall-empty"),
         case(F16, E3m2, [2, 8, 0]).tensor(BIAS, tensor(F16, &[8])).named("pitfall-empty"),

@@ -38,7 +38,7 @@ mod linear_cross_entropy;
 pub(crate) mod lowering;
 mod optimizer;
 mod poly_norm;
-pub(crate) mod ranking;
+mod ranking;
 mod rms_norm;
 mod rope;
 mod shapes;

@@ -101,18 +101,18 @@ fn leading(x: &Spec) -> Vec<usize> {
     x.layout.shape().split_last().map_or_else(Vec::new, |(_, leading)| leading.to_vec())
 }
 
-pub(crate) fn top_k_case(x: Spec, k: usize) -> Case {
+fn top_k_case(x: Spec, k: usize) -> Case {
     let (shape, dtype) = ([leading(&x), vec![k]].concat(), x.layout.dtype());
     (Case::new(&top_k::OP).tensor(top_k::X, x))
         .tensor(top_k::INDICES, tensor(I32, &shape))
         .tensor(top_k::VALUES, tensor(dtype, &shape))
 }
 
-pub(crate) fn argmax_case(x: Spec) -> Case {
+fn argmax_case(x: Spec) -> Case {
     Case::new(&argmax::OP).tensor(argmax::INDICES, tensor(I32, &leading(&x))).tensor(argmax::X, x)
 }
 
-pub(crate) fn sample_case(logits: Spec) -> Case {
+fn sample_case(logits: Spec) -> Case {
     use sample::*;
     let per_row = tensor(I32, &leading(&logits));
     Case::new(&OP)

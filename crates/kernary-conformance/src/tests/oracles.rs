@@ -299,9 +299,12 @@ fn tolerances_stay_far_below_the_values() {
             // A row of one element has no spread to normalize, so its result is all cancellation.
             let is_degenerate = case.tensors[0].1[0].layout.shape().last() == Some(&1);
             // In these, the products' factors and running sums are all rounded to 16 bits on the way.
-            let is_layer = ["linear_", "experts"].iter().any(|start| case.op.name().starts_with(start));
+            let is_layer = ["linear_", "experts", "attention", "cached_attention"]
+                .iter()
+                .any(|start| case.op.name().starts_with(start));
+            let rounds_to_8_bits = case.settings.iter().any(|(slot, _)| *slot == fp6_gemm::ROUND_ACTIVATIONS);
             let has_halves = case.specs().any(|(.., spec)| spec.layout.dtype().size() == 2);
-            let share = if is_layer && has_halves { 2e-2 } else { 5e-4 };
+            let share = if is_layer && has_halves || rounds_to_8_bits { 2e-2 } else { 5e-4 };
             if !(error <= share * size + 1e-30 || is_degenerate) {
                 loose.push(format!("{case}: {slot} allows {error:e} in {size:e}"));
             }

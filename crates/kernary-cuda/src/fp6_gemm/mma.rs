@@ -10,23 +10,37 @@ use super::tiling::{Instruction, Tiling};
 use crate::architecture::{AMPERE, HOPPER};
 use crate::tensor_core::KERNELS;
 
+const FEW_ROWS: usize = 256;
+
 pub(super) fn kernel(gpu: &Gpu, capability: u32) -> KernelDef {
     gpu.kernel("fp6_gemm/mma", &OP, SLOTS, move |arch, p| {
         if capability < AMPERE {
             return Err(Refusal::new(format!("needs sm_{AMPERE} or later")));
         }
         let product = super::product(arch, p)?;
-        let size = [product.tokens(), product.channels(), product.k()];
-        if size[..2].contains(&0) {
+        if product.tokens() == 0 || product.channels() == 0 {
             return Ok(Recipe::default());
         }
-        let tiling = Tiling::best(arch, capability, Instruction::Mma, size);
-        let is_tuned = capability == HOPPER && Tiling::fastest(arch, capability, size) == Instruction::Mma;
-        Ok(recipe(arch, product, tiling).graded(if is_tuned { Grade::Tuned } else { Grade::Portable }, None))
+        Ok(recipe(arch, capability, product).graded(Grade::Portable, None))
     })
 }
 
-fn recipe(arch: &Arch, product: Product, tiling: Tiling) -> Recipe {
+/// The same on Hopper, for the problems in which it beats `fp6_gemm/wgmma`.
+pub(super) fn ahead_of_wgmma(gpu: &Gpu) -> KernelDef {
+    gpu.kernel("fp6_gemm/few_rows", &OP, SLOTS, |arch, p| {
+        let product = super::product(arch, p)?;
+        let size = [product.tokens(), product.channels(), product.k()];
+        if size.contains(&0) || size[0] > FEW_ROWS || Tiling::fastest(arch, HOPPER, size) != Instruction::Mma
+        {
+            return Err(Refusal::new("is for sizes at which wgmma is slower"));
+        }
+        Ok(recipe(arch, HOPPER, product))
+    })
+}
+
+fn recipe(arch: &Arch, capability: u32, product: Product) -> Recipe {
+    let tiling =
+        Tiling::best(arch, capability, Instruction::Mma, [product.tokens(), product.channels(), product.k()]);
     let (Tiling { block, split_k, .. }, (stages, shared_bytes)) =
         (tiling, tiling.pipeline(arch, product.tile_bytes()));
     let source = (product.define(KERNELS.source("fp6_gemm_mma.cu")))

@@ -15,6 +15,7 @@ use kernary_core::{DType, Refusal};
 use kernary_simt::fp6_gemm::Product;
 use kernary_simt::{Arch, Gpu};
 
+use crate::architecture::HOPPER;
 use crate::gemm::Blas;
 
 /// Columns are 32-bit numbers in the kernels, with room to step past the end.
@@ -22,7 +23,8 @@ const MAX_LEN: usize = 1 << 30;
 
 pub(crate) fn kernels(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>) -> Vec<KernelDef> {
     let context = blas.as_ref().map(|blas| Arc::clone(&blas.context));
-    let first = widened::ahead_of_wgmma(gpu, capability, blas.clone());
+    let mut first = widened::ahead_of_wgmma(gpu, capability, blas.clone());
+    first.extend((capability == HOPPER).then(|| mma::ahead_of_wgmma(gpu)));
     let others = [
         wgmma::kernel(gpu, capability, context),
         widened::kernel(gpu, capability, blas),

@@ -102,9 +102,6 @@ fn sizes_of_each_tiling(arch: &Arch, instruction: Instruction) -> Vec<[usize; 3]
             sizes.extend([264, 1024, 3080, 8192, 16384].map(|k| [m, n, k]));
         }
     }
-    sizes.retain(|&size| {
-        instruction == Instruction::Mma || Tiling::fastest(arch, HOPPER, size) == instruction
-    });
     sizes.sort_by_key(|size| std::cmp::Reverse(size.iter().product::<usize>()));
     let by_tiling = BTreeMap::from_iter(sizes.into_iter().map(|size| {
         let Tiling { block, tokens, split_k, .. } = Tiling::best(arch, HOPPER, instruction, size);

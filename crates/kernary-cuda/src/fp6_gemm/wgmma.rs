@@ -24,9 +24,6 @@ pub(super) fn kernel(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>) 
         if !sizes.iter().all(|len| (1..=MAX_LEN).contains(len)) {
             return Err(Refusal::new(format!("takes M, N and K from 1 to {MAX_LEN}, got {sizes:?}")));
         }
-        if Tiling::fastest(arch, capability, sizes) != Instruction::Wgmma {
-            return Err(Refusal::new("is slower than `fp6_gemm/mma` at this size"));
-        }
         recipe(arch, product, Tiling::best(arch, capability, Instruction::Wgmma, sizes), context.clone())
     })
 }

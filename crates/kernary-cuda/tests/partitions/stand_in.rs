@@ -59,7 +59,7 @@ fn a_green_context_too_small_for_a_cluster_names_the_way_out() {
         for work in IN_CLUSTERS {
             let message = work(Place(&whole, Some(&pair))).unwrap_err().to_string();
             assert!(
-                message.contains("cluster of 8 blocks") && message.contains("`cluster_blocks = 1`"),
+                message.contains("no room for a cluster of") && message.contains("`cluster_blocks = 1`"),
                 "{message}"
             );
             work(Place(&limited, Some(&pair))).unwrap();

@@ -72,7 +72,7 @@ fn long_fp6_product(place: Place<'_>) -> Result<(&'static str, Tensor)> {
     place.0.run(Fp6Pack::new(&codes, &mut weight))?;
     let mut y = place.zeros(DType::F16, &[m, n])?;
     let kernel = place.run(Fp6Gemm::new(&x, &weight, &scales, &mut y))?;
-    assert_eq!(kernel, "fp6_gemm/wgmma");
+    assert_eq!(kernel, "fp6_gemm/few_rows");
     Ok((kernel, place.converted(&y, DType::F32)?))
 }
 

@@ -178,6 +178,7 @@ fn masks() -> Vec<Probe> {
         mask("less_fwd_i32", whole(), |x| x.int().less(0), [1, 0, 0]),
         mask("less_equal_fwd_i32", whole(), |x| x.int().less_or_equal(0), [1, 1, 0]),
         mask("equal_fwd_f32", real(), |x| x.float().equals(0.0), [0, 1, 0]),
+        mask("less_equal_fwd_f32", real(), |x| x.float().less_or_equal(0.0), [1, 1, 0]),
         mask("less_fwd_f32", real(), |x| x.float().less(0.0), [1, 0, 0]),
         mask("bitwise_and_fwd_i8", whole(), |x| x.int().less(1) & x.int().greater(-1), [0, 1, 0]),
         mask("bitwise_or_fwd_i8", whole(), |x| x.int().less(0) | x.int().greater(0), [1, 0, 1]),

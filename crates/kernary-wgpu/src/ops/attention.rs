@@ -102,7 +102,7 @@ impl<'p> Attention<'p> {
         let results = self.heads([result, lse])?.map(|it| it.filter(|_| own > 0));
 
         let tiles = own.div_ceil(OWN_ROWS);
-        let split_len = THREADS * recipe.capabilities.loop_limit(3 * self.quads() + 16);
+        let split_len = THREADS * recipe.capabilities.loop_limit(7 * self.quads() + 16);
         let filling = (WORKGROUPS / (sizes.batch * sizes.kv_heads * tiles).max(1)).min(others / THREADS);
         let splits = others.div_ceil(split_len).max(filling).max(1);
         if splits > MOST_SPLITS {

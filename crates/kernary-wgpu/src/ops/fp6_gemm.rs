@@ -18,13 +18,41 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![
         gpu.kernel("fp6_gemm/few_rows", &OP, slots, |p, recipe| {
             product::require_few_rows(p.rows(X)?.count)?;
-            choose(p, recipe, true)
+            choose(p, recipe, Way::FewRows)
         }),
-        gpu.kernel("fp6_gemm/tiled", &OP, slots, |p, recipe| choose(p, recipe, false)),
+        gpu.kernel("fp6_gemm/cooperative", &OP, slots, cooperative),
+        gpu.kernel("fp6_gemm/tiled", &OP, slots, |p, recipe| choose(p, recipe, Way::Tiles)),
     ]
 }
 
-fn choose(p: &Problem, recipe: &mut Recipe, has_few_rows: bool) -> Result<(), Refusal> {
+#[derive(Clone, Copy, PartialEq)]
+enum Way {
+    FewRows,
+    Tiles,
+    /// Only the tiles in which a block scale makes weights that f16 lacks.
+    TilesBeyondF16,
+}
+
+fn cooperative(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
+    let (x, y, packed) = (Matrix::of(p, X)?, Matrix::of(p, Y)?, Packed::of(p, WEIGHT)?);
+    product::require_cooperative(&recipe.capabilities, x.dtype, x.width)?;
+    let piece @ [_, n, k] = &[0..x.rows, 0..y.width, 0..x.width];
+    let (words, packed_scales) = packed.part(n, k);
+    let dispatch = product::over_cooperative_tiles(&wgsl::ops::FP6_GEMM_COOPERATIVE, piece, [true; 2]);
+    recipe.push(
+        (dispatch.number("MANTISSA_BITS", fp6::mantissa_bits(p.layout(WEIGHT).dtype())))
+            .quads("x", x)
+            .quads("packed", words)
+            .quads("y", y)
+            .elements("packed_scales", packed_scales)
+            .elements("scales", Matrix::column(p, SCALES)?)
+            .elements("bias", Matrix::column(p, BIAS)?),
+    )?;
+    if p.has(SCALES) { Ok(()) } else { choose(p, recipe, Way::TilesBeyondF16) }
+}
+
+fn choose(p: &Problem, recipe: &mut Recipe, way: Way) -> Result<(), Refusal> {
+    let has_few_rows = way == Way::FewRows;
     let (x, y, packed) = (Matrix::of(p, X)?, Matrix::of(p, Y)?, Packed::of(p, WEIGHT)?);
     let per_column = [Matrix::column(p, SCALES)?, Matrix::column(p, BIAS)?];
 
@@ -45,7 +73,8 @@ fn choose(p: &Problem, recipe: &mut Recipe, has_few_rows: bool) -> Result<(), Re
         let ((words, packed_scales), [scales, bias]) = (packed.part(n, k), rows_of(per_column, n));
         let dispatch = match has_few_rows {
             true => product::over_dots(&wgsl::ops::FP6_GEMM_DOTS, piece, 8 * CELL_COLUMNS),
-            false => product::over_tiles(&wgsl::ops::FP6_GEMM_TILES, piece),
+            false => product::over_tiles(&wgsl::ops::FP6_GEMM_TILES, piece)
+                .flag("ONLY_BEYOND_F16", way == Way::TilesBeyondF16),
         };
         Ok((dispatch.number("MANTISSA_BITS", fp6::mantissa_bits(p.layout(WEIGHT).dtype())))
             .quads("x", x.rows(m).columns(k))

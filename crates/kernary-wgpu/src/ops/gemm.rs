@@ -6,7 +6,10 @@ use kernary_core::Refusal;
 use kernary_core::backend::{KernelDef, Problem, Slot};
 use kernary_core::ops::gemm::*;
 
-use super::product::{DEPTH, Piece, SplitK, for_row_runs, over_dots, over_tiles, require_few_rows};
+use super::product::{
+    DEPTH, Piece, SplitK, for_row_runs, over_cooperative_tiles, over_dots, over_tiles, require_cooperative,
+    require_few_rows,
+};
 use super::{copy, sums};
 use crate::dispatch::{Dispatch, THREADS};
 use crate::matrix::Matrix;
@@ -16,7 +19,11 @@ use crate::wgsl;
 
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     let slots = &[A, B, C, ALPHA, BETA, DEVICE_ALPHA, SCRATCH_LIMIT];
-    vec![gpu.kernel("gemm/few_rows", &OP, slots, few_rows), gpu.kernel("gemm/tiled", &OP, slots, tiled)]
+    vec![
+        gpu.kernel("gemm/few_rows", &OP, slots, few_rows),
+        gpu.kernel("gemm/cooperative", &OP, slots, cooperative),
+        gpu.kernel("gemm/tiled", &OP, slots, tiled),
+    ]
 }
 
 fn strides(p: &Problem, slot: Slot) -> [usize; 2] {
@@ -70,6 +77,27 @@ fn tiled(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
         let dispatch = with_strided(dispatch, p, A, ["a_row_stride", "a_column_stride"], [m, k]);
         with_strided(dispatch, p, B, ["b_row_stride", "b_column_stride"], [k, n])
     })
+}
+
+fn cooperative(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
+    let (c, k) = (Matrix::of(p, C)?, p.layout(A).shape()[1]);
+    require_cooperative(&recipe.capabilities, p.layout(A).dtype(), k)?;
+    // The matrix as it is stored, and whether that is the transpose.
+    let stored = |slot| match (strides(p, slot), p.layout(slot).shape()) {
+        ([1, stride @ (2..)], &[rows, columns]) => {
+            Ok((Matrix::shaped(p, slot, [columns, rows], stride), true))
+        }
+        _ => Matrix::of(p, slot).map(|matrix| (matrix, false)),
+    };
+    let ((a, is_a_transposed), (b, is_b_transposed)) = (stored(A)?, stored(B)?);
+    let dispatch = over_cooperative_tiles(
+        &wgsl::ops::GEMM_COOPERATIVE,
+        &[0..c.rows, 0..c.width, 0..k],
+        [!is_a_transposed, is_b_transposed],
+    );
+    let dispatch = dispatch.quads("a", a).quads("b", b).quads("c", c);
+    recipe
+        .push(dispatch.elements("device_alpha", Matrix::column(p, DEVICE_ALPHA)?).scalar(ALPHA).scalar(BETA))
 }
 
 fn few_rows(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {

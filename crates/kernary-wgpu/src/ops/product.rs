@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use kernary_core::Refusal;
+use kernary_core::{DType, Refusal};
 
+use crate::capabilities::Capabilities;
 use crate::dispatch::{Dispatch, THREADS, team_for};
 use crate::recipe::Recipe;
 use crate::shader::File;
@@ -30,6 +31,32 @@ fn sized(dispatch: Dispatch, [m, n, k]: &Piece) -> Dispatch {
 pub(super) fn over_tiles(kernel: &'static File, piece: &Piece) -> Dispatch {
     let workgroups = piece[0].len().div_ceil(SIDE) * piece[1].len().div_ceil(SIDE);
     sized(Dispatch::new(kernel, workgroups), piece)
+}
+
+/// A workgroup for each square of `cooperative.wgsl`.
+pub(super) fn over_cooperative_tiles(
+    kernel: &'static File,
+    piece: &Piece,
+    terms_are_near: [bool; 2],
+) -> Dispatch {
+    let workgroups = piece[0].len().div_ceil(2 * SIDE) * piece[1].len().div_ceil(2 * SIDE);
+    (sized(Dispatch::new(kernel, workgroups).team(32), piece))
+        .flag("A_TERMS_ARE_NEAR", terms_are_near[0])
+        .flag("B_TERMS_ARE_NEAR", terms_are_near[1])
+}
+
+/// Cooperative matrices take a whole sum at once. In an iteration, a thread fetches eight quads.
+pub(super) fn require_cooperative(
+    capabilities: &Capabilities,
+    dtype: DType,
+    terms: usize,
+) -> Result<(), Refusal> {
+    let most = 32 * capabilities.loop_limit(8);
+    Err(Refusal::new(match dtype {
+        _ if !capabilities.cooperative => "needs cooperative matrices of 16×16, in subgroups of 32".into(),
+        DType::F16 if terms <= most => return Ok(()),
+        _ => format!("takes up to {most} terms of f16, got {terms} of {dtype}"),
+    }))
 }
 
 pub(super) fn require_few_rows(rows: usize) -> Result<(), Refusal> {

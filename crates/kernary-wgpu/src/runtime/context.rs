@@ -8,7 +8,7 @@ use std::time::Duration;
 use kernary_core::{Error, Result};
 use wgpu::{Buffer, BufferUsages, ErrorFilter, Features, Limits};
 
-use crate::capabilities::{Capabilities, knows_subgroups, needs_fences};
+use crate::capabilities::{Capabilities, knows_subgroups, needs_fences, suits_cooperative};
 
 /// WebGPU's default, which the largest kernel fits.
 const WORKGROUP_STORAGE_BYTES: u32 = 16384;
@@ -57,14 +57,48 @@ fn describe(error: &wgpu::Error) -> String {
 }
 
 impl Context {
+    #[allow(unsafe_code)]
     pub fn open(name: &str, adapter: &wgpu::Adapter, setup: &Setup) -> Result<Self> {
         let mut wanted =
             Features::SHADER_F16 | Features::TIMESTAMP_QUERY | Features::TIMESTAMP_QUERY_INSIDE_ENCODERS;
         wanted.set(Features::SUBGROUP, knows_subgroups(&adapter.get_info()));
+        wanted.set(Features::EXPERIMENTAL_COOPERATIVE_MATRIX, suits_cooperative(adapter, &adapter.limits()));
         let (features, limits) = match setup.baseline.clone() {
             Some(limits) => (Features::empty(), limits),
             None => (adapter.features() & wanted, adapter.limits()),
         };
+        let request = wgpu::DeviceDescriptor {
+            required_features: features,
+            required_limits: limits,
+            // Small tensors already share large buffers.
+            memory_hints: wgpu::MemoryHints::MemoryUsage,
+            // SAFETY: the only experimental feature serves `cooperative.wgsl`, whose matrices lie within their arrays.
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
+            ..Default::default()
+        };
+        let (device, queue) = pollster::block_on(adapter.request_device(&request))
+            .map_err(|error| Error::unavailable(name, error.to_string()))?;
+
+        let context = Self::new(name, adapter, device.clone(), queue, setup)?;
+        let (on_loss, on_error) = (Arc::clone(&context.broken), Arc::clone(&context.broken));
+        device.set_device_lost_callback(move |reason, message| {
+            on_loss.get_or_init(|| format!("the device is lost ({reason:?}) {message}").trim_end().into());
+        });
+        // The default handler panics.
+        device.on_uncaptured_error(Arc::new(move |error| {
+            on_error.get_or_init(|| describe(&error));
+        }));
+        Ok(context)
+    }
+
+    pub fn new(
+        name: &str,
+        adapter: &wgpu::Adapter,
+        device: wgpu::Device,
+        queue: wgpu::Queue,
+        setup: &Setup,
+    ) -> Result<Self> {
+        let limits = device.limits();
         if limits.max_compute_workgroup_storage_size < WORKGROUP_STORAGE_BYTES {
             let found = limits.max_compute_workgroup_storage_size;
             let reason = format!(
@@ -76,32 +110,15 @@ impl Context {
         let mut capabilities = Capabilities {
             fences: needs_fences(&adapter.get_info()),
             params_in_storage,
-            ..Capabilities::new(&limits, features)
+            ..Capabilities::new(&limits, device.features())
         };
+        capabilities.subgroups &= knows_subgroups(&adapter.get_info());
+        capabilities.cooperative &= suits_cooperative(adapter, &limits);
         capabilities.storage_buffers -= usize::from(params_in_storage);
         #[cfg(test)]
         let capabilities =
             Capabilities { iterations: setup.iterations.unwrap_or(capabilities.iterations), ..capabilities };
-        let request = wgpu::DeviceDescriptor {
-            required_features: features,
-            required_limits: limits,
-            // Small tensors already share large buffers.
-            memory_hints: wgpu::MemoryHints::MemoryUsage,
-            ..Default::default()
-        };
-        let (device, queue) = pollster::block_on(adapter.request_device(&request))
-            .map_err(|error| Error::unavailable(name, error.to_string()))?;
-
-        let broken = Arc::new(OnceLock::new());
-        let (on_loss, on_error) = (Arc::clone(&broken), Arc::clone(&broken));
-        device.set_device_lost_callback(move |reason, message| {
-            on_loss.get_or_init(|| format!("the device is lost ({reason:?}) {message}").trim_end().into());
-        });
-        // The default handler panics.
-        device.on_uncaptured_error(Arc::new(move |error| {
-            on_error.get_or_init(|| describe(&error));
-        }));
-        Ok(Self { name: name.into(), device, queue, capabilities, broken })
+        Ok(Self { name: name.into(), device, queue, capabilities, broken: Arc::default() })
     }
 
     pub fn require_alive(&self) -> Result<()> {

@@ -17,7 +17,8 @@ use crate::capabilities::{Capabilities, GRANULE, OFFSET_BITS};
 /// Shared buffers double in size within this range.
 const SHARED_BYTES: Range<usize> = 16 << 20..256 << 20;
 const MAX_CACHED_GROUPS: usize = 4096;
-const USAGE: BufferUsages = BufferUsages::STORAGE.union(BufferUsages::COPY_SRC).union(BufferUsages::COPY_DST);
+pub(crate) const USAGE: BufferUsages =
+    BufferUsages::STORAGE.union(BufferUsages::COPY_SRC).union(BufferUsages::COPY_DST);
 
 struct Block {
     buffer: Buffer,
@@ -88,7 +89,11 @@ impl Heap {
     }
 
     pub fn alloc_alone(&mut self, context: &Context, size: usize) -> Result<u64> {
-        Ok(handle_of(self.insert(Block { buffer: context.buffer(size, USAGE)?, shares: None }), 0))
+        Ok(self.adopt(context.buffer(size, USAGE)?))
+    }
+
+    pub fn adopt(&mut self, buffer: Buffer) -> u64 {
+        handle_of(self.insert(Block { buffer, shares: None }), 0)
     }
 
     fn shared_blocks(&self) -> impl Iterator<Item = &Block> {

@@ -14,11 +14,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use batch::Batch;
 pub(crate) use batch::{Job, MAX_PARAMS_BYTES};
-use context::Context;
-pub(crate) use context::Setup;
+pub(crate) use context::{Context, Setup};
 use faults::Faults;
 use heap::Heap;
-pub(crate) use heap::{Window, Windows};
+pub(crate) use heap::{USAGE, Window, Windows};
 use kernary_core::backend::Mem;
 use kernary_core::{Error, Fault, Result};
 pub(crate) use pipelines::Pipeline;
@@ -45,8 +44,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Runtime {
-    pub fn open(name: &str, adapter: &wgpu::Adapter, setup: &Setup) -> Result<Self> {
-        let context = Context::open(name, adapter, setup)?;
+    pub fn new(context: Context, #[cfg_attr(not(test), allow(unused))] setup: &Setup) -> Result<Self> {
         let pipelines = Pipelines::new(&context)?;
         #[cfg(test)]
         let pipelines = pipelines.planting(setup.plant);
@@ -83,6 +81,24 @@ impl Runtime {
                 .inspect_err(|_| self.free(handle, bytes))?;
         }
         Ok(handle)
+    }
+
+    /// A handle for a buffer that another owner has made.
+    pub fn adopt(&self, buffer: &wgpu::Buffer) -> Result<u64> {
+        let device = &self.context.device;
+        let used = self.context.catching(|| {
+            let mut encoder = device.create_command_encoder(&Default::default());
+            encoder.clear_buffer(buffer, 0, Some(0));
+            encoder.finish()
+        });
+        used.map_err(|error| {
+            Error::invalid("lend", format!("`buffer` must be of this device, but: {error}"))
+        })?;
+        Ok(lock(&self.heap).adopt(buffer.clone()))
+    }
+
+    pub fn submit(&self) -> Result<()> {
+        lock(&self.batch).submit(self)
     }
 
     /// Whatever reuses the memory is queued after its last use.

@@ -62,8 +62,14 @@ pub(crate) fn files(dispatch: &Dispatch, capabilities: &Capabilities) -> Vec<&'s
     with_imports(dispatch, &[entry, dispatch.kernel])
 }
 
+pub(crate) fn is_cooperative(files: &[&File]) -> bool {
+    files.iter().any(|file| file.name == wgsl::ops::COOPERATIVE.name)
+}
+
 pub(crate) fn link(dispatch: &Dispatch, capabilities: &Capabilities, files: &[&File]) -> String {
-    let mut text = definitions::of(dispatch, capabilities, files);
+    let mut text =
+        String::from(if is_cooperative(files) { "enable f16, wgpu_cooperative_matrix;\n" } else { "" });
+    text += &definitions::of(dispatch, capabilities, files);
     text.extend(files.iter().map(|file| file.text).chain(dispatch.generated.as_deref()));
     text
 }
@@ -97,6 +103,10 @@ pub(crate) fn validate(
     let module = parse(name, source)?;
     let mut offered = valid::Capabilities::empty();
     offered.set(valid::Capabilities::SUBGROUP, capabilities.subgroups);
+    offered.set(
+        valid::Capabilities::COOPERATIVE_MATRIX | valid::Capabilities::SHADER_FLOAT16,
+        capabilities.cooperative,
+    );
     let info = valid::Validator::new(valid::ValidationFlags::all(), offered)
         .validate(&module)
         .map_err(|error| Error::compile(name, error.emit_to_string(source)))?;

@@ -149,6 +149,9 @@ impl Unroller<'_> {
                     *continuing = self.copy_block(continuing, iteration, true)?;
                 }
                 Statement::Store { pointer, value } => iteration.rename([pointer, value])?,
+                Statement::CooperativeStore { target, data } => {
+                    iteration.rename([target, &mut data.pointer, &mut data.stride])?
+                }
                 Statement::Call { arguments, result, .. } => {
                     iteration.rename(arguments)?;
                     if let Some(result) = result {
@@ -187,6 +190,7 @@ impl Unroller<'_> {
                 iteration.rename([arg1, arg2, arg3].into_iter().flatten().chain([arg]))
             }
             Expression::Compose { components, .. } => iteration.rename(components),
+            Expression::CooperativeMultiplyAdd { a, b, c } => iteration.rename([a, b, c]),
             Expression::CallResult(_) => Some(()),
             _ => None,
         }?;

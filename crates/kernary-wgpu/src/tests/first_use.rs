@@ -32,7 +32,8 @@ fn served(plant: Plant) -> (&'static str, String) {
     let kernel = device.plan(Gemm::new(&a, b, &mut c)).unwrap().kernel();
     let support = device.query(Gemm::new(&a, b, &mut c)).unwrap();
     assert_eq!(support.kernel(), Some(kernel));
-    (kernel, String::from_iter(support.refusals().iter().map(ToString::to_string)))
+    let refusals = support.refusals().iter().map(ToString::to_string);
+    (kernel, refusals.filter(|refusal| !refusal.contains("cooperative")).collect())
 }
 
 #[test]

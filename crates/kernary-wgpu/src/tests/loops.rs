@@ -232,6 +232,28 @@ fn other_calls(target: &Target, long: usize) -> Vec<Call<'static>> {
     ]
 }
 
+fn generation_calls(target: &Target) -> Vec<Call<'static>> {
+    let heads = |len, dim| dense(Bf16, &[1, 1, len, dim]);
+    let attend = |[queries, keys, dim]: [usize; 3]| {
+        let (q, k, lse, sink) =
+            (heads(queries, dim), heads(keys, dim), dense(F32, &[1, 1, queries]), dense(F32, &[1]));
+        [
+            Call::from(Attention::new(q, k, k, q).sinks(sink)),
+            AttentionBackward::new(q, k, k, q, lse, q, q, k, k).sinks(sink).dsinks(sink).into(),
+        ]
+    };
+    let (logits, token) = (dense(Bf16, &[1, (1 << 18) + 1]), dense(I32, &[1]));
+    let (x, y) = (dense(DType::F16, &[64, 32767]), dense(DType::F16, &[64, 64]));
+    let packed = Fp6Pack::block_scaled_layout(target, dense(E3m2, &[64, 32767])).unwrap();
+    let others = [
+        Sample::new(logits, token, token).top_k(5).top_p(0.5).into(),
+        TopK::new(logits, dense(I32, &[1, 256])).into(),
+        Gemm::new(x, dense(DType::F16, &[32767, 64]), y).into(),
+        Fp6Gemm::block_scaled(x, packed, y).into(),
+    ];
+    [[1, 1 << 20, 255], [1 << 20, 8, 7]].into_iter().flat_map(attend).chain(others).collect()
+}
+
 #[test]
 fn no_thread_passes_the_bound() {
     static REACHED: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
@@ -241,10 +263,11 @@ fn no_thread_passes_the_bound() {
     };
     // Each would take over 65535 iterations uncut. Unaligned rows take the most.
     let shapes = [[1, 1 << 28], [3, (1 << 24) + 1], [1 << 25, 7], [1 << 15, 8191], [1 << 14, 16385]];
-    for (features, threads) in [(Features::empty(), 256), (Features::SUBGROUP, 1024)] {
+    let all = Features::SUBGROUP | Features::SHADER_F16 | Features::EXPERIMENTAL_COOPERATIVE_MATRIX;
+    for (features, threads) in [(Features::empty(), 256), (all, 1024)] {
         let target = inspecting(roomy(features, threads), inspect);
         let others = [1 << 23, (1 << 23) + 1].into_iter().flat_map(|long| other_calls(&target, long));
-        for call in shapes.into_iter().flat_map(row_calls).chain(others) {
+        for call in shapes.into_iter().flat_map(row_calls).chain(others).chain(generation_calls(&target)) {
             let problem = format!("{:?}", call.problem());
             target.compile(call).unwrap_or_else(|error| panic!("{problem}: {error}"));
         }

@@ -8,6 +8,7 @@ mod latitude;
 mod limits;
 mod long_sums;
 mod loops;
+mod shared;
 mod stripes;
 mod translation;
 

@@ -21,6 +21,10 @@ static FILES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
 fn translate(name: &str, source: &str, capabilities: &Capabilities) -> Result<()> {
     let (module, info) = shader::validate(name, source, capabilities)?;
     super::fences::check(name, source, &module, &info)?;
+    // Only Vulkan has cooperative matrices of this size.
+    if source.starts_with("enable") {
+        return Ok(());
+    }
     let options = msl::Options { lang_version: (2, 2), ..Default::default() };
     let (metal, _) = msl::write_string(&module, &info, &options, &Default::default())
         .map_err(|error| Error::compile(name, format!("MSL: {error}")))?;
@@ -49,7 +53,10 @@ fn translate_once(dispatch: &Dispatch, source: &str, capabilities: &Capabilities
 
 #[test]
 fn every_shader_translates_to_msl_and_hlsl() {
-    for features in [Features::empty(), Features::SUBGROUP | Features::SHADER_F16] {
+    for features in [
+        Features::empty(),
+        Features::SUBGROUP | Features::SHADER_F16 | Features::EXPERIMENTAL_COOPERATIVE_MATRIX,
+    ] {
         let capabilities = Capabilities::new(&Limits::defaults(), features);
         assert_success(&compile(&inspecting(capabilities, translate_once), Tier::Quick, "", |_| {}).unwrap());
         translate("probe", &shader::standalone::<records::Probe>(&wgsl::PROBE, &capabilities), &capabilities)
