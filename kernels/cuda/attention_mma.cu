@@ -28,7 +28,8 @@ struct Cores {
 
     DEVICE void add(Sums& sums, const Scores& weights, const StreamedTile& others) const {
         UNROLL for (int k = 0; k < STEP; k += 16)
-            mma(sums, weights.columns<16>(k).round<T>(), ldmatrix<OPERAND_B>(others.view().transposed().part<HEAD_WIDTH, 16>(0, k)));
+            mma(sums, weights.columns<16>(k).round<T>(),
+                ldmatrix<OPERAND_B>(others.view().transposed().part<HEAD_WIDTH, 16>(0, k)));
     }
 
     template <int, class Finished> DEVICE void wait(Finished&) const {}
@@ -90,7 +91,8 @@ KERNEL(attention, BLOCK, 1) {
     } else {
         Gradients<Cores> gradients(p, work, cores.warp);
         stream(p, work, shared, [&](int stage, int position) {
-            gradients.add(cores, shared.own, shared.streamed[stage][0], shared.streamed[stage][1], shared.statistics[stage], position);
+            gradients.add(cores, shared.own, shared.streamed[stage][0], shared.streamed[stage][1],
+                shared.statistics[stage], position);
         });
         gradients.finish();
     }

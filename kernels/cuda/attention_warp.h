@@ -64,7 +64,8 @@ struct OwnRows {
     DEVICE OwnRows(const Params& p, const Work& work, int warp) : p(p) {
         UNROLL for (int i = 0; i < 2; i++) {
             rows[i] = work.own(16 * warp + 8 * i + lane_index() / 4);
-            seen[i] = OWNS_KEYS ? reached_from(p, {rows[i].index, rows[i].index + 1}) : visible(p, work.batch, rows[i].index);
+            seen[i] =
+                OWNS_KEYS ? reached_from(p, {rows[i].index, rows[i].index + 1}) : visible(p, work.batch, rows[i].index);
         }
     }
 
@@ -79,7 +80,8 @@ struct OwnRows {
         bool is_covered = true;
         if (OWNS_KEYS && p.key_ranges)
             UNROLL for (int i = 0; i < STEP; i += 32)
-                is_covered &= given_range(p, rows[0].batch, first + i + lane_index()).covers(rows[0].index - lane_index() / 4, 16);
+                is_covered &=
+                    given_range(p, rows[0].batch, first + i + lane_index()).covers(rows[0].index - lane_index() / 4, 16);
         return {(bool)__any_sync(~0u, later(seen[0].first, seen[1].first) > first),
                 (bool)__any_sync(~0u, least(seen[0].end, seen[1].end) < first + STEP),
                 OWNS_KEYS && !__all_sync(~0u, is_covered)};
@@ -94,7 +96,8 @@ struct OwnRows {
         };
         if (edges.at_start) hide([&](int i, int column) { return column < seen[i].first - own; });
         if (edges.at_end) hide([&](int i, int column) { return column >= seen[i].end - own; });
-        if (edges.in_ranges) hide([&](int i, int column) { return !given_range(p, rows[0].batch, own + column).has(rows[i].index); });
+        if (edges.in_ranges)
+            hide([&](int i, int column) { return !given_range(p, rows[0].batch, own + column).has(rows[i].index); });
     }
 
     // Neighbouring lanes trade words, so that a row's four store a whole sector.
@@ -176,7 +179,8 @@ template <class Cores> struct Gradients : OwnRows {
     Statistic statistics[2];
 
     DEVICE Gradients(const Params& p, const Work& work, int warp) : OwnRows(p, work, warp) {
-        UNROLL for (int i = 0; !OWNS_KEYS && i < 2; i++) statistics[i] = exists(i) ? *rows[i].statistic(p) : Statistic{};
+        UNROLL for (int i = 0; !OWNS_KEYS && i < 2; i++)
+            statistics[i] = exists(i) ? *rows[i].statistic(p) : Statistic{};
     }
 
     // `streamed` has the statistics of the step's queries, if it has queries.
@@ -197,7 +201,8 @@ template <class Cores> struct Gradients : OwnRows {
         if (DIFFERENTIATES) {
             cores.template wait<MAKES_DV>(dweights);
             dweights.for_each([&](f32& dweight, Position at) { dweight -= statistic(at).y_dot_dy; });
-            UNROLL for (int n = 0; n < weights.COUNT; n++) dweights[n] *= HAS_SOFTCAP ? weights[n] * slopes[n] : weights[n];
+            UNROLL for (int n = 0; n < weights.COUNT; n++)
+                dweights[n] *= HAS_SOFTCAP ? weights[n] * slopes[n] : weights[n];
             cores.add(first_sums, dweights, first);
             cores.template wait<0>(first_sums);
         }

@@ -1,7 +1,7 @@
 // Attention by wgmma. Blocks are persistent. One warp produces by TMA, with a pipeline for the own tiles and one for
-// each streamed tensor. Each consumer warpgroup owns 64 rows. In the forward pass it takes the softmax of one step while
-// the tensor cores add up the last, and the warpgroups take turns at them. Limited by the tensor cores, or with narrow
-// heads by the exponentials.
+// each streamed tensor. Each consumer warpgroup owns 64 rows. In the forward pass it takes the softmax of one step
+// while the tensor cores add up the last, and the warpgroups take turns at them. Limited by the tensor cores, or with
+// narrow heads by the exponentials.
 //
 // Host defines: PASS, SHARED_BYTES, STAGES, STEP, T, WARPS, HEAD_WIDTH.
 
@@ -38,7 +38,8 @@ static_assert(sizeof(Shared) == SHARED_BYTES, "the host reckons another size");
 // Tiles come with the longest first, so dealing them back and forth evens out the blocks.
 template <class Visit> DEVICE void for_each_tile(const Params& p, Visit visit) {
     const u32 count = p.batch * p.units * p.tiles;
-    UNROLL_BY(1) for (u32 first = 0, own = blockIdx.x; first + own < count; first += gridDim.x, own = gridDim.x - 1 - own)
+    UNROLL_BY(1) for (u32 first = 0, own = blockIdx.x; first + own < count;
+        first += gridDim.x, own = gridDim.x - 1 - own)
         visit(Work(p, first + own));
 }
 
@@ -92,7 +93,9 @@ struct Cores {
         wgmma_commit();
     }
 
-    DEVICE void add(Sums& sums, const Scores& weights, const StreamedTile& others) const { add(sums, weights.round<T>(), others); }
+    DEVICE void add(Sums& sums, const Scores& weights, const StreamedTile& others) const {
+        add(sums, weights.round<T>(), others);
+    }
     template <int PENDING, class Finished> DEVICE void wait(Finished& finished) const { wgmma_wait<PENDING>(finished); }
 
     DEVICE void await_turn() const { sync_named<256>(1 + warpgroup); }

@@ -5,8 +5,8 @@
 // up in a cluster, or where there are none leave their sums for `fp6_add_splits`.
 // Limited by memory bandwidth at few tokens, and by the tensor cores at many.
 //
-// Host defines: BLOCKS, BLOCK_SCALES, COLUMN_ORDER, SHARED_BYTES, STAGES, T, TEAMS, TEAM_WARPS, TILES, TOKENS, X_ALIGNED.
-// Host defines: Y_ALIGNED.
+// Host defines: BLOCKS, BLOCK_SCALES, COLUMN_ORDER, SHARED_BYTES, STAGES, T, TEAMS, TEAM_WARPS, TILES, TOKENS.
+// Host defines: X_ALIGNED, Y_ALIGNED.
 
 #include "fp6_row_scales.h"
 #include "shared_tile.h"
@@ -33,8 +33,8 @@ union Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES, "the host reckons another size");
 
-// Where eight of a token's activations lie in a tile. Without COLUMN_ORDER a lane reads them whole, and these places keep
-// those of two tokens in different banks.
+// Where eight of a token's activations lie in a tile. Without COLUMN_ORDER a lane reads them whole, and these places
+// keep those of two tokens in different banks.
 DEVICE u32 offset_of(const Activations& x, u32 token, u32 chunk) {
     return x.view().offset(token / 8, COLUMN_ORDER ? chunk : chunk / 8 * 8 + chunk % 4 * 2 + chunk / 4 % 2, token % 8);
 }
@@ -99,7 +99,8 @@ struct Warp {
         const int column = (first_k + step) * TILE_COLUMNS + 8 * chunk;
         const T* source = p.x[work.first_token + thread / 16] + column;
         auto& tile = shared.stages.x[team][stage];
-        UNROLL for (u32 first = 0; first < TOKENS; first += TEAM_THREADS / 16, source += TEAM_THREADS / 16 * p.x.stride) {
+        UNROLL for (u32 first = 0; first < TOKENS;
+            first += TEAM_THREADS / 16, source += TEAM_THREADS / 16 * p.x.stride) {
             const u32 token = first + thread / 16, offset = offset_of(tile, token, chunk);
             if (token >= work.tokens) break;
             if (X_ALIGNED) cp_async(shared_offset(&tile) + offset, Chunk(source, column < p.k));

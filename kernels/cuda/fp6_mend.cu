@@ -1,5 +1,6 @@
-// Multiplies again the tiles of rows whose block scales lie beyond the range of T or E4M3, so that `fp6_widen.cu` was not
-// exact. A block looks at THREADS rows for a share of the tokens. Mostly it finds none, and this costs only the launch.
+// Multiplies again the tiles of rows whose block scales lie beyond the range of T or E4M3, so that `fp6_widen.cu` was
+// not exact. A block looks at THREADS rows for a share of the tokens. Mostly it finds none, and this costs only the
+// launch.
 //
 // Host defines: IN_FP8, THREADS.
 
@@ -21,9 +22,11 @@ KERNEL(fp6_mend, THREADS, 1) {
     const i64 first_row = blockIdx.x % groups * THREADS, end = least(first_row + THREADS, p.n);
     if (!__syncthreads_or(first_row + threadIdx.x < end && is_beyond_t(ranges[first_row + threadIdx.x]))) return;
 
-    const i64 warp = (blockIdx.x / groups * THREADS + threadIdx.x) / LANES, warps = gridDim.x / groups * THREADS / LANES;
+    const i64 warp = (blockIdx.x / groups * THREADS + threadIdx.x) / LANES;
+    const i64 warps = gridDim.x / groups * THREADS / LANES;
     for (i64 row = first_row; row < end; row += TILE_ROWS) {
         if (!__any_sync(~0u, is_beyond_t(ranges[row + lane % TILE_ROWS]))) continue;
-        for (i64 token = 8 * warp; token < p.m; token += 8 * warps) multiply_wide(p, k_tiles, token, row / TILE_ROWS, lane);
+        for (i64 token = 8 * warp; token < p.m; token += 8 * warps)
+            multiply_wide(p, k_tiles, token, row / TILE_ROWS, lane);
     }
 }

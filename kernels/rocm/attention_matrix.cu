@@ -22,7 +22,8 @@ class MatrixSums {
                     return Operand::of([&](int group) { return Share::load(line + column + group * 8); });
                 };
                 const Operand columns = operand(b[left() + left_row()]);
-                UNROLL for (int i = 0; i < OWN; i++) multiply_add(sums[i], columns, operand(a[top(i) % ROWS + right_row()]));
+                UNROLL for (int i = 0; i < OWN; i++)
+                    multiply_add(sums[i], columns, operand(a[top(i) % ROWS + right_row()]));
             }
             __syncthreads();
         }

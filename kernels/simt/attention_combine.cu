@@ -18,7 +18,8 @@ KERNEL(attention_combine, THREADS, 1) {
     for (int column = threadIdx.x; column < p.dim; column += THREADS) {
         const f32* sums = query.partial(p, 0) + 2 + column;
         f32 total = 0;
-        UNROLL_BY(16) for (int split = 0; split < p.splits; split++) total += weights[split] * sums[split * (p.dim + 2)];
+        UNROLL_BY(16) for (int split = 0; split < p.splits; split++)
+            total += weights[split] * sums[split * (p.dim + 2)];
         write(query.row(p.y) + column, total * factor);
     }
 }

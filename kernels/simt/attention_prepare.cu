@@ -13,8 +13,10 @@ KERNEL(attention_statistics, THREADS, 1) {
     const Query query = {(int)(head / p.heads), (int)(head % p.heads), index};
     const f32 lse = index < p.queries ? p.lse[query.number(p, p.queries)] : -INFINITE;
     f32 sum = 0;
-    UNROLL_BY(2) for (int column = threadIdx.x % TEAM * VECTOR; column < (index < p.queries ? p.dim : 0); column += TEAM * VECTOR) {
-        const auto y = Vec<T, VECTOR>::load(query.row(p.y) + column), dy = Vec<T, VECTOR>::load(query.row(p.dy) + column);
+    UNROLL_BY(2) for (int column = threadIdx.x % TEAM * VECTOR; column < (index < p.queries ? p.dim : 0);
+        column += TEAM * VECTOR) {
+        const auto y = Vec<T, VECTOR>::load(query.row(p.y) + column);
+        const auto dy = Vec<T, VECTOR>::load(query.row(p.dy) + column);
         UNROLL for (int i = 0; i < VECTOR; i++) sum += y[i] * dy[i];
     }
     sum = Reducer<TEAM, THREADS>().sum(sum);

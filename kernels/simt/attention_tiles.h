@@ -136,11 +136,13 @@ template <class Sums> class TiledAttention {
             if (!is_split) scale_rows(normalize(p, query, top, total, writes));
             else if (writes) query.partial(p, tile.split)[0] = top, query.partial(p, tile.split)[1] = total;
         }
-        const Heads<T>& result = PASS == FORWARD ? p.y : PASS == QUERY_GRADIENT ? p.dq : PASS == KEY_GRADIENT ? p.dk : p.dv;
+        const Heads<T>& result =
+            PASS == FORWARD ? p.y : PASS == QUERY_GRADIENT ? p.dq : PASS == KEY_GRADIENT ? p.dk : p.dv;
         const f32 factor = PASS == FORWARD || PASS == VALUE_GRADIENT ? 1 : p.scale;
         UNROLL for (int part = 0; part < PARTS; part++)
             sums[part].for_each([&](f32& sum, int own, int column) {
-                const Query row = OWNS_KEYS ? Query{tile.batch, tile.kv_head, tile.top + own} : tile.query(tile.top + own);
+                const Query row =
+                    OWNS_KEYS ? Query{tile.batch, tile.kv_head, tile.top + own} : tile.query(tile.top + own);
                 if (row.index >= (OWNS_KEYS ? p.keys : p.queries) || part * 64 + column >= p.dim) return;
                 if (is_split) row.partial(p, tile.split)[2 + part * 64 + column] = sum;
                 else write(row.row(result) + part * 64 + column, sum * factor);

@@ -49,7 +49,8 @@ KERNEL(fp6_widen, THREADS, 1) {
         split_run(words.w + 3 * run, quads);
         UNROLL for (int half = 0; half < 2; half++) {
             f32 scale = BLOCK_SCALES ? block_scale<T>(scales.w[half], run) : row_scales[half];
-            if (MAKES_FP8) scale = BLOCK_SCALES ? power_of_two((scales.w[half] >> 8 * run & 255) - top_scales[half]) : 1;
+            if (MAKES_FP8)
+                scale = BLOCK_SCALES ? power_of_two((scales.w[half] >> 8 * run & 255) - top_scales[half]) : 1;
             UNROLL for (int quad = 0; quad < 4; quad++) {
                 const Vec<f16, 2> pair = {{widen_pair(quads[quad], half)}};
                 const f32 values[2] = {pair[0] * F16_CORRECTION * scale, pair[1] * F16_CORRECTION * scale};

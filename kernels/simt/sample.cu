@@ -36,7 +36,8 @@ struct Distribution {
             f32 sums[4] = {};
             UNROLL_BY(8) for (i64 column = threadIdx.x; column < p.width; column += THREADS) {
                 const f32 logit = read(row + column), own = measure(logit);
-                UNROLL for (u32 digit = 0; digit < 4; digit++) sums[digit] += key_of(logit) >= (found | digit << shift) ? own : 0;
+                UNROLL for (u32 digit = 0; digit < 4; digit++)
+                    sums[digit] += key_of(logit) >= (found | digit << shift) ? own : 0;
             }
             block.sum(sums);
             if (shift == 30) amount = fmaxf(amount, share * sums[0]);

@@ -31,7 +31,8 @@ pub enum DType {
     E3m2,
     /// FP6 with 2 exponent and 3 mantissa bits, up to ±7.5. One code in the low bits of each byte.
     E2m3,
-    /// FP8 with 4 exponent and 3 mantissa bits, up to ±448, with NaN but no infinity: the OCP's, and PyTorch's `e4m3fn`.
+    /// FP8 with 4 exponent and 3 mantissa bits, up to ±448, with NaN but no infinity: the OCP's, and PyTorch's
+    /// `e4m3fn`.
     E4m3,
     /// FP8 with 5 exponent and 2 mantissa bits, up to ±57344: the high byte of an f16.
     E5m2,

@@ -282,9 +282,13 @@ CASES = {
     ),
     "attention-options": Case(
         [(2, 4, 5, 8), (2, 1, 5, 8), (2, 1, 5, 8), (4,)],
-        lambda q, k, v, sinks, ranges: K.attention(q, k, v, sinks=sinks, key_ranges=ranges, window=3, scale=0.7, softcap=2.0),
+        lambda q, k, v, sinks, ranges: K.attention(
+            q, k, v, sinks=sinks, key_ranges=ranges, window=3, scale=0.7, softcap=2.0
+        ),
         partial(attention, window=3, scale=0.7, softcap=2.0),
-        lambda device, dtype: [torch.tensor([[[0, 2]] * 2 + [[2, 5]] * 3, [[1, 4]] * 4 + [[0, 0]]], device=device).int()],
+        lambda device, dtype: [
+            torch.tensor([[[0, 2]] * 2 + [[2, 5]] * 3, [[1, 4]] * 4 + [[0, 0]]], device=device).int()
+        ],
     ),
     "softmax": Case([X], K.softmax, partial(F.softmax, dim=-1)),
     "log_softmax-dim": Case([X], partial(K.log_softmax, dim=1), partial(F.log_softmax, dim=1)),

@@ -21,10 +21,14 @@ OPTIONS = {
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize("in_fp6", [False, True])
 def test_its_greedy_tokens_are_those_of_transformers(name, in_fp6, device, tmp_path):
-    program = Path(os.environ.get("KERNARY") or pytest.skip("KERNARY does not name the program")).parent / "examples/generate"
+    program = (
+        Path(os.environ.get("KERNARY") or pytest.skip("KERNARY does not name the program")).parent / "examples/generate"
+    )
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     rest = {"vocab_size": 208, "num_hidden_layers": 2, "initializer_range": 0.2, "eos_token_id": None}
-    model = getattr(transformers, f"{name}ForCausalLM")(getattr(transformers, f"{name}Config")(**sizes | rest | OPTIONS[name]))
+    model = getattr(transformers, f"{name}ForCausalLM")(
+        getattr(transformers, f"{name}Config")(**sizes | rest | OPTIONS[name])
+    )
     for parameter in model.parameters():
         if parameter.dim() == 1:
             parameter.data.add_(0.2 * torch.randn_like(parameter))

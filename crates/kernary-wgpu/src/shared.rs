@@ -15,8 +15,8 @@ use crate::runtime::{Context, Runtime, Setup, USAGE};
 /// [`submit`](Self::submit) before submitting work that needs their results.
 ///
 /// ```no_run
-/// # use kernary::wgpu::{SharedDevice, wgpu};
-/// # fn run(adapter: wgpu::Adapter, device: wgpu::Device, queue: wgpu::Queue, buffer: wgpu::Buffer) -> kernary::Result<()> {
+/// # use kernary::wgpu::{SharedDevice, wgpu::{Adapter, Buffer, Device, Queue}};
+/// # fn run(adapter: Adapter, device: Device, queue: Queue, buffer: Buffer) -> kernary::Result<()> {
 /// let shared = SharedDevice::new(&adapter, device, queue)?;
 /// let mut tensor = shared.lend(&buffer, kernary::Layout::new(kernary::DType::F32, &[4, 256])?)?;
 /// shared.device().run(kernary::ops::Fill::new(&mut tensor, 1.0))?;
@@ -57,7 +57,8 @@ impl SharedDevice {
         } else {
             let memory =
                 Memory { handle: self.runtime.adopt(buffer)?, bytes, runtime: Arc::clone(&self.runtime) };
-            // SAFETY: the handle is this device's, and holds the layout. wgpu keeps the buffer alive and orders its users.
+            // SAFETY: the handle is this device's, and holds the layout. wgpu keeps the buffer alive and orders its
+            // users.
             return Ok(unsafe { self.device.adopt(Box::new(memory), layout) });
         };
         Err(Error::invalid("lend", message))

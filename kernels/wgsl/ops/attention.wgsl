@@ -1,11 +1,13 @@
-// A pass of attention. A workgroup owns four rows, queries or with OWNS_KEYS keys, and a split of the others. Each thread
-// weighs one other row against the four. Then the threads, by columns and shares of those rows, add them up by weight.
-// `first` is `q` or `k`, and `second` is `dy` or `v`. Limited by reading the others from cache.
+// A pass of attention. A workgroup owns four rows, queries or with OWNS_KEYS keys, and a split of the others. Each
+// thread weighs one other row against the four. Then the threads, by columns and shares of those rows, add them up by
+// weight. `first` is `q` or `k`, and `second` is `dy` or `v`. Limited by reading the others from cache.
 //
 // Imports: math, ops/attention_rows
-// Host: DIFFERENTIATES, IS_FORWARD, OWNS_KEYS, QUADS, THREADS, p.group, p.keys, p.queries, p.scale, p.softcap, p.split_len
-// Host: p.splits, p.strides, other_first, other_second, own_first, own_second, partials, statistics
+// Host: ALIGNED, DIFFERENTIATES, IS_FORWARD, OWNS_KEYS, QUADS, THREADS, p.group, p.keys, p.queries, p.scale, p.softcap
+// Host: p.split_len, p.splits, p.strides, other_first, other_second, own_first, own_second, partials, statistics
 
+// The loads that a thread has in flight.
+const AT_ONCE = select(1u, min(QUADS, 8u), ALIGNED);
 const SHARES = THREADS / QUADS;
 const SHARE_LEN = (THREADS + SHARES - 1u) / SHARES;
 
@@ -25,20 +27,27 @@ fn start_of(tensor: u32, is_key: bool, row: u32) -> u32 {
     return origins[tensor] + start_of_query(p.strides[tensor], unit, clamped);
 }
 
-fn load_other(is_second: bool, row: u32, quad: u32) -> vec4f {
+fn fetch_other(is_second: bool, row: u32, quad: u32) -> vec4u {
     if is_second {
         other_second.start = start_of(3u, !OWNS_KEYS, row);
-        return load_other_second(0u, 4u * quad);
+        return fetch_other_second(0u, 4u * quad);
     }
     other_first.start = start_of(2u, !OWNS_KEYS, row);
-    return load_other_first(0u, 4u * quad);
+    return fetch_other_first(0u, 4u * quad);
 }
 
 fn products(is_second: bool, other: u32) -> vec4f {
     var sums = ZEROS;
-    // Iterations: QUADS
-    for (var quad = 0u; quad < QUADS; quad++) {
-        sums += load_other(is_second, other, quad) * own_rows[u32(is_second)][quad];
+    // Iterations: div_ceil(QUADS, AT_ONCE)
+    for (var first = 0u; first < QUADS; first += AT_ONCE) {
+        var fetched: array<vec4u, AT_ONCE>;
+        for (var i = 0u; i < AT_ONCE; i++) {
+            fetched[i] = fetch_other(is_second, other, first + i);
+        }
+        for (var i = 0u; i < AT_ONCE; i++) {
+            // Past the end it is zeros.
+            sums += unpack_as_other_first(fetched[i]) * own_rows[u32(is_second)][min(first + i, QUADS - 1u)];
+        }
     }
     return sums;
 }
@@ -49,7 +58,9 @@ fn reduce(own: vec4f, takes_max: bool) -> vec4f {
     workgroupBarrier();
     // Iterations: 8
     for (var gap = THREADS / 2u; gap > 0u; gap /= 2u) {
-        if thread < gap { mail[thread] = select(mail[thread] + mail[thread + gap], max(mail[thread], mail[thread + gap]), takes_max); }
+        if thread < gap {
+            mail[thread] = select(mail[thread] + mail[thread + gap], max(mail[thread], mail[thread + gap]), takes_max);
+        }
         workgroupBarrier();
     }
     return mail[0];
@@ -82,7 +93,8 @@ fn run(workgroup: u32) {
     }
     if OWNS_KEYS {
         let ahead = i32(p.queries) - i32(p.keys) + i32(top);
-        all = vec2u(clamp(vec2(ahead - i32(p.after), ahead + 4 + i32(p.before)), vec2(0), vec2(i32(p.queries)))) * p.group;
+        let readers = vec2(ahead - i32(p.after), ahead + 4 + i32(p.before));
+        all = vec2u(clamp(readers, vec2(0), vec2(i32(p.queries)))) * p.group;
     }
     all.x = min(all.x, all.y);
     let len = div_ceil(all.y - all.x, p.splits * THREADS) * THREADS;
@@ -132,11 +144,17 @@ fn run(workgroup: u32) {
         mail[thread] = select(ZEROS, weights, is_seen);
         workgroupBarrier();
         let end = select(0u, min(THREADS, others.y - first), thread < SHARES * QUADS);
-        // Iterations: SHARE_LEN
-        for (var i = thread / QUADS; i < end; i += SHARES) {
-            let row = load_other(IS_FORWARD || !DIFFERENTIATES, first + i, thread % QUADS);
-            let w = mail[i];
-            sums += mat4x4(row * w.x, row * w.y, row * w.z, row * w.w);
+        // Iterations: div_ceil(SHARE_LEN, AT_ONCE)
+        for (var start = thread / QUADS; start < end; start += AT_ONCE * SHARES) {
+            var fetched: array<vec4u, AT_ONCE>;
+            for (var i = 0u; i < AT_ONCE; i++) {
+                fetched[i] = fetch_other(IS_FORWARD || !DIFFERENTIATES, first + start + i * SHARES, thread % QUADS);
+            }
+            for (var i = 0u; i < AT_ONCE; i++) {
+                let row = unpack_as_other_first(fetched[i]);
+                let w = select(ZEROS, mail[(start + i * SHARES) % THREADS], start + i * SHARES < end);
+                sums += mat4x4(row * w.x, row * w.y, row * w.z, row * w.w);
+            }
         }
     }
 

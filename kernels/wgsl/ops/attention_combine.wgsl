@@ -1,8 +1,8 @@
 // Joins the splits of a pass of attention. A thread takes a quad of a row.
 //
 // Imports: ops/attention_rows
-// Host: IS_FORWARD, OWNS_KEYS, QUADS, THREADS, p.group, p.keys, p.queries, p.rows, p.splits, p.strides, lse, partials, result
-// Host: sinks
+// Host: IS_FORWARD, OWNS_KEYS, QUADS, THREADS, p.group, p.keys, p.queries, p.rows, p.splits, p.strides, lse, partials
+// Host: result, sinks
 
 fn run(workgroup: u32) {
     let item = workgroup * THREADS + thread;
@@ -35,6 +35,7 @@ fn run(workgroup: u32) {
     result.start += select(start_of_query(p.strides[0], unit, row), start_of_key(p.strides[0], unit, row), OWNS_KEYS);
     store_result(0u, item % QUADS * 4u, sum);
     if HAS_LSE && item % QUADS == 0u {
-        set_lse(0u, start_of_query(p.strides[1], unit, row), select(top / LOG2_E + log(total), minus_infinity(), is_empty));
+        set_lse(0u, start_of_query(p.strides[1], unit, row),
+            select(top / LOG2_E + log(total), minus_infinity(), is_empty));
     }
 }

@@ -15,7 +15,9 @@ fn start_in(strides: vec4u, unit: u32, head: u32, position: u32) -> u32 {
 
 fn start_of_key(strides: vec4u, unit: u32, key: u32) -> u32 { return start_in(strides, unit, unit % p.kv_heads, key); }
 fn head_of(unit: u32, row: u32) -> u32 { return unit % p.kv_heads * p.group + row % p.group; }
-fn start_of_query(strides: vec4u, unit: u32, row: u32) -> u32 { return start_in(strides, unit, head_of(unit, row), row / p.group); }
+fn start_of_query(strides: vec4u, unit: u32, row: u32) -> u32 {
+    return start_in(strides, unit, head_of(unit, row), row / p.group);
+}
 
 // The first key that a row sees, and the one after its last.
 fn visible(unit: u32, row: u32) -> vec2u {

@@ -31,11 +31,13 @@ struct Fetched {
 // The line and term at which one of a thread's four quads starts. Neighbouring threads read neighbouring memory.
 fn spot_of(item: u32, terms_are_near: bool) -> vec2u {
     let i = item * THREADS + thread;
-    return select(vec2(i % (SIDE / 4u) * 4u, i / (SIDE / 4u)), vec2(i / (DEPTH / 4u), i % (DEPTH / 4u) * 4u), terms_are_near);
+    if terms_are_near { return vec2(i / (DEPTH / 4u), i % (DEPTH / 4u) * 4u); }
+    return vec2(i % (SIDE / 4u) * 4u, i / (SIDE / 4u));
 }
 
 fn place_of(stage: u32, spot: vec2u, terms_are_near: bool) -> u32 {
-    return stage * STAGE_QUADS + select(spot.y * FAR_PITCH + spot.x / 4u, spot.x * NEAR_PITCH + spot.y / 4u, terms_are_near);
+    return stage * STAGE_QUADS +
+        select(spot.y * FAR_PITCH + spot.x / 4u, spot.x * NEAR_PITCH + spot.y / 4u, terms_are_near);
 }
 
 fn as_halves(words: vec4u) -> vec4<f16> { return bitcast<vec4<f16>>(words.xy); }

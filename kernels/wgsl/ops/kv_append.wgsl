@@ -2,8 +2,8 @@
 // takes a pair of lanes. Lanes that are not turned are paired with their neighbours.
 //
 // Imports: prelude
-// Host: INTERLEAVED, IS_CACHE, THREADS, p.dim, p.heads, p.items, p.limit, p.pairs, p.strides, p.tokens, cosines, lengths
-// Host: sines, x, y
+// Host: INTERLEAVED, IS_CACHE, THREADS, p.dim, p.heads, p.items, p.limit, p.pairs, p.strides, p.tokens, cosines
+// Host: lengths, sines, x, y
 
 fn run(workgroup: u32) {
     let item = workgroup * THREADS + thread;

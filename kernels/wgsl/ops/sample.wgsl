@@ -17,7 +17,9 @@ fn weight_of(logit: f32) -> f32 {
     return select(exp(-gap / p.temperature), 0.0, gap > 100.0 * p.temperature);
 }
 
-fn weight_at(column: u32) -> f32 { return select(0.0, weight_of(get_x(row, min(column, x.width - 1u))), column < x.width); }
+fn weight_at(column: u32) -> f32 {
+    return select(0.0, weight_of(get_x(row, min(column, x.width - 1u))), column < x.width);
+}
 
 // The greatest key from which on the weights, or else the tokens, add up to `amount`.
 fn cut(by_weight: bool, amount: f32) -> u32 {

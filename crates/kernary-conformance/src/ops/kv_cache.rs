@@ -16,6 +16,8 @@ use crate::oracle::{Args, Expected, by_row};
 use crate::spec::Place::Ragged;
 use crate::spec::{Fill, tensor};
 
+type Put<'a> = dyn FnMut(usize, usize, usize, &[Approx]) + 'a;
+
 pub(super) static APPEND: OpSuite =
     OpSuite { op: &kv_append::OP, cases: || cases(&kv_append::OP), oracle: append };
 pub(super) static ATTEND: OpSuite =
@@ -41,7 +43,7 @@ impl Appended {
         let [cos, sin] = [slots.cos, slots.sin].map(|slot| args.values_or(slot, 0.0, 0));
         let (pairs, is_interleaved) = (cos.len() / capacity.max(1), args.flag(slots.interleaved));
         // Calls `put` with the head among those of all sequences, the token, its position and its row.
-        let each_row = |slot: Slot, put: &mut dyn FnMut(usize, usize, usize, &[Approx])| {
+        let each_row = |slot: Slot, put: &mut Put<'_>| {
             let (heads, values) = (dims(args, slot)[1], args.exact_values(slot));
             for (at, given) in values.chunks_exact(dim.max(1)).enumerate() {
                 let Some(position) = position(at / tokens / heads, at % tokens) else { continue };

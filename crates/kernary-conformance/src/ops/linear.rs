@@ -15,8 +15,8 @@ pub(super) static SUITE: OpSuite = OpSuite { op: &OP, cases, oracle };
 /// The last place of a sum in FP8 tensor cores, as a share of it.
 const SHORT_SUM: f64 = 1.0 / 8192.0;
 
-/// A dot product in FP8 tensor cores, which keep their own sum for a `run` of terms. They cut each term to the last place
-/// of the greatest, or of the sum so far.
+/// A dot product in FP8 tensor cores, which keep their own sum for a `run` of terms. They cut each term to the last
+/// place of the greatest, or of the sum so far.
 pub(super) fn short_dot(a: &[f64], b: &[f64], run: usize) -> Approx {
     let magnitude = a.iter().zip(b).map(|(a, b)| (a * b).abs()).sum::<f64>();
     dot(a, b).widened(SHORT_SUM * (2.0 + (run as f64).sqrt() / 8.0) * magnitude)

@@ -31,8 +31,9 @@ pub struct Fp6Gemm {
     bias: Option<Input>,
     /// Lets the kernel round `x` to 8 bits, where that is faster. The weight stays exact.
     ///
-    /// FP8 tensor cores take E4M3, over the least power of two at which each row fits, and keep about 14 bits of a running
-    /// sum. The CPU takes integers up to ±127, over a scale for each 32 values. Either gives NaN for a row that is not finite.
+    /// FP8 tensor cores take E4M3, over the least power of two at which each row fits, and keep about 14 bits of a
+    /// running sum. The CPU takes integers up to ±127, over a scale for each 32 values. Either gives NaN for a row that
+    /// is not finite.
     round_activations: bool,
 }
 

@@ -7,7 +7,8 @@ use crate::{DType, Result, op};
 /// The first half of [`CachedAttention`](super::CachedAttention), in one launch: it rotates new queries and keys as
 /// [`Rope`](super::Rope) does, stores the keys and values in a cache, and says which of those each query sees.
 ///
-/// A sequence whose tokens do not fit is a [`Fault`](crate::Fault). Its cache stays as it is, and its rows of the outputs are zero.
+/// A sequence whose tokens do not fit is a [`Fault`](crate::Fault). Its cache stays as it is, and its rows of the
+/// outputs are zero.
 #[op("kv_append", check)]
 pub struct KvAppend {
     /// The new queries, `[batch, heads, tokens, dim]` of T.
@@ -31,7 +32,8 @@ pub struct KvAppend {
     /// Receives the rotated queries.
     #[slot(like(q))]
     q_out: Output,
-    /// Receives the [`key_ranges`](super::Attention::key_ranges) of causal attention to the cache, `[batch, tokens, 2]`.
+    /// Receives the [`key_ranges`](super::Attention::key_ranges) of causal attention to the cache, `[batch, tokens,
+    /// 2]`.
     #[slot(dtypes(I32))]
     key_ranges: Output,
     /// The cosines of every position, `[capacity, pairs]` of T or f32. Absent means no rotation.

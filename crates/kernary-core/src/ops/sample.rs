@@ -6,8 +6,8 @@ use crate::{Result, op};
 
 /// Draws a token for each row from `softmax(logits / temperature)`, cut to `top_k` and then to `top_p`.
 ///
-/// A cut keeps all of the tokens that tie. Of those that are left, the draw takes the first at which their running total
-/// passes a share of the whole, which [`uniform`] gives. So every device draws the same, but for rounding.
+/// A cut keeps all of the tokens that tie. Of those that are left, the draw takes the first at which their running
+/// total passes a share of the whole, which [`uniform`] gives. So every device draws the same, but for rounding.
 ///
 /// −∞ masks a token. A row with NaN or +∞, or with no token left, is a [`Fault`](crate::Fault), and gets token 0.
 ///
@@ -25,7 +25,8 @@ pub struct Sample {
     /// The logits, `[.., n]` of T, with `n` from 1 to below 2³¹.
     #[slot(rows)]
     logits: Input,
-    /// A number for each row that tells its draws apart, `[..]` of i32. Each goes up by 1, so a cache's lengths can serve.
+    /// A number for each row that tells its draws apart, `[..]` of i32. Each goes up by 1, so a cache's lengths can
+    /// serve.
     #[slot(per_row(logits), dtypes(I32))]
     counters: Update,
     /// Receives the tokens, `[..]` of i32.

@@ -119,7 +119,8 @@ impl<'a> Inputs<'a> {
         Ok(Block { group, q: self.gather(&self.q, group, queries.clone())?, queries, seen: seen.collect() })
     }
 
-    /// Calls `visit` with each run of keys that the block may see, its `k` and `v` in f32, and the scores, still unmasked.
+    /// Calls `visit` with each run of keys that the block may see, its `k` and `v` in f32, and the scores, still
+    /// unmasked.
     fn for_each_run(
         &self,
         block: &Block,

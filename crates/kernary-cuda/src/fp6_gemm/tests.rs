@@ -12,8 +12,8 @@ use super::tiling::{Instruction, Tiling};
 use crate::architecture::{Architecture, HOPPER};
 use crate::card;
 
-/// The card with the limits of the named target, so that the tilings are known. Unless it `is_own`, it has the order and the
-/// lack of clusters of an older card.
+/// The card with the limits of the named target, so that the tilings are known. Unless it `is_own`, it has the order
+/// and the lack of clusters of an older card.
 fn hopper(test: &str, is_own: bool) -> Option<(Device, Arch)> {
     let mut architecture = Architecture::named("sm_90").unwrap();
     if !is_own {

@@ -1,4 +1,5 @@
-//! Extending a cache. Synapse's scatters promise no order, so every position of the cache picks its old row or a new one.
+//! Extending a cache. Synapse's scatters promise no order, so every position of the cache picks its old row or a new
+//! one.
 
 use kernary_core::FaultKind;
 use kernary_core::backend::Slot;

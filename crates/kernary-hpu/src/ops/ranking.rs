@@ -108,7 +108,7 @@ fn draw(s: &Step<'_>) {
     let drawn = last(columns.less_or_equal(bound) & weights.greater(0.0), columns);
     let token = temperature.greater(0.0).select(drawn, first_greatest(keys, columns));
     s.put(&s.region(TOKENS), is_good.select(token, 0).raw());
-    // An update in place must follow from every node that reads it.
+    #[allow(clippy::erasing_op, reason = "an update in place must follow from every node that reads it")]
     let next =
         counters.equals(i32::MAX).select(i32::MIN, counters.at_most(i32::MAX - 1) + 1) + (token.flat() & 0);
     s.put(&s.region(COUNTERS), next.raw());

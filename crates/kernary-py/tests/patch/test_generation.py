@@ -113,7 +113,9 @@ def test_a_later_call_sees_new_weights_and_continues_a_cache(device, steps):
         mask = torch.ones_like(first.sequences)
         mask[1, :3] = 0
         options = {"min_new_tokens": 10, "max_new_tokens": 10, "return_dict_in_generate": True, "output_logits": True}
-        outputs.append(model.generate(first.sequences, attention_mask=mask, past_key_values=first.past_key_values, **options))
+        outputs.append(
+            model.generate(first.sequences, attention_mask=mask, past_key_values=first.past_key_values, **options)
+        )
     assert_same_generation(*outputs)
     assert len(steps) == 13 + 9
 

@@ -13,6 +13,9 @@ use crate::recipe::{Gpu, Recipe};
 use crate::tiles::tiles;
 use crate::wgsl;
 
+/// What a large GPU needs to hide the latency of memory.
+const BUSY_THREADS: usize = 1 << 17;
+
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     let slots = &[X, WEIGHT, SCALES, Y, BIAS, ROUND_ACTIVATIONS];
     vec![
@@ -72,7 +75,11 @@ fn choose(p: &Problem, recipe: &mut Recipe, way: Way) -> Result<(), Refusal> {
     split_k.push(recipe, pieces.into_iter().map(whole).collect(), |piece @ [m, n, k]| {
         let ((words, packed_scales), [scales, bias]) = (packed.part(n, k), rows_of(per_column, n));
         let dispatch = match has_few_rows {
-            true => product::over_dots(&wgsl::ops::FP6_GEMM_DOTS, piece, 8 * CELL_COLUMNS),
+            true => product::over_dots(
+                &wgsl::ops::FP6_GEMM_DOTS,
+                piece,
+                (n.len() / BAND_ROWS * k.len() / BUSY_THREADS).clamp(CELL_COLUMNS, 8 * CELL_COLUMNS),
+            ),
             false => product::over_tiles(&wgsl::ops::FP6_GEMM_TILES, piece)
                 .flag("ONLY_BEYOND_F16", way == Way::TilesBeyondF16),
         };

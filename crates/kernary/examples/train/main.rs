@@ -5,8 +5,8 @@
 //! cargo build --release --example train --features mpi && mpirun -n 2 target/release/examples/train --mpi
 //! ```
 //!
-//! `corpus` turns text into batches, `layers` and `attention` pair each op with its backward pass, and `model` stacks them.
-//! `trainer` holds the optimizer, which with `--mpi` is sharded over ranks that each take a share of a batch.
+//! `corpus` turns text into batches, `layers` and `attention` pair each op with its backward pass, and `model` stacks
+//! them. `trainer` holds the optimizer, which with `--mpi` is sharded over ranks that each take a share of a batch.
 
 mod attention;
 mod corpus;

@@ -68,7 +68,8 @@ impl Model {
         Ok(dev.download::<f32>(&loss)?[0] / std::f32::consts::LN_2)
     }
 
-    /// Draws `count` bytes to follow `text`, which has [`CONTEXT`] of them. The `generate` example keeps a cache instead.
+    /// Draws `count` bytes to follow `text`, which has [`CONTEXT`] of them. The `generate` example keeps a cache
+    /// instead.
     pub fn write_on(&self, params: &[View], mut text: Vec<i32>, count: usize) -> Result<Vec<u8>> {
         let dev = params[0].device();
         let mut counter = dev.upload(&[0], &[])?;

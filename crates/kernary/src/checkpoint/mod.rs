@@ -1,7 +1,8 @@
 //! Safetensors files and Hugging Face model folders, with or without FP6 weights.
 //!
-//! [`Checkpoint`] reads them, [`save`] writes plain tensors, and [`Quantizer`] writes FP6. Weights with block scales (MXFP6) are in AMD Quark's
-//! layout, and those with a scale for each row are packed in the same way under a versioned scheme of kernary's.
+//! [`Checkpoint`] reads them, [`save`] writes plain tensors, and [`Quantizer`] writes FP6. Weights with block scales
+//! (MXFP6) are in AMD Quark's layout, and those with a scale for each row are packed in the same way under a versioned
+//! scheme of kernary's.
 //!
 //! ```
 //! use kernary::Fp6Scheme;

@@ -16,7 +16,8 @@ use crate::{DType, Error, Layout, Result};
 
 const VERSION: u64 = 2;
 
-/// Replaces the file at `path`, or leaves it as it was. `data` gives the [bytes](tensor_file::bytes_of) of one tensor at a time.
+/// Replaces the file at `path`, or leaves it as it was. `data` gives the [bytes](tensor_file::bytes_of) of one tensor
+/// at a time.
 pub(super) fn save(
     path: &Path,
     format: &str,

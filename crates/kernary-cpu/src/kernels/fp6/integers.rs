@@ -99,14 +99,15 @@ vectorized! {
             let [low, high] = [V::load(block), V::load(&block[LANES..])];
             let top = math::abs(low).max(math::abs(high)).reduce(|a, b| if a > b { a } else { b }).max(LEAST_TOP);
             let nan_unless_finite = (low * V::zero() + high * V::zero()).reduce(|a, b| a + b);
-            let integers: [u8; BLOCK] = std::array::from_fn(|at| (block[at ^ 1] * (127.0 / top) + ROUNDER).to_bits() as u8);
+            let round = |at: usize| (block[at ^ 1] * (127.0 / top) + ROUNDER).to_bits() as u8;
+            let integers: [u8; BLOCK] = std::array::from_fn(round);
             *rounded = Rounded { integers: bytemuck::cast(integers), scale: top / (127.0 * 8.0) + nan_unless_finite };
         }
     }
 }
 
-/// Defines `$name`, which gives a panel's sums for so many rows. Its two vectors of sums hold channels 0 to 3 and 8 to 11,
-/// and the others.
+/// Defines `$name`, which gives a panel's sums for so many rows. Its two vectors of sums hold channels 0 to 3 and 8 to
+/// 11, and the others.
 macro_rules! panel_sums {
     ($name:ident, $rows:expr) => {
         fearless_simd::kernel!(

@@ -70,12 +70,29 @@ def fp6_unpack(run: Run, packed: Tensor, *, format: str, shape: list[int], packi
 
 @operator(f"(Tensor x, Tensor packed, Tensor scales, Tensor? bias, *, {_WEIGHT}, bool rounds=False) -> Tensor")
 def fp6_gemm(
-    run: Run, x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, *, format: str, shape: Any, packing: str, rounds: bool = False,
+    run: Run,
+    x: Tensor,
+    packed: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    *,
+    format: str,
+    shape: Any,
+    packing: str,
+    rounds: bool = False,
 ) -> Tensor:
     y = x.new_empty((*x.shape[:-1], shape[0]))
     # `packed` has its own copy of block scales.
     row_scales = None if are_block_scales(scales) else scales
-    run("fp6_gemm", x=x, weight=(packed, format, shape, packing), scales=row_scales, bias=bias, y=y, round_activations=rounds)
+    run(
+        "fp6_gemm",
+        x=x,
+        weight=(packed, format, shape, packing),
+        scales=row_scales,
+        bias=bias,
+        y=y,
+        round_activations=rounds,
+    )
     return y
 
 

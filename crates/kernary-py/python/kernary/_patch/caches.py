@@ -16,13 +16,15 @@ MOST_WINDOWS = 8
 """A layer with a window gets room for the whole sequence, so that may be only so many times as long."""
 
 
-class RoomyLayer(DynamicLayer):  # type: ignore[misc]
+class RoomyLayer(DynamicLayer):  # type: ignore[no-untyped-call]
     """A copy of a layer of a cache, with room for `capacity` tokens and its length on the device."""
 
     is_compileable = True
+    keys: Tensor
+    values: Tensor
 
     def __init__(self, layer: Any, capacity: int, position: Tensor) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.layer, self.position, self.is_sliding, self.is_initialized = layer, position, layer.is_sliding, True
         length = layer.get_seq_length()
 
@@ -40,13 +42,14 @@ class RoomyLayer(DynamicLayer):  # type: ignore[misc]
         self.layer.keys = self.shown = self.keys.narrow(2, first, length - first)
         self.layer.values = self.values.narrow(2, first, length - first)
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return self.keys.index_copy_(2, self.position, keys), self.values.index_copy_(2, self.position, values)
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        keys = self.keys.index_copy_(2, self.position, key_states)
+        return keys, self.values.index_copy_(2, self.position, value_states)
 
     def get_mask_sizes(self, _: int) -> tuple[int, int]:
         return self.keys.shape[2], 0
 
-    def get_seq_length(self) -> Tensor:
+    def get_seq_length(self) -> Any:
         return self.position[0]
 
 
@@ -65,7 +68,9 @@ class DynamicStep(Step):
 
         if not all(is_served(layer) and layer.get_seq_length() == length > 0 for layer in cache.layers):
             return None
-        is_gapless = mask is None or (type(mask) is Tensor and mask.shape[1:] == (length + 1,) and runs_of(mask.bool())[1])
+        is_gapless = mask is None or (
+            type(mask) is Tensor and mask.shape[1:] == (length + 1,) and runs_of(mask.bool())[1]
+        )
         return cls(model, inputs) if is_gapless else None
 
     def __init__(self, model: Any, inputs: dict[str, Any]) -> None:
@@ -90,7 +95,7 @@ class DynamicStep(Step):
         return logits
 
     def forward(self) -> Tensor:
-        logits = self.logits(Cache(layers=self.layers), self.mask)
+        logits = self.logits(Cache(layers=[*self.layers]), self.mask)
         self.position += 1
         return logits
 
@@ -102,7 +107,9 @@ class StaticStep(Step):
     def start(cls, model: Any, inputs: dict[str, Any]) -> Self | None:
         masks = [each for each in tree_leaves(inputs.get("attention_mask")) if each is not None]
         is_served = all(type(each) is StaticLayer and each.is_initialized for each in inputs["past_key_values"].layers)
-        is_gapless = all(type(each) is Tensor and each.dim() == 4 and each.dtype == torch.bool and runs_of(each)[1] for each in masks)
+        is_gapless = all(
+            type(each) is Tensor and each.dim() == 4 and each.dtype == torch.bool and runs_of(each)[1] for each in masks
+        )
         return cls(model, inputs) if is_served and is_gapless else None
 
     def __init__(self, model: Any, inputs: dict[str, Any]) -> None:

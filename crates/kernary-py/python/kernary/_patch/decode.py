@@ -49,10 +49,10 @@ def install(model: Any, disabled: frozenset[str]) -> Outcomes:
     """Nothing is said of a model that is not on a GPU."""
     if not issubclass(type(model), transformers.GenerationMixin):
         return {}
-    for name, method in zip(DECODE_METHODS, (has_own_step, own_step), strict=True):
-        vars(model)[name] = partial(method, model)
-        if "decode" in disabled:
-            del vars(model)[name]
+    for name in DECODE_METHODS:
+        vars(model).pop(name, None)
+    if "decode" not in disabled:
+        vars(model).update(zip(DECODE_METHODS, [partial(has_own_step, model), partial(own_step, model)], strict=True))
     is_on_gpu = any(each.is_cuda for each in model.parameters())
     return {"decode": SWITCHED_OFF if "decode" in disabled else model_obstacle(model)} if is_on_gpu else {}
 
@@ -103,7 +103,8 @@ class Decoder:
                 if type(cache) is StaticCache or self.max_length - cache.get_seq_length() >= FEWEST_TOKENS:
                     self.step = STEPS[type(cache)].start(self.model, inputs)
             if self.step is not None:
-                return CausalLMOutputWithPast(logits=self.step.run(inputs), past_key_values=cache)
+                logits: Any = self.step.run(inputs)
+                return CausalLMOutputWithPast(logits=logits, past_key_values=cache)
         self.has_given_up, self.step = True, None
         return self.stock(**inputs)
 

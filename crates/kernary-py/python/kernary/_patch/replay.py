@@ -37,7 +37,10 @@ class Step:
 
     def continues(self, inputs: dict[str, Any]) -> bool:
         tensors = inputs["input_ids"], inputs["position_ids"]
-        return inputs["past_key_values"] is self.cache and [each.shape for each in tensors] == [self.ids.shape, self.positions.shape]
+        return inputs["past_key_values"] is self.cache and [each.shape for each in tensors] == [
+            self.ids.shape,
+            self.positions.shape,
+        ]
 
     def run(self, inputs: dict[str, Any]) -> Tensor:
         self.ids.copy_(inputs["input_ids"])
@@ -99,7 +102,7 @@ def our_attention(config: Any) -> Iterator[None]:
 def side_stream(device: torch.device) -> Iterator[None]:
     with torch.cuda.device(device):
         if device not in _thread.streams:
-            _thread.streams[device] = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+            _thread.streams[device] = torch.cuda.Stream()
         stream, current = _thread.streams[device], torch.cuda.current_stream()
         stream.wait_stream(current)
         try:
