@@ -103,11 +103,9 @@ def plot(speedups: Speedups) -> Iterator[str]:
 
 def draw(runs: list[list[Path]]) -> str:
     devices = {loads(path.read_text())["device"] for files in runs for path in files}
-    if len(devices) != 1:
-        sys.exit(f"timings must come from one device, got {sorted(devices)}")
     if not (speedups := measure(runs)):
         sys.exit("no run has both kernary's timings and its peers' for any target")
-    title = f"Speedup over the fastest peer, on an {devices.pop()}"
+    title = f"Speedup over the fastest peer, on an {' or '.join(sorted(devices))}"
     key = "A dot is a shape, and a bar their geometric mean. Orange is slower than the peer. The scale is logarithmic."
     missing = [label(target.name) for target in SPEED_TARGETS if target.name not in speedups]
     notes = wrap(f"Not in the stored runs: {'; '.join(missing)}.", 115) if missing else []

@@ -8,8 +8,9 @@ import pytest
 import torch
 from test_checkpoint import is_projection, llama, save_model
 
-PAGE = Path(__file__).resolve().parents[3] / "docs/pytorch.md"
-EXAMPLES = re.findall(r"^```python\n(.*?)^```", PAGE.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+PAGES = [Path(__file__).resolve().parents[3] / f"docs/{name}.md" for name in ("pytorch", "generation")]
+TEXT = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+EXAMPLES = re.findall(r"^```python\n(.*?)^```", TEXT, re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("number", range(max(len(EXAMPLES), 1)))
