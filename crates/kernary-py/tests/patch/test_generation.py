@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import kernary
 import pytest
@@ -45,13 +46,25 @@ def test_a_mask_with_gaps_goes_to_sdpa_unless_that_would_drop_a_softcap(device, 
         with_each_attention("Gemma2", device)[1](**inputs)
 
 
+@pytest.mark.parametrize("name", ["bloom", "mpnet", "falcon"])
+def test_a_model_with_attention_of_its_own_refuses_ours(name):
+    with torch.device("meta"), pytest.raises(ValueError, match="has attention of its own"):
+        transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name), attn_implementation="kernary")
+
+
+def test_keys_chosen_by_index_are_refused():
+    heads = torch.zeros(1, 1, 2, 8)
+    with pytest.raises(ValueError, match="chooses keys by index"):
+        transformers.AttentionInterface()["kernary"](None, heads, heads, heads, None, indices=torch.zeros(1, 2, 1))
+
+
 @pytest.fixture
 def steps(monkeypatch, device):
     """How each step of the graph's path has run. The CPU takes that path too, but for the capture."""
     if device.type == "cpu":
         monkeypatch.setattr(decode, "can_capture", lambda _: True)
         monkeypatch.setattr(replay, "side_stream", lambda _: contextlib.nullcontext())
-        monkeypatch.setattr(replay, "noted_waits", lambda: contextlib.nullcontext(["no graph"]))
+        monkeypatch.setattr(replay, "noted_obstacles", lambda _: contextlib.nullcontext(["no graph"]))
     taken, run = [], replay.Step.run
 
     def noted(self, inputs):
@@ -162,3 +175,36 @@ def test_sampling_draws_the_stock_tokens(device, steps):
         outputs.append(generated(model, device, do_sample=True))
     assert_same_generation(*outputs)
     assert steps
+
+
+def test_a_model_that_is_not_causal_sees_only_the_tokens_so_far(device, steps):
+    stock, patched = pair("Llama", device, is_causal=False)
+    assert_same_generation(generated(patched, device), generated(stock, device))
+    assert steps
+
+
+def test_autocast_may_narrow_the_values_alone(device, steps):
+    _, patched = pair("Llama", device)
+    kernary.patch(patched, disable="rope")
+    with torch.autocast(device.type, torch.bfloat16):
+        found = generated(patched, device)
+        kernary.patch(patched, disable=["rope", "decode"])
+        torch.testing.assert_close(found.logits[1], generated(patched, device).logits[1], rtol=0, atol=0.1)
+    assert len(steps) == 13
+
+
+def test_an_earlier_call_for_hidden_states_costs_no_graph(device, steps):
+    _, patched = pair("Llama", device)
+    patched(**batch(device), output_hidden_states=True)
+    generated(patched, device)
+    assert len(steps) == 13
+
+
+def test_threads_generate_and_sample_side_by_side(device, steps):
+    stock, patched = pair("Llama", device)
+    expected = generated(stock, device)
+    with ThreadPoolExecutor(3) as threads:
+        outputs = list(threads.map(lambda turn: generated(patched, device, do_sample=turn % 2 == 1), range(24)))
+    for found in outputs[::2]:
+        assert_same_generation(found, expected)
+    assert patched.config._attn_implementation == "sdpa"

@@ -43,8 +43,9 @@ class RoomyLayer(DynamicLayer):  # type: ignore[no-untyped-call]
         self.layer.values = self.values.narrow(2, first, length - first)
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        keys = self.keys.index_copy_(2, self.position, key_states)
-        return keys, self.values.index_copy_(2, self.position, value_states)
+        # Under autocast they may be narrower than the cache.
+        keys = self.keys.index_copy_(2, self.position, key_states.to(self.keys.dtype))
+        return keys, self.values.index_copy_(2, self.position, value_states.to(self.values.dtype))
 
     def get_mask_sizes(self, _: int) -> tuple[int, int]:
         return self.keys.shape[2], 0
@@ -79,7 +80,7 @@ class DynamicStep(Step):
         capacity = self.length + max(self.length // 4, LEAST_ROOM)
         self.position = self.ids.new_full((1,), self.length, dtype=torch.long)
         self.layers = [RoomyLayer(layer, capacity, self.position) for layer in self.cache.layers]
-        self.mask = self.ids.new_ones((len(self.ids), capacity), dtype=torch.bool)
+        self.mask = self.ids.new_zeros((len(self.ids), capacity), dtype=torch.bool)
 
     def continues(self, inputs: dict[str, Any]) -> bool:
         is_untouched = all(each.layer.keys is each.shown for each in self.layers)
@@ -87,8 +88,8 @@ class DynamicStep(Step):
 
     def run(self, inputs: dict[str, Any]) -> Tensor:
         self.length += 1
-        if (mask := inputs.get("attention_mask")) is not None:
-            self.mask[:, : self.length].copy_(mask)
+        mask = inputs.get("attention_mask")
+        self.mask[:, : self.length] = True if mask is None else mask
         logits = super().run(inputs)
         for layer in self.layers:
             layer.show(self.length)

@@ -4,19 +4,22 @@
 adapter has changed.
 """
 
+import inspect
+import sys
 import threading
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
 from transformers.cache_utils import DynamicCache, StaticCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from .caches import DynamicStep, StaticStep
 from .forward import DECODE_METHODS
-from .guards import Function, bypass_obstacle, is_plain
+from .guards import Function, is_own_forward, is_plain, origin
 from .replay import IMPLEMENTATIONS, Step
 from .report import SWITCHED_OFF, Outcomes
 
@@ -42,7 +45,26 @@ def model_obstacle(model: Any) -> str | None:
         return "it generates in its own way, or has parts other than text"
     if config.is_encoder_decoder or not (model._can_compile_fullgraph and model._supports_attention_backend):
         return "transformers does not say that it runs on a static cache with any attention"
+    if asks_for_sdpa(type(model).__module__):
+        return "its code may depend on which attention it has"
     return None if config._attn_implementation in IMPLEMENTATIONS else 'its attention is not "sdpa" or "kernary"'
+
+
+@lru_cache
+def asks_for_sdpa(module: str) -> bool:
+    try:
+        return '"sdpa"' in inspect.getsource(sys.modules[module])
+    except (OSError, TypeError):
+        return True
+
+
+def is_unwatched(module: nn.Module) -> bool:
+    """transformers' hooks for hidden states stay once they are set, and do nothing unless a call asks."""
+    return (
+        not (module.training or module._forward_pre_hooks)
+        and all(origin(hook) == "transformers.utils.output_capturing" for hook in module._forward_hooks.values())
+        and ("forward" not in vars(module) or is_own_forward(module, module.forward))
+    )
 
 
 def install(model: Any, disabled: frozenset[str]) -> Outcomes:
@@ -66,8 +88,9 @@ def has_own_step(model: Any, inputs: dict[str, Any], options: Any) -> bool:
         and not (getattr(cache, "offloading", False) or options.is_assistant or options.prefill_chunk_size)
         and options.compile_config is None
         and model._compiled_call_impl is None
+        and not (every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
         and model_obstacle(model) is None
-        and all(bypass_obstacle(module) is None and not module.training for module in model.modules())
+        and all(map(is_unwatched, model.modules()))
         and all(is_plain(each) and each.device == device for each in model.parameters())
     )
     _thread.decoder = None

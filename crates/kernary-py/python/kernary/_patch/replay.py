@@ -60,10 +60,14 @@ class Step:
             return self.forward()
 
     def rehearse(self) -> Tensor:
-        """Compiles the kernels, and finds out whether the model's code waits for the device, as no graph can."""
-        with our_attention(self.model.config), side_stream(self.ids.device), noted_waits() as waits:
+        """Compiles the kernels, and finds out whether anything waits for the device or draws random numbers."""
+        with (
+            our_attention(self.model.config),
+            side_stream(self.ids.device),
+            noted_obstacles(self.ids.device) as obstacles,
+        ):
             logits = self.forward()
-        self.advance = Step.alone if waits else Step.capture
+        self.advance = Step.alone if obstacles else Step.capture
         return logits
 
     def capture(self) -> Tensor:
@@ -71,7 +75,8 @@ class Step:
         pool = _thread.graphs[device].pool() if device in _thread.graphs else None
         with our_attention(self.model.config), side_stream(device):
             # `torch.cuda.graph` would collect garbage and empty the allocator's cache.
-            graph.capture_begin(pool, capture_error_mode="thread_local")
+            with spare_generator(device):
+                graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 logits = self.forward()
             finally:
@@ -113,14 +118,28 @@ def side_stream(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def noted_waits() -> Iterator[list[object]]:
-    waits: list[object] = []
-    mode = torch.cuda.get_sync_debug_mode()
+def spare_generator(device: torch.device) -> Iterator[None]:
+    """Before torch 2.13, no other thread can draw from the generator that a capture began with."""
+    generator = torch.cuda.default_generators[device.index]
+    state = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
+    try:
+        yield
+    finally:
+        generator.graphsafe_set_state(state)
+
+
+@contextmanager
+def noted_obstacles(device: torch.device) -> Iterator[list[str]]:
+    obstacles: list[str] = []
+    generator = torch.cuda.default_generators[device.index]
+    mode, offset = torch.cuda.get_sync_debug_mode(), generator.get_offset()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            yield waits
+            yield obstacles
         finally:
             torch.cuda.set_sync_debug_mode(mode)
-    waits += (each for each in caught if "called a synchronizing" in str(each.message))
+    obstacles += ("a wait" for each in caught if "called a synchronizing" in str(each.message))
+    obstacles += ["a draw"] * (generator.get_offset() != offset)

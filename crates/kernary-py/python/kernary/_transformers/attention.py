@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
-from transformers.modeling_utils import AttentionInterface
+from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
 from kernary import functional
 from kernary._patch.deferred import version_of
@@ -80,6 +81,8 @@ def obstacle(q: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any])
 def attention_forward(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
+    if any(options.get(name) is not None for name in ("indices", "block_indices")):
+        raise ValueError('attention: the model chooses keys by index; use attn_implementation="sdpa"')
     softcap, sinks, (batch, _, queries, _) = options.get("softcap"), options.get("s_aux"), q.shape
     ranges, reason = None, obstacle(q, v, attention_mask, options)
     if reason is None and attention_mask is not None:
@@ -111,6 +114,22 @@ def attention_like_sdpa(*args: Any, softcap: object = None, s_aux: object = None
     return attention_forward(*args, **options)
 
 
+def refusing_own_attention(stock: Any) -> Any:
+    """transformers takes any registered name for any model, whose own code would then misread the masks."""
+
+    @wraps(stock)
+    def choose(model: Any, *args: Any, **kwargs: Any) -> Any:
+        chosen = stock(model, *args, **kwargs)
+        takes_masks = model._supports_sdpa or model._supports_attention_backend
+        if chosen == NAME and not (takes_masks and model._can_set_attn_implementation()):
+            raise ValueError(f'attention: {type(model).__name__} has attention of its own, so it cannot take "{NAME}"')
+        return chosen
+
+    return choose
+
+
+_models: Any = PreTrainedModel
+_models.get_correct_attn_implementation = refusing_own_attention(_models.get_correct_attn_implementation)
 for name, function in {NAME: attention_forward, LIKE_SDPA: attention_like_sdpa}.items():
     AttentionInterface.register(name, function)
     AttentionMaskInterface.register(name, shared_mask)
