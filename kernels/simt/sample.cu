@@ -34,7 +34,7 @@ struct Distribution {
         u32 found = 0;
         UNROLL_BY(1) for (int shift = 30; shift >= 32 - KEY_BITS; shift -= 2) {
             f32 sums[4] = {};
-            UNROLL_BY(8) for (i64 column = threadIdx.x; column < p.width; column += THREADS) {
+            UNROLL_BY(4) for (i64 column = threadIdx.x; column < p.width; column += THREADS) {
                 const f32 logit = read(row + column), own = measure(logit);
                 UNROLL for (u32 digit = 0; digit < 4; digit++)
                     sums[digit] += key_of(logit) >= (found | digit << shift) ? own : 0;
@@ -52,7 +52,7 @@ struct Distribution {
         const auto weight_at = [&](i64 column) { return column < p.width ? weight(read(row + column)) : 0; };
         __shared__ f32 runs[THREADS];
         f32 own = 0;
-        UNROLL_BY(8) for (i64 i = 0; i < len; i++) own += weight_at(threadIdx.x * len + i);
+        UNROLL_BY(4) for (i64 i = 0; i < len; i++) own += weight_at(threadIdx.x * len + i);
         runs[threadIdx.x] = own;
         f32 left = share * block.sum(own);
         __syncthreads();
@@ -61,7 +61,7 @@ struct Distribution {
         const auto find = [&](i64 count, auto weight_of) {
             i64 found = 0;
             f32 before = 0, passed = 0;
-            UNROLL_BY(8) for (i64 i = 0; i < count; i++) {
+            UNROLL_BY(4) for (i64 i = 0; i < count; i++) {
                 const f32 weight = weight_of(i);
                 if (weight > 0 && passed <= left) found = i, before = passed;
                 passed += weight;

@@ -16,6 +16,8 @@ const STAGED_BYTES: usize = 1 << 20;
 const MAX_COMMANDS: usize = 1024;
 /// A launch submits the batch if the last submission is this old, so that the device starts while the host goes on.
 const MAX_AGE: Duration = Duration::from_millis(1);
+/// After a wait the device is idle, so the age starts here, and doubles with each submission.
+const FIRST_AGE: Duration = Duration::from_micros(60);
 
 /// One dispatch, ready to encode.
 pub(crate) struct Job {
@@ -38,6 +40,7 @@ pub(super) struct Batch {
     buffer: Buffer,
     params: BindGroup,
     last_submission: Instant,
+    age_limit: Duration,
     pub submissions: u64,
     /// Whether a dispatch that may fault has been queued since a report was last sent for.
     owes_report: bool,
@@ -59,7 +62,16 @@ impl Batch {
         let request = wgpu::BindGroupDescriptor { label: None, layout: &pipelines.params_layout, entries };
         let params = context.checked("create_bind_group", || context.device.create_bind_group(&request))?;
         let (commands, staged, last_submission) = (Vec::new(), Vec::new(), Instant::now());
-        Ok(Self { commands, staged, buffer, params, last_submission, submissions: 0, owes_report: false })
+        Ok(Self {
+            commands,
+            staged,
+            buffer,
+            params,
+            last_submission,
+            age_limit: MAX_AGE,
+            submissions: 0,
+            owes_report: false,
+        })
     }
 
     /// Makes room for one command and its bytes, and returns their offset in the buffer.
@@ -109,11 +121,11 @@ impl Batch {
 
     /// Gives the batch its full time to gather work.
     pub fn rejuvenate(&mut self) {
-        self.last_submission = Instant::now();
+        (self.last_submission, self.age_limit) = (Instant::now(), MAX_AGE);
     }
 
     pub fn submit_if_old(&mut self, runtime: &Runtime) -> Result<()> {
-        if self.last_submission.elapsed() >= MAX_AGE { self.submit(runtime) } else { Ok(()) }
+        if self.last_submission.elapsed() >= self.age_limit { self.submit(runtime) } else { Ok(()) }
     }
 
     pub fn submit_if_it_may_fault(&mut self, runtime: &Runtime) -> Result<()> {
@@ -129,11 +141,12 @@ impl Batch {
     /// Before a wait, which must bring any fault.
     pub fn submit_and_report(&mut self, runtime: &Runtime) -> Result<()> {
         self.submit(runtime)?;
-        if !self.owes_report {
-            return Ok(());
+        if self.owes_report {
+            runtime.context.wait()?;
+            self.submit_with(runtime, Some(runtime.faults.new_report(&runtime.context)?))?;
         }
-        runtime.context.wait()?;
-        self.submit_with(runtime, Some(runtime.faults.new_report(&runtime.context)?))
+        self.age_limit = FIRST_AGE;
+        Ok(())
     }
 
     fn submit_with(&mut self, runtime: &Runtime, report: Option<Buffer>) -> Result<()> {
@@ -151,7 +164,7 @@ impl Batch {
             self.staged.clear();
         })?;
         self.submissions += 1;
-        self.rejuvenate();
+        (self.last_submission, self.age_limit) = (Instant::now(), MAX_AGE.min(2 * self.age_limit));
         report.map_or(Ok(()), |report| runtime.faults.expect(context, self.submissions, report))
     }
 

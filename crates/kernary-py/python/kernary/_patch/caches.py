@@ -16,31 +16,16 @@ MOST_WINDOWS = 8
 """A layer with a window gets room for the whole sequence, so that may be only so many times as long."""
 
 
-class RoomyLayer(DynamicLayer):  # type: ignore[no-untyped-call]
-    """A copy of a layer of a cache, with room for `capacity` tokens and its length on the device."""
+class PlacedLayer(DynamicLayer):  # type: ignore[no-untyped-call]
+    """A layer of a cache that writes at a position on the device, which all layers share."""
 
     is_compileable = True
     keys: Tensor
     values: Tensor
 
-    def __init__(self, layer: Any, capacity: int, position: Tensor) -> None:
+    def __init__(self, keys: Tensor, values: Tensor, position: Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.layer, self.position, self.is_sliding, self.is_initialized = layer, position, layer.is_sliding, True
-        length = layer.get_seq_length()
-
-        def roomy(held: Tensor) -> Tensor:
-            return nn.functional.pad(held, (0, 0, length - held.shape[2], capacity - length)).contiguous()
-
-        self.keys, self.values = roomy(layer.keys), roomy(layer.values)
-        self.show(length)
-
-    def show(self, length: int) -> None:
-        """Gives the layer what its own `update` would have left."""
-        first = 0
-        if self.is_sliding:
-            first, self.layer.cumulative_length = max(length - self.layer.sliding_window + 1, 0), length
-        self.layer.keys = self.shown = self.keys.narrow(2, first, length - first)
-        self.layer.values = self.values.narrow(2, first, length - first)
+        self.keys, self.values, self.position, self.is_initialized = keys, values, position, True
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         # Under autocast they may be narrower than the cache.
@@ -52,6 +37,28 @@ class RoomyLayer(DynamicLayer):  # type: ignore[no-untyped-call]
 
     def get_seq_length(self) -> Any:
         return self.position[0]
+
+
+class RoomyLayer(PlacedLayer):  # type: ignore[no-untyped-call]
+    """A copy of a dynamic layer, with room for `capacity` tokens."""
+
+    def __init__(self, layer: Any, capacity: int, position: Tensor) -> None:
+        length = layer.get_seq_length()
+
+        def roomy(held: Tensor) -> Tensor:
+            return nn.functional.pad(held, (0, 0, length - held.shape[2], capacity - length)).contiguous()
+
+        super().__init__(roomy(layer.keys), roomy(layer.values), position)
+        self.layer, self.is_sliding = layer, layer.is_sliding
+        self.show(length)
+
+    def show(self, length: int) -> None:
+        """Gives the layer what its own `update` would have left."""
+        first = 0
+        if self.is_sliding:
+            first, self.layer.cumulative_length = max(length - self.layer.sliding_window + 1, 0), length
+        self.layer.keys = self.shown = self.keys.narrow(2, first, length - first)
+        self.layer.values = self.values.narrow(2, first, length - first)
 
 
 class DynamicStep(Step):
@@ -124,4 +131,8 @@ class StaticStep(Step):
         return super().run(inputs)
 
     def forward(self) -> Tensor:
-        return self.logits(self.cache, tree_map_only(Tensor, lambda mask: shared(mask.detach()), self.masks))
+        lengths = [each.cumulative_length for each in self.cache.layers]
+        cache = Cache(layers=[PlacedLayer(each.keys, each.values, lengths[0][None]) for each in self.cache.layers])
+        logits = self.logits(cache, tree_map_only(Tensor, lambda mask: shared(mask.detach()), self.masks))
+        torch._foreach_add_(lengths, 1)
+        return logits
