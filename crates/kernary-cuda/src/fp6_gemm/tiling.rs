@@ -164,3 +164,32 @@ impl Tiling {
         (stages, (stages * stage).max(partial_sums).next_multiple_of(1024))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::architecture::Architecture;
+
+    #[test]
+    fn layers_of_every_size_keep_most_of_the_chip_busy() {
+        let arch = Architecture::named("sm_90").unwrap().limits;
+        for m in [1, 16, 17, 100, 128, 129, 512, 4096] {
+            for n in [2048, 4096, 5120, 11008, 14336, 28672, 128_256] {
+                let tiling = Tiling::best(&arch, 90, Instruction::Wgmma, [m, n, 4096]);
+                let slots = tiling.schedule().shares().next_multiple_of(arch.multiprocessors);
+                assert!(tiling.schedule().shares() * 10 >= slots * 6, "{tiling:?}");
+                assert!(tiling.pipeline(&arch, 1600).0 >= 3, "{tiling:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn no_block_is_left_without_a_step() {
+        let arch = Architecture::named("sm_90").unwrap().limits;
+        for instruction in [Instruction::Mma, Instruction::Wgmma] {
+            for k in [1, 128, 129, 900, 1 << 30] {
+                assert!(Tiling::best(&arch, 90, instruction, [1, 1, k]).split_k <= k.div_ceil(TILE_COLUMNS));
+            }
+        }
+    }
+}

@@ -56,10 +56,11 @@ fn the_default_stream_is_that_of_the_callers_green_context() {
 fn a_green_context_too_small_for_a_cluster_names_the_way_out() {
     cuda::stand_in().run(|| {
         let (whole, limited, pair) = (open(), with_clusters_of(1), Green::one_pair());
-        for work in IN_CLUSTERS {
+        for (work, blocks) in IN_CLUSTERS.into_iter().zip([8, 8, 4]) {
             let message = work(Place(&whole, Some(&pair))).unwrap_err().to_string();
             assert!(
-                message.contains("no room for a cluster of") && message.contains("`cluster_blocks = 1`"),
+                message.contains(&format!("no room for a cluster of {blocks} blocks"))
+                    && message.contains("`cluster_blocks = 1`"),
                 "{message}"
             );
             work(Place(&limited, Some(&pair))).unwrap();

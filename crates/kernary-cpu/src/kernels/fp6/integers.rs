@@ -4,7 +4,7 @@
 
 use std::arch::x86_64::*;
 
-use fearless_simd::{Avx2, Level};
+use fearless_simd::Level;
 use kernary_core::backend::Problem;
 use kernary_core::ops::fp6_gemm::{OP, ROUND_ACTIVATIONS, WEIGHT, Y};
 use kernary_core::ops::fp6_pack::BLOCK;
@@ -77,7 +77,7 @@ fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
                     &rounded[(rows.start + at).min(rows.end - 1) * blocks..][..blocks]
                 });
                 let found = if rows.len() == 1 {
-                    [one_row(avx2, cells, scales, x[0]); GROUP]
+                    [single(avx2, cells, scales, [x[0]])[0]; GROUP]
                 } else {
                     group(avx2, cells, scales, x)
                 };
@@ -204,7 +204,3 @@ macro_rules! panel_sums {
 
 panel_sums!(single, 1);
 panel_sums!(group, GROUP);
-
-fn one_row(avx2: Avx2, cells: &[Cell], scales: Option<&[Scales]>, x: &[Rounded]) -> [f32; LANES] {
-    single(avx2, cells, scales, [x])[0]
-}
