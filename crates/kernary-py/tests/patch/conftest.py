@@ -35,7 +35,7 @@ def calls(monkeypatch):
 def programs(monkeypatch):
     """Blocks run as programs on every device and in f32 too. It lists the ops of each program that has run."""
     from kernary._block import node, steps
-    from kernary._patch import projections
+    from kernary._patch import attention, projections
 
     def listed(self, names):
         program = make(self, names)
@@ -49,6 +49,7 @@ def programs(monkeypatch):
     runs, ops, make, run = [], {}, steps.Steps.program, steps.Program.run
     node.block_of.cache_clear()
     monkeypatch.setattr(projections, "product_refusal", lambda *_: None)
+    monkeypatch.setattr(attention, "device_refusal", lambda *_: None)
     monkeypatch.setattr(steps.Steps, "program", listed)
     monkeypatch.setattr(steps.Program, "run", noted)
     return runs

@@ -1,4 +1,4 @@
-"""Blocks as programs: the same step as the stock model's, in two calls for each pass."""
+"""Blocks as programs: the same step as the stock model's, in one or two calls for each pass."""
 
 import copy
 import io
@@ -8,20 +8,23 @@ from collections import Counter
 import kernary
 import pytest
 import torch
-from tiny_models import LAYERS, OPTIONS, OTHERS, assert_close, assert_same_step, batch, build, pair, reasons, step
+from tiny_models import (
+    LAYERS,
+    OPTIONS,
+    OTHERS,
+    assert_close,
+    assert_same_step,
+    batch,
+    build,
+    nodes_of,
+    pair,
+    reasons,
+    step,
+)
 from torch import Tensor, nn
 from transformers import masking_utils
 
 HEADS = {"Bert": {"head": "ForMaskedLM"}}
-
-
-def nodes_of(loss):
-    seen, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [each for each, _ in node.next_functions]
-    return Counter(node.name() for node in seen)
 
 
 def error_of(found, exact):
@@ -29,9 +32,10 @@ def error_of(found, exact):
 
 
 @pytest.mark.parametrize("name", [*OPTIONS, *OTHERS])
-def test_a_step_is_the_stock_models(name, device, programs):
-    assert_same_step(*pair(name, device, **HEADS.get(name, {})), batch(device))
-    assert len(programs) >= 4 * LAYERS
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_a_step_is_the_stock_models(name, use_cache, device, programs):
+    assert_same_step(*pair(name, device, use_cache=use_cache, **HEADS.get(name, {})), batch(device))
+    assert len(programs) >= (4 if use_cache else 2) * LAYERS
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -56,9 +60,10 @@ def test_sums_are_made_inside_other_kernels(device, programs):
 
 @pytest.mark.parametrize("name", ["Granite", "Llama", "Qwen3", "Gemma2", "Phi3", "Bert"])
 @pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32], ids=["bf16", "autocast"])
-def test_16_bits_lose_no_more_than_in_the_stock_model(name, weights, device, programs):
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_16_bits_lose_no_more_than_in_the_stock_model(name, weights, use_cache, device, programs):
     quiet = {"resid_pdrop": 0.0, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    stock, patched = pair(name, device, weights, **HEADS.get(name, {}), **quiet)
+    stock, patched = pair(name, device, weights, use_cache=use_cache, **HEADS.get(name, {}), **quiet)
     inputs = batch(device, length=48)
     exact = step(copy.deepcopy(stock).double(), inputs)
     with torch.autocast(device.type, torch.bfloat16, enabled=weights == torch.float32):
@@ -70,8 +75,9 @@ def test_16_bits_lose_no_more_than_in_the_stock_model(name, weights, device, pro
 @pytest.mark.parametrize(
     "trained", ["q_proj", "down_proj.weight", "layernorm", "embed_tokens", "1.mlp.up_proj", "bias"]
 )
-def test_frozen_parameters_get_no_gradient_and_the_others_theirs(trained, device, programs):
-    models = pair("Llama", device)
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_frozen_parameters_get_no_gradient_and_the_others_theirs(trained, use_cache, device, programs):
+    models = pair("Llama", device, use_cache=use_cache)
     for model in models:
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(trained in name)
@@ -92,8 +98,8 @@ def test_a_recomputation_skips_the_last_product(device, programs):
     _, patched = pair("Granite", device)
     patched.gradient_checkpointing_enable({"use_reentrant": False})
     step(patched, batch(device))
-    assert Counter(programs[2 * LAYERS + 1]) == {"linear": 3, "rms_norm": 1}
-    assert len(programs) == 6 * LAYERS
+    assert [programs[turn].count("linear") for turn in (0, LAYERS)] == [7, 6]
+    assert len(programs) == 3 * LAYERS
 
 
 def test_a_block_keeps_less_than_its_finer_path(device, programs):
@@ -333,8 +339,9 @@ def test_only_given_positions_are_searched_for_packed_sequences(name, device, mo
     assert_same_step(stock, patched, inputs | {"position_ids": torch.arange(12, device=device)[None] % 7})
 
 
-def test_nothing_in_a_step_waits_for_the_queue(cuda):
-    (_, patched), inputs = pair("Granite", cuda, torch.bfloat16), batch(cuda, length=256)
+@pytest.mark.parametrize("name", ["Granite", "Mistral"])
+def test_nothing_in_a_step_waits_for_the_queue(name, cuda):
+    (_, patched), inputs = pair(name, cuda, torch.bfloat16), batch(cuda, length=256)
     inputs["labels"][:, 100:] = -100
     # transformers looks at a mask on the host.
     inputs |= {"attention_mask": None, "use_cache": False}
@@ -345,4 +352,5 @@ def test_nothing_in_a_step_waits_for_the_queue(cuda):
         loss.backward()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert nodes_of(loss)["KernaryBlockBackward"] == 2 * LAYERS
+    is_hopper = torch.cuda.get_device_capability(cuda) == (9, 0)
+    assert nodes_of(loss)["KernaryBlockBackward"] == (1 if is_hopper else 2) * LAYERS

@@ -1,6 +1,7 @@
 """Tiny random models, each beside a patched copy, and how the two are compared."""
 
 import copy
+from collections import Counter
 
 import kernary
 import torch
@@ -84,6 +85,15 @@ def assert_close(found, expected, share=1e-4):
 
 def assert_same_step(stock, patched, inputs, **options):
     assert_close(step(patched, inputs, **options), step(stock, inputs, **options))
+
+
+def nodes_of(loss):
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return Counter(node.name() for node in seen)
 
 
 class FormedLogits(TorchDispatchMode):

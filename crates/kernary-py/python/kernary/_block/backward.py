@@ -124,6 +124,17 @@ class Backward:
         for source, (_, result) in zip(sources, pairs, strict=True):
             gradients.add(source, result)
 
+    def attention(self, value: int, layer: Layer) -> None:
+        forward, gradients, inputs = self.forward, self.gradients, layer.inputs[:3]
+        matrices = {"y": (value, forward[value]), "dy": (value, gradients.take(value))}
+        results = [(each, gradients.new(each)) for each in inputs]
+        matrices |= zip(("dq", "dk", "dv"), results, strict=True)
+        slots = {name: forward.heads(layer, *each) for name, each in matrices.items()}
+        lse = forward.statistics(value, is_written=False)
+        self.steps.add("attention_backward", lse=lse, **slots, **forward.attention_inputs(layer))
+        for each, result in results:
+            gradients.add(each, result)
+
     def sum(self, value: int, layer: Layer) -> None:
         (branch, residual, mask), gradient = layer.inputs, self.gradients.take(value)
         self.gradients.add(residual, gradient)

@@ -190,6 +190,25 @@ class Forward:
             slots[name], slots[f"{name}_out"] = x.heads(flat, head_width), y.heads(flat, head_width)
         self.steps.add("rope", **slots)
 
+    def attention(self, value: int, layer: Layer) -> Operand:
+        y, is_kept = self.new(value), value in self.graph.kept_statistics
+        lse = self.statistics(value, is_written=True) if is_kept else None
+        self.steps.add("attention", y=self.heads(layer, value, y), lse=lse, **self.attention_inputs(layer))
+        return y
+
+    def heads(self, attention: Layer, value: int, matrix: Operand) -> Operand:
+        return matrix.heads(self.graph.items[value].shape, attention.options.head_width)
+
+    def attention_inputs(self, layer: Layer) -> dict[str, Any]:
+        *heads, ranges = layer.inputs
+        slots = {name: self.heads(layer, each, self[each]) for name, each in zip("qkv", heads, strict=True)}
+        key_ranges = None if ranges is None else self[ranges].reshape(*self.graph.items[ranges].shape)
+        return dict(layer.options.settings, key_ranges=key_ranges, **slots)
+
+    def statistics(self, attention: int, is_written: bool) -> Operand:
+        shape = self.graph.statistics_shape(attention)
+        return Operand(Buffer(shape, torch.float32, ("lse", attention), (), is_written), shape)
+
     def cast(self, value: int, layer: Layer) -> Operand:
         return self.steps.copy(self[layer.inputs[0]], self.new(value))
 

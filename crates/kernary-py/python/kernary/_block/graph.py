@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-Kind = Literal["product", "norm", "gate", "rope", "sum", "cast", "columns"]
+Kind = Literal["product", "norm", "gate", "rope", "attention", "sum", "cast", "columns"]
 Shape = tuple[int, ...]
 Settings = tuple[tuple[str, Any], ...]
 """Slots of an op."""
@@ -32,6 +32,7 @@ class Layer(NamedTuple):
     norm:    x, weight and bias, with `Norm`.
     gate:    gate and up, with the `Settings` of `gated_activation`.
     rope:    x, cos and sin, with `Rope`.
+    attention: q, k, v and the ranges of keys, with `Attention`.
     sum:     branch, residual and a dropout mask, with the factor of the branch.
     cast:    x.
     columns: x, with the first column.
@@ -64,6 +65,11 @@ class Rope(NamedTuple):
     settings: Settings
 
 
+class Attention(NamedTuple):
+    head_width: int
+    settings: Settings
+
+
 class Heads(NamedTuple):
     """A matrix seen as `[batch, seq, heads, width]`, or as `[batch, heads, seq, width]` if they come first."""
 
@@ -80,7 +86,8 @@ def item_of(fields: tuple[Any, ...], is_differentiated: bool) -> Leaf | Layer:
     """Every call describes its graph, and a plain tuple is made in a tenth of the time."""
     if len(fields) == len(Leaf._fields):
         return Leaf(*fields)._replace(wants_gradient=is_differentiated and fields[-1])
-    layer, named = Layer(*fields), {"product": Product._make, "norm": Norm._make, "rope": Rope._make}
+    layer = Layer(*fields)
+    named = {"product": Product._make, "norm": Norm._make, "rope": Rope._make, "attention": Attention._make}
     return layer._replace(options=named[layer.kind](layer.options)) if layer.kind in named else layer
 
 
@@ -115,6 +122,7 @@ class Graph:
         # The rest of the block is likely to read a sum that went into a norm.
         sums = [each for each in self.layers if self.kind(each) == "sum" and "norm" in self.kinds_of_users(each)]
         self.kept = [value for value in self.layers if value in self.saved]
+        self.kept_statistics = [value for value in self.kept if self.kind(value) == "attention"]
         self.outputs: dict[int, Heads | None] = dict.fromkeys(sums) | dict(demanded)
         self.outputs |= {value: None for value in self.kept if value in self.outputs}
 
@@ -128,7 +136,13 @@ class Graph:
         *leading, width = self.items[value].shape
         return torch.Size(leading).numel(), width
 
+    def statistics_shape(self, attention: int) -> Shape:
+        batch, queries, width = self.items[attention].shape
+        return batch, width // self.layers[attention].options.head_width, queries
+
     def read_backward(self, value: int, layer: Layer) -> tuple[Any, ...]:
+        if layer.kind == "attention":
+            return value, *layer.inputs
         if layer.kind != "product":
             counts = {"norm": slice(2), "gate": slice(2), "rope": slice(1, 3), "sum": slice(2, 3)}
             return layer.inputs[counts.get(layer.kind, slice(0))]
@@ -175,15 +189,11 @@ class Graph:
 
         def traits(value: int) -> object:
             layer = self.layers[value]
-            return not self.users[value] and (
-                layer.kind,
-                layer.inputs[1:],
-                layer.options,
-                layer.dtype,
-                layer.shape[:-1],
-            )
+            return self.users[value], layer.kind, layer.inputs[1:], layer.options, layer.dtype, layer.shape[:-1]
 
-        return [each for each in self.layers if each != rope and traits(rope) and traits(each) == traits(rope)][:1]
+        # Then neither is made from the other.
+        is_last = self.kinds_of_users(rope) in ([], ["attention"])
+        return [each for each in self.layers if each != rope and is_last and traits(each) == traits(rope)][:1]
 
     def is_private(self, value: int) -> bool:
         """Whether one layer reads it and nothing else does, so that it need not exist on its own."""

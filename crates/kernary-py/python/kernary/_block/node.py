@@ -63,12 +63,14 @@ class Block:
         self.carries = carried in graph.differentiable
         returned = graph.outputs | ({carried: None} if carried is not None and self.carries else {})
         made = graph.outputs | dict.fromkeys(graph.kept)
-        codes = [(part, of) for of in graph.kept_codes for part in ("codes", "scale")]
-        self.names: list[Hashable] = [*graph.leaves, *made, *codes]
+        extras: list[Hashable] = [(part, of) for of in graph.kept_codes for part in ("codes", "scale")]
+        extras += [("lse", of) for of in graph.kept_statistics]
+        self.names: list[Hashable] = [*graph.leaves, *made, *extras]
         self.layouts = [layout_of(*graph.items[value][:2], heads) for value, heads in made.items()]
         for shape in graph.kept_codes.values():
             self.layouts += [layout_of(transposed_shape(shape), E4M3), layout_of((), torch.float32)]
-        self.saved = [position for position, name in enumerate(self.names) if name in graph.saved or name in codes]
+        self.layouts += [layout_of(graph.statistics_shape(of), torch.float32) for of in graph.kept_statistics]
+        self.saved = [position for position, name in enumerate(self.names) if name in graph.saved or name in extras]
         self.returned = [self.names.index(value) for value in returned]
         self.constants = [self.names.index(value) for value in returned if value not in graph.differentiable]
         self.backward_pass = lru_cache(16)(partial(backward_pass, graph, [self.names[i] for i in self.saved], returned))

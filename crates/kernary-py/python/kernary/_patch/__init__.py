@@ -24,13 +24,14 @@ def patch(
     left, as is a fusion that would bypass a hook or an adapter, or one on a device that is not served. The report says
     which and why. Patching again reviews every fusion, and keeps `disable` and `precision` unless they are given.
 
-    On an NVIDIA GPU, what precedes a block's attention runs as one call and one autograd node, and so does what follows
-    it, LoRA adapters included. With `precision="fp8"`, the blocks' products take FP8 factors in both passes. Parameters
-    and gradients keep their dtypes. On a GPU, `generate` replays one graph for each token after the prompt.
+    On an NVIDIA GPU, a block runs as one call and one autograd node, LoRA adapters included, or as two around an
+    attention that is not kernary's. On Hopper, kernary's takes the place of `sdpa`. With `precision="fp8"`, the blocks'
+    products take FP8 factors in both passes. Parameters and gradients keep their dtypes. On a GPU, `generate` replays
+    one graph for each token after the prompt.
 
-    `disable` names fusions to leave out: `block`, `rms_norm`, `layer_norm`, `gated_rms_norm`, `add_rms_norm`,
-    `add_layer_norm`, `gated_activation`, `activation`, `rope`, `experts`, `linear_cross_entropy`, `cross_entropy` or
-    `decode`.
+    `disable` names fusions to leave out: `block`, `attention`, `rms_norm`, `layer_norm`, `gated_rms_norm`,
+    `add_rms_norm`, `add_layer_norm`, `gated_activation`, `activation`, `rope`, `experts`, `linear_cross_entropy`,
+    `cross_entropy` or `decode`.
 
     Raises:
         TypeError: `model` holds no transformers model.

@@ -2,7 +2,8 @@
 
 h = self.norm(h)                      h = stretch.call(self.norm, h)
 q = self.q_proj(h).view(shape)        q = stretch.call(self.q_proj, h).view(stretch.tensors(shape))
-y = attend(self, q)                   y = attend(self, stretch.tensors(q))
+y = interface(self, q, k, v, mask)    y = attend(stretch, interface, self, q, k, v, mask)
+y = function(y)                       y = function(stretch.tensors(y))
 return residual + y                   return stretch.add(residual, y)
 
 A name, a tuple, a result and an argument of another module may hold one. Everywhere else it becomes a tensor first.
@@ -15,12 +16,13 @@ from functools import wraps
 from types import MethodType
 from typing import Any, NamedTuple
 
+from .attention import attend
 from .guards import Function
 from .sites import LayerNormSite, Site, add_branch
 from .source import compiled, path_of
 from .stretch import Deferred, Stretch
 
-STRETCH = "_kernary_stretch"
+STRETCH, ATTEND = "_kernary_stretch", "_kernary_attend"
 # A mode may change within these, or code may run after the call has ended.
 UNSUITED = (
     *(ast.With, ast.Try, ast.For, ast.While, ast.Match, ast.Global, ast.Nonlocal, ast.NamedExpr, ast.Delete),
@@ -68,7 +70,10 @@ def writes_in_place(node: ast.AST) -> bool:
 class Deferrer(ast.NodeTransformer):
     """`visit` gives an expression that holds no `Deferred`, and `lazy` one that may."""
 
-    def __init__(self, tree: ast.FunctionDef, names: dict[str, object], methods: tuple[Method, ...]) -> None:
+    def __init__(
+        self, tree: ast.FunctionDef, names: dict[str, object], methods: tuple[Method, ...], may_attend: bool
+    ) -> None:
+        self.may_attend = may_attend
         self.names, self.methods, self.this = names, {each.name: each for each in methods}, tree.args.args[0].arg
         nodes = list(ast.walk(tree))
         self.variables = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
@@ -125,6 +130,14 @@ class Deferrer(ast.NodeTransformer):
         return None
 
     def call(self, node: ast.Call) -> ast.expr | None:
+        match node:
+            case ast.Call(ast.Name(name), [ast.Name(self.this) as this, _, _, _, *_]) if (
+                self.may_attend and name in self.variables
+            ):
+                self.names[ATTEND] = attend
+                args = [ast.Name(STRETCH, ast.Load()), self.visit(node.func), this, *map(self.lazy, node.args[1:])]
+                keywords = [self.visit(each) for each in node.keywords]
+                return ast.copy_location(ast.Call(ast.Name(ATTEND, ast.Load()), args, keywords), node)
         path = path_of(node.func) or ("",)
         named = self.names.get(str(path[0]))
         is_site = isinstance(named, Site) and not isinstance(named, LayerNormSite)
@@ -163,14 +176,16 @@ class Deferring:
         finer: Function,
         names: Mapping[str, object],
         methods: tuple[Method, ...],
+        may_attend: bool,
     ) -> None:
-        deferrer = Deferrer(tree, dict(names), methods)
+        deferrer = Deferrer(tree, dict(names), methods, may_attend)
         self.positional = len(tree.args.args) - 1
         self.named = {each.arg for each in (*tree.args.args, *tree.args.kwonlyargs)}
         first = tree.args.args[1].arg
         holder = ast.Module(tree.body, [])
         tree.body = deferrer.generic_visit(holder).body  # type: ignore[attr-defined]
         tree.args.posonlyargs.insert(0, ast.arg(STRETCH))
+        self.attends = ATTEND in deferrer.names
         self.body = body = compiled(tree, stock, deferrer.names)
 
         def entry(module: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 from transformers import activations
 
-from . import decode, projections
+from . import attention, decode, projections
 from .activations import FusedActivation
 from .callees import is_activation
 from .experts import FusedExperts, has_interface
@@ -47,12 +47,13 @@ def patch_model(model: nn.Module, disabled: frozenset[str] | None, is_fp8: bool)
         if module in out_of_reach or not is_activation(module)
     ]
     fusions: list[Fusion] = []
-    blocks = set(blocks_of(inner))
+    blocks, fused_of = set(blocks_of(inner)), {module: fused for _, module, fused, _ in plans}
     for name, module, fused, outcomes in plans:
         if reason := fp8_layers.get(module):
             outcomes["fp8"] = reason
         if module in blocks:
-            outcomes |= block_outcome(module, fused, disabled)
+            outcomes |= (of_block := block_outcome(module, fused, disabled))
+            outcomes |= attention_outcome(module, fused_of, disabled) if of_block else {}
         obstacle = None if fused is None else module_obstacle(module, model)
         if fused is None or obstacle:
             remove(module)
@@ -88,6 +89,18 @@ def block_outcome(block: nn.Module, fused: FusedForward | None, disabled: frozen
     if not any(map(is_bare, layers)):
         reason = reason or "its layers have hooks"
     return {"block": SWITCHED_OFF if "block" in disabled else reason}
+
+
+def attention_outcome(
+    block: nn.Module, fused_of: dict[nn.Module, FusedForward | None], disabled: frozenset[str]
+) -> Outcomes:
+    """Nothing for a block that does not call transformers' attention interface."""
+    if not disabled.isdisjoint(("attention", "block")):
+        return {"attention": SWITCHED_OFF}
+    for module in block.modules():
+        if isinstance(fused := fused_of.get(module), RewrittenForward) and fused.deferring and fused.deferring.attends:
+            return {"attention": attention.refusal(module, next(block.parameters()).device)}
+    return {}
 
 
 def activations_out_of_reach(module: nn.Module) -> Iterator[nn.Module]:

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from kernary._transformers import attention
 
-IMPLEMENTATIONS = {"sdpa": attention.LIKE_SDPA, attention.LIKE_SDPA: attention.LIKE_SDPA, "kernary": attention.NAME}
+from .masks import trusted_masks
+
+IMPLEMENTATIONS = {name: name for name in (attention.NAME, attention.LIKE_SDPA)} | {"sdpa": attention.LIKE_SDPA}
 """The attention that a step has in place of the model's."""
 
 _capturing = threading.Lock()
@@ -94,7 +96,7 @@ class Step:
 @contextmanager
 def our_attention(config: Any) -> Iterator[None]:
     """Another thread that runs the model meanwhile gets it too, with the same masks and results."""
-    with _capturing, attention.trusted_masks():
+    with _capturing, trusted_masks():
         stock = config._attn_implementation
         config._attn_implementation = IMPLEMENTATIONS[stock]
         try:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 FUSIONS = (
     "block",
+    "attention",
     "rms_norm",
     "layer_norm",
     "gated_rms_norm",

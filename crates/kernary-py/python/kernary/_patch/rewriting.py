@@ -24,7 +24,7 @@ from .decorators import redecorated, undecorated
 from .deferring import Deferring, Method, is_suited
 from .forward import FusedForward
 from .guards import Function, is_own_forward, origin
-from .positions import MASKS, pass_counted_positions_by
+from .mask_calls import MASKS, pass_masks_by
 from .report import SWITCHED_OFF, Outcomes
 from .sites import ActivationSite, LayerNormSite, ResidualSite, RopeSite, add_branch
 from .source import Path, blocks, compiled, definition, path_of
@@ -237,10 +237,11 @@ def rewritten(
     if tree is None:
         return Rewritten(None, None, ())
     rewriter = Rewriter(tree, dict(roles), disabled)
-    rewriter.names |= pass_counted_positions_by(tree) if makes_masks else {}
+    rewriter.names |= pass_masks_by(tree) if makes_masks else {}
     finer = compiled(tree, body, rewriter.names) if rewriter.names else None
     is_deferred = methods is not None and is_suited(tree)
-    deferring = Deferring(tree, body, finer or body, rewriter.names, methods or ()) if is_deferred else None
+    fused = rewriter.names, methods or (), "attention" not in disabled
+    deferring = Deferring(tree, body, finer or body, *fused) if is_deferred else None
     return Rewritten(finer, deferring, tuple(rewriter.places))
 
 

@@ -1,9 +1,7 @@
 """`attn_implementation="kernary"`. It takes the masks of `sdpa`, and leaves to that what it cannot do."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import wraps
+from math import inf
 from typing import Any
 
 import torch
@@ -13,69 +11,53 @@ from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
 from kernary import functional
-from kernary._patch.deferred import version_of
-from kernary._patch.guards import is_served
+from kernary._patch.guards import is_plain, refusal
+from kernary._patch.masks import key_ranges, shared
 
 NAME = "kernary"
 LIKE_SDPA = "kernary_without_extras"
 """It ignores a softcap and sinks, as `sdpa` does."""
 WIDEST = 256
-_RANGES = "_kernary_key_ranges"
-_is_trusted = ContextVar("is_trusted", default=False)
-
-
-@contextmanager
-def trusted_masks() -> Iterator[None]:
-    """Within it, the device checks masks for gaps, so that the host need not wait."""
-    token = _is_trusted.set(True)
-    try:
-        yield
-    finally:
-        _is_trusted.reset(token)
-
-
-def runs_of(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The first true column of each row with the one after its last, and whether no row has a gap between them."""
-    starts = torch.cat([mask[..., :1], mask[..., 1:] > mask[..., :-1]], -1).view(torch.uint8)
-    first = starts.argmax(-1).int()
-    return torch.stack([first, first + mask.sum(-1, dtype=torch.int32)], -1), starts.sum(-1).max() <= 1
-
-
-def shared(mask: Tensor | None) -> Tensor | None:
-    """Marks a mask that was made for one pass, so that its layers need not each read it."""
-    if mask is not None and not torch.compiler.is_compiling():
-        setattr(mask, _RANGES, (None, None))
-    return mask
+EXTRAS = ("softcap", "s_aux", "indices", "block_indices")
+"""The options that only `NAME` reads."""
 
 
 def shared_mask(**options: Any) -> Tensor | None:
     return shared(sdpa_mask(**options))
 
 
-def key_ranges(mask: Tensor) -> Tensor | None:
-    """None if some query's keys have a gap."""
-    is_compiling = torch.compiler.is_compiling()
-    is_shared = not is_compiling and hasattr(mask, _RANGES)
-    version, ranges = getattr(mask, _RANGES) if is_shared else (None, None)
-    if not is_shared or version != version_of(mask):
-        ranges, is_gapless = runs_of(mask[:, 0])
-        if is_compiling or _is_trusted.get() or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
-            torch._assert_async(is_gapless, 'attention: the mask has a gap; use attn_implementation="sdpa"')
-        elif not is_gapless:
-            ranges = None
-        if is_shared:
-            setattr(mask, _RANGES, (version_of(mask), ranges))
-    return ranges
+def is_causal(module: nn.Module, queries: int, mask: Tensor | None, options: dict[str, Any]) -> bool:
+    wanted = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+    return bool(wanted and mask is None and queries > 1)
 
 
-def obstacle(q: Tensor, v: Tensor, mask: Tensor | None, options: dict[str, Any]) -> str | None:
+def obstacle(module: nn.Module, q: Any, k: Any, v: Any, mask: Tensor | None, options: dict[str, Any]) -> str | None:
+    """It reads only the heads' shapes, dtypes and device."""
     if options.get("dropout") or options.get("position_bias") is not None:
         return "dropout or a bias of its scores"
-    if q.shape[3] != v.shape[3] or q.shape[3] > WIDEST:
-        return f"heads wider than {WIDEST}, or values of another width"
-    if mask is not None and (mask.dtype != torch.bool or mask.dim() != 4 or mask.shape[1] != 1 or 0 in mask.shape):
+    scale, own, others = options.get("scaling"), q.shape, k.shape
+    if scale is not None and not (isinstance(scale, int | float) and 0 < scale < inf):
+        return "a scale that is not a positive number"
+    if len(own) != 4 or len(others) != 4 or others != v.shape or 0 in (*own, *others):
+        return "values of another shape than its keys, or none"
+    (batch, heads, queries, width), keys = own, others[2]
+    if (batch, width) != (others[0], others[3]) or heads % others[1] or width > WIDEST:
+        return f"heads wider than {WIDEST}, or keys that do not match its queries"
+    # torch aligns its causal mask with the first key, and we with the last.
+    if keys < queries and is_causal(module, queries, mask, options):
+        return "fewer keys than causal queries"
+    if mask is not None and not (
+        mask.dtype == torch.bool
+        and mask.dim() == 4
+        and (mask.shape[1], mask.shape[3]) == (1, keys)
+        and mask.shape[0] in (1, batch)
+        and mask.shape[2] in (1, queries)
+    ):
         return "a mask that is not of booleans, or differs by head"
-    return None if torch.compiler.is_compiling() or is_served(q) else f"{q.dtype} on {q.device}"
+    if torch.compiler.is_compiling():
+        return None
+    is_mixed = not q.dtype == k.dtype == v.dtype and not torch.is_autocast_enabled(q.device.type)
+    return f"{q.dtype} on {q.device}" if is_mixed or refusal(q.device, q.dtype) else None
 
 
 def attention_forward(
@@ -83,8 +65,9 @@ def attention_forward(
 ) -> tuple[Tensor, None]:
     if any(options.get(name) is not None for name in ("indices", "block_indices")):
         raise ValueError('attention: the model chooses keys by index; use attn_implementation="sdpa"')
-    softcap, sinks, (batch, _, queries, _) = options.get("softcap"), options.get("s_aux"), q.shape
-    ranges, reason = None, obstacle(q, v, attention_mask, options)
+    softcap, sinks, ranges = options.get("softcap"), options.get("s_aux"), None
+    is_seen = torch.compiler.is_compiling() or is_plain(q)
+    reason = obstacle(module, q, k, v, attention_mask, options) if is_seen else f"queries of {type(q).__name__}"
     if reason is None and attention_mask is not None:
         ranges = key_ranges(attention_mask)
         reason = "a mask with gaps" if ranges is None else None
@@ -92,16 +75,16 @@ def attention_forward(
         if softcap is not None or sinks is not None:
             raise ValueError(f'attention: the model has {reason}, and a softcap or sinks; use "eager" attention')
         return sdpa_attention_forward(module, q, k, v, attention_mask, **options)
-    is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-    is_causal = bool(is_causal and ranges is None and queries > 1)
-    if is_causal and k.shape[2] > queries:
+    batch, _, queries, _ = q.shape
+    causal = is_causal(module, queries, attention_mask, options)
+    if causal and k.shape[2] > queries:
         # The prompt in a static cache.
         k, v = k[:, :, :queries], v[:, :, :queries]
     y = functional.attention(
         q,
         k,
         v,
-        causal=is_causal,
+        causal=causal,
         scale=options.get("scaling"),
         softcap=softcap,
         sinks=sinks,
