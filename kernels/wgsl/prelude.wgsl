@@ -23,6 +23,7 @@ var<private> thread: u32;
 const LANES = vec4u(0, 1, 2, 3);
 const ZEROS = vec4f(0.0);
 const F32_MAX = 0x1.fffffep127f;
+const LOG2_E = 1.4426950409f;
 const F32_MIN_NORMAL = 0x1p-126f;
 const SIGN_BIT = 0x80000000u;
 const INFINITY_BITS = 0x7f800000u;

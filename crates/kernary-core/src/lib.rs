@@ -63,6 +63,7 @@ pub use half::{bf16, f16};
 /// | `f64` | A scalar, with its [domain](backend::Domain): `#[slot(default(1.0, Positive))]`. A new value compiles nothing |
 /// | `i64`, `bool` | An integer with `#[slot(default(0))]`, or a flag that is off. Each value has its own kernel |
 /// | An enum of [`ops`], such as `Reduction` | A choice, whose first variant is the default |
+/// | `slots![..]` | Slots of the op in the sibling module that the field names, with their docs and rules: `forward: slots![x, eps]` |
 ///
 /// The other items of `#[slot(..)]` are the methods of [`Rule`](backend::Rule), such as `rows` and `like(x)`. The
 /// builder's `new` takes the required tensors in order, and every other slot has a method unless it has `no_method`.

@@ -47,7 +47,7 @@ pub(crate) enum Kind {
 }
 
 impl Op {
-    pub fn parse(options: TokenStream, item: TokenStream) -> Result<Self> {
+    pub fn parse(options: TokenStream, item: DeriveInput) -> Result<Self> {
         let read_options = |input: ParseStream<'_>| {
             let (name, mut options) = (input.parse()?, Vec::<Ident>::new());
             while input.parse::<Option<Token![,]>>()?.is_some() && !input.is_empty() {
@@ -59,10 +59,7 @@ impl Op {
         if let Some(unknown) = options.iter().find(|option| !OPTIONS.iter().any(|known| option == known)) {
             return Err(Error::new_spanned(unknown, format!("an op's options are {OPTIONS:?}")));
         }
-        let item: DeriveInput = syn::parse2(item)?;
-        let Data::Struct(data) = item.data else {
-            return Err(Error::new_spanned(item.ident, "an op is a struct with a field for each slot"));
-        };
+        let Data::Struct(data) = item.data else { unreachable!("`sharing` lets only structs through") };
         let names = Vec::from_iter(data.fields.iter().filter_map(|field| field.ident.clone()));
         let slots = data.fields.iter().map(|field| Slot::parse(field, &names)).collect::<Result<_>>()?;
         Ok(Self { name, options, attributes: item.attrs, visibility: item.vis, builder: item.ident, slots })

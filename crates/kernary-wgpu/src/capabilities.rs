@@ -74,12 +74,19 @@ impl Capabilities {
 
 /// Refuses a shader in which even one iteration, which moves `quads`, is too long.
 pub(crate) fn require_few_iterations(quads: usize) -> Result<(), Refusal> {
-    let (needed, limit) = (quads * ITERATIONS_OF_A_QUAD, MAX_ITERATIONS - FIXED_ITERATIONS);
-    if needed < limit {
+    require_iterations(
+        quads * ITERATIONS_OF_A_QUAD,
+        MAX_ITERATIONS - FIXED_ITERATIONS - 1,
+        "use fewer reductions",
+    )
+}
+
+pub(crate) fn require_iterations(needed: usize, limit: usize, way_out: &str) -> Result<(), Refusal> {
+    if needed <= limit {
         return Ok(());
     }
     Err(Refusal::new(format!(
-        "needs {needed} iterations of a thread's loops, but takes up to {limit}; use fewer reductions"
+        "needs {needed} iterations of a thread's loops, but takes up to {limit}; {way_out}"
     )))
 }
 

@@ -4,7 +4,7 @@
 // Host: THREADS, p.first, p.group, p.is_first, p.len, p.queries, dsinks, sinks, statistics, sums
 
 fn run(head: u32) {
-    let sink = get_sinks(head, 0u) * 1.4426950409f;
+    let sink = get_sinks(head, 0u) * LOG2_E;
     var sum = 0.0;
     for (var i = thread; i < p.len; i += THREADS) {
         let own = load_statistics((head / p.group * p.queries + p.first + i) * p.group + head % p.group, 0u);

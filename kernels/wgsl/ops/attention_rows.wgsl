@@ -4,7 +4,6 @@
 // Imports: prelude
 // Host: p.after, p.before, p.group, p.keys, p.kv_heads, p.queries, p.ranges_stride, key_ranges
 
-const LOG2_E = 1.4426950409f;
 // Stands for a score of −∞.
 const HIDDEN = -F32_MAX;
 

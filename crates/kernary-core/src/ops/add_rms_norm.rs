@@ -27,14 +27,7 @@ pub struct AddRmsNorm {
     /// Multiplies `x` in the sum: 1 by default, `residual_multiplier` for Granite.
     #[slot(default(1.0, Finite))]
     branch_scale: f64,
-    /// Added to the mean square; 1e-6 by default.
-    #[slot(default(1e-6, NonNegative))]
-    eps: f64,
-    /// Added to `weight`: 0 by default, 1 for Gemma 1 to 3.
-    #[slot(default(0.0, Finite), needs(weight))]
-    offset: f64,
-    /// Where 16-bit data is rounded; [`Casting::Llama`] by default.
-    casting: Casting,
+    rms_norm: slots![eps, offset, casting],
 }
 
 fn formula(op: Terms<'_>) {

@@ -32,7 +32,7 @@ pub const MAX_LEN: usize = 1 << 30;
 /// ```
 #[op("attention", check)]
 pub struct Attention {
-    /// The queries, `[batch, heads, queries, dim]` of T, with `dim` from 1 to [`MAX_DIM`].
+    /// The queries, `[batch, heads, queries, dim]` of T, with `dim` from 1 to [256](super::attention::MAX_DIM).
     #[slot(floats, rank(4))]
     q: Input,
     /// The keys, `[batch, kv_heads, keys, dim]` of T.

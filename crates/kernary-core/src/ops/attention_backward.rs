@@ -9,15 +9,7 @@ use crate::op;
 /// rounded to T before they are multiplied.
 #[op("attention_backward", check)]
 pub struct AttentionBackward {
-    /// The queries, `[batch, heads, queries, dim]` of T.
-    #[slot(floats, rank(4))]
-    q: Input,
-    /// The keys, `[batch, kv_heads, keys, dim]` of T.
-    #[slot(dtype_of(q), rank(4))]
-    k: Input,
-    /// The values, like `k`.
-    #[slot(like(k))]
-    v: Input,
+    attention: slots![q, k, v],
     /// The result of the forward pass.
     #[slot(like(q))]
     y: Input,
@@ -36,24 +28,12 @@ pub struct AttentionBackward {
     /// Receives that of `v`.
     #[slot(like(k))]
     dv: Output,
-    /// As in the forward pass.
-    #[slot(dtypes(I32))]
-    key_ranges: Option<Input>,
+    attention: slots![key_ranges],
     /// As in the forward pass. `lse` has them too, so only `dsinks` needs them.
     #[slot(dtype_of(q), dtypes(F32), shape(Axis(q, 1)), because("one for each head of `q`"))]
     sinks: Option<Input>,
     /// Receives their gradient.
     #[slot(like(sinks), needs(sinks))]
     dsinks: Option<Output>,
-    /// As in the forward pass.
-    #[slot(default(f64::INFINITY, Limit))]
-    scale: f64,
-    /// As in the forward pass.
-    #[slot(default(f64::INFINITY, Limit))]
-    softcap: f64,
-    /// As in the forward pass.
-    causal: bool,
-    /// As in the forward pass.
-    #[slot(default(i64::MAX), at_least(1))]
-    window: i64,
+    attention: slots![scale, softcap, causal, window],
 }

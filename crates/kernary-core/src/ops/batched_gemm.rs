@@ -30,12 +30,7 @@ pub struct BatchedGemm {
         read_if(beta)
     )]
     c: Update,
-    /// Multiplies the products; 1 by default.
-    #[slot(default(1.0, Finite))]
-    alpha: f64,
-    /// Multiplies what `c` held: 0 by default, 1 to accumulate.
-    #[slot(default(0.0, Finite))]
-    beta: f64,
+    gemm: slots![alpha, beta],
 }
 
 /// The most matrices where each takes a step of its own.

@@ -25,45 +25,12 @@ use crate::{DType, Output, Program, Result, op};
 /// ```
 #[op("cached_attention", check, program)]
 pub struct CachedAttention {
-    /// The new queries, `[batch, heads, tokens, dim]` of T.
-    #[slot(floats, rank(4))]
-    q: Input,
-    /// The new keys, `[batch, kv_heads, tokens, dim]` of T.
-    #[slot(dtype_of(q), rank(4))]
-    k: Input,
-    /// The new values, like `k`.
-    #[slot(like(k))]
-    v: Input,
-    /// How many tokens each sequence has had so far, `[batch]` of i32.
-    #[slot(dtypes(I32), shape(Axis(q, 0)), because("one for each sequence"))]
-    lengths: Input,
-    /// The cache of keys, `[batch, kv_heads, capacity, dim]` of T.
-    #[slot(dtype_of(q), rank(4))]
-    k_cache: Update,
-    /// That of values.
-    #[slot(like(k_cache))]
-    v_cache: Update,
+    kv_append: slots![q, k, v, lengths, k_cache, v_cache],
     /// The result, like `q`.
     #[slot(like(q))]
     y: Output,
-    /// RoPE's cosines for every position, `[capacity, pairs]` of T or f32. Absent means no rotation.
-    #[slot(dtype_of(q), dtypes(F32), rank(2), needs(sin))]
-    cos: Option<Input>,
-    /// The sines, like `cos`.
-    #[slot(like(cos), needs(cos))]
-    sin: Option<Input>,
-    /// As in [`Rope`](super::Rope::interleaved).
-    #[slot(needs(cos))]
-    interleaved: bool,
-    /// As in [`Attention`](Attention::sinks), like the options that follow.
-    #[slot(dtype_of(q), dtypes(F32), shape(Axis(q, 1)), because("one for each head of `q`"))]
-    sinks: Option<Input>,
-    /// Multiplies the products; `1 / √dim` by default.
-    #[slot(default(f64::INFINITY, Limit))]
-    scale: f64,
-    /// Squashes the scaled products; no cap by default.
-    #[slot(default(f64::INFINITY, Limit))]
-    softcap: f64,
+    kv_append: slots![cos, sin, interleaved],
+    attention: slots![sinks, scale, softcap],
     /// The most keys that a query sees, with its own; all by default.
     #[slot(default(i64::MAX), at_least(1))]
     window: i64,

@@ -12,15 +12,7 @@ pub struct Dyt {
     /// The steepness: one element of T or f32.
     #[slot(single, dtype_of(x))]
     alpha: Input,
-    /// The result, like `x`.
-    #[slot(like(x))]
-    y: Output,
-    /// A weight for each column, `[n]` of T or f32. Absent means ones.
-    #[slot(per_column(x))]
-    weight: Option<Input>,
-    /// A bias for each column, `[n]` of T or f32. Absent means zeros.
-    #[slot(per_column(x))]
-    bias: Option<Input>,
+    layer_norm: slots![y, weight, bias],
 }
 
 fn formula(op: Terms<'_>) {

@@ -9,30 +9,12 @@ use crate::op;
 /// and `dweight = Σ dy·t` and `dbias = Σ dy` over the rows.
 #[op("dyt_backward", formula)]
 pub struct DytBackward {
-    /// The input, `[.., n]` of T.
-    #[slot(rows)]
-    x: Input,
-    /// The steepness: one element of T or f32.
-    #[slot(single, dtype_of(x))]
-    alpha: Input,
-    /// The gradient of the result, like `x`.
-    #[slot(like(x))]
-    dy: Input,
-    /// The gradient of `x`, like `x`.
-    #[slot(like(x))]
-    dx: Output,
-    /// A weight for each column, `[n]` of T or f32. Absent means ones.
-    #[slot(per_column(x))]
-    weight: Option<Input>,
+    dyt: slots![x, alpha],
+    layer_norm_backward: slots![dy, dx, weight],
     /// Receives the gradient of `alpha`: one element of T or f32.
     #[slot(single, dtype_of(x))]
     dalpha: Option<Output>,
-    /// Receives the gradient of the weight, `[n]` of T or f32.
-    #[slot(per_column(x), needs(weight))]
-    dweight: Option<Output>,
-    /// Receives the gradient of the bias, `[n]` of T or f32.
-    #[slot(per_column(x))]
-    dbias: Option<Output>,
+    layer_norm_backward: slots![dweight, dbias],
 }
 
 fn formula(op: Terms<'_>) {

@@ -61,14 +61,7 @@ pub struct Experts {
     hidden: Option<Output>,
     /// Which of a first layer's outputs are the gate; [`GateLayout::Halves`] by default.
     gate: GateLayout,
-    /// The function `act`; [`Activation::Silu`] by default.
-    activation: Activation,
-    /// The bound of the clamps; none by default.
-    #[slot(default(f64::INFINITY, Limit))]
-    limit: f64,
-    /// How steep the activation is: 1 by default, 1.702 for gpt-oss.
-    #[slot(default(1.0, Positive))]
-    alpha: f64,
+    gated_activation: slots![activation, limit, alpha],
     /// Added to what the activation multiplies: 0 by default, 1 for gpt-oss.
     #[slot(default(0.0, Finite))]
     up_offset: f64,

@@ -9,18 +9,14 @@ use crate::op;
 /// layer that weights each row of the result, as a mixture of experts does, and does not keep it.
 #[op("gated_activation_backward", formula)]
 pub struct GatedActivationBackward {
-    /// The input of the activation, `[.., n]` of T.
-    #[slot(rows)]
-    gate: Input,
+    gated_activation: slots![gate],
     /// The gradient of the output, like `gate`.
     #[slot(like(gate))]
     dy: Input,
     /// The gradient of `gate`.
     #[slot(like(gate))]
     dgate: Output,
-    /// What the activation multiplies, like `gate`.
-    #[slot(like(gate))]
-    up: Option<Input>,
+    gated_activation: slots![up],
     /// Receives the gradient of `up`.
     #[slot(like(gate), needs(up))]
     dup: Option<Output>,
@@ -33,20 +29,7 @@ pub struct GatedActivationBackward {
     /// Receives the output again, times `scale`.
     #[slot(like(gate))]
     y: Option<Output>,
-    /// The function `act`; [`Activation::Silu`] by default.
-    activation: Activation,
-    /// The bound of the clamps; none by default.
-    #[slot(default(f64::INFINITY, Limit))]
-    limit: f64,
-    /// How steep the activation is: 1 by default, 1.702 for gpt-oss.
-    #[slot(default(1.0, Positive))]
-    alpha: f64,
-    /// Added to what the activation multiplies: 0 by default, 1 for gpt-oss.
-    #[slot(default(0.0, Finite), needs(up))]
-    up_offset: f64,
-    /// Bounds the activation by `limit`, and not its input.
-    #[slot(needs(limit))]
-    clamp_activation: bool,
+    gated_activation: slots![activation, limit, alpha, up_offset, clamp_activation],
 }
 
 fn formula(op: Terms<'_>) {

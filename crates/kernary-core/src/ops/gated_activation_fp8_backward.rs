@@ -9,9 +9,7 @@ use crate::{Result, op};
 /// nothing stored between. It gives what the backward products on both sides of a gate take.
 #[op("gated_activation_fp8_backward", check, program)]
 pub struct GatedActivationFp8Backward {
-    /// The input of the activation, `[rows, n]` of T.
-    #[slot(floats, rank(2))]
-    gate: Input,
+    gated_activation_fp8: slots![gate],
     /// The gradient of the output, like `gate`.
     #[slot(like(gate))]
     dy: Input,
@@ -39,8 +37,7 @@ pub struct GatedActivationFp8Backward {
     /// Receives their scale.
     #[slot(single, needs(y_transposed))]
     y_scale: Option<Output>,
-    /// The function; [`Activation::Silu`] by default.
-    activation: Activation,
+    gated_activation_fp8: slots![activation],
 }
 
 fn check(p: &Problem) -> Result<()> {

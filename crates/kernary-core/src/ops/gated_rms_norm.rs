@@ -15,20 +15,7 @@ pub struct GatedRmsNorm {
     /// The input of the activation, like `x`.
     #[slot(like(x))]
     gate: Input,
-    /// The result, like `x`.
-    #[slot(like(x))]
-    y: Output,
-    /// A weight for each column, `[n]` of T or f32. Absent means ones.
-    #[slot(per_column(x))]
-    weight: Option<Input>,
-    /// Added to the mean square; 1e-6 by default.
-    #[slot(default(1e-6, NonNegative))]
-    eps: f64,
-    /// Added to `weight`; 0 by default.
-    #[slot(default(0.0, Finite), needs(weight))]
-    offset: f64,
-    /// Where 16-bit data is rounded; [`Casting::Llama`] by default.
-    casting: Casting,
+    rms_norm: slots![y, weight, eps, offset, casting],
     /// The function `act`; [`Activation::Silu`] by default.
     activation: Activation,
     /// Gates the norm's result, and not its input.

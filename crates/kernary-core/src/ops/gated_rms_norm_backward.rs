@@ -7,39 +7,14 @@ use crate::op;
 /// The gradients of [`GatedRmsNorm`](super::GatedRmsNorm), which takes the same options.
 #[op("gated_rms_norm_backward", formula)]
 pub struct GatedRmsNormBackward {
-    /// The input, `[.., n]` of T.
-    #[slot(rows)]
-    x: Input,
-    /// The input of the activation, like `x`.
-    #[slot(like(x))]
-    gate: Input,
-    /// The gradient of the output, like `x`.
-    #[slot(like(x))]
-    dy: Input,
-    /// The gradient of `x`.
-    #[slot(like(x))]
-    dx: Output,
+    gated_rms_norm: slots![x, gate],
+    rms_norm_backward: slots![dy, dx],
     /// The gradient of `gate`.
     #[slot(like(x))]
     dgate: Output,
-    /// A weight for each column, `[n]` of T or f32. Absent means ones.
-    #[slot(per_column(x))]
-    weight: Option<Input>,
-    /// Receives the gradient of the weight, `[n]` of T or f32.
-    #[slot(per_column(x), needs(weight))]
-    dweight: Option<Output>,
-    /// Added to the mean square; 1e-6 by default.
-    #[slot(default(1e-6, NonNegative))]
-    eps: f64,
-    /// Added to `weight`; 0 by default.
-    #[slot(default(0.0, Finite), needs(weight))]
-    offset: f64,
-    /// Where 16-bit data is rounded; [`Casting::Llama`] by default.
-    casting: Casting,
-    /// The function `act`; [`Activation::Silu`] by default.
-    activation: Activation,
-    /// Gates the norm's result, and not its input.
-    norm_before_gate: bool,
+    gated_rms_norm: slots![weight],
+    rms_norm_backward: slots![dweight, eps],
+    gated_rms_norm: slots![offset, casting, activation, norm_before_gate],
 }
 
 fn formula(op: Terms<'_>) {

@@ -7,15 +7,7 @@ use crate::{Call, Input, Output, op};
 /// `gelu(gate)` is rounded to T before the product, as it is when the two are separate ops.
 #[op("geglu", formula)]
 pub struct Geglu {
-    /// The input of the activation, `[.., n]` of T.
-    #[slot(rows)]
-    gate: Input,
-    /// What the activation multiplies, like `gate`.
-    #[slot(like(gate))]
-    up: Input,
-    /// The result, like `gate`.
-    #[slot(like(gate))]
-    y: Output,
+    swiglu: slots![gate, up, y],
     /// Which GELU; [`Approximate::None`], the exact one, by default.
     approximate: Approximate,
 }

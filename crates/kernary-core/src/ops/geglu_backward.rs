@@ -8,23 +8,9 @@ use crate::{Call, Input, Output, op};
 /// `dgate = dy · up · gelu′(gate)` and `dup = dy · gelu(gate)`, each rounded once.
 #[op("geglu_backward", formula)]
 pub struct GegluBackward {
-    /// The input of the activation, `[.., n]` of T.
-    #[slot(rows)]
-    gate: Input,
-    /// What the activation multiplies, like `gate`.
-    #[slot(like(gate))]
-    up: Input,
-    /// The gradient of the output, like `gate`.
-    #[slot(like(gate))]
-    dy: Input,
-    /// The gradient of `gate`.
-    #[slot(like(gate))]
-    dgate: Output,
-    /// The gradient of `up`.
-    #[slot(like(gate))]
-    dup: Output,
-    /// Which GELU; [`Approximate::None`], the exact one, by default.
-    approximate: Approximate,
+    geglu: slots![gate, up],
+    swiglu_backward: slots![dy, dgate, dup],
+    geglu: slots![approximate],
 }
 
 impl<'a> GegluBackward<'a> {

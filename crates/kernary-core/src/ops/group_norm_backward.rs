@@ -10,18 +10,9 @@ use crate::{Call, Input, Output, Result, op};
 /// `dbias = Σ dy` run over a channel's elements in every sample.
 #[op("group_norm_backward", check, no_new)]
 pub struct GroupNormBackward {
-    /// The input, `[N, C, ..]` of T.
-    #[slot(rows)]
-    x: Input,
-    /// The gradient of the output, like `x`.
-    #[slot(like(x))]
-    dy: Input,
-    /// The gradient of `x`, like `x`.
-    #[slot(like(x))]
-    dx: Output,
-    /// A weight for each channel, `[C]` of T or f32. Absent means ones.
-    #[slot(dtype_of(x), dtypes(F32), shape(Axis(x, 1)), because("one value for each channel of `x`"))]
-    weight: Option<Input>,
+    group_norm: slots![x],
+    layer_norm_backward: slots![dy, dx],
+    group_norm: slots![weight],
     /// Receives the gradient of the weight, `[C]` of T or f32.
     #[slot(
         dtype_of(x),
@@ -34,12 +25,7 @@ pub struct GroupNormBackward {
     /// Receives the gradient of the bias, `[C]` of T or f32.
     #[slot(dtype_of(x), dtypes(F32), shape(Axis(x, 1)), because("one value for each channel of `x`"))]
     dbias: Option<Output>,
-    /// How many groups the channels form. It must divide `C`.
-    #[slot(default(1), at_least(1), no_method)]
-    groups: i64,
-    /// Added to the variance; 1e-5 by default.
-    #[slot(default(1e-5, NonNegative))]
-    eps: f64,
+    group_norm: slots![groups, eps],
 }
 
 impl<'a> GroupNormBackward<'a> {

@@ -36,13 +36,13 @@ pub struct KvAppend {
     /// 2]`.
     #[slot(dtypes(I32))]
     key_ranges: Output,
-    /// The cosines of every position, `[capacity, pairs]` of T or f32. Absent means no rotation.
+    /// RoPE's cosines for every position, `[capacity, pairs]` of T or f32. Absent means no rotation.
     #[slot(dtype_of(q), dtypes(F32), rank(2), needs(sin))]
     cos: Option<Input>,
     /// The sines, like `cos`.
     #[slot(like(cos), needs(cos))]
     sin: Option<Input>,
-    /// Pairs neighbouring lanes.
+    /// Pairs neighbouring lanes, as in [`Rope`](super::Rope::interleaved).
     #[slot(needs(cos))]
     interleaved: bool,
     /// The most keys that a query sees, with its own; all by default.
@@ -87,6 +87,11 @@ impl Arguments<'_> {
     /// The tokens that the cache has room for.
     pub fn capacity(self) -> usize {
         self.k_cache().shape()[2]
+    }
+
+    /// The least length that leaves no room for the new tokens.
+    pub fn length_limit(self) -> usize {
+        (self.capacity() + 1).saturating_sub(self.q().shape()[2])
     }
 
     /// The dtype of the angles' tables.

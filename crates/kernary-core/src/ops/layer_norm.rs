@@ -8,15 +8,7 @@ use crate::op;
 /// `y = x̂ · weight + bias`, where `x̂ = (x − μ) / √(mean((x − μ)²) + eps)` and `μ = mean(x)`.
 #[op("layer_norm", formula)]
 pub struct LayerNorm {
-    /// The input, `[.., n]` of T.
-    #[slot(rows)]
-    x: Input,
-    /// The result, like `x`.
-    #[slot(like(x))]
-    y: Output,
-    /// A weight for each column, `[n]` of T or f32. Absent means ones.
-    #[slot(per_column(x))]
-    weight: Option<Input>,
+    rms_norm: slots![x, y, weight],
     /// A bias for each column, `[n]` of T or f32. Absent means zeros.
     #[slot(per_column(x))]
     bias: Option<Input>,

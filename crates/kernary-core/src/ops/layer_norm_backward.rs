@@ -10,27 +10,12 @@ use crate::op;
 /// `μ` and `ρ` are computed again, so the forward pass saves nothing.
 #[op("layer_norm_backward", formula)]
 pub struct LayerNormBackward {
-    /// The input, `[.., n]` of T.
-    #[slot(rows)]
-    x: Input,
-    /// The gradient of the output, like `x`.
-    #[slot(like(x))]
-    dy: Input,
-    /// The gradient of `x`, like `x`.
-    #[slot(like(x))]
-    dx: Output,
-    /// A weight for each column, `[n]` of T or f32. Absent means ones.
-    #[slot(per_column(x))]
-    weight: Option<Input>,
-    /// Receives the gradient of the weight, `[n]` of T or f32.
-    #[slot(per_column(x), needs(weight))]
-    dweight: Option<Output>,
+    layer_norm: slots![x],
+    rms_norm_backward: slots![dy, dx, weight, dweight],
     /// Receives the gradient of the bias, `[n]` of T or f32.
     #[slot(per_column(x))]
     dbias: Option<Output>,
-    /// Added to the variance; 1e-5 by default.
-    #[slot(default(1e-5, NonNegative))]
-    eps: f64,
+    layer_norm: slots![eps],
 }
 
 fn formula(op: Terms<'_>) {

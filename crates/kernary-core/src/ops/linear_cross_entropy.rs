@@ -67,23 +67,7 @@ pub struct LinearCrossEntropy {
     /// The gradient of the loss, like `loss`: with no reduction, one for each row.
     #[slot(per_row(x), unless_reduced(reduction), needs(dx, dweight, dbias))]
     dloss: Option<Input>,
-    /// Replaces both divisors of the mean: one f32, such as the kept tokens of all the batches whose gradients are accumulated.
-    #[slot(single)]
-    divisor: Option<Input>,
-    /// How rows are combined; [`Reduction::Mean`] by default.
-    reduction: Reduction,
-    /// The label of rows to leave out; −100 by default.
-    #[slot(default(-100))]
-    ignore_index: i64,
-    /// The share of the target spread over all classes; 0 by default.
-    #[slot(default(0.0, Fraction))]
-    label_smoothing: f64,
-    /// The factor of the squared log-sum-exp; 0 by default.
-    #[slot(default(0.0, NonNegative))]
-    z_loss: f64,
-    /// Squashes the scaled logits into ±`softcap`; no cap by default.
-    #[slot(default(f64::INFINITY, Limit))]
-    softcap: f64,
+    cross_entropy: slots![divisor, reduction, ignore_index, label_smoothing, z_loss, softcap],
     /// Multiplies the logits first: 1 by default, `1 / logits_scaling` for Granite.
     #[slot(default(1.0, Positive))]
     logit_scale: f64,

@@ -11,17 +11,7 @@ use crate::op;
 /// gradients: those of `Σ dloss · loss`, by way of the logits' gradient in T. An ignored row gets 0.
 #[op("linear_jsd", program)]
 pub struct LinearJsd {
-    /// The hidden states, `[.., H]` of T.
-    #[slot(rows)]
-    x: Input,
-    /// The output layer, `[V, H]` of T.
-    #[slot(
-        dtype_of(x),
-        rank(2),
-        shape(Axis(weight, 0), Last(x)),
-        because("with rows as long as those of `x`")
-    )]
-    weight: Input,
+    linear_log_probs: slots![x, weight],
     /// The teacher's hidden states, `[.., G]` of any float dtype.
     #[slot(floats, shape(Leading(x), Last(teacher_x)), because("with a row for each of `x`"))]
     teacher_x: Input,
@@ -71,18 +61,7 @@ pub struct LinearJsd {
     /// The label of rows to leave out; −100 by default.
     #[slot(default(-100), needs(labels))]
     ignore_index: i64,
-    /// Multiplies the logits first; 1 by default.
-    #[slot(default(1.0, Positive))]
-    logit_scale: f64,
-    /// Squashes the scaled logits into ±`softcap`; no cap by default.
-    #[slot(default(f64::INFINITY, Limit))]
-    softcap: f64,
-    /// Divides the logits last; 1 by default.
-    #[slot(default(1.0, Positive))]
-    temperature: f64,
-    /// As [that of linear cross-entropy](super::linear_cross_entropy::SCRATCH_BUDGET).
-    #[slot(default(0), at_least(0))]
-    scratch_budget: i64,
+    linear_log_probs: slots![logit_scale, softcap, temperature, scratch_budget],
     /// As [that of linear cross-entropy](super::linear_cross_entropy::MAX_KEPT_ROWS).
     #[slot(default(-1), at_least(-1), needs(labels))]
     max_kept_rows: i64,

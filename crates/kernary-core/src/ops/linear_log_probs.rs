@@ -12,20 +12,7 @@ use crate::{Result, op};
 /// log-probability is NaN.
 #[op("linear_log_probs", program, check)]
 pub struct LinearLogProbs {
-    /// The hidden states, `[.., H]` of T.
-    #[slot(rows)]
-    x: Input,
-    /// The output layer, `[V, H]` of T.
-    #[slot(
-        dtype_of(x),
-        rank(2),
-        shape(Axis(weight, 0), Last(x)),
-        because("with rows as long as those of `x`")
-    )]
-    weight: Input,
-    /// The class of each row, `[..]` of i32 or i64.
-    #[slot(labels(x))]
-    labels: Input,
+    linear_cross_entropy: slots![x, weight, labels],
     /// `ln p[label]`, which stays accurate as `p` nears 1.
     #[slot(per_row(x))]
     log_probs: Output,
@@ -44,15 +31,7 @@ pub struct LinearLogProbs {
     /// Receives `ln Σ p²`.
     #[slot(per_row(x))]
     log_collision: Option<Output>,
-    /// The label of rows to leave out; −100 by default.
-    #[slot(default(-100))]
-    ignore_index: i64,
-    /// Multiplies the logits first; 1 by default.
-    #[slot(default(1.0, Positive))]
-    logit_scale: f64,
-    /// Squashes the scaled logits into ±`softcap`; no cap by default.
-    #[slot(default(f64::INFINITY, Limit))]
-    softcap: f64,
+    linear_cross_entropy: slots![ignore_index, logit_scale, softcap],
     /// Divides the logits last; 1 by default.
     #[slot(default(1.0, Positive))]
     temperature: f64,

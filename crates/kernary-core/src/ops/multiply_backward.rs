@@ -5,12 +5,7 @@ use crate::op;
 /// The gradients of [`Multiply`](super::Multiply): `da = dy · b` and `db = dy · a`.
 #[op("multiply_backward", formula)]
 pub struct MultiplyBackward {
-    /// The first operand, `[.., n]` of T.
-    #[slot(rows)]
-    a: Input,
-    /// The second, like `a`.
-    #[slot(like(a))]
-    b: Input,
+    multiply: slots![a, b],
     /// The gradient of the result, like `a`.
     #[slot(like(a))]
     dy: Input,

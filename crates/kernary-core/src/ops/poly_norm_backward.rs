@@ -9,12 +9,7 @@ use crate::op;
 /// `w · k·xᵏ⁻¹ · ρ · (dy − u·ρ² · mean(dy·u))`, and `dweight` has `Σ dy·u·ρ` over all elements. `dbias = Σ dy`.
 #[op("poly_norm_backward", formula)]
 pub struct PolyNormBackward {
-    /// The input, `[.., n]` of T.
-    #[slot(rows)]
-    x: Input,
-    /// The factors of the cube, the square and `x` itself: `[3]` of T or f32.
-    #[slot(vector(3), dtype_of(x))]
-    weight: Input,
+    poly_norm: slots![x, weight],
     /// The gradient of the result, like `x`.
     #[slot(like(x))]
     dy: Input,
@@ -27,9 +22,7 @@ pub struct PolyNormBackward {
     /// Receives the gradient of the bias: one element of T or f32.
     #[slot(single, dtype_of(x))]
     dbias: Option<Output>,
-    /// Added to each mean square; 1e-6 by default.
-    #[slot(default(1e-6, NonNegative))]
-    eps: f64,
+    poly_norm: slots![eps],
 }
 
 fn formula(op: Terms<'_>) {

@@ -11,29 +11,18 @@ use crate::op;
 /// `ρ` is computed again from the row already in hand, so the forward pass saves nothing.
 #[op("rms_norm_backward", formula)]
 pub struct RmsNormBackward {
-    /// The input, `[.., n]` of T.
-    #[slot(rows)]
-    x: Input,
+    rms_norm: slots![x],
     /// The gradient of the output, like `x`.
     #[slot(like(x))]
     dy: Input,
     /// The gradient of `x`, like `x`.
     #[slot(like(x))]
     dx: Output,
-    /// A weight for each column, `[n]` of T or f32. Absent means ones.
-    #[slot(per_column(x))]
-    weight: Option<Input>,
+    rms_norm: slots![weight],
     /// Receives the gradient of the weight, `[n]` of T or f32.
     #[slot(per_column(x), needs(weight))]
     dweight: Option<Output>,
-    /// Added to the mean square; 1e-6 by default.
-    #[slot(default(1e-6, NonNegative))]
-    eps: f64,
-    /// Added to `weight`: 0 by default, 1 for Gemma 1 to 3.
-    #[slot(default(0.0, Finite), needs(weight))]
-    offset: f64,
-    /// Where 16-bit data is rounded; [`Casting::Llama`] by default.
-    casting: Casting,
+    rms_norm: slots![eps, offset, casting],
 }
 
 fn formula(op: Terms<'_>) {

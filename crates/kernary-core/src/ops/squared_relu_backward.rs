@@ -5,9 +5,7 @@ use crate::op;
 /// The gradient of [`SquaredRelu`](super::SquaredRelu): `dx = 2 · max(x, 0) · dy`.
 #[op("squared_relu_backward", formula)]
 pub struct SquaredReluBackward {
-    /// The input, `[.., n]` of T.
-    #[slot(rows)]
-    x: Input,
+    squared_relu: slots![x],
     /// The gradient of the result, like `x`.
     #[slot(like(x))]
     dy: Input,

@@ -7,12 +7,7 @@ use crate::{Call, Input, Output, op};
 /// `dgate = dy · up · σ(gate) · (1 + gate·(1 − σ(gate)))` and `dup = dy · silu(gate)`, each rounded once.
 #[op("swiglu_backward", formula)]
 pub struct SwigluBackward {
-    /// The input of the activation, `[.., n]` of T.
-    #[slot(rows)]
-    gate: Input,
-    /// What the activation multiplies, like `gate`.
-    #[slot(like(gate))]
-    up: Input,
+    swiglu: slots![gate, up],
     /// The gradient of the output, like `gate`.
     #[slot(like(gate))]
     dy: Input,

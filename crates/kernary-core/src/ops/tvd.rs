@@ -13,29 +13,14 @@ pub struct Tvd {
     /// Probabilities, `[.., V]` of T.
     #[slot(rows)]
     x: Input,
-    /// Probabilities, like `x`.
-    #[slot(like(x))]
-    target: Input,
-    /// The loss in f32: one element, or shaped like `x` with no reduction.
-    #[slot(dtypes(F32), shape(All(x)), unless_reduced(reduction))]
-    loss: Output,
-    /// Receives the gradient of `x`, like `x`.
-    #[slot(like(x))]
-    dx: Option<Output>,
-    /// The gradient of the loss, like `loss`.
-    #[slot(dtypes(F32), shape(All(x)), unless_reduced(reduction), needs(dx))]
-    dloss: Option<Input>,
+    kl_div: slots![target, loss, dx, dloss],
     /// Marks rows to leave out with `ignore_index`: `[..]` of i32 or i64.
     #[slot(labels(x))]
     labels: Option<Input>,
     /// The label of rows to leave out; −100 by default.
     #[slot(default(-100), needs(labels))]
     ignore_index: i64,
-    /// How elements are combined; [`KlReduction::BatchMean`] by default.
-    reduction: KlReduction,
-    /// Multiplies the gradient before it is rounded; 1 by default.
-    #[slot(default(1.0, Finite), needs(dx))]
-    grad_scale: f64,
+    kl_div: slots![reduction, grad_scale],
 }
 
 fn formula(op: Terms<'_>) {

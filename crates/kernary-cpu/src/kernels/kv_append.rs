@@ -20,7 +20,7 @@ pub(super) static KERNEL: CpuKernel = CpuKernel {
 fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     let (op, lengths) = (Arguments(operands.problem), operands.slice::<i32>(LENGTHS));
     let (tokens, dim, pairs) = (op.q().shape()[2], op.q().shape()[3], op.pairs());
-    let limit = (op.capacity() + 1).saturating_sub(tokens);
+    let limit = op.length_limit();
     let start_of = |sequence: usize| super::index_below(limit, lengths[sequence].into());
     for (at, range) in operands.slice_mut::<i32>(KEY_RANGES).as_chunks_mut::<2>().0.iter_mut().enumerate() {
         let end = start_of(at / tokens).map_or(0, |start| start + at % tokens + 1) as i64;

@@ -17,7 +17,7 @@ pub(super) fn graphs() -> [OpGraph; 1] {
 /// Which sequences have room, as `[batch, 1]`, and their lengths, with 0 for the others.
 fn lengths<'g>(s: &'g Step<'_>) -> (Mask<'g>, Int<'g>) {
     let (op, lengths) = (Arguments(s.p), s.integers(LENGTHS));
-    let has_room = lengths.is_below((op.capacity() + 1).saturating_sub(op.q().shape()[2]));
+    let has_room = lengths.is_below(op.length_limit());
     (has_room.column(), has_room.select(lengths.low, 0).column())
 }
 
@@ -57,12 +57,7 @@ fn append(s: &Step<'_>) {
         });
     }
     let (has_room, lengths) = lengths(s);
-    s.report_value(
-        FaultKind::Length,
-        !has_room.flat(),
-        s.integers(LENGTHS),
-        (capacity + 1).saturating_sub(tokens),
-    );
+    s.report_value(FaultKind::Length, !has_room.flat(), s.integers(LENGTHS), op.length_limit());
     let positions = lengths + s.range(tokens);
     s.write(Q_OUT, has_room.reshape(&[batch, 1, 1, 1]).select(rotated(s, Q, positions), 0.0));
     let ends = has_room.select(positions + 1, 0).reshape(&[batch, tokens, 1]);

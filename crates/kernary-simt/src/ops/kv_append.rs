@@ -21,7 +21,7 @@ fn choose(p: &Problem) -> Result<Recipe, Refusal> {
     let (op, window) = (Arguments(p), p.integer(WINDOW));
     let ([batch, heads, tokens, dim], kv_heads) =
         (std::array::from_fn(|axis| op.q().shape()[axis]), op.k().shape()[1]);
-    let (pairs, limit) = (op.pairs(), (op.capacity() + 1).saturating_sub(tokens));
+    let (pairs, limit) = (op.pairs(), op.length_limit());
     let widest = 16 / op.q().dtype().size();
     let is_aligned = tensors.iter().flatten().all(|tensor| tensor.is_aligned(widest))
         && tables.iter().flatten().all(|table| table.is_aligned(widest) && pairs.is_multiple_of(widest));

@@ -17,7 +17,7 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
 fn choose(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     let (op, [cosines, sines]) = (Arguments(p), Matrix::each(p, [COS, SIN])?);
     let [batch, _, tokens, dim] = std::array::from_fn(|axis| op.q().shape()[axis]);
-    let (lengths, limit) = (Matrix::column(p, LENGTHS)?, (op.capacity() + 1).saturating_sub(tokens));
+    let (lengths, limit) = (Matrix::column(p, LENGTHS)?, op.length_limit());
     recipe.push(
         (Dispatch::new(&wgsl::ops::KV_RANGES, (batch * tokens.max(1)).div_ceil(THREADS)).may_fault())
             .elements("key_ranges", Matrix::of(p, KEY_RANGES)?)

@@ -1,9 +1,10 @@
-//! Picking columns from rows: `top_k` and `sample`.
+//! Picking columns from rows: `top_k` and `sample`. One workgroup has a whole row, so its work cannot be cut.
 
 use kernary_core::backend::{KernelDef, Problem};
 use kernary_core::ops::{sample, top_k};
 use kernary_core::{DType, FaultKind, Refusal};
 
+use crate::capabilities::require_iterations;
 use crate::dispatch::{Dispatch, THREADS};
 use crate::matrix::{Matrix, rows_of};
 use crate::params::Param;
@@ -21,23 +22,13 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     ]
 }
 
-/// One workgroup has a whole row, so its work cannot be cut.
-fn require_iterations(recipe: &Recipe, needed: usize, way_out: &str) -> Result<(), Refusal> {
-    let limit = recipe.capabilities.iterations;
-    match needed <= limit {
-        true => Ok(()),
-        false => Err(Refusal::new(format!(
-            "needs {needed} iterations of a thread's loops, but takes up to {limit}; {way_out}"
-        ))),
-    }
-}
-
 fn rank(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     use top_k::*;
     let matrices = Matrix::each(p, [X, INDICES, VALUES])?;
     let (width, k) = (p.rows(X)?.width, p.rows(INDICES)?.width);
     let rescans = width.div_ceil(THREADS * THREADS);
-    require_iterations(recipe, width.div_ceil(THREADS) + k * (rescans + 20), "take fewer values")?;
+    let iterations = width.div_ceil(THREADS) + k * (rescans + 20);
+    require_iterations(iterations, recipe.capabilities.iterations, "take fewer values")?;
     for run in row_runs(&recipe.capabilities, &matrices).into_iter().filter(|_| k > 0) {
         let [x, indices, values] = rows_of(matrices, &run);
         let dispatch = Dispatch::new(&wgsl::ops::TOP_K, run.len()).count("k", k).count("rescans", rescans);
@@ -58,7 +49,11 @@ fn draw(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     } else {
         16
     };
-    require_iterations(recipe, (2 * sweeps + 4) * (len + REDUCTION), "use shorter rows")?;
+    require_iterations(
+        (2 * sweeps + 4) * (len + REDUCTION),
+        recipe.capabilities.iterations,
+        "use shorter rows",
+    )?;
     for run in row_runs(&recipe.capabilities, &matrices) {
         let [x, counters, tokens] = rows_of(matrices, &run);
         recipe.push(
