@@ -18,12 +18,25 @@ OPTIONS = {
 }
 
 
+@pytest.fixture
+def program():
+    path = os.environ.get("KERNARY") or pytest.skip("KERNARY does not name the program")
+    return Path(path).parent / "examples/generate"
+
+
+@pytest.mark.parametrize("text", ['{"eos_token_id": 2,}', '{"eos_token_id": "</s>"}'])
+def test_stop_tokens_that_cannot_be_read_are_an_error(text, program, tmp_path):
+    config = transformers.LlamaConfig(vocab_size=8, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").write_text(text)
+    done = subprocess.run([program, tmp_path, "1", "--ids", "--device", "cpu"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "generation_config.json" in done.stderr
+
+
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.parametrize("in_fp6", [False, True])
-def test_its_greedy_tokens_are_those_of_transformers(name, in_fp6, device, tmp_path):
-    program = (
-        Path(os.environ.get("KERNARY") or pytest.skip("KERNARY does not name the program")).parent / "examples/generate"
-    )
+def test_its_greedy_tokens_are_those_of_transformers(name, in_fp6, program, device, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     rest = {"vocab_size": 208, "num_hidden_layers": 2, "initializer_range": 0.2, "eos_token_id": None}
     model = getattr(transformers, f"{name}ForCausalLM")(

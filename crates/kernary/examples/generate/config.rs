@@ -55,14 +55,28 @@ fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
         .with_context(|| format!("in {}", path.display()))
 }
 
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "`eos_token_id` must be a token's number, or a list of them")]
+enum Stops {
+    One(u32),
+    Several(Vec<u32>),
+}
+
+#[derive(Deserialize)]
+struct Ending {
+    eos_token_id: Option<Stops>,
+}
+
 /// The tokens that end a text.
-pub fn stop_tokens(folder: &Path) -> Vec<u32> {
-    let files = ["generation_config.json", "config.json"]
-        .into_iter()
-        .filter_map(|name| read::<Value>(&folder.join(name)).ok());
-    let given = files.map(|file| file["eos_token_id"].clone()).find(|ids| !ids.is_null()).unwrap_or_default();
-    let ids = given.as_array().map_or(std::slice::from_ref(&given), Vec::as_slice);
-    ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
+pub fn stop_tokens(folder: &Path) -> Result<Vec<u32>> {
+    for path in ["generation_config.json", "config.json"].map(|name| folder.join(name)) {
+        match path.exists().then(|| read::<Ending>(&path)).transpose()?.and_then(|file| file.eos_token_id) {
+            Some(Stops::One(token)) => return Ok(vec![token]),
+            Some(Stops::Several(tokens)) => return Ok(tokens),
+            None => {}
+        }
+    }
+    Ok(Vec::new())
 }
 
 impl Config {

@@ -176,7 +176,7 @@ fn generate(options: &Options) -> Result<()> {
     let prompt = encode(options, tokenizer.as_ref())?;
     let dev = options.device.as_deref().map_or_else(kernary::best, kernary::open)?;
     let (model, batch) = (&load(options, &dev)?, usize::from(options.batch));
-    let stops = if options.random_weights { Vec::new() } else { config::stop_tokens(&options.folder) };
+    let stops = if options.random_weights { Vec::new() } else { config::stop_tokens(&options.folder)? };
 
     let (cache, room) =
         (model.cache(batch, prompt.len() + options.tokens as usize)?, model.activations(batch, 1)?);
