@@ -15,13 +15,13 @@ DEVICE Words4* chip() {
     return dynamic_shared;
 }
 
-// Tells the others that this block has started, and so that its shared memory may be written.
+// Tells the others that this block has started, or has read what an exchange() gave, and so that they may write to it.
 DEVICE void begin_cluster() {
     if (CLUSTER > 1) cluster_arrive();
 }
 
-// Hands this block's `own` to the others and returns those of all, by rank. It comes after begin_cluster().
-// Each block posts rather than fetches, so none has to outlive another's reads. A kernel calls it once.
+// Hands this block's `own` to the others and returns those of all, by rank. Each call follows a begin_cluster().
+// Each block posts rather than fetches, so none has to outlive another's reads.
 template <class Value> DEVICE const Value* exchange(const Value& own) {
     if constexpr (CLUSTER == 1) {
         return &own;
