@@ -72,6 +72,7 @@ struct Warp {
     // The team's place among all that split K.
     const u32 part = work.rank * TEAMS + team, parts = p.split_k * TEAMS;
     const int first_k = work.k_tiles * part / parts, steps = work.k_tiles * (part + 1) / parts - first_k;
+    const CachePolicy policy = CachePolicy(p.m <= TOKENS);
     RowScales rows[TILES];
     Accumulator<WARP_ROWS, TOKENS> sums = {};
 
@@ -93,8 +94,8 @@ struct Warp {
         UNROLL for (int t = 0; t < TILES; t++)
             UNROLL for (int first = 0; first < TILE_WORDS; first += 4 * LANES)
                 if (first < CODE_WORDS || first + 4 * lane < TILE_WORDS)
-                    start_copy((Words4*)&shared.stages.weights[warp][stage][t][first + 4 * lane],
-                               from[t] + (i64)step * TILE_WORDS + first);
+                    cp_async(shared_offset(&shared.stages.weights[warp][stage][t][first + 4 * lane]),
+                             from[t] + (i64)step * TILE_WORDS + first, policy);
         const u32 thread = threadIdx.x % TEAM_THREADS, chunk = thread % 16;
         const int column = (first_k + step) * TILE_COLUMNS + 8 * chunk;
         const T* source = p.x[work.first_token + thread / 16] + column;

@@ -67,6 +67,7 @@ struct Work {
 
 DEVICE void produce(const Params& p, const Work& work, Stages::Producer producer) {
     bool has_waited = false;
+    const CachePolicy policy(work.down == 1);
     p.x_map.prefetch_descriptor();
     work.for_each_output_tile([&](int first_token, int first_tile) {
         if (!has_waited) {
@@ -79,7 +80,7 @@ DEVICE void produce(const Params& p, const Work& work, Stages::Producer producer
         UNROLL_BY(1) for (int k = work.first_k; k < work.end_k; k++) {
             Stage& stage = producer.acquire();
             Barrier& full = producer.expect(sizeof stage.x + sizeof stage.weights);
-            p.weight_map.load_box(stage.weights, {first_tile, k * TILE_ELEMENTS}, full);
+            p.weight_map.load_box(stage.weights, {first_tile, k * TILE_ELEMENTS}, full, policy);
             p.x_map.load(stage.x, {first_token, k * TILE_COLUMNS}, full);
             producer.commit();
         }

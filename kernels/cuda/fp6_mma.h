@@ -7,8 +7,8 @@
 #include "../simt/fp6_gemm.h"
 #include "mma.h"
 
-// Of K, for which weights are fetched into L2 while the kernel before drains.
-constexpr int PREFETCH_STEPS = 2;
+// Of K, for which weights are fetched into L2 while the kernel before drains. More would hold up that one's loads.
+constexpr int PREFETCH_STEPS = 1;
 
 constexpr bool IS_F16 = same_type<T, f16>;
 

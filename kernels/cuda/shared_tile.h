@@ -58,6 +58,22 @@ DEVICE void cp_async(u32 to, Chunk bytes) {
                  : "memory");
 }
 
+// How long L2 keeps what a load brings. Data that `is_read_once` goes first, so that it does not push out the code and
+// the activations of the small kernels in between.
+struct CachePolicy {
+    u64 bits;
+
+    DEVICE explicit CachePolicy(bool is_read_once) {
+        if (is_read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits));
+        else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(bits));
+    }
+};
+
+DEVICE void cp_async(u32 to, const void* from, CachePolicy policy) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "l"(policy.bits)
+                 : "memory");
+}
+
 // THREAD_COUNT threads start to fill a tile by cp.async, which serves where TMA is absent or rows are gathered.
 // source(row, column) is the Chunk from there on.
 template <int THREAD_COUNT, class T, int ROWS, int COLUMNS, class Source>

@@ -32,6 +32,11 @@ struct alignas(64) TensorMap {
             "r"(shared_offset(to)), "r"(shared_offset(&full)))
     }
 
+    template <int RANK> DEVICE void load_box(void* to, const int (&at)[RANK], Barrier& full, CachePolicy policy) const {
+        TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%6], ",
+            ", [%7], %8", "l"(this), "r"(shared_offset(to)), "r"(shared_offset(&full)), "l"(policy.bits))
+    }
+
     // What lies outside the tensor is dropped. It comes after the writers' fence_async_proxy() and a barrier.
     template <int RANK> DEVICE void store_box(const void* from, const int (&at)[RANK]) const {
         TMA("cp.async.bulk.tensor", ".global.shared::cta.bulk_group ", ", [%6]", "l"(this), "r"(shared_offset(from)))

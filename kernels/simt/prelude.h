@@ -219,10 +219,10 @@ DEVICE u32 round_to_fp8_pair(f32 lo, f32 hi, int mantissa) {
 
 #if __CUDA_ARCH__ >= 900
 
-// The host lets a kernel start while the one before it drains, which hides the launch. So every kernel
-// calls this before it touches global memory.
+// The host lets a kernel start before those ahead of it have ended, which hides the launch. So every thread calls this
+// before it touches global memory. The next kernel may start at once, since it will wait for the end of this one.
 DEVICE void await_earlier_kernels() {
-    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 }
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 // Orders no access to memory.
