@@ -5,9 +5,8 @@
 //! ```
 //! use std::fs::{read_dir, read_to_string};
 //!
-//! // ops.md and candle.md run with the crates whose docs include them, and backends.md as a crate of its own.
-//! let crates = [".", "../crates/kernary", "../crates/kernary-candle"];
-//! let listed: String = crates.map(|folder| read_to_string(format!("{folder}/src/lib.rs")).unwrap()).concat();
+//! // backends.md runs as a crate of its own.
+//! let listed = read_to_string("src/lib.rs")?;
 //! let pages = read_dir("..")?.chain(read_dir("../docs")?).map(|entry| entry.unwrap().path());
 //! for page in pages.filter(|page| page.extension().is_some_and(|extension| extension == "md")) {
 //!     let is_listed = listed.contains(&format!("/{}\")]", page.file_name().unwrap().display()));

@@ -1,5 +1,4 @@
-// `candle.md` is a link to the checkout's docs/candle.md, which `cargo package` replaces by the file.
-#![doc = include_str!("../candle.md")]
+#![doc = include_str!("candle.md")]
 #![warn(missing_debug_implementations)]
 
 mod bridge;

@@ -67,8 +67,7 @@ pub mod wgpu {
     pub use kernary_wgpu::{SharedDevice, wgpu};
 }
 
-// `ops.md` is a link to the checkout's docs/ops.md, which `cargo package` replaces by the file.
-#[doc = include_str!("../ops.md")]
+#[doc = include_str!("ops.md")]
 pub mod ops {
     pub use kernary_core::ops::*;
 }

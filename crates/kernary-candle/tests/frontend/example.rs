@@ -16,7 +16,7 @@ fn the_transformer_learns_and_survives_fp6() -> Result<()> {
         let size = model::Size { layers: 1, heads: 2, context: 8 };
         let (run, mut bits) =
             (training::Run { size, batch: 4, steps: 30, dtype, device: device.clone() }, Vec::new());
-        run.train(include_bytes!("../../candle.md"), |_, loss| bits.push(loss)).unwrap();
+        run.train(include_bytes!("../../src/candle.md"), |_, loss| bits.push(loss)).unwrap();
         let &[start, .., trained, quantized] = &*bits else { panic!("{bits:?}") };
         // Guessing among 256 bytes takes 8 bits.
         assert!(start > 7.5 && trained < 6.0, "{bits:?}");
