@@ -24,7 +24,11 @@ def from_pretrained(
     It is the class's own `from_pretrained`, but that a missing tensor is an error and that Quark is never used.
     `model_class` is one of transformers', such as `AutoModelForCausalLM`. `dtype` is that of all other tensors and of
     the activations, by default the config's. `ignore_activations` takes a checkpoint that asks for quantized
-    activations too. An FP6 weight that the model does not use as a plain linear layer's is widened, with a warning.
+    activations too. A bad file is a `ValueError`, and the folder's own code is never run.
+
+    A linear layer's weight is never held in 16 bits. An FP6 weight that the model uses in another way is widened, with
+    a warning: that of an embedding or of a subclass of `Linear`, or tensors that transformers merges or splits, such as
+    experts.
 
     Here `folder` is what `kernary quantize` made of a Llama:
 

@@ -26,12 +26,18 @@ def quantize(
 ) -> list[str]:
     """Replaces linear layers of `model` by `nn.Fp6Linear`, and returns their names. On an error, none is replaced.
 
-    It leaves those whose names match a pattern of `exclude`, such as `"*.down_proj"`, the head of a transformers
-    model, PEFT's adapters, and any whose replacement would lose something: a subclass, a hook or a shared weight.
-    It is an error if that leaves all. The other options are those of `Fp6Linear.from_linear`.
+    It takes `torch.nn.Linear` and GPT-2's `Conv1D`. It leaves those whose names match a pattern of `exclude`, such as
+    `"*.down_proj"`, the head of a transformers model, PEFT's adapters, and any whose replacement would lose something:
+    a subclass, a hook or a shared weight. It is an error if that leaves all, or if a weight is not finite. The other
+    options are those of `Fp6Linear.from_linear`.
 
-    `calibration` is a text for `tokenizer`, or batches for the model. The codes are then chosen by GPTQ, to keep each
-    layer's results on such data, and not one by one.
+    `calibration` is a text for `tokenizer`, or batches for the model, as tensors or dicts of arguments. The codes are
+    then chosen by GPTQ, to keep each layer's results on such data, and not one by one. The model reads the data once
+    for each GiB of statistics, which is about a dozen times for a large one. Progress goes to stderr.
+
+    Once a program has made an FP6 layer, kernary wraps transformers' `save_pretrained`, so that it also finds layers
+    that were quantized as a part of the model, or by hand. It stores tensors under the names that they have in memory,
+    and refuses FP6 layers in a model of another quantization method.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.ReLU(), torch.nn.Linear(256, 10))
     >>> kernary.quantize(model, exclude=["2"])
@@ -82,6 +88,10 @@ def dequantize(model: torch.nn.Module) -> list[str]:
     Each has the values that it multiplied by, in the dtype of its `weight`. It trains if it did before it was
     quantized, unless PEFT has wrapped the model since, or the whole model was frozen or unfrozen. If only some
     parameters were, it is an error, since nothing tells whether the weight would have been among them.
+
+    A weight that was loaded in FP6 trains. A later `requires_grad_` on the layer or its weight also counts. An FP6
+    weight is not a parameter, so freezing a part that has no parameters, such as an MLP without biases, does not reach
+    it. Freeze parts before quantizing or after dequantizing.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(64, 10))
     >>> kernary.quantize(model), kernary.dequantize(model), type(model[0]).__name__

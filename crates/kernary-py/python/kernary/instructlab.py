@@ -1,4 +1,11 @@
-"""For InstructLab's training library, which this module needs. See docs/trainers.md."""
+"""For InstructLab's training library, which this module needs.
+
+The library sums a cross-entropy of the logits. That sum comes from the fused loss instead, once a small trial has shown
+that both agree. Validation still computes all logits, and so does a model with `output_router_logits`.
+
+Under FSDP, `FusedAdamW` takes over the library's AdamW, with its schedule and any resumed state. Under DeepSpeed, its
+`FusedAdam` stays.
+"""
 
 from instructlab.training import TrainerCallback
 

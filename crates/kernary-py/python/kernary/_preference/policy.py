@@ -50,10 +50,33 @@ def grpo_loss(
     vespo_k: BySign | None = None,
     vespo_lambda: BySign | None = None,
 ) -> PolicyLoss:
-    """Group relative policy optimization, as `(loss, kl, clip_ratio)`. docs/trainers.md has formulas and options.
+    """Group relative policy optimization, as `(loss, kl, clip_ratio)`.
 
     `advantages` is `[sequences]`, and the rest `[sequences, positions]`. The default type divides by the tokens of all
-    ranks, so in a process group every rank must call it, unless `num_items_in_batch` gives their count.
+    ranks, so in a process group every rank must call it, unless `num_items_in_batch` gives their count. That count
+    covers all ranks and all accumulated steps.
+
+    A token's loss is `beta * (exp(g) - g - 1) - gain`, where `g = ref_log_probs - log_probs`. Below, `A` is the
+    advantage of the token's sequence, `p` is its probability, and `q` is the ratio of `p` to the probability in
+    `old_log_probs`, which by default is `p` itself. Each `loss_type` has a gain, and a divisor for the summed losses:
+
+        dapo     min(q * A, clip(q, 1 - epsilon_low, 1 + epsilon_high) * A). Both epsilons are 0.2 by default, and
+                 `delta` caps the first q. Divided by the tokens of all ranks over the number of ranks.
+        grpo     The same gain, divided by each sequence's length and by the number of sequences.
+        bnpo     The same gain, divided by the number of tokens.
+        dr_grpo  The same gain, divided by `max_completion_length` and by the number of sequences.
+        luspo    The same gain, divided by the number of sequences. As in TRL, padding does not count. In Liger it
+                 does, so the two differ where a sequence's tokens have different losses.
+        cispo    min(q, epsilon_high) * A * ln p, with no gradient through q. Divided as dapo.
+        sapo     4 / t * sigmoid(t * (q - 1)) * A, where t is `sapo_temperature`, (1, 1.05) by default. Divided as grpo.
+        vespo    w^k * exp(l * (1 - w)) * A * ln p, where w is the sequence's product of q and has no gradient, k is
+                 `vespo_k`, (2, 3) by default, and l is `vespo_lambda`, (3, 2). Divided as dapo.
+
+    Of a pair of values, the first is for positive advantages. An option that `loss_type` does not use is an error.
+
+    For the first five types, `importance_sampling_level="sequence"` replaces `q` by its geometric mean over the
+    sequence. `sampler_ratio` corrects for a sampler such as vLLM, for each token or as `[sequences, 1]`. It multiplies
+    the gain, or for vespo `w`. With `use_bias_correction_kl`, `q` multiplies the term in `g`.
 
     >>> log_probs, mask = torch.tensor([[-1.0, -2.0]]), torch.tensor([[True, True]])
     >>> old = torch.tensor([[-1.0, -3.0]])

@@ -43,9 +43,30 @@ def dpo_loss(
     average_log_prob: bool = False,
     nll_weight: float = 0.0,
 ) -> PreferenceLoss:
-    """Direct preference optimization, as `(loss, rewards)`. docs/trainers.md has the formula of each `loss_type`.
+    """Direct preference optimization, as `(loss, rewards)`.
 
-    The tensors are `[2 * pairs, positions]`, the chosen sequences first. With no reference, its terms are 0.
+    The tensors are `[2 * pairs, positions]`, the chosen sequences first, and `mask` is boolean. A sequence's score is
+    the sum of its tokens' `log_probs - ref_log_probs`, or with `average_log_prob` their mean. A reference of `None`
+    counts as 0. The reward is `beta` times the score.
+
+    Below, `c` and `r` are the rewards of a chosen and a rejected sequence, `d = c - r`, `S` is the sigmoid and `e` is
+    `label_smoothing`. The loss is the mean of the pairs' terms, plus `nll_weight` times the mean cross-entropy of the
+    chosen tokens. A mean of nothing is 0, and an option that `loss_type` does not use is an error.
+
+        sigmoid    -ln S(d)
+        hinge      max(0, 1 - d)
+        ipo        ((d - 1/2) / beta)², where the score is always a mean
+        robust     (e * ln S(-d) - (1 - e) * ln S(d)) / (1 - 2e), where e is 0 by default
+        exo_pair   S(d) * ln(S(d) / (1 - e)) + S(-d) * ln(S(-d) / e), where e must be given
+        nca_pair   -ln S(c) - (ln S(-c) + ln S(-r)) / 2
+        bco_pair   -ln S(c) - ln S(-r)
+        sppo_hard  ((c - 1/2) / beta)² + ((r + 1/2) / beta)²
+        apo_zero   S(-c) + S(r)
+        apo_down   S(c) + S(-d)
+        discopop   S(d / t) * exp(-d) - S(-d / t) * ln S(d), where t is `discopop_tau`, 0.05 by default
+
+    Here and in the other preference losses, defaults, results and gradients are those of Liger 0.8.7's modules. Liger
+    has no `ipo`.
 
     >>> x, head, labels = torch.ones(2, 1, 1), torch.tensor([[3.0], [1.0]]), torch.tensor([[0], [1]])
     >>> log_probs = kernary.functional.linear_log_probs(x, head, labels).log_probs
@@ -102,6 +123,8 @@ def cpo_loss(
 ) -> PreferenceLoss:
     """Contrastive preference optimization: `dpo_loss` with no reference, plus the chosen tokens' cross-entropy.
 
+    In the notation of `dpo_loss`, a pair's term is `-(1 - e) * ln S(d) - e * ln S(-d)`.
+
     >>> cpo_loss(torch.tensor([[-1.0], [-3.0]]), torch.tensor([[True], [True]]), beta=0.5).loss
     tensor(1.3133)
     """
@@ -119,7 +142,7 @@ def simpo_loss(
     label_smoothing: float = 0.0,
     nll_weight: float = 1.0,
 ) -> PreferenceLoss:
-    """Simple preference optimization: `cpo_loss` on each sequence's mean, with a margin `gamma`.
+    """Simple preference optimization: `cpo_loss` on each sequence's mean, with `d - gamma` in place of `d`.
 
     The defaults are those of Liger's module. The paper's loss has `nll_weight=0`.
 
@@ -136,6 +159,9 @@ def orpo_loss(
     log_probs: Tensor, mask: Tensor, *, beta: float = 0.1, nll_weight: float = 1.0, nll_mask: Tensor | None = None
 ) -> PreferenceLoss:
     """Odds ratio preference optimization, on the pairs of `dpo_loss`.
+
+    A pair's term is `-beta * ln sigmoid(o_chosen - o_rejected)`. The log-odds `o` are `s - ln(1 - exp(s))`, where `s`
+    is the mean of a sequence's `log_probs`.
 
     `nll_mask` picks other tokens than `mask` for the cross-entropy, such as the prompt's too.
 
@@ -163,7 +189,8 @@ def kto_loss(
 ) -> PreferenceLoss:
     """Kahneman-Tversky optimization, as `(loss, rewards)`, on sequences that are each `desirable` or not.
 
-    `kl` is the caller's estimate of the policy's divergence from the reference.
+    With the score of `dpo_loss`, a desirable sequence's term is `1 - sigmoid(beta * (score - kl))`, and any other's is
+    `1 - sigmoid(beta * (kl - score))`. `kl` is the caller's estimate of the policy's divergence from the reference.
 
     >>> kto_loss(torch.tensor([[-1.0]]), torch.tensor([[True]]), torch.tensor([[-11.0]]), torch.tensor([True])).loss
     tensor(0.2689)

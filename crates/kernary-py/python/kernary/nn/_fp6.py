@@ -289,7 +289,9 @@ class Fp6Layer(torch.nn.Module):
 class Fp6Linear(Fp6Layer, torch.nn.Linear, ABC):  # type: ignore[misc, override]
     """`x @ weight.T + bias` for a frozen weight in FP6. `x` and `bias` get gradients.
 
-    It is a `torch.nn.Linear` whose `weight` can be read but not written.
+    It is a `torch.nn.Linear` whose `weight` is computed whenever an op reads it, and cannot be written. A cast changes
+    that weight's dtype and leaves the codes alone. `.to` another device packs them anew for it.
+
     With `scales="channel"` each row has an f32 scale. With `"block"` it is MXFP6: a power of two for each 32 weights.
     A new layer holds zeros: use `from_linear`, or load a state dict. That has `codes` (one in each byte), `scales`,
     `bias` and `format` (a version, then the bits of exponent and of mantissa), and loads on any device.

@@ -19,6 +19,7 @@ class FusedAdamW(FusedOptimizer):
     `master_weights` steps bf16 parameters through a copy in f32, as f16 ones always are. `stochastic_rounding`, which
     is `True` or a seed, instead rounds them and their moments up or down without bias. `foreach`, `fused` and
     `capturable` pick among torch's implementations. The one here is always fused and capturable, so any value will do.
+    `differentiable=True` is an error. `kernary.optim` describes steps, state dicts and sharding.
 
     >>> param = torch.tensor([3.0, 4.0], requires_grad=True)
     >>> optimizer = FusedAdamW([param], lr=0.1)

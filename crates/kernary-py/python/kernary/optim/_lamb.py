@@ -21,8 +21,16 @@ _Norms = Iterable[float | list[float] | None]
 class FusedLamb(FusedOptimizer):
     """DeepSpeed's `FusedLamb`, with its arguments and results, or the LAMB that `preset` names.
 
-    An argument left at `None` takes the preset's value; docs/optimizers.md lists them. `max_grad_norm` clips by the
-    norm of all groups' gradients, and 0 turns that off.
+    It also has DeepSpeed's `get_lamb_coeffs` and the arguments of its `step`. An argument left at `None` takes the
+    preset's value. The Rust documentation of `kernary::optim::Lamb` compares the presets in full.
+
+        preset      eps   weight_decay  max_grad_norm  min_coeff  max_coeff  always_adapt
+        deepspeed   1e-8  0             0              0.01       10         True
+        apex, timm  1e-6  0.01          1              0          inf        False
+        optax       1e-6  0             0              0          inf        True
+
+    `max_grad_norm` clips by the norm of all groups' gradients, and 0 turns that off. `kernary.optim` describes steps,
+    state dicts and sharding.
 
     A step is smaller than bf16 can hold, so 16-bit parameters are stepped through master weights in f32. For bf16,
     `stochastic_rounding`, which is `True` or a seed, trains in a third of that state. With neither, by
