@@ -1,4 +1,24 @@
 //! `cargo xtask test`.
+//!
+//! | Check | Needs | With `--full` |
+//! | --- | --- | --- |
+//! | rustfmt, clippy, ruff and mypy | Those tools | |
+//! | rustdoc, the tests, and that support.md is current | | |
+//! | The backend of `docs/backends.md` equals that page and conforms | | It builds with cargo, outside the workspace |
+//! | The examples of the released commit's docs | | They equal that commit's |
+//! | The chart of speedups is current | Python | |
+//! | `cargo check` of the library, with no wgpu and no SDK, for Linux and macOS on Arm and Windows on x86-64 | Their standard libraries, in `rustc` or the one that `KERNARY_TEST_RUSTC` names | The whole workspace, but for the stand-ins |
+//! | On every device: the quick tier, a fixed set of draws, the recorded answers, and 6 steps of the train example, whose losses must be within 0.01 bits a byte of the CPU's | | The full tier, and ten times the draws |
+//! | The same on each wgpu adapter at WebGPU's baseline, with only the tier's f16 cases; the backend's own tests | An adapter; lavapipe will do | The full tier |
+//! | The same on the stand-ins for Gaudi 2, gfx942 with rocBLAS and gfx1100 without; the backends' own tests there | Linux on x86-64, and g++ for HIP | Gaudi 3, the other two pairings for HIP, and products on its other targets |
+//! | The endurance tests, on every device and one stand-in of each kind | | |
+//! | With the feature `mpi`: clippy, and the communicator, the sharded optimizers and the train example with 1, 2 and 3 ranks | Open MPI and libclang | |
+//! | Every kernel compiles for `sm_75` and `sm_90`, in the variants of the quick tier and the draws | NVRTC | The full tier, for every CUDA target |
+//! | A covering set of kernels compiles to sound code objects for gfx942 and gfx1100 | hipRTC 6 and LLVM 22 in one prefix, whose `lib` is in `KERNARY_LIBRARY_PATH` | Every variant, for every AMD target |
+//! | With no card, the real HIP runtime loads and `devices` explains | The same | |
+//! | ROCm's declarations match AMD's headers | Include folders in `KERNARY_TEST_HEADERS`, and g++ | The hip-rs adapter builds, with libclang, and runs on the stand-in |
+//! | mypy on the Python package. In a fresh environment, with the workspace's build of its extension, it runs the README's snippet and its tests | A Python with torch, transformers, peft, accelerate, TRL, pytest and mypy: `KERNARY_TEST_PYTHON`, or else `python3`. Some tests download SmolLM2-135M-Instruct | With maturin and pip: the wheel, the tests under DeepSpeed, the slow ones, which need instructlab-training, and the snippet from the sdist and from a git URL |
+//! | | | Builds with each feature alone and with an unknown `nvcc`; the README's snippet and `cargo install` of the program, from packaged crates and from a git URL |
 
 use std::num::NonZero;
 use std::process::Command;

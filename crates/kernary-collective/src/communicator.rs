@@ -17,10 +17,24 @@ use crate::{Reduction, UniqueId};
 /// On a card, a collective fails when the vendor's library reports an error, or when the other ranks have not finished
 /// it within the policy's [`collective_timeout`](kernary_core::policy::Policy::collective_timeout). From then on every
 /// collective on that instance of the device, and every wait for it, returns that [`Error::Driver`].
+/// The timeout runs from when a collective becomes the oldest unfinished one. Work that was queued behind a failed
+/// collective has no valid input, so nothing more can be read: exit, and resume from a checkpoint. No drop waits after
+/// a failure. Otherwise, dropping a communicator waits at most 5 seconds for the other ranks, so that a rank with an
+/// error can report it and exit. Between CPUs, `mpirun` ends the job when a rank dies.
+///
+/// A thread may be stuck inside the driver or the library, as when its launch has found the queue full. To release it,
+/// NCCL and RCCL are aborted once the timeout and a further tenth of it have passed. Any sooner, the garbage that an
+/// aborted kernel sends could complete another rank's collective. HCCL has no call that stops its work, so such a
+/// thread is left to Synapse's own timeouts.
 ///
 /// A collective takes its place on the device's own queue, like [`Device::run`], and the host does not wait for it
 /// unless the device is the CPU. Tensors must be contiguous, and their shapes matter only for the number of elements.
 /// Reductions take `f32`, `f16`, `bf16` and `i32`.
+///
+/// A collective therefore does not overlap the device's kernels. HCCL moves no dtype of one byte, and reduces `i32`
+/// only from Synapse 1.20 on. Sums are in the engine's order. Over MPI, `f16` and `bf16` are summed in `f32` and
+/// rounded once. A sum with a NaN is NaN, and what `Max` and `Min` make of one is up to the engine. The engine is
+/// called even for one rank, though NCCL then launches no kernel. Only a call with no elements is skipped.
 ///
 /// With the feature `mpi`, under `mpirun` or alone:
 ///
@@ -46,7 +60,9 @@ impl Communicator {
     /// Joins the group that `id` names, as `rank` of `ranks`, and waits for the others to join, up to that
     /// timeout.
     ///
-    /// Each rank needs a device of its own, and a process or thread of its own.
+    /// Each rank needs a device of its own, and a process or thread of its own. Gaudi needs a process. Up to NCCL
+    /// 2.22, threads reach into each other's tensors, so joining opens each card's memory pool to the other cards of
+    /// its group in that process. If the others do not join in time, this fails and the device stays usable.
     pub fn new(device: &Device, id: &UniqueId, rank: usize, ranks: usize) -> Result<Self> {
         let problem = if ranks == 0 || ranks > i32::MAX as usize {
             format!("`ranks` is {ranks}, but must be from 1 to {}", i32::MAX)

@@ -13,6 +13,17 @@ use crate::{Call, DType, Element, Error, Layout, Result, Support, Target, Tensor
 
 /// A handle to a device and its one in-order queue. Clones share both, and any thread may use them.
 ///
+/// Threads that share a device each get the same bits as they would alone. The device keeps its first fault, and
+/// returns it once, to whichever thread waits next. Threads that need their own faults need their own instances, from
+/// `kernary::policy::open_with`.
+///
+/// When device memory runs out, the error names the bytes that were asked for. Inside a vendor's BLAS or wgpu's own
+/// staging it is an [`Error::Driver`] instead, and Rust aborts if a small allocation fails on the host.
+///
+/// Memory use levels off even if shapes keep changing, on the CPU at about 30 MiB beside the tensors. A device keeps
+/// the built kernels of its last 4096 problems, or fewer if they have lists of over 64 tensors in all. Compiled
+/// variants stay loaded, and on CUDA and ROCm the instances of a device share them.
+///
 /// ```
 /// let dev = kernary::best()?;
 /// let src = dev.upload(&[1.0f32, 2.0], &[2])?;

@@ -11,6 +11,11 @@ use crate::{Call, DType, Device, Error, Grade, Layout, Result, Tensor, ViewMut};
 
 /// A call that is checked and built. It keeps its tensors' addresses but does not borrow them.
 ///
+/// On CUDA and ROCm it can be launched on a stream of the caller's. CUDA uses the primary context and restores the
+/// caller's, and a launch on a default stream stays in the caller's green context. ROCm restores the caller's device.
+/// On both, lists of tensors travel in up to 32 KB of launch parameters, so nothing is uploaded and a graph records
+/// them. Gaudi and wgpu have only their own queue.
+///
 /// ```
 /// use kernary::backend::Stream;
 /// use kernary::ops::{Fill, fill};

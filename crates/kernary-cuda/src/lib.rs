@@ -3,6 +3,10 @@
 //! It builds with no toolkit. The driver, NVRTC and cuBLASLt are found at run time, and a missing one costs
 //! only what needs it. Kernels are compiled on first use, each variant on its own, and cached on disk.
 //!
+//! From sm_90 on, a kernel may start while the one before it drains, so each calls `await_earlier_kernels()` before it
+//! touches global memory. Only `lamb/on_chip` has blocks that wait for each other across the grid. Its launch is
+//! cooperative, with only as many blocks as its stream's context runs at once, in a green context too.
+//!
 //! Programs use it through the `kernary` crate. The items here serve that crate, and may change in any release.
 
 mod accelerator;

@@ -4,6 +4,35 @@
 //! what needs it. Kernels are compiled on first use from the source that CUDA uses, and cached on disk.
 //!
 //! Programs use it through the `kernary` crate. The items here serve that crate, and may change in any release.
+//!
+//! # Differences from CUDA
+//!
+//! - There are no clusters of blocks. A formula keeps a row in registers only if one block can, which is up to 64 KiB
+//!   of inputs. It reads a wider row again for each reduction that waits for another.
+//! - Tensors come from `hipMalloc`, since the pool of `hipMallocAsync` can wipe live memory on Radeon cards. A dropped
+//!   tensor's memory serves the next of about its size, with no wait. It goes back to HIP at `synchronize`, when memory
+//!   runs out, and when such blocks pass an eighth of the card, at which that drop waits for the queue.
+//! - A target that the installed compiler does not know is refused before compiling, because hipRTC crashes on one.
+//! - `gemm/rocblas` runs with atomics off and its workspace in scratch. Its first build loads all of rocBLAS's kernels,
+//!   so that no launch has to. It refuses if rocBLAS has none for the card, since rocBLAS would end the process.
+//! - On `gfx950` and RDNA 4, rocBLAS hands products to hipBLASLt, which is not told that atomics are off and loads its
+//!   kernels during a launch. That is why `gemm/rocblas` refuses wherever hipBLASLt would be used.
+//! - `gemm/rocblas` also refuses `device_alpha`, which rocBLAS would wait for, and f16 on `gfx90a`, where it flushes
+//!   subnormal values to zero. kernary's own kernels take both.
+//!
+//! # What has been checked
+//!
+//! | Check | Against | Command |
+//! | --- | --- | --- |
+//! | Every kernel compiles, and its code object keeps to the chip's limits | hipRTC 6.3; upstream clang for `gfx950` | `cargo test -p kernary-rocm --test code_objects -- --ignored`; `KERNARY_TEST_TARGET` and `KERNARY_TEST_FILE` narrow it |
+//! | Results, at waves of 64 and 32 | the stand-in | `cargo xtask test-backend rocm --stand-in` |
+//! | Two devices, foreign streams, a failure of each call, memory, leaks, old releases | the stand-in | `cargo test -p kernary-rocm --test rocm_device -- --ignored` |
+//! | Loading with no card, and refusing an unknown target | HIP 6.3 | `cargo test -p kernary-rocm --test rocm_runtime -- --ignored` |
+//! | Signatures, constants and offsets | the headers of HIP 5.2, 6.2 and 7.1, and of hipRTC, comgr and rocBLAS 5.2 and 6 | `KERNARY_TEST_HEADERS=/opt/rocm/include cargo test -p kernary-rocm --lib -- --ignored headers::` |
+//! | The hip-rs adapter and its example | HIP 6.2's headers, and the stand-in | `adapters/kernary-hip-rs/check`, whose first lines say what it takes |
+//!
+//! CI has the headers of HIP and hipRTC 6.2 and of comgr. Those of rocBLAS come only with ROCm, so
+//! `cargo xtask report rocm` checks them, from `KERNARY_TEST_HEADERS`.
 
 mod accelerator;
 mod architecture;

@@ -1,4 +1,17 @@
 //! `cargo xtask semver`: whether the working tree keeps all that a commit promised. Version numbers play no part.
+//!
+//! It builds the commit and the working tree in `target/semver`, and compares:
+//!
+//! | Part | Must stay | Must not appear |
+//! | --- | --- | --- |
+//! | Each published library of the workspace, with default features | Features; documented items and re-exports, with their signatures, fields, trait implementations and auto traits; the numbers of plain variants | A required trait item; a field or variant of an exhaustive type |
+//! | The program | Commands, arguments and flags, with their defaults and listed values | A required argument or flag |
+//! | The ops | Each slot's index, name, kind, default, domain and choices; the dtypes of each op's data | A required slot |
+//! | The Python package | The names in each `__all__`, public members and bases; the names, order and defaults of parameters | A required parameter |
+//!
+//! Any change to a Rust signature but a parameter's name counts, even one that accepts more. It does not see
+//! `kernary-hip-rs`, hidden items, what the `op` attribute accepts, behaviour, the values of other constants, the
+//! dtypes of an op's other slots, JSON fields, policy keys or file formats.
 
 mod checkout;
 mod commands;

@@ -1,4 +1,9 @@
 //! `kernary bench --against`: two policies, timed in turn on two instances of one device.
+//!
+//! Each problem is timed in 32 pairs. In a pair, the two sides replay in turn up to 5 times, and each keeps its best.
+//! After every 4 pairs both get new tensors, and the other side goes first. A problem is flagged if 28 pairs differ the
+//! same way by more than 3%. Two equal policies do that by chance less than once in 50,000 problems, if the pairs are
+//! independent. Both sides are in memory at once, so each may use three eighths of it.
 
 use std::path::Path;
 use std::time::{Duration, Instant};

@@ -45,6 +45,15 @@ use crate::{Call, DType, Error, Layout, Refusal, Result};
 ///
 /// A step may not write an input, read what nothing has written, or write memory that it also has in another slot.
 /// Each output must be written in full. A mistake is an error of the call, which names the step, counted from 0.
+///
+/// These checks are exact for views, and nothing is launched if one fails. It is also a mistake to use a variable of
+/// another program, to break the rules of a step's op, or to pass no step a scalar that the call has set. An `Update`
+/// slot counts as read. Where an option decides that, as `beta` does for the `c` of a product, declare the slot with
+/// `read_if(beta)`.
+///
+/// Steps are cached on their own, so programs and shapes that share a step build it once. The `linear_` losses are
+/// programs too. If the workspaces of their products turn out to overrun `scratch_budget`, they run in more chunks than
+/// a query lists.
 pub struct Program<'p> {
     pub(super) problem: &'p Problem,
     /// Tells its variables from those of other programs.

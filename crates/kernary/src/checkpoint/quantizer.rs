@@ -27,6 +27,13 @@ use crate::{DType, Device, Error, Fp6Scheme, Result};
 /// By default it takes each matrix of f32, f16 or bf16 named `*.weight`, but for embeddings, output heads, norms,
 /// MoE routers and adapters. A folder's other files and subfolders are copied. It holds one tensor at a time. The
 /// [module](super) has an example.
+///
+/// Subfolders are copied with any weights in them, and a link is copied as its contents. Left out are hidden files,
+/// links that lead in a circle, and the model's own weights in another format or precision, such as `pytorch_model.bin`
+/// or `model.fp16.safetensors`. `config.json` gains a `quantization_config`.
+///
+/// A weight that is not finite is an error that names it and the position. So are a model that is already quantized,
+/// and an adapter with no model. A process that is killed outright leaves a folder `kernary-partial-*`, to be deleted.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Quantizer {

@@ -12,6 +12,25 @@ use crate::{Call, Error, Input, Output, Result};
 
 /// The LAMB optimizer. [`ops::Lamb`] gives the formula, and [`Optimizer`] the methods.
 ///
+/// Implementations of LAMB differ enough to change how a model converges, so there is no default. Start from a preset
+/// of `LambConfig` and change its fields. All have `lr` 1e-3, `betas` (0.9, 0.999),
+/// `grad_averaging` on and `eps_inside_sqrt` off.
+///
+/// | Field | `optax()` | `apex()`, `timm()` | `deepspeed()` |
+/// | --- | --- | --- | --- |
+/// | `eps` | 1e-6 | 1e-6 | 1e-8 |
+/// | `weight_decay` | 0 | 0.01 | 0 |
+/// | `max_grad_norm` | none | 1 | none |
+/// | `clip_eps` | 0 | 0 | 1e-6 |
+/// | `min_trust`, `max_trust` | 0, ∞ | 0, ∞ | 0.01, 10 |
+/// | `bias_correction` | `Moments` | `Moments` | `StepSize` |
+/// | `always_adapt` | on | off: no trust ratio without weight decay | on |
+/// | `p[0]` after the step of the example below, with no weight decay | 2.646447 | 2.9 | 2.888197 |
+///
+/// Apex's `use_nvlamb` is `always_adapt`, timm's `trust_clip` is a `max_trust` of 1, and DeepSpeed's `min_coeff` and
+/// `max_coeff` are `min_trust` and `max_trust`. Apex's `adam_w_mode=False`, timm's `caution` and `decoupled_decay`, and
+/// optax's `eps_root` together with `eps` have no counterpart.
+///
 /// ```
 /// use kernary::optim::{Lamb, LambConfig};
 ///

@@ -1,4 +1,4 @@
-//! An optimizer's tensors and settings as a safetensors file. The format is described in docs/optimizers.md.
+//! An optimizer's tensors and settings as a safetensors file. The format is described in docs/formats.md.
 
 use std::collections::HashSet;
 use std::fmt::Display;

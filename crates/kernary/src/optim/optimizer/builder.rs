@@ -33,11 +33,16 @@ impl<C: Config> Builder<C> {
     ///
     /// Other parameters keep their f32 state. Rounding to nearest drops any update below half a unit in the
     /// last place, so most training also needs [`stochastic_rounding`](Self::stochastic_rounding).
+    /// Half a unit is 0.2% to 0.4% of the value, so at a `beta2` of 0.999 `v` would also never decay. Arithmetic
+    /// is still in f32. At least one parameter must be in bf16.
     pub fn pure_bf16(self, pure_bf16: bool) -> Self {
         Self { pure_bf16, ..self }
     }
 
     /// Rounds pure bf16 parameters and moments up or down at random, without bias. One seed gives one result.
+    ///
+    /// The noise follows from the seed, the step and the element's place. So a seed always gives the same bits on one
+    /// device, and data-parallel replicas that share it stay equal.
     pub fn stochastic_rounding(self, seed: u64) -> Self {
         Self { rounding_seed: Some(seed), ..self }
     }

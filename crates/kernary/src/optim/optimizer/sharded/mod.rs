@@ -27,6 +27,24 @@ use crate::{DType, Layout, Result, Tensor, View, ViewMut};
 /// Every rank must call [`step`](Self::step), [`save`](Self::save) and [`load`](Self::load) in the same order, and
 /// make the same changes to the settings and the parameters. The other methods involve no other rank.
 ///
+/// A bucket holds up to the policy's `bucket_bytes`, and a larger tensor has one to itself. Each rank steps an equal
+/// part of every bucket in place. A step does not overlap the backward pass. It queues:
+///
+/// 1. For each bucket, the policy's `gradient_collective`, which sums the gradients. With `auto`, both kinds are timed
+///    at set-up, and every rank takes the one that was faster on the slowest rank.
+/// 2. For clipping or skipping, an all-gather of each rank's norm.
+/// 3. The op on the shards. LAMB is two calls around one all-reduce of two numbers for each tensor.
+/// 4. For each bucket, an all-gather of the parameters.
+///
+/// The gradients are unspecified afterwards. To be summed in f32, 16-bit gradients take f32 room for one bucket and for
+/// a shard of each bucket. The noise of stochastic rounding depends on the number of ranks, but the ranks' parameters
+/// stay equal. Graph capture and parameters without a gradient are not supported.
+///
+/// Shapes, dtypes, groups, options and every setting of the policy are compared between the ranks at set-up, so on
+/// unlike CPUs set the policy's `simd`. The first step, `save` and `load` compare the hyperparameters again. Later
+/// steps do not, so that they need not wait. A difference, or a failure of one rank in any of those calls, is an error
+/// on every rank.
+///
 /// With the feature `mpi`, under `mpirun` or alone:
 ///
 #[cfg_attr(feature = "mpi", doc = "```")]
