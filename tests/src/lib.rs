@@ -17,28 +17,16 @@
 //! ```
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/distributed.md")]
-mod distributed {}
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/formulas.md")]
-mod formulas {}
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/optimizers.md")]
-mod optimizers {}
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/policy.md")]
-mod policy {}
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/programs.md")]
-mod programs {}
-
-#[cfg(doctest)]
 #[doc = include_str!("../../docs/queries.md")]
 mod queries {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/rust.md")]
+mod rust {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/writing-ops.md")]
+mod writing_ops {}
 
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]

@@ -1,4 +1,4 @@
-"""Loading checkpoints that are written here, from the layout in docs/fp6.md."""
+"""Loading checkpoints that are written here, from the layout in docs/formats.md."""
 
 import copy
 import itertools

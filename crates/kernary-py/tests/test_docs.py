@@ -8,7 +8,7 @@ import pytest
 import torch
 from test_checkpoint import is_projection, llama, save_model
 
-PAGES = [Path(__file__).resolve().parents[3] / f"docs/{name}.md" for name in ("pytorch", "generation")]
+PAGES = [Path(__file__).resolve().parents[3] / f"docs/{name}.md" for name in ("pytorch", "quantizing")]
 TEXT = "".join(page.read_text(encoding="utf-8") for page in PAGES)
 EXAMPLES = re.findall(r"^```python\n(.*?)^```", TEXT, re.DOTALL | re.MULTILINE)
 

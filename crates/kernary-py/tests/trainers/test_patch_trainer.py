@@ -140,7 +140,7 @@ def test_a_model_is_no_trainer():
         kernary.patch_trainer(build())
 
 
-PAGE = Path(__file__).resolve().parents[4] / "docs/trainers.md"
+PAGE = Path(__file__).resolve().parents[4] / "docs/training.md"
 
 
 def test_the_manual_runs(tmp_path, monkeypatch):

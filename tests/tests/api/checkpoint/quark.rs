@@ -1,4 +1,4 @@
-//! AMD Quark's layout, with bytes worked out from its description in docs/fp6.md.
+//! AMD Quark's layout, with bytes worked out from its description in docs/formats.md.
 
 use kernary::checkpoint::Checkpoint;
 use kernary::ops::ScaleRule;
