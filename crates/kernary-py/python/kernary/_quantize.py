@@ -54,10 +54,27 @@ def quantize(
             f"quantize: `{merged}` has a merged adapter, which could not be taken out of an FP6 weight; "
             "call `merge_and_unload` or `unmerge_adapter` first"
         )
-    patterns = [exclude] if isinstance(exclude, str) else list(exclude)
+    names = chosen_layers("quantize", model, exclude)
+    batches = _calibrate.batches_of(model, calibration, tokenizer)
+    replacements = {name: quantized(name, modules[name], format, scales, scale_rule) for name in names}
+    if batches:
+        _calibrate.calibrate(model, replacements, batches)
+    return replace_layers(model, replacements, scale_rule)
+
+
+def patterns_of(exclude: Iterable[str]) -> list[str]:
+    patterns = list(exclude) if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"`exclude` is {exclude!r}, but must be a pattern of names or a list of those")
+    return patterns
+
+
+def chosen_layers(op: str, model: torch.nn.Module, exclude: Iterable[str]) -> list[str]:
+    """The names of the layers to quantize. It reads no values."""
+    modules, patterns = dict(model.named_modules()), patterns_of(exclude)
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in modules):
-            raise ValueError(f"quantize: `exclude` has {pattern!r}, but no module's name matches it")
+            raise ValueError(f"{op}: `exclude` has {pattern!r}, but no module's name matches it")
     spared, uses = dict(_spared(modules, patterns)), count_uses(model)
     reasons = {
         name: spared.get(name) or ("it is in FP6" if isinstance(layer, Fp6Layer) else obstacle(model, name, uses))
@@ -66,20 +83,17 @@ def quantize(
     }
     if all(reasons.values()):
         example = next((f": `{name}` is left, since {reason}" for name, reason in reasons.items()), "")
-        raise ValueError(f"quantize: `model` has no linear layer to quantize{example}")
+        raise ValueError(f"{op}: `model` has no linear layer to quantize{example}")
+    return [name for name, reason in reasons.items() if reason is None]
 
-    batches = _calibrate.batches_of(model, calibration, tokenizer)
-    replacements = {}
-    for name in (name for name, reason in reasons.items() if reason is None):
-        try:
-            replacements[name] = class_for(modules[name]).from_linear(
-                modules[name], format=format, scales=scales, scale_rule=scale_rule
-            )
-        except (ValueError, UnsupportedError) as error:
-            raise type(error)(f"cannot quantize {name}: {error}") from None
-    if batches:
-        _calibrate.calibrate(model, replacements, batches)
-    return replace_layers(model, replacements, scale_rule)
+
+def quantized(
+    name: str, layer: torch.nn.Module, format: Format, scales: Scales, scale_rule: ScaleRule | None
+) -> Fp6Layer:
+    try:
+        return class_for(layer).from_linear(layer, format=format, scales=scales, scale_rule=scale_rule)
+    except (ValueError, UnsupportedError) as error:
+        raise type(error)(f"cannot quantize {name}: {error}") from None
 
 
 def dequantize(model: torch.nn.Module) -> list[str]:
