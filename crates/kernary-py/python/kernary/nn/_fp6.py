@@ -3,6 +3,7 @@
 import sys
 from abc import ABC
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, ClassVar, Literal, Self, get_args
 
 import torch
@@ -134,6 +135,10 @@ class Fp6Layer(torch.nn.Module):
         self._buffers = {name: each for name, each in self._buffers.items() if name not in ("packed", "scales")}
         self.__class__ = self._dense_class  # type: ignore[assignment]
         self._parameters = {"weight": weight, **self._parameters}
+        # accelerate's hooks keep the forward that they found, also once they are removed.
+        for name, held in vars(self).items():
+            if isinstance(held, MethodType) and held.__func__ is Fp6Layer.forward:
+                vars(self)[name] = MethodType(type(self).forward, self)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """For the bias, and for the weight once it is dequantized."""
