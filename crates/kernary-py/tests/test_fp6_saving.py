@@ -81,8 +81,6 @@ def test_plain_from_pretrained_takes_its_options(device, tmp_path):
     assert len(fp6_layers(loaded)) == 8 and logits(loaded).dtype == torch.bfloat16
     assert len(fp6_layers(transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path))) == 8
     assert not fp6_layers(loaded.dequantize()) and not hasattr(loaded.config, "quantization_config")
-    with pytest.raises(ValueError, match="loads on one device"):
-        AutoModelForCausalLM.from_pretrained(tmp_path, device_map={"transformer": "cpu", "lm_head": "disk"})
     with pytest.raises(ValueError, match=r"has shape \[128, 64\], but the model needs \[99, 64\]"):
         AutoModelForCausalLM.from_pretrained(tmp_path, vocab_size=99)
 

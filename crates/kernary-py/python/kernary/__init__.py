@@ -7,6 +7,7 @@ The public names are those in the `__all__` of this package, `functional`, `nn` 
 from kernary import functional, nn, optim
 from kernary._backend import synchronize
 from kernary._checkpoint import load_checkpoint
+from kernary._config import Fp6Config
 from kernary._native import FaultError, UnsupportedError, __version__
 from kernary._patch import Fusion, PatchReport, patch, unpatch
 from kernary._pretrained import from_pretrained
@@ -16,6 +17,7 @@ from kernary._trainers import patch_trainer
 
 __all__ = [
     "FaultError",
+    "Fp6Config",
     "Fusion",
     "PatchReport",
     "Support",

@@ -1,44 +1,39 @@
 """FP6 weights on their way through `from_pretrained`.
 
-transformers renames, ties and merges tensors as it loads them, by rules of each architecture, so only it knows where a
-weight goes. One that reaches a linear layer unchanged leaves a placeholder of one element there, and the layer is
-replaced at the end. Any other is widened.
+One that reaches a linear layer unchanged stays in FP6. Any other is widened.
 """
 
 import copy
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from kernary._checkpoint import Checkpoint
-from kernary._quantize import count_uses, replace_layers
+from kernary._quantize import count_uses
 from kernary._transformers import Options
-from kernary.nn._fp6 import ScaleRule
+from kernary._transformers.placeholders import Filling
+from kernary.nn._fp6 import Fp6Layer, ScaleRule
 
 _READ_ELSEWHERE = "read_by_kernary"
 
 
-class Loading(ConversionOps):
-    """One call's state, and the step that transformers takes with each tensor that it has only renamed."""
-
-    def __init__(self, model: Any, files: list[Path], ignore_activations: bool) -> None:
-        """`model` has no values yet."""
-        folder = files[0].parent
-        self._checkpoint = Checkpoint(folder, ignore_activations)
+class Loading(Filling):
+    def __init__(self, model: Any, files: list[Path], options: Options, scale_rule: ScaleRule | None) -> None:
+        super().__init__(model)
+        self._options, self._scale_rule = options, scale_rule
+        self._checkpoint = Checkpoint(files[0].parent, options.ignore_activations)
         if others := set(files) - set(self._checkpoint.files):
             taken = self._checkpoint.files[0].name
             raise ValueError(f"{min(others)}: the FP6 weights of its folder are those of {taken}; move it to its own")
-        self._model, self._uses = model, count_uses(model)
-        self._shapes = {name: param.shape for name, param in model.named_parameters()}
-        self._tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        self._uses = count_uses(model)
         self._sources = {entry.codes: name for name, entry in self._checkpoint.fp6.items()}
-        self._holders: dict[str, str] = {}
+        self._stored_names: dict[str, str] = {}
         self._widened: list[str] = []
         self._missing: set[str] = set()
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _READ_ELSEWHERE}
@@ -64,6 +59,7 @@ class Loading(ConversionOps):
                 self.quantization_operation = None
                 return super().convert(*args, **kwargs)
 
+        self.planned = set(self._targets(conversions))
         self._stock_conversions = conversions
         self._conversions = [OneKeyForEachWeight(_READ_ELSEWHERE, _READ_ELSEWHERE), *map(copy.copy, conversions)]
         for conversion in self._conversions:
@@ -71,24 +67,39 @@ class Loading(ConversionOps):
                 conversion.__class__ = Widening
         return self._conversions
 
+    def _targets(self, conversions: list[Any]) -> Iterator[str]:
+        """Where transformers will put the weights that stay in FP6."""
+        # Some renamings remember the names that they have seen.
+        rules, prefix, state = copy.deepcopy(conversions), self._model.base_model_prefix, self._model.state_dict()
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        for name in self._checkpoint.fp6:
+            target, converted = rename_source_key(name, renamings, converters, prefix, state)
+            if target not in state:
+                target, converted = name, None
+            if target in state and converted is None and self._stays(name, target):
+                yield target
+
+    def _stays(self, name: str, target: str) -> bool:
+        return target not in self._tied and not self._checkpoint.misfit(name, self._model, target, self._uses)
+
     def convert(self, input_dict: dict[str, Any], source_patterns: list[str], *_: Any, **rest: Any) -> dict[str, Any]:
         self._missing = rest["missing_keys"]
         name = self._sources.get(source_patterns[0])
         if name is None:
             return input_dict
         [(target, [stored])] = input_dict.items()
-        if target in self._tied or self._checkpoint.misfit(name, self._model, target, self._uses):
+        if not self._stays(name, target):
             return {target: self._widen(name, stored)}
-        self._holders[name] = target.removesuffix(".weight")
-        return {target: stored.new_full((), torch.nan).expand(self._shapes[target])}
+        self._stored_names[target.removesuffix(".weight")] = name
+        return {target: self._placeholder(target, stored)}
 
     def _widen(self, name: str, like: Tensor) -> Tensor:
         self._widened.append(name)
         weight = self._checkpoint.layer(name, like.device).dequantize().to(like.dtype)
         return weight.T.contiguous() if self._checkpoint.fp6[name].was_transposed else weight
 
-    def finish(self, options: Options, scale_rule: ScaleRule | None) -> list[str]:
-        """Puts the FP6 layers in, and returns their names."""
+    def finish(self) -> list[str]:
         model, folder = self._model, self._checkpoint.path
         # An adapter beside the weights is loaded next, by this same list.
         self._conversions[:] = self._stock_conversions
@@ -96,14 +107,15 @@ class Loading(ConversionOps):
         # transformers would draw a missing tensor, and reports only an adapter's if it loads one.
         optional = model._keys_to_ignore_on_load_missing or ()
         missing = [name for name in self._missing if not any(re.search(pattern, name) for pattern in optional)]
-        if options.is_strict and missing:
+        if self._options.is_strict and missing:
             raise ValueError(f"{folder}: has no `{min(missing)}`, which {type(model).__name__} needs")
-        # With a quantizer, transformers takes a tensor of any shape.
-        for name, param in model.named_parameters():
-            if param.shape != (needed := self._shapes.get(name, param.shape)):
-                raise ValueError(
-                    f"{folder}: `{name}` has shape {list(param.shape)}, but the model needs {list(needed)}"
-                )
+        self._require_shapes(folder)
+        if not (self._checkpoint.fp6 or self._options.is_strict):
+            warnings.warn(
+                f"{folder}: the config tells of FP6, but no weight is stored so; to quantize while loading, give "
+                "`quantization_config` to `from_pretrained` itself",
+                stacklevel=2,
+            )
         if self._widened:
             count, kind = len(self._widened), type(model).__name__
             warnings.warn(
@@ -111,8 +123,8 @@ class Loading(ConversionOps):
                 f"in {kind}, so they are held in {model.dtype}",
                 stacklevel=2,
             )
-        layers = {}
-        for name, holder in self._holders.items():
-            layer = model.get_submodule(holder)
-            layers[holder] = self._checkpoint.layer(name, torch.device(options.device or layer.weight.device), layer)
-        return replace_layers(model, layers, scale_rule)
+        return self._replace(self._stored_names, self._layer, self._scale_rule)
+
+    def _layer(self, holder: str, replaced: Any) -> Fp6Layer:
+        device = torch.device(self._options.device or replaced.weight.device)
+        return self._checkpoint.layer(self._stored_names[holder], device, replaced)

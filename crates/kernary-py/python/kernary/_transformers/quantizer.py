@@ -12,16 +12,25 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils import import_utils
 from transformers.utils.quantization_config import QuantizationConfigMixin, QuarkConfig
 
+from kernary import _backend, _config
+from kernary._native import UnsupportedError
 from kernary._transformers import Options, saving
-from kernary.nn._fp6 import ScaleRule, is_conv1d
+from kernary._transformers.device_map import refuse_offloading
+from kernary.nn._fp6 import ScaleRule
 
 if TYPE_CHECKING:
-    from kernary._transformers.loading import Loading
+    from kernary._transformers.placeholders import Filling
+
+_BYTES_PER_WEIGHT = 6.5 / 8
+"""A layer holds its block scales twice, once among the codes. Channel scales take less from 64 columns on."""
 
 
 @auto.register_quantization_config("kernary")
 class Fp6Config(QuantizationConfigMixin):
-    """A `quantization_config` as it is stored, which the native reader checks, and `from_pretrained`'s options."""
+    """A `quantization_config` as it is stored, which the native reader checks, and `from_pretrained`'s options.
+
+    It has the name of the public class, which transformers then takes beside an FP6 checkpoint, with a warning.
+    """
 
     quant_method: Any
 
@@ -47,54 +56,75 @@ if not import_utils.is_quark_available():
 
 @auto.register_quantizer("kernary")
 class Fp6Quantizer(HfQuantizer):
-    """Loads and saves the files of `kernary quantize`."""
+    """Loads and saves the files of `kernary quantize`, and quantizes others as they load."""
 
-    quantization_config: Fp6Config
-    requires_calibration = True
-    """Refuses a `quantization_config` for a checkpoint that is not in FP6."""
+    quantization_config: Any
 
-    def __init__(self, quantization_config: Fp6Config, scale_rule: ScaleRule | None = None, **kwargs: Any) -> None:
+    def __init__(self, quantization_config: Any, scale_rule: ScaleRule | None = None, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
+        if not self.pre_quantized:
+            self.quantization_config = _config.Fp6Config._from_dict(quantization_config.to_dict())
         self._scale_rule = scale_rule
-        self._loading: Loading | None = None
+        self._filling: Filling | None = None
 
     def validate_environment(self, device_map: object = None, **_: object) -> None:
-        places = {str(place) for place in device_map.values()} if isinstance(device_map, dict) else set()
-        if len(places) > 1 or "disk" in places:
-            raise ValueError(f"`device_map` has {sorted(places)}, but an FP6 model loads on one device; name that one")
+        """transformers calls this again with the map that it makes of "auto", before it reads a weight."""
+        if not isinstance(device_map, dict):
+            return
+        refuse_offloading(device_map)
+        if isinstance(self.quantization_config, _config.Fp6Config):
+            for place in set(device_map.values()):
+                if reason := _backend.refusal(torch.device(place), torch.float32):
+                    raise UnsupportedError(
+                        f"from_pretrained: `device_map` has {place}, which cannot quantize: {reason}"
+                    )
+
+    def update_tp_plan(self, config: Any) -> Any:
+        if getattr(config, "distributed_config", None) is not None:
+            raise ValueError(
+                "from_pretrained: `distributed_config` or `tp_plan` is given, but FP6 layers cannot be sharded; "
+                "spread the model by `device_map`"
+            )
+        return config
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        holder, _, name = param_name.rpartition(".")
-        layer = model.get_submodule(holder)
-        is_linear = name == "weight" and (isinstance(layer, torch.nn.Linear) or is_conv1d(layer))
-        return 6.25 / 8 if is_linear and self._loading else param.element_size()
+        return _BYTES_PER_WEIGHT if self._filling and param_name in self._filling.planned else param.element_size()
+
+    def adjust_max_memory(self, max_memory: dict[Any, Any]) -> dict[Any, Any]:
+        assert self._filling is not None
+        working = self._filling.working_bytes()
+        return {place: max(size - working, 0) for place, size in max_memory.items()}
 
     def preprocess_model(self, model: Any, dtype: object = None, **kwargs: Any) -> None:
         """Unlike the base, this does not set `is_quantized`, under which transformers refuses to cast or compile."""
         from kernary._transformers.loading import Loading
+        from kernary._transformers.quantizing import Quantizing
 
+        config = self.quantization_config
+        if not self.pre_quantized:
+            self._filling = Quantizing(model, config)
+            return
         if not kwargs["checkpoint_files"]:
             raise ValueError("from_pretrained: an FP6 model loads from its folder, and not from a `state_dict`")
-        files = [Path(file) for file in kwargs["checkpoint_files"]]
-        self._loading = Loading(model, files, self.quantization_config.options.ignore_activations)
+        files, was_floor = [Path(file) for file in kwargs["checkpoint_files"]], '"floor"' in json.dumps(config.stored)
+        self._filling = Loading(model, files, config.options, "floor" if was_floor else None)
         # Only then does transformers cast the tensors that it renames, and show each one to `get_quantize_ops`.
         self.pre_quantized = False
 
     def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
-        return self._loading.adapt(weight_conversions) if self._loading else weight_conversions
+        return self._filling.adapt(weight_conversions) if self._filling else weight_conversions
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        return self._loading is not None
+        return self._filling is not None
 
     def get_quantize_ops(self) -> Any:
-        return self._loading
+        return self._filling
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> None:
-        assert self._loading is not None
-        loading, self._loading = self._loading, None
-        was_floor = '"floor"' in json.dumps(self.quantization_config.stored)
+        assert self._filling is not None
+        filling, self._filling = self._filling, None
         self.remove_quantization_config(model)  # type: ignore[no-untyped-call]
-        if loading.finish(self.quantization_config.options, "floor" if was_floor else None):
+        if filling.finish():
             model.hf_quantizer._describe(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
