@@ -37,6 +37,31 @@ def test_uncorrelated_inputs_give_the_nearest_codes():
     assert torch.equal(quantized(model, calibration=torch.eye(200))[0].codes(), quantized(model)[0].codes())
 
 
+class Branches(nn.ModuleDict):
+    def forward(self, x):
+        self["a"](x := x.clone())
+        self["b"](x)
+        self["changed"](x.mul_(2))
+        self["sometimes"](x if len(x) > 8 else -x[1:])
+        self["twice"](x + 1)
+        self["twice"](x + 1)
+
+
+def test_layers_that_share_an_input_share_its_hessian(device):
+    names = ["a", "b", "changed", "sometimes", "twice"]
+    model = Branches({name: nn.Linear(200, 4) for name in names}).to(device)
+    batches = correlated(40, 1).split(16)
+    together = _calibrate.hessians_of(model, names, batches)
+    assert together["a"] is together["b"]
+    inputs = {name: [] for name in names}
+    for name, seen in inputs.items():
+        model[name].register_forward_pre_hook(lambda _, args, seen=seen: seen.append(args[0].clone()))
+    for batch in batches:
+        model(batch.to(device))
+    expected = {name: (rows := torch.cat(seen)).T @ rows for name, seen in inputs.items()}
+    torch.testing.assert_close(together, expected, rtol=1e-4, atol=1e-2)
+
+
 def test_a_text_calibrates_a_model_in_any_number_of_passes_and_it_saves_as_usual(tmp_path, monkeypatch, capsys):
     def tokenizer(text, **_):
         return {"input_ids": list(text.encode())}

@@ -77,19 +77,50 @@ def passes(model: nn.Module, layers: dict[str, Fp6Layer]) -> Iterator[list[str]]
     yield names
 
 
-def hessians_of(model: nn.Module, names: list[str], batches: Iterable[Batch]) -> dict[str, Tensor]:
-    """`xᵀ·x` over the inputs of each layer."""
-    sums: dict[str, Tensor] = {}
+class Hessians:
+    """Sums of `xᵀ·x`. Layers that get the same input in turn, as those of queries, keys and values do, share one."""
 
-    def add(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        x = (*args, *kwargs.values())[0]
+    def __init__(self) -> None:
+        self._sums: dict[tuple[str, ...], Tensor] = {}
+        self._rows = torch.empty(0)
+        self._readers: tuple[str, ...] = ()
+        """The layers that got `_rows`, which are in no sum yet."""
+
+    def add(self, name: str, x: Tensor) -> None:
+        if not x.numel():
+            return
         rows = x.reshape(-1, x.shape[-1]).float()
         lengths = rows.norm(dim=1, keepdim=True)
         longest = LONGEST_ROW * lengths.where(lengths > 0, torch.nan).nanmedian()
         rows = rows * torch.where(lengths > longest, longest / lengths, 1)
-        if name not in sums:
-            sums[name] = rows.new_zeros(x.shape[-1], x.shape[-1])
-        sums[name].addmm_(rows.T, rows)
+        # By value, since a model may change a tensor in place between two layers.
+        if rows.device != self._rows.device or not torch.equal(rows, self._rows):
+            self._settle()
+        self._rows, self._readers = rows, (*self._readers, name)
+
+    def _settle(self) -> None:
+        rows, readers, self._readers = self._rows, self._readers, ()
+        if not readers:
+            return
+        if readers not in self._sums:
+            self._sums[readers] = rows.new_zeros(rows.shape[1], rows.shape[1])
+        self._sums[readers].addmm_(rows.T, rows)
+
+    def by_layer(self) -> dict[str, Tensor]:
+        self._settle()
+        found: dict[str, Tensor] = {}
+        for readers, total in self._sums.items():
+            for name in readers:
+                found[name] = found[name] + total if name in found else total
+        return found
+
+
+def hessians_of(model: nn.Module, names: list[str], batches: Iterable[Batch]) -> dict[str, Tensor]:
+    """`xᵀ·x` over the inputs of each layer. Several may have the same tensor."""
+    hessians = Hessians()
+
+    def add(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        hessians.add(name, (*args, *kwargs.values())[0])
 
     device = next(model.parameters()).device
     with ExitStack() as undo, torch.no_grad():
@@ -104,7 +135,7 @@ def hessians_of(model: nn.Module, names: list[str], batches: Iterable[Batch]) ->
                 model(batch.to(device))
             else:
                 model(**{key: each.to(device) if isinstance(each, Tensor) else each for key, each in batch.items()})
-    return sums
+    return hessians.by_layer()
 
 
 def rounded(weight: Tensor, hessian: Tensor, scales: Tensor, format: str) -> Tensor:
