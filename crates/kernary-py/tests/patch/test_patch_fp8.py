@@ -165,6 +165,27 @@ def test_layers_that_stay_in_16_bits_are_reported(device):
         kernary.patch(build("Llama", device), precision="fp4")
 
 
+class Owner(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.read, self.both, self.passed = (torch.nn.Linear(32, 32) for _ in range(3))
+
+    @torch.no_grad()
+    def forward(self, x):
+        # Neither self.read(x) nor self.passed.weight counts in a comment.
+        x = self.both(x.to(self.both.weight.dtype)) @ self.read.weight.T
+        return checkpoint(self.passed, x, use_reentrant=False)
+
+
+def test_a_layer_whose_weight_alone_is_used_is_reported_as_left(device):
+    model = build("Llama", device)
+    model.model.layers[0].mlp = Owner().to(device)
+    left = {
+        name: reason for (op, name), reason in reasons(kernary.patch(model, precision="fp8")).items() if op == "fp8"
+    }
+    assert left == {"model.layers.0.mlp.read": "its owner multiplies by its weight, and never calls it"}
+
+
 def test_a_card_without_fp8_products_is_refused(monkeypatch):
     from kernary._patch import projections
 

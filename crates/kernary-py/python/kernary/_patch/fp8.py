@@ -1,9 +1,9 @@
 """Which layers multiply in FP8, and their forward for calls that no block makes in their place."""
 
-import inspect
+import ast
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
+from inspect import isfunction, unwrap
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from .guards import is_transformed
 from .partitions import is_managed_by_fsdp, is_partitioned
 from .projections import FP8_MARK, LINEAR, blocks_of, projection_of, require_fp8
 from .report import Outcomes
+from .source import Path, definition, path_of
 from .stretch import Stretch
 
 
@@ -47,20 +48,24 @@ def linear_layers(module: nn.Module) -> Iterator[tuple[nn.Linear, bool]]:
         if _peft.is_adapter(module, name):
             continue
         if isinstance(child, nn.Linear):
-            source = source_of(type(module))  # type: ignore[arg-type]
-            yield child, f"self.{name}(" in source or f"self.{name}.weight" not in source
+            called, read = uses_of_self(type(module))  # type: ignore[arg-type]
+            yield child, (name,) in called or (name, "weight") not in read
         else:
             yield from linear_layers(child)
 
 
 @cache
-def source_of(kind: type) -> str:
-    """That of its methods, apart from those that set it up."""
-    sources = []
-    for name, method in vars(kind).items():
-        with suppress(OSError, TypeError):
-            sources += [inspect.getsource(method)] if "init" not in name and inspect.isfunction(method) else []
-    return "".join(sources)
+def uses_of_self(kind: type) -> tuple[set[Path], set[Path]]:
+    """What its methods call and what they read, apart from those that set it up."""
+    called: set[Path] = set()
+    read: set[Path] = set()
+    methods = (unwrap(each) for name, each in vars(kind).items() if "init" not in name and isfunction(each))
+    for tree in filter(None, (definition(method.__code__) for method in methods if isfunction(method))):
+        for node in ast.walk(tree):
+            found, path = (called, path_of(node.func)) if isinstance(node, ast.Call) else (read, path_of(node))
+            if path and path[0] == "self":
+                found.add(path[1:])
+    return called, read
 
 
 def flaw(layer: nn.Linear) -> str | None:
