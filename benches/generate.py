@@ -10,7 +10,6 @@ which is timed as one forward pass. The peers build and compile side by side, an
 """
 
 import json
-import multiprocessing
 import re
 import statistics
 import subprocess
@@ -24,6 +23,7 @@ from typing import Any
 
 import torch
 import transformers
+from processes import Shared, rows_of
 
 PEERS = ("torch", "compile", "kernary", "kernary-compile")
 RUST = "kernary-rust"
@@ -80,18 +80,18 @@ def calls(peer: str) -> dict[str, Callable[[], float]]:
     return found | {f"prompt llama-8b-{LONG_PROMPT}": partial(seconds, prefill)}
 
 
-def run(peer: str, all_built: Any, card: Any, rows: Any) -> None:
+def run(peer: str, shared: Shared) -> None:
     try:
         timed = calls(peer)
     except Exception as error:
         print(f"{peer} FAILED: {str(error)[:400]}", flush=True)
         timed = {}
-    all_built.wait()
-    with card:
+    shared.wait_for_all()
+    with shared.card:
         for problem, call in timed.items():
             op, shape = problem.split()
             us, mib = round(call() * 1e6), torch.cuda.memory_allocated() >> 20
-            rows.append({"op": op, "shape": shape, "peer": peer, "us": us, "held_mib": mib})
+            shared.rows.append({"op": op, "shape": shape, "peer": peer, "us": us, "held_mib": mib})
             print(f"{problem} {peer} {us / 1e3:.2f} ms, {mib} MiB", flush=True)
 
 
@@ -114,17 +114,9 @@ def rust_rows() -> Iterator[dict[str, Any]]:
 
 def main() -> None:
     pattern = sys.argv[2] if sys.argv[2:] else ""
-    peers = [peer for peer in PEERS if re.search(pattern, peer)]
-    processes = multiprocessing.get_context("spawn")
-    with processes.Manager() as manager:
-        shared = manager.Barrier(len(peers) or 1), manager.Lock(), (rows := manager.list())
-        workers = [processes.Process(target=run, args=(peer, *shared)) for peer in peers]
-        for worker in workers:
-            worker.start()
-        for worker in workers:
-            worker.join()
-        rows.extend(list(rust_rows()) if re.search(pattern, RUST) else [])
-        Path(sys.argv[1]).write_text(json.dumps({"device": torch.cuda.get_device_name(), "rows": list(rows)}))
+    rows = rows_of(run, [(peer,) for peer in PEERS if re.search(pattern, peer)])
+    rows.extend(rust_rows() if re.search(pattern, RUST) else [])
+    Path(sys.argv[1]).write_text(json.dumps({"device": torch.cuda.get_device_name(), "rows": rows}))
 
 
 if __name__ == "__main__":
