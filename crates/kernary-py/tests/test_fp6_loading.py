@@ -1,6 +1,8 @@
 """transformers' own `from_pretrained`: quantizing while it loads, hub names and `device_map`."""
 
 import copy
+import subprocess
+import sys
 import weakref
 
 import huggingface_hub
@@ -333,3 +335,8 @@ def test_a_config_that_has_no_effect_is_reported(tmp_path):
     quantized_after(model).save_pretrained(tmp_path / "fp6")
     with pytest.warns(UserWarning, match="already has a `quantization_config`"):
         assert_same_model(load(tmp_path / "fp6", quantization_config=Fp6Config(format="e3m2")), model)
+
+
+def test_kernary_may_be_imported_after_transformers_models():
+    check = "import transformers.modeling_utils as m, kernary; assert 'kernary' in m.ALL_ATTENTION_FUNCTIONS"
+    subprocess.run([sys.executable, "-c", check], check=True)

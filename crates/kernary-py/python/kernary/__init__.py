@@ -4,7 +4,7 @@ The public names are those in the `__all__` of this package, `functional`, `nn` 
 `import torch` and `import kernary`.
 """
 
-from kernary import functional, nn, optim
+from kernary import _transformers, functional, nn, optim
 from kernary._backend import synchronize
 from kernary._checkpoint import load_checkpoint
 from kernary._config import Fp6Config
@@ -36,3 +36,5 @@ __all__ = [
     "synchronize",
     "unpatch",
 ]
+
+_transformers.join()

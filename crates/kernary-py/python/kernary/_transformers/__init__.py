@@ -103,5 +103,7 @@ def _mark_before_saving() -> None:
     base.save_pretrained = save_pretrained
 
 
-after_import("transformers.quantizers.auto", partial(_register, "quantizer"))
-after_import("transformers.modeling_utils", partial(_register, "attention"))
+def join() -> None:
+    """Once all of kernary is imported, since with transformers already there this imports much of it."""
+    after_import("transformers.quantizers.auto", partial(_register, "quantizer"))
+    after_import("transformers.modeling_utils", partial(_register, "attention"))

@@ -27,10 +27,15 @@ def take_hook(layer: torch.nn.Module) -> Any:
     return hook
 
 
-def give_hook(layer: torch.nn.Module, hook: Any) -> None:
+def give_hook(layer: Any, hook: Any) -> None:
     if hook is not None:
         from accelerate.hooks import add_hook_to_module
 
         # It knows tied weights by addresses that they may have left, and that an FP6 layer's tensors may have now.
         hook.tied_params_map = None
+        home = layer.packed.device
         add_hook_to_module(layer, hook)
+        # The hook moves buffers as they are, but each device packs codes its own way.
+        if (wanted := layer.packed.device) != home:
+            layer.packed, layer.scales = layer.packed.to(home), layer.scales.to(home)
+            layer.to(wanted)
