@@ -38,6 +38,7 @@ mod problem;
 #[doc(hidden)]
 pub mod record;
 mod region;
+mod replays;
 mod rule;
 mod slot;
 mod support;
@@ -79,6 +80,7 @@ pub use half::{bf16, f16};
 pub use kernary_macros::op;
 pub use layout::{Layout, Rows};
 pub use plan::{Graph, Plan};
+pub use replays::Replays;
 pub use support::{Evidence, Grade, Support};
 pub use target::Target;
 pub use tensor::Tensor;

@@ -34,9 +34,9 @@ use crate::{Call, DType, Device, Error, Grade, Layout, Result, Tensor, ViewMut};
 #[derive(Clone)]
 pub struct Plan {
     op: &'static OpDef,
-    built: Arc<Built>,
+    pub(crate) built: Arc<Built>,
     values: Vec<Value>,
-    device: Device,
+    pub(crate) device: Device,
 }
 
 /// A sequence of plans that is queued as one: a device graph where the backend has them.
@@ -133,28 +133,47 @@ impl Plan {
     /// `scratch` must stay alive, and nothing else may touch what it writes or write what it reads. The
     /// device must stay alive too. Tensors are allocated and filled on its own queue, so
     /// [`synchronize`](Device::synchronize) before using new ones on another stream.
-    pub unsafe fn launch(&self, stream: Stream, scratch: Option<ViewMut<'_>>) -> Result<()> {
+    pub unsafe fn launch(&self, stream: Stream, mut scratch: Option<ViewMut<'_>>) -> Result<()> {
+        // SAFETY: the scratch is checked, and the caller vouches for the rest.
+        unsafe { self.launch_with(stream, self.checked_scratch(scratch.as_mut())?) }
+    }
+
+    pub(crate) fn checked_scratch(&self, scratch: Option<&mut ViewMut<'_>>) -> Result<Mem> {
         let needed = self.scratch_bytes();
         let fits = |scratch: &ViewMut<'_>| {
             let view = scratch.view();
             let usable = view.layout.is_contiguous() && view.mem.alignment() == MAX_ALIGNMENT;
             usable && *view.device == self.device && view.layout.span_bytes() >= needed
         };
-        let mem = match scratch {
-            _ if needed == 0 => Mem::NULL,
-            Some(scratch) if fits(&scratch) => scratch.0.mem,
+        match scratch {
+            _ if needed == 0 => Ok(Mem::NULL),
+            Some(scratch) if fits(scratch) => Ok(scratch.0.mem),
             _ => {
                 let found = scratch.map_or("missing".into(), |scratch| format!("{:?}", scratch.view()));
                 let message = format!(
                     "`scratch` is {found}, but must be {needed} contiguous bytes on {}, aligned to {MAX_ALIGNMENT}",
                     self.device.name()
                 );
-                return Err(Error::invalid(self.kernel(), message));
+                Err(Error::invalid(self.kernel(), message))
             }
-        };
-        // SAFETY: the values came with the kernel's problem, scratch was checked, and the caller vouches
-        // for lifetimes and ordering.
-        unsafe { self.built.kernel.launch(&Frame::new(self.op, &self.values, mem, stream)) }
+        }
+    }
+
+    /// # Safety
+    /// As for [`launch`](Self::launch), and `scratch` must be large enough.
+    pub(crate) unsafe fn launch_with(&self, stream: Stream, scratch: Mem) -> Result<()> {
+        // SAFETY: the values came with the kernel's problem, and the caller vouches for lifetimes and ordering.
+        unsafe { self.built.kernel.launch(&Frame::new(self.op, &self.values, scratch, stream)) }
+    }
+
+    /// Two launches do the same if these are equal while the kernel lives. Its problem fixes which slots are set.
+    pub(crate) fn identity(&self, scratch: Mem) -> Vec<u64> {
+        let mut words = vec![Arc::as_ptr(&self.built).addr() as u64, scratch.address()];
+        for value in &self.values {
+            words.extend(value.mems().iter().map(|mem| mem.address()));
+            words.extend(if let Value::Scalar(scalar) = value { Some(scalar.to_bits()) } else { None });
+        }
+        words
     }
 }
 
@@ -181,10 +200,7 @@ impl Graph {
     unsafe fn launch_each(&self, stream: Stream) -> Result<()> {
         let scratch = self.scratch.view().mem;
         // SAFETY: the scratch fits the largest plan, and one stream runs them in turn.
-        let launch = |plan: &Plan| unsafe {
-            plan.built.kernel.launch(&Frame::new(plan.op, &plan.values, scratch, stream))
-        };
-        self.plans.iter().try_for_each(launch)
+        self.plans.iter().try_for_each(|plan| unsafe { plan.launch_with(stream, scratch) })
     }
 }
 

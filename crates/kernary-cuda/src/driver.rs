@@ -31,7 +31,7 @@ macro_rules! used_functions {
 used_functions! {
     cuInit cuGetErrorString cuDeviceGetCount cuDeviceGet cuDeviceGetName cuDeviceGetAttribute cuDeviceTotalMem_v2
     cuDeviceCanAccessPeer cuDevicePrimaryCtxRetain cuCtxGetCurrent cuCtxGetDevice cuCtxPushCurrent_v2 cuCtxPopCurrent_v2
-    cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamBeginCapture_v2 cuStreamEndCapture
+    cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamBeginCapture_v2 cuStreamEndCapture cuStreamIsCapturing
     cuMemAlloc_v2 cuMemFree_v2 cuMemAllocAsync cuMemFreeAsync cuMemsetD8Async cuMemsetD32Async cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2
     cuDeviceGetMemPool cuMemPoolSetAccess cuMemHostAlloc cuMemHostGetDevicePointer_v2 cuMemFreeHost cuPointerGetAttributes
     cuModuleLoadData cuModuleGetFunction cuFuncGetAttribute cuFuncSetAttribute cuLaunchKernelEx cuTensorMapEncodeTiled

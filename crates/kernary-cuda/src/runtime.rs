@@ -7,6 +7,7 @@ use std::ptr;
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+use cudarc::driver::sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
 use cudarc::driver::sys::{self, CUcontext, CUdevice, CUdevice_attribute, CUevent, CUresult};
 use kernary_core::backend::{DeviceInfo, Library};
 use kernary_core::{Error, Result};
@@ -212,6 +213,13 @@ unsafe impl Runtime for Cuda {
 
     fn has_graphs(&self) -> bool {
         true
+    }
+
+    /// A graph's kernels would not keep to a green context, and a stream that is being captured takes no graph.
+    unsafe fn replays_on(&self, stream: Object) -> Result<bool> {
+        let (_entered, mut status) = (self.enter_for(stream)?, CU_STREAM_CAPTURE_STATUS_NONE);
+        call!(cuStreamIsCapturing(stream.cast(), &mut status))?;
+        Ok(status == CU_STREAM_CAPTURE_STATUS_NONE && green::multiprocessors(stream)?.is_none())
     }
 
     unsafe fn begin_capture(&self, stream: Object) -> Result<()> {

@@ -3,7 +3,7 @@
 
 use kernary::backend::Stream;
 use kernary::ops::{Fp6Pack, LinearCrossEntropy, RmsNorm};
-use kernary::{Call, DType, Error, Grade, Layout, Plan, ViewMut, policy};
+use kernary::{Call, DType, Error, Grade, Layout, Plan, Replays, ViewMut, policy};
 use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -26,6 +26,7 @@ pub(crate) struct Device {
     pub(crate) location: Option<Location>,
     /// Gives the handle of the calling thread's current stream on this device. The CPU has none.
     current_stream: Option<Py<PyAny>>,
+    replays: Replays,
 }
 
 #[derive(IntoPyObject)]
@@ -61,7 +62,13 @@ impl Device {
             let is_capturing = move || Python::attach(|py| ask.call0(py)?.extract(py)).unwrap_or(false);
             device.target().watch_captures(is_capturing);
         }
-        Ok(Self { device, torch_device, location: Location::of(name), current_stream })
+        Ok(Self {
+            device,
+            torch_device,
+            location: Location::of(name),
+            current_stream,
+            replays: Replays::default(),
+        })
     }
 
     /// Queues the op with this name. The first call of its kind may compile; later ones only enqueue.
@@ -87,7 +94,8 @@ impl Device {
             outputs.into_iter().map(|object| Tensor::read(object, self)).collect::<PyResult<Vec<_>>>()?;
         let call = program.call(&inputs, &outputs)?;
         let plan = py.detach(|| self.device.plan(call)).map_err(raise)?;
-        self.queue(py, &[plan], inputs.iter().chain(&outputs).map(|tensor| tensor.layout.len()).sum())
+        let elements = inputs.iter().chain(&outputs).map(|tensor| tensor.layout.len()).sum();
+        self.queue_through(py, Some(&self.replays), &[plan], elements)
     }
 
     /// The fields of `kernary.Support` for the op with this name. Outputs that it requires may be left out.
@@ -159,14 +167,29 @@ impl Device {
 impl Device {
     /// The caller holds the plans' tensors, which have this many `elements`.
     pub(crate) fn queue(&self, py: Python<'_>, plans: &[Plan], elements: usize) -> PyResult<()> {
+        self.queue_through(py, None, plans, elements)
+    }
+
+    fn queue_through(
+        &self,
+        py: Python<'_>,
+        replays: Option<&Replays>,
+        plans: &[Plan],
+        elements: usize,
+    ) -> PyResult<()> {
         let bytes = plans.iter().map(Plan::scratch_bytes).max().filter(|&bytes| bytes > 0);
         let scratch = bytes.map(|bytes| self.scratch(py, bytes)).transpose()?;
         let mut scratch = scratch.as_ref().map(Tensor::view_mut).transpose()?;
         let mut launch = |stream| {
             // SAFETY: the stream is torch's current one on this device. The calls' tensors and the scratch live until
             // the work is queued, and torch's allocator reuses their memory only for later work on that stream.
-            let launch =
-                |plan: &Plan| unsafe { plan.launch(stream, scratch.as_mut().map(ViewMut::view_mut)) };
+            let launch = |plan: &Plan| unsafe {
+                let scratch = scratch.as_mut().map(ViewMut::view_mut);
+                match replays {
+                    Some(replays) => replays.launch(plan, stream, scratch),
+                    None => plan.launch(stream, scratch),
+                }
+            };
             plans.iter().try_for_each(launch)
         };
         let Some(current_stream) = &self.current_stream else {

@@ -51,8 +51,8 @@ pub use fp6_weight::{Fp6Scheme, Fp6Weight};
 pub use kernary_collective as collective;
 pub use kernary_core::{
     Call, DType, Device, Element, Error, Evidence, Fault, FaultKind, Grade, Graph, Input, Layout, Output,
-    Plan, Program, Refusal, Result, Rows, Step, Support, Target, Tensor, Variable, View, ViewMut, backend,
-    bf16, f16, formula, op,
+    Plan, Program, Refusal, Replays, Result, Rows, Step, Support, Target, Tensor, Variable, View, ViewMut,
+    backend, bf16, f16, formula, op,
 };
 
 /// Lending the slices of cudarc.

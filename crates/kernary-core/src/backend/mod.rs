@@ -114,6 +114,16 @@ pub unsafe trait Accelerator: Send + Sync + 'static {
         Ok(None)
     }
 
+    /// Whether a [`Recording`] may now be made, and would do on `stream` what its launches would. Handles must then be
+    /// addresses.
+    ///
+    /// # Safety
+    /// The stream must be live, and of this device.
+    unsafe fn replays_on(&self, stream: Stream) -> Result<bool> {
+        let _ = stream;
+        Ok(false)
+    }
+
     /// How long the device takes over what `work` queues.
     fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
         self.synchronize()?;
@@ -181,4 +191,15 @@ pub trait Recording: Send + Sync {
     /// # Safety
     /// As for each [`Kernel::launch`] recorded.
     unsafe fn replay(&self) -> Result<()>;
+
+    /// The same on a stream that [`Accelerator::replays_on`] has allowed.
+    ///
+    /// # Safety
+    /// As for [`replay`](Self::replay).
+    unsafe fn replay_on(&self, stream: Stream) -> Result<()> {
+        Err(Error::invalid(
+            "replay",
+            format!("`stream` is {stream:?}, but this backend replays only on its queue"),
+        ))
+    }
 }

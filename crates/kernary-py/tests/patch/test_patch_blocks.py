@@ -116,7 +116,7 @@ def test_a_block_keeps_less_than_its_finer_path(device, programs):
         return sum(each.nbytes() for each in storages.values())
 
     # Two normed inputs and the gate's result, for each of 128 tokens.
-    assert kept() == kept(disable="block") - LAYERS * 128 * (2 * 32 + 48) * 4
+    assert kept(disable="attention") == kept(disable="block") - LAYERS * 128 * (2 * 32 + 48) * 4
 
 
 CHANGES = {
@@ -183,6 +183,7 @@ def test_gradients_accumulate_and_repeat_their_bits(device, programs):
 def test_generation_with_a_cache_gives_the_stock_tokens(device, programs):
     prompt, options = batch(device)["input_ids"][:, :5], {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
     stock, patched = (model.eval() for model in pair("Qwen3", device))
+    kernary.patch(patched, disable="decode")
     with torch.inference_mode():
         assert torch.equal(patched.generate(prompt, **options), stock.generate(prompt, **options))
     assert len(programs) == 6 * 2 * LAYERS
@@ -354,3 +355,19 @@ def test_nothing_in_a_step_waits_for_the_queue(name, cuda):
         torch.cuda.set_sync_debug_mode("default")
     is_hopper = torch.cuda.get_device_capability(cuda) == (9, 0)
     assert nodes_of(loss)["KernaryBlockBackward"] == (1 if is_hopper else 2) * LAYERS
+
+
+def test_steps_that_find_the_same_memory_are_replayed_on_their_new_data(cuda):
+    def results(turn):
+        return {name: each.cpu() for name, each in step(patched, batches[turn % 2]).items()}
+
+    def launches():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            results(0)
+        return sum(event.count for event in profile.key_averages() if "LaunchKernel" in event.key)
+
+    (_, patched), batches = pair("Qwen3", cuda, torch.bfloat16, use_cache=False), [batch(cuda, 64, n) for n in (1, 2)]
+    at_first, expected = launches(), [results(0), results(1)]
+    for turn in range(12):
+        assert_close(results(turn), expected[turn % 2], share=0)
+    assert launches() <= at_first - 30 * LAYERS

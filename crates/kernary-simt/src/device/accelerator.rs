@@ -70,6 +70,11 @@ unsafe impl<R: Runtime> Accelerator for GpuAccelerator<R> {
         Ok(Some(Box::new(Graph::capture(&self.context, launches)?)))
     }
 
+    unsafe fn replays_on(&self, stream: Stream) -> Result<bool> {
+        // SAFETY: the caller vouches for the stream.
+        unsafe { self.context.runtime().replays_on(self.context.stream(stream)) }
+    }
+
     fn time(&self, work: &mut dyn FnMut() -> Result<()>) -> Result<Duration> {
         event::time(&self.context, work)
     }

@@ -40,9 +40,14 @@ impl<R: Runtime> Graph<R> {
 
 impl<R: Runtime> Recording for Graph<R> {
     unsafe fn replay(&self) -> Result<()> {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { self.replay_on(Stream::Own) }
+    }
+
+    unsafe fn replay_on(&self, stream: Stream) -> Result<()> {
         let _entered = self.context.enter()?;
         // SAFETY: the graph is live, and the caller vouches for the memory that it names.
-        unsafe { self.context.runtime().replay(self.executable.0, self.context.queue()) }
+        unsafe { self.context.runtime().replay(self.executable.0, self.context.stream(stream)) }
     }
 }
 

@@ -80,6 +80,11 @@ pub unsafe trait Runtime: Send + Sync + 'static {
 
     /// Whether the methods for graphs may be used.
     fn has_graphs(&self) -> bool;
+    /// Whether a graph does on `stream` what its launches would. The device need not be entered.
+    unsafe fn replays_on(&self, stream: Object) -> Result<bool> {
+        let _ = stream;
+        Ok(false)
+    }
     /// Starts to record a stream's work, with no effect on other threads.
     unsafe fn begin_capture(&self, stream: Object) -> Result<()>;
     /// Ends the recording, and sets `graph` if there is one.

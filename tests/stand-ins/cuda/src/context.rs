@@ -51,7 +51,7 @@ fn whole(device: c_int) -> Context {
     Context { device: device as u8, multiprocessors: MULTIPROCESSORS, cluster_blocks, ..Context::default() }
 }
 
-always!(SUCCESS => cuInit cuDeviceGetName cuStreamSynchronize cuStreamDestroy_v2);
+always!(SUCCESS => cuInit cuDeviceGetName cuStreamSynchronize cuStreamDestroy_v2 cuStreamIsCapturing);
 always!(SUCCESS => cuEventCreate cuEventRecord cuEventQuery cuEventSynchronize cuEventDestroy_v2);
 always!(NOT_SUPPORTED => cuEventElapsedTime cuStreamBeginCapture_v2 cuStreamEndCapture);
 always!(NOT_SUPPORTED => cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy);
