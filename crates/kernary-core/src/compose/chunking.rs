@@ -4,6 +4,8 @@
 const SMALL_BUDGET: usize = 32 << 20;
 /// By default a chunk need not exceed this; an f32 sum of the weight's gradient then keeps it accurate.
 const LARGE_CHUNK: usize = 1 << 30;
+/// Each chunk reads the weight twice and rewrites its gradient. From this many rows on, arithmetic hides that.
+const EFFICIENT_ROWS: usize = 1664;
 /// GEMMs work in tiles of this many rows.
 const TILE_ROWS: usize = 128;
 /// A 16-bit `dweight` is rounded once for each chunk. Up to this many, its error stays within twice that of one
@@ -35,9 +37,14 @@ impl Needs {
         self.per_row.saturating_mul(rows).saturating_add(self.fixed)
     }
 
-    /// Beside what is fixed, a little under a quarter of the rows, which makes five chunks.
+    /// Beside what is fixed, a little under a quarter of the rows, which makes five chunks, unless those
+    /// would be too small.
     pub fn default_budget(&self) -> usize {
         let share = self.per_row.saturating_mul(self.rows) / 64 * 15;
+        // A product's workspace may take an eighth.
+        let efficient =
+            self.per_row.saturating_mul(self.rows.min(EFFICIENT_ROWS)).div_ceil(7).saturating_mul(8);
+        let share = share.max(efficient.min(LARGE_CHUNK));
         let share = share.min(self.accumulator.saturating_add(LARGE_CHUNK)).saturating_add(self.fixed);
         share.max(SMALL_BUDGET).max(self.bytes(self.rows.min(TILE_ROWS)).max(self.least_budget()))
     }
@@ -85,8 +92,10 @@ mod tests {
     }
 
     #[test]
-    fn the_default_is_five_chunks_until_an_f32_sum_is_smaller() {
-        assert_eq!(by_default(LLAMA), Chunking { rows: 1664, uses_accumulator: false });
+    fn the_default_is_five_chunks_unless_they_are_small_or_an_f32_sum_is_smaller() {
+        for (all, rows) in [(512, 512), (4096, 1408), (8192, 1664), (16384, 3328)] {
+            assert_eq!(by_default(Needs { rows: all, ..LLAMA }), Chunking { rows, uses_accumulator: false });
+        }
         let long = by_default(Needs { rows: 1 << 17, ..LLAMA });
         assert!(long.uses_accumulator && long.rows * LLAMA.per_row <= LARGE_CHUNK, "{long:?}");
     }
@@ -94,7 +103,7 @@ mod tests {
     #[test]
     fn a_large_compacted_gradient_does_not_squeeze_the_default_chunks() {
         let (hidden, classes) = (8192, 32_000);
-        for rows in [4096, 6000, 7500] {
+        for rows in [8200, 12000, 15000] {
             let needs = Needs {
                 rows,
                 per_row: 2 * (classes + hidden),
