@@ -26,6 +26,7 @@ mod library;
 mod linear;
 mod nvrtc;
 mod occupancy;
+mod padded_gemm;
 mod policy;
 #[cfg(test)]
 mod reach;
@@ -111,6 +112,7 @@ fn kernel_list(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>) -> Vec
     kernels.extend(attention::kernels(gpu, capability, context.clone()));
     kernels.push(batched_gemm::kernel(capability, blas.clone()));
     kernels.extend(grouped::kernels(gpu, capability, context));
+    kernels.push(padded_gemm::kernel(gpu, capability, blas.clone()));
     kernels.extend([gemm::kernel(capability, blas.clone()), linear::kernel(capability, blas)]);
     kernels.extend((capability == architecture::HOPPER).then(|| kernary_simt::lamb_on_chip(gpu)));
     kernels.extend(kernary_simt::kernels(gpu));

@@ -105,7 +105,10 @@ fn the_quick_tier_reaches_every_kernel_file_entry_point_and_switch() {
 #[test]
 fn the_huge_tier_reaches_every_kernel_file_and_entry_point_that_can_take_such_a_tensor() {
     let (unreached, loaded) = reach(Tier::Huge);
-    assert_eq!(unreached, ["expert_routing/counting", "kept_rows/scan", "batched_gemm/composed"]);
+    assert_eq!(
+        unreached,
+        ["gemm/cublaslt_padded", "expert_routing/counting", "kept_rows/scan", "batched_gemm/composed"]
+    );
     let missing = Vec::from_iter(written().into_iter().filter(|name| !loaded.contains(name)));
     assert_eq!(
         missing,
@@ -115,7 +118,10 @@ fn the_huge_tier_reaches_every_kernel_file_and_entry_point_that_can_take_such_a_
             "attention_prepare.cu attention_dsinks",
             WITHOUT_CLUSTERS,
             "kept_rows.cu",
-            "kept_rows.cu kept_rows"
+            "kept_rows.cu kept_rows",
+            "pad.cu",
+            "pad.cu pad",
+            "pad.cu unpad"
         ]
     );
 }

@@ -86,6 +86,8 @@ fn cases() -> Vec<Case> {
         accumulating(case([F16; 2], [512, 1024, 256], 1, Dense), 1.0, 1.0)
             .named("accumulates-in-f32")
             .tier(Full),
+        // Large enough for a backend to pad them.
+        accumulating(case([Bf16; 2], [259, 257, 261], 1, Ragged), -0.3, 0.7).named("odd-sizes"),
         plain(F32, [0, 4, 4]).named("pitfall-empty"),
         plain(F16, [4, 0, 4]).named("pitfall-empty"),
         plain(F32, [3, 5, 0]).named("pitfall-empty"),
@@ -98,8 +100,12 @@ fn cases() -> Vec<Case> {
         plain(F32, [4, 6, 8]).map(A, |a| a.strides(&[16, 2])).may_refuse(),
         plain(F32, [4, 6, 8]).map(B, |b| b.strides(&[0, 1])).named("pitfall-strided-gradient").may_refuse(),
     ];
+    let odd = (0..24).map(|turn| {
+        let size = [[259, 264, 272], [264, 259, 272], [272, 264, 259]][turn / 8];
+        case([F16, pick(turn, &[F16, F16, F32])], size, turn, Dense).named("odd-sizes").tier(Full)
+    });
     let huge = [[3, 16, 4096], [3, 4096, 16]].map(|size| {
         plain(Bf16, size).tiled(&[A, C], PAST_2_POW_31).named("pitfall-32-bit-offset").tier(Huge)
     });
-    sized.chain(transposed).chain(special).chain(huge).collect()
+    sized.chain(transposed).chain(special).chain(odd).chain(huge).collect()
 }
