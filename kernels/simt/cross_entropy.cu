@@ -13,6 +13,12 @@ struct Factors {
     f32 loss, z_loss, gradient;
 };
 
+// Of some labels.
+struct Tally {
+    f32 weight, kept;
+    u64 first_bad;
+};
+
 struct Params {
     Rows<const T> logits;
     Rows<T> dlogits;
@@ -22,10 +28,11 @@ struct Params {
     const f32 *dloss, *divisor, *earlier_loss;
     f32 *row_losses, *loss, *gradient_unit;
     Factors* factors;
+    Tally* tallies;  // Of runs of a long batch.
     Fault* fault;
-    i64 rows, batch_rows, classes, ignore_index, dloss_stride;
+    i64 rows, batch_rows, classes, ignore_index, dloss_stride, tally_count, loss_count;
     f32 smoothing, z_loss, softcap, logit_scale, grad_scale;
-    u32 is_mean;
+    u32 is_mean, is_reduced, held_stride;
 };
 
 DEVICE bool is_kept(const Params& p, i64 label) {
@@ -49,19 +56,37 @@ DEVICE f32 gradient_unit(const Params& p, Reducer<1024>& reducer, Factors factor
     return unit >= F32_MIN_NORMAL && is_finite(unit) ? unit : 1;
 }
 
-KERNEL(count_labels, 1024, 1) {
-    await_earlier_kernels();
+// This thread's share of the labels from `first` on, `stride` apart.
+DEVICE Tally tally(const Params& p, i64 first, i64 stride) {
     LongSum weight;
     u32 kept = 0;
     u64 bad = NO_ROW;
-    UNROLL_GUARDED(8) for (i64 row = threadIdx.x; row < p.batch_rows; row += 1024) {
+    UNROLL_GUARDED(8) for (i64 row = first; row < p.batch_rows; row += stride) {
         i64 label = p.batch_labels[row];
         kept += is_kept(p, label);
         if (HAS_CLASS_WEIGHT && is_kept(p, label)) weight.add(weight_of(p, label));
         if (!is_kept(p, label) && label != p.ignore_index) bad = least<u64>(bad, row);
     }
+    return {HAS_CLASS_WEIGHT ? weight.total : (f32)kept, (f32)kept, bad};
+}
+
+// Guaranteed by choose: at most 1024 blocks.
+KERNEL(tally_labels, 1024, 1) {
+    await_earlier_kernels();
+    const Tally own = tally(p, blockIdx.x * 1024 + threadIdx.x, gridDim.x * 1024);
+    f32 sums[2] = {own.weight, own.kept};
+    Reducer<1024>().sum(sums);
+    const u64 bad = lowest_in_block(own.first_bad);
+    if (threadIdx.x == 0) p.tallies[blockIdx.x] = {sums[0], sums[1], bad};
+}
+
+KERNEL(count_labels, 1024, 1) {
+    await_earlier_kernels();
+    Tally own = {0, 0, NO_ROW};
+    if (p.tally_count == 0) own = tally(p, threadIdx.x, 1024);
+    else if (threadIdx.x < p.tally_count) own = p.tallies[threadIdx.x];
     Reducer<1024> reducer;
-    f32 divisors[2] = {HAS_CLASS_WEIGHT ? weight.total : (f32)kept, (f32)kept};
+    f32 divisors[2] = {own.weight, own.kept};
     reducer.sum(divisors);
     if (p.divisor) divisors[0] = divisors[1] = *p.divisor;
     auto share = [&](f32 divisor) { return !p.is_mean ? 1 : divisor == 0 ? 0 : 1 / divisor; };
@@ -72,12 +97,12 @@ KERNEL(count_labels, 1024, 1) {
         if (threadIdx.x == 0) *p.gradient_unit = unit;
     }
     if (threadIdx.x == 0) *p.factors = factors;
-    report_lowest(p.fault, BAD_LABEL, bad, p.batch_labels, p.classes);
+    report_lowest(p.fault, BAD_LABEL, own.first_bad, p.batch_labels, p.classes);
 }
 
 KERNEL(sum_losses, 1024, 1) {
     await_earlier_kernels();
-    f32 total = sum_in_block(p.row_losses, p.rows);
+    f32 total = sum_in_block(p.row_losses, p.loss_count);
     if (threadIdx.x == 0) *p.loss = p.earlier_loss ? *p.earlier_loss + total : total;
 }
 
@@ -100,22 +125,19 @@ template <int N> DEVICE void replace_at(f32 (&values)[N], int position, f32 valu
 
 enum { EXPONENTIALS, WEIGHTED_LOGITS, WEIGHTS };
 
-KERNEL(row_loss, THREADS, BLOCKS) {
-    await_earlier_kernels();
-    const i64 row = row_of_cluster(), raw_label = p.labels[row];
-    const bool leader = threadIdx.x == 0 && rank_in_cluster() == 0;
-    RowShare share(p.logits[row], p.classes);
+// The loss of a row with these `logits`, of which this thread has a `share`. Its gradient goes to `out`.
+template <class Share> DEVICE f32 loss_of(const Params& p, i64 row, const T* logits, T* out, Share share) {
+    const i64 raw_label = p.labels[row];
     if (!is_kept(p, raw_label)) {
-        if (HAS_GRADIENT) share.write_zeros(p.dlogits[row]);
-        if (leader) p.row_losses[row] = raw_label == p.ignore_index ? 0 : NOT_A_NUMBER;
-        return;
+        if (HAS_GRADIENT) share.write_zeros(out);
+        return raw_label == p.ignore_index ? 0 : NOT_A_NUMBER;
     }
     begin_cluster();
     share.load();
     const int label = raw_label;
     const f32 loss_share = p.factors->loss, z_share = p.factors->z_loss, label_weight = weight_of(p, label);
     const f32 upstream = p.factors->gradient * upstream_of(p, row);
-    const f32 z_label = transform(p, read(p.logits[row] + label)).z;
+    const f32 z_label = transform(p, read(logits + label)).z;
     // Smoothing sums logits relative to this, so that a large common offset does not cancel.
     const f32 pivot = is_finite(z_label) ? z_label : 0;
     share.wait();
@@ -134,7 +156,7 @@ KERNEL(row_loss, THREADS, BLOCKS) {
         replace_at(z, label - column, -INFINITE);
         others.add(z);
     });
-    others.reduce();
+    if constexpr (same_type<Share, RowShare>) others.reduce();
 
     const f32 max = fmaxf(others.max, z_label);
     others.raise_max(max);
@@ -147,17 +169,14 @@ KERNEL(row_loss, THREADS, BLOCKS) {
     soft = spread * others.sums[WEIGHTS];
     loss += soft * ((max - pivot) + log_total) - spread * others.sums[WEIGHTED_LOGITS];
 #endif
-    if (leader)
-        p.row_losses[row] =
-            (loss_share == 0 ? 0 : loss_share * loss) + (p.z_loss == 0 ? 0 : z_share * p.z_loss * lse * lse);
-    if (!HAS_GRADIENT) return;
+    loss = (loss_share == 0 ? 0 : loss_share * loss) + (p.z_loss == 0 ? 0 : z_share * p.z_loss * lse * lse);
+    if (!HAS_GRADIENT) return loss;
 
     // The gradient of class j is `per_exponential` · exp(z[j] − max) − `per_weight` · w[j].
     const f32 apart_from_hard = loss_share * soft + (p.z_loss == 0 ? 0 : z_share * 2 * p.z_loss * lse);
     const f32 per_exponential = upstream * (loss_share * hard + apart_from_hard) / total;
     const f32 per_weight = upstream * loss_share * spread;
     const f32 at_label = upstream * (apart_from_hard * own - loss_share * hard * rest) / total;
-    T* out = p.dlogits[row];
     share.each([&](int column, auto x) {
         constexpr int N = length_of<decltype(x)>;
         f32 gradient[N], slope[N];
@@ -173,4 +192,68 @@ KERNEL(row_loss, THREADS, BLOCKS) {
         }
         store_anywhere(out + column, Vec<T, N>::round(gradient));
     });
+    return loss;
+}
+
+KERNEL(row_loss, THREADS, BLOCKS) {
+    await_earlier_kernels();
+    const i64 row = row_of_cluster();
+    const f32 loss = loss_of(p, row, p.logits[row], p.dlogits[row], RowShare(p.logits[row], p.classes));
+    if (threadIdx.x == 0 && rank_in_cluster() == 0) p.row_losses[row] = loss;
+}
+
+// A row in shared memory that one thread has to itself. It starts at a word.
+struct OwnRow {
+    static constexpr int WORD = 4 / sizeof(T);
+    const T* row;
+    int width;
+
+    DEVICE void load() const {}
+    DEVICE void wait() const {}
+
+    template <class Visit> DEVICE void each(Visit visit) const {
+        int column = 0;
+        UNROLL_BY(2) for (; column + WORD <= width; column += WORD) visit(column, Vec<T, WORD>::load(row + column));
+        if (column < width) visit(column, Vec<T, 1>::load(row + column));
+    }
+
+    DEVICE void write_zeros(T* to) const {
+        for (int column = 0; column < width; column++) write(to + column, 0.0f);
+    }
+};
+
+// Copies so many rows. Neighbouring threads take neighbouring elements.
+DEVICE void copy_rows(Rows<const T> from, Rows<T> to, int rows, int width) {
+    constexpr int IN_FLIGHT = 8;
+    const int down = THREADS / width, across = THREADS % width;
+    const auto advance = [&](int& row, int& column) {
+        row += down, column += across;
+        if (column >= width) row++, column -= width;
+    };
+    for (int row = threadIdx.x / width, column = threadIdx.x % width; row < rows;) {
+        Vec<T, 1> values[IN_FLIGHT];
+        int ahead = row, further = column;
+        UNROLL for (int i = 0; i < IN_FLIGHT; i++, advance(ahead, further))
+            values[i] = Vec<T, 1>::load(from[least(ahead, rows - 1)] + further);
+        UNROLL for (int i = 0; i < IN_FLIGHT; i++, advance(row, column))
+            if (row < rows) values[i].store(to[row] + column);
+    }
+}
+
+// For few classes. A block passes its rows through shared memory, an odd number of words apart, and a thread takes one.
+KERNEL(narrow_row_losses, THREADS, BLOCKS) {
+    await_earlier_kernels();
+    const i64 first = (i64)blockIdx.x * THREADS, own = first + threadIdx.x;
+    const int rows = least<i64>(THREADS, p.rows - first), width = p.classes;
+    T* const held = (T*)chip();
+    copy_rows({p.logits[first], p.logits.stride}, {held, p.held_stride}, rows, width);
+    __syncthreads();
+    T* const row = held + threadIdx.x * p.held_stride;
+    const f32 loss = own < p.rows ? loss_of(p, own, row, row, OwnRow{row, width}) : 0;
+    const f32 total = Reducer<THREADS>().sum(loss);
+    if (p.is_reduced && threadIdx.x == 0) p.row_losses[blockIdx.x] = total;
+    if (!p.is_reduced && own < p.rows) p.row_losses[own] = loss;
+    if (!HAS_GRADIENT) return;
+    __syncthreads();
+    copy_rows({held, p.held_stride}, {p.dlogits[first], p.dlogits.stride}, rows, width);
 }

@@ -28,13 +28,17 @@ DEVICE void report(volatile Fault* fault, FaultKind kind, u64 row, i64 found = 0
 
 constexpr u64 NO_ROW = ~0ull;
 
-// Reports the lowest `row` of any thread in the block, so that the error is the same on every run.
-template <class Index>
-DEVICE void report_lowest(Fault* fault, FaultKind kind, u64 row, const Index* values, i64 limit) {
+DEVICE u64 lowest_in_block(u64 row) {
     __shared__ u64 lowest;
     if (threadIdx.x == 0) lowest = NO_ROW;
     __syncthreads();
     if (row != NO_ROW) atomicMin(&lowest, row);
     __syncthreads();
-    if (row != NO_ROW && row == lowest) report(fault, kind, row, values[row], limit);
+    return lowest;
+}
+
+// Reports the lowest `row` of any thread in the block, so that the error is the same on every run.
+template <class Index>
+DEVICE void report_lowest(Fault* fault, FaultKind kind, u64 row, const Index* values, i64 limit) {
+    if (row == lowest_in_block(row) && row != NO_ROW) report(fault, kind, row, values[row], limit);
 }

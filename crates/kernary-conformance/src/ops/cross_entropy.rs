@@ -180,6 +180,29 @@ fn chunk_cases() -> Vec<Case> {
     ]
 }
 
+/// A GPU gives each of these rows one thread, and counts so many labels in several blocks.
+fn narrow_cases() -> Vec<Case> {
+    use Gradient::*;
+    let logits = |dtype, rows, classes| tensor(dtype, &[rows, classes]).normal(0.0, 3.0);
+    let ignoring = |case: Case| case.map(LABELS, |labels| labels.with([1, 299], -100.0));
+    let weights = || tensor(F32, &[21]).uniform(0.1, 2.0);
+    let batch = || tensor(I64, &[40_000]).uniform(0.0, 21.0).with([1, 4], -100.0);
+    let cases = [
+        with_every_option(ignoring(case(logits(Bf16, 300, 21), I64, Apart, "mean")), weights())
+            .tensor(BATCH_LABELS, batch()),
+        case(logits(F32, 3, 21), I64, Apart, "mean")
+            .tensor(BATCH_LABELS, batch().with([39_000, 17_500], 21.0)),
+        with_dloss(ignoring(case(logits(F16, 300, 64).placed(Ragged), I32, InPlace, "none"))),
+        case(logits(F32, 300, 7).with([8, 9], f64::NEG_INFINITY), I64, Skipped, "sum").scalar(SOFTCAP, 5.0),
+        ignoring(case(logits(Bf16, 1300, 151).placed(Shifted), I64, Apart, "sum")).tier(Full),
+        ignoring(case(logits(F32, 700, 75).placed(Padded), I64, InPlace, "mean")).tier(Full),
+        case(logits(Bf16, 1021, 127), I64, InPlace, "mean")
+            .tiled(&[LOGITS_IN_PLACE, LABELS], 16600)
+            .tier(Huge),
+    ];
+    cases.map(|case| case.named("few-classes")).into()
+}
+
 fn sized_cases() -> impl Iterator<Item = Case> {
     use Gradient::*;
     let sizes: &[(_, &[usize], _)] = &[
@@ -314,5 +337,5 @@ fn cases() -> Vec<Case> {
         let case = case.when(reduction == "none", |case| case.tiled(&[LOSS], 5600));
         cases.push(case.named("pitfall-32-bit-offset").tier(Huge));
     }
-    sized_cases().chain(chunk_cases()).chain(cases).collect()
+    sized_cases().chain(chunk_cases()).chain(narrow_cases()).chain(cases).collect()
 }

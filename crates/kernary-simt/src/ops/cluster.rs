@@ -58,6 +58,11 @@ impl Cluster {
         Ok(Self { blocks, threads: if width <= 4096 { arch.wave } else { 512 }, shared_bytes: None })
     }
 
+    /// A block of `threads` that holds so many bytes, and shares nothing.
+    pub fn alone(threads: usize, shared_bytes: usize) -> Self {
+        Self { blocks: 1, threads, shared_bytes: Some(shared_bytes) }
+    }
+
     /// A kernel that `is_light` on registers leaves room for half as many threads again.
     pub fn define(&self, source: Source, is_light: bool) -> Source {
         let resident_threads = if is_light && self.shared_bytes.is_some() { 1536 } else { 1024 };
