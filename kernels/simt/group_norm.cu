@@ -24,7 +24,7 @@ struct Params {
     f32 eps;
 };
 
-// Channels that are not whole vectors of 16 bytes are counted in elements, and enter and leave the chip as a
+// Channels that are short, or not whole vectors of 16 bytes, are counted in elements, and enter and leave the chip as a
 // Span. A result takes the place of its x.
 constexpr bool STAGED = ON_CHIP && VEC == 1;
 
@@ -89,8 +89,10 @@ class Part {
         const int member = threadIdx.x % TEAM_THREADS;
         const int head = least<int>(piece.count, -(u32)(start + piece.first) % RUN);
         const int body = (u32)(piece.count - head) / RUN * RUN, first = piece.first + head;
-        UNROLL_BY(4) for (int v = first + member * RUN; v < first + body; v += TEAM_THREADS * RUN)
-            visit(v, Len<VEC * RUN>());
+        // Neighbouring teams start in different banks.
+        const int turn = STAGED && body >= 8 * RUN ? piece.index * TEAM_THREADS % 8 * RUN : 0;
+        UNROLL_BY(4) for (int v = member * RUN; v < body; v += TEAM_THREADS * RUN)
+            visit(first + v + (v + turn < body ? turn : turn - body), Len<VEC * RUN>());
         if constexpr (STAGED)
             for (int edge = member; edge < piece.count - body; edge += TEAM_THREADS)
                 visit(piece.first + edge + (edge < head ? 0 : body), Len<1>());

@@ -48,9 +48,12 @@ fn choose(arch: &Arch, p: &Problem, on_chip: bool) -> Result<Recipe, Refusal> {
     let start_aligned =
         |len| [x, dy, out].into_iter().flat_map(|slot| p.operands(slot)).all(|it| starts_aligned(it, len));
     let vec = vector_len(whole, |len| spatial.is_multiple_of(len) && start_aligned(len));
-    let vec = if on_chip && vec < whole { 1 } else { vec };
+    // So few lanes share a short channel that they would load only parts of sectors.
+    let vec = if on_chip && (vec < whole || spatial <= 2 * THREAD_VECTORS * whole) { 1 } else { vec };
+    // A small group still gives every lane of a wave some work.
+    let thread_vectors = (channels * spatial / (whole * arch.wave)).clamp(1, THREAD_VECTORS);
     let (channel_vectors, thread_vectors) =
-        (spatial / vec, THREAD_VECTORS * if on_chip { whole / vec } else { 1 });
+        (spatial / vec, thread_vectors * if on_chip { whole / vec } else { 1 });
 
     let piece_vectors = channel_vectors.div_ceil(channel_vectors.div_ceil(thread_vectors * arch.wave));
     let cuts = channel_vectors.div_ceil(piece_vectors);
