@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{Device, Module, Result, Tensor};
 use kernary::checkpoint::Checkpoint;
 use kernary::ops::{fp6_gemm, fp6_pack, fp6_quantize};
-use kernary::{DType, Fp6Scheme, Fp6Weight, Layout};
+use kernary::{ActivationScheme, DType, Fp6Scheme, Fp6Weight, Layout};
 
 use crate::bridge::{Arg, Backend, Resident, invalid, record};
 use crate::checkpoint::load_tensor;
@@ -19,6 +19,7 @@ use crate::checkpoint::load_tensor;
 pub struct Fp6Linear {
     weight: Arc<Resident<Fp6Weight>>,
     bias: Option<Tensor>,
+    activations: ActivationScheme,
 }
 
 impl Fp6Linear {
@@ -49,7 +50,8 @@ impl Fp6Linear {
         .map(Self::of)
     }
 
-    /// The layer named `layer`, such as `model.layers.0.mlp.up_proj`, with its bias if the checkpoint has one.
+    /// The layer named `layer`, such as `model.layers.0.mlp.up_proj`, with its bias if the checkpoint has one. It
+    /// rounds its input as the checkpoint's config asks.
     pub fn load(checkpoint: &Checkpoint, layer: &str, device: &Device) -> Result<Self> {
         let name = |part| if layer.is_empty() { String::from(part) } else { format!("{layer}.{part}") };
         let backend = Backend::of(fp6_pack::OP.name(), device)?;
@@ -62,12 +64,23 @@ impl Fp6Linear {
     }
 
     fn of(weight: Resident<Fp6Weight>) -> Self {
-        Self { weight: Arc::new(weight.for_op(fp6_gemm::OP.name())), bias: None }
+        let activations = weight.host().activations();
+        Self { weight: Arc::new(weight.for_op(fp6_gemm::OP.name())), bias: None, activations }
     }
 
     /// A bias for each of the `N` outputs, in the input's dtype or f32.
     pub fn bias(self, bias: Tensor) -> Self {
         Self { bias: Some(bias), ..self }
+    }
+
+    /// The same layer, which rounds its input in this way.
+    pub fn with_activations(self, activations: ActivationScheme) -> Self {
+        Self { activations, ..self }
+    }
+
+    /// How it rounds its input. Codes and scales do not tell.
+    pub fn activations(&self) -> ActivationScheme {
+        self.activations
     }
 
     /// The codes and scales that [`from_codes`](Self::from_codes) takes, on the CPU. This is the form to save.
@@ -95,9 +108,8 @@ impl Module for Fp6Linear {
         let mut reads = vec![Arg::new("x", x)];
         reads.extend(self.bias.as_ref().map(|bias| Arg::new("bias", bias)));
         self.weight.run(&reads, &[Arg::new("y", &y)], |weight, reads, mut writes| {
-            let gemm = reads[1..]
-                .iter()
-                .fold(weight.gemm(reads[0], writes.remove(0)), |gemm, &bias| gemm.bias(bias));
+            let gemm = self.activations.apply(weight.gemm(reads[0], writes.remove(0)));
+            let gemm = reads[1..].iter().fold(gemm, |gemm, &bias| gemm.bias(bias));
             Ok(vec![reads[0].device().plan(gemm)?])
         })?;
         record(backend.clone(), y, (x, self.bias.as_ref(), None), move |_, _, _| {

@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use kernary::ops::ScaleRule;
-use kernary::{DType, Error, Fp6Scheme, Layout, checkpoint};
+use kernary::ops::{ActivationFormat, ScaleRule};
+use kernary::{ActivationScheme, DType, Error, Fp6Scheme, Layout, checkpoint};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
@@ -32,14 +32,27 @@ impl Checkpoint {
 
     /// The `quantization_config` to write, as JSON. `left` has the linear layers that it does not cover.
     #[staticmethod]
-    fn describe(format: &str, scale_rule: Option<&str>, left: Vec<String>) -> String {
+    #[pyo3(signature = (format, scale_rule, left, activations=None))]
+    fn describe(
+        format: &str,
+        scale_rule: Option<&str>,
+        left: Vec<String>,
+        activations: Option<[String; 2]>,
+    ) -> PyResult<String> {
         let format = if format == DType::E3m2.name() { DType::E3m2 } else { DType::E2m3 };
         let scheme = match scale_rule {
             None => Fp6Scheme::per_channel(format),
-            Some("floor") => Fp6Scheme::per_block(format, ScaleRule::Floor),
-            Some(_) => Fp6Scheme::per_block(format, ScaleRule::Even),
+            Some(rule) => Fp6Scheme::per_block(format, rule_named(rule)),
         };
-        checkpoint::describe(scheme, &left.iter().map(String::as_str).collect()).to_string()
+        let input = activations.map_or(Ok(ActivationScheme::default()), activation_scheme)?;
+        let left = left.iter().map(String::as_str).collect();
+        Ok(checkpoint::describe_with_activations(scheme, input, &left).to_string())
+    }
+
+    /// The format and the scale rule to which the layer of an FP6 weight rounds its input, if it does.
+    fn activations(&self, name: &str) -> Option<(&'static str, &'static str)> {
+        let scheme = self.0.entry(name)?.activations();
+        Some((scheme.format().dtype()?.name(), ScaleRule::NAMES[scheme.scale_rule() as usize]))
     }
 
     fn files(&self) -> Vec<&Path> {
@@ -76,6 +89,26 @@ impl Checkpoint {
         let (codes, scales, has_block_scales) = py.detach(read).map_err(raise)?;
         Ok((PyByteArray::new(py, &codes), PyByteArray::new(py, &scales), has_block_scales))
     }
+}
+
+fn rule_named(name: &str) -> ScaleRule {
+    if name == "floor" { ScaleRule::Floor } else { ScaleRule::Even }
+}
+
+fn activation_scheme([format, rule]: [String; 2]) -> PyResult<ActivationScheme> {
+    use ActivationFormat::{E2m3, E3m2, E4m3, E5m2};
+    let known =
+        [E2m3, E3m2, E4m3, E5m2].into_iter().find(|it| ActivationFormat::NAMES[*it as usize] == format);
+    let scheme = known
+        .filter(|_| ScaleRule::NAMES.contains(&&*rule))
+        .map(|it| ActivationScheme::new(it, rule_named(&rule)));
+    scheme.ok_or_else(|| {
+        let (formats, rules) = (&ActivationFormat::NAMES[1..], ScaleRule::NAMES);
+        PyValueError::new_err(format!(
+            "save_pretrained: a layer's `activations` is ({format:?}, {rule:?}), but must be one of {formats:?} and one \
+             of {rules:?}"
+        ))
+    })
 }
 
 fn raise(error: Error) -> PyErr {

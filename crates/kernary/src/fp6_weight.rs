@@ -1,7 +1,7 @@
 //! A weight matrix in FP6, ready to multiply by.
 
 use crate::ops::fp6_pack::{block_scales_layout, has_block_scales};
-use crate::ops::{CopyInto, Fp6Gemm, Fp6Pack, Fp6Quantize, Fp6Unpack, ScaleRule};
+use crate::ops::{ActivationFormat, CopyInto, Fp6Gemm, Fp6Pack, Fp6Quantize, Fp6Unpack, ScaleRule};
 use crate::{DType, Error, Input, Layout, Output, Result, Tensor, View};
 
 /// How [`Fp6Weight::quantize`] rounds a weight. A bare format converts to [`per_channel`](Self::per_channel).
@@ -66,6 +66,35 @@ impl From<DType> for Fp6Scheme {
     }
 }
 
+/// How a layer's input is rounded before its product: see [`Fp6Gemm::activation_format`]. By default it is not.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct ActivationScheme {
+    format: ActivationFormat,
+    scale_rule: ScaleRule,
+}
+
+impl ActivationScheme {
+    /// Elements of `format` with a power of two, chosen by `scale_rule`, for each 32 values of a row.
+    pub const fn new(format: ActivationFormat, scale_rule: ScaleRule) -> Self {
+        Self { format, scale_rule }
+    }
+
+    /// The format of the elements.
+    pub const fn format(self) -> ActivationFormat {
+        self.format
+    }
+
+    /// The rule for the scales.
+    pub const fn scale_rule(self) -> ScaleRule {
+        self.scale_rule
+    }
+
+    /// Makes `gemm` round its input in this way.
+    pub fn apply(self, gemm: Fp6Gemm<'_>) -> Fp6Gemm<'_> {
+        gemm.activation_format(self.format).activation_scale_rule(self.scale_rule)
+    }
+}
+
 /// An `[N, K]` weight packed for its device's [`Fp6Gemm`], with a scale for each row or for each block of 32 values.
 ///
 /// To store one, save its [`codes`](Self::codes) and [`scales`](Self::scales), which every device takes.
@@ -85,6 +114,7 @@ impl From<DType> for Fp6Scheme {
 pub struct Fp6Weight {
     packed: Tensor,
     scales: Tensor,
+    activations: ActivationScheme,
 }
 
 impl Fp6Weight {
@@ -135,15 +165,26 @@ impl Fp6Weight {
         let pack = Fp6Pack::new(codes, &mut packed);
         device.run(if in_blocks { pack.block_scales(&scales) } else { pack })?;
         device.synchronize()?;
-        Ok(Self { packed, scales })
+        Ok(Self { packed, scales, activations: ActivationScheme::default() })
+    }
+
+    /// The same weight, whose products round their input in this way.
+    #[must_use]
+    pub fn with_activations(self, activations: ActivationScheme) -> Self {
+        Self { activations, ..self }
+    }
+
+    /// How its products round their input. Codes and scales do not tell.
+    pub fn activations(&self) -> ActivationScheme {
+        self.activations
     }
 
     /// The call `y = x · selfᵀ`, which can still take a [`bias`](Fp6Gemm::bias).
     pub fn gemm<'a>(&'a self, x: impl Into<Input<'a>>, y: impl Into<Output<'a>>) -> Fp6Gemm<'a> {
-        match self.has_block_scales() {
+        self.activations.apply(match self.has_block_scales() {
             true => Fp6Gemm::block_scaled(x, &self.packed, y),
             false => Fp6Gemm::new(x, &self.packed, &self.scales, y),
-        }
+        })
     }
 
     /// Whether this is MXFP6.

@@ -46,7 +46,7 @@ pub mod policy;
 mod tensor_file;
 
 pub use devices::{Probe, best, open, probe, target, target_names};
-pub use fp6_weight::{Fp6Scheme, Fp6Weight};
+pub use fp6_weight::{ActivationScheme, Fp6Scheme, Fp6Weight};
 #[doc(inline)]
 pub use kernary_collective as collective;
 pub use kernary_core::{

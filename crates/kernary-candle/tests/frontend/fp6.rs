@@ -154,6 +154,35 @@ fn the_checkpoints_of_version_0_1_give_the_weights_that_they_gave() -> Result<()
 }
 
 #[test]
+fn a_loaded_layer_rounds_its_input_as_the_config_asks() -> Result<()> {
+    let (folder, mx) = (
+        tempfile::tempdir()?,
+        r#""qscheme": "per_group", "group_size": 32, "ch_axis": -1, "scale_format": "e8m0""#,
+    );
+    let config = format!(
+        r#"{{"quantization_config": {{"quant_method": "quark", "global_quant_config": {{
+            "weight": {{"dtype": "fp6_e2m3", {mx}}}, "input_tensors": {{"dtype": "fp6_e3m2", "is_dynamic": true, {mx}}}
+        }}}}}}"#
+    );
+    std::fs::write(folder.path().join("config.json"), config)?;
+    // Each code is 8, which means 1.
+    let ones = Tensor::from_vec([0x08u8, 0x82, 0x20].repeat(8), (1, 24), &Device::Cpu)?;
+    let tensors =
+        HashMap::from([("up.weight", ones), ("up.weight_scale", Tensor::new(&[[127u8]], &Device::Cpu)?)]);
+    candle_core::safetensors::save(&tensors, folder.path().join("model.safetensors"))?;
+    on_each_device(|device| {
+        let layer = Fp6Linear::load(&Checkpoint::open(folder.path()).unwrap(), "up", device)?;
+        let x = Tensor::new(&[1.125f32; 32], device)?;
+        assert_eq!(values(&layer.forward(&x)?)?, [32.0]);
+        assert_eq!(
+            values(&layer.with_activations(kernary::ActivationScheme::default()).forward(&x)?)?,
+            [36.0]
+        );
+        Ok(())
+    })
+}
+
+#[test]
 fn bad_input_is_an_error() -> Result<()> {
     on_each_device(|device| {
         let (weight, scales) =

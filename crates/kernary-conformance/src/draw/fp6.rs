@@ -90,4 +90,7 @@ pub(super) fn gemm(case: &mut Draft<'_>, dice: &Dice) {
         WEIGHT,
         if has_scales { codes.packed() } else { codes.packed_with(Fill::Uniform(least_scale, 122.0)) },
     );
+    if dice.one_in(4) && case.choice(ACTIVATION_FORMAT) != Some("none") {
+        case.choice(ACTIVATION_SCALE_RULE);
+    }
 }

@@ -28,7 +28,7 @@ pub(super) fn code_values(format: DType) -> [f64; 64] {
     })
 }
 
-fn nearest_code(values: &[f64; 64], x: f64) -> usize {
+pub(super) fn nearest_code(values: &[f64; 64], x: f64) -> usize {
     let is_past = |code: &usize| {
         let tie = (values[code - 1] + values[*code]) / 2.0;
         x.abs() > tie || (x.abs() == tie && code.is_multiple_of(2))
@@ -44,9 +44,13 @@ pub(super) fn scale_value(byte: u8) -> f64 {
 /// The byte for a block. It is the least at which the largest magnitude is below the format's next power of two,
 /// or with `even` below the tie between that and the largest code.
 fn block_scale(values: &[f64; 64], rule: &str, block: &[f64]) -> u8 {
-    let (largest, beyond) =
-        (block.iter().fold(0.0, |largest, w| w.abs().max(largest)), 2.0 * values[31] - values[30]);
-    let limit = if rule == "even" { values[31].midpoint(beyond) } else { beyond };
+    let beyond = 2.0 * values[31] - values[30];
+    scale_below(if rule == "even" { values[31].midpoint(beyond) } else { beyond }, block)
+}
+
+/// The least byte at which every magnitude of `block` is below `limit`.
+pub(super) fn scale_below(limit: f64, block: &[f64]) -> u8 {
+    let largest = block.iter().fold(0.0, |largest, w| w.abs().max(largest));
     (0..254).take_while(|&byte| largest >= limit * scale_value(byte)).count() as u8
 }
 

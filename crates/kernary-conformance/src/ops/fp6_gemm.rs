@@ -2,10 +2,10 @@ use kernary_core::DType::{self, Bf16, E2m3, E3m2, E4m3, F16, F32};
 use kernary_core::ops::fp6_gemm::*;
 use kernary_core::ops::fp6_pack::BLOCK;
 
-use super::OpSuite;
 use super::fp6::{PAST_2_POW_32_PACKED, code_values, codes, scale_value};
 use super::linear::short_dot;
 use super::shapes::{PAST_2_POW_31, for_floats, pick};
+use super::{OpSuite, mx};
 use crate::Tier::{Full, Huge, Quick};
 use crate::approx::{Approx, dot, exact, round};
 use crate::case::Case;
@@ -37,6 +37,8 @@ fn any_of(results: [Approx; 3]) -> Approx {
 fn oracle(args: &Args<'_>) -> Expected {
     let ((m, k), (n, _), values) = (args.rows(X), args.rows(WEIGHT), code_values(args.dtype(WEIGHT)));
     let (x, scales, bias) = (args.values(X), args.values_or(SCALES, 1.0, n), args.values_or(BIAS, 0.0, n));
+    let (format, rule) = (args.choice(ACTIVATION_FORMAT), args.choice(ACTIVATION_SCALE_RULE));
+    let x = Vec::from_iter(x.chunks(k.max(1)).flat_map(|row| mx::rounded(row, args.dtype(X), format, rule)));
     let [codes, block_scales] = args.array(WEIGHT).split_at(k);
     let blocks = block_scales.shape[1];
     let rounded =
@@ -90,7 +92,7 @@ fn cases() -> Vec<Case> {
     // Other kernels take many rows.
     let with_many_rows = values.iter().filter(|case| case.dtype() != Some(F32));
     let with_many_rows = with_many_rows.map(|case| case.clone().tiled(&[X, Y], 33).tier(Full)).collect();
-    [shapes(per_channel), shapes(block_scaled), values, with_many_rows, rounding()].concat()
+    [shapes(per_channel), shapes(block_scaled), values, with_many_rows, rounding(), mx_activations()].concat()
 }
 
 fn shapes(case: fn(DType, DType, [usize; 3]) -> Case) -> Vec<Case> {
@@ -180,6 +182,50 @@ fn rounding() -> Vec<Case> {
             .tier(Huge),
     ];
     cases.into_iter().chain(every_code).map(|case| case.flag(ROUND_ACTIVATIONS)).collect()
+}
+
+fn mx_activations() -> Vec<Case> {
+    let in_format = |case: Case, format: DType| case.choice(ACTIVATION_FORMAT, format.name());
+    let edges = for_floats(&mx::FORMATS).flat_map(|(turn, dtype, &(format, beyond, tie))| {
+        // Blocks whose greatest value is at the edge of either rule, and whose others are every sort of tie.
+        let block = |(index, top): (usize, f64)| {
+            let others = (1..BLOCK)
+                .map(move |i| beyond * (32 + i) as f64 / 64.0 * (-0.5f64).powi((1 + i * index % 19) as i32));
+            [top].into_iter().chain(others).map(move |value| value / f64::from(1 << (1 + index % 3)))
+        };
+        let tops = [tie, -tie * 63.0 / 64.0, beyond / 2.0, beyond * 255.0 / 256.0].repeat(4);
+        let x = Vec::from_iter(tops.into_iter().enumerate().flat_map(block));
+        // The weight is the identity, so each result is one rounded value. In e2m3, code 8 means 1.
+        let case = with_block_scales(unscaled(dtype, E2m3, [8, 64, 64]), Fill::Cycle(vec![127.0]))
+            .map(WEIGHT, |weight| weight.values(&[0.0]).with((0..64).map(|row| row * 65), 8.0))
+            .map(X, |spec| spec.values(&x))
+            .named("ties-of-activations");
+        let case = in_format(case, format);
+        let tiers = if dtype == Bf16 { pick(turn, &[[Quick, Full], [Full, Quick]]) } else { [Full; 2] };
+        [case.clone().tier(tiers[0]), case.choice(ACTIVATION_SCALE_RULE, "floor").tier(tiers[1])]
+    });
+    let small = |dtype| block_scaled(dtype, E3m2, [3, 32, 128]);
+    let others = [
+        per_channel(F16, E3m2, [3, 37, 129]).map(X, |x| x.placed(Ragged)).tensor(BIAS, tensor(F32, &[37])),
+        small(F32).tensor(X, tensor(F32, &[2, 3, 128]).placed(Padded)).tensor(Y, tensor(F32, &[2, 3, 32])),
+        small(Bf16)
+            .map(X, |x| x.with([130], f64::NAN).with([300], f64::INFINITY))
+            .named("nan-stays-in-its-row"),
+        block_scaled(Bf16, E2m3, [0, 8, 64]).named("pitfall-empty"),
+        block_scaled(Bf16, E2m3, [2, 8, 0]).named("pitfall-empty").tier(Full),
+        small(Bf16)
+            .map(X, |x| x.normal(0.0, 1e-30).with(0..BLOCK, 0.0))
+            .named("extreme-magnitudes")
+            .tier(Full),
+        small(F32).map(X, |x| x.normal(0.0, 1e36)).named("extreme-magnitudes").tier(Full),
+        small(F16).map(X, |x| x.normal(0.0, 2e-6)).named("extreme-magnitudes").tier(Full),
+        block_scaled(Bf16, E2m3, [400, 32, 128]).flag(ROUND_ACTIVATIONS).tier(Full),
+        block_scaled(Bf16, E2m3, [3, 16, 4096])
+            .tiled(&[X, Y], PAST_2_POW_31)
+            .named("pitfall-32-bit-offset")
+            .tier(Huge),
+    ];
+    edges.chain(others.map(|case| in_format(case, E2m3))).collect()
 }
 
 fn per_channel_values() -> Vec<Case> {

@@ -36,6 +36,7 @@ mod layer_norm;
 mod linear;
 mod linear_cross_entropy;
 pub(crate) mod lowering;
+mod mx;
 mod optimizer;
 mod poly_norm;
 mod ranking;

@@ -4,6 +4,7 @@
 
 use super::Float;
 use crate::DType;
+use crate::ops::ScaleRule;
 
 const NAN: f64 = 127.0;
 /// What an exponent field can add up to, as powers of two.
@@ -36,6 +37,17 @@ impl Minifloat {
 
     fn steps(self) -> impl Iterator<Item = f64> {
         EXPONENT_STEPS.into_iter().filter(move |step| step * self.binade < self.sign)
+    }
+
+    /// The greatest magnitude of an MX block, over its scale, is below this and at least half of it.
+    pub fn block_limit(self, rule: ScaleRule) -> f64 {
+        let next_power = (self.largest.log2().floor() + 1.0).exp2();
+        if rule == ScaleRule::Even { next_power * (1.0 - 0.25 / self.binade) } else { next_power }
+    }
+
+    /// The nearest finite value, ties to even.
+    pub fn nearest(self, value: Float<'_>) -> Float<'_> {
+        self.decode(self.encode(value))
     }
 
     /// The value of a `code`.

@@ -1,14 +1,14 @@
 //! [`Fp6Gemm`] and its slots.
 
-use super::{fp6_pack, rules};
+use super::{ActivationFormat, ScaleRule, fp6_pack, mx_rounding, rules};
 use crate::backend::{Problem, Slot};
-use crate::{Call, DType, Input, Output, Result, op};
+use crate::{Call, DType, Input, Output, Program, Refusal, Result, op};
 
 /// A linear layer with FP6 weights: `y = (x · weightᵀ) · scales + bias`, for any `N` and `K`.
 ///
 /// Codes are decoded exactly, products are summed in f32, and the result is rounded once. A weight that
 /// was packed with block scales takes no `scales`: each block's products are multiplied by its own.
-#[op("fp6_gemm", check, no_new)]
+#[op("fp6_gemm", check, program, no_new)]
 pub struct Fp6Gemm {
     /// The activations, `[.., K]` of T.
     #[slot(rows, shape(Leading(x), Last(weight)), because("with rows as long as those of `weight`"))]
@@ -35,6 +35,14 @@ pub struct Fp6Gemm {
     /// running sum. The CPU takes integers up to ±127, over a scale for each 32 values. Either gives NaN for a row that
     /// is not finite.
     round_activations: bool,
+    /// Rounds `x` to this OCP MX format first, on every device, as a model with quantized activations needs.
+    ///
+    /// Each 32 values of a row get a scale, and go to the nearest element: ties to even, and larger ones saturate. They
+    /// are multiplied as values of T. A block that is not finite becomes NaN.
+    activation_format: ActivationFormat,
+    /// How those scales are chosen; [`ScaleRule::Even`] by default.
+    #[slot(needs(activation_format))]
+    activation_scale_rule: ScaleRule,
 }
 
 impl<'a> Fp6Gemm<'a> {
@@ -60,6 +68,19 @@ impl<'a> Fp6Gemm<'a> {
 
 fn check(p: &Problem) -> Result<()> {
     check_scales(p, SCALES, WEIGHT)
+}
+
+/// Backends have only the product, so rounding to MX is a step before it.
+fn program(p: &mut Program<'_>) -> Result<()> {
+    if !p.problem().has(ACTIVATION_FORMAT) {
+        return Err(Refusal::no_gain(format!("is for calls with {ACTIVATION_FORMAT}")).into());
+    }
+    let ([x, weight, y], problem) = (p.tensors([X, WEIGHT, Y])?, p.problem());
+    let format = ActivationFormat::of(problem, ACTIVATION_FORMAT);
+    let x = mx_rounding::round(p, x, format, ScaleRule::of(problem, ACTIVATION_SCALE_RULE))?;
+    let product = p.step(Fp6Gemm::block_scaled(x, weight, y));
+    product.pass(SCALES, SCALES).pass(BIAS, BIAS).pass(ROUND_ACTIVATIONS, ROUND_ACTIVATIONS);
+    Ok(())
 }
 
 /// A packed `weight` has block scales of its own, or comes with `scales`.

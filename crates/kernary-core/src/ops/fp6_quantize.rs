@@ -68,8 +68,8 @@ impl<'a> Fp6Quantize<'a> {
 choices! {
     /// How a block's scale follows from its largest magnitude, `amax`.
     ///
-    /// The scale is `2^(e − emax)`, where `emax` is 4 for e3m2 and 2 for e2m3. It is no less than `2^−127`, which a
-    /// block of zeros gets.
+    /// The scale is `2^(e − emax)`, where `emax` is 4 for e3m2, 2 for e2m3, 8 for e4m3 and 15 for e5m2. It is no less
+    /// than `2^−127`, which a block of zeros gets.
     pub enum ScaleRule {
         /// `e` is the exponent of `amax` once that is rounded to the format's precision. Quark's default.
         Even = "even",

@@ -10,7 +10,7 @@ from torch import Tensor
 from kernary import _native
 from kernary._ops.fp6 import are_block_scales
 from kernary._quantize import class_for, count_uses, obstacle, replace_layers
-from kernary.nn._fp6 import STATE_ENTRIES, TAGS, Format, Fp6Layer, Fp6Linear, is_conv1d
+from kernary.nn._fp6 import STATE_ENTRIES, TAGS, Activations, Format, Fp6Layer, Fp6Linear, is_conv1d
 from kernary.nn._frozen import FrozenWeight
 
 _DTYPES = {
@@ -41,6 +41,8 @@ class Fp6Entry(NamedTuple):
     """`None` for the entries of a state dict, which do not say."""
     codes: str
     """The tensor that holds the codes."""
+    activations: Activations | None = None
+    """What the layer must round its input to."""
 
 
 class Checkpoint:
@@ -54,7 +56,7 @@ class Checkpoint:
         self._unpacked: dict[str, tuple[torch.dtype, list[int]]] = {}
         for name, dtype, shape, format, was_transposed in self._native.entries():
             if format is not None:
-                self.fp6[name] = Fp6Entry(shape, format, was_transposed, name)
+                self.fp6[name] = Fp6Entry(shape, format, was_transposed, name, self._native.activations(name))
             elif dtype in _DTYPES:
                 self._unpacked[name] = _DTYPES[dtype], shape
             else:
@@ -86,6 +88,7 @@ class Checkpoint:
         codes, scales = self._read_packed(entry) if entry.codes == name else self._read_state_dict(entry)
         kind = Fp6Linear if replaced is None else class_for(replaced)
         layer = kind._of_codes(codes.to(device), scales.to(device), entry.format)
+        layer.activations = entry.activations
         return layer if replaced is None else layer._in_place_of(replaced)
 
     def _read_packed(self, entry: Fp6Entry) -> tuple[Tensor, Tensor]:
@@ -123,7 +126,7 @@ def load_checkpoint(
     """Loads a file or folder into `model`, whose state dict must have the same names and shapes.
 
     Each linear layer whose weight is stored in FP6 becomes an `nn.Fp6Linear`, and their names are returned. On an
-    error, `model` is unchanged. `ignore_activations` takes a checkpoint that asks for quantized activations too.
+    error, `model` is unchanged. `ignore_activations` is as in `from_pretrained`.
 
     Here `folder` is what `kernary quantize` made of a Llama with one block:
 

@@ -23,8 +23,10 @@ def from_pretrained(
 
     It is the class's own `from_pretrained`, but that a missing tensor is an error and that Quark is never used.
     `model_class` is one of transformers', such as `AutoModelForCausalLM`. `dtype` is that of all other tensors and of
-    the activations, by default the config's. `ignore_activations` takes a checkpoint that asks for quantized
-    activations too. A bad file is a `ValueError`, and the folder's own code is never run.
+    the activations, by default the config's. A bad file is a `ValueError`, and the folder's own code is never run.
+
+    Layers round their inputs to MXFP6 or MXFP8 where the config asks, and other quantized activations are an error.
+    `ignore_activations` takes the weights alone, whatever the config asks.
 
     A linear layer's weight is never held in 16 bits. An FP6 weight that the model uses in another way is widened, with
     a warning: that of an embedding or of a subclass of `Linear`, or tensors that transformers merges or splits, such as

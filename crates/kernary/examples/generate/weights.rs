@@ -70,21 +70,22 @@ impl Loader {
             self.stack(&tensors.collect::<Result<Vec<_>>>()?, self.dtype)
         };
         let fp6 = |weight| Weight::Fp6 { weight, rounds_activations: self.rounds_activations };
-        let formats =
-            Vec::from_iter(layers.iter().map(|(name, _)| entry(&format!("{name}.weight"))?.fp6_format()));
+        let scheme = |(name, _): &(String, usize)| {
+            let entry = entry(&format!("{name}.weight"))?;
+            Some((entry.fp6_format()?, entry.activations()))
+        };
+        let formats = Vec::from_iter(layers.iter().map(scheme));
         ensure!(
             formats.iter().all(|format| *format == formats[0]),
             "{layers:?} must all be in one format, but are in {formats:?}"
         );
         let weight = match self.checkpoint.as_ref().zip(formats[0]) {
-            Some((checkpoint, format)) => {
+            Some((checkpoint, (format, activations))) => {
                 let stored =
                     layers.iter().map(|(name, _)| checkpoint.codes(&self.dev, &format!("{name}.weight")));
                 let (codes, scales): (Vec<_>, Vec<_>) = stored.collect::<Result<_, _>>()?;
-                fp6(Fp6Weight::from_codes(
-                    &self.stack(&codes, format)?,
-                    &self.stack(&scales, scales[0].dtype())?,
-                )?)
+                let (codes, scales) = (self.stack(&codes, format)?, self.stack(&scales, scales[0].dtype())?);
+                fp6(Fp6Weight::from_codes(&codes, &scales)?.with_activations(activations))
             }
             None if quantizes => fp6(Fp6Weight::quantize(&each("weight", &[inputs])?, Fp6Scheme::default())?),
             None => Weight::Float(each("weight", &[inputs])?),

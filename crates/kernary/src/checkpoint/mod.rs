@@ -24,6 +24,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod activations;
 mod bits;
 mod files;
 mod json;
@@ -40,7 +41,7 @@ pub use quantizer::{Progress, Quantizer, Report, TensorReport};
 pub use reader::{Checkpoint, Entry};
 pub use save::save;
 #[doc(hidden)]
-pub use scheme::describe;
+pub use scheme::{describe, describe_with_activations};
 
 /// For a header, a config or an index. It leaves room for 400,000 tensors.
 const MAX_JSON_BYTES: u64 = 64 << 20;

@@ -11,7 +11,7 @@ use super::scheme::{Encoding, KEY, Scheme, TRANSPOSED_KEY, layer_name, scale_nam
 use super::{bits, json};
 use crate::ops::fp6_pack::BLOCK;
 use crate::tensor_file::{file_dtype, swap_if_big_endian, tensor_dtype};
-use crate::{DType, Device, Error, Fp6Weight, Layout, Result, Tensor};
+use crate::{ActivationScheme, DType, Device, Error, Fp6Weight, Layout, Result, Tensor};
 
 /// What Quark stores beside a layer for its activations.
 const ACTIVATION_TENSORS: [&str; 5] =
@@ -58,6 +58,11 @@ impl Entry {
         self.encoding.map(|encoding| encoding.format)
     }
 
+    /// How the layer of this FP6 weight rounds its input.
+    pub fn activations(&self) -> ActivationScheme {
+        self.encoding.map(|encoding| encoding.activations).unwrap_or_default()
+    }
+
     /// Whether this FP6 weight was `[K, N]` before it was quantized, as those of GPT-2 are.
     pub fn was_transposed(&self) -> bool {
         self.was_transposed
@@ -65,14 +70,14 @@ impl Entry {
 }
 
 impl Checkpoint {
-    /// Opens a file or a folder. It is an error if the checkpoint asks for quantized activations too, or has a PEFT
-    /// adapter beside its weights.
+    /// Opens a file or a folder. It is an error if the checkpoint asks for quantized activations that are no
+    /// [`ActivationScheme`], or has a PEFT adapter beside its weights.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_base(path.as_ref(), false)?.without_adapter()
     }
 
-    /// As [`open`](Self::open), but takes the weights of a checkpoint that asks for quantized activations, as
-    /// Quark's stock schemes do. kernary does not round activations, so results differ somewhat from Quark's.
+    /// As [`open`](Self::open), but takes only the weights of a checkpoint that asks for quantized activations of any
+    /// kind. No activation is rounded, so results differ somewhat from Quark's.
     pub fn open_ignoring_activations(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_base(path.as_ref(), true)?.without_adapter()
     }
@@ -120,7 +125,7 @@ impl Checkpoint {
         for (name, stored) in &files.tensors {
             let (in_shard, transposed) = &in_shards[stored.shard];
             let declared = in_config.as_ref().or(in_shard.as_ref());
-            let is_for_activations = declared.is_some_and(|declared| declared.scheme.activations.is_some())
+            let is_for_activations = declared.is_some_and(|declared| declared.scheme.has_activations)
                 && name.rsplit('.').next().is_some_and(|last| ACTIVATION_TENSORS.contains(&last));
             if is_for_activations || scales.contains(name) {
                 continue;
@@ -164,13 +169,14 @@ impl Checkpoint {
         self.entries.get(name)
     }
 
-    /// The FP6 weight `name`, ready to multiply by on `device`.
+    /// The FP6 weight `name`, ready to multiply by on `device`. Its products round their input as the config asks.
     pub fn fp6_weight(&self, device: &Device, name: &str) -> Result<Fp6Weight> {
         let (codes, scales) = self.codes(device, name)?;
-        Fp6Weight::from_codes(&codes, &scales)
+        Ok(Fp6Weight::from_codes(&codes, &scales)?.with_activations(self.entries[name].activations()))
     }
 
-    /// The codes and scales of the FP6 weight `name`, as [`Fp6Weight::from_codes`] takes them.
+    /// The codes and scales of the FP6 weight `name`, as [`Fp6Weight::from_codes`] takes them. Give the result
+    /// the entry's [`activations`](Entry::activations) too.
     pub fn codes(&self, device: &Device, name: &str) -> Result<(Tensor, Tensor)> {
         let (entry, stored) = self.find(name)?;
         let (Some(encoding), &[n, k]) = (entry.encoding, &entry.shape[..]) else {
@@ -234,17 +240,8 @@ struct Declared<'a> {
 
 impl<'a> Declared<'a> {
     fn new(path: &'a Path, config: Value, ignores_activations: bool) -> Result<Self> {
-        let scheme = Scheme::parse(&config).map_err(|problem| Self::error(path, problem))?;
-        match &scheme.activations {
-            Some(key) if !ignores_activations => Err(Self::error(
-                path,
-                format!(
-                    "`{key}` asks for quantized activations, but kernary quantizes weights alone; to take those, \
-                     use `Checkpoint::open_ignoring_activations`, or `ignore_activations=True` in Python"
-                ),
-            )),
-            _ => Ok(Self { path, scheme }),
-        }
+        let scheme = Scheme::parse(&config, ignores_activations);
+        Ok(Self { path, scheme: scheme.map_err(|problem| Self::error(path, problem))? })
     }
 
     fn encoding(&self, weight: &str) -> Result<Encoding> {

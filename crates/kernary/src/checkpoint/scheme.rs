@@ -5,10 +5,11 @@ use std::collections::{BTreeSet, HashMap};
 use glob::Pattern;
 use serde_json::{Map, Value, json};
 
+use super::activations;
 use super::json::shown;
 use crate::ops::ScaleRule;
 use crate::ops::fp6_pack::BLOCK;
-use crate::{DType, Fp6Scheme};
+use crate::{ActivationScheme, DType, Fp6Scheme};
 
 /// The key in `config.json`, and in a file's own metadata.
 pub(super) const KEY: &str = "quantization_config";
@@ -19,17 +20,23 @@ const VERSION: u64 = 1;
 /// Each pattern is tried on each layer, so these bound the time that a config can take.
 const MAX_PATTERNS: usize = 1024;
 const MAX_PATTERN_BYTES: usize = 256;
+const ONLY_INPUTS: &str = "it rounds only the inputs of layers with FP6 weights";
 
-/// How one weight is stored.
+/// How one weight is stored, and what its layer does to its input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Encoding {
     pub format: DType,
     pub has_blocks: bool,
+    pub activations: ActivationScheme,
 }
 
 impl Encoding {
     pub fn of(scheme: Fp6Scheme) -> Self {
-        Self { format: scheme.format(), has_blocks: scheme.scale_rule().is_some() }
+        Self::new(scheme.format(), scheme.scale_rule().is_some())
+    }
+
+    fn new(format: DType, has_blocks: bool) -> Self {
+        Self { format, has_blocks, activations: ActivationScheme::default() }
     }
 
     /// `K` must be a multiple of this, since no file says how much of a row would be padding.
@@ -54,21 +61,22 @@ pub(super) fn layer_name(weight: &str) -> &str {
 /// The config to write. `left` has the layers that Quark must not take for quantized ones.
 #[must_use]
 pub fn describe(scheme: Fp6Scheme, left: &BTreeSet<&str>) -> Value {
+    describe_with_activations(scheme, ActivationScheme::default(), left)
+}
+
+/// The same for layers that round their input, which only a config for block scales can say.
+#[must_use]
+pub fn describe_with_activations(scheme: Fp6Scheme, input: ActivationScheme, left: &BTreeSet<&str>) -> Value {
     let format = scheme.format();
     let Some(rule) = scheme.scale_rule() else {
         // No other tool knows this method, so none takes these weights for MX.
         return json!({ "quant_method": "kernary", "version": VERSION, "format": format.name(), "scales": "channel" });
     };
-    let weight = json!({
-        "dtype": format!("fp6_{format}"), "is_dynamic": false, "qscheme": "per_group", "ch_axis": -1,
-        "group_size": BLOCK, "symmetric": null, "round_method": "half_even", "scale_type": "float",
-        "scale_format": "e8m0", "scale_calculation_mode": if rule == ScaleRule::Floor { "floor" } else { "even" },
-        "mx_element_dtype": null, "observer_cls": "PerBlockMXObserver", "is_scale_quant": false,
-    });
+    let (weight, input) = (mx_spec(&format!("fp6_{format}"), rule, false), activations::describe(input));
     json!({
         "quant_method": "quark", "quant_mode": "eager_mode", "exclude": left,
         "global_quant_config": {
-            "weight": weight, "bias": null, "input_tensors": null, "output_tensors": null, "target_device": null,
+            "weight": weight, "bias": null, "input_tensors": input, "output_tensors": null, "target_device": null,
         },
         "layer_quant_config": {}, "layer_type_quant_config": {}, "kv_cache_quant_config": {},
         "algo_config": null, "softmax_quant_spec": null,
@@ -79,21 +87,32 @@ pub fn describe(scheme: Fp6Scheme, left: &BTreeSet<&str>) -> Value {
     })
 }
 
+/// Quark's description of a tensor in an MX format.
+pub(super) fn mx_spec(dtype: &str, rule: ScaleRule, is_dynamic: bool) -> Value {
+    json!({
+        "dtype": dtype, "is_dynamic": is_dynamic, "qscheme": "per_group", "ch_axis": -1,
+        "group_size": BLOCK, "symmetric": null, "round_method": "half_even", "scale_type": "float",
+        "scale_format": "e8m0", "scale_calculation_mode": if rule == ScaleRule::Floor { "floor" } else { "even" },
+        "mx_element_dtype": null, "observer_cls": "PerBlockMXObserver", "is_scale_quant": false,
+    })
+}
+
 /// A config that has been read. Errors are sentences about its fields.
 #[derive(Debug, Default)]
 pub(super) struct Scheme {
     global: Option<Encoding>,
     layers: ByLayer<Option<Encoding>>,
     excluded: ByLayer<()>,
-    /// A field that asks for quantized activations.
-    pub activations: Option<String>,
+    ignores_activations: bool,
+    /// Whether any field asks for quantized activations.
+    pub has_activations: bool,
 }
 
 impl Scheme {
-    pub fn parse(config: &Value) -> Result<Self, String> {
+    pub fn parse(config: &Value, ignores_activations: bool) -> Result<Self, String> {
         match config["quant_method"].as_str() {
             Some("kernary") => Self::parse_own(config),
-            Some("quark") => Self::parse_quark(config),
+            Some("quark") => Self::parse_quark(config, ignores_activations),
             _ => Err(unknown("quant_method", &config["quant_method"], "\"quark\" and \"kernary\"")),
         }
     }
@@ -136,11 +155,11 @@ impl Scheme {
         let format = DType::FP6.iter().find(|format| config["format"] == format.name());
         let format = *format.ok_or_else(|| unknown("format", &config["format"], "\"e3m2\" and \"e2m3\""))?;
         require("scales", &config["scales"], &[json!("channel")])?;
-        Ok(Self { global: Some(Encoding { format, has_blocks: false }), ..Self::default() })
+        Ok(Self { global: Some(Encoding::new(format, false)), ..Self::default() })
     }
 
-    fn parse_quark(config: &Value) -> Result<Self, String> {
-        let mut scheme = Self::default();
+    fn parse_quark(config: &Value, ignores_activations: bool) -> Result<Self, String> {
+        let mut scheme = Self { ignores_activations, ..Self::default() };
         scheme.global = scheme.parse_layer("global_quant_config", &config["global_quant_config"])?;
         for (kind, layer) in entries(config, "layer_type_quant_config")? {
             require("layer_type_quant_config", &json!(kind), &[json!("Linear")])?;
@@ -159,10 +178,10 @@ impl Scheme {
             other => return Err(not_names(other)),
         }
         if entries(config, "kv_cache_quant_config")?.next().is_some() {
-            scheme.activations.get_or_insert("kv_cache_quant_config".into());
+            scheme.take_activations("kv_cache_quant_config", Err(ONLY_INPUTS.into()))?;
         }
         if !config["softmax_quant_spec"].is_null() {
-            scheme.activations.get_or_insert("softmax_quant_spec".into());
+            scheme.take_activations("softmax_quant_spec", Err(ONLY_INPUTS.into()))?;
         }
         if !config["export"]["weight_format"].is_null() {
             require("export.weight_format", &config["export"]["weight_format"], &[json!("real_quantized")])?;
@@ -180,6 +199,24 @@ impl Scheme {
         Ok(scheme)
     }
 
+    /// What to do about the field `key`, which asks for a scheme that is `served` or says why not.
+    fn take_activations(
+        &mut self,
+        key: &str,
+        served: Result<ActivationScheme, String>,
+    ) -> Result<ActivationScheme, String> {
+        self.has_activations = true;
+        if self.ignores_activations {
+            return Ok(ActivationScheme::default());
+        }
+        served.map_err(|reason| {
+            format!(
+                "`{key}` asks for quantized activations that kernary does not compute ({reason}); to take the weights \
+                 alone, use `Checkpoint::open_ignoring_activations`, or `ignore_activations=True` in Python"
+            )
+        })
+    }
+
     fn parse_layer(&mut self, at: &str, layer: &Value) -> Result<Option<Encoding>, String> {
         if !layer.is_object() {
             return Err(format!("`{at}` is {}, but must be an object", shown(layer)));
@@ -187,10 +224,15 @@ impl Scheme {
         if !layer["bias"].is_null() {
             return Err(format!("`{at}.bias` asks for quantized biases, which kernary does not read"));
         }
-        if let Some(key) = ["input_tensors", "output_tensors"].iter().find(|key| !layer[**key].is_null()) {
-            self.activations.get_or_insert(format!("{at}.{key}"));
+        if !layer["output_tensors"].is_null() {
+            self.take_activations(&format!("{at}.output_tensors"), Err(ONLY_INPUTS.into()))?;
         }
-        let weight = &layer["weight"];
+        let (weight, input) = (&layer["weight"], &layer["input_tensors"]);
+        let mut activations = ActivationScheme::default();
+        if !input.is_null() {
+            let served = if weight.is_null() { Err(ONLY_INPUTS.into()) } else { activations::parse(input) };
+            activations = self.take_activations(&format!("{at}.input_tensors"), served)?;
+        }
         let format = match weight["dtype"].as_str() {
             _ if weight.is_null() => return Ok(None),
             _ if !weight.is_object() => return Err(unknown(&format!("{at}.weight"), weight, "one object")),
@@ -210,20 +252,25 @@ impl Scheme {
                 ));
             }
         };
-        let field = |key: &str, known: &[Value]| require(&format!("{at}.weight.{key}"), &weight[key], known);
-        field("qscheme", &[json!("per_group")])?;
-        field("group_size", &[json!(BLOCK)])?;
-        field("ch_axis", &[json!(-1), json!(1)])?;
-        field("scale_format", &[json!("e8m0")])?;
-        Ok(Some(Encoding { format, has_blocks: true }))
+        require_blocks(&format!("{at}.weight."), weight, &[json!(-1), json!(1)])?;
+        Ok(Some(Encoding { format, has_blocks: true, activations }))
     }
 }
 
-fn unknown(key: &str, found: &Value, known: &str) -> String {
+/// Requires of `spec` a power of two for each 32 values along one of `axes`.
+pub(super) fn require_blocks(prefix: &str, spec: &Value, axes: &[Value]) -> Result<(), String> {
+    let field = |key: &str, known: &[Value]| require(&format!("{prefix}{key}"), &spec[key], known);
+    field("qscheme", &[json!("per_group")])?;
+    field("group_size", &[json!(BLOCK)])?;
+    field("ch_axis", axes)?;
+    field("scale_format", &[json!("e8m0")])
+}
+
+pub(super) fn unknown(key: &str, found: &Value, known: &str) -> String {
     format!("unknown scheme: `{key}` is {}, but kernary reads only {known}", shown(found))
 }
 
-fn require(key: &str, found: &Value, known: &[Value]) -> Result<(), String> {
+pub(super) fn require(key: &str, found: &Value, known: &[Value]) -> Result<(), String> {
     // Some writers spell 32 as 32.0.
     let is_found = |known: &Value| known == found || known.is_number() && known.as_f64() == found.as_f64();
     if known.iter().any(is_found) {

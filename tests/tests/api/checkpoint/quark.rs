@@ -1,8 +1,8 @@
 //! AMD Quark's layout, with bytes worked out from its description in docs/formats.md.
 
 use kernary::checkpoint::Checkpoint;
-use kernary::ops::ScaleRule;
-use kernary::{DType, Fp6Scheme};
+use kernary::ops::{ActivationFormat, ScaleRule};
+use kernary::{ActivationScheme, DType, Fp6Scheme, Output};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -68,11 +68,78 @@ fn its_bytes_are_read_and_written() {
     }
 }
 
+/// A layer as in Quark's stock schemes.
+fn layer_with_input(dtype: &str) -> Value {
+    let mut both = layer("fp6_e3m2");
+    both["input_tensors"] = layer(dtype)["weight"].take();
+    both["input_tensors"]["is_dynamic"] = json!(true);
+    both
+}
+
+#[test]
+fn activations_in_an_mx_format_are_rounded_as_the_config_asks() {
+    let folder = Folder::new();
+    // These meet the weights 1/16 and 1/8.
+    let mut x = [0f32; 64];
+    (x[0], x[1]) = (31.5, 4.5);
+    let x = folder.dev.upload(&x, &[1, 64]).unwrap();
+    let product = |checkpoint: Checkpoint| {
+        let weight = checkpoint.fp6_weight(&folder.dev, "mlp.up.weight").unwrap();
+        let [y] = folder.dev.eval(weight.gemm(&x, Output::NEW)).unwrap();
+        (weight.activations(), folder.dev.download::<f32>(&y).unwrap()[0] * 16.0)
+    };
+    for (dtype, rule, format, [first, second]) in [
+        ("fp6_e2m3", json!("even"), ActivationFormat::E2m3, [32.0, 4.0]),
+        ("fp6_e2m3", json!("floor"), ActivationFormat::E2m3, [30.0, 4.5]),
+        ("fp6_e3m2", json!("floor"), ActivationFormat::E3m2, [28.0, 4.0]),
+        ("fp8_e4m3", json!(null), ActivationFormat::E4m3, [32.0, 4.5]),
+        ("fp8_e5m2", json!("even"), ActivationFormat::E5m2, [32.0, 4.0]),
+    ] {
+        let scheme =
+            ActivationScheme::new(format, if rule == "floor" { ScaleRule::Floor } else { ScaleRule::Even });
+        let mut config = config();
+        config["layer_quant_config"] = json!({ "*.up": layer_with_input(dtype) });
+        config["layer_quant_config"]["*.up"]["input_tensors"]["scale_calculation_mode"] = rule;
+        save(&folder, &config, &SCALES);
+        assert_eq!(product(folder.open("quark").unwrap()), (scheme, first + 2.0 * second));
+        let ignoring = Checkpoint::open_ignoring_activations(folder.path("quark")).unwrap();
+        assert_eq!(product(ignoring), (ActivationScheme::default(), 40.5));
+    }
+}
+
+#[test]
+fn activations_that_would_be_rounded_otherwise_are_refused_by_name() {
+    let folder = Folder::new();
+    for (key, value) in [
+        ("dtype", json!("fp4")),
+        ("is_dynamic", json!(false)),
+        ("qscheme", json!("per_tensor")),
+        ("group_size", json!(16)),
+        ("ch_axis", json!(1)),
+        ("scale_format", json!("float32")),
+        ("scale_calculation_mode", json!("ceil")),
+        ("round_method", json!("floor")),
+        ("is_scale_quant", json!(true)),
+    ] {
+        let (mut config, found) = (config(), format!("`{key}` is {value}"));
+        config["global_quant_config"] = layer_with_input("fp8_e4m3");
+        config["global_quant_config"]["input_tensors"][key] = value;
+        save(&folder, &config, &SCALES);
+        folder.dev.rejects(folder.open("quark"), &["`global_quant_config.input_tensors`", &found]);
+    }
+    let mut config = config();
+    config["layer_quant_config"] = json!({ "head": layer_with_input("fp6_e2m3") });
+    config["layer_quant_config"]["head"]["weight"] = json!(null);
+    save(&folder, &config, &SCALES);
+    folder.dev.rejects(folder.open("quark"), &["head.input_tensors`", "layers with FP6 weights"]);
+}
+
 #[test]
 fn quantized_activations_are_reported_and_may_be_ignored() {
     let folder = Folder::new();
     for (pointer, key) in [
         ("/global_quant_config/input_tensors", "`global_quant_config.input_tensors`"),
+        ("/global_quant_config/output_tensors", "`global_quant_config.output_tensors`"),
         ("/kv_cache_quant_config", "`kv_cache_quant_config`"),
     ] {
         let mut config = config();

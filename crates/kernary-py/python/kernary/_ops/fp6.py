@@ -68,7 +68,10 @@ def fp6_unpack(run: Run, packed: Tensor, *, format: str, shape: list[int], packi
     return codes
 
 
-@operator(f"(Tensor x, Tensor packed, Tensor scales, Tensor? bias, *, {_WEIGHT}, bool rounds=False) -> Tensor")
+_INPUT = "bool rounds=False, str? activation_format=None, str? activation_scale_rule=None"
+
+
+@operator(f"(Tensor x, Tensor packed, Tensor scales, Tensor? bias, *, {_WEIGHT}, {_INPUT}) -> Tensor")
 def fp6_gemm(
     run: Run,
     x: Tensor,
@@ -80,6 +83,8 @@ def fp6_gemm(
     shape: Any,
     packing: str,
     rounds: bool = False,
+    activation_format: str | None = None,
+    activation_scale_rule: str | None = None,
 ) -> Tensor:
     y = x.new_empty((*x.shape[:-1], shape[0]))
     # `packed` has its own copy of block scales.
@@ -92,6 +97,8 @@ def fp6_gemm(
         bias=bias,
         y=y,
         round_activations=rounds,
+        activation_format=activation_format,
+        activation_scale_rule=activation_scale_rule,
     )
     return y
 
@@ -122,7 +129,7 @@ def dequantize(codes: Tensor, scales: Tensor, format: str) -> Tensor:
 def _gradients(ctx: Context, dy: Tensor) -> Gradients:
     (packed, scales), dx, dbias = ctx.saved_tensors, None, None
     if ctx.needs_input_grad[0]:
-        weight = {name: value for name, value in ctx.options.items() if name != "rounds"}
+        weight = {name: ctx.options[name] for name in ("format", "shape", "packing")}
         dx = dy @ fp6_dequantize(packed, scales, dtype=dy.dtype, **weight)
     if ctx.needs_input_grad[3]:
         dbias = dy.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)

@@ -110,6 +110,12 @@ class Loading(Filling):
         if self._options.is_strict and missing:
             raise ValueError(f"{folder}: has no `{min(missing)}`, which {type(model).__name__} needs")
         self._require_shapes(folder)
+        if unserved := [name for name in self._widened if self._checkpoint.fp6[name].activations]:
+            raise ValueError(
+                f"{folder}: the config asks for quantized activations for `{min(unserved)}`, but that is not the "
+                "weight of a plain linear layer; to take the weights alone, pass `ignore_activations=True` to "
+                "`kernary.from_pretrained`"
+            )
         if not (self._checkpoint.fp6 or self._options.is_strict):
             warnings.warn(
                 f"{folder}: the config tells of FP6, but no weight is stored so; to quantize while loading, give "

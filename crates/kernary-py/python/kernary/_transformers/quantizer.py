@@ -106,7 +106,9 @@ class Fp6Quantizer(HfQuantizer):
             return
         if not kwargs["checkpoint_files"]:
             raise ValueError("from_pretrained: an FP6 model loads from its folder, and not from a `state_dict`")
-        files, was_floor = [Path(file) for file in kwargs["checkpoint_files"]], '"floor"' in json.dumps(config.stored)
+        # Activations have a rule of their own.
+        of_weights = (config.stored.get("global_quant_config") or {}).get("weight") or config.stored
+        files, was_floor = [Path(file) for file in kwargs["checkpoint_files"]], '"floor"' in json.dumps(of_weights)
         self._filling = Loading(model, files, config.options, "floor" if was_floor else None)
         # Only then does transformers cast the tensors that it renames, and show each one to `get_quantize_ops`.
         self.pre_quantized = False

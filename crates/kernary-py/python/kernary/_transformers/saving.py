@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kernary import _native
 from kernary._ops import fp6
+from kernary._transformers.activations import with_activations
 from kernary.nn._fp6 import STATE_ENTRIES, Format, Fp6Layer, ScaleRule
 
 
@@ -30,12 +31,12 @@ class Plan:
         [(variant, _)] = Counter(map(_variant, layers.values())).most_common(1)
         format, in_blocks = variant
         step = fp6.BLOCK if in_blocks else 4
-        packed = {name: layer for name, layer in layers.items() if _variant(layer) == variant}
+        packed = {name: layer for name, layer in layers.items() if _variant(layer) == variant or layer.activations}
         packed = {name: layer for name, layer in packed.items() if layer.in_features % step == 0}
         matrices = (name for name, module in modules.items() if _is_matrix(getattr(module, "weight", None)))
         left = [name for name in matrices if name not in packed]
         config = _native.Checkpoint.describe(format, (scale_rule or "even") if in_blocks else None, left)
-        return cls(layers, packed, config)
+        return cls(layers, packed, with_activations(config, layers, packed, scale_rule or "even"))
 
     def tensors(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         """`state` as it is written, changed in place."""

@@ -17,6 +17,7 @@ from kernary.nn._frozen import FrozenWeight, refuse_write
 Format = Literal["e3m2", "e2m3"]
 Scales = Literal["channel", "block"]
 ScaleRule = Literal["even", "floor"]
+Activations = tuple[Literal["e2m3", "e3m2", "e4m3", "e5m2"], ScaleRule]
 
 _VERSION = 1
 TAGS: dict[Format, list[int]] = {format: [_VERSION, *fp6.FORMATS[format]] for format in get_args(Format)}
@@ -58,6 +59,8 @@ class Fp6Layer(torch.nn.Module):
     bias: torch.nn.Parameter | None
     round_activations = False
     """Lets a product round `x` to 8 bits where that is faster. Checkpoints do not store it."""
+    activations: Activations | None = None
+    """The MX format and the scale rule to which `x` is always rounded. A state dict does not store it."""
     _trained = True
     """Whether the weight would have trained when the model's parameters were as in `_frozen_then`."""
     _frozen_then = Frozen()
@@ -130,7 +133,7 @@ class Fp6Layer(torch.nn.Module):
 
     def _become_dense(self, weight: torch.nn.Parameter) -> None:
         """In place, so that hooks and every reference to the layer hold. A shallow copy shares the old tables."""
-        for name in ("format", "round_activations", "_packing", "_dtype", "_trained", "_frozen_then"):
+        for name in ("format", "round_activations", "activations", "_packing", "_dtype", "_trained", "_frozen_then"):
             vars(self).pop(name, None)
         self._buffers = {name: each for name, each in self._buffers.items() if name not in ("packed", "scales")}
         self.__class__ = self._dense_class  # type: ignore[assignment]
@@ -176,7 +179,12 @@ class Fp6Layer(torch.nn.Module):
         if (dtype := _dtypes.of_autocast(x)) is not None:
             x = x.to(dtype)
         bias = _dtypes.beside(x, self.bias)
-        return fp6.fp6_gemm(x, self.packed, self.scales, bias, rounds=self.round_activations, **self._description())
+        return fp6.fp6_gemm(x, self.packed, self.scales, bias, **self._rounding(), **self._description())
+
+    def _rounding(self) -> dict[str, object]:
+        """The options of `fp6_gemm` for `x`."""
+        format, rule = self.activations or (None, None)
+        return {"rounds": self.round_activations, "activation_format": format, "activation_scale_rule": rule}
 
     def codes(self) -> Tensor:
         """The weight's codes, `[out_features, in_features]` of uint8."""
@@ -195,7 +203,8 @@ class Fp6Layer(torch.nn.Module):
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         scales = "block" if self.has_block_scales else "channel"
-        return f"{sizes}, bias={self.bias is not None}, format={self.format}, scales={scales}"
+        activations = f", activations={self.activations}" if self.activations else ""
+        return f"{sizes}, bias={self.bias is not None}, format={self.format}, scales={scales}{activations}"
 
     def _description(self) -> dict[str, object]:
         return {"format": self.format, "shape": [self.out_features, self.in_features], "packing": self._packing}
@@ -301,6 +310,9 @@ class Fp6Linear(Fp6Layer, torch.nn.Linear, ABC):  # type: ignore[misc, override]
     A new layer holds zeros: use `from_linear`, or load a state dict. That has `codes` (one in each byte), `scales`,
     `bias` and `format` (a version, then the bits of exponent and of mantissa), and loads on any device.
     Setting `round_activations` lets a product round `x` to 8 bits where that is faster.
+
+    With `activations`, such as `("e2m3", "even")`, `x` is always rounded to that MX format by that scale rule, and its
+    gradient passes straight through. Loading sets it where a checkpoint's config asks, and `dequantize` drops it.
 
     >>> linear = torch.nn.Linear(2, 2, bias=False)
     >>> linear.weight.data = torch.tensor([[7.0, -1.0], [0.5, 3.3]])
