@@ -2,16 +2,16 @@
 // not exact. A block looks at THREADS rows for a share of the tokens. Mostly it finds none, and this costs only the
 // launch.
 //
-// Host defines: IN_FP8, THREADS.
+// Host defines: IN_FP8, T, THREADS.
 
+#include "../simt/fp6_range.h"
 #include "fp6_mma.h"
 
-// A scale of 0 counts as nothing in f16; see block_scale().
 DEVICE bool is_beyond_t(u32 range) {
     const u32 greatest = range & 255, lowest = range >> 8;
     // Far from 1, the product of a row's scale and a token's could leave f32.
     if (IN_FP8) return greatest - lowest > FP8_SPAN || (greatest > 0 && abs((int)greatest - 127) > 60);
-    return IS_F16 ? greatest > 127 + 11 || (greatest > 0 && lowest < 127 - 20) : greatest > 127 + 123;
+    return is_beyond<T>(range);
 }
 
 KERNEL(fp6_mend, THREADS, 1) {

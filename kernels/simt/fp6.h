@@ -44,6 +44,13 @@ DEVICE void split_run(const u32* words, u32 (&quads)[4]) {
                            select_bits(0x81818181u, rotate_left(words[0], 2), words[1] >> 4));
 }
 
+// A run of any lane of a tile.
+DEVICE void load_quads(const u32* tile, int lane, int run, u32 (&quads)[4]) {
+    u32 words[3];
+    UNROLL for (int i = 0; i < 3; i++) words[i] = tile[((3 * run + i) / 4 * LANES + lane) * 4 + (3 * run + i) % 4];
+    split_run(words, quads);
+}
+
 DEVICE void join_run(const u32 (&quads)[4], u32 (&words)[3]) {
     words[0] = select_bits(CODE_BITS, quads[0], rotate_left(quads[3], 30));
     words[1] = select_bits(CODE_BITS, quads[1], quads[3] << 4);

@@ -74,6 +74,8 @@ DEVICE u32 pick_bytes(u32 a, u32 b, u32 picks) {
     UNROLL for (int i = 0; i < 4; i++) word |= (u32)(((u64)b << 32 | a) >> (picks >> 4 * i & 7) * 8 & 0xff) << 8 * i;
     return word;
 }
+// The greater of each 16 bits.
+DEVICE u32 greater_halves(u32 a, u32 b) { return (a > b ? a : b) >> 16 << 16 | ((u16)a > (u16)b ? (u16)a : (u16)b); }
 DEVICE f32 fast_log(f32 x) { return __logf(x); }
 DEVICE f32 fast_sqrt(f32 x) { return sqrtf(x); }
 DEVICE f32 fast_divide(f32 a, f32 b) { return a / b; }
@@ -114,6 +116,7 @@ DEVICE f32 fast_reciprocal(f32 x) {
 }
 DEVICE f32 unfused_product(f32 a, f32 b) { return __fmul_rn(a, b); }
 DEVICE u32 pick_bytes(u32 a, u32 b, u32 picks) { return __byte_perm(a, b, picks); }
+DEVICE u32 greater_halves(u32 a, u32 b) { return __vmaxu2(a, b); }
 DEVICE f32 fast_log(f32 x) {
     asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return unfused_product(x, 0.69314718056f);

@@ -19,6 +19,7 @@
 //!   kernels during a launch. That is why `gemm/rocblas` refuses wherever hipBLASLt would be used.
 //! - `gemm/rocblas` also refuses `device_alpha`, which rocBLAS would wait for, and f16 on `gfx90a`, where it flushes
 //!   subnormal values to zero. kernary's own kernels take both.
+//! - `fp6_gemm/rocblas` refuses where `gemm/rocblas` does. rocBLAS adds no bias, so with one it gives f32 sums to a last pass.
 //!
 //! # What has been checked
 //!
@@ -36,6 +37,7 @@
 
 mod accelerator;
 mod architecture;
+mod blas;
 mod gemm;
 #[cfg(all(test, target_os = "linux"))]
 mod headers;
@@ -53,6 +55,7 @@ use std::sync::Arc;
 use architecture::Architecture;
 #[doc(hidden)]
 pub use architecture::TARGETS;
+use blas::Blas;
 pub use hiprtc::COMPILE_OPTIONS;
 use kernary_core::backend::{KernelDef, compiler_options};
 use kernary_core::policy::Overrides;
@@ -101,7 +104,7 @@ pub fn target_with(name: &str, overrides: &Overrides) -> Result<Target> {
 /// For tests that read the compiled code: the kernels of [`target`] that have a source, built by `driver`.
 #[doc(hidden)]
 pub fn target_with_driver(name: &str, driver: Arc<dyn Driver>) -> Result<Target> {
-    Ok(Target::new(name, compiled_kernels(Architecture::named(name)?, driver)))
+    Ok(Target::new(name, compiled_kernels(Architecture::named(name)?, driver, None)))
 }
 
 /// For tests that read the compiled code: what hipRTC makes of `text` for one of [`TARGETS`].
@@ -124,21 +127,24 @@ fn kernels(
     overrides: &Overrides,
 ) -> Result<Target> {
     let (policy, profile) = (policy::resolve(overrides)?, architecture.profile());
-    let mut kernels = Vec::from_iter(
-        architecture
-            .matrix_cores
-            .map(|cores| gemm::kernel(&architecture.limits.name, cores, context.clone())),
-    );
+    let blas = context.clone().map(|context| Blas::new(&architecture.limits.name, context));
+    let mut kernels =
+        Vec::from_iter(architecture.matrix_cores.map(|cores| gemm::kernel(cores, blas.clone())));
     let flags = compiler_options(&policy, policy::COMPILER_FLAGS);
     let toolchain = RocmToolchain { target_id: architecture.target_id.clone(), flags };
-    kernels.extend(compiled_kernels(architecture, Arc::new(Modules::new(toolchain, context))));
+    kernels.extend(compiled_kernels(architecture, Arc::new(Modules::new(toolchain, context)), blas));
     Ok(Target::with_policy(name, kernels, policy)?.with_profile(profile))
 }
 
 /// The kernels for AMD's matrix cores, and then the portable ones.
-fn compiled_kernels(architecture: Architecture, driver: Arc<dyn Driver>) -> Vec<KernelDef> {
+fn compiled_kernels(
+    architecture: Architecture,
+    driver: Arc<dyn Driver>,
+    blas: Option<Arc<Blas>>,
+) -> Vec<KernelDef> {
     let gpu = Gpu { arch: Arc::new(architecture.limits), driver };
-    let mut kernels = architecture.matrix_cores.map_or_else(Vec::new, |cores| matrix::kernels(&gpu, cores));
+    let mut kernels =
+        architecture.matrix_cores.map_or_else(Vec::new, |cores| matrix::kernels(&gpu, cores, blas));
     kernels.extend(kernary_simt::kernels(&gpu));
     kernels
 }

@@ -15,7 +15,9 @@ const BLOCK_SCALES: [(u8, f32); 3] = [(126, 0.5), (127, 1.0), (129, 4.0)];
 
 fn on_each_chip(test: fn(&Device, usize)) {
     for (target, filling) in CHIPS {
-        let stand_in = hip::stand_in(target, false).with("KERNARY_CACHE_DIR", env!("CARGO_TARGET_TMPDIR"));
+        let stand_in = hip::stand_in(target, true)
+            .with("ROCBLAS_USE_HIPBLASLT", "0")
+            .with("KERNARY_CACHE_DIR", env!("CARGO_TARGET_TMPDIR"));
         stand_in.run(|| test(&kernary_rocm::open(0).unwrap(), filling));
     }
 }
@@ -116,5 +118,6 @@ fn fp6_products_are_exact() {
         }
         check_fp6_gemm(device, [17, filling + 3, 136], "fp6_gemm/matrix_narrow");
         check_fp6_gemm(device, [70, filling + 3, 72], "fp6_gemm/matrix");
+        check_fp6_gemm(device, [259, 48, 136], "fp6_gemm/rocblas");
     });
 }

@@ -3,20 +3,28 @@
 //! The sizes and thresholds here follow from the chips' registers and shared memory. None has been timed.
 
 mod fp6_gemm;
+mod fp6_widened;
 mod gemm;
+
+use std::sync::Arc;
 
 use kernary_core::backend::KernelDef;
 use kernary_core::{DType, Refusal};
 use kernary_simt::{Arch, Folder, Gpu, Launch, Source, attention, kernel_folder};
 
 use crate::architecture::MatrixCores;
+use crate::blas::Blas;
 
 static KERNELS: Folder = kernel_folder!();
 
 /// The kernels for `cores`, those of each op best first.
-pub(crate) fn kernels(gpu: &Gpu, cores: MatrixCores) -> Vec<KernelDef> {
-    let mut kernels =
-        vec![fp6_gemm::narrow(gpu, cores), fp6_gemm::tiled(gpu, cores), gemm::kernel(gpu, cores)];
+pub(crate) fn kernels(gpu: &Gpu, cores: MatrixCores, blas: Option<Arc<Blas>>) -> Vec<KernelDef> {
+    let mut kernels = vec![
+        fp6_widened::kernel(gpu, cores, blas),
+        fp6_gemm::narrow(gpu, cores),
+        fp6_gemm::tiled(gpu, cores),
+        gemm::kernel(gpu, cores),
+    ];
     kernels.extend(attention::both(
         gpu,
         ["attention/matrix", "attention_backward/matrix"],

@@ -10,6 +10,8 @@ mod embedding_backward;
 mod expert_routing;
 mod fp6;
 pub mod fp6_gemm;
+mod fp6_round_rows;
+pub mod fp6_widened;
 mod fp8;
 mod gather_sum;
 pub mod gemm;

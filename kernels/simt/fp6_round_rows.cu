@@ -4,7 +4,7 @@
 //
 // Host defines: T, THREADS.
 
-#include "../simt/prelude.h"
+#include "prelude.h"
 
 struct Params {
     Rows<const T> x;
@@ -13,6 +13,8 @@ struct Params {
     i64 k;
 };
 
+DEVICE u32 greater(u32 a, u32 b) { return a > b ? a : b; }
+
 KERNEL(fp6_round_rows, THREADS, 1) {
     await_earlier_kernels();
     const T* x = p.x[blockIdx.x];
@@ -20,12 +22,12 @@ KERNEL(fp6_round_rows, THREADS, 1) {
     u32 pairs = 0;
     UNROLL_BY(4) for (int column = 8 * threadIdx.x; column < p.k; column += 8 * THREADS) {
         const auto eight = Vec<T, 8>::load(x + column);
-        UNROLL for (int i = 0; i < 4; i++) pairs = __vmaxu2(pairs, eight.w[i] & 0x7fff7fffu);
+        UNROLL for (int i = 0; i < 4; i++) pairs = greater_halves(pairs, eight.w[i] & 0x7fff7fffu);
     }
-    const f32 own = Vec<T, 1>{{max(pairs & 0xffff, pairs >> 16)}}[0];
+    const f32 own = Vec<T, 1>{{greater(pairs & 0xffff, pairs >> 16)}}[0];
     const f32 greatest = Reducer<THREADS>().max(is_finite(own) ? own : INFINITE);
     // 448 is 1.75 · 2⁸.
-    const u32 field = max(__float_as_uint(greatest) + 0x1fffff >> 23, 9u) - 8;
+    const u32 field = greater(__float_as_uint(greatest) + 0x1fffff >> 23, 9u) - 8;
     const f32 inverse = __uint_as_float(254 - field << 23);
     if (threadIdx.x == 0) p.scales[blockIdx.x] = is_finite(greatest) ? __uint_as_float(field << 23) : NOT_A_NUMBER;
     UNROLL_BY(4) for (int column = 8 * threadIdx.x; column < p.k; column += 8 * THREADS) {

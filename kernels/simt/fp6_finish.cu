@@ -2,7 +2,7 @@
 //
 // Host defines: BIAS_T, T, THREADS.
 
-#include "../simt/prelude.h"
+#include "prelude.h"
 
 struct Params {
     const f32* sums;
