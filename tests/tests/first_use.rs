@@ -87,6 +87,34 @@ fn a_wrong_kernel_steps_aside_with_one_warning() {
 }
 
 #[test]
+fn native_mxfp6_steps_aside_if_the_card_lays_operands_out_otherwise() {
+    // The shape of the last is one that does not shrink, so a written case is checked in its place.
+    for (flaw, [m, n, k]) in [
+        ("", [512, 1024, 4096]),
+        ("s|i / 2 \\* 64 + lane / 16 \\* 16|i / 2 * 16 + lane / 16 * 32|", [512, 1024, 4096]),
+        ("s|scale_word(row)\\] >> 8 \\* run|scale_word(row)]|", [512, 1024, 4096]),
+        ("s|x_scales\\[own_token(batch)|x_scales[own_token(batch) / 2 * 2|", [512, 1024, 4096]),
+        ("s|MANTISSA_BITS == 3 ? 2 : 3|2|", [4096; 3]),
+    ] {
+        hip::stand_in_with_flaw("gfx950", flaw).run(|| {
+            let device = open(&Overrides::new());
+            let [x, y] = [k, n].map(|width| Layout::new(DType::Bf16, &[m, width]).unwrap());
+            let codes = Layout::new(DType::E3m2, &[n, k]).unwrap();
+            let weight = Fp6Pack::block_scaled_layout(device.target(), codes).unwrap();
+            let product = || Fp6Gemm::block_scaled(x, weight, y).round_activations(true);
+            device.target().compile(product()).unwrap();
+            let (support, warnings) = (device.query(product()).unwrap(), WARNINGS.lock().unwrap().join("\n"));
+            assert_eq!(
+                support.kernel() == Some("fp6_gemm/scaled_mfma"),
+                flaw.is_empty(),
+                "{flaw}: {support:#}"
+            );
+            assert_eq!(warnings.contains("elements are wrong"), !flaw.is_empty(), "{flaw}: {warnings}");
+        });
+    }
+}
+
+#[test]
 fn a_verdict_is_kept_on_disk_for_the_same_flags_alone() {
     hip::stand_in_with_flaw("gfx942", WRONG_LAYOUT).run(|| {
         multiply(&open(&Overrides::new()), 32).unwrap();

@@ -39,6 +39,8 @@ pub fn check_on_stand_in(list: &mut Checklist, is_full: bool) {
     check("ROCm's life cycle and failures, on the stand-in", "rocm_device", "");
     check("ROCm's matrix kernels are exact on the stand-in", "matrix_cores", "");
     check("flawed kernels fail on the stand-in for HIP", "conformance", "a_reduction_");
+    check("gfx950's MXFP6 product conforms on the stand-in", "conformance", "the_scaled_instruction");
+    check("sm_120's MXFP6 product conforms under emulation", "scaled_mma", "");
     if is_full {
         check("ROCm's products on every other target", "conformance", "products_on_the_other_targets");
     }

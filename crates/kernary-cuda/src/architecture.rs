@@ -16,6 +16,8 @@ pub(crate) const HOPPER: u32 = 90;
 pub(crate) const AMPERE: u32 = 80;
 /// The first with FP8 tensor cores.
 pub(crate) const ADA: u32 = 89;
+/// Those whose `mma.sync` takes FP6 with block scales.
+pub(crate) const WITH_SCALED_MMA: [u32; 2] = [120, 121];
 
 /// The largest cluster that every whole card with clusters takes.
 pub(crate) const MOST_CLUSTER_BLOCKS: usize = 8;

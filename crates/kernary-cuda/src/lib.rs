@@ -41,6 +41,9 @@ use architecture::Architecture;
 #[doc(hidden)]
 pub use architecture::TARGETS;
 pub use cudarc;
+/// For the test that runs it under emulation.
+#[doc(hidden)]
+pub use fp6_gemm::scaled::kernel as scaled_mma;
 use kernary_core::backend::{KernelDef, compiler_options};
 use kernary_core::policy::Overrides;
 use kernary_core::{Device, Result, Target};

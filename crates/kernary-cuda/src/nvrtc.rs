@@ -10,7 +10,7 @@ use kernary_core::{Error, Result, c_functions};
 use kernary_simt::device::{Getter, Object, Rtc, Texts, Version};
 use once_cell::sync::Lazy;
 
-use crate::architecture::HOPPER;
+use crate::architecture::{HOPPER, WITH_SCALED_MMA};
 use crate::library::Component;
 
 const COMPONENT: Component = Component {
@@ -94,6 +94,11 @@ impl Nvrtc {
         }
     }
 
+    /// Whether it makes machine code for `capability`.
+    pub fn knows(&self, capability: u32) -> bool {
+        matches!(self.output_for(capability), Ok(Output::Cubin(_)))
+    }
+
     /// Fails unless kernels can be compiled for `capability`.
     pub fn require_support(&self, capability: u32) -> Result<()> {
         self.output_for(capability).map(drop)
@@ -104,8 +109,8 @@ impl Nvrtc {
         let api = &self.api;
         let (architecture, code): (_, Getter) = match self.output_for(capability)? {
             // The suffix adds the instructions that only this chip has, such as wgmma.
-            Output::Cubin(_) if capability == HOPPER => {
-                ("-arch=sm_90a".into(), (api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN))
+            Output::Cubin(_) if capability == HOPPER || WITH_SCALED_MMA.contains(&capability) => {
+                (format!("-arch=sm_{capability}a"), (api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN))
             }
             Output::Cubin(known) => (format!("-arch=sm_{known}"), (api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN)),
             Output::Ptx(known) => (format!("-arch=compute_{known}"), (api.nvrtcGetPTXSize, api.nvrtcGetPTX)),

@@ -14,6 +14,9 @@ use crate::architecture::Architecture;
 /// sm_90 never runs it, so `fp6_gemm::tests` does.
 const WITHOUT_CLUSTERS: &str = "fp6_gemm_mma.cu fp6_add_splits";
 
+/// Only sm_120 has their instruction, and `tests/scaled_mma` runs them.
+const NOT_ON_HOPPER: [&str; 2] = ["fp6_gemm_scaled.cu", "fp6_scaled.h"];
+
 /// A driver that compiles nothing. For each source, it notes the entry points and whether they run in clusters.
 #[derive(Default)]
 struct Recorder(Mutex<HashMap<String, BTreeSet<(&'static str, bool)>>>);
@@ -76,7 +79,7 @@ fn written() -> BTreeSet<String> {
         for entry in fs::read_dir(format!("{}/../../kernels/{folder}", env!("CARGO_MANIFEST_DIR"))).unwrap() {
             let (path, file) =
                 entry.map(|entry| (entry.path(), entry.file_name().into_string().unwrap())).unwrap();
-            if file.starts_with("test_") {
+            if file.starts_with("test_") || NOT_ON_HOPPER.contains(&&*file) {
                 continue;
             }
             let text = fs::read_to_string(path).unwrap();

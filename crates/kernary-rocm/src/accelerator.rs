@@ -9,9 +9,13 @@ use kernary_simt::device::GpuAccelerator;
 
 use crate::architecture::Architecture;
 use crate::runtime::Rocm;
-use crate::{hip, hiprtc};
+use crate::{Guest, hip, hiprtc};
 
-pub(crate) fn open(ordinal: usize, overrides: &Overrides) -> Result<GpuAccelerator<Rocm>> {
+pub(crate) fn open(
+    ordinal: usize,
+    overrides: &Overrides,
+    guest: Option<Guest>,
+) -> Result<GpuAccelerator<Rocm>> {
     let context = Arc::new(Rocm::open(ordinal)?);
     let (name, rocm) = (&context.name, context.runtime());
     let wave = rocm.attribute(hip::hipDeviceAttributeWarpSize)?;
@@ -45,6 +49,6 @@ pub(crate) fn open(ordinal: usize, overrides: &Overrides) -> Result<GpuAccelerat
     info.details.push(("compile for".into(), architecture.limits.target_name()));
     let lack = support.flatten().err();
     info.handicap = lack.filter(|_| !bundled::serves(&info.architecture)).map(|error| error.to_string());
-    let target = crate::kernels(name, architecture, Some(Arc::clone(&context)), overrides)?;
+    let target = crate::kernels(name, architecture, Some(Arc::clone(&context)), overrides, guest)?;
     Ok(GpuAccelerator { context, info, target })
 }

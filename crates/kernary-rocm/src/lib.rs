@@ -86,7 +86,16 @@ pub fn open(index: usize) -> Result<Device> {
 /// As [`open`], with these overrides instead.
 #[doc(hidden)]
 pub fn open_with(index: usize, overrides: &Overrides) -> Result<Device> {
-    accelerator::open(index, overrides).map(Device::new)
+    accelerator::open(index, overrides, None).map(Device::new)
+}
+
+/// Makes a kernel of another backend's.
+type Guest = fn(&Gpu) -> KernelDef;
+
+/// For tests that run another backend's kernel on the stand-in: as [`open`], with that kernel first.
+#[doc(hidden)]
+pub fn open_with_guest(index: usize, guest: Guest) -> Result<Device> {
+    accelerator::open(index, &Overrides::new(), Some(guest)).map(Device::new)
 }
 
 /// The kernels of an architecture, with no card present. Its answers assume hipRTC and rocBLAS.
@@ -98,7 +107,7 @@ pub fn target(name: &str) -> Result<Target> {
 /// As [`target`], with these overrides instead of those that `KERNARY_POLICY` names.
 #[doc(hidden)]
 pub fn target_with(name: &str, overrides: &Overrides) -> Result<Target> {
-    kernels(name, Architecture::named(name)?, None, overrides)
+    kernels(name, Architecture::named(name)?, None, overrides, None)
 }
 
 /// For tests that read the compiled code: the kernels of [`target`] that have a source, built by `driver`.
@@ -125,6 +134,7 @@ fn kernels(
     architecture: Architecture,
     context: Option<Arc<Context>>,
     overrides: &Overrides,
+    guest: Option<Guest>,
 ) -> Result<Target> {
     let (policy, profile) = (policy::resolve(overrides)?, architecture.profile());
     let blas = context.clone().map(|context| Blas::new(&architecture.limits.name, context));
@@ -132,7 +142,11 @@ fn kernels(
         Vec::from_iter(architecture.matrix_cores.map(|cores| gemm::kernel(cores, blas.clone())));
     let flags = compiler_options(&policy, policy::COMPILER_FLAGS);
     let toolchain = RocmToolchain { target_id: architecture.target_id.clone(), flags };
-    kernels.extend(compiled_kernels(architecture, Arc::new(Modules::new(toolchain, context)), blas));
+    let driver: Arc<dyn Driver> = Arc::new(Modules::new(toolchain, context));
+    kernels.extend(
+        guest.map(|make| make(&Gpu { arch: Arc::new(architecture.limits.clone()), driver: driver.clone() })),
+    );
+    kernels.extend(compiled_kernels(architecture, driver, blas));
     Ok(Target::with_policy(name, kernels, policy)?.with_profile(profile))
 }
 

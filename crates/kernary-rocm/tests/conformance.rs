@@ -6,7 +6,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use kernary_conformance::{Report, Tier};
+use kernary_conformance::{Outcome, Report, Tier, Verdict};
 use stand_in_setup::StandIn;
 use stand_in_setup::hip::{self, TARGETS};
 
@@ -125,4 +125,19 @@ mod tiers {
             });
         }
     }
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn the_scaled_instruction_of_gfx950_conforms() {
+    cached("gfx950", false).run(|| {
+        let device = kernary_rocm::open(0).unwrap();
+        let report =
+            kernary_conformance::run(&device, Tier::Full, "fp6_gemm whole-instructions", |_| {}).unwrap();
+        let is_scaled =
+            |it: &&Outcome| it.kernel == Some("fp6_gemm/scaled_mfma") && it.verdict == Verdict::Passed;
+        assert!(report.outcomes().iter().filter(is_scaled).count() >= 10, "{report}");
+        drop(device);
+        assert_passes(&report);
+    });
 }

@@ -44,10 +44,11 @@ fn the_choice_depends_on_the_target() {
 fn an_architecture_gets_the_kernels_of_its_family() {
     let kernels =
         |name| Vec::from_iter(kernary::target(name).unwrap().kernels().iter().map(|kernel| kernel.name()));
-    let families: [(&str, &[&str]); 6] = [
+    let families: [(&str, &[&str]); 7] = [
         ("sm_80", &["sm_86", "sm_87", "SM88"]),
         ("sm_90", &["sm_90a"]),
-        ("sm_120", &["sm_103", "sm_110", "sm_120f", "sm_121"]),
+        ("sm_100", &["sm_103", "sm_110"]),
+        ("sm_120", &["sm_120f", "sm_121"]),
         ("gfx1100", &["gfx1101", "gfx1103", "gfx1150", " GFX1151 "]),
         ("gfx1201", &["gfx1200"]),
         ("gfx1030", &["gfx906", "gfx908", "gfx90c", "gfx1010", "gfx1036", "gfx1250"]),
@@ -128,6 +129,27 @@ fn evidence_is_that_of_the_architecture() {
     assert_eq!(["sm_90", "sm_90/114"].map(evidence), [Evidence::Hardware; 2]);
     assert_eq!(["gfx942", "gaudi3", "webgpu"].map(evidence), [Evidence::StandIn; 3]);
     assert_eq!(["sm_86", "gfx1151"].map(evidence), [Evidence::Compiled; 2]);
+}
+
+#[test]
+fn native_mxfp6_is_for_calls_that_may_round_and_has_not_run_on_hardware() {
+    for (name, kernel, evidence) in [
+        ("sm_120", "fp6_gemm/scaled_mma", Evidence::Compiled),
+        ("gfx950", "fp6_gemm/scaled_mfma", Evidence::StandIn),
+    ] {
+        let (target, rows) = (kernary::target(name).unwrap(), layout(Bf16, &[512, 512]));
+        let weight =
+            ops::Fp6Pack::block_scaled_layout(&target, layout(kernary::DType::E2m3, &[512, 512])).unwrap();
+        let query = |may_round| {
+            target.query(ops::Fp6Gemm::block_scaled(rows, weight, rows).round_activations(may_round)).unwrap()
+        };
+        let support = query(true);
+        assert_eq!(
+            (support.kernel(), support.grade(), support.evidence()),
+            (Some(kernel), Some(Grade::Portable), evidence)
+        );
+        assert!(target.policy().checks_on_first_use(evidence) && !query(false).accepted().contains(&kernel));
+    }
 }
 
 #[test]

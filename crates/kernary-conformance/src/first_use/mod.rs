@@ -85,7 +85,9 @@ impl<'a> Examination<'a> {
         let own = miniature.as_ref().and_then(|case| self.variant(case));
         let alike = self.written.iter().filter(|case| own.is_some() && self.variant(case) == own);
         let accepted = self.written.iter().filter(|case| self.variant(case).is_some());
-        for case in miniature.iter().chain(alike).chain(accepted).map(with_subnormal_row) {
+        for case in
+            miniature.iter().chain(alike).chain(accepted).map(with_subnormal_row).map(with_uneven_rows)
+        {
             witness(&case)?;
             let trial = Trial::new(self.suite, &case);
             if trial.expected.is_ordinary() {
@@ -107,6 +109,15 @@ fn with_subnormal_row(case: &Case) -> Case {
             (DType::F16, Some(&width)) if width < spec.layout.len() => spec.with(0..width, 5e-5),
             _ => spec,
         })
+    })
+}
+
+/// Rows of like size would be rounded over one scale, and it would not show if a kernel took another row's.
+fn with_uneven_rows(case: Case) -> Case {
+    let may_round = case.settings.iter().any(|(slot, _)| *slot == fp6_gemm::ROUND_ACTIVATIONS);
+    case.map(fp6_gemm::X, |spec| match (spec.layout.shape().last(), spec.layout.len()) {
+        (Some(&width @ 1..), len) if may_round => spec.with((width..len).step_by(3 * width), 12.0),
+        _ => spec,
     })
 }
 

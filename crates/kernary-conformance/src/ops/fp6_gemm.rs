@@ -92,7 +92,16 @@ fn cases() -> Vec<Case> {
     // Other kernels take many rows.
     let with_many_rows = values.iter().filter(|case| case.dtype() != Some(F32));
     let with_many_rows = with_many_rows.map(|case| case.clone().tiled(&[X, Y], 33).tier(Full)).collect();
-    [shapes(per_channel), shapes(block_scaled), values, with_many_rows, rounding(), mx_activations()].concat()
+    [
+        shapes(per_channel),
+        shapes(block_scaled),
+        values,
+        with_many_rows,
+        rounding(),
+        whole_instructions(),
+        mx_activations(),
+    ]
+    .concat()
 }
 
 fn shapes(case: fn(DType, DType, [usize; 3]) -> Case) -> Vec<Case> {
@@ -181,7 +190,34 @@ fn rounding() -> Vec<Case> {
             .named("pitfall-32-bit-offset")
             .tier(Huge),
     ];
-    cases.into_iter().chain(every_code).map(|case| case.flag(ROUND_ACTIVATIONS)).collect()
+    // The check on first use falls back on these, so there is one for each variant of a kernel.
+    let variants = [(Bf16, E2m3, Quick), (Bf16, E3m2, Full), (F16, E2m3, Full), (F16, E3m2, Full)]
+        .map(|(dtype, format, tier)| block_scaled(dtype, format, [129, 32, 128]).tier(tier));
+    cases.into_iter().chain(every_code).chain(variants).map(|case| case.flag(ROUND_ACTIVATIONS)).collect()
+}
+
+/// Those that are large enough for matrix units that take MXFP6 as it is.
+fn whole_instructions() -> Vec<Case> {
+    let cases = [(F16, E3m2, F16), (Bf16, E2m3, F32)].into_iter().flat_map(|(dtype, format, bias)| {
+        let ragged = block_scaled(dtype, format, [133, 37, 264])
+            .map(X, |x| x.placed(Padded).with((0..133).step_by(3).map(|row| row * 265), 40.0))
+            .map(X, |x| x.with([300], f64::NAN))
+            .map(Y, |y| y.placed(Ragged));
+        [ragged.tensor(BIAS, tensor(bias, &[37])), block_scaled(dtype, format, [129, 150, 128])]
+    });
+    // Row `i` of `x` picks column `i`, and the cycles put every code in every column, under scales far apart.
+    let every_code = DType::FP6.iter().flat_map(|&format| {
+        [(0, 60), (85, 0), (170, -60)].map(|(least, exponent)| {
+            let scales = Fill::Cycle(Vec::from_iter((least..least + 85).map(f64::from)));
+            with_block_scales(unscaled(Bf16, format, [130, 64, 128]), scales)
+                .map(X, |x| x.values(&[0.0]).with((0..128).map(|row| row * 129), 2f64.powi(exponent)))
+                .map(WEIGHT, |weight| weight.values(&Vec::from_iter((0..129).map(|at| f64::from(at % 64)))))
+        })
+    });
+    cases
+        .chain(every_code)
+        .map(|case| case.flag(ROUND_ACTIVATIONS).named("whole-instructions").tier(Full))
+        .collect()
 }
 
 fn mx_activations() -> Vec<Case> {

@@ -2,6 +2,7 @@
 
 mod cost;
 mod mma;
+pub(crate) mod scaled;
 #[cfg(test)]
 mod tests;
 mod tiling;
@@ -15,7 +16,7 @@ use kernary_core::{DType, Refusal};
 use kernary_simt::fp6_gemm::Product;
 use kernary_simt::{Arch, Gpu};
 
-use crate::architecture::HOPPER;
+use crate::architecture::{HOPPER, WITH_SCALED_MMA};
 use crate::gemm::Blas;
 
 /// Columns are 32-bit numbers in the kernels, with room to step past the end.
@@ -25,6 +26,8 @@ pub(crate) fn kernels(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>) -> Ve
     let context = blas.as_ref().map(|blas| Arc::clone(&blas.context));
     let mut first = widened::ahead_of_wgmma(gpu, capability, blas.clone());
     first.extend((capability == HOPPER).then(|| mma::ahead_of_wgmma(gpu)));
+    let card = context.as_ref().map(|_| capability);
+    first.extend(WITH_SCALED_MMA.contains(&capability).then(|| scaled::kernel(gpu, card)));
     let others = [
         wgmma::kernel(gpu, capability, context),
         widened::kernel(gpu, capability, blas),

@@ -4,13 +4,20 @@ use kernary_core::Refusal;
 use kernary_core::backend::KernelDef;
 use kernary_core::ops::fp6_gemm::OP;
 use kernary_simt::fp6_gemm::{Product, SLOTS};
-use kernary_simt::{Arch, Gpu, Launch, Recipe};
+use kernary_simt::{Arch, Gpu, Launch, Recipe, fp6_scaled};
 
-use super::{MatrixCores, Tiles, for_cores, require_16_bits};
+use super::{KERNELS, MatrixCores, Tiles, for_cores, require_16_bits};
 
 /// The rows of one operand of a matrix instruction.
 const BATCH_TOKENS: usize = 16;
 const MOST_BATCHES: usize = 2;
+
+/// For CDNA 4.
+pub(super) fn scaled(gpu: &Gpu) -> KernelDef {
+    gpu.kernel("fp6_gemm/scaled_mfma", &OP, SLOTS, |arch, p| {
+        fp6_scaled::recipe(arch, p, KERNELS.source("fp6_gemm_scaled.cu"), BATCH_TOKENS)
+    })
+}
 
 pub(super) fn narrow(gpu: &Gpu, cores: MatrixCores) -> KernelDef {
     gpu.kernel("fp6_gemm/matrix_narrow", &OP, SLOTS, move |arch, p| {

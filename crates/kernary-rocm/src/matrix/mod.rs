@@ -19,12 +19,13 @@ static KERNELS: Folder = kernel_folder!();
 
 /// The kernels for `cores`, those of each op best first.
 pub(crate) fn kernels(gpu: &Gpu, cores: MatrixCores, blas: Option<Arc<Blas>>) -> Vec<KernelDef> {
-    let mut kernels = vec![
+    let mut kernels = Vec::from_iter((cores == MatrixCores::Cdna4).then(|| fp6_gemm::scaled(gpu)));
+    kernels.extend([
         fp6_widened::kernel(gpu, cores, blas),
         fp6_gemm::narrow(gpu, cores),
         fp6_gemm::tiled(gpu, cores),
         gemm::kernel(gpu, cores),
-    ];
+    ]);
     kernels.extend(attention::both(
         gpu,
         ["attention/matrix", "attention_backward/matrix"],

@@ -27,11 +27,12 @@ pub fn flaws(tools: &Tools, variant: &Variant) -> BTreeSet<String> {
             None => flaws.extend([format!("has no entry point {}", launch.entry)]),
         }
     }
-    if variant.is_matrix_kernel() {
-        let instruction = chip.matrix_instructions[usize::from(variant.defined("T") == Some("bf16"))];
-        if !tools.disassemble(&code).split_whitespace().any(|word| word == instruction) {
-            flaws.insert(format!("lacks {instruction}"));
-        }
+    let usual = || chip.matrix_instructions[usize::from(variant.defined("T") == Some("bf16"))];
+    let scaled = (variant.file == "fp6_gemm_scaled.cu").then_some("v_mfma_scale_f32_16x16x128_f8f6f4");
+    if let Some(instruction) = scaled.or_else(|| variant.is_matrix_kernel().then(usual))
+        && !tools.disassemble(&code).split_whitespace().any(|word| word == instruction)
+    {
+        flaws.insert(format!("lacks {instruction}"));
     }
     flaws
 }

@@ -11,6 +11,7 @@ mod expert_routing;
 mod fp6;
 pub mod fp6_gemm;
 mod fp6_round_rows;
+pub mod fp6_scaled;
 pub mod fp6_widened;
 mod fp8;
 mod gather_sum;

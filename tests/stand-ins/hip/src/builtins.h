@@ -74,7 +74,7 @@ template <class T> T atomicMin(T* at, T value) {
 #define __STAND_IN_FRAME __builtin_frame_address(0)
 
 // machine/matrix.rs has the same three.
-enum class __Layout : int { mfma, wmma11, wmma12 };
+enum class __Layout : int { mfma, wmma11, wmma12, scaled };
 enum class __Element : int { f16, bf16, f32 };
 struct __Product {
     __Layout layout;
@@ -82,6 +82,7 @@ struct __Product {
     int side, inputs;
     const void *a, *b;
     void* sums;
+    unsigned formats[2], scales[2];
 };
 
 extern "C" {
@@ -163,6 +164,17 @@ Sums __stand_in_mfma(const char* place, In a, In b, Sums sums, void*, void*, voi
 #define __builtin_amdgcn_mfma_f32_32x32x8bf16_1k(...) __STAND_IN_MFMA(bf16, 32, 4, __VA_ARGS__)
 #endif
 #ifdef __gfx950__
+template <int FORMAT_A, int FORMAT_B, int BYTE_A, int BYTE_B, class In, class Sums>
+Sums __stand_in_scaled(const char* place, In a, In b, Sums sums, unsigned scale_a, unsigned scale_b) {
+    static_assert(sizeof(In) == 32 && sizeof(Sums) == 16, "an operand has the wrong size");
+    static_assert(FORMAT_A != 1 && FORMAT_A < 4 && FORMAT_B != 1 && FORMAT_B < 4, "the stand-in lacks E5M2 and FP4");
+    __Product product = {__Layout::scaled, __Element::f32, 16, 32, &a, &b, &sums, {FORMAT_A, FORMAT_B},
+                         {scale_a >> 8 * BYTE_A & 255, scale_b >> 8 * BYTE_B & 255}};
+    __stand_in_multiply(place, __STAND_IN_FRAME, &product);
+    return sums;
+}
+#define __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(a, b, c, format_a, format_b, byte_a, scale_a, byte_b, scale_b) \
+    __stand_in_scaled<format_a, format_b, byte_a, byte_b>(__STAND_IN_PLACE, a, b, c, scale_a, scale_b)
 #define __builtin_amdgcn_mfma_f32_16x16x32_f16(...) __STAND_IN_MFMA(f16, 16, 8, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_f32_32x32x16_f16(...) __STAND_IN_MFMA(f16, 32, 8, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_f32_16x16x32_bf16(...) __STAND_IN_MFMA(bf16, 16, 8, __VA_ARGS__)

@@ -3,6 +3,7 @@
 //! The layouts are those that AMD's matrix instruction calculator prints for CDNA 2 and 3 and RDNA 3 and 4.
 //! CDNA 4's instructions of twice the depth follow the same rule as their forerunners.
 
+use super::scaled;
 use crate::float::{Element, flushed};
 
 /// `__Layout` in builtins.h.
@@ -13,6 +14,8 @@ enum Layout {
     Mfma,
     Wmma11,
     Wmma12,
+    /// Its operands lie as their formats have it, and its sums as those of `Mfma`.
+    Scaled,
 }
 
 /// One lane's part in an instruction: `__Product` in builtins.h.
@@ -25,10 +28,13 @@ pub(super) struct Product {
     side: u32,
     /// The elements of A in a lane, and of B.
     inputs: u32,
-    a: usize,
-    b: usize,
+    pub a: usize,
+    pub b: usize,
     /// C, which D replaces.
-    sums: usize,
+    pub sums: usize,
+    /// With `Layout::Scaled`, the numbers of the formats of A and B, and the lane's byte of scale for each.
+    pub formats: [u32; 2],
+    pub scales: [u32; 2],
 }
 
 impl Product {
@@ -36,6 +42,7 @@ impl Product {
     fn k(&self, group: usize, input: usize) -> usize {
         match self.layout {
             Layout::Mfma => self.inputs as usize * group + input,
+            Layout::Scaled => unreachable!("it depends on the format"),
             Layout::Wmma11 => input,
             Layout::Wmma12 => 8 * (input / 4) + 4 * group + input % 4,
         }
@@ -44,7 +51,7 @@ impl Product {
     /// The row of one of a lane's sums.
     fn row(&self, group: usize, sum: usize) -> usize {
         match self.layout {
-            Layout::Mfma => 8 * (sum / 4) + 4 * group + sum % 4,
+            Layout::Mfma | Layout::Scaled => 8 * (sum / 4) + 4 * group + sum % 4,
             Layout::Wmma11 => 2 * sum + group,
             Layout::Wmma12 => 8 * group + sum,
         }
@@ -57,6 +64,11 @@ impl Product {
 /// `lanes` must be a whole wave at one instruction, with operands of that instruction's sizes.
 pub(super) unsafe fn multiply(lanes: &[&Product], chip_flushes: bool) -> bool {
     let shape @ &Product { layout, element, .. } = lanes[0];
+    if layout == Layout::Scaled {
+        // SAFETY: the caller vouches for the same.
+        unsafe { scaled::multiply(lanes) };
+        return true;
+    }
     let (side, inputs) = (shape.side as usize, shape.inputs as usize);
     let (groups, flushes) = (lanes.len() / side, chip_flushes && element != Element::F32);
     let depth = shape.k(groups - 1, inputs - 1) + 1;

@@ -4,6 +4,7 @@ mod block;
 pub(crate) mod builtins;
 mod fiber;
 mod matrix;
+mod scaled;
 mod trap;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
