@@ -48,11 +48,13 @@ DEVICE u64 descriptor(SharedView<T, ROWS, COLUMNS, PANEL_BYTES, TRANSPOSED> view
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_48 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define NAMES_64 NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_96 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define NAMES_128 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_192 NAMES_128                                                            \
-    ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-    ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_80 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define NAMES_96 NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_112 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define NAMES_128 NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_144 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define NAMES_160 NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define NAMES_192 NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define NAMES_256 NAMES_192                                                                        \
     ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
     ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
@@ -61,8 +63,12 @@ DEVICE u64 descriptor(SharedView<T, ROWS, COLUMNS, PANEL_BYTES, TRANSPOSED> view
 #define SUMS_32(j) SUMS_16(j), SUMS_16(j + 2)
 #define SUMS_48(j) SUMS_32(j), SUMS_16(j + 4)
 #define SUMS_64(j) SUMS_32(j), SUMS_32(j + 4)
+#define SUMS_80(j) SUMS_64(j), SUMS_16(j + 8)
 #define SUMS_96(j) SUMS_64(j), SUMS_32(j + 8)
+#define SUMS_112(j) SUMS_96(j), SUMS_16(j + 12)
 #define SUMS_128(j) SUMS_64(j), SUMS_64(j + 8)
+#define SUMS_144(j) SUMS_128(j), SUMS_16(j + 16)
+#define SUMS_160(j) SUMS_128(j), SUMS_32(j + 16)
 #define SUMS_192(j) SUMS_128(j), SUMS_64(j + 16)
 #define SUMS_256(j) SUMS_128(j), SUMS_128(j + 16)
 #define WGMMA(n, k, type, operands)                                                                          \
@@ -88,14 +94,18 @@ enum WgmmaSource { IN_REGISTERS, IN_SHARED, IN_SHARED_TRANSPOSED };
 // One instruction, for the 16 rows of `d` from core matrix `i` on. It takes either `a` or `a_descriptor`.
 template <class T, WgmmaSource A, bool B_TRANSPOSED, bool ADDS, int M, int N>
 DEVICE void wgmma_step(Accumulator<M, N>& d, int i, Words4 a, u64 a_descriptor, u64 b_descriptor) {
-    static_assert(N % 16 == 0 && N <= 256 && (N / (N & -N) == 1 || N / (N & -N) == 3), "this width is not spelled out");
+    static_assert(N % 16 == 0 && (N <= 160 || N == 192 || N == 256), "this width is not spelled out");
     static_assert(same_type<T, f16> || same_type<T, bf16> || same_type<T, e4m3>);
     WGMMA_OF_WIDTH(16, 8, 9, 10, 11, 12, 13, 14, 15, 16)
     WGMMA_OF_WIDTH(32, 16, 17, 18, 19, 20, 21, 22, 23, 24)
     WGMMA_OF_WIDTH(48, 24, 25, 26, 27, 28, 29, 30, 31, 32)
     WGMMA_OF_WIDTH(64, 32, 33, 34, 35, 36, 37, 38, 39, 40)
+    WGMMA_OF_WIDTH(80, 40, 41, 42, 43, 44, 45, 46, 47, 48)
     WGMMA_OF_WIDTH(96, 48, 49, 50, 51, 52, 53, 54, 55, 56)
+    WGMMA_OF_WIDTH(112, 56, 57, 58, 59, 60, 61, 62, 63, 64)
     WGMMA_OF_WIDTH(128, 64, 65, 66, 67, 68, 69, 70, 71, 72)
+    WGMMA_OF_WIDTH(144, 72, 73, 74, 75, 76, 77, 78, 79, 80)
+    WGMMA_OF_WIDTH(160, 80, 81, 82, 83, 84, 85, 86, 87, 88)
     WGMMA_OF_WIDTH(192, 96, 97, 98, 99, 100, 101, 102, 103, 104)
     WGMMA_OF_WIDTH(256, 128, 129, 130, 131, 132, 133, 134, 135, 136)
 }

@@ -137,3 +137,16 @@ pub(super) fn cycles(tiling: &Tiling, arch: &Arch, capability: u32) -> f64 {
     let memory = bytes / bytes_in_a_cycle(capability) * cost.memory + cost.memory_latency * (1.0 + is_split);
     cost.launch + if residents == 1 { cost.alone } else { 0.0 } + soft_max(work, memory)
 }
+
+/// Of decoding the weight to scratch and multiplying by cuBLASLt, on Hopper. In FP8, `x` is rounded first.
+pub(super) fn cycles_widened(arch: &Arch, size: [usize; 3], in_fp8: bool) -> f64 {
+    const LAUNCH: f64 = 2800.0;
+    const SHARE_OF_PEAK: f64 = 0.87;
+    let ([m, n, k], multiprocessors) = (size.map(|len| len as f64), arch.multiprocessors as f64);
+    let (launches, bytes, speedup) = match in_fp8 {
+        true => (4.0, n * k * (BYTES_PER_ELEMENT + 1.0) + 3.0 * m * k, 1.75),
+        false => (3.0, n * k * (BYTES_PER_ELEMENT + 2.0), 1.0),
+    };
+    let product = 2.0 * m * n * k / (operations_in_a_cycle(HOPPER)[1] * speedup);
+    launches * LAUNCH + (bytes / bytes_in_a_cycle(HOPPER) + product) / (multiprocessors * SHARE_OF_PEAK)
+}

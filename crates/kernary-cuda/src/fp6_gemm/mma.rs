@@ -21,7 +21,9 @@ pub(super) fn kernel(gpu: &Gpu, capability: u32) -> KernelDef {
         if product.tokens() == 0 || product.channels() == 0 {
             return Ok(Recipe::default());
         }
-        Ok(recipe(arch, capability, product).graded(Grade::Portable, None))
+        let size = [product.tokens(), product.channels(), product.k()];
+        Ok(recipe(arch, product, Tiling::best(arch, capability, Instruction::Mma, size))
+            .graded(Grade::Portable, None))
     })
 }
 
@@ -30,17 +32,16 @@ pub(super) fn ahead_of_wgmma(gpu: &Gpu) -> KernelDef {
     gpu.kernel("fp6_gemm/few_rows", &OP, SLOTS, |arch, p| {
         let product = super::product(arch, p)?;
         let size = [product.tokens(), product.channels(), product.k()];
-        if size.contains(&0) || size[0] > FEW_ROWS || Tiling::fastest(arch, HOPPER, size) != Instruction::Mma
-        {
-            return Err(Refusal::new("is for sizes at which wgmma is slower"));
+        let is_few = !size.contains(&0) && size[0] <= FEW_ROWS;
+        let tiling = is_few.then(|| Tiling::best(arch, HOPPER, Instruction::Mma, size));
+        match tiling.filter(|tiling| tiling.beats_wgmma(arch)) {
+            Some(tiling) => Ok(recipe(arch, product, tiling)),
+            None => Err(Refusal::new("is for sizes at which wgmma is slower")),
         }
-        Ok(recipe(arch, HOPPER, product))
     })
 }
 
-fn recipe(arch: &Arch, capability: u32, product: Product) -> Recipe {
-    let tiling =
-        Tiling::best(arch, capability, Instruction::Mma, [product.tokens(), product.channels(), product.k()]);
+fn recipe(arch: &Arch, product: Product, tiling: Tiling) -> Recipe {
     let (Tiling { block, split_k, .. }, (stages, shared_bytes)) =
         (tiling, tiling.pipeline(arch, product.tile_bytes()));
     let source = (product.define(KERNELS.source("fp6_gemm_mma.cu")))

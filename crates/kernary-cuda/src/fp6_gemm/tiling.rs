@@ -3,11 +3,14 @@
 use kernary_simt::Arch;
 use kernary_simt::fp6_gemm::{TILE_COLUMNS, TILE_ROWS};
 
-use super::cost::cycles;
+use super::cost::{cycles, cycles_widened};
+use crate::architecture::HOPPER;
 use crate::tensor_core::{Schedule, fit_pipeline, shared_room};
 
 /// Of a tile with block scales, which is the larger.
 pub(super) const TILE_BYTES: usize = 1600;
+/// Beyond this the power limit decides, which the model of cost leaves out, and cuBLASLt draws less.
+const MOST_FUSED_ROWS: usize = 2560;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Instruction {
@@ -54,8 +57,8 @@ impl Instruction {
 
     fn tokens(self) -> &'static [usize] {
         match self {
-            Self::Mma => &[8, 16, 24, 32, 48, 64, 96, 128],
-            Self::Wgmma => &[16, 32, 48, 64, 96, 128, 192],
+            Self::Mma => &[8, 16, 24, 32, 40, 48, 64, 72, 80, 96, 112, 128],
+            Self::Wgmma => &[16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192],
         }
     }
 }
@@ -80,11 +83,18 @@ impl Tiling {
         costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("the smallest block fits, with K undivided").1
     }
 
-    /// For a card that has both.
-    pub fn fastest(arch: &Arch, capability: u32, size: [usize; 3]) -> Instruction {
-        let [mma, wgmma] = [Instruction::Mma, Instruction::Wgmma]
-            .map(|it| cycles(&Self::best(arch, capability, it, size), arch, capability));
-        if mma < wgmma { Instruction::Mma } else { Instruction::Wgmma }
+    /// Whether it beats wgmma, on a card that has both.
+    pub fn beats_wgmma(&self, arch: &Arch) -> bool {
+        cycles(self, arch, HOPPER) < Self::cycles_of_wgmma(arch, self.size)
+    }
+
+    /// Whether widening the weight for cuBLASLt does.
+    pub fn widening_beats_wgmma(arch: &Arch, size: [usize; 3], in_fp8: bool) -> bool {
+        size[0] > MOST_FUSED_ROWS || cycles_widened(arch, size, in_fp8) < Self::cycles_of_wgmma(arch, size)
+    }
+
+    fn cycles_of_wgmma(arch: &Arch, size: [usize; 3]) -> f64 {
+        cycles(&Self::best(arch, HOPPER, Instruction::Wgmma, size), arch, HOPPER)
     }
 
     fn all(arch: &Arch, instruction: Instruction, size: [usize; 3]) -> impl Iterator<Item = Self> {

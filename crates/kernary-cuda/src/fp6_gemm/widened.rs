@@ -11,6 +11,7 @@ use kernary_simt::fp6_widened::{Chunk, Library, Plan};
 use kernary_simt::{Arch, Gpu, Launch, Params, Recipe};
 use once_cell::sync::OnceCell;
 
+use super::tiling::Tiling;
 use crate::architecture::{AMPERE, HOPPER};
 use crate::cublaslt::{self, Addresses, Description, Matmul, VERSION_WITH_SCALE_VECTORS};
 use crate::gemm::Blas;
@@ -18,8 +19,6 @@ use crate::tensor_core::KERNELS;
 
 /// Up to here `fp6_gemm/mma` is faster: widening takes as long as multiplying about so many rows.
 const ROWS_OF_MMA: usize = 256;
-/// Up to here `fp6_gemm/wgmma` is, and up to the second it beats FP8 too.
-const ROWS_OF_WGMMA: [usize; 2] = [768, 384];
 const THREADS: usize = 256;
 /// The most blocks that share the tokens of a tile that must be multiplied again.
 const MENDERS: usize = 16;
@@ -44,10 +43,17 @@ pub(super) fn ahead_of_wgmma(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>
             if in_fp8 && !p.has(ROUND_ACTIVATIONS) {
                 return Err(Refusal::new(format!("needs {ROUND_ACTIVATIONS}")));
             }
-            let (product, too_few_rows) = (super::product(arch, p)?, ROWS_OF_WGMMA[usize::from(in_fp8)]);
-            let plan = Plan::new(product, p, Library { too_few_rows, in_fp8, adds_bias: true })?;
+            let product = super::product(arch, p)?;
+            let plan = Plan::new(product, p, Library { too_few_rows: ROWS_OF_MMA, in_fp8, adds_bias: true })?;
             if plan.is_staged() {
                 return Err(Refusal::new("needs block scales, and any bias aligned and in the dtype of `x`"));
+            }
+            if !Tiling::widening_beats_wgmma(
+                arch,
+                [product.tokens(), product.channels(), product.k()],
+                in_fp8,
+            ) {
+                return Err(Refusal::new("is for sizes at which wgmma is slower"));
             }
             Ok(mend(multiply(arch, plan, in_fp8, blas.as_ref())?, product, in_fp8))
         })
