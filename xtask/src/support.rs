@@ -24,7 +24,7 @@ This is what a [query](queries.md) gives as `evidence`. Kernels with less than `
 
 /// Change it only after seeing it for yourself.
 const DETAILS: &str = "\
-The hardware is x86-64 Linux, and an H200. wgpu has also run on that card, through Vulkan, and its stand-in is lavapipe.
+The hardware is x86-64 Linux, an H100 and an H200. wgpu has also run on those cards, through Vulkan, and its stand-in is lavapipe.
 Its shaders for Metal and DX12 have only been translated. The library passes `cargo check` for Linux and macOS on Arm
 and for Windows, and has not run there. Architectures that are not listed count as `compiled`.
 ";
