@@ -1,9 +1,25 @@
-// Rotates the new rows of `x` into `y`: at their positions with IS_CACHE, and otherwise in their own places. A thread
-// takes a pair of lanes. Lanes that are not turned are paired with their neighbours.
+// Rotates the new rows of `q` into `q_out`, and puts those of `k`, rotated, and of `v` at their positions in the caches.
+// A thread takes a pair of lanes of one of their heads. Lanes that are not turned are paired with their neighbours.
 //
 // Imports: prelude
-// Host: INTERLEAVED, IS_CACHE, THREADS, p.dim, p.heads, p.items, p.limit, p.pairs, p.strides, p.tokens, cosines
-// Host: lengths, sines, x, y
+// Host: INTERLEAVED, THREADS, p.dim, p.end_of_k, p.end_of_q, p.heads, p.items, p.limit, p.pairs, p.strides, p.tokens
+// Host: cosines, k, k_cache, lengths, q, q_out, sines, v, v_cache
+
+const QUERIES = 0u;
+const KEYS = 1u;
+const VALUES = 2u;
+
+fn source_at(kind: u32, at: u32) -> f32 {
+    if kind == QUERIES { return get_q(0u, at); }
+    if kind == KEYS { return get_k(0u, at); }
+    return get_v(0u, at);
+}
+
+fn deliver(kind: u32, at: u32, value: f32) {
+    if kind == QUERIES { set_q_out(0u, at, value); }
+    if kind == KEYS { set_k_cache(0u, at, value); }
+    if kind == VALUES { set_v_cache(0u, at, value); }
+}
 
 fn run(workgroup: u32) {
     let item = workgroup * THREADS + thread;
@@ -11,19 +27,22 @@ fn run(workgroup: u32) {
     let across = div_ceil(p.dim, 2u);
     let pair = item % across;
     var at = vec3(item / across / p.heads / p.tokens, item / across % p.heads, item / across / p.heads % p.tokens);
+    let kind = u32(at.y >= p.end_of_q) + u32(at.y >= p.end_of_k);
+    at.y -= vec3(0u, p.end_of_q, p.end_of_k)[kind];
     let length = bits_lengths(at.x, 0u);
     let has_room = length < p.limit;
-    if IS_CACHE && !has_room { return; }
+    if kind != QUERIES && !has_room { return; }
     let position = length + at.z;
     let is_turned = pair < p.pairs;
     let lanes = select(vec2(2u * pair, 2u * pair + 1u), vec2(pair, pair + p.pairs), is_turned && !INTERLEAVED);
-    let source = dot(at, p.strides[0].xyz);
-    var values = vec2(get_x(0u, source + lanes.x), get_x(0u, source + min(lanes.y, p.dim - 1u)));
-    if HAS_COSINES && is_turned && has_room {
+    let source = dot(at, p.strides[2u * kind].xyz);
+    var values = vec2(source_at(kind, source + lanes.x), source_at(kind, source + min(lanes.y, p.dim - 1u)));
+    if HAS_COSINES && is_turned && has_room && kind != VALUES {
         values = values * get_cosines(position, pair) + vec2(-values.y, values.x) * get_sines(position, pair);
     }
     if !has_room { values = vec2f(); }
-    if IS_CACHE { at.z = position; }
-    set_y(0u, dot(at, p.strides[1].xyz) + lanes.x, values.x);
-    if lanes.y < p.dim { set_y(0u, dot(at, p.strides[1].xyz) + lanes.y, values.y); }
+    if kind != QUERIES { at.z = position; }
+    let start = dot(at, p.strides[2u * kind + 1u].xyz);
+    deliver(kind, start + lanes.x, values.x);
+    if lanes.y < p.dim { deliver(kind, start + lanes.y, values.y); }
 }

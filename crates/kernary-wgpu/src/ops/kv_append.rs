@@ -27,25 +27,41 @@ fn choose(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
             .count("tokens", tokens)
             .count("window", op.window().min(i32::MAX.into()) as usize),
     )?;
-    for (from, to) in [(Q, Q_OUT), (K, K_CACHE), (V, V_CACHE)] {
-        let heads = p.layout(from).shape()[1];
-        let tensors = [Heads::of(p, from, heads)?, Heads::of(p, to, heads)?];
-        for part @ [sequences, heads] in
-            &parts(&recipe.capabilities, [batch, heads], &tensors.map(|it| it.steps()))
+    // A dispatch costs a barrier, so each takes as many pairs as the adapter can bind beside the tables and lengths.
+    let at_once = (recipe.capabilities.storage_buffers.saturating_sub(3) / 2).max(1);
+    // Parts are cut between groups of heads.
+    let group_count =
+        Some(op.k().shape()[1]).filter(|&it| it > 0 && op.q().shape()[1].is_multiple_of(it)).unwrap_or(1);
+    let pairs = [[Q, Q_OUT], [K, K_CACHE], [V, V_CACHE]];
+    for chosen in pairs.chunks(at_once) {
+        let mut tensors = [None; 6];
+        for (tensor, slot) in
+            tensors.iter_mut().zip(pairs.concat()).filter(|(_, slot)| chosen.concat().contains(slot))
         {
-            let items = sequences.len() * heads.len() * tokens * dim.div_ceil(2);
+            *tensor = Some(Heads::of(p, slot, group_count)?);
+        }
+        let steps = Vec::from_iter(tensors.iter().flatten().map(Heads::steps));
+        for part @ [sequences, groups] in &parts(&recipe.capabilities, [batch, group_count], &steps) {
+            let heads = pairs.map(|pair| {
+                usize::from(chosen.contains(&pair)) * groups.len() * p.layout(pair[0]).shape()[1]
+                    / group_count
+            });
+            let items = sequences.len() * heads.iter().sum::<usize>() * tokens * dim.div_ceil(2);
+            let named = ["q", "q_out", "k", "k_cache", "v", "v_cache"].into_iter().zip(tensors);
+            let dispatch = named.fold(
+                Dispatch::new(&wgsl::ops::KV_APPEND, items.div_ceil(THREADS)),
+                |dispatch, (name, tensor)| dispatch.elements(name, tensor.and_then(|it| it.part(part))),
+            );
             recipe.push(
-                Dispatch::new(&wgsl::ops::KV_APPEND, items.div_ceil(THREADS))
-                    .flag("INTERLEAVED", op.interleaved())
-                    .flag("IS_CACHE", from != Q)
-                    .elements("x", tensors[0].part(part))
-                    .elements("y", tensors[1].part(part))
-                    .elements("cosines", cosines.filter(|_| from != V))
-                    .elements("sines", sines.filter(|_| from != V))
+                (dispatch.flag("INTERLEAVED", op.interleaved()))
+                    .elements("cosines", cosines)
+                    .elements("sines", sines)
                     .elements("lengths", lengths.map(|lengths| lengths.rows(sequences)))
-                    .param("strides", strides(&tensors.map(Some)))
+                    .param("strides", strides(&tensors))
                     .count("dim", dim)
-                    .count("heads", heads.len())
+                    .count("end_of_q", heads[0])
+                    .count("end_of_k", heads[0] + heads[1])
+                    .count("heads", heads.iter().sum())
                     .count("items", items)
                     .count("limit", limit)
                     .count("pairs", op.pairs())
