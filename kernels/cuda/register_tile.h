@@ -7,6 +7,8 @@
 
 #include "../simt/prelude.h"
 
+constexpr bool IS_FROM_AMPERE = __CUDA_ARCH__ >= 800;
+
 // FP8, which only tensor cores read.
 struct e4m3 {
     u8 bits;

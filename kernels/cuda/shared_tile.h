@@ -1,4 +1,4 @@
-// Matrices in shared memory, in the 128-byte swizzle that TMA writes and wgmma reads. From sm_80 on.
+// Matrices in shared memory, in the 128-byte swizzle that TMA writes and wgmma reads.
 //
 // A tile is cut into panels 128 bytes wide, and a panel's rows are dense. The 16-byte chunk c of row r lies at place
 // c ^ r % 8 in its row, so the eight rows of a core matrix are in different banks.
@@ -53,9 +53,15 @@ struct Chunk {
     DEVICE Chunk(const void* from_or_null) : Chunk(from_or_null, from_or_null != nullptr) {}
 };
 
+// Before sm_80 it is an ordinary copy.
 DEVICE void cp_async(u32 to, Chunk bytes) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(bytes.from), "r"(bytes.exists ? 16 : 0)
-                 : "memory");
+    if constexpr (!IS_FROM_AMPERE)
+        *(Words4*)__cvta_shared_to_generic(to) = bytes.exists ? *(const Words4*)bytes.from : Words4{};
+    else
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                     :
+                     : "r"(to), "l"(bytes.from), "r"(bytes.exists ? 16 : 0)
+                     : "memory");
 }
 
 // How long L2 keeps what a load brings. Data that `is_read_once` goes first, so that it does not push out the code and
@@ -88,11 +94,13 @@ DEVICE void cp_async(SharedTile<T, ROWS, COLUMNS>& tile, u32 thread, Source sour
 }
 
 // Closes a group of this thread's copies.
-DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+DEVICE void cp_async_commit() {
+    if constexpr (IS_FROM_AMPERE) asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 // Waits until no more than its last PENDING groups are under way.
 template <int PENDING> DEVICE void cp_async_wait() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+    if constexpr (IS_FROM_AMPERE) asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 // A barrier for THREAD_COUNT threads of the block, by a number from 1 to 15.

@@ -23,14 +23,14 @@ pub(crate) fn kernels(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>)
             HOPPER => wgmma(arch, call, width(call)?, context.as_ref()),
             _ => Err(Refusal::new(format!("needs sm_{HOPPER}"))),
         });
-    kernels.extend(both(
-        gpu,
-        ["attention/mma", "attention_backward/mma"],
-        move |arch, call| match capability {
-            AMPERE.. => mma(arch, call, width(call)?),
-            _ => Err(Refusal::new(format!("needs sm_{AMPERE} or later"))),
-        },
-    ));
+    kernels.extend(both(gpu, ["attention/mma", "attention_backward/mma"], move |arch, call| {
+        match call.dtype {
+            DType::Bf16 if capability < AMPERE => {
+                Err(Refusal::new(format!("needs sm_{AMPERE} or later for bf16")))
+            }
+            _ => mma(arch, call, width(call)?),
+        }
+    }));
     kernels
 }
 
@@ -88,7 +88,7 @@ fn mma(arch: &Arch, call: Attention, width: usize) -> Result<Recipe, Refusal> {
             (it.own_bytes() + stages * (it.streamed_bytes() + it.step * STATISTIC_BYTES))
                 .next_multiple_of(1024)
         };
-        // The last fits the 99 KiB of the smallest cards at any width.
+        // The last fits the 99 KiB of the smallest cards from sm_80 on at any width.
         let tilings = [(warps, step), (warps.min(4), step), (warps.min(4), 16)];
         let mut tilings = tilings.into_iter().map(|(warps, step)| Tiling { pass, width, warps, step });
         let tiling = (tilings.find(|tiling| bytes(tiling) <= shared_room(arch, 1)))
