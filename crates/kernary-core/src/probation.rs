@@ -22,7 +22,7 @@ pub trait Examiner: Send + Sync + 'static {
 pub(crate) struct Variant {
     /// Of the kernel's name and source, and the problem's dtypes and options.
     pub digest: String,
-    /// Under which a failed build is remembered. With no source to go by, it may be due to the shape.
+    /// Under which a failed build is remembered. In a vendor's library, it may be due to the shape.
     build: String,
 }
 
@@ -40,10 +40,8 @@ impl Variant {
         let signature =
             String::from_iter(slots.chain(choice.library_version.map(|version| version.to_string())));
         let digest = digest([kernel, &signature].into_iter().chain(sources.iter().map(String::as_str)));
-        Self {
-            build: if sources.is_empty() { format!("{digest} {problem}") } else { digest.clone() },
-            digest,
-        }
+        let uses_library = sources.is_empty() || choice.library_version.is_some();
+        Self { build: if uses_library { format!("{digest} {problem}") } else { digest.clone() }, digest }
     }
 }
 

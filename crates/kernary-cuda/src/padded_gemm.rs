@@ -35,7 +35,9 @@ pub(crate) fn kernel(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>) -> Ker
         let recipe =
             inputs.iter().flatten().fold(Recipe::default(), |recipe, copy| copy.add_to(recipe, "pad"));
         let recipe = match blas.clone() {
-            Some(blas) => cublaslt::version().map(|_| recipe.then_library(move || request.build(blas)))?,
+            Some(blas) => {
+                recipe.of_library(Some(cublaslt::version()?)).then_library(move || request.build(blas))
+            }
             None => recipe.then_library(|| Ok(NoDevice)),
         };
         Ok(copies[2].into_iter().fold(recipe, |recipe, copy| copy.add_to(recipe, "unpad")))

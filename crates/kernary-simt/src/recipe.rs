@@ -13,6 +13,7 @@ pub struct Recipe {
     passes: Vec<Pass>,
     /// Each with the number of passes before it.
     libraries: Vec<(usize, BuildLibrary)>,
+    library_version: Option<usize>,
     scratch_bytes: usize,
     packed_layout: Option<Layout>,
     grade: Option<(Grade, Option<&'static str>)>,
@@ -58,6 +59,11 @@ impl Recipe {
         self
     }
 
+    /// See [`Choice::of_library`].
+    pub fn of_library(self, library_version: Option<usize>) -> Self {
+        Self { library_version, ..self }
+    }
+
     /// Asks for scratch memory.
     pub fn scratch(self, scratch_bytes: usize) -> Self {
         Self { scratch_bytes, ..self }
@@ -100,13 +106,14 @@ impl Recipe {
                 return Err(Refusal::new(format!("needs {blocks} blocks, but a launch can have {limit}")));
             }
         }
-        let (packed_layout, grade) = (self.packed_layout, self.grade);
+        let Self { packed_layout, grade, library_version, .. } = self;
         let choice = Choice::of_recipe(
             (self, gpu.clone()),
             |(recipe, gpu)| recipe.sources(&gpu.arch),
             |(recipe, gpu)| recipe.build(&gpu),
         );
         let choice = grade.into_iter().fold(choice, |choice, (grade, advice)| choice.graded(grade, advice));
+        let choice = library_version.into_iter().fold(choice, Choice::of_library);
         Ok(packed_layout.into_iter().fold(choice, Choice::with_packed_layout))
     }
 

@@ -77,13 +77,14 @@ fn multiply(arch: &Arch, plan: Plan, in_fp8: bool, blas: Option<&Arc<Blas>>) -> 
         }
     };
     let matmul = Arc::new(OnceCell::new());
-    Ok(plan.recipe(arch, |widened, first| match (blas.cloned(), Arc::clone(&matmul)) {
+    let recipe = plan.recipe(arch, |widened, first| match (blas.cloned(), Arc::clone(&matmul)) {
         (None, _) => widened.then_library(|| Ok(NoDevice)),
         (Some(blas), matmul) => widened.then_library(move || {
             let matmul = matmul.get_or_try_init(|| blas.matmul(&description()).map(Arc::new))?;
             Ok(Multiply { matmul: Arc::clone(matmul), plan, first, blas })
         }),
-    }))
+    });
+    Ok(recipe.of_library(version))
 }
 
 fn mend(recipe: Recipe, product: Product, in_fp8: bool) -> Recipe {
