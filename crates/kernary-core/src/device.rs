@@ -22,7 +22,7 @@ use crate::{Call, DType, Element, Error, Layout, Result, Support, Target, Tensor
 ///
 /// Memory use levels off even if shapes keep changing, on the CPU at about 30 MiB beside the tensors. A device keeps
 /// the built kernels of its last 4096 problems, or fewer if they have lists of over 64 tensors in all. Compiled
-/// variants stay loaded, and on CUDA and ROCm the instances of a device share them.
+/// variants stay loaded, and the instances of a device may share them.
 ///
 /// ```
 /// let dev = kernary::best()?;

@@ -11,10 +11,8 @@ use crate::{Call, DType, Device, Error, Grade, Layout, Result, Tensor, ViewMut};
 
 /// A call that is checked and built. It keeps its tensors' addresses but does not borrow them.
 ///
-/// On CUDA and ROCm it can be launched on a stream of the caller's. CUDA uses the primary context and restores the
-/// caller's, and a launch on a default stream stays in the caller's green context. ROCm restores the caller's device.
-/// On both, lists of tensors travel in up to 32 KB of launch parameters, so nothing is uploaded and a graph records
-/// them. Gaudi and wgpu have only their own queue.
+/// A backend with streams can launch it on one of the caller's, and leaves the caller's current context or device as it
+/// was. Lists of tensors travel in a launch's parameters, so nothing is uploaded and a graph records them.
 ///
 /// ```
 /// use kernary::backend::Stream;
