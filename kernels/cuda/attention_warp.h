@@ -122,6 +122,8 @@ struct OwnRows {
 // need scaling. They are then below 2^LAG, which any T holds.
 struct Softmax : OwnRows {
     static constexpr f32 LAG = 8;
+    // Beyond this, a score must be rounded as its base was, or the greatest weight could be far from 1.
+    static constexpr f32 HUGE_SCORE = 0x1p20f;
     Sums sums = {};
     // The totals are the lane's shares.
     f32 top[2] = {-INFINITE, -INFINITE}, totals[2] = {}, decays[2];
@@ -131,14 +133,18 @@ struct Softmax : OwnRows {
     DEVICE void weigh(Scores& scores, int first, Edges edges) {
         if (HAS_SOFTCAP) scores.for_each([&](f32& score, Position) { score = squashed(p, score); });
         mask(scores, first, edges);
-        const f32 factor = score_factor(p);
+        f32 factor = score_factor(p);
         f32 greatest[2] = {-INFINITE, -INFINITE}, bases[2];
         scores.for_each([&](f32 score, Position at) { greatest[at.lane_row] = fmaxf(greatest[at.lane_row], score); });
         Reducer<4>().reduce(greatest, [](f32 a, f32 b) { return fmaxf(a, b); });
         UNROLL for (int i = 0; i < 2; i++) {
-            const f32 next = greatest[i] * factor > top[i] + LAG ? greatest[i] * factor : top[i];
+            const f32 score = __fmul_rn(greatest[i], factor), next = score > top[i] + LAG ? score : top[i];
             decays[i] = top[i] == -INFINITE ? 1 : fast_exp2(top[i] - next);
             top[i] = next, bases[i] = base_of(next), totals[i] *= decays[i];
+        }
+        if (__any_sync(~0u, fmaxf(fabsf(bases[0]), fabsf(bases[1])) > HUGE_SCORE)) {
+            scores.for_each([&](f32& score, Position) { score = __fmul_rn(score, factor); });
+            factor = 1;
         }
         scores.for_each([&](f32& score, Position at) {
             score = fast_exp2(score * factor - bases[at.lane_row]);

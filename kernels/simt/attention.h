@@ -122,7 +122,9 @@ struct Tile {
 DEVICE f32 score_factor(const Params& p) { return (p.softcap > 0 ? p.softcap : p.scale) * LOG2_E; }
 
 DEVICE f32 squashed(const Params& p, f32 product) {
-    return 1 - 2 * fast_reciprocal(1 + fast_exp2(product * (2 * LOG2_E * p.scale * fast_reciprocal(p.softcap))));
+    const f32 x = product * (p.scale * fast_reciprocal(p.softcap));
+    // Near 0 the quotient has an absolute error, which a large cap would magnify.
+    return fabsf(x) < 0.03f ? x - x * x * (x * (1.0f / 3)) : 1 - 2 * fast_reciprocal(1 + fast_exp2(x * (2 * LOG2_E)));
 }
 
 // What weights are taken relative to, given a score that may be −∞.

@@ -113,9 +113,10 @@ impl Approx {
         self.through(f64::ln).widened(2.0 * STEP)
     }
 
-    /// Near 0, a `tanh` made from an exponential has an absolute error.
+    /// A `tanh` made from an exponential has an absolute error, so near 0 it must give way to a series.
     pub(crate) fn tanh(self) -> Self {
-        self.through(f64::tanh).widened(2.0 * STEP)
+        let nearness = (40.0 * (self.value.abs() + self.error)).min(1.0);
+        self.through(f64::tanh).widened(2.0 * STEP * nearness + FLUSH)
     }
 
     /// Kernels use a polynomial whose error is absolute.

@@ -1,7 +1,8 @@
 //! Values at the ends of their ranges mean the same on every backend.
 
 use kernary::DType::F32;
-use kernary::ops::{Approximate, CrossEntropy, GegluBackward};
+use kernary::ops::{Approximate, Attention, CrossEntropy, GegluBackward};
+use kernary::{Output, f16};
 
 use crate::support::device;
 
@@ -13,6 +14,21 @@ fn a_softcap_beyond_f32_is_no_cap() {
     for softcap in [1e39, f64::MAX] {
         dev.run(CrossEntropy::new(&logits, &labels, &mut loss).softcap(softcap)).unwrap();
         assert!((dev.download::<f32>(&loss).unwrap()[0] - std::f32::consts::LN_2).abs() < 1e-6);
+    }
+}
+
+#[test]
+fn equal_scores_weigh_alike_however_great() {
+    let dev = device();
+    let heads = |value: &dyn Fn(usize) -> f32| {
+        dev.upload(&Vec::from_iter((0..128 * 64).map(|at| f16::from_f32(value(at)))), &[1, 1, 128, 64])
+            .unwrap()
+    };
+    let v = heads(&|at| (at / 64 % 2) as f32);
+    for magnitude in [11264.0, 12288.0, 60000.0] {
+        let q = heads(&|_| magnitude);
+        let [y] = dev.eval(Attention::new(&q, &q, &v, Output::NEW)).unwrap();
+        assert_eq!(dev.download::<f16>(&y).unwrap(), [f16::from_f32(0.5); 128 * 64], "{magnitude}");
     }
 }
 

@@ -310,6 +310,7 @@ fn cases() -> Vec<Case> {
         masked(Bf16, 4099, f64::NEG_INFINITY).named("masked"),
         masked(F16, 128_256, f64::NEG_INFINITY).named("masked").tier(Full),
         masked(F32, 280, f32::MIN.into()).named("masked"),
+        plain(logits(F32, 3, 280), "none").scalar(SOFTCAP, 1e6).named("large-cap"),
         masked(F32, 280, f64::NEG_INFINITY).scalar(SOFTCAP, 5.0).named("masked"),
         masked(F32, 280, f64::NEG_INFINITY).scalar(LABEL_SMOOTHING, 0.1).named("masked"),
         plain(logits(F16, 3, 280).with([5, 559], 65504.0).with([7], -65504.0), "none").named("large-logits"),

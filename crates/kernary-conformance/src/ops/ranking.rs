@@ -150,6 +150,9 @@ fn argmax_cases() -> Vec<Case> {
         argmax_case(tensor(Bf16, &[2, 3, 300])),
         argmax_case(tensor(F32, &[1])),
         argmax_case(special(F32)).named("ties-and-nans"),
+        argmax_case(tensor(Bf16, &[2, 150_001]).with([149_000, 70_000, 300_001], 9.0))
+            .named("ties-across-blocks")
+            .tier(Full),
         argmax_case(tensor(F16, &[0, 4])).named("pitfall-empty"),
         huge.named("pitfall-32-bit-offset").tier(Huge),
     ]

@@ -9,7 +9,7 @@ use crate::{Result, op};
 /// The widest head.
 pub const MAX_DIM: usize = 256;
 /// The most keys, and the most queries of all the heads that share them.
-pub const MAX_LEN: usize = 1 << 30;
+pub const MAX_LEN: usize = (1 << 30) - 1;
 
 /// Scaled dot-product attention, `y = softmax(scale · q·kᵀ) · v`, which never holds the whole matrix of scores.
 ///

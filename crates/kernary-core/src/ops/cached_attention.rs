@@ -6,8 +6,8 @@ use crate::{DType, Output, Program, Result, op};
 
 /// Causal attention of new tokens to themselves and to a cache of the earlier ones, which it extends.
 ///
-/// Only the device reads `lengths`, so one plan or graph serves every token, and the work follows the lengths and not
-/// the capacity. Every layer takes the same `lengths`, so advancing them is left to the caller, or to the `counters` of
+/// Only the device reads `lengths`, so one plan or graph serves every token. The work follows the lengths, unless the
+/// backend needs fixed shapes. Every layer takes the same `lengths`, so advancing them is left to the caller, or to the `counters` of
 /// [`Sample`](super::Sample). Start the cache as zeros. A sequence that outgrows it is a [`Fault`](crate::Fault).
 ///
 /// ```

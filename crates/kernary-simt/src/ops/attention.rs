@@ -239,7 +239,8 @@ impl Attention {
             let [partials, statistics, readers] =
                 [0, 0, self.statistics_bytes()].map(|offset| args.scratch(offset));
             let scale = sizes.scale(args.scalar(slots.scale).into()) as f32;
-            let softcap = if self.has_softcap { args.scalar(slots.softcap) } else { 0.0 };
+            // A greater cap changes no score, and would overflow.
+            let softcap = if self.has_softcap { args.scalar(slots.softcap).min(1e30) } else { 0.0 };
             fields! {
                 q, k, v, dy, y, dq, dk, dv, lse, key_ranges, sinks, dsinks, partials, statistics, readers,
                 batch, heads, kv_heads, queries, keys, dim, before, after, padded_queries,
