@@ -1,9 +1,10 @@
 //! The least that a kernel must move and compute.
 
 use crate::backend::{Problem, Slot};
+use crate::ops::families::Grouped;
 use crate::ops::{
-    attention, attention_backward, batched_gemm, embedding, fp6_gemm, gather_sum, gemm, grouped_gemm,
-    grouped_outer, kv_append, linear,
+    attention, attention_backward, batched_gemm, embedding, fp6_gemm, fp6_grouped_gemm, gather_sum, gemm,
+    grouped_gemm, grouped_outer, kv_append, linear,
 };
 use crate::{DType, Layout};
 
@@ -60,6 +61,9 @@ impl Problem {
             op if *op == embedding::OP => Some((embedding::TABLE, self.elements(embedding::INDICES))),
             op if *op == gather_sum::OP => Some((gather_sum::TABLE, self.elements(gather_sum::ROWS))),
             op if *op == grouped_gemm::OP => Some((grouped_gemm::B, self.dimension(grouped_gemm::C, 0))),
+            op if *op == fp6_grouped_gemm::OP => {
+                Some((fp6_grouped_gemm::WEIGHT, self.elements(fp6_grouped_gemm::C)))
+            }
             _ => None,
         }
     }
@@ -87,9 +91,9 @@ impl Problem {
             op if *op == fp6_gemm::OP => {
                 Some((fp6_gemm::X, self.elements(fp6_gemm::Y) * self.dimension(fp6_gemm::WEIGHT, 1)))
             }
-            op if *op == grouped_gemm::OP => {
-                use grouped_gemm::{A, C};
-                Some((A, self.elements(C) * self.dimension(A, 1)))
+            op if *op == grouped_gemm::OP || *op == fp6_grouped_gemm::OP => {
+                let &Grouped { a, c, .. } = Grouped::of(op);
+                Some((a, self.elements(c) * self.dimension(a, 1)))
             }
             op if *op == grouped_outer::OP => {
                 use grouped_outer::{A, A_ROWS, B};

@@ -18,6 +18,7 @@ mod card;
 mod cublaslt;
 mod driver;
 mod fp6_gemm;
+mod fp6_grouped;
 mod gemm;
 mod green;
 mod grouped;
@@ -115,6 +116,7 @@ fn kernel_list(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>) -> Vec
     kernels.extend(attention::kernels(gpu, capability, context.clone()));
     kernels.push(batched_gemm::kernel(capability, blas.clone()));
     kernels.extend(grouped::kernels(gpu, capability, context));
+    kernels.push(fp6_grouped::kernel(gpu, capability));
     kernels.push(padded_gemm::kernel(gpu, capability, blas.clone()));
     kernels.extend([gemm::kernel(capability, blas.clone()), linear::kernel(capability, blas)]);
     kernels.extend((capability == architecture::HOPPER).then(|| kernary_simt::lamb_on_chip(gpu)));

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use kernary_core::backend::{MAX_ALIGNMENT, Operand, Slot, SlotKind};
 use kernary_core::ops::families::Grouped;
 use kernary_core::ops::fp6_pack::has_block_scales;
-use kernary_core::ops::{attention, attention_backward, cross_entropy, grouped_gemm, grouped_outer};
+use kernary_core::ops::{
+    attention, attention_backward, cross_entropy, fp6_grouped_gemm, grouped_gemm, grouped_outer,
+};
 use kernary_core::{DType, Layout, Result};
 
 use super::{Examination, Witness};
@@ -194,6 +196,7 @@ fn with_even_groups(case: Case) -> Case {
         |slots: &[Slot]| slots.iter().find_map(|&slot| Some(case.specs_in(slot)?[0].layout.shape()[0]));
     let rows = match case.op {
         op if *op == grouped_gemm::OP => rows_of(&[grouped_gemm::C]),
+        op if *op == fp6_grouped_gemm::OP => rows_of(&[fp6_grouped_gemm::C]),
         op if *op == grouped_outer::OP => rows_of(&[grouped_outer::A_ROWS, grouped_outer::A]),
         _ => None,
     };

@@ -4,7 +4,7 @@ mod miniature;
 
 use kernary_core::backend::{Problem, SlotKind};
 use kernary_core::ops::fp6_pack::{block_scales_layout, has_block_scales};
-use kernary_core::ops::{Fp6Pack, Fp6Unpack, fp6_gemm, gemm, grouped_gemm};
+use kernary_core::ops::{Fp6Pack, Fp6Unpack, fp6_gemm, fp6_grouped_gemm, gemm, grouped_gemm};
 use kernary_core::{DType, Device, Error, Layout, Result, Target};
 
 use crate::case::{Case, Setting, is_written};
@@ -103,7 +103,7 @@ impl<'a> Examination<'a> {
 
 /// Some matrix units flush subnormal f16, which is all that lies under 6e-5, as many gradients do.
 fn with_subnormal_row(case: &Case) -> Case {
-    let factors = [gemm::A, fp6_gemm::X, grouped_gemm::A];
+    let factors = [gemm::A, fp6_gemm::X, grouped_gemm::A, fp6_grouped_gemm::A];
     factors.into_iter().fold(case.clone(), |case, slot| {
         case.map(slot, |spec| match (spec.layout.dtype(), spec.layout.shape().last()) {
             (DType::F16, Some(&width)) if width < spec.layout.len() => spec.with(0..width, 5e-5),

@@ -4,10 +4,12 @@ use kernary_core::DType::{self, Bf16, F16, F32, I32, I64};
 use kernary_core::Fault;
 use kernary_core::backend::OpDef;
 use kernary_core::ops::families::{Experts, Gating};
-use kernary_core::ops::{experts as forward, experts_backward as backward};
+use kernary_core::ops::{experts as forward, experts_backward as backward, fp6_experts};
 
 use super::OpSuite;
 use super::expert_routing::sorted;
+use super::fp6_grouped_gemm::with_weight;
+use super::fp6_weight::Weight;
 use super::gates::gating;
 use super::grouped::by_columns;
 use super::shapes::{pick, sweep};
@@ -21,6 +23,7 @@ pub(super) static FORWARD: OpSuite =
     OpSuite { op: &forward::OP, cases: || cases(&forward::OP), oracle: forward_oracle };
 pub(super) static BACKWARD: OpSuite =
     OpSuite { op: &backward::OP, cases: || cases(&backward::OP), oracle: backward_oracle };
+pub(super) static FP6: OpSuite = OpSuite { op: &fp6_experts::OP, cases: fp6_cases, oracle: forward_oracle };
 
 struct Layer<'a> {
     dtype: DType,
@@ -42,17 +45,28 @@ struct Layer<'a> {
 impl<'a> Layer<'a> {
     fn new(args: &'a Args<'_>) -> Self {
         let slots = Experts::of(args.case.op);
-        let &[held, outputs, width] = &args.array(slots.gate_up_proj).shape[..] else {
-            unreachable!("core checks the rank")
+        let (gate, width) = (args.choice(slots.gate), args.rows(slots.x).1);
+        let pairs = [(slots.gate_up_proj, slots.gate_up_scales), (slots.down_proj, slots.down_scales)];
+        let [(first, first_rows, _), (second, second_rows, inner)] =
+            pairs.map(|(slot, scales)| match scales.exists() {
+                true => {
+                    let weight = Weight::of(args, slot, scales);
+                    (weight.scaled(), weight.shape[0], weight.shape[1])
+                }
+                false => (args.values(slot), args.rows(slot).0, args.rows(slot).1),
+            });
+        let outputs = if gate == "none" { inner } else { 2 * inner };
+        let held = match args.array(slots.gate_up_proj).shape[..] {
+            [held, _, _] => held,
+            _ => (first_rows + second_rows) / (outputs + width).max(1),
         };
         let (index, count) = (args.integers(slots.top_k_index), held * args.repeats(slots.gate_up_proj, 0));
         let (choices, fault) = sorted(&index, count);
-        let [x, weights, first, second] =
-            [slots.x, slots.top_k_weights, slots.gate_up_proj, slots.down_proj].map(|slot| args.values(slot));
+        let [x, weights] = [slots.x, slots.top_k_weights].map(|slot| args.values(slot));
         Self {
             dtype: args.dtype(slots.x),
-            gate: args.choice(slots.gate),
-            sizes: [held, args.rows(slots.top_k_index).1, width, outputs, args.rows(slots.down_proj).1],
+            gate,
+            sizes: [held, args.rows(slots.top_k_index).1, width, outputs, inner],
             experts: index
                 .iter()
                 .map(|&it| (0..count as i64).contains(&it).then(|| it as usize % held))
@@ -111,9 +125,9 @@ impl<'a> Layer<'a> {
 }
 
 fn forward_oracle(args: &Args<'_>) -> Expected {
-    let (layer, gate) = (Layer::new(args), gating(args));
+    let (layer, gate, slots) = (Layer::new(args), gating(args), Experts::of(args.case.op));
     let Layer { dtype, sizes: [held, each, width, outputs, inner], .. } = layer;
-    let first_bias = args.values_or(forward::GATE_UP_BIAS, 0.0, held * outputs);
+    let first_bias = args.values_or(slots.gate_up_bias, 0.0, held * outputs);
     let [hidden, results] = by_row(layer.experts.len(), |choice| {
         let Some(expert) = layer.experts[choice] else {
             return [outputs, width].map(|len| vec![exact(0.0); len]);
@@ -136,8 +150,8 @@ fn forward_oracle(args: &Args<'_>) -> Expected {
     let hidden =
         layer.choices.iter().flat_map(|choice| &hidden[choice * outputs..][..outputs]).copied().collect();
     Expected::default()
-        .near(forward::Y, layer.by_token(args.rows(forward::X).0, &results))
-        .near(forward::HIDDEN, hidden)
+        .near(slots.y, layer.by_token(args.rows(slots.x).0, &results))
+        .near(slots.hidden, hidden)
         .faults(layer.fault)
 }
 
@@ -219,8 +233,8 @@ pub(crate) fn full_case(
     .tensor(slots.down_bias, second_bias.clone())
     .tensor(slots.hidden, tensor(dtype, &[tokens, each, outputs]))
     .choice(slots.gate, gate);
-    if *op == forward::OP {
-        return case.tensor(forward::Y, x).tensor(forward::GATE_UP_BIAS, first_bias);
+    if slots.y.exists() {
+        return case.tensor(slots.y, x).tensor(slots.gate_up_bias, first_bias);
     }
     use backward::*;
     let gradients = [
@@ -242,13 +256,38 @@ pub(crate) fn transposed_case(case: Case) -> Case {
     stacks.into_iter().fold(case, |case, slot| case.map(slot, by_columns))
 }
 
+/// Puts FP6 weights, of the format and scales that `variant` gives, in place of a case's stacks of matrices.
+pub(crate) fn in_fp6(case: Case, mut variant: impl FnMut() -> (DType, bool)) -> Case {
+    use fp6_experts::*;
+    [[GATE_UP_PROJ, GATE_UP_SCALES], [DOWN_PROJ, DOWN_SCALES]].into_iter().fold(case, |case, slots| {
+        let stack = case.specs_in(slots[0]).expect("the op requires it")[0].clone();
+        let &[held, n, k] = &stack.block_shape()[..] else { unreachable!("a stack of matrices") };
+        with_weight(case, slots, variant(), [held * n, k]).tiled(&slots, stack.repeats)
+    })
+}
+
+fn fp6_cases() -> Vec<Case> {
+    let variant = |turn: usize| (pick(turn / 2, DType::FP6), turn % 3 != 1);
+    cases(&fp6_experts::OP)
+        .into_iter()
+        .enumerate()
+        .map(|(turn, case)| in_fp6(case, || variant(turn)))
+        .collect()
+}
+
 fn cases(op: &'static OpDef) -> Vec<Case> {
     let (slots, gating) = (Experts::of(op), Gating::of(op));
     let unbiased = |case: Case| {
-        case.without(&[slots.down_bias, forward::GATE_UP_BIAS, backward::DGATE_UP_BIAS, backward::DDOWN_BIAS])
+        case.without(&[slots.down_bias, slots.gate_up_bias, backward::DGATE_UP_BIAS, backward::DDOWN_BIAS])
     };
-    let frozen =
-        |case| unbiased(case).without(&[backward::DGATE_UP_PROJ, backward::DDOWN_PROJ, forward::HIDDEN]);
+    let frozen = |case| {
+        unbiased(case).without(&[
+            backward::DGATE_UP_PROJ,
+            backward::DDOWN_PROJ,
+            forward::HIDDEN,
+            fp6_experts::HIDDEN,
+        ])
+    };
     // As in Qwen3, gpt-oss, Nemotron-H and Step 3.
     let model = |turn: usize, dtype, size| match turn % 4 {
         0 => unbiased(full_case(op, dtype, "halves", size)),

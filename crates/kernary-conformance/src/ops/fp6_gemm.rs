@@ -2,12 +2,13 @@ use kernary_core::DType::{self, Bf16, E2m3, E3m2, E4m3, F16, F32};
 use kernary_core::ops::fp6_gemm::*;
 use kernary_core::ops::fp6_pack::BLOCK;
 
-use super::fp6::{PAST_2_POW_32_PACKED, code_values, codes, scale_value};
+use super::fp6::{PAST_2_POW_32_PACKED, codes};
+use super::fp6_weight::{Weight, product};
 use super::linear::short_dot;
 use super::shapes::{PAST_2_POW_31, for_floats, pick};
 use super::{OpSuite, mx};
 use crate::Tier::{Full, Huge, Quick};
-use crate::approx::{Approx, dot, exact, round};
+use crate::approx::{Approx, dot, round};
 use crate::case::Case;
 use crate::oracle::{Args, Expected, by_row};
 use crate::spec::Place::{Dense, Padded, Ragged, Shifted};
@@ -35,33 +36,22 @@ fn any_of(results: [Approx; 3]) -> Approx {
 }
 
 fn oracle(args: &Args<'_>) -> Expected {
-    let ((m, k), (n, _), values) = (args.rows(X), args.rows(WEIGHT), code_values(args.dtype(WEIGHT)));
-    let (x, scales, bias) = (args.values(X), args.values_or(SCALES, 1.0, n), args.values_or(BIAS, 0.0, n));
+    let ((m, k), packed) = (args.rows(X), Weight::of(args, WEIGHT, SCALES));
+    let (n, scales) = (packed.shape[0], &packed.scales);
+    let (x, bias) = (args.values(X), args.values_or(BIAS, 0.0, n));
     let (format, rule) = (args.choice(ACTIVATION_FORMAT), args.choice(ACTIVATION_SCALE_RULE));
     let x = Vec::from_iter(x.chunks(k.max(1)).flat_map(|row| mx::rounded(row, args.dtype(X), format, rule)));
-    let [codes, block_scales] = args.array(WEIGHT).split_at(k);
-    let blocks = block_scales.shape[1];
     let rounded =
         args.flag(ROUND_ACTIVATIONS).then(|| Vec::from_iter((0..m).map(|row| in_8_bits(&x[row * k..][..k]))));
     let [by_channel] = by_row(n, |channel| {
-        let block_scales = &block_scales.bytes[channel * blocks..][..blocks];
-        let value = |(column, code): (usize, &u8)| {
-            values[usize::from(code % 64)]
-                * block_scales.get(column / BLOCK).copied().map_or(1.0, scale_value)
-        };
-        let weight: Vec<_> = codes.bytes[channel * k..][..k].iter().enumerate().map(value).collect();
+        let weight = packed.row(channel);
         let result = |row: usize| {
             let x = &x[row * k..][..k];
             if let Some([codes, integers]) = rounded.as_ref().map(|rows| &rows[row]) {
                 let sum = any_of([dot(x, &weight), short_dot(codes, &weight, k), dot(integers, &weight)]);
                 return sum * scales[channel] + bias[channel];
             }
-            let result = dot(x, &weight) * scales[channel] + bias[channel];
-            // One power of two among zeros picks a weight, which leaves nothing to round but the result.
-            let mut picks = x.iter().filter(|x| **x != 0.0);
-            let picks_one = picks.next().is_some_and(|x| x.to_bits() << 12 == 0) && picks.next().is_none();
-            let is_exact = picks_one && scales[channel] == 1.0 && bias[channel] == 0.0;
-            if is_exact && (result.value as f32).is_normal() { exact(result.value) } else { result }
+            product(x, &weight, scales[channel], bias[channel])
         };
         [(0..m).map(result).collect()]
     });
@@ -87,8 +77,13 @@ fn with_block_scales(case: Case, scales: Fill) -> Case {
     case.map(WEIGHT, |weight| weight.packed_with(scales.clone()))
 }
 
+/// The cases that are about the values of codes and scales.
+pub(super) fn values() -> Vec<Case> {
+    [per_channel_values(), exact_block_scales(), extreme_block_scales()].concat()
+}
+
 fn cases() -> Vec<Case> {
-    let values = [per_channel_values(), exact_block_scales(), extreme_block_scales()].concat();
+    let values = values();
     // Other kernels take many rows.
     let with_many_rows = values.iter().filter(|case| case.dtype() != Some(F32));
     let with_many_rows = with_many_rows.map(|case| case.clone().tiled(&[X, Y], 41).tier(Full)).collect();

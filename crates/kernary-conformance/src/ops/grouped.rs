@@ -23,7 +23,7 @@ pub(super) static OUTER: OpSuite =
 pub(super) static SUM: OpSuite = OpSuite { op: &gather_sum::OP, cases: sum_cases, oracle: sum_oracle };
 
 /// The rows that are taken from `matrix`, one after another, and how many they are.
-fn taken(args: &Args<'_>, matrix: Slot, listed: Slot) -> (Vec<f64>, usize) {
+pub(super) fn taken(args: &Args<'_>, matrix: Slot, listed: Slot) -> (Vec<f64>, usize) {
     let ((height, width), values) = (args.rows(matrix), args.values(matrix));
     if !args.has(listed) {
         return (values, height);
@@ -41,7 +41,7 @@ fn taken(args: &Args<'_>, matrix: Slot, listed: Slot) -> (Vec<f64>, usize) {
     )
 }
 
-fn groups(args: &Args<'_>, rows: usize) -> Vec<Range<usize>> {
+pub(super) fn groups(args: &Args<'_>, rows: usize) -> Vec<Range<usize>> {
     let ends = args.integers(Grouped::of(args.case.op).ends);
     let reached =
         |count: usize| ends[..count].iter().fold(0, |top, &end| end.max(top)).min(rows as i64) as usize;
@@ -97,7 +97,7 @@ pub(crate) fn listed(shape: &[usize], height: usize) -> Spec {
 }
 
 /// The last rows of a huge matrix.
-fn last_rows(rows: Spec) -> Spec {
+pub(super) fn last_rows(rows: Spec) -> Spec {
     rows.uniform(3.0 * PAST_2_POW_31 as f64 - 3.0, 3.0 * PAST_2_POW_31 as f64)
 }
 

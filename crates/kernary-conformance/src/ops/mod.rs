@@ -21,6 +21,8 @@ mod fill;
 mod fp6;
 mod fp6_dequantize;
 mod fp6_gemm;
+pub(crate) mod fp6_grouped_gemm;
+mod fp6_weight;
 pub(crate) mod fp8;
 mod gated;
 mod gates;
@@ -130,6 +132,8 @@ pub(crate) static ALL: &[&OpSuite] = &[
     &grouped::GEMM,
     &grouped::OUTER,
     &grouped::SUM,
+    &experts::FP6,
+    &fp6_grouped_gemm::SUITE,
     &embedding::FORWARD,
     &embedding::BACKWARD,
     &kept_rows::SUITE,

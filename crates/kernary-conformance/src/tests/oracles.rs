@@ -299,7 +299,7 @@ fn tolerances_stay_far_below_the_values() {
             // A row of one element has no spread to normalize, so its result is all cancellation.
             let is_degenerate = case.tensors[0].1[0].layout.shape().last() == Some(&1);
             // In these, the products' factors and running sums are all rounded to 16 bits on the way.
-            let is_layer = ["linear_", "experts", "attention", "cached_attention"]
+            let is_layer = ["linear_", "experts", "fp6_experts", "attention", "cached_attention"]
                 .iter()
                 .any(|start| case.op.name().starts_with(start));
             let rounds_to_8_bits = case.settings.iter().any(|(slot, _)| *slot == fp6_gemm::ROUND_ACTIVATIONS);

@@ -4,10 +4,11 @@ use super::program::or_refusal;
 use super::{Program, Variable};
 use crate::DType::{F32, I32};
 use crate::backend::{OpDef, Slot};
+use crate::ops::experts::Sizes;
 use crate::ops::{
-    Add, CopyInto, ExpertRouting, Fill, GateLayout, GatedActivation, GatedActivationBackward, GatherSum,
-    GroupedGemm, GroupedOuter, families, gated_activation, gated_activation_backward, grouped_gemm,
-    grouped_outer,
+    Add, CopyInto, ExpertRouting, Fill, Fp6GroupedGemm, GateLayout, GatedActivation, GatedActivationBackward,
+    GatherSum, GroupedGemm, GroupedOuter, families, fp6_grouped_gemm, gated_activation,
+    gated_activation_backward, grouped_gemm, grouped_outer,
 };
 use crate::{DType, Result};
 
@@ -35,15 +36,15 @@ impl<'s, 'p> Layer<'s, 'p> {
     fn route(steps: &'s mut Program<'p>) -> Result<Self> {
         let (p, slots) = (steps.problem(), families::Experts::of(steps.problem().op()));
         p.require_contiguous(&[slots.top_k_index, slots.top_k_weights, slots.hidden])?;
-        let [index, first, second] =
-            steps.tensors([slots.top_k_index, slots.gate_up_proj, slots.down_proj])?;
-        let ends = steps.temporary("ends", I32, &first.shape()[..1])?;
+        let ([x, index], Sizes { experts, outputs, inner }) =
+            (steps.tensors([slots.x, slots.top_k_index])?, Sizes::of(p));
+        let ends = steps.temporary("ends", I32, &[experts])?;
         let choices = steps.temporary("choices", I32, &[index.layout().len()])?;
         let tokens = steps.temporary("tokens", I32, choices.shape())?;
         let places = steps.temporary("places", I32, index.shape())?;
         steps.step(ExpertRouting::new(index, ends, choices, tokens, places));
-        let (gate, inner, outputs) = (GateLayout::of(p, slots.gate), second.shape()[2], first.shape()[1]);
-        Ok(Self { steps, gate, dtype: first.dtype(), inner, outputs, ends, choices, tokens, places })
+        let gate = GateLayout::of(p, slots.gate);
+        Ok(Self { steps, gate, dtype: x.dtype(), inner, outputs, ends, choices, tokens, places })
     }
 
     fn rows(&self) -> usize {
@@ -88,6 +89,21 @@ impl<'s, 'p> Layer<'s, 'p> {
             .set(grouped_gemm::BIAS, bias);
     }
 
+    /// One of the experts' layers, whose weight may be in FP6.
+    fn project(&mut self, (a, rows): Factor, [weight, scales, bias]: [Slot; 3], c: Variable) -> Result<()> {
+        let ([weight], bias) = (self.steps.tensors([weight])?, self.steps.optional(bias)?);
+        if weight.layout().packing().is_none() {
+            self.multiply((a, rows), weight.transpose(1, 2)?, bias, c);
+        } else {
+            self.steps
+                .step(Fp6GroupedGemm::new(a, weight, self.ends, c))
+                .pass(fp6_grouped_gemm::SCALES, scales)
+                .set(fp6_grouped_gemm::A_ROWS, rows)
+                .set(fp6_grouped_gemm::BIAS, bias);
+        }
+        Ok(())
+    }
+
     /// `c = aᵀ · b` for each expert, the way round that writes along the rows of `c` in memory.
     fn outer(&mut self, a: Factor, b: Factor, c: Variable) -> Result<()> {
         let is_transposed = c.layout().strides()[2] != 1;
@@ -113,11 +129,9 @@ impl<'s, 'p> Layer<'s, 'p> {
     }
 
     fn forward(mut self) -> Result<()> {
-        use crate::ops::experts::*;
-        let [x, weights, first, second, y] =
-            self.steps.tensors([X, TOP_K_WEIGHTS, GATE_UP_PROJ, DOWN_PROJ, Y])?;
-        let (first_bias, second_bias) = (self.steps.optional(GATE_UP_BIAS)?, self.steps.optional(DOWN_BIAS)?);
-        let hidden = match self.steps.optional(HIDDEN)? {
+        let slots = families::Experts::of(self.steps.problem().op());
+        let [x, weights, y] = self.steps.tensors([slots.x, slots.top_k_weights, slots.y])?;
+        let hidden = match self.steps.optional(slots.hidden)? {
             Some(kept) => kept.reshape(&[self.rows(), self.outputs])?,
             None => self.sorted("hidden", self.dtype, self.outputs)?,
         };
@@ -127,12 +141,8 @@ impl<'s, 'p> Layer<'s, 'p> {
             self.dtype,
             hidden.shape(),
         )?;
-        self.multiply(
-            (x, Some(self.tokens)),
-            first.transpose(1, 2)?,
-            first_bias,
-            interleaved.unwrap_or(hidden),
-        );
+        let first = [slots.gate_up_proj, slots.gate_up_scales, slots.gate_up_bias];
+        self.project((x, Some(self.tokens)), first, interleaved.unwrap_or(hidden))?;
         if let Some(interleaved) = interleaved {
             let [to, from] = self.paired(hidden, interleaved)?;
             self.steps.step(CopyInto::new(from, to));
@@ -145,7 +155,7 @@ impl<'s, 'p> Layer<'s, 'p> {
             .set(gated_activation::UP, up)
             .pass_all(options);
         let results = self.sorted("results", self.dtype, x.shape()[1])?;
-        self.multiply((activations, None), second.transpose(1, 2)?, second_bias, results);
+        self.project((activations, None), [slots.down_proj, slots.down_scales, slots.down_bias], results)?;
         self.steps.step(GatherSum::new(results, self.places, y).weights(weights));
         Ok(())
     }

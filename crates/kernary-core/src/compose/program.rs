@@ -252,7 +252,7 @@ impl Step<'_, '_> {
     }
 
     /// Gives the step's `slot` a variable, if there is one.
-    pub(super) fn set(self, slot: Slot, variable: Option<Variable>) -> Self {
+    pub(crate) fn set(self, slot: Slot, variable: Option<Variable>) -> Self {
         self.0.steps.last_mut().expect("a step was just added").call.update(|call| match variable {
             Some(variable) if slot.is_written() => call.output(slot, variable),
             Some(variable) => call.input(slot, variable),

@@ -82,17 +82,46 @@ choices! {
     }
 }
 
+/// What the weights' shapes say.
+pub(crate) struct Sizes {
+    pub experts: usize,
+    /// The width of a first layer's outputs.
+    pub outputs: usize,
+    /// That of an expert's activations.
+    pub inner: usize,
+}
+
+impl Sizes {
+    pub(crate) fn of(p: &Problem) -> Self {
+        let slots = families::Experts::of(p.op());
+        let [x, first, second] = [slots.x, slots.gate_up_proj, slots.down_proj].map(|slot| p.layout(slot));
+        let halves = if GateLayout::of(p, slots.gate) == GateLayout::None { 1 } else { 2 };
+        if let &[experts, outputs, _] = first.shape() {
+            return Self { experts, outputs, inner: outputs / halves };
+        }
+        // A packed weight has no dimension for the experts.
+        let (inner, outputs) = (second.shape()[1], second.shape()[1].saturating_mul(halves));
+        let experts = second.shape()[0].checked_div(x.shape()[1]).or(first.shape()[0].checked_div(outputs));
+        Self { experts: experts.unwrap_or(0), outputs, inner }
+    }
+}
+
+pub(super) fn check_gate(p: &Problem) -> Result<()> {
+    let &families::Experts { gate, up_offset, .. } = families::Experts::of(p.op());
+    if GateLayout::of(p, gate) == GateLayout::None && p.has(up_offset) {
+        return Err(p.invalid(format!("{up_offset} is set, but needs a {gate} other than none")));
+    }
+    Ok(())
+}
+
 pub(super) fn check(p: &Problem) -> Result<()> {
-    let &families::Experts { gate_up_proj, down_proj, gate, up_offset, .. } = families::Experts::of(p.op());
-    let [experts, outputs, hidden] = rules::dims(p, gate_up_proj)?;
-    let has_gate = GateLayout::of(p, gate) != GateLayout::None;
-    if has_gate && outputs % 2 == 1 {
+    let &families::Experts { gate_up_proj, down_proj, gate, .. } = families::Experts::of(p.op());
+    let ([.., hidden], Sizes { experts, outputs, inner }) =
+        (rules::dims::<3>(p, gate_up_proj)?, Sizes::of(p));
+    if GateLayout::of(p, gate) != GateLayout::None && outputs % 2 == 1 {
         let found = format!("{gate_up_proj} has {outputs} outputs for each expert");
         return Err(p.invalid(format!("{found}, but with a {gate} must have an even number")));
     }
-    if !has_gate && p.has(up_offset) {
-        return Err(p.invalid(format!("{up_offset} is set, but needs a {gate} other than none")));
-    }
-    let inner = if has_gate { outputs / 2 } else { outputs };
+    check_gate(p)?;
     rules::shape(p, down_proj, &[experts, hidden, inner], format_args!("to follow {gate_up_proj}"))
 }

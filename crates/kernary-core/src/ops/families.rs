@@ -60,13 +60,14 @@ families! {
     }
 
     /// The ops with the options of a gated activation.
-    Gating [gated_activation gated_activation_backward experts experts_backward] {
+    Gating [gated_activation gated_activation_backward experts experts_backward fp6_experts] {
         activation limit alpha up_offset clamp_activation
     }
 
-    /// The two passes of a mixture of experts.
-    Experts [experts experts_backward] {
-        x top_k_index top_k_weights gate_up_proj down_proj down_bias hidden gate up_offset
+    /// The two passes of a mixture of experts, and its FP6 form.
+    Experts [experts experts_backward fp6_experts] {
+        x top_k_index top_k_weights gate_up_proj down_proj y gate_up_scales down_scales gate_up_bias down_bias hidden gate
+        up_offset
     }
 
     /// The two passes of attention.
@@ -78,7 +79,7 @@ families! {
     Cache [kv_append cached_attention] { q k v lengths k_cache v_cache cos sin interleaved window }
 
     /// The grouped products.
-    Grouped [grouped_gemm grouped_outer] { a b ends c a_rows b_rows bias }
+    Grouped [grouped_gemm grouped_outer fp6_grouped_gemm] { a b ends c a_rows b_rows bias }
 
     /// The output layers that hold the logits of only some rows at a time.
     Head [linear_cross_entropy linear_log_probs linear_log_probs_backward linear_jsd] {

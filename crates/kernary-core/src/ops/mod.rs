@@ -68,7 +68,9 @@ pub mod experts;
 pub mod experts_backward;
 pub mod fill;
 pub mod fp6_dequantize;
+pub mod fp6_experts;
 pub mod fp6_gemm;
+pub mod fp6_grouped_gemm;
 pub mod fp6_pack;
 pub mod fp6_quantize;
 pub mod fp6_unpack;
@@ -147,7 +149,9 @@ pub use experts::{Experts, GateLayout};
 pub use experts_backward::ExpertsBackward;
 pub use fill::Fill;
 pub use fp6_dequantize::Fp6Dequantize;
+pub use fp6_experts::Fp6Experts;
 pub use fp6_gemm::Fp6Gemm;
+pub use fp6_grouped_gemm::Fp6GroupedGemm;
 pub use fp6_pack::Fp6Pack;
 pub use fp6_quantize::{Fp6Quantize, ScaleRule};
 pub use fp6_unpack::Fp6Unpack;
@@ -277,6 +281,8 @@ pub static ALL: &[&OpDef] = &[
     &grouped_gemm::OP,
     &grouped_outer::OP,
     &gather_sum::OP,
+    &fp6_experts::OP,
+    &fp6_grouped_gemm::OP,
     &embedding::OP,
     &embedding_backward::OP,
     &kept_rows::OP,

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use kernary_core::Result;
 use kernary_core::backend::Slot;
+use kernary_core::ops::families::Grouped;
 use kernary_core::ops::{grouped_gemm, grouped_outer};
 
 use super::gemm::{dense_product, for_each_tile};
@@ -78,14 +79,10 @@ fn groups(ends: &[i32], rows: usize) -> impl Iterator<Item = Range<usize>> {
 
 /// `c = a · b + bias`, where `bias` is one row.
 fn multiply(isa: Isa, a: Matrix<'_>, b: Matrix<'_>, bias: Option<Matrix<'_>>, c: Tile<'_>) -> Result<()> {
-    let (top, depth) = (c.rows().start, a.width());
+    let depth = a.width();
     for_each_tile(c, depth, &|mut c| {
         let (rows, cols) = (c.rows(), c.cols());
-        let mut sums = dense_product(
-            isa,
-            a.part(rows.start - top..rows.end - top, 0..depth),
-            b.part(0..depth, cols.clone()),
-        )?;
+        let mut sums = dense_product(isa, a.part(rows.clone(), 0..depth), b.part(0..depth, cols.clone()))?;
         let mut bias = bias.map(|bias| Reader::new(isa, bias));
         let bias = bias.as_mut().map_or(&[][..], |bias| bias.get(0, cols.clone()));
         for (row, sums) in rows.zip(sums.chunks_exact_mut(cols.len())) {
@@ -96,27 +93,32 @@ fn multiply(isa: Isa, a: Matrix<'_>, b: Matrix<'_>, bias: Option<Matrix<'_>>, c:
     })
 }
 
-fn gemm(isa: Isa, operands: &Operands<'_>) -> Result<()> {
-    use grouped_gemm::*;
-    let (a, bias, mut c) = (Factor::new(operands, A, A_ROWS), operands.optional(BIAS), operands.rows_mut(C));
+/// Calls `product` with a group's number, some of its rows of `a`, and those of `c`. The rows of no group become zeros.
+pub(super) fn for_each_group(
+    isa: Isa,
+    operands: &Operands<'_>,
+    product: impl Fn(usize, Matrix<'_>, Tile<'_>) -> Result<()>,
+) -> Result<()> {
+    let slots = Grouped::of(operands.problem.op());
+    let (a, mut c) = (Factor::new(operands, slots.a, slots.a_rows), operands.rows_mut(slots.c));
     let (width, mut end) = (c.cols().len(), 0);
-    for (group, (rows, b)) in
-        groups(operands.slice(ENDS), a.len()).zip(operands.planes(B, [1, 2])).enumerate()
-    {
+    for (group, rows) in groups(operands.slice(slots.ends), a.len()).enumerate() {
         end = rows.end;
         for rows in pieces(rows, MOST_ROWS) {
-            let (gathered, bias) =
-                (a.gather(isa, rows.clone())?, bias.map(|bias| bias.part(group..group + 1, 0..width)));
-            multiply(isa, Matrix::of(&gathered, [rows.len(), b.height()]), b, bias, c.band(rows))?;
+            let gathered = a.gather(isa, rows.clone())?;
+            product(group, Matrix::of(&gathered, [rows.len(), a.0.width()]), c.band(rows).renumbered())?;
         }
     }
-    multiply(
-        isa,
-        Matrix::of(&[], [a.len() - end, 0]),
-        Matrix::of(&[], [0, width]),
-        None,
-        c.band(end..a.len()),
-    )
+    let rest = c.band(end..a.len()).renumbered();
+    multiply(isa, Matrix::of(&[], [a.len() - end, 0]), Matrix::of(&[], [0, width]), None, rest)
+}
+
+fn gemm(isa: Isa, operands: &Operands<'_>) -> Result<()> {
+    use grouped_gemm::*;
+    let (b, bias) = (Vec::from_iter(operands.planes(B, [1, 2])), operands.optional(BIAS));
+    for_each_group(isa, operands, |group, a, c| {
+        multiply(isa, a, b[group], bias.map(|bias| bias.part(group..group + 1, c.cols())), c)
+    })
 }
 
 fn outer(isa: Isa, operands: &Operands<'_>) -> Result<()> {

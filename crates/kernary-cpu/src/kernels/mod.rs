@@ -74,6 +74,7 @@ pub(crate) static ALL: &[&CpuKernel] = &[
     &expert_routing::KERNEL,
     &grouped::GEMM,
     &grouped::OUTER,
+    &fp6::grouped::KERNEL,
     &gather_sum::KERNEL,
     &embedding::FORWARD,
     &embedding::BACKWARD,

@@ -208,6 +208,15 @@ impl<'a> Tile<'a> {
         Tile { whole: self.whole, rows: self.rows(), cols: self.cols() }
     }
 
+    /// The same elements, numbered from 0 again.
+    pub(crate) fn renumbered(self) -> Self {
+        Self {
+            rows: 0..self.rows.len(),
+            cols: 0..self.cols.len(),
+            whole: self.whole.part(self.rows, self.cols),
+        }
+    }
+
     /// As [`Matrix::reshaped`], numbered from 0 again.
     #[inline]
     pub(crate) fn reshaped(self, shape: [usize; 2]) -> Self {

@@ -12,15 +12,18 @@ use crate::{Arch, Args, Gpu, Launch, Param, Recipe, Source, fields};
 /// The slots that `fp6_gemm.h` implements.
 pub const SLOTS: &[Slot] = &[X, WEIGHT, SCALES, Y, BIAS, ROUND_ACTIVATIONS];
 
+/// Of a block of `fp6_plain.h`.
+pub(super) const THREADS: usize = 256;
+pub(super) const TOKENS: usize = 4;
+
+pub(super) fn plain(file: &'static str) -> Source {
+    Source::portable(file).number("THREADS", THREADS).number("TOKENS", TOKENS)
+}
+
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
-    const THREADS: usize = 256;
-    const TOKENS: usize = 4;
     vec![gpu.kernel("fp6_gemm/plain", &OP, SLOTS, |arch, p| {
         let product = Product::of(arch, p)?;
-        let source = product
-            .define(Source::portable("fp6_gemm.cu"))
-            .number("THREADS", THREADS)
-            .number("TOKENS", TOKENS);
+        let source = product.define(plain("fp6_gemm.cu"));
         let blocks = product.tokens().div_ceil(TOKENS) * product.row_tiles();
         Ok(product.recipe(source, Launch::new("fp6_gemm", blocks, THREADS)).without_matrix_units())
     })]
@@ -34,17 +37,29 @@ pub struct Product {
     format: DType,
     bias: DType,
     packing: Packing,
+    /// Of the weight, its scales and the bias.
+    slots: [Slot; 3],
 }
 
 impl Product {
     /// Reads the problem.
     pub fn of(arch: &Arch, p: &Problem) -> Result<Self, Refusal> {
-        let packing = Packing::of(arch, p.layout(WEIGHT));
-        packing.require(p, WEIGHT)?;
-        p.require_contiguous(&[SCALES, BIAS])?;
-        let (x, y) = (Matrix::of(p, X)?, Matrix::of(p, Y)?);
-        let (weight, bias) = (p.layout(WEIGHT), p.dtype(BIAS).unwrap_or(x.dtype));
-        Ok(Self { x, y, format: weight.dtype(), bias, packing })
+        Self::in_slots(arch, p, [X, Y], [WEIGHT, SCALES, BIAS])
+    }
+
+    pub(super) fn in_slots(
+        arch: &Arch,
+        p: &Problem,
+        [x, y]: [Slot; 2],
+        slots: [Slot; 3],
+    ) -> Result<Self, Refusal> {
+        let [weight, scales, bias] = slots;
+        let packing = Packing::of(arch, p.layout(weight));
+        packing.require(p, weight)?;
+        p.require_contiguous(&[scales, bias])?;
+        let (x, y) = (Matrix::of(p, x)?, Matrix::of(p, y)?);
+        let (format, bias) = (p.layout(weight).dtype(), p.dtype(bias).unwrap_or(x.dtype));
+        Ok(Self { x, y, format, bias, packing, slots })
     }
 
     /// The dtype of the activations.
@@ -125,12 +140,13 @@ impl Product {
 
     /// The fields of `Params` in `fp6_gemm.h`.
     pub fn params(&self, args: &Args<'_>) -> impl Param + use<> {
+        let [weight, scales, bias] = self.slots.map(|slot| args.address(slot));
         fields! {
             x: args.rows(self.x),
             y: args.rows(self.y),
-            weight: args.address(WEIGHT),
-            scales: args.address(SCALES),
-            bias: args.address(BIAS),
+            weight,
+            scales,
+            bias,
             m: self.tokens(),
             n: self.channels(),
             k: self.k(),

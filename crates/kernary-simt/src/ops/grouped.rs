@@ -35,6 +35,19 @@ pub fn both(
     ]
 }
 
+/// `sizes` are the groups, the rows, and the columns of both factors.
+pub(super) fn require_countable(sizes: [usize; 4]) -> Result<(), Refusal> {
+    if sizes.iter().any(|&len| len > MAX_LEN) {
+        return Err(Refusal::new(format!("takes up to {MAX_LEN} groups, rows and columns, got {sizes:?}")));
+    }
+    Ok(())
+}
+
+/// The most pieces of this height that `rows` are cut into, however they are dealt to the groups or to none.
+pub(super) fn most_pieces(rows: usize, groups: usize, height: usize) -> usize {
+    rows.min(rows / height + groups + 1)
+}
+
 /// One matrix, or one for each group.
 #[derive(Clone, Copy)]
 pub struct Stack {
@@ -108,12 +121,7 @@ impl Product {
             .map(|(slot, rows)| Stack::of(p, slot, rows).expect("the op requires it"));
         let (groups, rows) =
             (p.layout(slots.ends).len(), a.rows.map_or(a.shape[1], |listed| p.layout(listed).len()));
-        let sizes = [groups, rows, a.shape[2], b.shape[2]];
-        if sizes.iter().any(|&len| len > MAX_LEN) {
-            return Err(Refusal::new(format!(
-                "takes up to {MAX_LEN} groups, rows and columns, got {sizes:?}"
-            )));
-        }
+        require_countable([groups, rows, a.shape[2], b.shape[2]])?;
         let (bias, k) = (Stack::of(p, slots.bias, None), if is_outer { rows } else { a.shape[2] });
         Ok(Self { is_outer, a, b, c, bias, ends: slots.ends, groups, rows, k })
     }
@@ -124,7 +132,7 @@ impl Product {
         let down = if self.is_outer {
             self.groups * m.div_ceil(height)
         } else {
-            m.min(m / height + self.groups + 1)
+            most_pieces(m, self.groups, height)
         };
         down.saturating_mul(n.div_ceil(width))
     }

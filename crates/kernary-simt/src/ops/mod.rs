@@ -10,6 +10,7 @@ mod embedding_backward;
 mod expert_routing;
 mod fp6;
 pub mod fp6_gemm;
+pub mod fp6_grouped;
 mod fp6_round_rows;
 pub mod fp6_scaled;
 pub mod fp6_widened;
@@ -60,6 +61,7 @@ pub fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
         gemm::kernels,
         expert_routing::kernels,
         grouped::kernels,
+        fp6_grouped::kernels,
         gather_sum::kernels,
         embedding::kernels,
         embedding_backward::kernels,

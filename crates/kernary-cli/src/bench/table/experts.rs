@@ -1,12 +1,15 @@
 //! A mixture of experts, and its steps. Tokens choose evenly and at random.
 
-use kernary::DType::{F32, I32};
-use kernary::ops::{ExpertRouting, Experts, ExpertsBackward, GatherSum, Gemm, GroupedGemm, GroupedOuter};
+use kernary::DType::{E2m3, F32, I32};
+use kernary::ops::{
+    ExpertRouting, Experts, ExpertsBackward, Fp6Experts, Fp6GroupedGemm, GatherSum, Gemm, GroupedGemm,
+    GroupedOuter,
+};
 use kernary::{Result, Tensor, View};
 
 use super::{Benchmark, NATIVE, moves};
 use crate::bench::shape::Shapes;
-use crate::bench::workload::{Cost, Workload};
+use crate::bench::workload::{Cost, Workload, rotation};
 
 pub const ALL: &[Benchmark] = &[
     Benchmark::new("moe.fwd", &LAYERS, NATIVE, |w| layer(w, false)).multiplying(),
@@ -15,6 +18,9 @@ pub const ALL: &[Benchmark] = &[
     Benchmark::new("grouped_gemm", &LAYERS, NATIVE, |w| product(w, false)).multiplying(),
     Benchmark::new("grouped_outer", &LAYERS, NATIVE, |w| product(w, true)).multiplying(),
     Benchmark::new("gather_sum", &LAYERS, NATIVE, sum),
+    Benchmark::new("experts", &STEPS, NATIVE, |w| generating(w, false)).multiplying(),
+    Benchmark::new("fp6_experts", &STEPS, NATIVE, |w| generating(w, true)).multiplying(),
+    Benchmark::new("fp6_grouped_gemm", &STEPS, NATIVE, fp6_product).multiplying(),
 ];
 
 const LAYERS: Shapes = Shapes {
@@ -22,6 +28,16 @@ const LAYERS: Shapes = Shapes {
     accelerator: &[&["8192x2048x768x128x8"]],
     cpu: &[&["256x512x256x16x4"]],
 };
+
+/// Those of generating with Qwen3-30B-A3B.
+const STEPS: Shapes = Shapes {
+    accelerator: &[&["1", "16", "512"], &["x2048x768x128x8"]],
+    cpu: &[&["1", "16"], &["x512x256x16x4"]],
+    ..LAYERS
+};
+
+/// MXFP6 takes 6.25 bits.
+const FP6_BYTES: f64 = 6.25 / 8.0;
 
 /// The weights flush the cache, so there is one set of inputs.
 const REPEATS: usize = 4;
@@ -67,6 +83,46 @@ fn product(w: &mut Workload<'_>, is_gradient: bool) -> Result<Cost> {
     })?;
     let bytes = w.bytes(&rows) + w.bytes(&stack) + w.bytes(&[tokens, hidden]);
     Ok(Cost { bytes, flops: 2.0 * rows[0] as f64 * rows[1] as f64 * hidden as f64 })
+}
+
+/// Of matrices of `[n, k]` with elements of so many `bytes`, for the experts that can be expected to be chosen.
+fn cost_of_chosen(w: &Workload<'_>, [n, k]: [usize; 2], bytes: f64) -> Cost {
+    let [tokens, _, _, experts, chosen] = w.dims().map(|len| len as f64);
+    let (rows, elements) = (tokens * chosen, n as f64 * k as f64);
+    let reached = experts * (1.0 - (1.0 - 1.0 / experts).powf(rows));
+    Cost { bytes: reached * elements * bytes, flops: 2.0 * rows * elements }
+}
+
+fn fp6_weight<'a>(w: &mut Workload<'a>, [experts, n, k]: [usize; 3]) -> Result<View<'a>> {
+    Ok(w.fp6_weights(E2m3, true, [experts.saturating_mul(n), k], 1)?.0[0])
+}
+
+/// The first layer's product. A few experts would stay in the cache, so each repeat has its own choices.
+fn fp6_product(w: &mut Workload<'_>) -> Result<Cost> {
+    let [tokens, hidden, inner, experts, chosen] = w.dims();
+    let (x, mut c) = (w.input(&[tokens, hidden])?, w.output(&[tokens * chosen, 2 * inner])?);
+    let weight = fp6_weight(w, [experts, 2 * inner, hidden])?;
+    let cost = cost_of_chosen(w, [2 * inner, hidden], FP6_BYTES);
+    w.repeat(rotation(cost.bytes), |w, _| {
+        let [ends, _, sources, _] = routed(w, false)?;
+        w.call(Fp6GroupedGemm::new(x, weight, ends, c.view_mut()).a_rows(sources))
+    })?;
+    Ok(cost)
+}
+
+/// The layer with no router, likewise.
+fn generating(w: &mut Workload<'_>, in_fp6: bool) -> Result<Cost> {
+    let [tokens, hidden, inner, experts, chosen] = w.dims();
+    let mut stack = |n, k| if in_fp6 { fp6_weight(w, [experts, n, k]) } else { weights(w, &[experts, n, k]) };
+    let (gate_up, down) = (stack(2 * inner, hidden)?, stack(hidden, inner)?);
+    let (x, mut y) = (w.input(&[tokens, hidden])?, w.output(&[tokens, hidden])?);
+    let scales = &*w.random(F32, &[tokens, chosen])?;
+    let cost = cost_of_chosen(w, [3 * inner, hidden], if in_fp6 { FP6_BYTES } else { w.bytes(&[]) });
+    w.repeat(rotation(cost.bytes), |w, _| match (in_fp6, choices(w)?) {
+        (true, index) => w.call(Fp6Experts::new(x, index, scales, gate_up, down, y.view_mut())),
+        (false, index) => w.call(Experts::new(x, index, scales, gate_up, down, y.view_mut())),
+    })?;
+    Ok(cost)
 }
 
 fn sum(w: &mut Workload<'_>) -> Result<Cost> {

@@ -41,6 +41,7 @@
 //! | `linear.f16` | `m{m}n{n}k{k}` | The dense twin of `fp6_gemm`: `x` times the transpose of an `n` × `k` weight | Each matrix once |
 //! | `moe.fwd`, `moe.fwd+bwd` | `{tokens}x{hidden}x{inner}x{experts}x{chosen}` | `experts` with SwiGLU, uniform choices and every gradient; a router's products, but not its softmax or top-k | The products |
 //! | `expert_routing`, `grouped_gemm`, `grouped_outer`, `gather_sum` | the same | Its steps: the sort, the first layer's product, that layer's gradient, and the last sum | Each tensor once, or the product |
+//! | `experts`, `fp6_experts`, `fp6_grouped_gemm` | the same | The layer with no router and new choices each time; in MXFP6 of e2m3; that one's first product | The chosen experts' weights |
 //! | `embedding.fwd`, `embedding.bwd` | `{tokens}x{width}x{entries}` | Uniform i64 indices | The rows twice; `dy` and the table |
 //! | `cast.f32_to_bf16`, `cast.bf16_to_f32` | `{rows}x{cols}` | | One read, one write |
 

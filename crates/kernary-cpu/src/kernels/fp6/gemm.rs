@@ -17,7 +17,7 @@ use crate::simd::{Isa, LANES, Vector, vectorized};
 use crate::{parallel, prefetch};
 
 /// The most rows for which decoding in registers wins.
-const FEW: usize = 32;
+pub(super) const FEW: usize = 32;
 /// The rows that share each decoded weight: their sums fill half of AVX2's registers.
 const GROUP: usize = 4;
 /// The output channels in a task.
@@ -36,7 +36,7 @@ pub(crate) static FEW_ROWS: CpuKernel = CpuKernel {
         ..=FEW => accept(p),
         rows => Err(Refusal::new(format!("needs at most {FEW} rows, got {rows}"))),
     },
-    run: few_rows,
+    run: |isa, operands| few_rows(&Layer::new(isa, operands), operands.rows_mut(Y)),
 };
 
 pub(crate) static BLOCKED: CpuKernel =
@@ -48,12 +48,12 @@ pub(super) fn accept(p: &Problem) -> Result<Needs, Refusal> {
 }
 
 pub(super) struct Layer<'a> {
-    isa: Isa,
+    pub isa: Isa,
     pub x: Matrix<'a>,
-    format: Format,
+    pub format: Format,
     pub weight: Panels<'a>,
-    scales: Option<Matrix<'a>>,
-    bias: Option<Matrix<'a>>,
+    pub scales: Option<Matrix<'a>>,
+    pub bias: Option<Matrix<'a>>,
 }
 
 impl<'a> Layer<'a> {
@@ -80,9 +80,8 @@ pub(super) fn work(results: usize, depth: usize) -> usize {
     results.saturating_mul(depth)
 }
 
-fn few_rows(isa: Isa, operands: &Operands<'_>) -> Result<()> {
-    let (layer, y) = (Layer::new(isa, operands), operands.rows_mut(Y));
-    let Layer { x, format, weight, .. } = layer;
+pub(super) fn few_rows(layer: &Layer<'_>, y: Tile<'_>) -> Result<()> {
+    let &Layer { isa, x, format, weight, .. } = layer;
     parallel::for_each(work(y.len(), x.width()), y.split([FEW, CHANNELS]), |y| {
         let mut readers = [(); GROUP].map(|()| Reader::new(isa, x));
         for y in y.bands(GROUP) {
@@ -116,9 +115,12 @@ fn few_rows(isa: Isa, operands: &Operands<'_>) -> Result<()> {
 }
 
 pub(super) fn blocked(isa: Isa, operands: &Operands<'_>) -> Result<()> {
-    let layer = Layer::new(isa, operands);
-    let Layer { x, format, weight, .. } = layer;
-    gemm::for_each_tile(operands.rows_mut(Y), x.width(), &|y| {
+    many_rows(&Layer::new(isa, operands), operands.rows_mut(Y))
+}
+
+pub(super) fn many_rows(layer: &Layer<'_>, y: Tile<'_>) -> Result<()> {
+    let &Layer { isa, x, format, weight, .. } = layer;
+    gemm::for_each_tile(y, x.width(), &|y| {
         let (width, padded) = (y.cols().len(), y.cols().len().next_multiple_of(LANES));
         // Channels whose weights could overflow are decoded smaller, and their sums are enlarged again.
         let mut headroom = vec![[1.0; LANES]; padded / LANES];

@@ -1,6 +1,7 @@
 //! FP6 weights.
 
 pub(super) mod gemm;
+pub(super) mod grouped;
 #[cfg(target_arch = "x86_64")]
 pub(super) mod integers;
 pub(super) mod pack;

@@ -70,6 +70,13 @@ impl<'a> Panels<'a> {
         Self { cells: bytemuck::cast_slice(cells), scales, depth: layout.shape()[1] }
     }
 
+    /// The rows from `first` on, which starts a panel.
+    pub(super) fn below(self, first: usize) -> Self {
+        let skipped = |width| first / LANES * self.depth.div_ceil(width);
+        let scales = self.scales.map(|scales| &scales[skipped(BLOCK)..]);
+        Self { cells: &self.cells[skipped(CELL_DEPTH)..], scales, ..self }
+    }
+
     /// The cells of the panel with `row` that cover `cols`, which start a cell.
     pub(super) fn cells(self, row: usize, cols: Range<usize>) -> &'a [Cell] {
         self.covering(self.cells, CELL_DEPTH, row, cols)
