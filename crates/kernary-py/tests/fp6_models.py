@@ -50,7 +50,11 @@ def granite_hybrid():
     config = transformers.GraniteMoeHybridConfig(
         **SIZES, **mamba, layer_types=["mamba", "attention"], num_local_experts=4, shared_intermediate_size=128
     )
-    return build(transformers.GraniteMoeHybridForCausalLM, config)
+    model = build(transformers.GraniteMoeHybridForCausalLM, config)
+    for name, stack in model.named_parameters():
+        if ".experts." in name:
+            stack.data = torch.randint(-7, 8, stack.shape) / 64
+    return model
 
 
 def mamba():

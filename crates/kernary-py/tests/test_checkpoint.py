@@ -94,10 +94,13 @@ def test_gpt2s_transposed_weights_load_under_other_names(tmp_path):
     assert_same_logits(model, dense)
 
 
-def test_merged_experts_and_embeddings_are_widened_aloud(tmp_path):
+def test_embeddings_and_experts_that_are_partly_in_fp6_are_widened_aloud(tmp_path):
+    def is_taken(name):
+        return ".gate." not in name and ".1.w3." not in name
+
     config = transformers.MixtralConfig(**SIZES, num_key_value_heads=2, num_local_experts=2)
-    dense = save_model(transformers.MixtralForCausalLM(config), tmp_path, "block", lambda name: ".gate." not in name)
-    with pytest.warns(UserWarning, match="7 FP6 weights, such as `model.embed_tokens.weight`"):
+    dense = save_model(transformers.MixtralForCausalLM(config), tmp_path, "block", is_taken)
+    with pytest.warns(UserWarning, match="6 FP6 weights, such as `model.embed_tokens.weight`"):
         model = kernary.from_pretrained(AutoModelForCausalLM, tmp_path)
     assert len(fp6_layers(model)) == 5
     assert_same_logits(model, dense)

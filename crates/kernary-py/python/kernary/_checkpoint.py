@@ -2,7 +2,7 @@
 
 from collections import Counter
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from kernary import _native
 from kernary._ops.fp6 import are_block_scales
 from kernary._quantize import class_for, count_uses, obstacle, replace_layers
+from kernary._stacks import layer_at, stacks_of
 from kernary.nn._fp6 import STATE_ENTRIES, TAGS, Activations, Format, Fp6Layer, Fp6Linear, is_conv1d
 from kernary.nn._frozen import FrozenWeight
 
@@ -82,10 +83,13 @@ class Checkpoint:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return torch.frombuffer(self._native.read(name), dtype=dtype).view(shape)
 
-    def layer(self, name: str, device: torch.device, replaced: torch.nn.Module | None = None) -> Fp6Layer:
-        """The FP6 weight `name` as a layer, with the bias of the one that it is to take the place of."""
+    def layer(self, name: str, device: torch.device, replaced: torch.nn.Module | None = None, *below: str) -> Fp6Layer:
+        """The FP6 weight `name`, and any `below` it, as a layer with the bias of the one that it is to replace."""
         entry = self.fp6[name]
         codes, scales = self._read_packed(entry) if entry.codes == name else self._read_state_dict(entry)
+        if below:
+            parts = [(codes, scales), *(self._read_packed(self.fp6[each]) for each in below)]
+            codes, scales = map(torch.cat, zip(*parts, strict=True))
         kind = Fp6Linear if replaced is None else class_for(replaced)
         layer = kind._of_codes(codes.to(device), scales.to(device), entry.format)
         layer.activations = entry.activations
@@ -113,7 +117,7 @@ class Checkpoint:
             return "it is not the weight of a layer within the model"
         if reason := obstacle(model, holder, uses):
             return reason
-        layer: Any = model.get_submodule(holder)
+        layer = layer_at(model, holder)
         if entry.was_transposed not in (None, is_conv1d(layer)):
             return f"it is not stored the way round of a {type(layer).__name__}"
         needed = list(layer.weight.shape)[:: -1 if is_conv1d(layer) else 1]
@@ -138,6 +142,9 @@ def load_checkpoint(
     checkpoint, state, uses = Checkpoint(path, ignore_activations), _state_with_weights(model), count_uses(model)
     if checkpoint.has_adapter:
         raise ValueError(f"{path}: has an adapter, which `from_pretrained` applies; use that, or move the adapter out")
+    for pair in stacks_of(model).values():
+        if any(f"{stack}.weight" in checkpoint.fp6 for stack in pair):
+            state |= {f"{stack}.weight": state.pop(stack) for stack in pair}
     _require_fit(checkpoint, state)
 
     replacements = {}
@@ -145,7 +152,7 @@ def load_checkpoint(
         if reason := checkpoint.misfit(name, model, name, uses):
             raise ValueError(f"{path}: `{name}` is in FP6, so it must be a plain linear layer's weight, but {reason}")
         holder = name.removesuffix(".weight")
-        replacements[holder] = checkpoint.layer(name, state[name].device, model.get_submodule(holder))
+        replacements[holder] = checkpoint.layer(name, state[name].device, layer_at(model, holder))
     tensors = {name: checkpoint.tensor(name) for name in checkpoint.plain}
     # `load_state_dict` sifts all that it is given for each child, so it gets only what a module must take itself.
     held = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}

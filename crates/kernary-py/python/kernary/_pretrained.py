@@ -28,9 +28,9 @@ def from_pretrained(
     Layers round their inputs to MXFP6 or MXFP8 where the config asks, and other quantized activations are an error.
     `ignore_activations` takes the weights alone, whatever the config asks.
 
-    A linear layer's weight is never held in 16 bits. An FP6 weight that the model uses in another way is widened, with
-    a warning: that of an embedding or of a subclass of `Linear`, or tensors that transformers merges or splits, such as
-    experts.
+    The weights of linear layers and of experts are never held in 16 bits. An FP6 weight that the model uses in another
+    way is widened, with a warning: that of an embedding or of a subclass of `Linear`, or other tensors that
+    transformers merges or splits.
 
     Here `folder` is what `kernary quantize` made of a Llama:
 

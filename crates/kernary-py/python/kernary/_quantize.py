@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
+from itertools import chain
 
 import torch
 
-from kernary import _calibrate, _peft, _transformers
+from kernary import _calibrate, _peft, _stacks, _transformers
 from kernary._native import UnsupportedError
 from kernary._trainable import ALL_FROZEN, Frozen, count_frozen, would_train
 from kernary.nn._fp6 import Format, Fp6Layer, Fp6Linear, ScaleRule, Scales, check_scheme, conv1d_class, is_conv1d
+from kernary.nn._fp6_experts import DenseStack, Fp6Experts, Fp6Stack
 
 _TASK_HEADS = ("classifier", "score", "qa_outputs")
 
@@ -30,6 +32,9 @@ def quantize(
     `"*.down_proj"`, the head of a transformers model, PEFT's adapters, and any whose replacement would lose something:
     a subclass, a hook or a shared weight. It is an error if that leaves all, or if a weight is not finite. The other
     options are those of `Fp6Linear.from_linear`.
+
+    It also takes the experts behind transformers' interface for them, and returns the names of their two weights.
+    Excluding one leaves both. They are rounded to nearest even with `calibration`.
 
     `calibration` is a text for `tokenizer`, or batches for the model, as tensors or dicts of arguments. The codes are
     then chosen by GPTQ, to keep each layer's results on such data, and not one by one. The model reads the data once
@@ -56,9 +61,9 @@ def quantize(
         )
     names = chosen_layers("quantize", model, exclude)
     batches = _calibrate.batches_of(model, calibration, tokenizer)
-    replacements = {name: quantized(name, modules[name], format, scales, scale_rule) for name in names}
+    replacements = {name: quantized(name, _stacks.layer_at(model, name), format, scales, scale_rule) for name in names}
     if batches:
-        _calibrate.calibrate(model, replacements, batches)
+        _calibrate.calibrate(model, {name: replacements[name] for name in names if name in modules}, batches)
     return replace_layers(model, replacements, scale_rule)
 
 
@@ -72,15 +77,21 @@ def patterns_of(exclude: Iterable[str]) -> list[str]:
 def chosen_layers(op: str, model: torch.nn.Module, exclude: Iterable[str]) -> list[str]:
     """The names of the layers to quantize. It reads no values."""
     modules, patterns = dict(model.named_modules()), patterns_of(exclude)
+    stacks = _stacks.stacks_of(model)
     for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in modules):
+        if not any(fnmatchcase(name, pattern) for name in chain(modules, *stacks.values())):
             raise ValueError(f"{op}: `exclude` has {pattern!r}, but no module's name matches it")
     spared, uses = dict(_spared(modules, patterns)), count_uses(model)
-    reasons = {
-        name: spared.get(name) or ("it is in FP6" if isinstance(layer, Fp6Layer) else obstacle(model, name, uses))
-        for name, layer in modules.items()
-        if isinstance(layer, torch.nn.Linear) or is_conv1d(layer)
-    }
+    reasons: dict[str, str | None] = {}
+    for name, layer in modules.items():
+        if pair := stacks.get(name):
+            is_excluded = any(fnmatchcase(stack, pattern) for stack in pair for pattern in patterns)
+            reason = "it is excluded" if is_excluded else spared.get(name) or obstacle(model, pair[0], uses)
+            reasons |= dict.fromkeys(pair, reason)
+        elif isinstance(layer, Fp6Layer):
+            reasons[name] = spared.get(name) or "it is in FP6"
+        elif isinstance(layer, torch.nn.Linear) or is_conv1d(layer):
+            reasons[name] = spared.get(name) or obstacle(model, name, uses)
     if all(reasons.values()):
         example = next((f": `{name}` is left, since {reason}" for name, reason in reasons.items()), "")
         raise ValueError(f"{op}: `model` has no linear layer to quantize{example}")
@@ -111,6 +122,8 @@ def dequantize(model: torch.nn.Module) -> list[str]:
     >>> kernary.quantize(model), kernary.dequantize(model), type(model[0]).__name__
     (['0'], ['0'], 'Linear')
     """
+    if isinstance(model, Fp6Stack):
+        raise ValueError("dequantize: `model` is one weight of some experts, but must be the module that holds both")
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Fp6Layer)}
     # Under PEFT, what else trains says nothing of the base.
     now = Frozen() if _has_adapters(model) else count_frozen(model)
@@ -127,6 +140,9 @@ def dequantize(model: torch.nn.Module) -> list[str]:
         weights.append(torch.nn.Parameter(layer._dense_weight(), requires_grad=trains))
     for layer, weight in zip(layers.values(), weights, strict=True):
         layer._become_dense(weight)
+    weights.clear()
+    for experts in [each for each in model.modules() if isinstance(each, Fp6Experts)]:
+        experts._become_dense()
     _transformers.unmark(model)
     return list(layers)
 
@@ -169,14 +185,20 @@ def count_uses(model: torch.nn.Module) -> Counter[int]:
     return Counter(id(item) for _, item in named)
 
 
+def _has_hooks(module: torch.nn.Module) -> bool:
+    return any(hooks for key, hooks in vars(module).items() if key.startswith("_") and key.endswith("_hooks"))
+
+
 def obstacle(model: torch.nn.Module, name: str, uses: Counter[int]) -> str | None:
     """Why a new FP6 layer cannot take the place of the module `name`, if it cannot."""
-    layer, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
+    parent = model.get_submodule(name.rpartition(".")[0])
+    if _stacks.is_stack(model, name):
+        return "it has hooks" if _has_hooks(parent) else _stacks.obstacle(parent, uses)
+    layer = model.get_submodule(name)
     is_fp6 = isinstance(layer, Fp6Layer)
     if not (is_fp6 or type(layer) in (torch.nn.Linear, conv1d_class())):
         return f"it is a {type(layer).__name__}, and not a plain linear layer"
-    hooks = (hooks for key, hooks in vars(layer).items() if key.startswith("_") and key.endswith("_hooks"))
-    if any(hooks) or "forward" in vars(layer):
+    if _has_hooks(layer) or "forward" in vars(layer):
         return "it has hooks, such as those of a `device_map` with several devices"
     if uses[id(layer)] > 1 or (not is_fp6 and uses[id(layer.weight)] > 1):
         return "its weight is shared"
@@ -191,6 +213,8 @@ def obstacle(model: torch.nn.Module, name: str, uses: Counter[int]) -> str | Non
 
 def class_for(layer: torch.nn.Module) -> type[Fp6Layer]:
     """The FP6 layer that others will take for `layer`."""
+    if isinstance(layer, DenseStack | Fp6Stack):
+        return Fp6Stack
     if not is_conv1d(layer):
         return Fp6Linear
     from kernary._transformers.conv1d import Fp6Conv1D
@@ -202,9 +226,9 @@ def replace_layers(
     model: torch.nn.Module, replacements: dict[str, Fp6Layer], scale_rule: ScaleRule | None = None
 ) -> list[str]:
     """Puts the layers in under their names, and returns those."""
-    new = [layer for name, layer in replacements.items() if not isinstance(model.get_submodule(name), Fp6Layer)]
-    for name, replacement in replacements.items():
-        model.set_submodule(name, replacement)
+    old = dict(model.named_modules())
+    new = [layer for name, layer in replacements.items() if not isinstance(old.get(name), Fp6Layer)]
+    _stacks.put(model, replacements)
     frozen = ALL_FROZEN if _has_adapters(model) else count_frozen(model)
     for layer in new:
         layer._frozen_then = frozen

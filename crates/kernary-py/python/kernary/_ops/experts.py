@@ -62,7 +62,7 @@ def experts_backward(
     return gradients
 
 
-def _save(ctx: Context, tensors: tuple[Tensor | None, ...], result: tuple[Tensor, Tensor | None]) -> None:
+def save(ctx: Context, tensors: tuple[Tensor | None, ...], result: tuple[Tensor, Tensor | None]) -> None:
     ctx.set_materialize_grads(False)
     if result[1] is not None:
         ctx.mark_non_differentiable(result[1])
@@ -76,4 +76,4 @@ def _gradients(ctx: Context, dy: Tensor | None, _: None) -> Gradients:
     return experts_backward(dy, *ctx.saved_tensors, wanted=ctx.needs_input_grad[: len(_TENSORS)], **options)
 
 
-experts.differentiate(_save, _gradients)
+experts.differentiate(save, _gradients)

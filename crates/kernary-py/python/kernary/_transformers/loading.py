@@ -1,6 +1,6 @@
 """FP6 weights on their way through `from_pretrained`.
 
-One that reaches a linear layer unchanged stays in FP6. Any other is widened.
+One that reaches a linear layer unchanged, or is only stacked with other experts', stays in FP6. Any other is widened.
 """
 
 import copy
@@ -16,11 +16,15 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from kernary._checkpoint import Checkpoint
 from kernary._quantize import count_uses
+from kernary._stacks import stacks_of
 from kernary._transformers import Options
 from kernary._transformers.placeholders import Filling
+from kernary._transformers.stored_stacks import Route, stored_stacks
 from kernary.nn._fp6 import Fp6Layer, ScaleRule
 
 _READ_ELSEWHERE = "read_by_kernary"
+_STACK = "stack_of_kernary_"
+"""With its number, a stack's key while the model's renamings apply, none of which knows it."""
 
 
 class Loading(Filling):
@@ -33,7 +37,7 @@ class Loading(Filling):
             raise ValueError(f"{min(others)}: the FP6 weights of its folder are those of {taken}; move it to its own")
         self._uses = count_uses(model)
         self._sources = {entry.codes: name for name, entry in self._checkpoint.fp6.items()}
-        self._stored_names: dict[str, str] = {}
+        self._stored_names: dict[str, list[str]] = {}
         self._widened: list[str] = []
         self._missing: set[str] = set()
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _READ_ELSEWHERE}
@@ -41,14 +45,30 @@ class Loading(Filling):
     def adapt(self, conversions: list[Any]) -> list[Any]:
         """The model's conversions, made to see each FP6 weight as one tensor of floats."""
         plain, sources, widen = self._checkpoint.plain, self._sources, self._widen
+        routes = list(self._routes(conversions))
+        self._stored_names = stored_stacks(self._model, self._checkpoint, routes, conversions, self._uses)
+        stacks = list(self._stored_names)
+        # Only a stack's first part goes through transformers, to put a placeholder on the right device.
+        keys = {part: _READ_ELSEWHERE for parts in self._stored_names.values() for part in parts}
+        keys |= {self._stored_names[stack][0]: f"{_STACK}{number}" for number, stack in enumerate(stacks)}
 
         # These are classes of this call, since transformers makes a deep copy of a converter for each of its targets.
         class OneKeyForEachWeight(WeightRenaming):
             def rename_source_key(self, source_key: str) -> tuple[str, None]:
-                return source_key if source_key in plain else sources.get(source_key, _READ_ELSEWHERE), None
+                name = source_key if source_key in plain else sources.get(source_key, _READ_ELSEWHERE)
+                return keys.get(name, name), None
+
+        class ToStack(WeightRenaming):
+            def rename_source_key(self, source_key: str) -> tuple[str, None]:
+                number = re.search(rf"{_STACK}(\d+)", source_key)
+                return stacks[int(number[1])] if number else source_key, None
 
         class Widening(WeightConverter):
             __slots__ = ()
+
+            def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+                renamed, pattern = super().rename_source_key(source_key)
+                return (source_key, None) if source_key in stacks else (renamed, pattern)
 
             def add_tensor(self, target_key: str, source_key: str, source_pattern: str, future: Any) -> None:
                 name = sources.get(source_key)
@@ -59,26 +79,29 @@ class Loading(Filling):
                 self.quantization_operation = None
                 return super().convert(*args, **kwargs)
 
-        self.planned = set(self._targets(conversions))
+        direct = (route for route in routes if route.pattern is None and route.name not in keys)
+        self.planned = {target for name, target, _ in direct if self._stays(name, target)} | {*stacks}
         self._stock_conversions = conversions
         self._conversions = [OneKeyForEachWeight(_READ_ELSEWHERE, _READ_ELSEWHERE), *map(copy.copy, conversions)]
+        self._conversions.append(ToStack(_STACK, _STACK))
         for conversion in self._conversions:
             if isinstance(conversion, WeightConverter):
                 conversion.__class__ = Widening
         return self._conversions
 
-    def _targets(self, conversions: list[Any]) -> Iterator[str]:
-        """Where transformers will put the weights that stay in FP6."""
+    def _routes(self, conversions: list[Any]) -> Iterator[Route]:
+        """Those of the FP6 weights that the model has a place for."""
         # Some renamings remember the names that they have seen.
         rules, prefix, state = copy.deepcopy(conversions), self._model.base_model_prefix, self._model.state_dict()
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        state |= {f"{stack}.weight": state[stack] for pair in stacks_of(self._model).values() for stack in pair}
         for name in self._checkpoint.fp6:
             target, converted = rename_source_key(name, renamings, converters, prefix, state)
             if target not in state:
                 target, converted = name, None
-            if target in state and converted is None and self._stays(name, target):
-                yield target
+            if target in state:
+                yield Route(name, target, converted)
 
     def _stays(self, name: str, target: str) -> bool:
         return target not in self._tied and not self._checkpoint.misfit(name, self._model, target, self._uses)
@@ -89,9 +112,10 @@ class Loading(Filling):
         if name is None:
             return input_dict
         [(target, [stored])] = input_dict.items()
-        if not self._stays(name, target):
-            return {target: self._widen(name, stored)}
-        self._stored_names[target.removesuffix(".weight")] = name
+        if target not in self._stored_names:
+            if not self._stays(name, target):
+                return {target: self._widen(name, stored)}
+            self._stored_names[target.removesuffix(".weight")] = [name]
         return {target: self._placeholder(target, stored)}
 
     def _widen(self, name: str, like: Tensor) -> Tensor:
@@ -133,4 +157,5 @@ class Loading(Filling):
 
     def _layer(self, holder: str, replaced: Any) -> Fp6Layer:
         device = torch.device(self._options.device or replaced.weight.device)
-        return self._checkpoint.layer(self._stored_names[holder], device, replaced)
+        first, *below = self._stored_names[holder]
+        return self._checkpoint.layer(first, device, replaced, *below)

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.core_model_loading import ConversionOps
 
 from kernary._quantize import replace_layers
+from kernary._stacks import layer_at
 from kernary._transformers import device_map
 from kernary.nn._fp6 import Fp6Layer, ScaleRule
 
@@ -70,7 +71,7 @@ class Filling(ConversionOps):
         """`make` gives the FP6 layer for a name and the layer that has it now."""
         layers = {}
         for name in names:
-            replaced = self._model.get_submodule(name)
+            replaced = layer_at(self._model, name)
             hook = device_map.take_hook(replaced)
             layers[name] = make(name, replaced)
             device_map.give_hook(layers[name], hook)

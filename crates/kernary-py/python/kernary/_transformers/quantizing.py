@@ -8,6 +8,7 @@ from torch import Tensor
 from kernary._config import Fp6Config
 from kernary._native import UnsupportedError
 from kernary._quantize import chosen_layers, count_uses, quantized
+from kernary._stacks import layer_at, weight_name
 from kernary._transformers.placeholders import Filling
 from kernary.nn._fp6 import Fp6Layer
 
@@ -17,7 +18,7 @@ class Quantizing(Filling):
         super().__init__(model)
         self._config = config
         self._chosen = chosen_layers("from_pretrained", model, config.exclude)
-        self.planned = {f"{name}.weight" for name in self._chosen} - self._tied
+        self.planned = {weight_name(model, name) for name in self._chosen} - self._tied
         self._layers: dict[str, Fp6Layer] = {}
         self._error: Exception | None = None
 
@@ -30,10 +31,10 @@ class Quantizing(Filling):
             return weight
         if self._error is None:
             name = target.removesuffix(".weight")
-            layer = self._model.get_submodule(name)
-            layer.weight = torch.nn.Parameter(weight)
+            holder, _, own = target.rpartition(".")
+            setattr(self._model.get_submodule(holder), own, torch.nn.Parameter(weight))
             try:
-                self._layers[name] = self._quantized(name, layer)
+                self._layers[name] = self._quantized(name, layer_at(self._model, name))
             except (ValueError, UnsupportedError) as error:
                 # transformers would log it, draw the weight anew and raise an error that names nothing.
                 self._error = error
@@ -47,7 +48,8 @@ class Quantizing(Filling):
             raise self._error
         self._require_shapes(self._model.name_or_path or "from_pretrained")
         uses = count_uses(self._model)
-        untied = [name for name in self._chosen if uses[id(self._model.get_submodule(name).weight)] == 1]
+        weights = {name: self._model.get_parameter(weight_name(self._model, name)) for name in self._chosen}
+        untied = [name for name, weight in weights.items() if uses[id(weight)] == 1]
         return self._replace(untied, self._layer, self._config.scale_rule)
 
     def _layer(self, name: str, replaced: Any) -> Fp6Layer:

@@ -47,6 +47,14 @@ def is_conv1d(layer: torch.nn.Module) -> bool:
     return isinstance(layer, conv1d_class())
 
 
+def change_class(module: torch.nn.Module, kind: type[torch.nn.Module]) -> None:
+    """accelerate's hooks keep the forward that they found, also once they are removed, so that changes too."""
+    for name, held in vars(module).items():
+        if isinstance(held, MethodType) and held.__func__ is type(module).forward:
+            vars(module)[name] = MethodType(kind.forward, module)
+    module.__class__ = kind
+
+
 class Fp6Layer(torch.nn.Module):
     """All of `Fp6Linear` but the class of the layer that it passes for."""
 
@@ -136,12 +144,8 @@ class Fp6Layer(torch.nn.Module):
         for name in ("format", "round_activations", "activations", "_packing", "_dtype", "_trained", "_frozen_then"):
             vars(self).pop(name, None)
         self._buffers = {name: each for name, each in self._buffers.items() if name not in ("packed", "scales")}
-        self.__class__ = self._dense_class  # type: ignore[assignment]
+        change_class(self, self._dense_class)
         self._parameters = {"weight": weight, **self._parameters}
-        # accelerate's hooks keep the forward that they found, also once they are removed.
-        for name, held in vars(self).items():
-            if isinstance(held, MethodType) and held.__func__ is Fp6Layer.forward:
-                vars(self)[name] = MethodType(type(self).forward, self)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """For the bias, and for the weight once it is dequantized."""
