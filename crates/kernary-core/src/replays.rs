@@ -43,7 +43,10 @@ const MOST_CREDITS: u32 = 512 * CREDITS_FOR_A_RECORDING;
 /// assert_eq!(dev.download::<f32>(&sum)?, [14.0]);
 /// # Ok::<(), kernary::Error>(())
 /// ```
-pub struct Replays(Mutex<History>);
+pub struct Replays {
+    history: Mutex<History>,
+    exclusively: fn(&mut dyn FnMut()),
+}
 
 struct History {
     launches: LruCache<Vec<u64>, Seen, foldhash::fast::RandomState>,
@@ -60,12 +63,18 @@ struct Seen {
 
 impl Default for Replays {
     fn default() -> Self {
-        let launches = LruCache::with_hasher(MOST_LAUNCHES, Default::default());
-        Self(Mutex::new(History { launches, credits: MOST_CREDITS }))
+        Self::new(|record| record())
     }
 }
 
 impl Replays {
+    /// While a recording is made, another thread's wait for the whole device fails. `exclusively` is given each
+    /// recording to run, and can hold such threads back meanwhile.
+    pub fn new(exclusively: fn(&mut dyn FnMut())) -> Self {
+        let launches = LruCache::with_hasher(MOST_LAUNCHES, Default::default());
+        Self { history: Mutex::new(History { launches, credits: MOST_CREDITS }), exclusively }
+    }
+
     /// As [`Plan::launch`].
     ///
     /// # Safety
@@ -78,13 +87,15 @@ impl Replays {
         if !unsafe { accelerator.replays_on(stream) }? {
             return launch(stream);
         }
-        let (key, lock) = (plan.identity(place), || self.0.lock().unwrap_or_else(PoisonError::into_inner));
+        let (key, lock) =
+            (plan.identity(place), || self.history.lock().unwrap_or_else(PoisonError::into_inner));
         let (is_due, mut recording) = lock().note(&key, &plan.built);
         if is_due {
-            // A card that is too full for a graph may still have room for the launches.
-            let captured =
-                accelerator.capture(&mut launch).inspect_err(|error| log::debug!("{plan:?}: {error}"));
-            recording = captured.ok().flatten().map(Arc::from);
+            (self.exclusively)(&mut || match accelerator.capture(&mut launch) {
+                Ok(captured) => recording = captured.map(Arc::from),
+                // A card that is too full for a graph may still have room for the launches.
+                Err(error) => log::debug!("{plan:?}: {error}"),
+            });
             lock().launches.get_mut(&key).into_iter().for_each(|seen| seen.recording.clone_from(&recording));
         }
         // SAFETY: it was recorded from the same kernel, addresses and scalars.

@@ -67,7 +67,8 @@ impl Device {
             torch_device,
             location: Location::of(name),
             current_stream,
-            replays: Replays::default(),
+            // No thread can start `torch.cuda.synchronize()` without the GIL.
+            replays: Replays::new(|record| Python::attach(|_| record())),
         })
     }
 

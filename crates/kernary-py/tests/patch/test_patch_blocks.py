@@ -3,7 +3,9 @@
 import copy
 import io
 import pickle
+import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import kernary
 import pytest
@@ -371,3 +373,20 @@ def test_steps_that_find_the_same_memory_are_replayed_on_their_new_data(cuda):
     for turn in range(12):
         assert_close(results(turn), expected[turn % 2], share=0)
     assert launches() <= at_first - 30 * LAYERS
+
+
+def test_another_thread_may_wait_for_the_device_while_blocks_are_recorded(cuda):
+    def keep_waiting():
+        while not is_done.is_set():
+            torch.cuda.synchronize()
+
+    (_, patched), is_done = pair("Qwen3", cuda, torch.bfloat16, use_cache=False), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(keep_waiting)
+        try:
+            for inputs in (batch(cuda, length) for length in range(16, 64, 8)):
+                for _ in range(6):
+                    step(patched, inputs)
+        finally:
+            is_done.set()
+        waiting.result()

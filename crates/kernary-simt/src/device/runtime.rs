@@ -85,7 +85,7 @@ pub unsafe trait Runtime: Send + Sync + 'static {
         let _ = stream;
         Ok(false)
     }
-    /// Starts to record a stream's work, with no effect on other threads.
+    /// Starts to record a stream's work, during which other threads may do anything but wait for the whole device.
     unsafe fn begin_capture(&self, stream: Object) -> Result<()>;
     /// Ends the recording, and sets `graph` if there is one.
     unsafe fn end_capture(&self, stream: Object, graph: &mut Object) -> Result<()>;
