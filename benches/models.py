@@ -158,11 +158,12 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 @contextmanager
 def as_on_a_gpu() -> Iterator[mock.Mock]:
-    """Blocks run as programs, which this counts."""
+    """Blocks run as programs, with our attention. This counts them."""
     from kernary._block.steps import Program
 
     with (
         mock.patch("kernary._patch.projections.product_refusal", return_value=None),
+        mock.patch("kernary._patch.attention.device_refusal", return_value=None),
         mock.patch.object(Program, "run", autospec=True, side_effect=Program.run) as run,
     ):
         yield run

@@ -115,3 +115,18 @@ def test_it_is_reported_and_can_be_switched_off(device, programs):
     assert (len(programs), count(programs, "attention")) == (4 * LAYERS, 0)
     model.set_attn_implementation("eager")
     assert reasons(kernary.patch(model, disable=()))[first] == 'the model has chosen "eager"'
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("hidden", [slice(0, 5), slice(8, 9)])
+def test_a_mask_that_a_hook_changes_between_layers_is_read_again(mode, hidden, device, programs):
+    def knock_out(_layer, _args, kwargs):
+        kwargs["attention_mask"][:, :, -1, hidden] = False
+
+    inputs, logits = padded_on_the_left(batch(device)), []
+    for model in pair("Llama", device, use_cache=False):
+        model.eval().model.layers[1].register_forward_pre_hook(knock_out, with_kwargs=True)
+        with mode():
+            logits.append({"last": model(**inputs).logits[:, -1]})
+    assert count(programs, "attention") > 0
+    assert_close(logits[1], logits[0])

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .guards import Function, origin
-from .masks import shared
+from .masks import shared, with_versions
 from .source import path_of
 
 POSITIONS, COUNTED, MASK = "position_ids", "_kernary_counted", "_kernary_mask"
@@ -30,7 +30,7 @@ def mask_of(create: Function, counted: object, /, *args: Any, **kwargs: Any) -> 
         return create(*args, **kwargs)
     if counted is not None and kwargs.get(POSITIONS) is counted:
         kwargs[POSITIONS] = None
-    mask = create(*args, **kwargs)
+    mask = with_versions(create, *args, **kwargs)
     if type(mask) is not Tensor or any(mask is each for each in (*args, *kwargs.values())):
         return mask
     is_plain = not args and all(name in GAPLESS or each is None for name, each in kwargs.items())

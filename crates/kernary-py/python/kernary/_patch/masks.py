@@ -1,9 +1,10 @@
 """transformers' masks as the ranges of keys that our attention takes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,8 +45,16 @@ def runs_of(mask: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([first, end], -1).int(), ((places >= first) & (places < end)).eq(mask).all()
 
 
+def with_versions(create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Makes a mask outside inference mode, whose tensors do not count their changes."""
+    if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        return create(*args, **kwargs)
+    with torch.inference_mode(False), torch.no_grad():
+        return create(*args, **kwargs)
+
+
 def shared(mask: Tensor | None, is_gapless: bool = False) -> Tensor | None:
-    if mask is not None and not torch.compiler.is_compiling():
+    if mask is not None and not torch.compiler.is_compiling() and not mask.is_inference():
         setattr(mask, _NOTE, Note(version_of(mask) if is_gapless else None))
     return mask
 

@@ -12,7 +12,7 @@ from transformers.modeling_utils import AttentionInterface, PreTrainedModel
 
 from kernary import functional
 from kernary._patch.guards import is_plain, refusal
-from kernary._patch.masks import key_ranges, shared
+from kernary._patch.masks import key_ranges, shared, with_versions
 
 NAME = "kernary"
 LIKE_SDPA = "kernary_without_extras"
@@ -23,7 +23,7 @@ EXTRAS = ("softcap", "s_aux", "indices", "block_indices")
 
 
 def shared_mask(**options: Any) -> Tensor | None:
-    return shared(sdpa_mask(**options))
+    return shared(with_versions(sdpa_mask, **options))
 
 
 def is_causal(module: nn.Module, queries: int, mask: Tensor | None, options: dict[str, Any]) -> bool:
