@@ -1,6 +1,7 @@
 """Reading the checkpoints of `kernary quantize` and AMD Quark into torch's tensors and modules."""
 
 from collections import Counter
+from collections.abc import Iterable
 from os import PathLike
 from typing import NamedTuple
 
@@ -95,6 +96,15 @@ class Checkpoint:
         layer.activations = entry.activations
         return layer if replaced is None else layer._in_place_of(replaced)
 
+    def require_plain_inputs(self, names: Iterable[str]) -> None:
+        """For FP6 weights whose layers cannot round their input."""
+        if unserved := [name for name in names if self.fp6[name].activations]:
+            raise ValueError(
+                f"{self.path}: the config asks for quantized activations for `{min(unserved)}`, but that is not the "
+                "weight of a plain linear layer; to take the weights alone, pass `ignore_activations=True` to "
+                "`kernary.from_pretrained` or `kernary.load_checkpoint`"
+            )
+
     def _read_packed(self, entry: Fp6Entry) -> tuple[Tensor, Tensor]:
         code_bytes, scale_bytes, has_block_scales = self._native.read_fp6(entry.codes)
         codes = torch.frombuffer(code_bytes, dtype=torch.uint8).view(entry.shape)
@@ -144,6 +154,7 @@ def load_checkpoint(
         raise ValueError(f"{path}: has an adapter, which `from_pretrained` applies; use that, or move the adapter out")
     for pair in stacks_of(model).values():
         if any(f"{stack}.weight" in checkpoint.fp6 for stack in pair):
+            checkpoint.require_plain_inputs(checkpoint.fp6.keys() & {f"{stack}.weight" for stack in pair})
             state |= {f"{stack}.weight": state.pop(stack) for stack in pair}
     _require_fit(checkpoint, state)
 

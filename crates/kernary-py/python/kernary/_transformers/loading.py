@@ -48,6 +48,7 @@ class Loading(Filling):
         routes = list(self._routes(conversions))
         self._stored_names = stored_stacks(self._model, self._checkpoint, routes, conversions, self._uses)
         stacks = list(self._stored_names)
+        self._checkpoint.require_plain_inputs(part for parts in self._stored_names.values() for part in parts)
         # Only a stack's first part goes through transformers, to put a placeholder on the right device.
         keys = {part: _READ_ELSEWHERE for parts in self._stored_names.values() for part in parts}
         keys |= {self._stored_names[stack][0]: f"{_STACK}{number}" for number, stack in enumerate(stacks)}
@@ -134,12 +135,7 @@ class Loading(Filling):
         if self._options.is_strict and missing:
             raise ValueError(f"{folder}: has no `{min(missing)}`, which {type(model).__name__} needs")
         self._require_shapes(folder)
-        if unserved := [name for name in self._widened if self._checkpoint.fp6[name].activations]:
-            raise ValueError(
-                f"{folder}: the config asks for quantized activations for `{min(unserved)}`, but that is not the "
-                "weight of a plain linear layer; to take the weights alone, pass `ignore_activations=True` to "
-                "`kernary.from_pretrained`"
-            )
+        self._checkpoint.require_plain_inputs(self._widened)
         if not (self._checkpoint.fp6 or self._options.is_strict):
             warnings.warn(
                 f"{folder}: the config tells of FP6, but no weight is stored so; to quantize while loading, give "
