@@ -50,7 +50,13 @@ struct Work : Tile {
         if (!p.key_ranges) return {reach(p, first).first, reach(p, last).end};
         Range own = Range::none();
         for (int query = first + lane_index(); query <= last; query += 32) own = own.joined(visible(p, batch, query));
+#if __CUDA_ARCH__ >= 800
         return {__reduce_min_sync(~0u, own.first), __reduce_max_sync(~0u, own.end)};
+#else
+        UNROLL for (int step = 1; step < 32; step *= 2)
+            own = own.joined({__shfl_xor_sync(~0u, own.first, step), __shfl_xor_sync(~0u, own.end, step)});
+        return own;
+#endif
     }
 };
 
