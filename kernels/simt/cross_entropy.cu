@@ -222,21 +222,26 @@ struct OwnRow {
     }
 };
 
-// Copies so many rows. Neighbouring threads take neighbouring elements.
-DEVICE void copy_rows(Rows<const T> from, Rows<T> to, int rows, int width) {
-    constexpr int IN_FLIGHT = 8;
-    const int down = THREADS / width, across = THREADS % width;
-    const auto advance = [&](int& row, int& column) {
-        row += down, column += across;
-        if (column >= width) row++, column -= width;
-    };
-    for (int row = threadIdx.x / width, column = threadIdx.x % width; row < rows;) {
-        Vec<T, 1> values[IN_FLIGHT];
-        int ahead = row, further = column;
-        UNROLL for (int i = 0; i < IN_FLIGHT; i++, advance(ahead, further))
-            values[i] = Vec<T, 1>::load(from[least(ahead, rows - 1)] + further);
-        UNROLL for (int i = 0; i < IN_FLIGHT; i++, advance(row, column))
-            if (row < rows) values[i].store(to[row] + column);
+// Moves a block's rows into shared memory, or out of it. Those that are dense and aligned go 16 bytes at a time.
+template <bool INWARD, class E> DEVICE void move_rows(const Params& p, Rows<E> global, T* held, int rows) {
+    constexpr int N = 16 / sizeof(T);
+    const int width = p.classes, gap = p.held_stride - width, count = rows * width;
+    const int whole = global.stride == width && (u64)global[0] % 16 == 0 ? count / N * N : 0;
+    UNROLL_BY(2) for (int at = threadIdx.x * N; at < whole; at += THREADS * N) {
+        auto vector = Vec<T, N>::load_if(INWARD, global[0] + at);
+        int column = (u32)at % width, place = at + (u32)at / width * gap;
+        UNROLL for (int i = 0; i < N; i++, place++) {
+            const int word = i * sizeof(T) / 4, shift = i * sizeof(T) % 4 * 8;
+            if (INWARD) Vec<T, 1>{{vector.w[word] >> shift}}.store(held + place);
+            else vector.w[word] |= Vec<T, 1>::load(held + place).w[0] << shift;
+            if (++column == width) column = 0, place += gap;
+        }
+        if constexpr (!INWARD) vector.store(global[0] + at);
+    }
+    for (int at = whole + threadIdx.x; at < count; at += THREADS) {
+        E* const outside = global[at / width] + at % width;
+        if constexpr (INWARD) Vec<T, 1>::load(outside).store(held + at + at / width * gap);
+        else Vec<T, 1>::load(held + at + at / width * gap).store(outside);
     }
 }
 
@@ -246,7 +251,7 @@ KERNEL(narrow_row_losses, THREADS, BLOCKS) {
     const i64 first = (i64)blockIdx.x * THREADS, own = first + threadIdx.x;
     const int rows = least<i64>(THREADS, p.rows - first), width = p.classes;
     T* const held = (T*)chip();
-    copy_rows({p.logits[first], p.logits.stride}, {held, p.held_stride}, rows, width);
+    move_rows<true>(p, Rows<const T>{p.logits[first], p.logits.stride}, held, rows);
     __syncthreads();
     T* const row = held + threadIdx.x * p.held_stride;
     const f32 loss = own < p.rows ? loss_of(p, own, row, row, OwnRow{row, width}) : 0;
@@ -255,5 +260,5 @@ KERNEL(narrow_row_losses, THREADS, BLOCKS) {
     if (!p.is_reduced && own < p.rows) p.row_losses[own] = loss;
     if (!HAS_GRADIENT) return;
     __syncthreads();
-    copy_rows({held, p.held_stride}, {p.dlogits[first], p.dlogits.stride}, rows, width);
+    move_rows<false>(p, Rows<T>{p.dlogits[first], p.dlogits.stride}, held, rows);
 }
