@@ -23,9 +23,14 @@ fn runs_in(a: vec4u, b: vec4u, c: vec4u) -> array<vec4u, 4> {
     return array(a, b, c, merge_bits(0x18181818u, c >> vec4(2u), from_a_and_b));
 }
 
-fn runs_of(band: u32, cell: u32) -> array<vec4u, 4> {
+fn words_of(band: u32, cell: u32) -> array<vec4u, 3> {
     let at = vec2(3u * band, 4u * cell);
-    return runs_in(fetch_packed(at.x, at.y), fetch_packed(at.x + 1u, at.y), fetch_packed(at.x + 2u, at.y));
+    return array(fetch_packed(at.x, at.y), fetch_packed(at.x + 1u, at.y), fetch_packed(at.x + 2u, at.y));
+}
+
+fn runs_of(band: u32, cell: u32) -> array<vec4u, 4> {
+    let words = words_of(band, cell);
+    return runs_in(words[0], words[1], words[2]);
 }
 
 fn put_runs(band: u32, cell: u32, runs: array<vec4u, 4>) {
@@ -38,6 +43,5 @@ fn has_scales_at(band: u32, block: u32) -> bool {
     return HAS_PACKED_SCALES && band < packed_scales.rows && block < packed_scales.width;
 }
 
-fn scales_of(band: u32, block: u32) -> vec4u {
-    return (vec4(bits_packed_scales(band, block)) >> (LANES * 8u)) & vec4(255u);
-}
+fn bytes_in(word: u32) -> vec4u { return (vec4(word) >> (LANES * 8u)) & vec4(255u); }
+fn scales_of(band: u32, block: u32) -> vec4u { return bytes_in(bits_packed_scales(band, block)); }

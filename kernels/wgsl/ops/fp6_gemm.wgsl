@@ -13,9 +13,15 @@ struct Factors {
     second: vec4f,
 }
 
-fn factors_of(band: u32, cell: u32) -> Factors {
-    var bytes = vec4(127u);
-    if has_scales_at(band, cell / 2u) { bytes = scales_of(band, cell / 2u); }
+// A word of ones where there are no scales.
+fn scale_word_of(band: u32, cell: u32) -> u32 {
+    var word = 0x7f7f7f7fu;
+    if has_scales_at(band, cell / 2u) { word = bits_packed_scales(band, cell / 2u); }
+    return word;
+}
+
+fn factors_in(word: u32) -> Factors {
+    let bytes = bytes_in(word);
     let first = select(vec4(F16_CORRECTION), vec4(F16_CORRECTION / 2.0), bytes == vec4(0u));
     return Factors(first, bitcast<vec4f>(max(bytes, vec4(1u)) << vec4(23u)));
 }

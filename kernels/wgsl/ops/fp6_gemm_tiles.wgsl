@@ -41,7 +41,7 @@ fn run(workgroup: u32) {
         let is_odd = (thread & SIDE) != 0u;
         let rows = select(select(runs[0], runs[1], is_odd), select(runs[2], runs[3], is_odd), thread >= 2u * SIDE);
         weight_tile[thread] = decode(rows[thread / 16u % 4u]) * CORRECTION;
-        let factors = factors_of(first_band + own_band, cell);
+        let factors = factors_in(scale_word_of(first_band + own_band, cell));
         workgroupBarrier();
 
         var cell_sums: array<vec4f, 4>;

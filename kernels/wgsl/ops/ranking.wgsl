@@ -3,24 +3,29 @@
 // Imports: prelude
 // Host: THREADS, x
 
+// The loads that a thread has in flight.
+const AT_ONCE = 16u;
+
 var<workgroup> entries: array<vec2u, THREADS>;
 
 // Keys are in the order of their values, with NaN last. None is 0.
 fn key_of(value: f32) -> u32 {
     let bits = to_bits(vec4(value)).x;
-    if (bits & ~SIGN_BIT) > INFINITY_BITS { return ~0u; }
-    return select(bits | SIGN_BIT, ~bits, bits > SIGN_BIT);
+    return select(select(bits | SIGN_BIT, ~bits, bits > SIGN_BIT), ~0u, (bits & ~SIGN_BIT) > INFINITY_BITS);
 }
 
 // An entry is a key and its column's complement, so that the leftmost of equals is the greatest. Zeros are no entry.
-fn is_above(a: vec2u, b: vec2u) -> bool { return a.x > b.x || (a.x == b.x && a.y > b.y); }
+fn is_above(a: vec2u, b: vec2u) -> bool { return (a.x > b.x) | ((a.x == b.x) & (a.y > b.y)); }
 fn entry_at(row: u32, column: u32) -> vec2u { return vec2(key_of(get_x(row, column)), ~column); }
 
 fn greatest_of_thread(row: u32) -> vec2u {
     var best = vec2u();
-    for (var column = thread; column < x.width; column += THREADS) {
-        let entry = entry_at(row, column);
-        if is_above(entry, best) { best = entry; }
+    for (var first = thread; first < x.width; first += AT_ONCE * THREADS) {
+        for (var i = 0u; i < AT_ONCE; i++) {
+            let column = first + i * THREADS;
+            let entry = entry_at(row, min(column, x.width - 1u));
+            best = select(best, entry, (column < x.width) & is_above(entry, best));
+        }
     }
     return best;
 }

@@ -72,15 +72,19 @@ fn run(workgroup: u32) {
     row = workgroup;
     let greatest = ~greatest_of_all(greatest_of_thread(row)).y;
     top = get_x(row, greatest);
-    if CUTS_BY_COUNT { least_kept = cut(false, p.top_k); }
-    if CUTS_BY_WEIGHT { least_kept = cut(true, max(p.top_p * team_sum(weight_of_run()), 1.0)); }
-    runs[thread] = weight_of_run();
-    let total = team_sum(runs[thread]);
+    var total = 0.0;
+    if p.temperature > 0.0 {
+        if CUTS_BY_COUNT { least_kept = cut(false, p.top_k); }
+        if CUTS_BY_WEIGHT { least_kept = cut(true, max(p.top_p * team_sum(weight_of_run()), 1.0)); }
+        runs[thread] = weight_of_run();
+        total = team_sum(runs[thread]);
+    }
     workgroupBarrier();
     if thread > 0u { return; }
     let counter = bits_counters(row, 0u);
     let noise = extend_key(extend_key(extend_key(extend_key(0u, p.seed.x), p.seed.y), counter), p.first + row);
-    var token = select(greatest, find(f32(noise >> 8u) * 0x1p-24f * total), p.temperature > 0.0);
+    var token = greatest;
+    if p.temperature > 0.0 { token = find(f32(noise >> 8u) * 0x1p-24f * total); }
     if !is_finite(top) {
         report(p.kind, p.first + row, vec2u(), 0u);
         token = 0u;
