@@ -1,10 +1,11 @@
 // A pass of attention. A workgroup owns four rows, queries or with OWNS_KEYS keys, and a split of the others. Each
 // thread weighs one other row against the four. Then the threads, by columns and shares of those rows, add them up by
 // weight. `first` is `q` or `k`, and `second` is `dy` or `v`. Limited by reading the others from cache.
+// With only one split it writes the results, and otherwise `partials`.
 //
-// Imports: math, ops/attention_rows
-// Host: ALIGNED, DIFFERENTIATES, IS_FORWARD, OWNS_KEYS, QUADS, THREADS, p.group, p.keys, p.queries, p.scale, p.softcap
-// Host: p.split_len, p.splits, p.strides, other_first, other_second, own_first, own_second, partials, statistics
+// Imports: math, ops/attention_result
+// Host: ALIGNED, DIFFERENTIATES, QUADS, THREADS, p.scale, p.softcap, p.split_len, p.splits, other_first, other_second
+// Host: own_first, own_second, partials, statistics
 
 // The loads that a thread has in flight.
 const AT_ONCE = select(1u, min(QUADS, 8u), ALIGNED);
@@ -169,9 +170,14 @@ fn run(workgroup: u32) {
             for (var share = 0u; share < SHARES; share++) {
                 sum += mail[share * QUADS + thread];
             }
-            let row = (unit * count + top + r) * p.splits + split;
-            store_partials(row, 4u * thread, sum * select(1.0, p.scale, DIFFERENTIATES));
-            if thread == 0u { store_partials(row, 4u * QUADS, vec4(greatest[r], totals[r], 0.0, 0.0)); }
+            let own = Sums(sum * select(1.0, p.scale, DIFFERENTIATES), greatest[r], totals[r]);
+            if HAS_PARTIALS {
+                let row = (unit * count + top + r) * p.splits + split;
+                store_partials(row, 4u * thread, own.quad);
+                if thread == 0u { store_partials(row, 4u * QUADS, vec4(own.top, own.total, 0.0, 0.0)); }
+            } else {
+                write_quad(unit, top + r, thread, joined(sums_of_sink(unit, top + r), own));
+            }
         }
     }
 }

@@ -1,9 +1,10 @@
 // Rotates the new rows of `q` into `q_out`, and puts those of `k`, rotated, and of `v` at their positions in the caches.
 // A thread takes a pair of lanes of one of their heads. Lanes that are not turned are paired with their neighbours.
+// The first workgroups may make the ranges instead.
 //
-// Imports: prelude
-// Host: INTERLEAVED, THREADS, p.dim, p.end_of_k, p.end_of_q, p.heads, p.items, p.limit, p.pairs, p.strides, p.tokens
-// Host: cosines, k, k_cache, lengths, q, q_out, sines, v, v_cache
+// Imports: ops/kv_ranges
+// Host: INTERLEAVED, THREADS, p.dim, p.end_of_k, p.end_of_q, p.first_sequence, p.heads, p.items, p.pairs, p.rangers
+// Host: p.strides, cosines, k, k_cache, q, q_out, sines, v, v_cache
 
 const QUERIES = 0u;
 const KEYS = 1u;
@@ -22,14 +23,18 @@ fn deliver(kind: u32, at: u32, value: f32) {
 }
 
 fn run(workgroup: u32) {
-    let item = workgroup * THREADS + thread;
+    if workgroup < p.rangers {
+        make_ranges(workgroup);
+        return;
+    }
+    let item = (workgroup - p.rangers) * THREADS + thread;
     if item >= p.items { return; }
     let across = div_ceil(p.dim, 2u);
     let pair = item % across;
     var at = vec3(item / across / p.heads / p.tokens, item / across % p.heads, item / across / p.heads % p.tokens);
     let kind = u32(at.y >= p.end_of_q) + u32(at.y >= p.end_of_k);
     at.y -= vec3(0u, p.end_of_q, p.end_of_k)[kind];
-    let length = bits_lengths(at.x, 0u);
+    let length = bits_lengths(p.first_sequence + at.x, 0u);
     let has_room = length < p.limit;
     if kind != QUERIES && !has_room { return; }
     let position = length + at.z;

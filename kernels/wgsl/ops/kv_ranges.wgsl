@@ -3,7 +3,7 @@
 // Imports: fault
 // Host: THREADS, p.kind, p.limit, p.tokens, p.window, key_ranges, lengths
 
-fn run(workgroup: u32) {
+fn make_ranges(workgroup: u32) {
     let item = workgroup * THREADS + thread;
     let batch = item / max(p.tokens, 1u);
     let length = bits_lengths(min(batch, lengths.rows - 1u), 0u);

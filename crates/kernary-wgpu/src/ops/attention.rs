@@ -115,42 +115,41 @@ impl<'p> Attention<'p> {
         let bytes = (own * splits * width).max(4 * self.query_rows()) * size_of::<f32>();
         let parts = self.parts(recipe, &[&operands[..], &results].concat(), bytes);
         let units = |[sequences, groups]: &Part| sequences.len() * groups.len();
-        let partials = recipe.scratch(parts.iter().map(units).max().unwrap_or(0) * own * splits, width);
-        let pass = |dispatch: Dispatch, part, has_ranges| {
-            let dispatch =
-                self.over(dispatch, part, has_ranges).count("splits", splits).quads("partials", partials);
-            dispatch.flag("IS_FORWARD", is_forward).flag("OWNS_KEYS", owns_keys)
+        let partials = (splits > 1)
+            .then(|| recipe.scratch(parts.iter().map(units).max().unwrap_or(0) * own * splits, width));
+        let sinks = Matrix::column(self.p, self.slots.sinks)?.filter(|_| is_forward);
+        let pass = |dispatch: Dispatch, part: &Part, has_ranges, writes: bool| {
+            let [result, lse] = results.map(|tensor| tensor.and_then(|it| it.part(part)).filter(|_| writes));
+            let heads = part[1].start * sizes.group()..part[1].end * sizes.group();
+            (self.over(dispatch, part, has_ranges).count("splits", splits))
+                .flag("IS_FORWARD", is_forward)
+                .flag("OWNS_KEYS", owns_keys)
+                .quads("partials", partials)
+                .quads("result", result)
+                .elements("lse", lse.filter(|_| is_forward))
+                .elements("sinks", sinks.filter(|_| writes).map(|sinks| sinks.rows(&heads)))
+                .param("strides", strides(&[&operands[..], &results].concat()))
         };
         for part in &parts {
             let tensors = operands.map(|tensor| tensor.and_then(|it| it.part(part)));
+            let dispatch = Dispatch::new(&wgsl::ops::ATTENTION, units(part) * tiles * splits);
             recipe.push(
-                pass(Dispatch::new(&wgsl::ops::ATTENTION, units(part) * tiles * splits), part, is_forward)
+                pass(dispatch, part, is_forward, splits == 1)
                     .flag("DIFFERENTIATES", differentiates)
                     .each_by_quads(["own_first", "own_second", "other_first", "other_second"], tensors)
                     .quads("statistics", statistics.map(|all| self.rows_of(all, part, self.query_rows())))
-                    .param("strides", strides(&operands))
                     .count("split_len", split_len)
                     .float("scale", move |frame| sizes.scale(frame.scalar(scale)))
                     .float("softcap", move |frame| {
                         Some(frame.scalar(softcap)).filter(|cap| cap.is_finite()).unwrap_or(0.0)
                     }),
             )?;
-            let (rows, heads) =
-                (units(part) * own, part[1].start * sizes.group()..part[1].end * sizes.group());
-            let [result, lse] = results.map(|tensor| tensor.and_then(|it| it.part(part)));
-            let sinks = Matrix::column(self.p, self.slots.sinks)?.filter(|_| is_forward);
-            recipe.push(
-                pass(
-                    Dispatch::new(&wgsl::ops::ATTENTION_COMBINE, (rows * self.quads()).div_ceil(THREADS)),
-                    part,
-                    false,
-                )
-                .quads("result", result)
-                .elements("lse", lse.filter(|_| is_forward))
-                .elements("sinks", sinks.map(|sinks| sinks.rows(&heads)))
-                .param("strides", strides(&results))
-                .count("rows", rows),
-            )?;
+            if splits > 1 {
+                let rows = units(part) * own;
+                let dispatch =
+                    Dispatch::new(&wgsl::ops::ATTENTION_COMBINE, (rows * self.quads()).div_ceil(THREADS));
+                recipe.push(pass(dispatch, part, false, true).count("rows", rows))?;
+            }
         }
         Ok(())
     }

@@ -10,6 +10,9 @@ use crate::matrix::Matrix;
 use crate::recipe::{Gpu, Recipe};
 use crate::wgsl;
 
+/// The two tables, the lengths, the ranges and the fault.
+const OTHER_BINDINGS: usize = 5;
+
 pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
     vec![gpu.kernel("kv_append/pairs", &OP, OP.slots_through(WINDOW), choose)]
 }
@@ -17,18 +20,10 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
 fn choose(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     let (op, [cosines, sines]) = (Arguments(p), Matrix::each(p, [COS, SIN])?);
     let [batch, _, tokens, dim] = std::array::from_fn(|axis| op.q().shape()[axis]);
-    let (lengths, limit) = (Matrix::column(p, LENGTHS)?, op.length_limit());
-    recipe.push(
-        (Dispatch::new(&wgsl::ops::KV_RANGES, (batch * tokens.max(1)).div_ceil(THREADS)).may_fault())
-            .elements("key_ranges", Matrix::of(p, KEY_RANGES)?)
-            .elements("lengths", lengths)
-            .count("kind", FaultKind::Length as usize)
-            .count("limit", limit)
-            .count("tokens", tokens)
-            .count("window", op.window().min(i32::MAX.into()) as usize),
-    )?;
-    // A dispatch costs a barrier, so each takes as many pairs as the adapter can bind beside the tables and lengths.
-    let at_once = (recipe.capabilities.storage_buffers.saturating_sub(3) / 2).max(1);
+    // The workgroups that make the ranges, which the first dispatch has.
+    let mut rangers = (batch * tokens.max(1)).div_ceil(THREADS);
+    // A dispatch costs a barrier, so each takes as many pairs as the adapter can bind.
+    let at_once = (recipe.capabilities.storage_buffers.saturating_sub(OTHER_BINDINGS) / 2).max(1);
     // Parts are cut between groups of heads.
     let group_count =
         Some(op.k().shape()[1]).filter(|&it| it > 0 && op.q().shape()[1].is_multiple_of(it)).unwrap_or(1);
@@ -49,21 +44,26 @@ fn choose(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
             let items = sequences.len() * heads.iter().sum::<usize>() * tokens * dim.div_ceil(2);
             let named = ["q", "q_out", "k", "k_cache", "v", "v_cache"].into_iter().zip(tensors);
             let dispatch = named.fold(
-                Dispatch::new(&wgsl::ops::KV_APPEND, items.div_ceil(THREADS)),
+                Dispatch::new(&wgsl::ops::KV_APPEND, rangers + items.div_ceil(THREADS)).may_fault(),
                 |dispatch, (name, tensor)| dispatch.elements(name, tensor.and_then(|it| it.part(part))),
             );
             recipe.push(
                 (dispatch.flag("INTERLEAVED", op.interleaved()))
                     .elements("cosines", cosines)
                     .elements("sines", sines)
-                    .elements("lengths", lengths.map(|lengths| lengths.rows(sequences)))
+                    .elements("lengths", Matrix::column(p, LENGTHS)?)
+                    .elements("key_ranges", Matrix::of(p, KEY_RANGES)?)
+                    .count("first_sequence", sequences.start)
+                    .count("rangers", std::mem::take(&mut rangers))
+                    .count("kind", FaultKind::Length as usize)
+                    .count("window", op.window().min(i32::MAX.into()) as usize)
                     .param("strides", strides(&tensors))
                     .count("dim", dim)
                     .count("end_of_q", heads[0])
                     .count("end_of_k", heads[0] + heads[1])
                     .count("heads", heads.iter().sum())
                     .count("items", items)
-                    .count("limit", limit)
+                    .count("limit", op.length_limit())
                     .count("pairs", op.pairs())
                     .count("tokens", tokens),
             )?;
