@@ -17,7 +17,7 @@ use crate::{Call, DType, Element, Error, Layout, Result, Support, Target, Tensor
 /// returns it once, to whichever thread waits next. Threads that need their own faults need their own instances, from
 /// `kernary::policy::open_with`.
 ///
-/// When device memory runs out, the error names the bytes that were asked for. Inside a vendor's BLAS or wgpu's own
+/// When device memory runs out, the error names the bytes that were asked for. Inside a vendor's BLAS or a driver's
 /// staging it is an [`Error::Driver`] instead, and Rust aborts if a small allocation fails on the host.
 ///
 /// Memory use levels off even if shapes keep changing, on the CPU at about 30 MiB beside the tensors. A device keeps

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use kernary_core::backend::{KernelDef, MAX_ALIGNMENT, Problem, Slot};
 use kernary_core::ops::gemm::{BETA, OP, SCRATCH_LIMIT};
-use kernary_core::{DType, Refusal};
-use kernary_simt::blas::Stored;
+use kernary_core::{DType, Grade, Refusal};
+use kernary_simt::blas::{ALIGN, Stored};
 use kernary_simt::device::NoDevice;
 use kernary_simt::{Gpu, Launch, Params, Recipe, fields};
 
@@ -40,7 +40,10 @@ pub(crate) fn kernel(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>) -> Ker
             }
             None => recipe.then_library(|| Ok(NoDevice)),
         };
-        Ok(copies[2].into_iter().fold(recipe, |recipe, copy| copy.add_to(recipe, "unpad")))
+        Ok(copies[2]
+            .into_iter()
+            .fold(recipe, |recipe, copy| copy.add_to(recipe, "unpad"))
+            .graded(Grade::Portable, Some(ALIGN)))
     })
 }
 

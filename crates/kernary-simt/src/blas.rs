@@ -74,11 +74,13 @@ pub fn arrange_batch(p: &Problem, [a, b, c]: [Slot; 3]) -> Result<([Slot; 3], [S
     Ok((slots, [of(slots[0], is_row_major)?, of(slots[1], is_row_major)?, of(c, is_row_major)?]))
 }
 
+/// The advice for an unaligned product.
+pub const ALIGN: &str = "is faster if each matrix and its stride are aligned to 16 bytes";
+
 /// The vendors' fast kernels load 16 bytes at a time.
 pub fn graded(choice: Choice, matrices: [Stored; 3]) -> Choice {
     match matrices.iter().all(|matrix| matrix.alignment >= 16 || matrix.columns == 1) {
         true => choice.graded(Grade::Tuned, None),
-        false => choice
-            .graded(Grade::Portable, Some("is faster if each matrix and its stride are aligned to 16 bytes")),
+        false => choice.graded(Grade::Portable, Some(ALIGN)),
     }
 }

@@ -25,9 +25,9 @@ fn equal_scores_weigh_alike_however_great() {
             .unwrap()
     };
     let v = heads(&|at| (at / 64 % 2) as f32);
-    for magnitude in [11264.0, 12288.0, 60000.0] {
+    for (magnitude, softcap) in [(11264.0, f64::INFINITY), (12288.0, f64::INFINITY), (60000.0, 3e38)] {
         let q = heads(&|_| magnitude);
-        let [y] = dev.eval(Attention::new(&q, &q, &v, Output::NEW)).unwrap();
+        let [y] = dev.eval(Attention::new(&q, &q, &v, Output::NEW).softcap(softcap)).unwrap();
         assert_eq!(dev.download::<f16>(&y).unwrap(), [f16::from_f32(0.5); 128 * 64], "{magnitude}");
     }
 }

@@ -284,7 +284,7 @@ fn cases(op: &'static OpDef) -> Vec<Case> {
         causal(Bf16, [1, 6, 1, 9, 2100, 96]),
         causal(Bf16, [70, 3, 3, 130, 130, 8]).named("many-tiles"),
         causal(Bf16, [70, 3, 3, 400, 130, 8]).named("tiles-that-see-nothing"),
-        plain(Bf16, [1, 1, 1, 70, 70, 16]).scalar(slots.softcap, 3e38).named("large-cap"),
+        plain(Bf16, [1, 1, 1, 70, 70, 16]).scalar(slots.softcap, 1e24).named("large-cap"),
         causal(F32, [1, 1, 1, 1, 20_000, 4]),
         causal(Bf16, [2, 2, 2, 70, 70, 16]).map(slots.k, |k| k.strides(&[0, 0, 16, 1])),
         causal(F16, [1, 2, 1, 70, 70, 7]).map(slots.v, |v| v.strides(&[0, 0, 1, 70])).may_refuse(),

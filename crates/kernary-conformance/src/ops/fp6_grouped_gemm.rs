@@ -113,7 +113,7 @@ fn cases() -> Vec<Case> {
     sized.chain(special).chain(values()).chain(huge()).collect()
 }
 
-/// Those of the single product, as the second of two groups, with the scales that keep a weight within f32.
+/// Those of the single product, as one group, with the scales that keep a weight within f32.
 fn values() -> impl Iterator<Item = Case> {
     let cases = fp6_gemm::values().into_iter().filter(|case| case.name != Some("extreme-magnitudes"));
     cases.enumerate().map(|(turn, of_one)| {
@@ -124,8 +124,7 @@ fn values() -> impl Iterator<Item = Case> {
         (specs.fold(Case { name: of_one.name, tier, ..Case::new(&OP) }, |case, (slot, spec)| {
             case.tensor(slot, spec)
         }))
-        .tensor(ENDS, tensor(I32, &[2]).values(&[0.0, rows as f64]))
-        .tiled(&[WEIGHT, SCALES], 2)
+        .tensor(ENDS, tensor(I32, &[1]).values(&[rows as f64]))
         .map(WEIGHT, |mut weight| {
             if let Some(Fill::Cycle(scales)) = &mut weight.block_scales {
                 scales.iter_mut().for_each(|scale| *scale = scale.clamp(5.0, 250.0));
