@@ -182,10 +182,10 @@ impl Attention {
                 recipe.then(source.dtype("T", self.dtype).symbol("PASS", pass.symbol()), &[launch], params);
             if grid.splits > 1 {
                 let (source, rows) = (Source::portable("attention_combine.cu"), batch * heads * queries);
-                let source = source.dtype("T", self.dtype).number("THREADS", MOST_SPLITS);
+                let source = source.dtype("T", self.dtype).number("THREADS", THREADS);
                 recipe = (recipe.then(
                     source,
-                    &[Launch::new("attention_combine", rows, MOST_SPLITS)],
+                    &[Launch::new("attention_combine", rows, THREADS)],
                     self.params(grid),
                 ))
                 .scratch(rows * grid.splits * (dim + 2) * size_of::<f32>());
