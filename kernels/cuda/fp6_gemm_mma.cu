@@ -31,7 +31,7 @@ KERNEL(fp6_gemm, BLOCK_THREADS, BLOCKS) {
     Warp<Work> own{p, work, shared};
     // The first weights are on their way while the kernel before drains.
     own.prefetch_weights();
-    await_earlier_kernels();
+    await_earlier_kernels_alone();
     own.main_loop();
     __syncthreads();
     own.leave_partials();
@@ -48,7 +48,7 @@ KERNEL(fp6_gemm, BLOCK_THREADS, BLOCKS) {
 }
 
 KERNEL(fp6_add_splits, 256, 1) {
-    await_earlier_kernels();
+    await_earlier_kernels_alone();
     const i64 at = (i64)blockIdx.x * 256 + threadIdx.x;
     if (at >= p.m * p.n) return;
     f32 total = 0;

@@ -74,7 +74,7 @@ DEVICE void produce(const Params& p, const Work& work, Stages::Producer producer
             // The first weights are on their way while the kernel before drains.
             for (int k = work.first_k; k < least<int>(work.first_k + PREFETCH_STEPS, work.end_k); k++)
                 p.weight_map.prefetch_box({first_tile, k * TILE_ELEMENTS});
-            await_earlier_kernels();
+            await_earlier_kernels_alone();
             has_waited = true;
         }
         UNROLL_BY(1) for (int k = work.first_k; k < work.end_k; k++) {
@@ -171,7 +171,7 @@ KERNEL(fp6_gemm, THREADS, BLOCKS) {
         if (threadIdx.x == 32 * CONSUMERS) produce(p, work, shared.pipeline.producer());
     } else {
         if (SHIFTS_REGISTERS) grow_registers<240>();
-        await_earlier_kernels();
+        await_earlier_kernels_alone();
         ConsumerWarp own{p, work, shared, warp, lane, shared.pipeline.consumer()};
         work.for_each_output_tile([&](int token, int tile) { own.compute(token, tile + warp * TILES); });
     }

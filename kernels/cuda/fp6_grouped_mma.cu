@@ -19,7 +19,7 @@ struct Work : Piece {
 };
 
 KERNEL(fp6_grouped, split::BLOCK_THREADS, BLOCKS) {
-    await_earlier_kernels();
+    await_earlier_kernels_alone();
     with_own_piece<TOKENS, split::BLOCK_ROWS>(p, [](const Piece& piece) {
         split::Shared& shared = shared_storage<split::Shared>();
         const split::Params unsplit = {piece.product, nullptr, 1};

@@ -97,7 +97,7 @@ KERNEL(grouped, 32 * CONSUMERS + 128, 1) {
     const int warp = warp_index();
     shared.pipeline.init();
     __syncthreads();
-    await_earlier_kernels();
+    await_earlier_kernels_alone();
     if (warp < CONSUMERS) {
         grow_registers<200>();
         consume(p, shared.pipeline.consumer(), warp, shared.staging[warp]);

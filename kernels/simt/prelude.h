@@ -227,6 +227,10 @@ DEVICE u32 round_to_fp8_pair(f32 lo, f32 hi, int mantissa) {
 DEVICE void await_earlier_kernels() {
     asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
 }
+// For a kernel that fills the card. The next starts only after the wait, or a run of such would pile up unevenly.
+DEVICE void await_earlier_kernels_alone() {
+    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 // Orders no access to memory.
 DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
@@ -283,6 +287,7 @@ struct Barrier {
 
 // Here a cluster is one block.
 DEVICE void await_earlier_kernels() {}
+DEVICE void await_earlier_kernels_alone() {}
 DEVICE void cluster_arrive() {}
 DEVICE void cluster_wait() { __syncthreads(); }
 template <class T> DEVICE T* in_block(T* shared, u32) { return shared; }
