@@ -19,7 +19,10 @@ from targets import TARGETS, load, ratios
 
 BENCHES = Path(__file__).resolve().parent
 MEASURED, CHART = BENCHES / "measured", BENCHES.parent / "docs/speedup.svg"
-SPEED_TARGETS = [target for target in TARGETS if target.figure == "us"]
+WHOLE_JOBS = ("step", "generate")
+SPEED_TARGETS = sorted(
+    (target for target in TARGETS if target.figure == "us"), key=lambda target: not target.name.startswith(WHOLE_JOBS)
+)
 SPELLINGS = {"lamb": "LAMB", "adamw": "AdamW", "fp6": "FP6", "fp8": "FP8", "swiglu": "SwiGLU"}
 PREFIXES = {"held: ": "", "cute: experts": "experts, against SonicMoE", "cute: ": "against QuACK: "}
 PREFIXES |= {"fp6: no wgmma,": "MXFP6, no wgmma,", "fp6: ": "MXFP6, drawn, "}

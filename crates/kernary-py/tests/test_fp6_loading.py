@@ -249,7 +249,7 @@ def test_a_model_over_two_devices_runs_saves_and_dequantizes(source, device, two
         assert_close(logits(each), logits(expected))
 
 
-def test_a_nested_map_widens_no_placeholder(source, two_places, monkeypatch):
+def test_a_nested_map_widens_no_placeholder(source, device, two_places, monkeypatch):
     (arguments, expected), (first, second) = source(llama()), two_places
     stock, sizes = Placeholder.to, []
 
@@ -261,7 +261,9 @@ def test_a_nested_map_widens_no_placeholder(source, two_places, monkeypatch):
     found = load(**arguments, device_map={"model": first, "model.layers.1": second, "lm_head": first})
     assert set(sizes) == {4}
     assert_same_model(found, expected)
-    assert_close(logits(found), logits(expected))
+    # With such a map, not even a stock model runs on two real devices.
+    if device.type == "cpu":
+        assert_close(logits(found), logits(expected))
 
 
 @pytest.mark.parametrize("is_spread", [False, True], ids=["one", "two"])
