@@ -12,7 +12,7 @@ KERNEL(attention_combine, THREADS, 1) {
     const bool has_split = threadIdx.x < p.splits;
     const f32* own = query.partial(p, has_split ? threadIdx.x : 0);
     // Several threads share a column's splits, and load the first of theirs before the weights are known.
-    constexpr int EARLY = 36;
+    constexpr int EARLY = 34;
     const int column = threadIdx.x % p.dim, share = threadIdx.x / p.dim, shares = THREADS / p.dim;
     const int splits = share < shares ? p.splits : 0;
     const f32 *const sums = query.partial(p, 0) + 2 + column, own_top = own[0], own_total = own[1];

@@ -28,7 +28,7 @@ struct Sums {
 template <class Weight> DEVICE i64 find(i64 count, f32& left, Weight weight_of) {
     i64 found = 0;
     f32 before = 0, passed = 0;
-    UNROLL_BY(8) for (i64 i = 0; i < count; i++) {
+    UNROLL_GUARDED(8) for (i64 i = 0; i < count; i++) {
         const f32 weight = weight_of(i);
         if (weight > 0 && passed <= left) found = i, before = passed;
         passed += weight;
@@ -54,7 +54,7 @@ struct Distribution {
         UNROLL_BY(1) for (int shift = 30; shift >= 32 - KEY_BITS; shift -= 2) {
             begin_cluster();
             Sums own = {};
-            UNROLL_BY(8) for (i64 column = thread_in_row(); column < p.width; column += ROW_THREADS) {
+            UNROLL_GUARDED(8) for (i64 column = thread_in_row(); column < p.width; column += ROW_THREADS) {
                 const f32 logit = read(row + column), term = measure(logit);
                 UNROLL for (u32 digit = 0; digit < 4; digit++)
                     own.from[digit] += key_of(logit) >= (found | digit << shift) ? term : 0;
@@ -77,7 +77,7 @@ struct Distribution {
         const auto weight_at = [&](i64 column) { return column < p.width ? weight(read(row + column)) : 0; };
         __shared__ f32 of_threads[THREADS], of_waves[WAVES];
         f32 own = 0;
-        UNROLL_BY(8) for (i64 i = 0; i < len; i++) own += weight_at(thread_in_row() * len + i);
+        UNROLL_GUARDED(8) for (i64 i = 0; i < len; i++) own += weight_at(thread_in_row() * len + i);
         of_threads[threadIdx.x] = own;
         const f32 of_wave = Reducer<WAVE>().sum(own);
         if (threadIdx.x % WAVE == 0) of_waves[threadIdx.x / WAVE] = of_wave;

@@ -254,7 +254,8 @@ fn cases(op: &'static OpDef) -> Vec<Case> {
     let quick = [
         laid(causal(Bf16, [1, 2, 1, 139, 139, 16]), by_token),
         with_sinks(capped(packed(plain(F16, [2, 1, 1, 70, 70, 8]))), F32),
-        with_sinks(cached(plain(Bf16, [2, 4, 1, 1, 520, 16])), Bf16),
+        with_sinks(cached(plain(Bf16, [2, 4, 1, 1, 260, 16])), Bf16),
+        plain(F32, [1, 2, 1, 1, 520, 8]).named("split-keys"),
         laid(causal(F32, [2, 2, 2, 9, 5, 3]), |spec| spec.placed(Ragged)).integer(slots.window, 3),
         plain(Bf16, [1, 1, 1, 64, 3, 136]),
         capped(causal(F16, [1, 2, 2, 5, 5, 8])),

@@ -87,7 +87,8 @@ fn cases() -> Vec<Case> {
             .named("accumulates-in-f32")
             .tier(Full),
         // Large enough for a backend to pad them.
-        accumulating(case([Bf16; 2], [259, 257, 261], 1, Ragged), -0.3, 0.7).named("odd-sizes"),
+        accumulating(case([F16; 2], [259, 257, 261], 1, Ragged), -0.3, 0.7).named("odd-sizes"),
+        accumulating(case([Bf16; 2], [259, 257, 261], 1, Ragged), -0.3, 0.7).named("odd-sizes").tier(Full),
         plain(F32, [0, 4, 4]).named("pitfall-empty"),
         plain(F16, [4, 0, 4]).named("pitfall-empty"),
         plain(F32, [3, 5, 0]).named("pitfall-empty"),
