@@ -21,7 +21,7 @@ pub(super) fn kernel(gpu: &Gpu, capability: u32) -> KernelDef {
         if product.tokens() == 0 || product.channels() == 0 {
             return Ok(Recipe::default());
         }
-        let size = [product.tokens(), product.channels(), product.k()];
+        let size = product.size();
         Ok(recipe(arch, product, Tiling::best(arch, capability, Instruction::Mma, size))
             .graded(Grade::Portable, None))
     })
@@ -31,7 +31,7 @@ pub(super) fn kernel(gpu: &Gpu, capability: u32) -> KernelDef {
 pub(super) fn ahead_of_wgmma(gpu: &Gpu) -> KernelDef {
     gpu.kernel("fp6_gemm/few_rows", &OP, SLOTS, |arch, p| {
         let product = super::product(arch, p)?;
-        let size = [product.tokens(), product.channels(), product.k()];
+        let size = product.size();
         let is_few = !size.contains(&0) && size[0] <= FEW_ROWS;
         let tiling = is_few.then(|| Tiling::best(arch, HOPPER, Instruction::Mma, size));
         match tiling.filter(|tiling| tiling.beats_wgmma(arch)) {

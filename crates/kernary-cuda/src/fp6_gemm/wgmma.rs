@@ -20,7 +20,7 @@ pub(super) fn kernel(gpu: &Gpu, capability: u32, context: Option<Arc<Context>>) 
             return Err(Refusal::new(format!("needs sm_{HOPPER}")));
         }
         let product = super::product(arch, p)?;
-        let sizes = [product.tokens(), product.channels(), product.k()];
+        let sizes = product.size();
         if !sizes.iter().all(|len| (1..=MAX_LEN).contains(len)) {
             return Err(Refusal::new(format!("takes M, N and K from 1 to {MAX_LEN}, got {sizes:?}")));
         }

@@ -48,11 +48,7 @@ pub(super) fn ahead_of_wgmma(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>
             if plan.is_staged() {
                 return Err(Refusal::new("needs block scales, and any bias aligned and in the dtype of `x`"));
             }
-            if !Tiling::widening_beats_wgmma(
-                arch,
-                [product.tokens(), product.channels(), product.k()],
-                in_fp8,
-            ) {
+            if !Tiling::widening_beats_wgmma(arch, product.size(), in_fp8) {
                 return Err(Refusal::new("is for sizes at which wgmma is slower"));
             }
             Ok(mend(multiply(arch, plan, in_fp8, blas.as_ref())?, product, in_fp8))

@@ -88,6 +88,11 @@ impl Product {
         (self.y.is_aligned(8) && self.channels().is_multiple_of(8)).then_some(self.y.rows.stride)
     }
 
+    /// M, N and K.
+    pub fn size(&self) -> [usize; 3] {
+        [self.tokens(), self.channels(), self.k()]
+    }
+
     /// The rows of `x`.
     pub fn tokens(&self) -> usize {
         self.x.rows.count

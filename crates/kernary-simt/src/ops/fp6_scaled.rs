@@ -29,7 +29,7 @@ pub fn recipe(arch: &Arch, p: &Problem, source: Source, tokens: usize) -> Result
     if !(p.has(ROUND_ACTIVATIONS) && product.has_block_scales()) || product.dtype() == DType::F32 {
         return Err(Refusal::new(format!("needs {ROUND_ACTIVATIONS}, block scales, and f16 or bf16")));
     }
-    let size @ [m, n, k] = [product.tokens(), product.channels(), product.k()];
+    let size @ [m, n, k] = product.size();
     let least = [LEAST_TOKENS, TILES * TILE_ROWS, TILE_COLUMNS];
     if size.iter().zip(least).any(|(&found, least)| found < least) {
         return Err(Refusal::no_gain(format!("is for M, N and K of at least {least:?}, got {size:?}")));

@@ -66,7 +66,7 @@ impl Plan {
     /// For a `product` in 16 bits.
     pub fn new(product: Product, p: &Problem, library: Library) -> Result<Self, Refusal> {
         let Library { too_few_rows, in_fp8, adds_bias } = library;
-        let [m, n, k] = [product.tokens(), product.channels(), product.k()];
+        let [m, n, k] = product.size();
         if m <= too_few_rows {
             return Err(Refusal::new(format!("is for more than {too_few_rows} rows")));
         }

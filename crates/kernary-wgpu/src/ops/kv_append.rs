@@ -20,6 +20,7 @@ pub(super) fn kernels(gpu: &Gpu) -> Vec<KernelDef> {
 fn choose(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     let (op, [cosines, sines]) = (Arguments(p), Matrix::each(p, [COS, SIN])?);
     let [batch, _, tokens, dim] = std::array::from_fn(|axis| op.q().shape()[axis]);
+    let (lengths, key_ranges) = (Matrix::column(p, LENGTHS)?, Matrix::of(p, KEY_RANGES)?);
     // The workgroups that make the ranges, which the first dispatch has.
     let mut rangers = (batch * tokens.max(1)).div_ceil(THREADS);
     // A dispatch costs a barrier, so each takes as many pairs as the adapter can bind.
@@ -30,10 +31,9 @@ fn choose(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
     let pairs = [[Q, Q_OUT], [K, K_CACHE], [V, V_CACHE]];
     for chosen in pairs.chunks(at_once) {
         let mut tensors = [None; 6];
-        for (tensor, slot) in
-            tensors.iter_mut().zip(pairs.concat()).filter(|(_, slot)| chosen.concat().contains(slot))
-        {
-            *tensor = Some(Heads::of(p, slot, group_count)?);
+        for (tensor, &slot) in tensors.iter_mut().zip(pairs.as_flattened()) {
+            *tensor =
+                chosen.as_flattened().contains(&slot).then(|| Heads::of(p, slot, group_count)).transpose()?;
         }
         let steps = Vec::from_iter(tensors.iter().flatten().map(Heads::steps));
         for part @ [sequences, groups] in &parts(&recipe.capabilities, [batch, group_count], &steps) {
@@ -51,8 +51,8 @@ fn choose(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
                 (dispatch.flag("INTERLEAVED", op.interleaved()))
                     .elements("cosines", cosines)
                     .elements("sines", sines)
-                    .elements("lengths", Matrix::column(p, LENGTHS)?)
-                    .elements("key_ranges", Matrix::of(p, KEY_RANGES)?)
+                    .elements("lengths", lengths)
+                    .elements("key_ranges", key_ranges)
                     .count("first_sequence", sequences.start)
                     .count("rangers", std::mem::take(&mut rangers))
                     .count("kind", FaultKind::Length as usize)

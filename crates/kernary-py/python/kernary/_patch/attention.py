@@ -73,16 +73,12 @@ def attend(stretch: Stretch, function: Function, module: Any, /, *args: Any, **o
             and ours.obstacle(module, q, k, v, mask, rest) is None
         )
         if stretch.allows((attend, module), is_served):
-            has_extras = function is ours.attention_forward and any(map(is_given, map(rest.get, ours.EXTRAS)))
+            has_extras = function is ours.attention_forward and any(rest.get(name) is not None for name in ours.EXTRAS)
             if not has_extras and (y := deferred(stretch, module, (q, k, v), mask, rest)) is not None:
                 return y, None
             if is_sdpa:
                 return ours.attention_like_sdpa(module, *stretch.tensors((q, k, v)), mask, **rest)
     return function(module, *stretch.tensors(args), **options)
-
-
-def is_given(option: object) -> bool:
-    return option is not None
 
 
 def deferred(stretch: Stretch, module: Any, heads: tuple[Any, ...], mask: Tensor | None, options: Any) -> Any:
