@@ -20,7 +20,7 @@ pub struct Config {
     pub num_attention_heads: usize,
     num_key_value_heads: Option<usize>,
     head_dim: Option<usize>,
-    hidden_act: String,
+    hidden_act: Option<String>,
     pub rms_norm_eps: f64,
     #[serde(default)]
     pub tie_word_embeddings: bool,
@@ -28,11 +28,11 @@ pub struct Config {
     use_sliding_window: bool,
     rope_theta: Option<f64>,
     rope_parameters: Option<Rope>,
-    /// Its name before transformers 5.
+    /// Its name before transformers 5, which still prefers this one.
     rope_scaling: Option<Rope>,
     // Granite's four.
     pub embedding_multiplier: Option<f64>,
-    pub attention_multiplier: Option<f64>,
+    attention_multiplier: Option<f64>,
     pub residual_multiplier: Option<f64>,
     pub logits_scaling: Option<f64>,
 }
@@ -49,34 +49,10 @@ struct Rope {
     original_max_position_embeddings: f64,
 }
 
-fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     serde_json::from_str(&encoding_rs::UTF_8.decode(&bytes).0)
         .with_context(|| format!("in {}", path.display()))
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "`eos_token_id` must be a token's number, or a list of them")]
-enum Stops {
-    One(u32),
-    Several(Vec<u32>),
-}
-
-#[derive(Deserialize)]
-struct Ending {
-    eos_token_id: Option<Stops>,
-}
-
-/// The tokens that end a text.
-pub fn stop_tokens(folder: &Path) -> Result<Vec<u32>> {
-    for path in ["generation_config.json", "config.json"].map(|name| folder.join(name)) {
-        match path.exists().then(|| read::<Ending>(&path)).transpose()?.and_then(|file| file.eos_token_id) {
-            Some(Stops::One(token)) => return Ok(vec![token]),
-            Some(Stops::Several(tokens)) => return Ok(tokens),
-            None => {}
-        }
-    }
-    Ok(Vec::new())
 }
 
 impl Config {
@@ -88,7 +64,8 @@ impl Config {
             "`model_type` is {kind}, but must be one of {MODEL_TYPES:?}"
         );
         let config: Self = read(&path)?;
-        ensure!(config.hidden_act == "silu", "`hidden_act` is {:?}, but must be \"silu\"", config.hidden_act);
+        let activation = config.hidden_act.as_deref().unwrap_or("silu");
+        ensure!(activation == "silu", "`hidden_act` is {activation:?}, but must be \"silu\"");
         ensure!(!config.use_sliding_window, "`use_sliding_window` is true, but must be false");
         ensure!(config.num_attention_heads > 0, "`num_attention_heads` is 0, but must be at least 1");
         Ok(config)
@@ -99,12 +76,19 @@ impl Config {
     }
 
     pub fn head_dim(&self) -> usize {
-        self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads)
+        let usual =
+            if self.model_type == "qwen3" { 128 } else { self.hidden_size / self.num_attention_heads };
+        self.head_dim.unwrap_or(usual)
+    }
+
+    /// The scale of attention's scores, unless it is the usual one.
+    pub fn attention_scale(&self) -> Option<f64> {
+        (self.model_type == "granite").then(|| self.attention_multiplier.unwrap_or(1.0))
     }
 
     /// The angle by which RoPE turns each pair from one position to the next.
     pub fn frequencies(&self) -> Result<Vec<f64>> {
-        let rope = self.rope_parameters.clone().or(self.rope_scaling.clone()).unwrap_or_default();
+        let rope = self.rope_scaling.clone().or(self.rope_parameters.clone()).unwrap_or_default();
         let (theta, pairs) = (rope.rope_theta.or(self.rope_theta).unwrap_or(1e4), self.head_dim() / 2);
         let plain = (0..pairs).map(|pair| theta.powf(-(pair as f64) / pairs as f64));
         Ok(match rope.rope_type.as_deref().or(rope.r#type.as_deref()).unwrap_or("default") {

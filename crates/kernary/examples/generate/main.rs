@@ -4,10 +4,12 @@
 //! cargo run --release --example generate -- FOLDER "The capital of France is" [--quantize blocks --device D]
 //! ```
 //!
-//! `model` is the decoder, `weights` loads it, and `config` reads its settings.
+//! `model` is the decoder, `weights` loads it, `config` reads its settings, and `sampler` draws its tokens.
 
 mod config;
 mod model;
+mod penalty;
+mod sampler;
 mod weights;
 
 use std::io::Write;
@@ -15,16 +17,16 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::Parser;
 use kernary::backend::DeviceKind;
 use kernary::checkpoint::Checkpoint;
-use kernary::ops::Sample;
-use kernary::{Call, DType, Device, Graph, Tensor};
+use kernary::{Call, DType, Device, Graph};
 use tokenizers::Tokenizer;
 
 use config::Config;
 use model::{Activations, Cache, Model, Quantize};
+use sampler::{Generation, Sampler, Sampling};
 use weights::Loader;
 
 /// The most tokens of a prompt in one pass.
@@ -41,15 +43,8 @@ struct Options {
     /// The most tokens to add
     #[arg(long, default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
     tokens: u32,
-    /// At 0, the likeliest token is always taken
-    #[arg(long, default_value_t = 0.0)]
-    temperature: f64,
-    /// Draw only from the likeliest tokens that have this probability in all
-    #[arg(long, default_value_t = 1.0)]
-    top_p: f64,
-    /// Picks the draws
-    #[arg(long, default_value_t = 0)]
-    seed: i64,
+    #[command(flatten)]
+    sampling: Sampling,
     /// How many continuations to draw at once. The first is streamed
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     batch: u16,
@@ -92,60 +87,51 @@ fn load(options: &Options, dev: &Device) -> Result<Model> {
         Some("F16") => DType::F16,
         _ => DType::Bf16,
     };
+    let has_fp6 = checkpoint.iter().flat_map(Checkpoint::entries).any(|entry| entry.fp6_format().is_some());
+    ensure!(
+        !options.round_activations || has_fp6 || options.quantize.is_some(),
+        "`--round-activations` needs weights in FP6, but the folder has none; add `--quantize`"
+    );
     let loader =
         Loader { dev: dev.clone(), checkpoint, dtype, rounds_activations: options.round_activations };
     Model::load(config, &loader, options.quantize)
 }
 
-/// Sequences under way. A token stays on the device from its draw to the next pass.
+/// Sequences under way.
 struct Decoder<'a> {
-    options: &'a Options,
     model: &'a Model,
     cache: Cache,
     room: Activations,
-    tokens: Tensor,
+    sampler: Sampler,
 }
 
 impl Decoder<'_> {
-    /// The draw counts with the cache's lengths, and so advances them.
-    fn draw<'a>(
-        options: &Options,
-        model: &Model,
-        logits: &'a Tensor,
-        cache: &'a mut Cache,
-        tokens: &'a mut Tensor,
-    ) -> Call<'a> {
-        let temperature = options.temperature * model.config.logits_scaling.unwrap_or(1.0);
-        Sample::new(logits, &mut cache.lengths, tokens)
-            .temperature(temperature)
-            .top_p(options.top_p)
-            .seed(options.seed)
-            .into()
-    }
-
     /// Gives every sequence the prompt, and draws its first token.
     fn read(&mut self, prompt: &[u32]) -> Result<()> {
-        let Self { options, model, cache, tokens, .. } = self;
-        let (dev, batch) = (tokens.device().clone(), usize::from(options.batch));
+        let Self { model, cache, sampler, .. } = self;
+        let (dev, batch) = (sampler.tokens.device().clone(), sampler.tokens.shape()[0]);
+        let run = &mut |call: Call<'_>| dev.run(call);
         for (chunk, start) in prompt.chunks(CHUNK).zip((0u32..).step_by(CHUNK)) {
             let (given, mut room) = (
                 dev.upload(&chunk.repeat(batch), &[batch, chunk.len()])?,
                 model.activations(batch, chunk.len())?,
             );
             dev.write(&mut cache.lengths, &vec![start; batch])?;
-            model.forward(given.view(), cache, &mut room, &mut |call| dev.run(call))?;
+            model.forward(given.view(), cache, &mut room, run)?;
             dev.write(&mut cache.lengths, &vec![start + chunk.len() as u32 - 1; batch])?;
-            dev.run(Self::draw(options, model, &room.logits, cache, tokens))?;
+            sampler.start(prompt)?;
+            sampler.draw(&room.logits, &mut cache.lengths, run)?;
         }
         Ok(())
     }
 
     /// One graph, which serves every later token.
     fn record_step(&mut self) -> Result<Graph> {
-        let Self { options, model, cache, room, tokens } = self;
-        let (dev, mut plans) = (tokens.device().clone(), Vec::new());
-        model.forward(tokens.view(), cache, room, &mut |call| dev.plan(call).map(|plan| plans.push(plan)))?;
-        plans.push(dev.plan(Self::draw(options, model, &room.logits, cache, tokens))?);
+        let Self { model, cache, room, sampler } = self;
+        let (dev, mut plans) = (sampler.tokens.device().clone(), Vec::new());
+        let plan = &mut |call: Call<'_>| dev.plan(call).map(|plan| plans.push(plan));
+        model.forward(sampler.tokens.view(), cache, room, plan)?;
+        sampler.draw(&room.logits, &mut cache.lengths, plan)?;
         Ok(dev.capture(plans)?)
     }
 }
@@ -176,12 +162,19 @@ fn generate(options: &Options) -> Result<()> {
     let prompt = encode(options, tokenizer.as_ref())?;
     let dev = options.device.as_deref().map_or_else(kernary::best, kernary::open)?;
     let (model, batch) = (&load(options, &dev)?, usize::from(options.batch));
-    let stops = if options.random_weights { Vec::new() } else { config::stop_tokens(&options.folder)? };
+    let generation =
+        if options.random_weights { Generation::default() } else { Generation::read(&options.folder)? };
+    let vocabulary = model.config.vocab_size;
+    if let Some(token) = prompt.iter().find(|&&token| token as usize >= vocabulary) {
+        bail!("the prompt has token {token}, but the model's are below {vocabulary}");
+    }
 
     let (cache, room) =
         (model.cache(batch, prompt.len() + options.tokens as usize)?, model.activations(batch, 1)?);
-    let mut decoder =
-        Decoder { options, model, cache, room, tokens: dev.upload(&vec![0u32; batch], &[batch])? };
+    let mut sampling = options.sampling;
+    sampling.temperature *= model.config.logits_scaling.unwrap_or(1.0);
+    let sampler = Sampler::new(sampling, &generation, &room.logits)?;
+    let mut decoder = Decoder { model, cache, room, sampler };
     let mut step = decoder.record_step()?;
     if options.random_weights {
         // Its first pass compiles.
@@ -190,7 +183,7 @@ fn generate(options: &Options) -> Result<()> {
     dev.synchronize()?;
     let start = Instant::now();
     decoder.read(&prompt)?;
-    let mut drawn = dev.download::<u32>(&decoder.tokens)?;
+    let mut drawn = dev.download::<u32>(&decoder.sampler.tokens)?;
     let (reading, start) = (start.elapsed(), Instant::now());
 
     let (mut out, mut stream) =
@@ -204,7 +197,7 @@ fn generate(options: &Options) -> Result<()> {
     }
     let (mut texts, mut steps) = (vec![Vec::new(); batch], 0);
     let has_ended = |text: &Vec<u32>| {
-        text.len() == options.tokens as usize || text.last().is_some_and(|it| stops.contains(it))
+        text.len() == options.tokens as usize || text.last().is_some_and(|&it| generation.stops_at(it))
     };
     loop {
         if !has_ended(&texts[0]) {
@@ -220,7 +213,7 @@ fn generate(options: &Options) -> Result<()> {
         }
         // SAFETY: the graph's tensors belong to `model` and `decoder`, which are alive and which no other thread has.
         unsafe { step.replay()? };
-        (drawn, steps) = (dev.download(&decoder.tokens)?, steps + 1);
+        (drawn, steps) = (dev.download(&decoder.sampler.tokens)?, steps + 1);
     }
     let each = start.elapsed().as_secs_f64() * 1e3 / f64::from(steps);
     for text in texts[1..].iter().map(|text| [&prompt[..], text].concat()) {

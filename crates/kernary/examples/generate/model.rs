@@ -7,6 +7,9 @@ use kernary::{Call, DType, Device, Layout, Tensor, View};
 use crate::config::Config;
 use crate::weights::{Loader, Projection};
 
+/// Takes each call of a pass, to run or to plan.
+pub type Queue<'a> = &'a mut dyn FnMut(Call<'_>) -> kernary::Result<()>;
+
 /// Which weights are rounded to FP6 as they are loaded.
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Quantize {
@@ -90,14 +93,21 @@ impl Model {
                 down: join(&[("mlp.down_proj", width)], inner)?,
             })
         };
-        let name = if config.tie_word_embeddings { "model.embed_tokens" } else { "lm_head" };
-        let head = loader.projection(&[(name.into(), vocab_size)], width, quantize == Some(Quantize::All))?;
-        let is_shared = config.tie_word_embeddings && head.float_weight().is_some();
+        // Tied weights are stored under either name. A file that has both may hold two that differ.
+        let stored = |names: [&'static str; 2]| {
+            names[usize::from(config.tie_word_embeddings && !loader.has(&format!("{}.weight", names[0])))]
+        };
+        let head_name = stored(["lm_head", "model.embed_tokens"]);
+        let table_name =
+            if head_name == "lm_head" { stored(["model.embed_tokens", "lm_head"]) } else { head_name };
+        let head =
+            loader.projection(&[(head_name.into(), vocab_size)], width, quantize == Some(Quantize::All))?;
+        let is_shared = head_name == table_name && head.float_weight().is_some();
         Ok(Self {
             dev: loader.dev.clone(),
             dtype: loader.dtype,
             embedding: (!is_shared)
-                .then(|| loader.tensor("model.embed_tokens.weight", &[vocab_size, width]))
+                .then(|| loader.tensor(&format!("{table_name}.weight"), &[vocab_size, width]))
                 .transpose()?,
             blocks: (0..config.num_hidden_layers).map(block).collect::<Result<_>>()?,
             norm: loader.tensor("model.norm.weight", &[width])?,
@@ -151,13 +161,13 @@ impl Model {
         })
     }
 
-    /// Gives `queue` each call of a pass over `tokens`, to run or to plan. It leaves the cache's lengths as they are.
+    /// Queues a pass over `tokens`. It leaves the cache's lengths as they are.
     pub fn forward(
         &self,
         tokens: View<'_>,
         cache: &mut Cache,
         room: &mut Activations,
-        queue: &mut dyn FnMut(Call<'_>) -> kernary::Result<()>,
+        queue: Queue<'_>,
     ) -> Result<()> {
         let (config, [cos, sin]) = (&self.config, &cache.cos_and_sin);
         let Activations {
@@ -184,7 +194,7 @@ impl Model {
             let norm =
                 AddRmsNorm::new(&*branch, &*before, &mut *after, &mut *normed).weight(&block.attention_norm);
             queue(norm.branch_scale(std::mem::replace(&mut scale, residual_scale)).eps(eps).into())?;
-            queue(block.qkv.call(normed.view(), qkv.view_mut()))?;
+            block.qkv.apply(normed.view(), qkv.view_mut(), queue)?;
             let all = qkv.reshape(&[batch, len, queries + 2 * keys, dim])?;
             let mut parts = [
                 all.narrow(2, 0, queries)?,
@@ -202,18 +212,18 @@ impl Model {
             let y = attended.view_mut().reshape(&[batch, len, queries, dim])?.transpose(1, 2)?;
             let attention =
                 CachedAttention::new(q?, k?, v?, &cache.lengths, k_cache, v_cache, y).cos(cos).sin(sin);
-            queue(config.attention_multiplier.into_iter().fold(attention, CachedAttention::scale).into())?;
-            queue(block.output.call(attended.view(), branch.view_mut()))?;
+            queue(config.attention_scale().into_iter().fold(attention, CachedAttention::scale).into())?;
+            block.output.apply(attended.view(), branch.view_mut(), queue)?;
 
             let norm = AddRmsNorm::new(&*branch, &*after, &mut *before, &mut *normed).weight(&block.mlp_norm);
             queue(norm.branch_scale(scale).eps(eps).into())?;
-            queue(block.gate_up.call(normed.view(), gate_up.view_mut()))?;
+            block.gate_up.apply(normed.view(), gate_up.view_mut(), queue)?;
             queue(Swiglu::halves(&*gate_up, &mut *gated).into())?;
-            queue(block.down.call(gated.view(), branch.view_mut()))?;
+            block.down.apply(gated.view(), branch.view_mut(), queue)?;
         }
         let norm = AddRmsNorm::new(&*branch, &*before, &mut *after, &mut *normed).weight(&self.norm);
         queue(norm.branch_scale(scale).eps(eps).into())?;
         let last = normed.reshape(&[batch, len, config.hidden_size])?.select(1, len - 1)?;
-        Ok(queue(self.head.call(last, logits.view_mut()))?)
+        self.head.apply(last, logits.view_mut(), queue)
     }
 }

@@ -3,7 +3,11 @@
 use anyhow::{Context, Result, ensure};
 use kernary::checkpoint::Checkpoint;
 use kernary::ops::{CopyInto, Linear};
-use kernary::{Call, DType, Device, Fp6Scheme, Fp6Weight, Layout, Output, Tensor, View, ViewMut, bf16};
+use kernary::{
+    ActivationScheme, Call, DType, Device, Fp6Scheme, Fp6Weight, Layout, Output, Tensor, View, ViewMut, bf16,
+};
+
+use crate::model::Queue;
 
 /// Where tensors come from. With no checkpoint they are noise, which takes as long to multiply.
 pub struct Loader {
@@ -14,8 +18,11 @@ pub struct Loader {
     pub rounds_activations: bool,
 }
 
-/// One linear layer, or several that share an input.
-pub struct Projection {
+/// One linear layer, or several that share an input. Neighbours in one format are joined.
+pub struct Projection(Vec<Joined>);
+
+struct Joined {
+    outputs: usize,
     weight: Weight,
     bias: Option<Tensor>,
 }
@@ -26,7 +33,22 @@ enum Weight {
 }
 
 impl Projection {
-    pub fn call<'a>(&'a self, x: View<'a>, y: ViewMut<'a>) -> Call<'a> {
+    pub fn apply(&self, x: View<'_>, mut y: ViewMut<'_>, queue: Queue<'_>) -> Result<()> {
+        let mut start = 0;
+        for layer in &self.0 {
+            queue(layer.call(x, y.view_mut().narrow(1, start, layer.outputs)?))?;
+            start += layer.outputs;
+        }
+        Ok(())
+    }
+
+    pub fn float_weight(&self) -> Option<&Tensor> {
+        if let [Joined { weight: Weight::Float(weight), .. }] = &*self.0 { Some(weight) } else { None }
+    }
+}
+
+impl Joined {
+    fn call<'a>(&'a self, x: View<'a>, y: ViewMut<'a>) -> Call<'a> {
         match &self.weight {
             Weight::Float(weight) => self.bias.iter().fold(Linear::new(x, weight, y), Linear::bias).into(),
             Weight::Fp6 { weight, rounds_activations } => {
@@ -35,13 +57,19 @@ impl Projection {
             }
         }
     }
-
-    pub fn float_weight(&self) -> Option<&Tensor> {
-        if let Weight::Float(weight) = &self.weight { Some(weight) } else { None }
-    }
 }
 
 impl Loader {
+    pub fn has(&self, name: &str) -> bool {
+        self.checkpoint.as_ref().is_some_and(|checkpoint| checkpoint.entry(name).is_some())
+    }
+
+    /// That of a layer that is stored in FP6.
+    fn scheme(&self, layer: &str) -> Option<(DType, ActivationScheme)> {
+        let entry = self.checkpoint.as_ref()?.entry(&format!("{layer}.weight"))?;
+        Some((entry.fp6_format()?, entry.activations()))
+    }
+
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
         let stored = match &self.checkpoint {
             Some(checkpoint) => checkpoint.tensor(&self.dev, name)?,
@@ -55,14 +83,25 @@ impl Loader {
         if stored.dtype() == self.dtype { Ok(stored) } else { self.stack(&[stored], self.dtype) }
     }
 
-    /// The layers with these names and numbers of outputs, as one. Float weights are rounded to FP6 if it `quantizes`.
+    /// The layers with these names and numbers of outputs. Float weights are rounded to FP6 if it `quantizes`.
     pub fn projection(
         &self,
         layers: &[(String, usize)],
         inputs: usize,
         quantizes: bool,
     ) -> Result<Projection> {
-        let entry = |name: &str| self.checkpoint.as_ref()?.entry(name);
+        for (name, _) in layers {
+            ensure!(
+                !self.has(&format!("{name}.codes")),
+                "`{name}` is stored as a state dict's codes, but must be a weight; `save_pretrained` writes FP6 \
+                 weights only with block scales and a multiple of 32 inputs"
+            );
+        }
+        let runs = layers.chunk_by(|a, b| self.scheme(&a.0) == self.scheme(&b.0));
+        runs.map(|run| self.join(run, inputs, quantizes)).collect::<Result<_>>().map(Projection)
+    }
+
+    fn join(&self, layers: &[(String, usize)], inputs: usize, quantizes: bool) -> Result<Joined> {
         let each = |suffix: &str, shape: &[usize]| {
             let tensors = layers
                 .iter()
@@ -70,16 +109,7 @@ impl Loader {
             self.stack(&tensors.collect::<Result<Vec<_>>>()?, self.dtype)
         };
         let fp6 = |weight| Weight::Fp6 { weight, rounds_activations: self.rounds_activations };
-        let scheme = |(name, _): &(String, usize)| {
-            let entry = entry(&format!("{name}.weight"))?;
-            Some((entry.fp6_format()?, entry.activations()))
-        };
-        let formats = Vec::from_iter(layers.iter().map(scheme));
-        ensure!(
-            formats.iter().all(|format| *format == formats[0]),
-            "{layers:?} must all be in one format, but are in {formats:?}"
-        );
-        let weight = match self.checkpoint.as_ref().zip(formats[0]) {
+        let weight = match self.checkpoint.as_ref().zip(self.scheme(&layers[0].0)) {
             Some((checkpoint, (format, activations))) => {
                 let stored =
                     layers.iter().map(|(name, _)| checkpoint.codes(&self.dev, &format!("{name}.weight")));
@@ -90,8 +120,8 @@ impl Loader {
             None if quantizes => fp6(Fp6Weight::quantize(&each("weight", &[inputs])?, Fp6Scheme::default())?),
             None => Weight::Float(each("weight", &[inputs])?),
         };
-        let bias = entry(&format!("{}.bias", layers[0].0)).map(|_| each("bias", &[]));
-        Ok(Projection { weight, bias: bias.transpose()? })
+        let bias = self.has(&format!("{}.bias", layers[0].0)).then(|| each("bias", &[]));
+        Ok(Joined { outputs: layers.iter().map(|layer| layer.1).sum(), weight, bias: bias.transpose()? })
     }
 
     /// One after another along the first dimension.
