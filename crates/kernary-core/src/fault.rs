@@ -86,7 +86,7 @@ impl Fault {
         self.kind
     }
 
-    /// A row that holds a bad value.
+    /// A row that holds a bad value. If several do, it is any of them.
     pub fn row(&self) -> u64 {
         self.row
     }

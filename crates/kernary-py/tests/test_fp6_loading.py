@@ -342,3 +342,14 @@ def test_a_config_that_has_no_effect_is_reported(tmp_path):
 def test_kernary_may_be_imported_after_transformers_models():
     check = "import transformers.modeling_utils as m, kernary; assert 'kernary' in m.ALL_ATTENTION_FUNCTIONS"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_a_models_own_config_loads_its_folder(tmp_path):
+    model = load(saved(quantized_after(llama()), tmp_path))
+    assert_same_model(load(tmp_path, config=model.config), model)
+
+
+def test_experts_refuse_to_round_their_activations():
+    stack = quantized_after(mixtral()).model.layers[0].mlp.experts.down_proj
+    with pytest.raises(ValueError, match="`activations` is .*, but must be None"):
+        stack.activations = ("e2m3", "even")

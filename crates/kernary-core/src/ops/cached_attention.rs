@@ -8,7 +8,8 @@ use crate::{DType, Output, Program, Result, op};
 ///
 /// Only the device reads `lengths`, so one plan or graph serves every token. The work follows the lengths, unless the
 /// backend needs fixed shapes. Every layer takes the same `lengths`, so advancing them is left to the caller, or to the `counters` of
-/// [`Sample`](super::Sample). Start the cache as zeros. A sequence that outgrows it is a [`Fault`](crate::Fault).
+/// [`Sample`](super::Sample). Start the cache as zeros, and zero it again after a sequence that was not finite. A
+/// sequence that outgrows it is a [`Fault`](crate::Fault).
 ///
 /// ```
 /// use kernary::{Output, ops::CachedAttention};

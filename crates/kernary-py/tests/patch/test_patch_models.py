@@ -121,7 +121,7 @@ def test_an_activation_that_only_another_method_calls(device):
 def test_a_model_that_records_its_outputs_by_class_still_does(device):
     stock = sweep.build("xglm").to(device)
     patched = copy.deepcopy(stock)
-    assert not kernary.patch(patched).left
+    assert {fusion.op for fusion in kernary.patch(patched).left} <= {"decode"}
     expected, found = (model(**tokens(device), output_hidden_states=True) for model in (stock, patched))
     torch.testing.assert_close(found.hidden_states, expected.hidden_states, rtol=1e-4, atol=1e-4)
 

@@ -41,6 +41,10 @@ class Fp6Config(QuantizationConfigMixin):
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": self.quant_method} | self.stored
 
+    def get(self, key: str, default: object = None) -> object:
+        """transformers takes the one in a `config` that it is given for a dict."""
+        return self.to_dict().get(key, default)
+
 
 class _QuarkConfigs:
     """Where Quark is not installed, its FP6 checkpoints are kernary's to load, and the rest still ask for Quark."""

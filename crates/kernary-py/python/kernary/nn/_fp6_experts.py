@@ -30,6 +30,11 @@ class Fp6Stack(Fp6Layer):
 
     _dense_class = DenseStack
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "activations" and value is not None:
+            raise ValueError(f"FP6 experts: `activations` is {value!r}, but must be None, since they cannot round")
+        super().__setattr__(name, value)
+
 
 class Form(NamedTuple):
     """What the experts were when they were quantized."""
