@@ -93,7 +93,7 @@ struct ConsumerWarp {
     Shared& shared;
     const int warp, lane;
     Stages::Consumer consumer;
-    RowScales rows[TILES];
+    RowScales<T> rows[TILES];
     Accumulator<WARP_ROWS, TOKENS> sums;
 
     DEVICE void main_loop() {
@@ -102,11 +102,11 @@ struct ConsumerWarp {
         pin(sums = {});
         UNROLL_BY(1) for (int k = work.first_k; k < work.end_k; k++) {
             const Stage& stage = consumer.wait();
-            LaneTile tiles[TILES];
+            LaneTile<T> tiles[TILES];
             UNROLL for (int t = 0; t < TILES; t++) tiles[t].load(stage.weights[warp * TILES + t], rows[t], lane);
             const auto x = stage.x.view();
             UNROLL for (int run = 0; run < RUNS; run++) {
-                UNROLL for (int t = 0; t < TILES; t++) tiles[t].decode_run(decoded[run % 2], 2 * t, run);
+                UNROLL for (int t = 0; t < TILES; t++) tiles[t].decode(decoded[run % 2], 2 * t, run);
                 wgmma_fence(decoded[run % 2]);
                 wgmma(sums, decoded[run % 2], x.part<TOKENS, 32>(0, 32 * run));
                 wgmma_commit();

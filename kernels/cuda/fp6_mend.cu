@@ -7,12 +7,7 @@
 #include "../simt/fp6_range.h"
 #include "fp6_mma.h"
 
-DEVICE bool is_beyond_t(u32 range) {
-    const u32 greatest = range & 255, lowest = range >> 8;
-    // Far from 1, the product of a row's scale and a token's could leave f32.
-    if (IN_FP8) return greatest - lowest > FP8_SPAN || (greatest > 0 && abs((int)greatest - 127) > 60);
-    return is_beyond<T>(range);
-}
+DEVICE bool is_beyond_t(u32 range) { return IN_FP8 ? is_beyond_e4m3(range) : is_beyond<T>(range); }
 
 KERNEL(fp6_mend, THREADS, 1) {
     await_earlier_kernels();

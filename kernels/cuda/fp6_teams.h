@@ -63,7 +63,7 @@ template <class Work> struct Warp {
     const u32 part = work.rank * TEAMS + team, parts = p.split_k * TEAMS;
     const int first_k = work.k_tiles * part / parts, steps = work.k_tiles * (part + 1) / parts - first_k;
     const CachePolicy policy = CachePolicy(p.m <= TOKENS);
-    RowScales rows[TILES];
+    RowScales<T> rows[TILES];
     // With GATHERS, the rows of x that the thread copies.
     int sources[TURNS];
     Accumulator<WARP_ROWS, TOKENS> sums = {};
@@ -105,11 +105,11 @@ template <class Work> struct Warp {
     }
 
     DEVICE void multiply(int stage) {
-        LaneTile tiles[TILES];
+        LaneTile<T> tiles[TILES];
         UNROLL for (int t = 0; t < TILES; t++) tiles[t].load(shared.stages.weights[warp][stage][t], rows[t], lane);
         UNROLL for (int run = 0; run < RUNS; run++) {
             RegisterTile<T, WARP_ROWS, 32> decoded;
-            UNROLL for (int t = 0; t < TILES; t++) tiles[t].decode_run(decoded, 2 * t, run);
+            UNROLL for (int t = 0; t < TILES; t++) tiles[t].decode(decoded, 2 * t, run);
             mma(sums, decoded, load_run(shared.stages.x[team][stage], run));
         }
     }

@@ -8,16 +8,23 @@
 #include "shared_tile.h"
 
 // The producer is one thread that uses TMA, or GATHERERS threads that use cp_async(), of which one also uses TMA.
-// Those call finish_copies() before they exit.
-template <class Stage, int STAGE_COUNT, int CONSUMER_WARPS, int GATHERERS = 0> struct Pipeline {
+// Those call finish_copies() before they exit. Where the producers of a cluster of SHARERS blocks multicast, a stage is
+// empty only once it is so in all of them.
+template <class Stage, int STAGE_COUNT, int CONSUMER_WARPS, int GATHERERS = 0, int SHARERS = 1> struct Pipeline {
     Stage stages[STAGE_COUNT];
     Barrier full[STAGE_COUNT], empty[STAGE_COUNT];
 
-    // Every thread calls it, and then __syncthreads().
+    // Every thread calls it, and then await_init() or a barrier as wide.
     DEVICE void init() {
         if (threadIdx.x >= STAGE_COUNT) return;
         full[threadIdx.x].init(1 + GATHERERS);
-        empty[threadIdx.x].init(CONSUMER_WARPS);
+        empty[threadIdx.x].init(CONSUMER_WARPS * SHARERS);
+    }
+
+    DEVICE void await_init() const {
+        if (SHARERS == 1) return __syncthreads();
+        cluster_arrive();
+        cluster_wait();
     }
 
     struct Cursor {
@@ -52,6 +59,11 @@ template <class Stage, int STAGE_COUNT, int CONSUMER_WARPS, int GATHERERS = 0> s
                              : "r"(shared_offset(&pipeline.full[next.stage]))
                              : "memory");
             next.advance();
+        }
+
+        // It keeps the block alive while the consumers of others have yet to release its stages.
+        DEVICE void drain() {
+            UNROLL_BY(1) for (int left = SHARERS > 1 ? STAGE_COUNT : 0; left > 0; left--, next.advance()) acquire();
         }
     };
 
@@ -90,7 +102,7 @@ template <class Stage, int STAGE_COUNT, int CONSUMER_WARPS, int GATHERERS = 0> s
 
     // One flat condition becomes a predicate. A branch between two running wgmma would serialize them.
     DEVICE void release(int stage) {
-        if (stage >= 0 && lane_index() == 0) empty[stage].arrive();
+        if (stage >= 0 && lane_index() < SHARERS) SHARERS > 1 ? empty[stage].arrive_in(lane_index()) : empty[stage].arrive();
     }
 };
 

@@ -6,11 +6,11 @@
 
 // With a SPLIT_K of 1 blocks are persistent: each takes every gridDim.x-th tile, so the loads of the next run under
 // the epilogue of the last. Otherwise each tile has a cluster of SPLIT_K blocks, and the grid must have enough.
-// Each warp keeps its own scheduler, and all find the same tiles.
-template <int SPLIT_K> class TileScheduler {
+// Each warp keeps its own scheduler, and all find the same tiles. So do the persistent blocks of a cluster of SHARERS.
+template <int SPLIT_K, int SHARERS = 1> class TileScheduler {
     // Tiles go through bands this many high, so that those under way at once share their operands in L2.
     static constexpr u32 BAND = 8, NONE = ~0u;
-    u32 next = blockIdx.x / SPLIT_K;
+    u32 next = blockIdx.x / (SPLIT_K * SHARERS);
 
   public:
     static DEVICE int rank() { return blockIdx.x % SPLIT_K; }
@@ -30,7 +30,7 @@ template <int SPLIT_K> class TileScheduler {
                 next = NONE;
                 return;
             }
-            next += gridDim.x;
+            next += gridDim.x / SHARERS;
         }
         next -= down * across;
     }

@@ -108,6 +108,17 @@ template <int THREAD_COUNT> DEVICE void sync_named(int barrier) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(THREAD_COUNT) : "memory");
 }
 
+// The same, which tells whether `holds` is true in any of them.
+template <int THREAD_COUNT> DEVICE bool sync_named_or(int barrier, bool holds) {
+    u32 any = holds;
+    asm volatile("{ .reg .pred own, all; setp.ne.u32 own, %0, 0; bar.red.or.pred all, %1, %2, own; selp.u32 %0, 1, 0, all; }"
+                 : "+r"(any)
+                 : "r"(barrier), "n"(THREAD_COUNT)
+                 : "memory");
+    // ptxas must know that it is the same in every lane, or it uses no uniform register after a branch on it.
+    return __any_sync(~0u, any);
+}
+
 // Counts towards it, and goes on.
 template <int THREAD_COUNT> DEVICE void arrive_named(int barrier) {
     asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(THREAD_COUNT) : "memory");
@@ -152,14 +163,15 @@ template <bool TRANSPOSED> DEVICE void stmatrix(u32 address, const u32 (&four)[4
     else STMATRIX("");
 }
 
-template <class T, int ROWS, int COLUMNS, u32 PANEL_BYTES>
-DEVICE void stmatrix(SharedView<T, ROWS, COLUMNS, PANEL_BYTES, false> to, const RegisterTile<T, ROWS, COLUMNS>& tile) {
+template <class T, int ROWS, int COLUMNS, u32 PANEL_BYTES, bool TRANSPOSED>
+DEVICE void stmatrix(SharedView<T, ROWS, COLUMNS, PANEL_BYTES, TRANSPOSED> to,
+                     const RegisterTile<T, ROWS, COLUMNS>& tile) {
     static_assert(ROWS % 16 == 0 && COLUMNS * sizeof(T) % 32 == 0, "an instruction moves 2 × 2 core matrices");
     const u32 lane = lane_index();
     UNROLL for (int j = 0; j < tile.ACROSS; j += 2)
         UNROLL for (int i = 0; i < tile.DOWN; i += 2)
-            stmatrix<false>(to.tile + to.offset(i + lane / 8 % 2, j + lane / 16, lane % 8),
-                            {tile.w[i][j], tile.w[i + 1][j], tile.w[i][j + 1], tile.w[i + 1][j + 1]});
+            stmatrix<TRANSPOSED>(to.tile + to.offset(i + lane / 8 % 2, j + lane / 16, lane % 8),
+                                 {tile.w[i][j], tile.w[i + 1][j], tile.w[i][j + 1], tile.w[i + 1][j + 1]});
 }
 
 // From sm_90 on, it stands between writes by stmatrix, cp.async or plain stores, and reads by wgmma or TMA.

@@ -48,6 +48,20 @@ struct alignas(64) TensorMap {
         for_each_panel(tile, at, [&](void* panel, const int (&box)[RANK]) { load_box(panel, box, full); });
     }
 
+    // The same for a panel that every block of a cluster of SHARERS needs. Each brings its share of the rows to all of
+    // them, and that share is the map's box.
+    template <int SHARERS, class T, int ROWS, int RANK>
+    DEVICE void multicast(SharedTile<T, ROWS, 128 / sizeof(T)>& panel, const int (&whole)[RANK], Barrier& full) const {
+        if constexpr (SHARERS == 1) return load(panel, whole, full);
+        static_assert(ROWS % (8 * SHARERS) == 0, "a share starts where the swizzle does");
+        const int first = blockIdx.x % SHARERS * (ROWS / SHARERS);
+        int at[RANK];
+        UNROLL for (int i = 0; i < RANK; i++) at[i] = whole[i] + (i == RANK - 2 ? first : 0);
+        TMA("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%6], ",
+            ", [%7], %8", "l"(this), "r"(shared_offset(panel.panels[0][first])), "r"(shared_offset(&full)),
+            "h"((u16)((1 << SHARERS) - 1)))
+    }
+
     template <class T, int ROWS, int COLUMNS, int RANK>
     DEVICE void store(const SharedTile<T, ROWS, COLUMNS>& tile, const int (&at)[RANK]) const {
         for_each_panel(tile, at, [&](const void* panel, const int (&box)[RANK]) { store_box(panel, box); });

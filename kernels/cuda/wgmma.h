@@ -54,10 +54,10 @@ DEVICE u64 descriptor(SharedView<T, ROWS, COLUMNS, PANEL_BYTES, TRANSPOSED> view
 #define NAMES_128 NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define NAMES_144 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
 #define NAMES_160 NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define NAMES_192 NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define NAMES_256 NAMES_192                                                                        \
-    ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
-    ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define NAMES_176 NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define NAMES_192 NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_224 NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define NAMES_256 NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define SUMS_8(j) "+f"(d.v[j][i][0]), "+f"(d.v[j][i][1]), "+f"(d.v[j][i + 1][0]), "+f"(d.v[j][i + 1][1])
 #define SUMS_16(j) SUMS_8(j), SUMS_8(j + 1)
 #define SUMS_32(j) SUMS_16(j), SUMS_16(j + 2)
@@ -69,7 +69,9 @@ DEVICE u64 descriptor(SharedView<T, ROWS, COLUMNS, PANEL_BYTES, TRANSPOSED> view
 #define SUMS_128(j) SUMS_64(j), SUMS_64(j + 8)
 #define SUMS_144(j) SUMS_128(j), SUMS_16(j + 16)
 #define SUMS_160(j) SUMS_128(j), SUMS_32(j + 16)
+#define SUMS_176(j) SUMS_128(j), SUMS_48(j + 16)
 #define SUMS_192(j) SUMS_128(j), SUMS_64(j + 16)
+#define SUMS_224(j) SUMS_128(j), SUMS_96(j + 16)
 #define SUMS_256(j) SUMS_128(j), SUMS_128(j + 16)
 #define WGMMA(n, k, type, operands)                                                                          \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k" #k ".f32." #type "." #type " {" NAMES_##n "}, "  \
@@ -94,7 +96,7 @@ enum WgmmaSource { IN_REGISTERS, IN_SHARED, IN_SHARED_TRANSPOSED };
 // One instruction, for the 16 rows of `d` from core matrix `i` on. It takes either `a` or `a_descriptor`.
 template <class T, WgmmaSource A, bool B_TRANSPOSED, bool ADDS, int M, int N>
 DEVICE void wgmma_step(Accumulator<M, N>& d, int i, Words4 a, u64 a_descriptor, u64 b_descriptor) {
-    static_assert(N % 16 == 0 && (N <= 160 || N == 192 || N == 256), "this width is not spelled out");
+    static_assert(N % 16 == 0 && N <= 256 && (N <= 192 || N % 32 == 0), "this width is not spelled out");
     static_assert(same_type<T, f16> || same_type<T, bf16> || same_type<T, e4m3>);
     WGMMA_OF_WIDTH(16, 8, 9, 10, 11, 12, 13, 14, 15, 16)
     WGMMA_OF_WIDTH(32, 16, 17, 18, 19, 20, 21, 22, 23, 24)
@@ -106,7 +108,9 @@ DEVICE void wgmma_step(Accumulator<M, N>& d, int i, Words4 a, u64 a_descriptor, 
     WGMMA_OF_WIDTH(128, 64, 65, 66, 67, 68, 69, 70, 71, 72)
     WGMMA_OF_WIDTH(144, 72, 73, 74, 75, 76, 77, 78, 79, 80)
     WGMMA_OF_WIDTH(160, 80, 81, 82, 83, 84, 85, 86, 87, 88)
+    WGMMA_OF_WIDTH(176, 88, 89, 90, 91, 92, 93, 94, 95, 96)
     WGMMA_OF_WIDTH(192, 96, 97, 98, 99, 100, 101, 102, 103, 104)
+    WGMMA_OF_WIDTH(224, 112, 113, 114, 115, 116, 117, 118, 119, 120)
     WGMMA_OF_WIDTH(256, 128, 129, 130, 131, 132, 133, 134, 135, 136)
 }
 

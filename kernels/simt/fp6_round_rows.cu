@@ -1,8 +1,9 @@
 // Rounds each row of the activations to E4M3, over the least power of two at which it fits. A block takes a row, and
 // reads it twice, the second time from cache. A row with a value that is not finite gets a scale of NaN.
-// Guaranteed by choose: rows are aligned, and 8 divides K.
+// With IN_ORDER_OF_QUADS, each 16 columns come as a lane has them in two quads of a packed weight: 0, 1, 8, 9, 2, 3, …
+// Guaranteed by choose: rows are aligned, and 16 divides K.
 //
-// Host defines: T, THREADS.
+// Host defines: IN_ORDER_OF_QUADS, T, THREADS.
 
 #include "prelude.h"
 
@@ -30,9 +31,14 @@ KERNEL(fp6_round_rows, THREADS, 1) {
     const u32 field = greater(__float_as_uint(greatest) + 0x1fffff >> 23, 9u) - 8;
     const f32 inverse = __uint_as_float(254 - field << 23);
     if (threadIdx.x == 0) p.scales[blockIdx.x] = is_finite(greatest) ? __uint_as_float(field << 23) : NOT_A_NUMBER;
-    UNROLL_BY(4) for (int column = 8 * threadIdx.x; column < p.k; column += 8 * THREADS) {
-        const auto eight = Vec<T, 8>::load(x + column);
-        const auto pair = [&](int i) { return round_to_fp8_pair(eight[i] * inverse, eight[i + 1] * inverse, 3); };
-        *(Words2*)(p.codes[blockIdx.x] + column) = {{pair(0) | pair(2) << 16, pair(4) | pair(6) << 16}};
+    UNROLL_BY(2) for (int column = 16 * threadIdx.x; column < p.k; column += 16 * THREADS) {
+        const Vec<T, 8> halves[2] = {Vec<T, 8>::load(x + column), Vec<T, 8>::load(x + column + 8)};
+        Words4 codes = {};
+        UNROLL for (int to = 0; to < 8; to++) {
+            const int from = IN_ORDER_OF_QUADS ? to % 2 * 8 + to / 2 * 2 : 2 * to;
+            const f32 low = halves[from / 8][from % 8], high = halves[from / 8][from % 8 + 1];
+            codes.w[to / 2] |= round_to_fp8_pair(low * inverse, high * inverse, 3) << to % 2 * 16;
+        }
+        *(Words4*)(p.codes[blockIdx.x] + column) = codes;
     }
 }

@@ -256,6 +256,13 @@ struct Barrier {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
     }
 
+    // At the same barrier in a block of the cluster.
+    DEVICE void arrive_in(u32 rank) {
+        asm volatile("{ .reg .b32 other; mapa.shared::cluster.u32 other, %0, %1;"
+                     "mbarrier.arrive.shared::cluster.b64 _, [other]; }" ::"r"(shared_address(this)), "r"(rank)
+                     : "memory");
+    }
+
     DEVICE void arrive_expecting(u32 bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                      : "memory");

@@ -70,6 +70,10 @@ enum Stage {
 }
 
 impl Chosen {
+    fn behind(&self) -> Option<&'static str> {
+        if let Stage::Kernel(choice, _) = &self.stage { choice.behind } else { None }
+    }
+
     pub(crate) fn schedule(&self) -> Option<&Arc<Schedule>> {
         match &self.stage {
             Stage::Kernel(..) => None,
@@ -80,6 +84,29 @@ impl Chosen {
 }
 
 type Verdict = Result<Chosen, Refusal>;
+
+/// Holds back each choice that is [`Choice::behind`] another kernel until that one's verdict, or the end.
+fn in_turn(mut verdicts: impl Iterator<Item = Result<Verdict>>) -> impl Iterator<Item = Result<Verdict>> {
+    let (mut held, mut last) = (Vec::<Chosen>::new(), None);
+    std::iter::from_fn(move || {
+        if let Some(due) = held.iter().position(|chosen| chosen.behind() == last) {
+            return Some(Ok(Ok(held.remove(due))));
+        }
+        for verdict in &mut verdicts {
+            match verdict {
+                Ok(Ok(chosen)) if chosen.behind().is_some() => held.push(chosen),
+                verdict => {
+                    last = verdict
+                        .as_ref()
+                        .ok()
+                        .map(|it| it.as_ref().map_or_else(Refusal::kernel, |it| it.name));
+                    return Some(verdict);
+                }
+            }
+        }
+        (!held.is_empty()).then(|| Ok(Ok(held.remove(0))))
+    })
+}
 
 impl Target {
     /// For backends: `kernels` lists those of each op best first. Compositions of them are added.
@@ -176,7 +203,7 @@ impl Target {
             })
         };
         let unlisted = unlisted.into_iter().flatten().filter_map(move |kernel| consider(&kernel, &None));
-        Ok(listed.filter_map(move |(kernel, exclusion)| consider(kernel, exclusion)).chain(unlisted))
+        Ok(in_turn(listed.filter_map(move |(kernel, exclusion)| consider(kernel, exclusion)).chain(unlisted)))
     }
 
     fn verdict(&self, kernel: &KernelDef, problem: &Problem, depth: usize) -> Result<Verdict> {

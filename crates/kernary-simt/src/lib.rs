@@ -29,7 +29,8 @@ pub use fault::FaultRecord;
 pub use include_dir;
 #[doc(hidden)]
 pub use ops::{
-    Heads, attention, fp6_gemm, fp6_grouped, fp6_scaled, fp6_widened, gemm, grouped, kernels, lamb_on_chip,
+    Heads, attention, fp6_gemm, fp6_grouped, fp6_round_rows, fp6_scaled, fp6_widened, gemm, grouped, kernels,
+    lamb_on_chip,
 };
 #[doc(hidden)]
 pub use params::{Aligned, Args, Description, Param, Params};

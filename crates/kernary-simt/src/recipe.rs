@@ -17,6 +17,7 @@ pub struct Recipe {
     scratch_bytes: usize,
     packed_layout: Option<Layout>,
     grade: Option<(Grade, Option<&'static str>)>,
+    behind: Option<&'static str>,
 }
 
 type BuildLibrary = Box<dyn FnOnce() -> Result<Box<dyn Kernel>>>;
@@ -74,6 +75,11 @@ impl Recipe {
         Self { grade: Some((grade, advice)), ..self }
     }
 
+    /// See [`Choice::behind`].
+    pub fn behind(self, kernel: Option<&'static str>) -> Self {
+        Self { behind: kernel, ..self }
+    }
+
     /// For a product that is the same on every GPU.
     pub(crate) fn without_matrix_units(self) -> Self {
         self.graded(Grade::LastResort, Some("uses no tensor or matrix cores"))
@@ -106,7 +112,7 @@ impl Recipe {
                 return Err(Refusal::new(format!("needs {blocks} blocks, but a launch can have {limit}")));
             }
         }
-        let Self { packed_layout, grade, library_version, .. } = self;
+        let Self { packed_layout, grade, library_version, behind, .. } = self;
         let choice = Choice::of_recipe(
             (self, gpu.clone()),
             |(recipe, gpu)| recipe.sources(&gpu.arch),
@@ -114,6 +120,7 @@ impl Recipe {
         );
         let choice = grade.into_iter().fold(choice, |choice, (grade, advice)| choice.graded(grade, advice));
         let choice = library_version.into_iter().fold(choice, Choice::of_library);
+        let choice = behind.into_iter().fold(choice, Choice::behind);
         Ok(packed_layout.into_iter().fold(choice, Choice::with_packed_layout))
     }
 

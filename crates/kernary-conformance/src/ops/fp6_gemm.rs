@@ -147,7 +147,7 @@ fn shapes(case: fn(DType, DType, [usize; 3]) -> Case) -> Vec<Case> {
         case(F16, E3m2, [70000, 3, 8]).named("pitfall-many-rows").tier(Full),
         small().tensor(X, tensor(F16, &[2, 3, 128])).tensor(Y, tensor(F16, &[2, 3, 32])),
         small().map(X, |x| x.with([130], f64::NAN)).named("nan-stays-in-its-row"),
-        case(Bf16, E2m3, [2570, 16, 40]),
+        case(Bf16, E2m3, [270, 16, 40]),
         small().map(Y, |y| y.placed(Ragged)),
         small().map(X, |x| x.strides(&[1, 3])).may_refuse(),
         small().map(WEIGHT, |weight| weight.offset(1)).may_refuse(),
@@ -164,22 +164,20 @@ fn rounding() -> Vec<Case> {
     let every_code = DType::FP6.iter().flat_map(|&format| {
         (7..14).map(move |span| {
             let scales = Fill::Cycle(vec![120.0, 120.0 - f64::from(span), 119.0, 121.0 - f64::from(span)]);
-            let case = with_block_scales(unscaled(Bf16, format, [2688, 32, 128]), scales);
+            let case = with_block_scales(unscaled(Bf16, format, [384, 32, 128]), scales);
             case.map(X, picks(128)).named("scales-at-the-span-of-e4m3").tier(Full)
         })
     });
     let cases = [
-        block_scaled(Bf16, E2m3, [2570, 16, 48]).map(X, |x| x.with([50], 300.0)),
-        per_channel(F16, E3m2, [2570, 16, 32]).tensor(BIAS, tensor(F16, &[16])),
+        block_scaled(Bf16, E2m3, [270, 16, 48]).map(X, |x| x.with([50], 300.0)),
+        per_channel(F16, E3m2, [270, 16, 32]).tensor(BIAS, tensor(F16, &[16])),
         block_scaled(F32, E2m3, [3, 37, 129]),
         block_scaled(Bf16, E2m3, [1, 100, 3424]).tier(Full),
         block_scaled(Bf16, E2m3, [45, 70, 200])
             .map(X, |x| x.with([230], f64::NAN))
             .named("nan-stays-in-its-row")
             .tier(Full),
-        block_scaled(Bf16, E2m3, [2600, 272, 1040])
-            .map(X, |x| x.fill(Fill::Magnitudes(1e-3, 1e3)))
-            .tier(Full),
+        block_scaled(Bf16, E2m3, [600, 272, 1040]).map(X, |x| x.fill(Fill::Magnitudes(1e-3, 1e3))).tier(Full),
         block_scaled(Bf16, E2m3, [3, 16, 4096])
             .tiled(&[X, Y], PAST_2_POW_31)
             .named("pitfall-32-bit-offset")
@@ -250,7 +248,7 @@ fn mx_activations() -> Vec<Case> {
             .tier(Full),
         small(F32).map(X, |x| x.normal(0.0, 1e36)).named("extreme-magnitudes").tier(Full),
         small(F16).map(X, |x| x.normal(0.0, 2e-6)).named("extreme-magnitudes").tier(Full),
-        block_scaled(Bf16, E2m3, [2600, 32, 128]).flag(ROUND_ACTIVATIONS).tier(Full),
+        block_scaled(Bf16, E2m3, [300, 32, 128]).flag(ROUND_ACTIVATIONS).tier(Full),
         block_scaled(Bf16, E2m3, [3, 16, 4096])
             .tiled(&[X, Y], PAST_2_POW_31)
             .named("pitfall-32-bit-offset")

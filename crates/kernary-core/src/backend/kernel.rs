@@ -53,6 +53,7 @@ pub struct Choice {
     pub(crate) library_version: Option<usize>,
     pub(crate) grade: Option<Grade>,
     pub(crate) advice: Option<&'static str>,
+    pub(crate) behind: Option<&'static str>,
 }
 
 impl Choice {
@@ -69,13 +70,19 @@ impl Choice {
         build: fn(R) -> Result<K>,
     ) -> Self {
         let pending = Box::new(Pending { recipe, sources, build });
-        Self { pending, packed_layout: None, library_version: None, grade: None, advice: None }
+        Self { pending, packed_layout: None, library_version: None, grade: None, advice: None, behind: None }
     }
 
     /// Sets the grade for this problem, in place of the target's usual one. `advice` says what holds the kernel back,
     /// and reads on from its name.
     pub fn graded(self, grade: Grade, advice: Option<&'static str>) -> Self {
         Self { grade: Some(grade), advice, ..self }
+    }
+
+    /// For a problem that a later `kernel` is faster at: puts this one after it. Unlike a refusal, that leaves it to
+    /// the tests, to callers who name it, and as a fallback.
+    pub fn behind(self, kernel: &'static str) -> Self {
+        Self { behind: Some(kernel), ..self }
     }
 
     /// For a vendor's kernel: a verdict of the check on first use holds only for this version of its library.

@@ -1,10 +1,12 @@
-//! How long a [`Tiling`] takes, in cycles of the busiest multiprocessor.
+//! How long a [`Tiling`] or a [`Division`] takes, in cycles of the busiest multiprocessor.
 //!
 //! The coefficients are fitted to timings of every tiling at drawn shapes on an H100. The rates of tensor cores and of
 //! memory are each card's own.
 
 use kernary_simt::Arch;
+use kernary_simt::fp6_gemm::TILE_COLUMNS;
 
+use super::many_rows::Division;
 use super::tiling::{BlockShape, Instruction, TILE_BYTES, Tiling};
 use crate::architecture::{HOPPER, bytes_in_a_cycle, operations_in_a_cycle};
 
@@ -138,15 +140,76 @@ pub(super) fn cycles(tiling: &Tiling, arch: &Arch, capability: u32) -> f64 {
     cost.launch + if residents == 1 { cost.alone } else { 0.0 } + soft_max(work, memory)
 }
 
-/// Of decoding the weight to scratch and multiplying by cuBLASLt, on Hopper. In FP8, `x` is rounded first.
-pub(super) fn cycles_widened(arch: &Arch, size: [usize; 3], in_fp8: bool) -> f64 {
-    const LAUNCH: f64 = 2800.0;
-    const SHARE_OF_PEAK: f64 = 0.87;
-    let ([m, n, k], multiprocessors) = (size.map(|len| len as f64), arch.multiprocessors as f64);
-    let (launches, bytes, speedup) = match in_fp8 {
-        true => (4.0, n * k * (BYTES_PER_ELEMENT + 1.0) + 3.0 * m * k, 1.75),
-        false => (3.0, n * k * (BYTES_PER_ELEMENT + 2.0), 1.0),
-    };
-    let product = 2.0 * m * n * k / (operations_in_a_cycle(HOPPER)[1] * speedup);
-    launches * LAUNCH + (bytes / bytes_in_a_cycle(HOPPER) + product) / (multiprocessors * SHARE_OF_PEAK)
+/// For `fp6_gemm_many_rows.cu`.
+struct OfManyRows {
+    launch: f64,
+    cluster: f64,
+    /// A step: in all, for each warp, and for each warp and token.
+    step: f64,
+    decode: f64,
+    multiply: f64,
+    /// A step at the power limit: for each warp and token, and for each token that the block itself fetches.
+    multiply_power: f64,
+    load_power: f64,
+    /// The epilogue: in all, and for each warp and token.
+    epilogue: f64,
+    store: f64,
+    /// For each element of `x`, as the bytes that would take as long.
+    rounding: f64,
+}
+
+const IN_16_BITS: OfManyRows = OfManyRows {
+    launch: 3100.0,
+    cluster: 1080.0,
+    step: 213.0,
+    decode: 58.2,
+    multiply: 0.626,
+    multiply_power: 0.794,
+    load_power: 2.72,
+    epilogue: 104.0,
+    store: 1.19,
+    rounding: 0.0,
+};
+
+const IN_FP8: OfManyRows = OfManyRows {
+    launch: 5620.0,
+    cluster: 2120.0,
+    step: 120.0,
+    decode: 70.0,
+    multiply: 0.3,
+    multiply_power: 0.295,
+    load_power: 3.32,
+    epilogue: 438.0,
+    store: 1.48,
+    rounding: 3.25,
+};
+
+pub(super) fn cycles_divided(division: &Division, arch: &Arch) -> f64 {
+    let &Division { size: [m, _, k], in_fp8, warps, tokens, multicast } = division;
+    let (cost, tiles) = (if in_fp8 { IN_FP8 } else { IN_16_BITS }, division.schedule().tiles);
+    let (mean, rounds) = (tiles as f64 / arch.multiprocessors as f64, tiles.div_ceil(arch.multiprocessors));
+    let [rounds, steps, warps, tokens, multicast] =
+        [rounds, k.div_ceil(TILE_COLUMNS), warps, tokens, multicast].map(|count| count as f64);
+    let step = cost.step + warps * (cost.decode + tokens * cost.multiply);
+    let busiest = rounds * (steps * step + cost.epilogue + warps * tokens * cost.store);
+    // Idle multiprocessors leave their power to the others.
+    let power = mean * steps * tokens * (warps * cost.multiply_power + cost.load_power / multicast);
+    let rounding = streaming(arch, m as f64 * k as f64 * cost.rounding);
+    cost.launch
+        + (multicast - 1.0) * cost.cluster
+        + rounding
+        + soft_max(busiest.powi(2), power.powi(2)).sqrt()
+}
+
+/// Of rounding `x`, decoding the weight to scratch, and multiplying them by cuBLASLt.
+pub(super) fn cycles_widened_to_fp8(arch: &Arch, size: [usize; 3]) -> f64 {
+    const LAUNCHES: f64 = 17200.0;
+    const SPEEDUP_OVER_PEAK_IN_16_BITS: f64 = 1.58;
+    let [m, n, k] = size.map(|len| len as f64);
+    let rate = arch.multiprocessors as f64 * operations_in_a_cycle(HOPPER)[1] * SPEEDUP_OVER_PEAK_IN_16_BITS;
+    LAUNCHES + streaming(arch, 1.6 * n * k + 3.1 * m * k) + 2.0 * m * n * k / rate
+}
+
+fn streaming(arch: &Arch, bytes: f64) -> f64 {
+    bytes / (arch.multiprocessors as f64 * bytes_in_a_cycle(HOPPER))
 }

@@ -1,17 +1,20 @@
 //! The FP6 product on tensor cores.
 
 mod cost;
+mod many_rows;
 mod mma;
 pub(crate) mod scaled;
 #[cfg(test)]
 mod tests;
 mod tiling;
+mod ways;
 mod wgmma;
 mod widened;
 
 use std::sync::Arc;
 
 use kernary_core::backend::{KernelDef, Problem};
+use kernary_core::ops::fp6_gemm::ROUND_ACTIVATIONS;
 use kernary_core::{DType, Refusal};
 use kernary_simt::fp6_gemm::Product;
 use kernary_simt::{Arch, Gpu};
@@ -24,8 +27,12 @@ const MAX_LEN: usize = 1 << 30;
 
 pub(crate) fn kernels(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>) -> Vec<KernelDef> {
     let context = blas.as_ref().map(|blas| Arc::clone(&blas.context));
-    let mut first = widened::ahead_of_wgmma(gpu, capability, blas.clone());
-    first.extend((capability == HOPPER).then(|| mma::ahead_of_wgmma(gpu)));
+    let mut first = Vec::new();
+    if capability == HOPPER {
+        first.push(widened::in_fp8(gpu, blas.clone()));
+        first.extend([true, false].map(|in_fp8| many_rows::kernel(gpu, in_fp8, context.clone())));
+        first.push(mma::ahead_of_wgmma(gpu));
+    }
     let card = context.as_ref().map(|_| capability);
     first.extend(WITH_SCALED_MMA.contains(&capability).then(|| scaled::kernel(gpu, card)));
     let others = [
@@ -46,4 +53,12 @@ fn product(arch: &Arch, p: &Problem) -> Result<Product, Refusal> {
         return Err(Refusal::new(format!("takes K up to {MAX_LEN}, got {}", product.k())));
     }
     Ok(product)
+}
+
+/// The same for a kernel that rounds `x` to FP8.
+fn rounded_product(arch: &Arch, p: &Problem) -> Result<Product, Refusal> {
+    match p.has(ROUND_ACTIVATIONS) {
+        true => product(arch, p),
+        false => Err(Refusal::no_gain(format!("is for calls with {ROUND_ACTIVATIONS}"))),
+    }
 }

@@ -2,15 +2,20 @@
 //! so the results must equal the plain kernel's. These need an sm_90 card.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use kernary_core::ops::fp6_gemm::OP;
 use kernary_core::ops::{CopyInto, Fp6Gemm, Fp6Pack};
 use kernary_core::policy::Overrides;
-use kernary_core::{Call, DType, Device, Layout, Result, Tensor};
-use kernary_simt::Arch;
+use kernary_core::{Call, DType, Device, Layout, Result, Target, Tensor};
+use kernary_simt::device::Modules;
+use kernary_simt::fp6_gemm::SLOTS;
+use kernary_simt::{Arch, Gpu};
 
+use super::many_rows::{self, Division};
 use super::tiling::{Instruction, Tiling};
 use crate::architecture::{Architecture, HOPPER};
-use crate::card;
+use crate::{CudaToolchain, card};
 
 /// The card with the limits of the named target, so that the tilings are known. Unless it `is_own`, it has the order
 /// and the lack of clusters of an older card.
@@ -50,7 +55,9 @@ fn check(
     let blocks = k.div_ceil(32);
     let mut block_scales = noise(n * blocks, |random| random.u8(126..128));
     block_scales.iter_mut().step_by(333 * blocks).for_each(|scale| *scale = 60);
-    let mut x = noise(m * k, |random| f32::from(random.i8(-1..=1)));
+    // Sums in FP8 keep fewer bits, and so must have few terms.
+    let rarity = if kernel.contains("fp8") { k / 8 } else { 1 };
+    let mut x = noise(m * k, |random| f32::from(random.i8(-1..=1) * i8::from(random.usize(..rarity) == 0)));
     x.chunks_mut(k).for_each(|row| row[..32].fill(0.0));
 
     let x = converted(&device.upload(&x, &[m, k])?, dtype)?;
@@ -116,6 +123,38 @@ fn every_tiling_of_wgmma_gives_the_plain_kernels_result() {
     let sizes = sizes_of_each_tiling(&arch, Instruction::Wgmma);
     let several_tiles_a_block = [[64, 70001, 1024], [1100, 9000, 1160], [20000, 200, 1024]];
     check_each(&device, "fp6_gemm/wgmma", sizes.into_iter().chain(several_tiles_a_block));
+}
+
+/// Each block has several output tiles, and the last are ragged either way.
+#[test]
+fn every_division_of_many_rows_gives_the_plain_kernels_result() {
+    const SIZE: [usize; 3] = [1100, 9000, 1168];
+    let divisions = [false, true].into_iter().flat_map(|in_fp8| Division::all(SIZE, in_fp8));
+    let name = |turn, division: Division| {
+        format!("fp6_gemm/{}_{turn}", if division.in_fp8 { "fp8" } else { "wide" })
+    };
+    let named = Vec::from_iter(divisions.enumerate().map(|(turn, it)| (&*name(turn, it).leak(), it)));
+    let device = card::hopper(|context| {
+        let toolchain = CudaToolchain { capability: HOPPER, flags: Vec::new() };
+        let driver = Arc::new(Modules::new(toolchain, Some(Arc::clone(&context))));
+        let gpu = Gpu { arch: Arc::new(Architecture::named("sm_90").unwrap().limits), driver };
+        let forced = named.iter().map(|&(name, division)| {
+            let context = Arc::clone(&context);
+            gpu.kernel(name, &OP, SLOTS, move |arch, p| {
+                many_rows::recipe(arch, super::product(arch, p)?, division, Some(Arc::clone(&context)))
+            })
+        });
+        Target::new("cuda:0", forced.chain(kernary_simt::kernels(&gpu)).collect())
+    });
+    let Ok(device) = &device.inspect_err(|reason| card::skip("the divisions of many rows", reason)) else {
+        return;
+    };
+    std::thread::scope(|scope| {
+        for (turn, &(name, _)) in named.iter().enumerate() {
+            let dtypes = [[DType::F16, DType::Bf16][turn / 2 % 2], DType::FP6[turn / 4 % 2]];
+            scope.spawn(move || check(device, name, SIZE, dtypes, turn % 3 > 0).unwrap());
+        }
+    });
 }
 
 #[test]

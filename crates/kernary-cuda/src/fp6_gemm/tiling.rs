@@ -3,14 +3,12 @@
 use kernary_simt::Arch;
 use kernary_simt::fp6_gemm::{TILE_COLUMNS, TILE_ROWS};
 
-use super::cost::{cycles, cycles_widened};
+use super::cost::cycles;
 use crate::architecture::HOPPER;
 use crate::tensor_core::{Schedule, fit_pipeline, shared_room};
 
 /// Of a tile with block scales, which is the larger.
 pub(super) const TILE_BYTES: usize = 1600;
-/// Beyond this the power limit decides, which the model of cost leaves out, and cuBLASLt draws less.
-const MOST_FUSED_ROWS: usize = 2560;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Instruction {
@@ -85,16 +83,8 @@ impl Tiling {
 
     /// Whether it beats wgmma, on a card that has both.
     pub fn beats_wgmma(&self, arch: &Arch) -> bool {
-        cycles(self, arch, HOPPER) < Self::cycles_of_wgmma(arch, self.size)
-    }
-
-    /// Whether widening the weight for cuBLASLt does.
-    pub fn widening_beats_wgmma(arch: &Arch, size: [usize; 3], in_fp8: bool) -> bool {
-        size[0] > MOST_FUSED_ROWS || cycles_widened(arch, size, in_fp8) < Self::cycles_of_wgmma(arch, size)
-    }
-
-    fn cycles_of_wgmma(arch: &Arch, size: [usize; 3]) -> f64 {
-        cycles(&Self::best(arch, HOPPER, Instruction::Wgmma, size), arch, HOPPER)
+        cycles(self, arch, HOPPER)
+            < cycles(&Self::best(arch, HOPPER, Instruction::Wgmma, self.size), arch, HOPPER)
     }
 
     fn all(arch: &Arch, instruction: Instruction, size: [usize; 3]) -> impl Iterator<Item = Self> {

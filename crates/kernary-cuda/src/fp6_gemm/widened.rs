@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kernary_core::backend::{Frame, Kernel, KernelDef};
-use kernary_core::ops::fp6_gemm::{OP, ROUND_ACTIVATIONS};
+use kernary_core::ops::fp6_gemm::OP;
 use kernary_core::{Grade, Refusal, Result};
 use kernary_simt::device::NoDevice;
 use kernary_simt::fp6_gemm::{Product, SLOTS};
@@ -11,8 +11,8 @@ use kernary_simt::fp6_widened::{Chunk, Library, Plan};
 use kernary_simt::{Arch, Gpu, Launch, Params, Recipe};
 use once_cell::sync::OnceCell;
 
-use super::tiling::Tiling;
-use crate::architecture::{AMPERE, HOPPER};
+use super::ways::Way;
+use crate::architecture::AMPERE;
 use crate::cublaslt::{self, Addresses, Description, Matmul, VERSION_WITH_SCALE_VECTORS};
 use crate::gemm::Blas;
 use crate::tensor_core::KERNELS;
@@ -35,27 +35,18 @@ pub(super) fn kernel(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>) -> Ker
     })
 }
 
-/// The same in FP8 and in 16 bits, for the problems in which they beat `fp6_gemm/wgmma`.
-pub(super) fn ahead_of_wgmma(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>) -> Vec<KernelDef> {
-    let kernel = |(name, in_fp8): (_, bool)| {
-        let blas = blas.clone();
-        gpu.kernel(name, &OP, SLOTS, move |arch, p| {
-            if in_fp8 && !p.has(ROUND_ACTIVATIONS) {
-                return Err(Refusal::new(format!("needs {ROUND_ACTIVATIONS}")));
-            }
-            let product = super::product(arch, p)?;
-            let plan = Plan::new(product, p, Library { too_few_rows: ROWS_OF_MMA, in_fp8, adds_bias: true })?;
-            if plan.is_staged() {
-                return Err(Refusal::new("needs block scales, and any bias aligned and in the dtype of `x`"));
-            }
-            if !Tiling::widening_beats_wgmma(arch, product.size(), in_fp8) {
-                return Err(Refusal::new("is for sizes at which wgmma is slower"));
-            }
-            Ok(mend(multiply(arch, plan, in_fp8, blas.as_ref())?, product, in_fp8))
-        })
-    };
-    let names = [("fp6_gemm/cublaslt_fp8", true), ("fp6_gemm/cublaslt_mx", false)];
-    names.into_iter().filter(|_| capability == HOPPER).map(kernel).collect()
+/// The same in FP8, which on Hopper beats decoding in the product where every size is large.
+pub(super) fn in_fp8(gpu: &Gpu, blas: Option<Arc<Blas>>) -> KernelDef {
+    gpu.kernel("fp6_gemm/cublaslt_fp8", &OP, SLOTS, move |arch, p| {
+        let product = super::rounded_product(arch, p)?;
+        let plan =
+            Plan::new(product, p, Library { too_few_rows: ROWS_OF_MMA, in_fp8: true, adds_bias: true })?;
+        if plan.is_staged() {
+            return Err(Refusal::new("needs any bias to be aligned and in the dtype of `x`"));
+        }
+        let recipe = mend(multiply(arch, plan, true, blas.as_ref())?, product, true);
+        Ok(recipe.behind(Way::WidenedFp8.behind(arch, product.size())))
+    })
 }
 
 fn multiply(arch: &Arch, plan: Plan, in_fp8: bool, blas: Option<&Arc<Blas>>) -> Result<Recipe, Refusal> {

@@ -19,7 +19,7 @@ mod tests;
 
 use kernary_simt::{Arch, Folder, kernel_folder};
 pub(crate) use scheduler::Schedule;
-pub(crate) use tensor_map::{Strided, TensorMap};
+pub(crate) use tensor_map::{PANEL_BYTES, Strided, TensorMap};
 
 pub(crate) static KERNELS: Folder = kernel_folder!();
 

@@ -13,7 +13,7 @@ use kernary_simt::{Aligned, Args, Param, fields};
 use crate::driver::call;
 
 /// The width of a `SharedTile`'s panels.
-const PANEL_BYTES: usize = 128;
+pub(crate) const PANEL_BYTES: usize = 128;
 /// TMA's strides are multiples of the first and below the second, in bytes.
 const STRIDE_UNIT: u64 = 16;
 const STRIDE_LIMIT: u64 = 1 << 40;
@@ -85,6 +85,11 @@ impl<const RANK: usize> TensorMap<RANK> {
 
     /// The kernel's `TensorMap` for a launch. A context must be current.
     pub fn encode(&self, args: &Args<'_>) -> Result<impl Param + use<RANK>> {
+        self.encode_at(args.address(self.slot))
+    }
+
+    /// The same for what a kernel has made of the slot at `address`.
+    pub fn encode_at(&self, address: u64) -> Result<impl Param + use<RANK>> {
         #[repr(C, align(128))]
         struct Encoded([u64; 16]);
 
@@ -95,7 +100,7 @@ impl<const RANK: usize> TensorMap<RANK> {
                 (&raw mut map).cast(),
                 self.element,
                 RANK as u32,
-                args.address(self.slot) as *mut _,
+                address as *mut _,
                 self.shape.as_ptr(),
                 self.stride_bytes[1..].as_ptr(),
                 self.box_shape.as_ptr(),

@@ -9,7 +9,7 @@ use kernary_core::{DType, Refusal};
 use super::Matrix;
 use super::fp6::Packing;
 use super::fp6_gemm::{Product, TILE_COLUMNS, TILE_ROWS};
-use super::fp6_round_rows::round_rows;
+use super::fp6_round_rows::{Order, round_rows};
 use crate::{Arch, Launch, Params, Recipe, Source, fields};
 
 const TILES: usize = 2;
@@ -34,9 +34,9 @@ pub fn recipe(arch: &Arch, p: &Problem, source: Source, tokens: usize) -> Result
     if size.iter().zip(least).any(|(&found, least)| found < least) {
         return Err(Refusal::no_gain(format!("is for M, N and K of at least {least:?}, got {size:?}")));
     }
-    let Some(x_stride) = product.aligned_x_stride().filter(|_| k.is_multiple_of(8) && k <= MAX_K) else {
+    let Some(x_stride) = product.aligned_x_stride().filter(|_| k.is_multiple_of(16) && k <= MAX_K) else {
         return Err(Refusal::new(format!(
-            "needs rows of `x` that are aligned to 16 bytes, and a multiple of 8 up to {MAX_K} long"
+            "needs rows of `x` that are aligned to 16 bytes, and a multiple of 16 up to {MAX_K} long"
         )));
     };
     let (weight, y, scales) = (p.layout(WEIGHT), Matrix::of(p, Y)?, (m * k).next_multiple_of(MAX_ALIGNMENT));
@@ -59,6 +59,7 @@ pub fn recipe(arch: &Arch, p: &Problem, source: Source, tokens: usize) -> Result
             k,
         }
     });
-    let rounded = round_rows(arch, product, x_stride, [0, scales]).scratch(scales + m * size_of::<f32>());
+    let rounded =
+        round_rows(arch, product, x_stride, [0, scales], Order::Plain).scratch(scales + m * size_of::<f32>());
     Ok(rounded.then(source, &[Launch::new("fp6_gemm", blocks, BLOCK_WAVES * arch.wave)], params))
 }

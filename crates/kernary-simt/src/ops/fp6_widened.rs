@@ -6,7 +6,7 @@ use kernary_core::ops::fp6_gemm::{BIAS, SCALES, X, Y};
 use kernary_core::{DType, Refusal};
 
 use super::fp6_gemm::{Product, TILE_ROWS};
-use super::fp6_round_rows::round_rows;
+use super::fp6_round_rows::{Order, round_rows};
 use crate::blas::Stored;
 use crate::{Arch, Launch, Params, Recipe, Source, fields};
 
@@ -112,7 +112,13 @@ impl Plan {
     pub fn recipe(self, arch: &Arch, multiply: impl Fn(Recipe, usize) -> Recipe) -> Recipe {
         let offsets = self.offsets();
         let start = match self.in_fp8 {
-            true => round_rows(arch, self.product, self.x_stride, [offsets.codes_of_x, offsets.scales_of_x]),
+            true => round_rows(
+                arch,
+                self.product,
+                self.x_stride,
+                [offsets.codes_of_x, offsets.scales_of_x],
+                Order::Plain,
+            ),
             false => Recipe::default(),
         };
         self.starts().fold(start, |recipe, first| {

@@ -11,7 +11,7 @@ mod expert_routing;
 mod fp6;
 pub mod fp6_gemm;
 pub mod fp6_grouped;
-mod fp6_round_rows;
+pub mod fp6_round_rows;
 pub mod fp6_scaled;
 pub mod fp6_widened;
 mod fp8;
