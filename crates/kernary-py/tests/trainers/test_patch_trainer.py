@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from kernary import functional
+from kernary._trainers.early_loss import EarlyCopy
 from kernary.optim import FusedAdamW
 from runs import (
     ADAMW,
@@ -47,6 +48,34 @@ def test_a_run_keeps_its_settings_groups_and_schedule(device, tmp_path, fused_lo
     fused_losses.reset_mock()
     assert_same_outcome(outcome(trainer), expected)
     assert type(trainer.optimizer.optimizer) is FusedAdamW and fused_losses.call_count == 3
+
+
+@pytest.mark.parametrize("spoils", ["the loss", "its result", "its result in place"])
+def test_a_loss_that_is_not_finite_is_still_left_out_of_the_log(spoils, device, tmp_path):
+    class Spoiling(transformers.Trainer):
+        def term(self, where):
+            return torch.nan if spoils == where and self.state.global_step == 1 else 0.0
+
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs) + self.term("the loss")
+
+        def training_step(self, *args):
+            loss = super().training_step(*args)
+            if spoils == "its result in place":
+                return loss.add_(self.term(spoils))
+            return loss + self.term(spoils) if spoils == "its result" else loss
+
+    expected = trainer_of(tmp_path, device, kind=Spoiling).train().training_loss
+    assert expected > 0
+    assert patched(trainer_of(tmp_path, device, kind=Spoiling)).train().training_loss == pytest.approx(expected, 1e-3)
+
+
+def test_the_filter_of_losses_reads_the_copy_on_the_host(device, tmp_path):
+    with mock.patch.object(EarlyCopy, "read", autospec=True, side_effect=EarlyCopy.read) as read:
+        trainer = patched(trainer_of(tmp_path, device))
+        trainer.train()
+    assert read.call_count == 2 * trainer.state.global_step * trainer.args.gradient_accumulation_steps
+    assert "backward" not in vars(trainer.accelerator)
 
 
 @pytest.mark.parametrize(("saver", "loader"), [(patched, patched), (id, patched), (patched, id)])

@@ -23,6 +23,8 @@ def patch_trainer(trainer: Any, *, optimizer: bool = True, **options: Any) -> di
     - DeepSpeed's configuration names an optimizer or offloads it, so that DeepSpeed uses its own;
     - a parameter is in f64, or of a tensor subclass other than `DTensor`.
 
+    Each loss is copied to the host before its backward pass, so that `logging_nan_inf_filter` does not wait for that.
+
     TRL's trainers run a model's decoder and then a tiled output head of their own, so the report lists that head in
     place of the model's loss. On a patched model, SFT, DPO, KTO, GRPO and RLOO call `linear_log_probs` for it, and so
     does a PEFT model as its own reference. Distillation calls `linear_jsd` for both heads if the student is patched.

@@ -1,4 +1,4 @@
-"""transformers' `Trainer`, which TRL's extend, through two of its hooks: `create_optimizer` and `model_init`."""
+"""transformers' `Trainer`, which TRL's extend, through `create_optimizer`, `model_init` and `training_step`."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -11,6 +11,7 @@ from kernary.optim._base import FusedOptimizer
 
 from .adamw import fused, warn_left
 from .autocast import patch_within_autocast
+from .early_loss import copy_losses_early
 from .trl_report import with_trl_head
 
 
@@ -19,6 +20,7 @@ def patch_trainer(trainer: Any, optimizer: bool, options: dict[str, Any]) -> dic
         name: with_trl_head(patch_within_autocast(model, trainer.accelerator, options), model, trainer)
         for name, model in models_of(trainer).items()
     }
+    copy_losses_early(trainer)
     if trainer.model_init is not None:
         trainer.model_init = patching(trainer.model_init, options)
     if optimizer:
