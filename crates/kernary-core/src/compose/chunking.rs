@@ -4,9 +4,10 @@
 const SMALL_BUDGET: usize = 32 << 20;
 /// By default a chunk need not exceed this; an f32 sum of the weight's gradient then keeps it accurate.
 const LARGE_CHUNK: usize = 1 << 30;
-/// Each chunk reads the weight twice and rewrites its gradient. From this many rows on, arithmetic hides that.
-const EFFICIENT_ROWS: usize = 1664;
-/// GEMMs work in tiles of this many rows.
+/// Each chunk reads the weight twice and rewrites its gradient. From this many rows on, arithmetic hides that. On an H100,
+/// 4096×1024×151936 takes 5.7 ms in one chunk, 5.9 in two and 6.2 in three.
+const EFFICIENT_ROWS: usize = 2048;
+/// GEMMs work in tiles of this many rows, and often in clusters of two.
 const TILE_ROWS: usize = 128;
 /// A 16-bit `dweight` is rounded once for each chunk. Up to this many, its error stays within twice that of one
 /// rounding: a row's gradient arrives in a random chunk and is then rounded `(chunks + 1) / 2` times on average.
@@ -76,7 +77,10 @@ impl Needs {
             return Some(self.rows.max(1));
         }
         let even = self.rows.div_ceil(self.rows.div_ceil(most));
-        [TILE_ROWS, 8, 1].map(|tile| even.next_multiple_of(tile)).into_iter().find(|&rows| rows <= most)
+        [2 * TILE_ROWS, TILE_ROWS, 8, 1]
+            .map(|tile| even.next_multiple_of(tile))
+            .into_iter()
+            .find(|&rows| rows <= most)
     }
 }
 
@@ -93,7 +97,7 @@ mod tests {
 
     #[test]
     fn the_default_is_five_chunks_unless_they_are_small_or_an_f32_sum_is_smaller() {
-        for (all, rows) in [(512, 512), (4096, 1408), (8192, 1664), (16384, 3328)] {
+        for (all, rows) in [(512, 512), (4096, 2048), (8192, 2048), (16384, 3328)] {
             assert_eq!(by_default(Needs { rows: all, ..LLAMA }), Chunking { rows, uses_accumulator: false });
         }
         let long = by_default(Needs { rows: 1 << 17, ..LLAMA });
@@ -103,7 +107,7 @@ mod tests {
     #[test]
     fn a_large_compacted_gradient_does_not_squeeze_the_default_chunks() {
         let (hidden, classes) = (8192, 32_000);
-        for rows in [8200, 12000, 15000] {
+        for rows in [10000, 12000, 15000] {
             let needs = Needs {
                 rows,
                 per_row: 2 * (classes + hidden),

@@ -75,7 +75,7 @@ pub struct LinearCrossEntropy {
     #[slot(default(1.0, Finite), needs(dx, dweight, dbias))]
     grad_scale: f64,
     /// The most scratch to use, in bytes. The default, 0, takes a little under a quarter of the size of the logits, and at
-    /// least 32 MiB or, up to 1 GiB, what chunks of 1664 rows need; with `max_kept_rows`, those of the kept rows, and their `dx` on top.
+    /// least 32 MiB or, up to 1 GiB, what chunks of 2048 rows need; with `max_kept_rows`, those of the kept rows, and their `dx` on top.
     /// Less is slower, and rounds a 16-bit `dweight` more often.
     #[slot(default(0), at_least(0), no_method)]
     scratch_budget: i64,
