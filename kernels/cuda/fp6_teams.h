@@ -135,6 +135,8 @@ template <class Work> struct Warp {
             multiply(stage);
             last = stage, stage = stage + 1 == STAGES ? 0 : stage + 1;
         }
+        // racecheck loses track of the block's next barrier if its teams have passed unequal numbers of their own.
+        if (TEAM_WARPS > 1 && steps * parts < work.k_tiles) sync_named<TEAM_THREADS>(1 + team);
     }
 
     // The first team of all adds the bias, and alone makes the sums of wide rows.

@@ -46,7 +46,7 @@ impl Checkpoint {
         };
         let input = activations.map_or(Ok(ActivationScheme::default()), activation_scheme)?;
         let left = left.iter().map(String::as_str).collect();
-        Ok(checkpoint::describe_with_activations(scheme, input, &left).to_string())
+        Ok(checkpoint::describe(scheme, input, &left).to_string())
     }
 
     /// The format and the scale rule to which the layer of an FP6 weight rounds its input, if it does.

@@ -112,7 +112,9 @@ impl Recipe {
                 return Err(Refusal::new(format!("needs {blocks} blocks, but a launch can have {limit}")));
             }
         }
-        let Self { packed_layout, grade, library_version, behind, .. } = self;
+        let Self { packed_layout, grade, behind, .. } = self;
+        // A library's build may fail for one shape alone, whether or not it tells its version.
+        let library_version = self.library_version.or((!self.libraries.is_empty()).then_some(0));
         let choice = Choice::of_recipe(
             (self, gpu.clone()),
             |(recipe, gpu)| recipe.sources(&gpu.arch),

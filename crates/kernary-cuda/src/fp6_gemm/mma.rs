@@ -6,9 +6,9 @@ use kernary_core::{Grade, Refusal};
 use kernary_simt::fp6_gemm::{Product, SLOTS};
 use kernary_simt::{Arch, Gpu, Launch, Params, Recipe, fields};
 
+use super::Teams;
 use super::tiling::{Instruction, Tiling};
 use crate::architecture::{AMPERE, HOPPER};
-use crate::tensor_core::KERNELS;
 
 const FEW_ROWS: usize = 256;
 
@@ -42,17 +42,8 @@ pub(super) fn ahead_of_wgmma(gpu: &Gpu) -> KernelDef {
 }
 
 fn recipe(arch: &Arch, product: Product, tiling: Tiling) -> Recipe {
-    let (Tiling { block, split_k, .. }, (stages, shared_bytes)) =
-        (tiling, tiling.pipeline(arch, product.tile_bytes()));
-    let source = (product.define(KERNELS.source("fp6_gemm_mma.cu")))
-        .flag("Y_ALIGNED", product.aligned_y_stride().is_some())
-        .number("BLOCKS", block.residents)
-        .number("TEAMS", block.teams)
-        .number("TEAM_WARPS", block.warps)
-        .number("TILES", block.tiles)
-        .number("TOKENS", tiling.tokens)
-        .number("STAGES", stages)
-        .number("SHARED_BYTES", shared_bytes);
+    let Tiling { block, tokens, split_k, .. } = tiling;
+    let (source, shared_bytes) = Teams { block, tokens }.source(arch, "fp6_gemm_mma.cu", product);
     let cluster = if split_k <= arch.cluster_blocks { split_k } else { 1 };
     let left_to_add = if cluster < split_k { product.tokens() * product.channels() } else { 0 };
     let launches = [
@@ -67,5 +58,7 @@ fn recipe(arch: &Arch, product: Product, tiling: Tiling) -> Recipe {
         let sums = if left_to_add > 0 { args.scratch(0) } else { 0 };
         fields! { sums, split_k: split_k as u32 }
     });
-    Recipe::default().then(source, &launches, params).scratch(split_k * left_to_add * size_of::<f32>())
+    Recipe::default()
+        .then(product.define(source), &launches, params)
+        .scratch(split_k * left_to_add * size_of::<f32>())
 }

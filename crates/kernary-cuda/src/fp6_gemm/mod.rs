@@ -4,6 +4,7 @@ mod cost;
 mod many_rows;
 mod mma;
 pub(crate) mod scaled;
+mod teams;
 #[cfg(test)]
 mod tests;
 mod tiling;
@@ -18,6 +19,8 @@ use kernary_core::ops::fp6_gemm::ROUND_ACTIVATIONS;
 use kernary_core::{DType, Refusal};
 use kernary_simt::fp6_gemm::Product;
 use kernary_simt::{Arch, Gpu};
+pub(crate) use teams::Teams;
+pub(crate) use tiling::BlockShape;
 
 use crate::architecture::{HOPPER, WITH_SCALED_MMA};
 use crate::gemm::Blas;

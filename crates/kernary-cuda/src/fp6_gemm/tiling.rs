@@ -3,6 +3,7 @@
 use kernary_simt::Arch;
 use kernary_simt::fp6_gemm::{TILE_COLUMNS, TILE_ROWS};
 
+use super::Teams;
 use super::cost::cycles;
 use crate::architecture::HOPPER;
 use crate::tensor_core::{Schedule, fit_pipeline, shared_room};
@@ -17,7 +18,7 @@ pub(super) enum Instruction {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct BlockShape {
+pub(crate) struct BlockShape {
     /// Those that multiply, in each team.
     pub warps: usize,
     /// Of rows, for each warp.
@@ -153,15 +154,13 @@ impl Tiling {
 
     /// The stages that fit, and the size of the kernel's `Shared` with them.
     pub fn pipeline(&self, arch: &Arch, tile_bytes: usize) -> (usize, usize) {
-        let BlockShape { warps, teams, residents, .. } = self.block;
-        let stage = teams * (self.tokens * TILE_COLUMNS * size_of::<u16>() + self.block_tiles() * tile_bytes);
-        if self.instruction == Instruction::Wgmma {
-            // Each warp's epilogue transposes 512 bytes at a time.
-            return fit_pipeline(arch, residents, stage, warps * 512);
+        let Self { block, tokens, .. } = *self;
+        if self.instruction == Instruction::Mma {
+            return Teams { block, tokens }.pipeline(arch, tile_bytes);
         }
-        let stages = (shared_room(arch, residents) / stage).min(6);
-        let partial_sums = teams * self.tokens * (self.block_tiles() * TILE_ROWS + 4) * size_of::<f32>();
-        (stages, (stages * stage).max(partial_sums).next_multiple_of(1024))
+        let stage = tokens * TILE_COLUMNS * size_of::<u16>() + self.block_tiles() * tile_bytes;
+        // Each warp's epilogue transposes 512 bytes at a time.
+        fit_pipeline(arch, block.residents, stage, block.warps * 512)
     }
 }
 

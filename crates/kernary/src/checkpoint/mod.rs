@@ -41,7 +41,7 @@ pub use quantizer::{Progress, Quantizer, Report, TensorReport};
 pub use reader::{Checkpoint, Entry};
 pub use save::save;
 #[doc(hidden)]
-pub use scheme::{describe, describe_with_activations};
+pub use scheme::describe;
 
 /// For a header, a config or an index. It leaves room for 400,000 tensors.
 const MAX_JSON_BYTES: u64 = 64 << 20;

@@ -140,7 +140,8 @@ impl Quantizer {
         let choices = selection::choose(&files, Encoding::of(self.scheme), &self.include, &self.exclude)?;
         let others = OtherFiles::of(&files, output.as_ref())?;
         let staging = Staging::new(output.as_ref(), files.is_folder)?;
-        let config = scheme::describe(self.scheme, &layers_left(&files, &choices));
+        let config =
+            scheme::describe(self.scheme, crate::ActivationScheme::default(), &layers_left(&files, &choices));
         let job = Job { device, scheme: self.scheme, files: &files, choices, config, staging };
         let tensors = job.run(&others, &mut progress)?;
         Ok(Report { tensors, copied_files: others.copied, skipped_files: others.skipped })

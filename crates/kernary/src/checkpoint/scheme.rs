@@ -59,14 +59,9 @@ pub(super) fn layer_name(weight: &str) -> &str {
 }
 
 /// The config to write. `left` has the layers that Quark must not take for quantized ones.
+/// Only a config for block scales can say that layers round their `input`.
 #[must_use]
-pub fn describe(scheme: Fp6Scheme, left: &BTreeSet<&str>) -> Value {
-    describe_with_activations(scheme, ActivationScheme::default(), left)
-}
-
-/// The same for layers that round their input, which only a config for block scales can say.
-#[must_use]
-pub fn describe_with_activations(scheme: Fp6Scheme, input: ActivationScheme, left: &BTreeSet<&str>) -> Value {
+pub fn describe(scheme: Fp6Scheme, input: ActivationScheme, left: &BTreeSet<&str>) -> Value {
     let format = scheme.format();
     let Some(rule) = scheme.scale_rule() else {
         // No other tool knows this method, so none takes these weights for MX.
