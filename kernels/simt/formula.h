@@ -85,6 +85,9 @@ struct EdgeElement {
     template <class Parts> DEVICE auto& of(Parts& parts) const { return parts.edge; }
 };
 
+// Where in a vector `label` is, or else its length. Each element then takes one comparison of 32 bits.
+template <class Place> DEVICE int place_of(i64 label, Place at) { return least<u64>((u64)label - at.column(), at.LEN); }
+
 // A thread's columns, and its way to memory and to the other threads. A row past the last has no elements, but takes
 // part in reductions.
 class Tile {

@@ -38,7 +38,7 @@ impl<'f> Expressions<'f> {
             Operation::Column => "(f32)((u32)at.column() + i)".into(),
             Operation::Load(tensor) => element(tensor),
             Operation::LabelIs(tensor, label) => format!("{} == (i64){label:#x}ull", element(tensor)),
-            Operation::LabelIsColumn(tensor) => format!("{} == at.column() + i", element(tensor)),
+            Operation::LabelIsColumn(tensor) => format!("place_of({}, at) == i", element(tensor)),
             Operation::Unary(function, a) => unary(function, a),
             Operation::Binary(function, a, b) => self.binary(function, a, b),
             Operation::Select(mask, yes, no) => format!("v{mask} ? v{yes} : v{no}"),
