@@ -35,8 +35,10 @@ pub(super) struct Division {
 
 impl Division {
     pub fn best(arch: &Arch, size: [usize; 3], in_fp8: bool) -> Self {
-        let costs = Self::all(size, in_fp8).map(|division| (cycles_divided(&division, arch), division));
-        costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("every division suits every size").1
+        let most_blocks = arch.cluster_blocks.min(arch.multiprocessors);
+        let fitting = Self::all(size, in_fp8).filter(|division| division.multicast <= most_blocks.max(1));
+        let costs = fitting.map(|division| (cycles_divided(&division, arch), division));
+        costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("blocks on their own always fit").1
     }
 
     pub fn all(size: [usize; 3], in_fp8: bool) -> impl Iterator<Item = Self> {
@@ -132,4 +134,18 @@ pub(super) fn recipe(
         Ok(fields! { x_map, weight_map: weight.encode(args)?, y_map: y.encode(args)?, token_scales })
     });
     Ok(rounding.then(source, &[launch], params))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::architecture::Architecture;
+
+    #[test]
+    fn large_products_multicast_unless_clusters_are_ruled_out() {
+        let arch = Architecture::named("sm_90").unwrap().limits;
+        let multicast = |arch| Division::best(arch, [4096, 8192, 4096], false).multicast;
+        let without = Arch { cluster_blocks: 1, ..arch.clone() };
+        assert_eq!([multicast(&arch), multicast(&without)], [2, 1]);
+    }
 }
