@@ -14,7 +14,7 @@ pub(super) fn normalize_band(norm: &Norm<'_>, x: Matrix<'_>, bias: Option<Matrix
     let (isa, width, first) = (norm.isa, x.width(), y.rows().start);
     let (mut weight, mut bias) = (norm.weights(), Reader::or(isa, bias, &ZEROS));
     let affine = [weight.get(0, 0..width), bias.get(0, 0..width)];
-    let (mut panels, mut buffer) = (Panels::new(isa, x.height(), width), Buffer::default());
+    let (mut panels, mut buffer) = (Panels::new(isa, width), Buffer::default());
     for rows in Panels::cut(y.rows(), width) {
         let Range { start, end } = rows;
         normalize(isa, norm, affine, panels.read(x, start - first..end - first, &mut buffer));

@@ -193,7 +193,7 @@ impl Flow<'_> {
     /// As [`band`](Self::band), for rows that go in panels.
     fn narrow_band(mut self, norm: &Norm<'_>, mut sums: [Option<Band<'_>>; 2]) {
         let (isa, width, mut weight) = (norm.isa, self.x.width(), norm.weights());
-        let mut panels = Panels::new(isa, self.dx.rows().len(), width);
+        let mut panels = Panels::new(isa, width);
         let [mut input, mut gradient]: [Buffer; 2] = Default::default();
         for rows in Panels::cut(self.dx.rows(), width) {
             let x = panels.read(self.x, rows.clone(), &mut input);

@@ -5,6 +5,7 @@
 
 mod isa;
 pub(crate) mod math;
+pub(crate) mod square;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -63,11 +64,11 @@ operators!(BitAnd::bitand on u32x16, BitOr::bitor on u32x16);
 
 /// The level that every processor of the target has.
 #[cfg(target_arch = "x86_64")]
-type Baseline = fearless_simd::Sse2;
+pub(crate) type Baseline = fearless_simd::Sse2;
 #[cfg(target_arch = "aarch64")]
-type Baseline = fearless_simd::Neon;
+pub(crate) type Baseline = fearless_simd::Neon;
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-type Baseline = fearless_simd::Fallback;
+pub(crate) type Baseline = fearless_simd::Fallback;
 
 pub(crate) type Portable = Floats<Baseline>;
 

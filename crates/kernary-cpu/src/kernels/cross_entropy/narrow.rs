@@ -31,8 +31,7 @@ pub(super) fn band(
     let Objective { isa, classes, .. } = *objective;
     let mut weights = Reader::or(isa, objective.class_weight, &ONES);
     let (weights, scale) = (weights.get(0, 0..classes), objective.grad_scale * objective.logit_scale);
-    let (first, mut panels, mut buffer) =
-        (rows.start, Panels::new(isa, rows.len(), classes), Buffer::default());
+    let (first, mut panels, mut buffer) = (rows.start, Panels::new(isa, classes), Buffer::default());
     for rows in Panels::cut(rows, classes) {
         let panel = match (logits, &gradient) {
             (Some(logits), _) => panels.read(logits, rows.clone(), &mut buffer),
