@@ -30,9 +30,9 @@ impl Default for Block {
     }
 }
 
-/// A block that costs nothing until it is used.
+/// A block that costs nothing until it is used. Held in place, it would be copied whenever its owner moved.
 #[derive(Default)]
-pub(crate) struct Buffer(Option<Block>);
+pub(crate) struct Buffer(Option<Box<Block>>);
 
 impl Buffer {
     #[inline]
@@ -212,6 +212,15 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// As [`Matrix::ahead`].
+    #[inline]
+    pub(crate) fn ahead(&self, row: usize, col: usize) -> Ahead {
+        match &self.source {
+            Source::Matrix(matrix) => matrix.ahead(row, col),
+            Source::Constant(block) => Ahead::new(block.0.as_ptr().cast(), 0),
+        }
+    }
+
     /// One element.
     pub(crate) fn at(&mut self, row: usize, col: usize) -> f32 {
         self.get(row, col..col + 1)[0]
@@ -271,6 +280,12 @@ impl<'a> Writer<'a> {
         let result = fill(values);
         store(self.isa, &mut self.tile, row, cols, values);
         result
+    }
+
+    /// The block that was last got from a 16-bit output, and its place there, for a caller that rounds it itself.
+    #[inline]
+    pub(crate) fn unrounded(&mut self, row: usize, cols: Range<usize>) -> (&[f32], &mut [u16]) {
+        (self.buffer.first(cols.len()), self.tile.row_mut(row, cols))
     }
 
     /// As [`put`](Self::put), with the block holding the output's values to begin with.

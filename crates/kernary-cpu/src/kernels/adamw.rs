@@ -30,18 +30,20 @@ fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     let parts = Parameter::all(operands, counts).flat_map(|tensor| tensor.split(GRAIN));
     parallel::for_each(len.saturating_mul(COST), parts, |part| {
         let step = step.corrected(&part);
-        let State { cols, grad, p, m, v, max_v } = &mut State::new(&step, part);
+        let State { cols, grad, p, m, v, max_v, noise } = &mut State::new(&step, part);
         for cols in blocks(cols.clone()) {
             p.follow_copy(&cols);
+            let ahead = [[grad.ahead(0, cols.end), m.ahead(&cols)], [v.ahead(&cols), p.ahead(&cols)]];
             let (first, mut second) = (m.get(&cols), v.get(&cols));
-            advance(isa, step.moments, grad.get(0, cols.clone()), [first, second]);
+            advance(isa, step.moments, ahead[0], grad.get(0, cols.clone()), [first, second]);
             if let Some(max_v) = max_v {
                 let greatest = max_v.get(&cols);
                 raise(isa, second, greatest);
                 second = greatest;
             }
-            descend(isa, step.direction, step.lr as f32, [first, second], p.get(&cols));
-            [&mut *p, m, v].into_iter().chain(max_v.as_mut()).for_each(|stored| stored.keep(&cols));
+            descend(isa, step.direction, step.lr as f32, ahead[1], [first, second], p.get(&cols));
+            let noise = noise.draw(&cols);
+            [&mut *p, m, v].into_iter().chain(max_v.as_mut()).for_each(|stored| stored.keep(&cols, noise));
         }
     });
     Ok(())

@@ -13,6 +13,7 @@ use super::{CpuKernel, dense};
 use crate::blocks::{blocks, sum_blocks};
 use crate::operands::Operands;
 use crate::parallel::{self, GRAIN, or_none};
+use crate::prefetch::Ahead;
 use crate::simd::{Isa, Vector, vectorized};
 
 pub(super) static KERNEL: CpuKernel = CpuKernel {
@@ -90,13 +91,15 @@ impl Variant {
         let Step { isa, moments, direction, .. } = self.step;
         let part = parallel::part_len(tensor.len(), GRAIN);
         parallel::sum(work, tensor.split(part), |part| {
-            let State { cols, mut grad, mut p, mut m, mut v, .. } = State::new(&self.step, part);
-            sum_blocks(cols, |cols| {
-                advance(isa, moments, grad.get(0, cols.clone()), [m.get(&cols), v.get(&cols)]);
+            let State { cols, grad, p, m, v, noise, .. } = &mut State::new(&self.step, part);
+            sum_blocks(cols.clone(), |cols| {
+                let ahead = [[grad.ahead(0, cols.end), m.ahead(&cols)], [v.ahead(&cols), p.ahead(&cols)]];
+                advance(isa, moments, ahead[0], grad.get(0, cols.clone()), [m.get(&cols), v.get(&cols)]);
                 p.follow_copy(&cols);
-                m.keep(&cols);
-                v.keep(&cols);
-                measure(isa, direction, [p.get(&cols), m.get(&cols), v.get(&cols)])
+                let noise = noise.draw(&cols);
+                m.keep(&cols, noise);
+                v.keep(&cols, noise);
+                measure(isa, direction, ahead[1], [p.get(&cols), m.get(&cols), v.get(&cols)])
             })
         })
     }
@@ -115,10 +118,11 @@ impl Variant {
         let Step { isa, lr, direction, .. } = self.step;
         let part = parallel::part_len(tensor.len(), GRAIN);
         parallel::for_each(work, tensor.split(part), |part| {
-            let State { cols, mut p, mut m, mut v, .. } = State::new(&self.step, part);
-            for cols in blocks(cols) {
-                descend(isa, direction, (lr * ratio) as f32, [m.get(&cols), v.get(&cols)], p.get(&cols));
-                p.keep(&cols);
+            let State { cols, p, m, v, noise, .. } = &mut State::new(&self.step, part);
+            for cols in blocks(cols.clone()) {
+                let (size, ahead) = ((lr * ratio) as f32, [m.ahead(&cols), v.ahead(&cols)]);
+                descend(isa, direction, size, ahead, [m.get(&cols), v.get(&cols)], p.get(&cols));
+                p.keep(&cols, noise.draw(&cols));
             }
         });
     }
@@ -126,8 +130,8 @@ impl Variant {
 
 vectorized! {
     /// The sums of the squares of `p` and `u`.
-    fn measure(direction: Direction, state: [&[f32]; 3]) -> [f32; 2] {
-        V::each(state, [], |[p, m, v], []| {
+    fn measure(direction: Direction, ahead: [Ahead; 2], state: [&[f32]; 3]) -> [f32; 2] {
+        V::each_fetching(ahead, state, [], |[p, m, v], []| {
             let u = direction.at(p, m, v);
             [p * p, u * u]
         })

@@ -9,6 +9,7 @@ use crate::blocks::{Buffer, Reader, Writer, load, store};
 use crate::float::Float;
 use crate::operands::{Matrix, Operands, Tile};
 use crate::parallel::or_none;
+use crate::prefetch::Ahead;
 use crate::simd::{Isa, Vector, vectorized};
 
 /// The cost of a parameter, in elements of a simple op.
@@ -174,6 +175,7 @@ pub(super) struct State<'a> {
     pub(super) m: Stored<'a>,
     pub(super) v: Stored<'a>,
     pub(super) max_v: Option<Stored<'a>>,
+    pub(super) noise: Noise,
 }
 
 impl<'a> State<'a> {
@@ -181,9 +183,12 @@ impl<'a> State<'a> {
     pub(super) fn new(step: &Step, Parameter { position, t, grad, p, others }: Parameter<'a>) -> Self {
         let [Some(m), Some(v), max_v, copy] = others else { unreachable!("the moments are required") };
         let (isa, cols) = (step.isa, p.cols());
-        let stored = |stream, tile, copy| {
-            let noise = step.seed.map(|seed| Noise { seed, step: t, tensor: position, stream });
-            Stored { isa, values: Writer::new(isa, tile), copy, is_synced: step.syncs_copies, noise }
+        let stored = |stream, tile, copy| Stored {
+            isa,
+            values: Writer::new(isa, tile),
+            copy,
+            is_synced: step.syncs_copies,
+            stream,
         };
         Self {
             cols,
@@ -192,6 +197,7 @@ impl<'a> State<'a> {
             m: stored(1, m, None),
             v: stored(2, v, None),
             max_v: max_v.map(|max_v| stored(3, max_v, None)),
+            noise: Noise { isa, key: step.seed.map(|seed| (seed, t, position)), words: Default::default() },
         }
     }
 }
@@ -202,16 +208,31 @@ pub(super) struct Stored<'a> {
     values: Writer<'a>,
     copy: Option<Tile<'a>>,
     is_synced: bool,
-    noise: Option<Noise>,
+    /// Which of the four results of [`rounding_noise`] is its own.
+    stream: usize,
 }
 
-/// The arguments of [`rounding_noise`], and which of its four results is meant.
-#[derive(Clone, Copy)]
-struct Noise {
-    seed: i64,
-    step: i64,
-    tensor: usize,
-    stream: u32,
+/// The noise of a block, which is drawn once for all of its tensors.
+pub(super) struct Noise {
+    isa: Isa,
+    /// The arguments of [`rounding_noise`], if rounding is stochastic.
+    key: Option<(i64, i64, usize)>,
+    /// Each holds two of its four results, as bits.
+    words: [Buffer; 2],
+}
+
+/// What [`Noise`] has drawn, if anything.
+pub(super) type Drawn<'a> = Option<[&'a [u32]; 2]>;
+
+impl Noise {
+    #[inline]
+    pub(super) fn draw(&mut self, cols: &Range<usize>) -> Drawn<'_> {
+        let key = self.key?;
+        let [first, second] =
+            self.words.each_mut().map(|words| bytemuck::cast_slice_mut(words.first(cols.len())));
+        draw(self.isa, key, cols.start, first, second);
+        Some([first, second])
+    }
 }
 
 impl Stored<'_> {
@@ -232,13 +253,26 @@ impl Stored<'_> {
             .update(0, cols.clone(), |master| follow(self.isa, Float::of(copy.dtype()), found, master));
     }
 
+    /// Where the block after `cols` is.
+    #[inline]
+    pub(super) fn ahead(&self, cols: &Range<usize>) -> Ahead {
+        self.values.ahead(0, cols.end)
+    }
+
     /// Rounds and stores the block that was last got and has since been changed.
     #[inline]
-    pub(super) fn keep(&mut self, cols: &Range<usize>) {
+    pub(super) fn keep(&mut self, cols: &Range<usize>, noise: Drawn<'_>) {
+        if let Some(words) = noise {
+            let (values, stored) = self.values.unrounded(0, cols.clone());
+            return round_stochastically(
+                self.isa,
+                words[self.stream / 2],
+                self.stream % 2 * 16,
+                values,
+                stored,
+            );
+        }
         self.values.put(0, cols.clone(), |values| {
-            if let Some(noise) = self.noise {
-                round_stochastically(self.isa, noise, cols.start, values);
-            }
             if let Some(copy) = &mut self.copy {
                 store(self.isa, copy, 0, cols.clone(), values);
             }
@@ -247,16 +281,16 @@ impl Stored<'_> {
 }
 
 vectorized! {
-    pub(super) fn advance(moments: Moments, grad: &[f32], state: [&mut [f32]; 2]) {
-        V::each([grad], state, |[grad], [m, v]| {
+    pub(super) fn advance(moments: Moments, ahead: [Ahead; 2], grad: &[f32], state: [&mut [f32]; 2]) {
+        V::each_fetching(ahead, [grad], state, |[grad], [m, v]| {
             let g = grad * V::splat(moments.grad_factor);
             *m = m.mul_add(V::splat(moments.decay[0]), g * V::splat(moments.intake[0]));
             *v = v.mul_add(V::splat(moments.decay[1]), g * V::splat(moments.intake[1]) * g);
         });
     }
 
-    pub(super) fn descend(direction: Direction, size: f32, moments: [&[f32]; 2], p: &mut [f32]) {
-        V::each(moments, [p], |[m, v], [p]| *p = direction.at(*p, m, v).mul_add(V::splat(-size), *p));
+    pub(super) fn descend(direction: Direction, size: f32, ahead: [Ahead; 2], moments: [&[f32]; 2], p: &mut [f32]) {
+        V::each_fetching(ahead, moments, [p], |[m, v], [p]| *p = direction.at(*p, m, v).mul_add(V::splat(-size), *p));
     }
 
     fn follow(dtype: Float, copy: &[f32], master: &mut [f32]) {
@@ -265,17 +299,22 @@ vectorized! {
         });
     }
 
-    /// Leaves values that bf16 holds exactly. `start` is the position of the first in its tensor.
-    fn round_stochastically(noise: Noise, start: usize, values: &mut [f32]) {
-        let draw = rounding_noise(noise.seed, noise.step, noise.tensor);
-        for (offset, value) in values.iter_mut().enumerate() {
-            // Indexing the four, or a check for overflow, would keep the loop from being vectorized.
-            let [a, b, c, d] = draw(start.wrapping_add(offset));
-            let [a, b, c, d] = [u32::from(a), u32::from(b), u32::from(c), u32::from(d)];
-            let pair = if noise.stream < 2 { a | b << 16 } else { c | d << 16 };
-            let rounded = value.to_bits().wrapping_add(pair >> (noise.stream % 2 * 16) & 0xffff) & !0xffff;
-            // Noise leaves an infinity as it is. Keeping a NaN's own bits would make this a slow masked store.
-            *value = if value.is_nan() { f32::NAN } else { f32::from_bits(rounded) };
+    /// `start` is the position of the first element in its tensor.
+    fn draw(key: (i64, i64, usize), start: usize, first: &mut [u32], second: &mut [u32]) {
+        let draw = rounding_noise(key.0, key.1, key.2);
+        for (offset, (first, second)) in first.iter_mut().zip(second).enumerate() {
+            // A check for overflow would keep the loop from being vectorized.
+            let [a, b, c, d] = draw((start as u32).wrapping_add(offset as u32) as usize);
+            (*first, *second) = (u32::from(a) | u32::from(b) << 16, u32::from(c) | u32::from(d) << 16);
+        }
+    }
+
+    /// Rounds to bf16 by the 16 bits of `noise` from `shift` up.
+    fn round_stochastically(noise: &[u32], shift: usize, values: &[f32], words: &mut [u16]) {
+        for ((word, value), noise) in words.iter_mut().zip(values).zip(noise) {
+            // Noise leaves an infinity as it is.
+            let rounded = value.to_bits().wrapping_add(noise >> shift & 0xffff);
+            *word = (if value.is_nan() { f32::NAN.to_bits() } else { rounded } >> 16) as u16;
         }
     }
 }
