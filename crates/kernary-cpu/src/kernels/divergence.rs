@@ -7,6 +7,7 @@ use super::{CpuKernel, wide};
 use crate::blocks::{Buffer, ONES, Reader, pieces, store, sum_blocks};
 use crate::operands::{Matrix, Operands, Tile};
 use crate::parallel::{self, or_none};
+use crate::prefetch::Ahead;
 use crate::simd::math::{abs, exp, exp_m1, ln, ln_1p};
 use crate::simd::{Isa, Vector, vectorized};
 
@@ -92,46 +93,23 @@ enum Form {
     Mixture { student: f32, teacher: f32 },
 }
 
-impl Form {
-    /// An element's loss, and its slope in `x`.
-    #[inline(always)]
-    fn at<V: Vector>(self, x: V, target: V) -> (V, V) {
-        match self {
-            Self::Target => forward(x, target, ln(target)),
-            Self::LogTarget => forward(x, exp(target), target),
-            Self::Reverse => {
-                let (q, log_ratio) = (exp(x), x - target);
-                ((q * log_ratio).unless_zero(q), (q * (log_ratio + V::splat(1.0))).unless_zero(q))
-            }
-            Self::Mixture { student, teacher } => mixture(x, target, V::splat(student), V::splat(teacher)),
-        }
-    }
-}
-
+/// An element's loss, and its slope in `x`.
 #[inline(always)]
 fn forward<V: Vector>(x: V, p: V, log_p: V) -> (V, V) {
     ((p * (log_p - x)).unless_zero(p), V::zero() - p)
 }
 
-/// The mixture is taken relative to each of the two probabilities, by way of their ratio, so nothing underflows
-/// before its logarithm is taken, and nearly equal probabilities do not cancel.
 #[inline(always)]
-fn mixture<V: Vector>(x: V, target: V, student: V, teacher: V) -> (V, V) {
-    // Finite, so that two masked elements have a gap of 0.
-    let (x, target) = (V::splat(f32::MIN).max(x), V::splat(f32::MIN).max(target));
-    let log_ratio = V::zero() - abs(x - target);
-    let (ratio, shortfall) = (V::splat(f32::MIN_POSITIVE).max(exp(log_ratio)), exp_m1(log_ratio));
-    let (of_lesser, of_greater) =
-        (x.if_below(target, student, teacher), x.if_below(target, teacher, student));
+fn reverse<V: Vector>(x: V, target: V) -> (V, V) {
+    let (q, log_ratio) = (exp(x), x - target);
+    ((q * log_ratio).unless_zero(q), (q * (log_ratio + V::splat(1.0))).unless_zero(q))
+}
 
-    let (excess, whole) = (of_lesser * shortfall, of_lesser.mul_add(ratio, of_greater));
-    let over_greater = ln_1p(excess, whole);
-    let excess = V::zero() - of_greater * shortfall / ratio;
-    let over_lesser = ln_1p(excess, excess + V::splat(1.0));
-
-    let student = student * exp(x) * x.if_below(target, over_lesser, over_greater);
-    let teacher = teacher * exp(target) * x.if_below(target, over_greater, over_lesser);
-    (V::zero() - student - teacher, V::zero() - student)
+/// The logarithm of the lesser probability over the greater. Their ratio stays a normal number, and that of two masked
+/// elements is 1.
+#[inline(always)]
+fn gap<V: Vector>(x: V, target: V) -> V {
+    V::splat(-87.0).max(V::zero() - abs(V::splat(f32::MIN).max(x) - V::splat(f32::MIN).max(target)))
 }
 
 struct Divergence<'a> {
@@ -170,7 +148,8 @@ impl Divergence<'_> {
                     let results = buffers.each_mut().map(|buffer| buffer.first(cols.len()));
                     let sum = if (self.keeps)(row) {
                         let given = readers.each_mut().map(|reader| reader.get(row, cols.clone()));
-                        evaluate(isa, form, self.grad_scale as f32, given, results)
+                        let ahead = [x, target].map(|input| input.ahead(row, cols.end));
+                        evaluate(isa, form, self.grad_scale as f32, ahead, given, results)
                     } else {
                         results.into_iter().for_each(|values| values.fill(0.0));
                         [0.0]
@@ -190,11 +169,44 @@ impl Divergence<'_> {
 }
 
 vectorized! {
-    fn evaluate(form: Form, grad_scale: f32, given: [&[f32]; 3], results: [&mut [f32]; 2]) -> [f32; 1] {
-        V::each(given, results, #[inline(always)] |[x, target, dloss], [loss, dx]| {
-            let (value, slope) = form.at(x, target);
-            (*loss, *dx) = (value, slope * (dloss * V::splat(grad_scale)));
-            [value]
+    /// Sets each element's loss and gradient, and sums the losses.
+    fn evaluate(form: Form, grad_scale: f32, ahead: [Ahead; 2], given: [&[f32]; 3], results: [&mut [f32]; 2]) -> [f32; 1] {
+        macro_rules! each {
+            ($ahead:expr, $results:expr, |$x:ident, $target:ident, $held:pat_param| $value_and_slope:expr) => {
+                V::each_fetching($ahead, given, $results, #[inline(always)] |[$x, $target, dloss], results| {
+                    let $held = *results;
+                    let (value, slope): (V, V) = $value_and_slope;
+                    *results = [value, slope * (dloss * V::splat(grad_scale))];
+                    [value]
+                })
+            };
+        }
+        let (student, teacher) = match form {
+            Form::Target => return each!(ahead, results, |x, p, _| forward(x, p, ln(p))),
+            Form::LogTarget => return each!(ahead, results, |x, log_p, _| forward(x, exp(log_p), log_p)),
+            Form::Reverse => return each!(ahead, results, |x, log_p, _| reverse(x, log_p)),
+            Form::Mixture { student, teacher } => (V::splat(student), V::splat(teacher)),
+        };
+        // The mixture is taken relative to each probability, by way of their ratio, so nothing underflows before its
+        // logarithm is taken, and nearly equal probabilities do not cancel. As one loop, it would wait on its own chain.
+        let ([x, target, _], [first, second], one) = (given, results, V::splat(1.0));
+        V::each_fetching([ahead[0]], [x, target], [first, second], |[x, target], [ratio, shortfall]| {
+            (*ratio, *shortfall) = (exp(gap(x, target)), exp_m1(gap(x, target)));
+        });
+        // The two logarithms differ by the gap. The smaller is found, and gives the larger without cancelling.
+        V::each([x, target], [first, second], #[inline(always)] |[x, target], results| {
+            let ([ratio, shortfall], gap) = (*results, gap(x, target));
+            let (of_lesser, of_greater) = (x.if_below(target, student, teacher), x.if_below(target, teacher, student));
+            let whole = of_lesser.mul_add(ratio, of_greater);
+            let pick = |near_lesser, near_greater| (whole * whole).if_below(ratio, near_lesser, near_greater);
+            let excess = pick(V::zero() - of_greater / ratio, of_lesser) * shortfall;
+            let smaller = ln_1p(excess, pick(excess + one, whole));
+            let (over_lesser, over_greater) = (pick(smaller, smaller - gap), pick(smaller + gap, smaller));
+            *results = [x.if_below(target, over_lesser, over_greater), x.if_below(target, over_greater, over_lesser)];
+        });
+        each!([ahead[1]], [first, second], |x, target, [over_student, over_teacher]| {
+            let slope = V::zero() - student * exp(x) * over_student;
+            (slope - teacher * exp(target) * over_teacher, slope)
         })
     }
 }

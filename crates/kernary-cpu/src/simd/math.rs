@@ -1,6 +1,6 @@
 //! Elementary functions of vectors, accurate to a few units in the last place. NaN goes through each.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
 use super::Vector;
 
@@ -45,32 +45,45 @@ pub(crate) fn exp_m1<V: Vector>(x: V) -> V {
     abs(x).if_below(V::splat(0.5 * LN_2), quintic(x, EXP_TAYLOR).mul_add(x * x, x), exp(x) - V::splat(1.0))
 }
 
-/// ln(x), as n·ln 2 + ln(m) with m within a factor of √2 of 1.
+/// n and m − 1, where a positive normal x is 2ⁿ·m with m within a factor of √2 of 1.
 #[inline(always)]
-pub(crate) fn ln<V: Vector>(x: V) -> V {
-    // Of (2·artanh(s) − 2s) / s³, in s².
-    const TAYLOR: [f32; 6] = [2. / 3., 2. / 5., 2. / 7., 2. / 9., 2. / 11., 2. / 13.];
+fn binade<V: Vector>(x: V) -> (V, V) {
     // Its low bits count in units, so a whole number put there is added to it.
     const UNITS: f32 = (1 << 23) as f32;
+    const LEAST: u32 = FRAC_1_SQRT_2.to_bits();
 
-    let (one, least_normal) = (V::splat(1.0), V::splat(f32::MIN_POSITIVE));
-    let normal = x.if_below(least_normal, x * V::splat((1 << 24) as f32), x);
-    let bias = x.if_below(least_normal, V::splat(UNITS + 127.0 + 24.0), V::splat(UNITS + 127.0));
-    let n = (V::from_bits(normal.to_bits() >> 23) | V::splat(UNITS)) - bias;
-    let m = (normal & V::splat(f32::from_bits(!0 >> 9))) | one;
-    let n = m.if_below(V::splat(SQRT_2), n, n + one);
-    let m = m.if_below(V::splat(SQRT_2), m, m * V::splat(0.5));
-    let s = (m - one) / (m + one);
-    let finite = n.mul_add(V::splat(LN_2), (quintic(s * s, TAYLOR) * s * s).mul_add(s, s + s));
+    let bits = x.to_bits() + (1f32.to_bits() - LEAST);
+    let n = (V::from_bits(bits >> 23) | V::splat(UNITS)) - V::splat(UNITS + 127.0);
+    (n, V::from_bits((bits & (!0 >> 9)) + LEAST) - V::splat(1.0))
+}
+
+/// n·ln 2 + ln(1 + excess), for what [`binade`] gives of `x`, or ln(x) where `x` is not positive and finite.
+#[inline(always)]
+fn logarithm<V: Vector>(x: V, n: V, excess: V) -> V {
+    // Of (2·artanh(s) − 2s) / s³, in s².
+    const TAYLOR: [f32; 6] = [2. / 3., 2. / 5., 2. / 7., 2. / 9., 2. / 11., 2. / 13.];
+
+    // Twice s, which for the least excess would underflow.
+    let double = excess / excess.mul_add(V::splat(0.5), V::splat(1.0));
+    let s = double * V::splat(0.5);
+    let finite = n.mul_add(V::splat(LN_2), (quintic(s * s, TAYLOR) * (s * s)).mul_add(s, double));
     let not_positive = x.if_below(V::zero(), V::splat(f32::NAN), V::splat(f32::NEG_INFINITY));
     x.if_below(V::splat(f32::INFINITY), V::zero().if_below(x, finite, not_positive), x)
 }
 
-/// ln(1 + x) for a finite x above −1. `sum` is 1 + x, which near 0 the caller may know better than x tells.
+/// ln(x).
+#[inline(always)]
+pub(crate) fn ln<V: Vector>(x: V) -> V {
+    let least_normal = V::splat(f32::MIN_POSITIVE);
+    let (n, excess) = binade(x.if_below(least_normal, x * V::splat((1 << 24) as f32), x));
+    logarithm(x, n - x.if_below(least_normal, V::splat(24.0), V::zero()), excess)
+}
+
+/// ln(1 + x). `sum` is 1 + x, which near 0 the caller may know better than x tells. It must not be subnormal.
 #[inline(always)]
 pub(crate) fn ln_1p<V: Vector>(x: V, sum: V) -> V {
-    let lost = (x - (sum - V::splat(1.0))) / sum;
-    ln(sum) + sum.if_below(V::splat(0.5), V::zero(), lost)
+    let (n, excess) = binade(sum);
+    logarithm(sum, n, n.if_equal(V::zero(), x, excess))
 }
 
 /// The standard normal distribution function and its density, each accurate when it is tiny.
@@ -158,7 +171,7 @@ mod tests {
             |x| x.cosh().powi(-2),
             f64::exp_m1,
             f64::ln,
-            |x| if x.is_infinite() { f64::NAN } else { x.ln_1p() },
+            f64::ln_1p,
             normal_below,
             density,
         ];
