@@ -7,9 +7,9 @@ use kernary_core::{Fault, FaultKind, Result};
 
 use super::attention::exponentiate;
 use super::{CpuKernel, dense};
-use crate::blocks::{load, store};
+use crate::blocks::{BLOCK, Reader, blocks, load, store};
 use crate::operands::{Matrix, Operands};
-use crate::simd::{self, Isa};
+use crate::simd::{self, Isa, LANES, Vector, vectorized};
 use crate::{memory, parallel};
 
 pub(super) static TOP_K: CpuKernel = {
@@ -34,6 +34,13 @@ pub(super) static SAMPLE: CpuKernel = {
     }
 };
 
+/// The columns that `top_k` can skip at once.
+const RUN: usize = 4 * LANES;
+
+/// How finely `top_p` sorts scaled logits into bins, and how many there are. The last takes all that are lower.
+const BINS_PER_UNIT: f32 = 64.0;
+const BINS: usize = 2048;
+
 fn row_of(isa: Isa, matrix: Matrix<'_>, row: usize) -> Result<Vec<f32>> {
     let mut values = memory::workspace(matrix.width())?;
     load(isa, matrix, row, 0..matrix.width(), &mut values);
@@ -50,17 +57,23 @@ fn rank(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     let (x, values) =
         (operands.rows(X), parallel::or_none(operands.optional_mut(VALUES).map(|all| all.bands(1))));
     parallel::try_for_each(x.len(), operands.rows_mut(INDICES).bands(1).zip(values), |(indices, values)| {
-        let (row, k) = (indices.rows().start, indices.cols().len());
-        let given = row_of(isa, x, row)?;
-        let order = |a: &usize, b: &usize| descending(&given[*a], &given[*b]).then(a.cmp(b));
-        // Few columns beat the least of the best so far, so the list is seldom cut back.
-        let (mut best, mut least) = (Vec::with_capacity(2 * k), None);
-        for (column, value) in given.iter().enumerate() {
-            if least.is_none_or(|least| descending(value, &least).is_lt()) {
-                best.push(column);
-                if best.len() == 2 * k {
-                    least = Some(given[*best.select_nth_unstable_by(k - 1, order).1]);
-                    best.truncate(k);
+        let (row, k, width) = (indices.rows().start, indices.cols().len(), x.width());
+        let order = |a: &(usize, f32), b: &(usize, f32)| descending(&a.1, &b.1).then(a.0.cmp(&b.0));
+        // Few columns beat the least of the best so far, so most runs are skipped, and the list is seldom cut back.
+        let (mut x, mut best, mut least) = (Reader::new(isa, x), Vec::with_capacity(2 * k), None);
+        for cols in blocks(0..width) {
+            for (run, first) in x.get(row, cols.clone()).chunks(RUN).zip(cols.step_by(RUN)) {
+                if least.is_some_and(|least| are_at_most(isa, run, least)) {
+                    continue;
+                }
+                for (column, &value) in (first..).zip(run) {
+                    if least.is_none_or(|least| descending(&value, &least).is_lt()) {
+                        best.push((column, value));
+                        if best.len() == 2 * k {
+                            least = Some(best.select_nth_unstable_by(k - 1, order).1.1);
+                            best.truncate(k);
+                        }
+                    }
                 }
             }
         }
@@ -69,15 +82,9 @@ fn rank(isa: Isa, operands: &Operands<'_>) -> Result<()> {
             .into_row::<i32>(row)
             .iter_mut()
             .zip(&best)
-            .for_each(|(index, &column)| *index = column as i32);
+            .for_each(|(index, &(column, _))| *index = column as i32);
         if let Some(mut values) = values {
-            store(
-                isa,
-                &mut values,
-                row,
-                0..k,
-                &Vec::from_iter(best[..k].iter().map(|&column| given[column])),
-            );
+            store(isa, &mut values, row, 0..k, &Vec::from_iter(best[..k].iter().map(|&(_, value)| value)));
         }
         Ok(())
     })
@@ -94,7 +101,7 @@ fn draw(isa: Isa, operands: &Operands<'_>) -> Result<()> {
         let (given, share) = (row_of(isa, logits, row)?, f64::from(uniform(seed, *counter, row)));
         let top = simd::max(isa, &given);
         (*counter, *token) = (counter.wrapping_add(1), 0);
-        if !top.is_finite() || given.iter().fold(false, |found, logit| found | logit.is_nan()) {
+        if !top.is_finite() || !are_at_most(isa, &given, top) {
             return Err(Fault::new(FaultKind::Logits, row as u64, 0, 0).into());
         }
         if temperature == 0.0 {
@@ -102,44 +109,74 @@ fn draw(isa: Isa, operands: &Operands<'_>) -> Result<()> {
             return Ok(());
         }
         let mut weights = Vec::from_iter(given.iter().map(|logit| (logit - top) / temperature));
+        let bins = (top_p < 1.0).then(|| bins_of(isa, &weights));
         exponentiate(isa, &mut weights, 0.0);
-        let cut = |weights: &mut [f32], floor: f32| {
-            weights
-                .iter_mut()
-                .zip(&given)
-                .for_each(|(weight, &logit)| *weight = if logit < floor { 0.0 } else { *weight });
-        };
         if top_k < given.len() {
-            cut(&mut weights, *given.clone().select_nth_unstable_by(top_k - 1, descending).1);
+            cut(isa, *given.clone().select_nth_unstable_by(top_k - 1, descending).1, &given, &mut weights);
         }
-        if top_p < 1.0 {
-            let floor = nucleus(&given, &weights, top_p);
-            cut(&mut weights, floor);
+        if let Some(bins) = bins {
+            cut(isa, nucleus(&given, &weights, &bins, top_p), &given, &mut weights);
         }
-        let (mut left, mut drawn) = (share * total(&weights), 0);
-        for (column, &weight) in weights.iter().enumerate().filter(|(_, weight)| **weight > 0.0) {
-            (drawn, left) = (if left >= 0.0 { column } else { drawn }, left - f64::from(weight));
-        }
-        *token = drawn as i32;
+        let totals = Vec::from_iter(weights.chunks(BLOCK).map(|block| total(isa, block)));
+        let (block, left) = passing(share * totals.iter().sum::<f64>(), totals);
+        let (column, _) =
+            passing(left, weights[block * BLOCK..].iter().take(BLOCK).map(|&weight| weight.into()));
+        *token = (block * BLOCK + column) as i32;
         Ok(())
     })
 }
 
-fn total(weights: &[f32]) -> f64 {
-    weights.iter().map(|&weight| f64::from(weight)).sum()
+/// The first of `weights` at which their running total passes `goal`, or else the last that is not 0. With it comes
+/// what the earlier ones leave of `goal`.
+fn passing(mut goal: f64, weights: impl IntoIterator<Item = f64>) -> (usize, f64) {
+    let mut found = (0, goal);
+    for (at, weight) in weights.into_iter().enumerate().filter(|(_, weight)| *weight > 0.0) {
+        (found, goal) = ((at, goal), goal - weight);
+        if goal < 0.0 {
+            break;
+        }
+    }
+    found
 }
 
-/// The least logit that `top_p` keeps.
-fn nucleus(logits: &[f32], weights: &[f32], top_p: f64) -> f32 {
-    let whole = total(weights);
-    // The tokens below this add up to less than is cut, so they need no sorting.
-    let least = ((1.0 - top_p) * whole / logits.len() as f64).min(1.0) as f32;
-    let mut likely = Vec::from_iter(logits.iter().zip(weights).filter(|(_, weight)| **weight >= least));
-    likely.sort_unstable_by(|a, b| descending(a.0, b.0));
-    let mut above = 0.0;
-    let last = likely.iter().find(|(_, weight)| {
-        above += f64::from(**weight);
-        above >= top_p * whole
-    });
-    last.map_or(f32::NEG_INFINITY, |(logit, _)| **logit)
+/// The least logit that `top_p` keeps. Only the bin that holds it is sorted.
+fn nucleus(logits: &[f32], weights: &[f32], bins: &[u16], top_p: f64) -> f32 {
+    let mut totals = [0.0; BINS];
+    bins.iter().zip(weights).for_each(|(&bin, &weight)| totals[usize::from(bin) % BINS] += f64::from(weight));
+    // A token is cut once the total above it reaches the share, so the last one kept passes anything less.
+    let (last, left) = passing((top_p * totals.iter().sum::<f64>()).next_down(), totals);
+    let members = bins.iter().enumerate().filter(|(_, bin)| usize::from(**bin) == last);
+    let mut members = Vec::from_iter(members.map(|(column, _)| (logits[column], weights[column])));
+    members.sort_unstable_by(|a, b| descending(&a.0, &b.0));
+    members[passing(left, members.iter().map(|&(_, weight)| weight.into())).0].0
+}
+
+vectorized! {
+    /// False if any is NaN.
+    fn are_at_most(values: &[f32], limit: f32) -> bool {
+        values.iter().fold(true, |all, &value| all & (value <= limit))
+    }
+
+    fn bins_of(scaled: &[f32]) -> Vec<u16> {
+        // Adding this leaves a whole number in the low bits.
+        const ROUNDER: f32 = (1 << 23) as f32;
+        let mut bins = vec![0; scaled.len()];
+        for (bin, logit) in bins.iter_mut().zip(scaled) {
+            *bin = ((logit * -BINS_PER_UNIT).min((BINS - 1) as f32) + ROUNDER).to_bits() as u16;
+        }
+        bins
+    }
+
+    fn cut(floor: f32, logits: &[f32], weights: &mut [f32]) {
+        V::each([logits], [weights], |[logit], [weight]| *weight = *weight * logit.if_below(V::splat(floor), V::zero(), V::splat(1.0)));
+    }
+
+    fn total(weights: &[f32]) -> f64 {
+        let mut sums = [0.0; LANES];
+        let (whole, last) = weights.as_chunks::<LANES>();
+        for lanes in whole {
+            sums.iter_mut().zip(lanes).for_each(|(sum, &weight)| *sum += f64::from(weight));
+        }
+        sums.into_iter().chain(last.iter().map(|&weight| weight.into())).sum()
+    }
 }
