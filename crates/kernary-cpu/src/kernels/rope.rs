@@ -1,8 +1,11 @@
 //! Rotary position embedding.
 //!
 //! A tensor is walked as planes with a row for each position, or for each head if there are more of those, as
-//! there are when decoding, or they are nearer in memory. A row is converted to f32, turned and stored, so it
-//! may be its own output.
+//! there are when decoding, or they are nearer in memory. A block of rows is converted to f32, turned and
+//! stored, so it may be its own output.
+
+use std::ops::Range;
+use std::slice;
 
 use kernary_core::backend::{Problem, Slot};
 use kernary_core::ops::rope::*;
@@ -10,10 +13,11 @@ use kernary_core::{Refusal, Result};
 
 use super::copy::copy_bits;
 use super::{CpuKernel, Needs};
-use crate::blocks::{BLOCK, Buffer, Reader, load, pieces, store};
+use crate::blocks::{BLOCK, Buffer, load_rows, pieces, store_rows};
 use crate::operands::{Matrix, Operands, Tile};
 use crate::parallel::{self, or_none};
-use crate::simd::{Isa, Vector, vectorized};
+use crate::prefetch::Ahead;
+use crate::simd::{Isa, LANES, Vector, vectorized};
 
 pub(super) static KERNEL: CpuKernel =
     CpuKernel { name: "rope/planes", op: &OP, last_slot: LANE_TABLES, accept, run };
@@ -87,36 +91,40 @@ impl Rotation {
         input: Option<Matrix<'_>>,
         mut output: Tile<'_>,
     ) {
-        let (Self { isa, interleaved, backward, pairs }, by_lane) = (self, tables[0].width() > self.pairs);
-        let [mut firsts, mut seconds] = [(); 2].map(|()| tables.map(|table| Reader::new(isa, table)));
-        let mut buffer = Buffer::default();
-        for row in output.rows() {
-            for angles in pieces(0..pairs, BLOCK / 2) {
-                let (start, len) = (angles.start, angles.len());
-                let whole = 2 * start..2 * (start + len);
-                let halves = [start..start + len, pairs + start..pairs + start + len];
-                let parts = if interleaved || len == pairs { std::slice::from_ref(&whole) } else { &halves };
-                let (values, part_len) = (buffer.first(2 * len), parts[0].len());
-                for (cols, values) in parts.iter().zip(values.chunks_mut(part_len)) {
-                    match input {
-                        Some(input) => load(isa, input, row, cols.clone(), values),
-                        None => load(isa, output.segment(row, cols.clone()), 0, 0..part_len, values),
+        let (Self { isa, interleaved, pairs, .. }, by_lane) = (self, tables[0].width() > self.pairs);
+        let (mut buffer, mut cos, mut sin) = (Buffer::default(), Buffer::default(), Buffer::default());
+        for angles in pieces(0..pairs, BLOCK / 2) {
+            let (start, len) = (angles.start, angles.len());
+            let whole = 2 * start..2 * (start + len);
+            let halves = [start..start + len, pairs + start..pairs + start + len];
+            let parts = if interleaved || len == pairs { slice::from_ref(&whole) } else { &halves };
+            let entries = if by_lane { parts } else { slice::from_ref(&angles) };
+            let gather =
+                |matrix: Matrix<'_>, rows: &Range<usize>, parts: &[Range<usize>], values: &mut [f32]| {
+                    for (cols, values) in parts.iter().zip(values.chunks_mut(rows.len() * parts[0].len())) {
+                        load_rows(isa, matrix.part(rows.clone(), cols.clone()), values);
                     }
+                };
+            // Two halves lie side by side only if they are of one row.
+            let (top, height) = (output.rows().start, if parts.len() == 1 { BLOCK / whole.len() } else { 1 });
+            for rows in pieces(output.rows(), height) {
+                let values = buffer.first(rows.len() * whole.len());
+                match input {
+                    Some(input) => gather(input, &rows, parts, values),
+                    None => gather(output.as_matrix(), &(rows.start - top..rows.end - top), parts, values),
                 }
-                let position = position.unwrap_or(row);
-                let of_firsts = if by_lane && interleaved { whole.clone() } else { angles };
-                let [cos, sin] = firsts.each_mut().map(|table| table.get(position, of_firsts.clone()));
-                if interleaved {
-                    turn_neighbours(isa, backward, [cos, sin], values);
-                } else if by_lane {
-                    let [cos_b, sin_b] =
-                        seconds.each_mut().map(|table| table.get(position, halves[1].clone()));
-                    turn_halves(isa, backward, [cos, cos_b, sin, sin_b], values);
-                } else {
-                    turn_halves(isa, backward, [cos, cos, sin, sin], values);
+                let positions = position.map_or(rows.clone(), |position| position..position + 1);
+                let width = entries.len() * entries[0].len();
+                let (cos, sin) = (cos.first(positions.len() * width), sin.first(positions.len() * width));
+                if position.is_none() || rows.start == top {
+                    gather(tables[0], &positions, entries, cos);
+                    gather(tables[1], &positions, entries, sin);
                 }
-                for (cols, values) in parts.iter().zip(values.chunks(part_len)) {
-                    store(isa, &mut output, row, cols.clone(), values);
+                let next = output.ahead(rows.end, 0);
+                let ahead = [input.map_or(next, |input| input.ahead(rows.end, 0)), next];
+                turn(isa, self, ahead, [whole.len(), width], [cos, sin], values);
+                for (cols, values) in parts.iter().zip(values.chunks(rows.len() * parts[0].len())) {
+                    store_rows(isa, output.columns(cols.clone()).band(rows.clone()), values);
                 }
             }
         }
@@ -127,25 +135,36 @@ impl Rotation {
     }
 }
 
-vectorized! {
-    fn turn_halves(backward: bool, angles: [&[f32]; 4], values: &mut [f32]) {
-        let (first, second) = values.split_at_mut(angles[0].len());
-        let (sign, [cos_a, cos_b, sin_a, sin_b]) = (V::splat(if backward { -1.0 } else { 1.0 }), angles);
-        let angles = if backward { [cos_a, cos_b, sin_b, sin_a] } else { angles };
-        V::each(angles, [first, second], |[cos_a, cos_b, sin_a, sin_b], [a, b]| {
-            (*a, *b) = (*a * cos_a - *b * (sin_a * sign), *b * cos_b + *a * (sin_b * sign));
-        });
+#[inline(always)]
+fn turn_neighbours<const ENTRIES: usize>(backward: bool, angles: [&[f32]; 2], values: &mut [f32]) {
+    let ([cos, sin], last) = (angles.map(|table| table.as_chunks::<ENTRIES>().0), ENTRIES - 1);
+    for (([a, b], cos), sin) in values.as_chunks_mut().0.iter_mut().zip(cos).zip(sin) {
+        let (sin_a, sin_b) = if backward { (-sin[last], -sin[0]) } else { (sin[0], sin[last]) };
+        (*a, *b) = (*a * cos[0] - *b * sin_a, *b * cos[last] + *a * sin_b);
     }
+}
 
-    fn turn_neighbours(backward: bool, angles: [&[f32]; 2], values: &mut [f32]) {
-        #[inline(always)]
-        fn turn<const ENTRIES: usize>(backward: bool, angles: [&[f32]; 2], values: &mut [f32]) {
-            let ([cos, sin], last) = (angles.map(|table| table.as_chunks::<ENTRIES>().0), ENTRIES - 1);
-            for (([a, b], cos), sin) in values.as_chunks_mut().0.iter_mut().zip(cos).zip(sin) {
-                let (sin_a, sin_b) = if backward { (-sin[last], -sin[0]) } else { (sin[0], sin[last]) };
-                (*a, *b) = (*a * cos[0] - *b * sin_a, *b * cos[last] + *a * sin_b);
+vectorized! {
+    /// `widths` are those of a row of `values` and of the tables, which have one row or as many.
+    fn turn(rotation: Rotation, ahead: [Ahead; 2], widths: [usize; 2], tables: [&[f32]; 2], values: &mut [f32]) {
+        let (Rotation { interleaved, backward, .. }, [width, entries], mut ahead) = (rotation, widths, ahead);
+        let (pairs, sign) = (width / 2, V::splat(if backward { -1.0 } else { 1.0 }));
+        let angles = tables[0].chunks_exact(entries).zip(tables[1].chunks_exact(entries)).cycle();
+        for (row, (cos, sin)) in values.chunks_exact_mut(width).zip(angles) {
+            (0..width / LANES).for_each(|_| ahead.iter_mut().for_each(Ahead::fetch));
+            match (interleaved, entries == width) {
+                (true, true) => turn_neighbours::<2>(backward, [cos, sin], row),
+                (true, false) => turn_neighbours::<1>(backward, [cos, sin], row),
+                (false, _) => {
+                    let (first, second) = row.split_at_mut(pairs);
+                    let (sin_a, sin_b) = (&sin[..pairs], &sin[entries - pairs..]);
+                    let (sin_a, sin_b) = if backward { (sin_b, sin_a) } else { (sin_a, sin_b) };
+                    let angles = [&cos[..pairs], &cos[entries - pairs..], sin_a, sin_b];
+                    V::each(angles, [first, second], |[cos_a, cos_b, sin_a, sin_b], [a, b]| {
+                        (*a, *b) = (*a * cos_a - *b * (sin_a * sign), *b * cos_b + *a * (sin_b * sign));
+                    });
+                }
             }
         }
-        if angles[0].len() == values.len() { turn::<2>(backward, angles, values) } else { turn::<1>(backward, angles, values) }
     }
 }
