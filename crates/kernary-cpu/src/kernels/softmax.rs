@@ -5,9 +5,10 @@ use kernary_core::Result;
 use kernary_core::ops::{softmax, softmax_backward};
 
 use super::{CpuKernel, wide};
-use crate::blocks::{Reader, Writer, blocks, sum_blocks};
+use crate::blocks::{Buffer, Reader, Writer, blocks, lead, sum_blocks};
 use crate::operands::Operands;
 use crate::parallel;
+use crate::prefetch::Ahead;
 use crate::simd::math::exp;
 use crate::simd::{self, Isa, Vector, vectorized};
 
@@ -38,15 +39,26 @@ fn forward(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     let (x, y, log) = (operands.rows(X), operands.rows_mut(Y), operands.flag(LOG));
     let width = x.width();
     parallel::for_each(2 * x.len(), y.bands(parallel::rows_per_task(width)), |y| {
-        let (rows, mut x, mut y) = (y.rows(), Reader::new(isa, x), Writer::new(isa, y));
+        let (rows, mut reader, mut y) = (y.rows(), Reader::new(isa, x), Writer::new(isa, y));
+        // An f32 output holds the exponentials until their sum is known.
+        let keeps = !log && y.is_direct();
+        let mut unkept = Buffer::default();
         for row in rows {
             let peak = blocks(0..width)
-                .map(|cols| simd::max(isa, x.get(row, cols)))
+                .map(|cols| simd::max(isa, reader.get(row, cols)))
                 .fold(f32::NEG_INFINITY, f32::max);
-            let [below, peaks] = sum_blocks(0..width, |cols| exponentials(isa, peak, x.get(row, cols)));
+            let [below, peaks] = sum_blocks(0..width, |cols| {
+                let ahead = [x.ahead(row + lead(width), cols.start), y.ahead(row, cols.end)];
+                let kept = if keeps { y.get(row, cols.clone()) } else { unkept.first(cols.len()) };
+                exponentials(isa, peak, ahead, reader.get(row, cols), kept)
+            });
             let total = if log { (peaks - 1.0 + below).ln_1p() } else { (peaks + below).recip() } as f32;
             for cols in blocks(0..width) {
-                let x = x.get(row, cols.clone());
+                if keeps {
+                    scale(isa, total, y.get(row, cols));
+                    continue;
+                }
+                let x = reader.get(row, cols.clone());
                 let finish = if log { log_probabilities } else { probabilities };
                 y.put(row, cols, |y| finish(isa, peak, total, x, y));
             }
@@ -78,12 +90,16 @@ fn backward(isa: Isa, operands: &Operands<'_>) -> Result<()> {
 
 vectorized! {
     /// The sums of `exp(x − peak)` below the peak and at it. Apart, they give the logarithm of a sum near 1 accurately.
-    fn exponentials(peak: f32, x: &[f32]) -> [f32; 2] {
+    fn exponentials(peak: f32, ahead: [Ahead; 2], x: &[f32], results: &mut [f32]) -> [f32; 2] {
         let (peak, zero) = (V::splat(peak), V::zero());
-        V::each([x], [], |[x], []| {
-            let exponential = exp(x - peak);
-            [x.if_below(peak, exponential, zero), x.if_below(peak, zero, exponential)]
+        V::each_fetching(ahead, [x], [results], |[x], [exponential]| {
+            *exponential = exp(x - peak);
+            [x.if_below(peak, *exponential, zero), x.if_below(peak, zero, *exponential)]
         })
+    }
+
+    fn scale(factor: f32, values: &mut [f32]) {
+        V::each([], [values], |[], [value]| *value = *value * V::splat(factor));
     }
 
     fn probabilities(peak: f32, inverse_sum: f32, x: &[f32], y: &mut [f32]) {
