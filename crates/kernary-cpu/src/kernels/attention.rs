@@ -7,11 +7,11 @@ use kernary_core::ops::attention::Sizes;
 use kernary_core::ops::{attention, attention_backward, families};
 use kernary_core::{DType, Refusal, Result};
 
-use super::gemm::to_f32;
+use super::gemm::{FEW_ROWS, to_f32};
 use super::{CpuKernel, Needs, dense};
-use crate::blocks::{load, pieces, store};
+use crate::blocks::{lead, load, pieces, store};
 use crate::operands::{Matrix, Operands, Tile};
-use crate::simd::{self, Isa, Vector, math, vectorized};
+use crate::simd::{self, Isa, LANES, Vector, math, vectorized};
 use crate::{memory, parallel};
 
 pub(super) static FORWARD: CpuKernel = CpuKernel {
@@ -139,7 +139,11 @@ impl<'a> Inputs<'a> {
                 if run.dtype() == DType::F32 { run } else { to_f32(self.isa, run, buffer) }
             });
             let (scores, q) = (&mut scores[..rows * keys.len()], Matrix::of(&block.q, [rows, dim]));
-            Tile::of(scores, [rows, keys.len()]).multiply(self.scale, q, k.transposed(), 0.0);
+            if rows <= FEW_ROWS && k.has_dense_rows() {
+                score_each_key(self.isa, self.scale, &block.q, k, scores);
+            } else {
+                Tile::of(scores, [rows, keys.len()]).multiply(self.scale, q, k.transposed(), 0.0);
+            }
             if self.softcap.is_finite() {
                 squash(self.isa, scores, self.softcap);
             }
@@ -190,6 +194,9 @@ fn forward(isa: Isa, operands: &Operands<'_>) -> Result<()> {
                     sums.iter_mut().chain([&mut *total]).for_each(|sum| *sum *= decay);
                 }
                 *total += exponentiate(isa, scores, *top)[0];
+            }
+            if softmax.len() <= FEW_ROWS && v.has_dense_rows() {
+                return add_each_value(isa, scores, v, &mut sums);
             }
             let weights = Matrix::of(scores, [softmax.len(), keys.len()]);
             Tile::of(&mut sums, [softmax.len(), dim]).multiply(1.0, weights, v, 1.0);
@@ -275,7 +282,46 @@ fn backward(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     Ok(())
 }
 
+/// A row of keys or values, after asking for a later one.
+#[inline(always)]
+fn row_fetching(matrix: Matrix<'_>, row: usize) -> &[f32] {
+    let mut ahead = matrix.ahead(row + lead(matrix.width()), 0);
+    (0..matrix.width().div_ceil(LANES)).for_each(|_| ahead.fetch());
+    matrix.row(row, 0..matrix.width())
+}
+
 vectorized! {
+    /// `scale · q·kᵀ` for the few queries of decoding, which read the keys once as they lie.
+    fn score_each_key(scale: f32, q: &[f32], k: Matrix<'_>, scores: &mut [f32]) {
+        for key in 0..k.height() {
+            let (whole, last) = row_fetching(k, key).as_chunks();
+            for (row, q) in q.chunks_exact(k.width()).enumerate() {
+                let (q, q_last) = q.as_chunks();
+                let mut sum = if last.is_empty() { V::zero() } else { V::load_short(q_last) * V::load_short(last) };
+                for (q, k) in q.iter().zip(whole) {
+                    sum = V::from_array(*q).mul_add(V::from_array(*k), sum);
+                }
+                scores[row * k.height() + key] = scale * sum.reduce(|a, b| a + b);
+            }
+        }
+    }
+
+    /// Likewise adds `weights·v` to `sums`.
+    fn add_each_value(weights: &[f32], v: Matrix<'_>, sums: &mut [f32]) {
+        for key in 0..v.height() {
+            let (whole, last) = row_fetching(v, key).as_chunks();
+            for (row, sums) in sums.chunks_exact_mut(v.width()).enumerate() {
+                let (weight, (sums, last_sums)) = (V::splat(weights[row * v.height() + key]), sums.as_chunks_mut());
+                for (sum, v) in sums.iter_mut().zip(whole) {
+                    *sum = V::from_array(*v).mul_add(weight, V::from_array(*sum)).to_array();
+                }
+                if !last.is_empty() {
+                    V::load_short(last).mul_add(weight, V::load_short(last_sums)).store_short(last_sums);
+                }
+            }
+        }
+    }
+
     fn squash(scores: &mut [f32], softcap: f32) {
         V::each([], [scores], |[], [score]| *score = math::tanh(*score / V::splat(softcap)).0 * V::splat(softcap));
     }

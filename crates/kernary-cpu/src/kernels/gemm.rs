@@ -27,7 +27,7 @@ pub(super) static KERNEL: CpuKernel = CpuKernel {
 const DEPTH: usize = 256;
 
 /// Up to here, packing the other operand would cost more than it saves.
-const FEW_ROWS: usize = 4;
+pub(super) const FEW_ROWS: usize = 8;
 
 /// The multiply-adds that take as long as one element of a simple op.
 const PRODUCTS_PER_ELEMENT: usize = 16;
@@ -40,12 +40,11 @@ fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
     for_each_tile(c, a.width(), &|mut c| {
         let (rows, cols) = (c.rows(), c.cols());
         let (a, b) = (a.part(rows.clone(), 0..a.width()), b.part(0..b.height(), cols.clone()));
-        let are_dots = a.height() <= FEW_ROWS && a.width() >= DEPTH / 2 && b.transposed().has_dense_rows();
-        if a.dtype() == DType::F32 && !are_dots {
+        if a.dtype() == DType::F32 && !are_dots(a, b) {
             c.multiply(alpha, a, b, beta);
             return Ok(());
         }
-        let sums = if are_dots { dots(isa, a, b.transposed())? } else { dense_product(isa, a, b)? };
+        let sums = dense_product(isa, a, b)?;
         let mut c = Writer::new(isa, c);
         for (row, sums) in rows.zip(sums.chunks_exact(cols.len())) {
             if beta == 0.0 {
@@ -58,6 +57,10 @@ fn run(isa: Isa, operands: &Operands<'_>) -> Result<()> {
         }
         Ok(())
     })
+}
+
+fn are_dots(a: Matrix<'_>, b: Matrix<'_>) -> bool {
+    a.height() <= FEW_ROWS && a.width() >= DEPTH / 2 && b.transposed().has_dense_rows()
 }
 
 /// The f32 product of a few rows with the transpose of `columns`, which it reads once as it lies.
@@ -130,6 +133,9 @@ pub(super) fn product(isa: Isa, a: Matrix<'_>, width: usize, b: &RightBlock<'_>)
 
 /// The same for a whole `b`. If that is f32, so is `a`.
 pub(super) fn dense_product(isa: Isa, a: Matrix<'_>, b: Matrix<'_>) -> Result<Vec<f32>> {
+    if are_dots(a, b) {
+        return dots(isa, a, b.transposed());
+    }
     if b.dtype() != DType::F32 {
         return product(isa, a, b.width(), &|depth, buffer| to_f32(isa, b.part(depth, 0..b.width()), buffer));
     }
