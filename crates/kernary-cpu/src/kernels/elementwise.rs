@@ -1,14 +1,20 @@
 //! The frame of an op that treats every element alike.
 
-use kernary_core::DType;
-use kernary_core::backend::Slot;
+use kernary_core::backend::{Problem, Slot};
+use kernary_core::{DType, Refusal};
 
+use super::{Needs, dense, wide};
 use crate::blocks::{Buffer, Reader, blocks, store};
 use crate::operands::{Operands, Tile};
 use crate::parallel::{self, GRAIN};
 use crate::simd::Isa;
 
 type Apply<'a, const I: usize, const O: usize> = dyn Fn([&[f32]; I], [&mut [f32]; O]) + Sync + 'a;
+
+/// Contiguous tensors are taken as one row, so only others must be wide.
+pub(super) fn accept(p: &Problem, tensors: &[Slot]) -> Result<Needs, Refusal> {
+    dense(p, &[], tensors).or_else(|_| wide(p, tensors, &[]))
+}
 
 /// Calls `apply` on matching blocks of tensors that have one shape and dense rows.
 pub(super) fn map<const I: usize, const O: usize>(

@@ -1,11 +1,13 @@
-//! The gated activations and their gradients, in one pass each.
+//! GELU, the gated activations and their gradients, in one pass each.
 
-use kernary_core::Result;
 use kernary_core::backend::{OpDef, Problem, Slot};
 use kernary_core::ops::families::Gated;
-use kernary_core::ops::{Approximate, geglu, geglu_backward, swiglu, swiglu_backward};
+use kernary_core::ops::{
+    self, Approximate, gated_activation, geglu, geglu_backward, gelu, gelu_backward, swiglu, swiglu_backward,
+};
+use kernary_core::{Refusal, Result};
 
-use super::{CpuKernel, Run, dense, elementwise, wide};
+use super::{CpuKernel, Run, elementwise};
 use crate::float::Float;
 use crate::operands::Operands;
 use crate::simd::math::{normal, sigmoid};
@@ -19,20 +21,73 @@ pub(super) static SWIGLU_BACKWARD: CpuKernel =
         Activation::Silu.backward(isa, it)
     });
 
-pub(super) static GEGLU: CpuKernel =
-    kernel("geglu/blocks", &geglu::OP, geglu::APPROXIMATE, |isa, it| Activation::gelu(it).forward(isa, it));
+pub(super) static GEGLU: CpuKernel = kernel("geglu/blocks", &geglu::OP, geglu::APPROXIMATE, |isa, it| {
+    Activation::of_geglu(it).forward(isa, it)
+});
 
 pub(super) static GEGLU_BACKWARD: CpuKernel =
     kernel("geglu_backward/blocks", &geglu_backward::OP, geglu_backward::APPROXIMATE, |isa, it| {
-        Activation::gelu(it).backward(isa, it)
+        Activation::of_geglu(it).backward(isa, it)
     });
+
+pub(super) static GELU: CpuKernel = {
+    use gelu::{APPROXIMATE, OP, X, Y};
+    CpuKernel {
+        name: "gelu/blocks",
+        op: &OP,
+        last_slot: APPROXIMATE,
+        accept: |p| elementwise::accept(p, &[X, Y]),
+        run: |isa, it| {
+            let activation = Activation::gelu(it, APPROXIMATE);
+            elementwise::map(isa, it, [X], [Y], &|x, y| values(isa, activation, x, y));
+            Ok(())
+        },
+    }
+};
+
+pub(super) static GELU_BACKWARD: CpuKernel = {
+    use gelu_backward::{APPROXIMATE, DX, DY, OP, X};
+    CpuKernel {
+        name: "gelu_backward/blocks",
+        op: &OP,
+        last_slot: APPROXIMATE,
+        accept: |p| elementwise::accept(p, &[X, DY, DX]),
+        run: |isa, it| {
+            let activation = Activation::gelu(it, APPROXIMATE);
+            elementwise::map(isa, it, [X, DY], [DX], &|given, dx| times_slopes(isa, activation, given, dx));
+            Ok(())
+        },
+    }
+};
+
+/// It leaves clamps and the rarer activations to the op's formula.
+pub(super) static ANY_GATE: CpuKernel = {
+    use gated_activation::{ACTIVATION, GATE, OP, UP, Y};
+    CpuKernel {
+        name: "gated_activation/blocks",
+        op: &OP,
+        last_slot: ACTIVATION,
+        accept: |p| {
+            Activation::chosen(p)?;
+            if !p.has(UP) {
+                return Err(Refusal::new(format!("needs {UP}")));
+            }
+            elementwise::accept(p, &[GATE, UP, Y])
+        },
+        run: |isa, it| {
+            let activation = Activation::chosen(it.problem).expect("it was accepted");
+            elementwise::map(isa, it, [GATE, UP], [Y], &|given, y| {
+                activate(isa, activation, Float::F32, given, y)
+            });
+            Ok(())
+        },
+    }
+};
 
 const fn kernel(name: &'static str, op: &'static OpDef, last_slot: Slot, run: Run) -> CpuKernel {
     let accept = |p: &Problem| {
         let &Gated { gate, up, y, dy, dgate, dup, .. } = Gated::of(p.op());
-        let tensors = [gate, up, y, dy, dgate, dup];
-        // Contiguous tensors are taken as one row.
-        dense(p, &[], &tensors).or_else(|_| wide(p, &tensors, &[]))
+        elementwise::accept(p, &[gate, up, y, dy, dgate, dup])
     };
     CpuKernel { name, op, last_slot, accept, run }
 }
@@ -45,8 +100,20 @@ enum Activation {
 }
 
 impl Activation {
-    fn gelu(operands: &Operands<'_>) -> Self {
-        let approximate = Gated::of(operands.problem.op()).approximate;
+    fn chosen(p: &Problem) -> Result<Self, Refusal> {
+        match ops::Activation::of(p, gated_activation::ACTIVATION) {
+            ops::Activation::Silu => Ok(Self::Silu),
+            ops::Activation::Gelu => Ok(Self::Gelu),
+            ops::Activation::GeluTanh => Ok(Self::TanhGelu),
+            other => Err(Refusal::new(format!("needs SiLU or a GELU, got {other:?}"))),
+        }
+    }
+
+    fn of_geglu(operands: &Operands<'_>) -> Self {
+        Self::gelu(operands, Gated::of(operands.problem.op()).approximate)
+    }
+
+    fn gelu(operands: &Operands<'_>, approximate: Slot) -> Self {
         if Approximate::of(operands.problem, approximate) == Approximate::Tanh {
             Self::TanhGelu
         } else {
@@ -97,6 +164,14 @@ impl Activation {
 }
 
 vectorized! {
+    fn values(activation: Activation, x: [&[f32]; 1], y: [&mut [f32]; 1]) {
+        V::each(x, y, |[x], [y]| *y = activation.at(x).0);
+    }
+
+    fn times_slopes(activation: Activation, given: [&[f32]; 2], dx: [&mut [f32]; 1]) {
+        V::each(given, dx, |[x, dy], [dx]| *dx = dy * activation.at(x).1);
+    }
+
     fn activate(activation: Activation, dtype: Float, given: [&[f32]; 2], y: [&mut [f32]; 1]) {
         specialized!(activation == Activation::Silu, V::each(given, y, |[gate, up], [y]| {
             *y = activation.at(gate).0.round_to(dtype) * up;

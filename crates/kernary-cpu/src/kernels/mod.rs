@@ -10,6 +10,7 @@ mod embedding;
 mod expert_routing;
 mod fill;
 mod fp6;
+mod fp8_quantize;
 mod gated;
 mod gather_sum;
 mod gemm;
@@ -49,6 +50,9 @@ pub(crate) static ALL: &[&CpuKernel] = &[
     &gated::SWIGLU_BACKWARD,
     &gated::GEGLU,
     &gated::GEGLU_BACKWARD,
+    &gated::GELU,
+    &gated::GELU_BACKWARD,
+    &gated::ANY_GATE,
     &rope::KERNEL,
     &attention::FORWARD,
     &attention::BACKWARD,
@@ -70,6 +74,7 @@ pub(crate) static ALL: &[&CpuKernel] = &[
     &fp6::integers::KERNEL,
     &fp6::gemm::FEW_ROWS,
     &fp6::gemm::BLOCKED,
+    &fp8_quantize::KERNEL,
     &gemm::KERNEL,
     &expert_routing::KERNEL,
     &grouped::GEMM,

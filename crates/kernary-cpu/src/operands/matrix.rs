@@ -44,12 +44,18 @@ impl<'a> Matrix<'a> {
 
     /// Dense rows at the start of `values`.
     pub(crate) fn of(values: &'a [f32], shape: [usize; 2]) -> Self {
-        Self::dense(ptr::from_ref(values).cast_mut(), shape)
+        Self::dense(ptr::from_ref(values).cast_mut(), DType::F32, shape)
     }
 
-    fn dense(values: *mut [f32], shape: [usize; 2]) -> Self {
+    /// The same for a dtype of one byte.
+    pub(crate) fn of_bytes(values: &'a [u8], dtype: DType, shape: [usize; 2]) -> Self {
+        Self::dense(ptr::from_ref(values).cast_mut(), dtype, shape)
+    }
+
+    fn dense<T>(values: *mut [T], dtype: DType, shape: [usize; 2]) -> Self {
+        assert_eq!(size_of::<T>(), dtype.size());
         assert!(shape[0].checked_mul(shape[1]).is_some_and(|len| len <= values.len()));
-        Self { start: values.cast(), dtype: DType::F32, shape, strides: [shape[1], 1], memory: PhantomData }
+        Self { start: values.cast(), dtype, shape, strides: [shape[1], 1], memory: PhantomData }
     }
 
     pub(crate) fn dtype(&self) -> DType {
@@ -176,7 +182,7 @@ impl<'a> Tile<'a> {
     /// Dense rows at the start of `values`.
     pub(crate) fn of(values: &'a mut [f32], shape: [usize; 2]) -> Self {
         // SAFETY: the elements are distinct ones of an exclusive slice.
-        unsafe { Self::new(Matrix::dense(values, shape)) }
+        unsafe { Self::new(Matrix::dense(values, DType::F32, shape)) }
     }
 
     pub(crate) fn dtype(&self) -> DType {
