@@ -7,7 +7,7 @@ use kernary_core::ops::attention::Sizes;
 use kernary_core::ops::{attention, attention_backward, families};
 use kernary_core::{DType, Refusal, Result};
 
-use super::gemm::{FEW_ROWS, to_f32};
+use super::gemm::to_f32;
 use super::{CpuKernel, Needs, dense};
 use crate::blocks::{lead, load, pieces, store};
 use crate::operands::{Matrix, Operands, Tile};
@@ -33,6 +33,8 @@ pub(super) static BACKWARD: CpuKernel = CpuKernel {
 /// About the rows, and the most keys, of a block of scores.
 const BLOCK_ROWS: usize = 128;
 const BLOCK_KEYS: usize = 256;
+/// Up to so many rows, keys and values are not packed. On Zen 3 that nearly doubles the speed of 4, and costs 8 a sixth.
+const FEW_ROWS: usize = 6;
 /// A head's positions and lanes.
 const PLANE: [usize; 2] = [2, 3];
 

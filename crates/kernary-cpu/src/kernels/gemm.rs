@@ -27,7 +27,7 @@ pub(super) static KERNEL: CpuKernel = CpuKernel {
 const DEPTH: usize = 256;
 
 /// Up to here, packing the other operand would cost more than it saves.
-pub(super) const FEW_ROWS: usize = 8;
+const FEW_ROWS: usize = 8;
 
 /// The multiply-adds that take as long as one element of a simple op.
 const PRODUCTS_PER_ELEMENT: usize = 16;
