@@ -31,7 +31,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from timm.optim import Lamb
+from torch._inductor.cpu_vec_isa import pick_vec_isa
 
 SETS = 4  # As in the example cpu_timings.
 EPS = 1e-6
@@ -96,6 +96,8 @@ def cross_entropy(rows: int, classes: int) -> dict[str, Side]:
 
 
 def lamb(*lens: int) -> dict[str, Side]:
+    from timm.optim import Lamb
+
     params = [variable(length) for length in lens]
     for param in params:
         param.grad = torch.randn_like(param)
@@ -186,6 +188,26 @@ def take_turns(sides: dict[str, Side], rounds: int) -> dict[str, float]:
     return {peer: statistics.median(found) for peer, found in times.items()}
 
 
+def require_vector_code() -> None:
+    """If its trial build fails, torch.compile silently emits scalar code, which is no fair rival."""
+    if not pick_vec_isa():
+        sys.exit("torch.compile cannot build vector code here; with conda's torch, put its libsleef.so in LD_PRELOAD")
+
+
+def keeps_memory() -> bool:
+    return KEEP_MEMORY in os.environ.get("GLIBC_TUNABLES", "")
+
+
+def keep_memory() -> None:
+    """Starts this script again if it must, since glibc reads its settings only when a process starts."""
+    if keeps_memory():
+        return
+    if platform.libc_ver()[0] != "glibc":
+        sys.exit("keeping freed memory needs glibc, which this Python does not use")
+    tunables = f"{os.environ.get('GLIBC_TUNABLES', '')}:{KEEP_MEMORY}".lstrip(":")
+    os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, "GLIBC_TUNABLES": tunables})
+
+
 def processor() -> str:
     info = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
@@ -216,19 +238,15 @@ def main() -> None:
     if os.environ.get("KERNARY_POLICY"):
         parser.error("KERNARY_POLICY is set, and could give kernary other threads than its rivals")
 
-    tunables = os.environ.get("GLIBC_TUNABLES", "")
-    if args.keep_memory and KEEP_MEMORY not in tunables:
-        if platform.libc_ver()[0] != "glibc":
-            parser.error("--keep-memory needs glibc, which this Python does not use")
-        # glibc reads them only when a process starts.
-        tunables = f"{tunables}:{KEEP_MEMORY}".lstrip(":")
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, "GLIBC_TUNABLES": tunables})
+    if args.keep_memory:
+        keep_memory()
+    require_vector_code()
 
     program = args.program or build_program()
     torch.set_num_threads(args.threads)
     versions = {package: importlib.metadata.version(package) for package in ("torch", "timm")}
     report: dict[str, Any] = {"version": 1, "device": processor(), "threads": args.threads, **versions}
-    report["malloc"] = "keeps memory" if KEEP_MEMORY in tunables else "stock"
+    report["malloc"] = "keeps memory" if keeps_memory() else "stock"
     print(", ".join(f"{key} {value}" for key, value in report.items() if key != "version"), flush=True)
     report |= {"rows": [], "targets": []}
     for problem in problems:
