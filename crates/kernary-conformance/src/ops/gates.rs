@@ -1,6 +1,6 @@
 //! The ops that take any activation: the gated activation and the gated RMSNorm.
 
-use kernary_core::DType::{Bf16, F32};
+use kernary_core::DType::{Bf16, F16, F32};
 use kernary_core::backend::{OpDef, Slot};
 use kernary_core::ops::families::{Gating, Norm};
 use kernary_core::ops::{
@@ -127,7 +127,18 @@ fn activation_cases(op: &'static OpDef) -> Vec<Case> {
         let case = case.choice(slots.activation, name).scalar(slots.limit, 1.5).scalar(slots.alpha, 1.702);
         case.choice(slots.clamp_activation, if turn == 3 { "true" } else { "false" })
     });
-    by_rule::cases(op).into_iter().chain(each).chain([by_rule::huge(op).without(&per_row)]).collect()
+    // A backend may have a kernel for the gates of most models, which set no other option.
+    let usual = [("silu", F32), ("gelu", F16), ("gelu_tanh", F32)].map(|(name, dtype)| {
+        let case = by_rule::case(op, &Rows::new(0, tensor(dtype, &[5, 131]))).without(&per_row);
+        let case = Case { settings: Vec::new(), ..case }.choice(slots.activation, name);
+        if dtype == F16 { case.without(&[gated_activation_backward::Y]) } else { case }
+    });
+    by_rule::cases(op)
+        .into_iter()
+        .chain(each)
+        .chain(usual)
+        .chain([by_rule::huge(op).without(&per_row)])
+        .collect()
 }
 
 fn times(a: &[Approx], b: &[Approx]) -> Vec<Approx> {

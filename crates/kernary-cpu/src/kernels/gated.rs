@@ -3,7 +3,8 @@
 use kernary_core::backend::{OpDef, Problem, Slot};
 use kernary_core::ops::families::Gated;
 use kernary_core::ops::{
-    self, Approximate, gated_activation, geglu, geglu_backward, gelu, gelu_backward, swiglu, swiglu_backward,
+    self, Approximate, gated_activation, gated_activation_backward, geglu, geglu_backward, gelu,
+    gelu_backward, swiglu, swiglu_backward,
 };
 use kernary_core::{Refusal, Result};
 
@@ -60,7 +61,7 @@ pub(super) static GELU_BACKWARD: CpuKernel = {
     }
 };
 
-/// It leaves clamps and the rarer activations to the op's formula.
+/// Like the next, it leaves clamps and the rarer activations to the op's formula.
 pub(super) static ANY_GATE: CpuKernel = {
     use gated_activation::{ACTIVATION, GATE, OP, UP, Y};
     CpuKernel {
@@ -68,17 +69,47 @@ pub(super) static ANY_GATE: CpuKernel = {
         op: &OP,
         last_slot: ACTIVATION,
         accept: |p| {
-            Activation::chosen(p)?;
+            Activation::chosen(p, ACTIVATION)?;
             if !p.has(UP) {
                 return Err(Refusal::new(format!("needs {UP}")));
             }
             elementwise::accept(p, &[GATE, UP, Y])
         },
         run: |isa, it| {
-            let activation = Activation::chosen(it.problem).expect("it was accepted");
+            let activation = Activation::chosen(it.problem, ACTIVATION).expect("it was accepted");
             elementwise::map(isa, it, [GATE, UP], [Y], &|given, y| {
                 activate(isa, activation, Float::F32, given, y)
             });
+            Ok(())
+        },
+    }
+};
+
+pub(super) static ANY_GATE_BACKWARD: CpuKernel = {
+    use gated_activation_backward::{ACTIVATION, DGATE, DUP, DY, GATE, OP, SCALE, UP, Y};
+    CpuKernel {
+        name: "gated_activation_backward/blocks",
+        op: &OP,
+        last_slot: ACTIVATION,
+        accept: |p| {
+            Activation::chosen(p, ACTIVATION)?;
+            if !p.has(DUP) || p.has(SCALE) {
+                return Err(Refusal::new(format!("needs {DUP}, and no {SCALE}")));
+            }
+            elementwise::accept(p, &[GATE, UP, DY, DGATE, DUP, Y])
+        },
+        run: |isa, it| {
+            let activation = Activation::chosen(it.problem, ACTIVATION).expect("it was accepted");
+            if it.problem.has(Y) {
+                elementwise::map(isa, it, [GATE, UP, DY], [DGATE, DUP, Y], &|given, [dgate, dup, y]| {
+                    differentiate(isa, activation, given, [dgate, dup]);
+                    activate(isa, activation, Float::F32, [given[0], given[1]], [y]);
+                });
+            } else {
+                elementwise::map(isa, it, [GATE, UP, DY], [DGATE, DUP], &|given, results| {
+                    differentiate(isa, activation, given, results)
+                });
+            }
             Ok(())
         },
     }
@@ -100,8 +131,8 @@ enum Activation {
 }
 
 impl Activation {
-    fn chosen(p: &Problem) -> Result<Self, Refusal> {
-        match ops::Activation::of(p, gated_activation::ACTIVATION) {
+    fn chosen(p: &Problem, slot: Slot) -> Result<Self, Refusal> {
+        match ops::Activation::of(p, slot) {
             ops::Activation::Silu => Ok(Self::Silu),
             ops::Activation::Gelu => Ok(Self::Gelu),
             ops::Activation::GeluTanh => Ok(Self::TanhGelu),

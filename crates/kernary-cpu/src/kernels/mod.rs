@@ -53,6 +53,7 @@ pub(crate) static ALL: &[&CpuKernel] = &[
     &gated::GELU,
     &gated::GELU_BACKWARD,
     &gated::ANY_GATE,
+    &gated::ANY_GATE_BACKWARD,
     &rope::KERNEL,
     &attention::FORWARD,
     &attention::BACKWARD,
