@@ -1,5 +1,6 @@
 """`patch_trainer` on transformers' Trainer, and which of a TRL trainer's models it finds."""
 
+import copy
 import re
 from pathlib import Path
 from unittest import mock
@@ -76,6 +77,15 @@ def test_the_filter_of_losses_reads_the_copy_on_the_host(device, tmp_path):
         trainer.train()
     assert read.call_count == 2 * trainer.state.global_step * trainer.args.gradient_accumulation_steps
     assert "backward" not in vars(trainer.accelerator)
+
+
+def test_the_loss_of_a_step_formats_copies_and_saves_as_a_plain_tensor(device, tmp_path):
+    trainer = patched(trainer_of(tmp_path, device))
+    trainer.train()
+    loss = trainer.training_step(trainer.model, next(iter(trainer.get_train_dataloader())))
+    torch.save(loss, tmp_path / "loss.pt")
+    assert f"{loss:.3f}" == f"{loss.item():.3f}"
+    assert type(copy.deepcopy(loss)) is type(torch.load(tmp_path / "loss.pt")) is torch.Tensor
 
 
 @pytest.mark.parametrize(("saver", "loader"), [(patched, patched), (id, patched), (patched, id)])

@@ -41,10 +41,15 @@ impl Generation {
         let neutral = json!({
             "num_beams": 1, "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0, "bad_words_ids": [],
             "suppress_tokens": [], "begin_suppress_tokens": [], "sequence_bias": [], "forced_eos_token_id": null,
+            "guidance_scale": 1, "encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0,
+            "exponential_decay_length_penalty": null, "forced_bos_token_id": null,
         });
         for (name, found) in self.others.iter().filter(|(_, found)| !found.is_null()) {
             let needed = neutral.get(name).unwrap_or(found);
-            ensure!(found == needed, "the folder sets `{name}` to {found}, but it must be {needed}");
+            ensure!(
+                found == needed || found.as_f64().is_some_and(|number| needed.as_f64() == Some(number)),
+                "the folder sets `{name}` to {found}, but it must be {needed}"
+            );
         }
         Ok(self)
     }

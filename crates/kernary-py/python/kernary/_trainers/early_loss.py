@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 
 class EarlyCopy:
@@ -39,10 +40,10 @@ class EarlyLoss(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], _: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            if func in (torch.isnan, torch.isinf) and args and (early := args[0].early).is_of(early.loss):
-                return func(early.read())
-            return func(*args, **kwargs or {})
+        if func in (torch.isnan, torch.isinf) and args and (early := args[0].early).is_of(early.loss):
+            return func(early.read())
+        args, kwargs = tree_map_only(cls, lambda each: each.early.loss, (args, kwargs or {}))
+        return func(*args, **kwargs or {})
 
 
 def copy_losses_early(trainer: Any) -> None:
