@@ -125,11 +125,12 @@ fn every_tiling_of_wgmma_gives_the_plain_kernels_result() {
     check_each(&device, "fp6_gemm/wgmma", sizes.into_iter().chain(several_tiles_a_block));
 }
 
-/// Each block has several output tiles, and the last are ragged either way.
+/// On four multiprocessors, so that blocks take several output tiles at a size that suits compute-sanitizer. In the
+/// second size, half of a cluster has no rows.
 #[test]
 fn every_division_of_many_rows_gives_the_plain_kernels_result() {
-    const SIZE: [usize; 3] = [1100, 9000, 1168];
-    let divisions = [false, true].into_iter().flat_map(|in_fp8| Division::all(SIZE, in_fp8));
+    const SIZES: [[usize; 3]; 2] = [[530, 1000, 656], [65, 8, 48]];
+    let divisions = [false, true].into_iter().flat_map(|in_fp8| Division::all(SIZES[0], in_fp8));
     let name = |turn, division: Division| {
         format!("fp6_gemm/{}_{turn}", if division.in_fp8 { "fp8" } else { "wide" })
     };
@@ -137,11 +138,18 @@ fn every_division_of_many_rows_gives_the_plain_kernels_result() {
     let device = card::hopper(|context| {
         let toolchain = CudaToolchain { capability: HOPPER, flags: Vec::new() };
         let driver = Arc::new(Modules::new(toolchain, Some(Arc::clone(&context))));
-        let gpu = Gpu { arch: Arc::new(Architecture::named("sm_90").unwrap().limits), driver };
+        let arch = Arch { multiprocessors: 4, ..Architecture::named("sm_90").unwrap().limits };
+        let gpu = Gpu { arch: Arc::new(arch), driver };
         let forced = named.iter().map(|&(name, division)| {
             let context = Arc::clone(&context);
             gpu.kernel(name, &OP, SLOTS, move |arch, p| {
-                many_rows::recipe(arch, super::product(arch, p)?, division, Some(Arc::clone(&context)))
+                let product = super::product(arch, p)?;
+                many_rows::recipe(
+                    arch,
+                    product,
+                    Division { size: product.size(), ..division },
+                    Some(Arc::clone(&context)),
+                )
             })
         });
         Target::new("cuda:0", forced.chain(kernary_simt::kernels(&gpu)).collect())
@@ -152,7 +160,7 @@ fn every_division_of_many_rows_gives_the_plain_kernels_result() {
     std::thread::scope(|scope| {
         for (turn, &(name, _)) in named.iter().enumerate() {
             let dtypes = [[DType::F16, DType::Bf16][turn / 2 % 2], DType::FP6[turn / 4 % 2]];
-            scope.spawn(move || check(device, name, SIZE, dtypes, turn % 3 > 0).unwrap());
+            scope.spawn(move || SIZES.map(|size| check(device, name, size, dtypes, turn % 3 > 0).unwrap()));
         }
     });
 }
