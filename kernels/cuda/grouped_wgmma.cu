@@ -98,6 +98,7 @@ KERNEL(grouped, 32 * CONSUMERS + 128, 1) {
     shared.pipeline.init();
     __syncthreads();
     await_earlier_kernels_alone();
+    check_ends(p.fault, p.ends, p.groups, p.rows);
     if (warp < CONSUMERS) {
         grow_registers<200>();
         consume(p, shared.pipeline.consumer(), warp, shared.staging[warp]);

@@ -14,7 +14,7 @@ struct Fault {
 // The numbers of kernary's FaultKind.
 enum FaultKind : u32 {
     BAD_LABEL = 1, BAD_INDEX, NON_FINITE_WEIGHT, BAD_SCALE, BAD_CODE, TOO_MANY_KEPT,
-    BAD_EXPERT = 8, BAD_LENGTH, BAD_LOGITS
+    BAD_EXPERT = 8, BAD_LENGTH, BAD_LOGITS, BAD_GROUP_END
 };
 
 DEVICE void report(volatile Fault* fault, FaultKind kind, u64 row, i64 found = 0, i64 limit = 0) {

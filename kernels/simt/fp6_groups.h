@@ -7,6 +7,7 @@
 #pragma once
 
 #include "fp6_gemm.h"
+#include "group_ends.h"
 
 namespace grouped {
 
@@ -14,6 +15,7 @@ struct Params {
     // Its m is the height of x, and its n that of one group's weight.
     ::Params first;
     const i32* ends;
+    Fault* fault;
     const i32* x_rows;  // Or null.
     int groups, rows;
 };
@@ -93,6 +95,7 @@ struct Piece {
 
 // Calls multiply(Piece) if the block has HEIGHT tokens by WIDTH channels of some group.
 template <int HEIGHT, int WIDTH, class Multiply> DEVICE void with_own_piece(const Params& p, Multiply multiply) {
+    check_ends(p.fault, p.ends, p.groups, p.rows);
     ::Params own = p.first;
     const u32 across = (own.n + WIDTH - 1) / WIDTH;
     const Group group = find_group<HEIGHT>(p, blockIdx.x / across);

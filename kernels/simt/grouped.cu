@@ -12,6 +12,7 @@ DEVICE f32 element(const Stack<const T>& matrix, int group, u32 row, u32 column)
 
 KERNEL(grouped, THREADS, BLOCKS_IF_CHEAP(2)) {
     await_earlier_kernels();
+    check_ends(p.fault, p.ends, p.groups, p.rows);
     const int across = (p.n + TILE - 1) / TILE, left = blockIdx.x % across * TILE;
     int down = blockIdx.x / across;
     Group own = {};

@@ -5,7 +5,7 @@
 
 #pragma once
 
-#include "prelude.h"
+#include "group_ends.h"
 
 // One matrix, or one for each group.
 template <class E> struct Stack {
@@ -22,6 +22,7 @@ struct Params {
     Stack<const T> a, b, bias;
     Stack<C_T> c;
     const i32* ends;
+    Fault* fault;
     int groups, rows, m, n, k;
 };
 

@@ -26,6 +26,8 @@ pub enum FaultKind {
     Length = 9,
     /// A row of logits from which no token can be drawn.
     Logits = 10,
+    /// The end of a group of rows that is outside `0..limit`, or below the one before it.
+    GroupEnd = 11,
 }
 
 impl FaultKind {
@@ -43,6 +45,7 @@ impl FaultKind {
             Self::Expert,
             Self::Length,
             Self::Logits,
+            Self::GroupEnd,
         ]
         .into_iter()
         .find(|kind| *kind as u32 == code)
@@ -115,6 +118,11 @@ impl fmt::Display for Fault {
                 f,
                 "kv_append: `lengths` holds {found} at position {row}, but must be in 0..{limit} for the new tokens \
                  to fit the cache"
+            ),
+            FaultKind::GroupEnd => write!(
+                f,
+                "a grouped product: `ends` holds {found} at position {row}, but each must be in 0..{limit} and at \
+                 least the one before it"
             ),
             FaultKind::Logits => write!(
                 f,

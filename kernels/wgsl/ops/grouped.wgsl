@@ -2,8 +2,8 @@
 // `c` with OUTER and otherwise `b`, may be too large to bind, so a dispatch has a run of the groups. In a product, the
 // rows after the last group are one more, with no terms.
 //
-// Imports: ops/tile_product
-// Host: OUTER, p.column_stride, p.first, p.group_stride, p.k, p.len, p.m, p.n, p.row_stride, p.rows
+// Imports: fault, ops/tile_product
+// Host: OUTER, p.column_stride, p.first, p.group_stride, p.k, p.kind, p.len, p.m, p.n, p.row_stride, p.rows
 // Host: a, a_rows, b, b_rows, bias, c, ends
 
 // The workgroup's group, the start and end of its rows, and the top of the tile.
@@ -45,7 +45,18 @@ fn find(down: u32) -> vec4u {
     return vec4(~0u, 0u, 0u, 0u);
 }
 
+fn check_ends() {
+    var before = 0u;
+    // Iterations: ends.rows
+    for (var group = 0u; group < ends.rows; group++) {
+        let end = bits_ends(group, 0u);
+        if end < before || end > p.rows { report(p.kind, group, vec2(end, select(0u, ~0u, end >= 0x80000000u)), p.rows + 1u); }
+        before = end;
+    }
+}
+
 fn run(workgroup: u32) {
+    if thread == 0u && workgroup == 0u { check_ends(); }
     if thread == 0u { found = find(workgroup / div_ceil(p.n, SIDE)); }
     own = workgroupUniformLoad(&found);
     let left = workgroup % div_ceil(p.n, SIDE) * SIDE;

@@ -5,7 +5,7 @@ use kernary_core::ops::fp6_grouped_gemm::*;
 
 use super::fp6::codes;
 use super::fp6_weight::{Weight, product};
-use super::grouped::{groups, last_rows, listed, taken};
+use super::grouped::{bad_ends, groups, last_rows, listed, taken};
 use super::shapes::{PAST_2_POW_31, for_floats, pick};
 use super::{OpSuite, fp6_gemm};
 use crate::Tier::{Full, Huge, Quick};
@@ -30,7 +30,7 @@ fn oracle(args: &Args<'_>) -> Expected {
             .collect()],
         None => [vec![exact(0.0); n]],
     });
-    Expected::default().near(C, c)
+    Expected::default().near(C, c).faults(bad_ends(args, rows))
 }
 
 /// Sets a weight of random codes, whose products with standard normal rows are of the order of 1.
@@ -143,7 +143,7 @@ fn huge() -> [Case; 3] {
         case(1, Bf16, &[0.0; 3], [8, 512, 4096]).tiled(&[WEIGHT], REPEATS).tensor(ENDS, last_groups),
         (case(3, Bf16, &[3.0, 8.0], [8, 16, 4096]).tensor(A, tensor(Bf16, &[3, 4096]).tiled(PAST_2_POW_31)))
             .map(A_ROWS, last_rows),
-        case(0, F16, &[2e9], [3, 4096, 64]).tiled(&[A, C], PAST_2_POW_31),
+        case(0, F16, &[3.0 * PAST_2_POW_31 as f64], [3, 4096, 64]).tiled(&[A, C], PAST_2_POW_31),
     ]
     .map(|case| case.named("pitfall-32-bit-offset").tier(Huge))
 }

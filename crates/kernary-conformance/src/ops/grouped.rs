@@ -6,6 +6,7 @@ use kernary_core::DType::{self, Bf16, F16, F32, I32};
 use kernary_core::backend::{OpDef, Slot};
 use kernary_core::ops::families::Grouped;
 use kernary_core::ops::{gather_sum, grouped_gemm, grouped_outer};
+use kernary_core::{Fault, FaultKind};
 
 use super::OpSuite;
 use super::shapes::{PAST_2_POW_31, pick, sweep};
@@ -48,6 +49,15 @@ pub(super) fn groups(args: &Args<'_>, rows: usize) -> Vec<Range<usize>> {
     (0..ends.len()).map(|group| reached(group)..reached(group + 1)).collect()
 }
 
+pub(super) fn bad_ends(args: &Args<'_>, rows: usize) -> Vec<Fault> {
+    let slots = Grouped::of(args.case.op);
+    let (ends, limit) = (args.integers(slots.ends), (rows * args.repeats(slots.c, 0)) as i64 + 1);
+    let has_results = args.rows(slots.c).0 * args.rows(slots.c).1 > 0;
+    let is_bad = |&at: &usize| !(0..limit).contains(&ends[at]) || ends[at] < ends[at.saturating_sub(1)];
+    let bad = (0..ends.len()).filter(is_bad).filter(|_| has_results);
+    bad.map(|at| Fault::new(FaultKind::GroupEnd, at as u64, ends[at], limit)).collect()
+}
+
 fn gemm_oracle(args: &Args<'_>) -> Expected {
     use grouped_gemm::*;
     let ((a, rows), k, n, b) = (taken(args, A, A_ROWS), args.rows(A).1, args.rows(B).1, args.values(B));
@@ -60,7 +70,7 @@ fn gemm_oracle(args: &Args<'_>) -> Expected {
             .collect()],
         None => [vec![exact(0.0); n]],
     });
-    Expected::default().near(C, c)
+    Expected::default().near(C, c).faults(bad_ends(args, rows))
 }
 
 fn outer_oracle(args: &Args<'_>) -> Expected {
@@ -72,7 +82,7 @@ fn outer_oracle(args: &Args<'_>) -> Expected {
         let (terms, i) = (&groups[line / m], line % m);
         [(0..n).map(|j| dot(&a[i * rows..][terms.clone()], &b[j * rows..][terms.clone()])).collect()]
     });
-    Expected::default().near(C, c)
+    Expected::default().near(C, c).faults(bad_ends(args, rows))
 }
 
 fn sum_oracle(args: &Args<'_>) -> Expected {

@@ -15,8 +15,8 @@ pub struct GroupedGemm {
     /// The right matrices, `[G, K, N]` of T. They may be transposed views.
     #[slot(dtype_of(a), rank(3))]
     b: Input,
-    /// The row after each group's last, `[G]` of i32. One below an earlier one, or below 0, ends an empty group, and one
-    /// above `S` counts as `S`.
+    /// The row after each group's last, `[G]` of i32. One outside `0..=S`, or below the one before it, is a
+    /// [`Fault`](crate::Fault), and is clamped.
     #[slot(dtypes(I32), rank(1), shape(Axis(b, 0)), because("one for each matrix of `b`"))]
     ends: Input,
     /// The result, `[S, N]` of T or f32.

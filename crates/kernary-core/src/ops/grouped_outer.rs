@@ -16,8 +16,8 @@ pub struct GroupedOuter {
     /// The right factors, `[S, N]` of T, or with `b_rows` of any height.
     #[slot(dtype_of(a), rank(2))]
     b: Input,
-    /// The row after each group's last, `[G]` of i32. One below an earlier one, or below 0, ends an empty group, and one
-    /// above `S` counts as `S`.
+    /// The row after each group's last, `[G]` of i32. One outside `0..=S`, or below the one before it, is a
+    /// [`Fault`](crate::Fault), and is clamped.
     #[slot(dtypes(I32), rank(1))]
     ends: Input,
     /// The result, `[G, M, N]` of T or f32.

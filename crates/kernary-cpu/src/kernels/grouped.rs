@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use kernary_core::Result;
 use kernary_core::backend::Slot;
 use kernary_core::ops::families::Grouped;
 use kernary_core::ops::{grouped_gemm, grouped_outer};
+use kernary_core::{Fault, FaultKind, Result};
 
 use super::gemm::{dense_product, for_each_tile};
 use super::{CpuKernel, dense, index_below};
@@ -77,6 +77,17 @@ fn groups(ends: &[i32], rows: usize) -> impl Iterator<Item = Range<usize>> {
     })
 }
 
+/// A problem with nothing to compute has no faults.
+fn check_ends(operands: &Operands<'_>, rows: usize) -> Result<()> {
+    let slots = Grouped::of(operands.problem.op());
+    let ends = operands.slice::<i32>(slots.ends);
+    let is_bad = |&at: &usize| !(0..=rows as i32).contains(&ends[at]) || (at > 0 && ends[at] < ends[at - 1]);
+    match (0..ends.len()).find(is_bad).filter(|_| !operands.problem.layout(slots.c).is_empty()) {
+        Some(at) => Err(Fault::new(FaultKind::GroupEnd, at as u64, ends[at].into(), rows as i64 + 1).into()),
+        None => Ok(()),
+    }
+}
+
 /// `c = a · b + bias`, where `bias` is one row.
 fn multiply(isa: Isa, a: Matrix<'_>, b: Matrix<'_>, bias: Option<Matrix<'_>>, c: Tile<'_>) -> Result<()> {
     let depth = a.width();
@@ -110,7 +121,8 @@ pub(super) fn for_each_group(
         }
     }
     let rest = c.band(end..a.len()).renumbered();
-    multiply(isa, Matrix::of(&[], [a.len() - end, 0]), Matrix::of(&[], [0, width]), None, rest)
+    multiply(isa, Matrix::of(&[], [a.len() - end, 0]), Matrix::of(&[], [0, width]), None, rest)?;
+    check_ends(operands, a.len())
 }
 
 fn gemm(isa: Isa, operands: &Operands<'_>) -> Result<()> {
@@ -130,5 +142,5 @@ fn outer(isa: Isa, operands: &Operands<'_>) -> Result<()> {
             [(&left, a), (&right, b)].map(|(values, it)| Matrix::of(values, [rows.len(), it.0.width()]));
         multiply(isa, left.transposed(), right, None, c)?;
     }
-    Ok(())
+    check_ends(operands, a.len())
 }

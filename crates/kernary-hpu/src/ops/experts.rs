@@ -110,7 +110,12 @@ impl<'g> Blocks<'g> {
     /// With no rows, groups or columns, this writes the result instead.
     fn new(s: &'g Step<'_>) -> Option<Self> {
         let (slots, rows) = (Grouped::of(s.p.op()), row_count(s.p));
-        let (ends, result) = (s.integers(slots.ends).low, s.p.layout(slots.c));
+        let (given, result) = (s.integers(slots.ends), s.p.layout(slots.c));
+        let ends = given.low;
+        if ends.len() > 0 && !result.is_empty() {
+            let is_bad = !given.is_below(rows + 1) | ends.less(ends.shifted(1));
+            s.report_value(FaultKind::GroupEnd, is_bad, given, rows + 1);
+        }
         if rows == 0 || ends.len() == 0 || result.is_empty() {
             s.write(slots.c, s.filled(0.0, &[result.len()]));
             return None;

@@ -67,6 +67,7 @@ impl Groups {
             fields! {
                 first: self.first.params(args),
                 ends: args.address(ENDS),
+                fault: args.fault,
                 x_rows: args.address(A_ROWS),
                 groups: self.count as u32,
                 rows: self.rows as u32,

@@ -149,7 +149,7 @@ impl Product {
         Params::of(move |args| {
             let [a, b, bias, c] =
                 [Some(self.a), Some(self.b), self.bias, Some(self.c)].map(|stack| Stack::param(stack, args));
-            fields! { a, b, bias, c, ends: args.address(self.ends), groups, rows, m, n, k }
+            fields! { a, b, bias, c, ends: args.address(self.ends), fault: args.fault, groups, rows, m, n, k }
         })
     }
 }

@@ -113,6 +113,8 @@ fn grouped(p: &Problem, recipe: &mut Recipe) -> Result<(), Refusal> {
         let down = if is_outer { len * m.div_ceil(SIDE) } else { m.min(m / SIDE + len) };
         let mut dispatch = Dispatch::new(&wgsl::ops::GROUPED, down * n.div_ceil(SIDE))
             .number("DEPTH", DEPTH)
+            .may_fault()
+            .count("kind", FaultKind::GroupEnd as usize)
             .flag("OUTER", is_outer)
             .flag("A_TERMS_ARE_NEAR", !is_outer)
             .flag("B_TERMS_ARE_NEAR", !is_outer && strides[1] == 1)
