@@ -31,6 +31,7 @@ KERNEL(fp6_grouped, split::BLOCK_THREADS, BLOCKS) {
         __syncthreads();
         split::add_partials(unsplit, work, shared, 1);
     });
+    check_ends(p.fault, p.ends, p.groups, p.rows);
 }
 
 }  // namespace grouped

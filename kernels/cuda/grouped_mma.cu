@@ -13,7 +13,6 @@ KERNEL(grouped, 256, 1) {
     auto& stages = shared_storage<Factors::Stage[STAGES]>();
     const int row = warp_index() / 4 * WARP_M, column = warp_index() % 4 * WARP_N;
     await_earlier_kernels_alone();
-    check_ends(p.fault, p.ends, p.groups, p.rows);
     for_each_output_tile(p, [&](const Tile& tile) {
         Factors factors(p, tile);
         Accumulator<WARP_M, WARP_N> sums = {};
@@ -38,4 +37,5 @@ KERNEL(grouped, 256, 1) {
         add_bias(sums, p, tile, tile.left + column);
         write_sums(sums, p, tile, tile.top + row, tile.left + column);
     });
+    check_ends(p.fault, p.ends, p.groups, p.rows);
 }

@@ -98,10 +98,10 @@ KERNEL(grouped, 32 * CONSUMERS + 128, 1) {
     shared.pipeline.init();
     __syncthreads();
     await_earlier_kernels_alone();
-    check_ends(p.fault, p.ends, p.groups, p.rows);
     if (warp < CONSUMERS) {
         grow_registers<200>();
         consume(p, shared.pipeline.consumer(), warp, shared.staging[warp]);
+        check_ends(p.fault, p.ends, p.groups, p.rows);
     } else {
         shrink_registers<104>();
         if (GATHERERS > 0 || threadIdx.x % 128 == 0) produce(p, shared.pipeline.producer());

@@ -14,4 +14,5 @@ KERNEL(fp6_grouped, THREADS, 1) {
         multiply_plainly(piece.product, piece.first_token, piece.first_row / TILE_ROWS,
                          [&](int token) { return piece.for_token(token); });
     });
+    check_ends(p.fault, p.ends, p.groups, p.rows);
 }

@@ -95,7 +95,6 @@ struct Piece {
 
 // Calls multiply(Piece) if the block has HEIGHT tokens by WIDTH channels of some group.
 template <int HEIGHT, int WIDTH, class Multiply> DEVICE void with_own_piece(const Params& p, Multiply multiply) {
-    check_ends(p.fault, p.ends, p.groups, p.rows);
     ::Params own = p.first;
     const u32 across = (own.n + WIDTH - 1) / WIDTH;
     const Group group = find_group<HEIGHT>(p, blockIdx.x / across);
