@@ -201,13 +201,23 @@ pub(super) fn cycles_divided(division: &Division, arch: &Arch) -> f64 {
         + soft_max(busiest.powi(2), power.powi(2)).sqrt()
 }
 
-/// Of rounding `x`, decoding the weight to scratch, and multiplying them by cuBLASLt.
+/// Of decoding the weight to scratch and multiplying by cuBLASLt.
+pub(super) fn cycles_widened(arch: &Arch, capability: u32, size: [usize; 3]) -> f64 {
+    const LAUNCHES: f64 = 8400.0;
+    const SHARE_OF_PEAK: f64 = 0.87;
+    let [m, n, k] = size.map(|len| len as f64);
+    let widening = n * k * (BYTES_PER_ELEMENT + 2.0) / bytes_in_a_cycle(capability);
+    let product = 2.0 * m * n * k / operations_in_a_cycle(capability)[1];
+    LAUNCHES + (widening + product) / (arch.multiprocessors as f64 * SHARE_OF_PEAK)
+}
+
+/// The same in FP8 on Hopper, with the rounding of `x`. It is fitted to where that wins, and is too high for small sizes.
 pub(super) fn cycles_widened_to_fp8(arch: &Arch, size: [usize; 3]) -> f64 {
-    const LAUNCHES: f64 = 17200.0;
-    const SPEEDUP_OVER_PEAK_IN_16_BITS: f64 = 1.58;
+    const LAUNCHES: f64 = 35000.0;
+    const SPEEDUP_OVER_PEAK_IN_16_BITS: f64 = 1.7;
     let [m, n, k] = size.map(|len| len as f64);
     let rate = arch.multiprocessors as f64 * operations_in_a_cycle(HOPPER)[1] * SPEEDUP_OVER_PEAK_IN_16_BITS;
-    LAUNCHES + streaming(arch, 1.6 * n * k + 3.1 * m * k) + 2.0 * m * n * k / rate
+    LAUNCHES + streaming(arch, 2.0 * n * k + 3.6 * m * k) + 2.0 * m * n * k / rate
 }
 
 fn streaming(arch: &Arch, bytes: f64) -> f64 {

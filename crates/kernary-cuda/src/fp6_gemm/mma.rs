@@ -10,10 +10,11 @@ use super::Teams;
 use super::tiling::{Instruction, Tiling};
 use crate::architecture::{AMPERE, HOPPER};
 
+pub(super) const NAME: &str = "fp6_gemm/mma";
 const FEW_ROWS: usize = 256;
 
 pub(super) fn kernel(gpu: &Gpu, capability: u32) -> KernelDef {
-    gpu.kernel("fp6_gemm/mma", &OP, SLOTS, move |arch, p| {
+    gpu.kernel(NAME, &OP, SLOTS, move |arch, p| {
         if capability < AMPERE {
             return Err(Refusal::new(format!("needs sm_{AMPERE} or later")));
         }

@@ -11,13 +11,15 @@ use kernary_simt::fp6_widened::{Chunk, Library, Plan};
 use kernary_simt::{Arch, Gpu, Launch, Params, Recipe};
 use once_cell::sync::OnceCell;
 
+use super::cost::{cycles, cycles_widened};
+use super::tiling::{Instruction, Tiling};
 use super::ways::Way;
 use crate::architecture::AMPERE;
 use crate::cublaslt::{self, Addresses, Description, Matmul, VERSION_WITH_SCALE_VECTORS};
 use crate::gemm::Blas;
 use crate::tensor_core::KERNELS;
 
-/// Up to here `fp6_gemm/mma` is faster: widening takes as long as multiplying about so many rows.
+/// Up to here `fp6_gemm/mma` is faster on every card.
 const ROWS_OF_MMA: usize = 256;
 const THREADS: usize = 256;
 /// The most blocks that share the tokens of a tile that must be multiplied again.
@@ -31,7 +33,11 @@ pub(super) fn kernel(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>) -> Ker
         let product = super::product(arch, p)?;
         let plan =
             Plan::new(product, p, Library { too_few_rows: ROWS_OF_MMA, in_fp8: false, adds_bias: true })?;
-        Ok(mend(multiply(arch, plan, false, blas.as_ref())?, product, false).graded(Grade::Portable, None))
+        let (size, recipe) =
+            (product.size(), mend(multiply(arch, plan, false, blas.as_ref())?, product, false));
+        let fused = cycles(&Tiling::best(arch, capability, Instruction::Mma, size), arch, capability);
+        let is_slower = fused < cycles_widened(arch, capability, size);
+        Ok(recipe.graded(Grade::Portable, None).behind(is_slower.then_some(super::mma::NAME)))
     })
 }
 
