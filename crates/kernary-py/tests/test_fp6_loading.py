@@ -351,5 +351,5 @@ def test_a_models_own_config_loads_its_folder(tmp_path):
 
 def test_experts_refuse_to_round_their_activations():
     stack = quantized_after(mixtral()).model.layers[0].mlp.experts.down_proj
-    with pytest.raises(ValueError, match="`activations` is .*, but must be None"):
+    with pytest.raises(ValueError, match=r"`activations` is .*, but must be None"):
         stack.activations = ("e2m3", "even")

@@ -88,7 +88,10 @@ EDITS = {
     "a head apart": ("Qwen2", lambda folder: store_head(folder, keeps_embedding=True)),
     "a tied head alone": ("Qwen2", lambda folder: store_head(folder, keeps_embedding=False)),
     "rope_scaling": ("Llama", lambda folder: edit_json(folder / "config.json", rope_scaling=LINEAR_ROPE)),
-    "defaults": ("Granite", lambda folder: edit_json(folder / "config.json", attention_multiplier=None, hidden_act=None)),
+    "defaults": (
+        "Granite",
+        lambda folder: edit_json(folder / "config.json", attention_multiplier=None, hidden_act=None),
+    ),
     "a penalty": ("Qwen2", lambda folder: edit_json(folder / "generation_config.json", repetition_penalty=1.5)),
 }
 
