@@ -3,7 +3,7 @@
 // rows after the last group are one more, with no terms.
 //
 // Imports: fault, ops/tile_product
-// Host: OUTER, p.column_stride, p.first, p.group_stride, p.k, p.kind, p.len, p.m, p.n, p.row_stride, p.rows
+// Host: OUTER, THREADS, p.column_stride, p.first, p.group_stride, p.k, p.kind, p.len, p.m, p.n, p.row_stride, p.rows
 // Host: a, a_rows, b, b_rows, bias, c, ends
 
 // The workgroup's group, the start and end of its rows, and the top of the tile.
@@ -46,17 +46,17 @@ fn find(down: u32) -> vec4u {
 }
 
 fn check_ends() {
-    var before = 0u;
-    // Iterations: ends.rows
-    for (var group = 0u; group < ends.rows; group++) {
-        let end = bits_ends(group, 0u);
-        if end < before || end > p.rows { report(p.kind, group, vec2(end, select(0u, ~0u, end >= 0x80000000u)), p.rows + 1u); }
-        before = end;
+    // Iterations: ends.rows / THREADS + 1u
+    for (var group = thread; group < ends.rows; group += THREADS) {
+        let end = bitcast<i32>(bits_ends(group, 0u));
+        if u32(end) > p.rows || end < bitcast<i32>(bits_ends(max(group, 1u) - 1u, 0u)) {
+            report(p.kind, group, vec2(u32(end), u32(end >> 31u)), p.rows + 1u);
+        }
     }
 }
 
 fn run(workgroup: u32) {
-    if thread == 0u && workgroup == 0u { check_ends(); }
+    if workgroup == 0u { check_ends(); }
     if thread == 0u { found = find(workgroup / div_ceil(p.n, SIDE)); }
     own = workgroupUniformLoad(&found);
     let left = workgroup % div_ceil(p.n, SIDE) * SIDE;
