@@ -66,11 +66,16 @@ fn a_budget_that_is_too_small_names_one_that_works() {
 #[test]
 fn scratch_is_within_the_budget_and_by_default_a_quarter_of_the_logits() {
     let dev = device();
-    let shape @ [tokens, _, classes] = [8192, 64, 32000];
+    let shape @ [tokens, hidden, classes] = [16384, 64, 32000];
     for &dtype in DType::FLOATS {
-        let (mut head, logits) = (Head::new(&dev, dtype, shape), tokens * classes * dtype.size());
-        let by_default = dev.plan(head.call()).unwrap().scratch_bytes();
-        assert!((logits / 8..=logits / 4).contains(&by_default), "{by_default} for {logits} of {dtype}");
+        let by_default = |tokens| {
+            let mut head = Head::new(&dev, dtype, [tokens, hidden, classes]);
+            dev.plan(head.call()).unwrap().scratch_bytes()
+        };
+        let (scratch, row) = (by_default(tokens), classes * dtype.size());
+        assert!((tokens / 8..=tokens / 4).contains(&scratch.div_ceil(row)), "{scratch} of {dtype}");
+        // Chunks are not made shorter than this.
+        assert_eq!([4096, 8192].map(|tokens| by_default(tokens) / row), [2048; 2], "{dtype}");
     }
     let mut head = Head::new(&dev, Bf16, shape);
     for budget in [48 << 20, 300 << 20] {
