@@ -192,8 +192,8 @@ fn rounding() -> Vec<Case> {
 /// Those that are large enough for matrix units that take MXFP6 as it is.
 fn whole_instructions() -> Vec<Case> {
     let cases = [(F16, E3m2, F16), (Bf16, E2m3, F32)].into_iter().flat_map(|(dtype, format, bias)| {
-        let ragged = block_scaled(dtype, format, [133, 37, 264])
-            .map(X, |x| x.placed(Padded).with((0..133).step_by(3).map(|row| row * 265), 40.0))
+        let ragged = block_scaled(dtype, format, [133, 37, 272])
+            .map(X, |x| x.placed(Padded).with((0..133).step_by(3).map(|row| row * 273), 40.0))
             .map(X, |x| x.with([300], f64::NAN))
             .map(Y, |y| y.placed(Ragged));
         [ragged.tensor(BIAS, tensor(bias, &[37])), block_scaled(dtype, format, [129, 150, 128])]
