@@ -6,7 +6,7 @@ use kernary_core::Refusal;
 use kernary_core::backend::KernelDef;
 use kernary_core::ops::fp6_gemm::{OP, X, Y};
 use kernary_simt::fp6_gemm::{Product, SLOTS, TILE_ROWS};
-use kernary_simt::fp6_round_rows::{Order, round_rows};
+use kernary_simt::fp6_round_rows::{Order, round_rows_alone};
 use kernary_simt::{Arch, Gpu, Launch, Params, Recipe, fields};
 
 use super::cost::cycles_divided;
@@ -102,14 +102,12 @@ pub(super) fn recipe(
         .ok_or_else(|| Refusal::new("needs rows of `y` that are whole, aligned runs of 16 bytes"))?;
     let y = Strided { slot: Y, element_bytes: size_of::<u16>(), shape: [m, n], strides: [y_stride, 1] };
     let x = rows_of_x(product)?;
-    let scales = (m * k).next_multiple_of(256);
-    let (x, rounding) = match in_fp8 {
+    let (x, (rounding, scales)) = match in_fp8 {
         true => (
             Strided { slot: X, element_bytes: 1, shape: [m, k], strides: [k, 1] },
-            round_rows(arch, product, x.strides[0], [0, scales], Order::OfQuads)
-                .scratch(scales + m * size_of::<f32>()),
+            round_rows_alone(arch, product, x.strides[0], Order::OfQuads),
         ),
-        false => (x, Recipe::default()),
+        false => (x, Default::default()),
     };
     let (x, y) = (TensorMap::of_tiles(x, tokens / multicast)?, TensorMap::of_tiles(y, tokens)?);
     let weight = map_of_weight(product, warps)?;

@@ -82,10 +82,14 @@ impl Tiling {
         costs.min_by(|a, b| a.0.total_cmp(&b.0)).expect("the smallest block fits, with K undivided").1
     }
 
+    /// How long that one takes.
+    pub fn least_cycles(arch: &Arch, capability: u32, instruction: Instruction, size: [usize; 3]) -> f64 {
+        cycles(&Self::best(arch, capability, instruction, size), arch, capability)
+    }
+
     /// Whether it beats wgmma, on a card that has both.
     pub fn beats_wgmma(&self, arch: &Arch) -> bool {
-        cycles(self, arch, HOPPER)
-            < cycles(&Self::best(arch, HOPPER, Instruction::Wgmma, self.size), arch, HOPPER)
+        cycles(self, arch, HOPPER) < Self::least_cycles(arch, HOPPER, Instruction::Wgmma, self.size)
     }
 
     fn all(arch: &Arch, instruction: Instruction, size: [usize; 3]) -> impl Iterator<Item = Self> {

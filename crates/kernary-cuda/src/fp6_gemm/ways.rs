@@ -2,7 +2,7 @@
 
 use kernary_simt::Arch;
 
-use super::cost::{cycles, cycles_divided, cycles_widened_to_fp8};
+use super::cost::{cycles_divided, cycles_widened_to_fp8};
 use super::many_rows::Division;
 use super::tiling::{Instruction, Tiling};
 use super::wgmma::NAME as WGMMA;
@@ -18,7 +18,7 @@ pub(super) enum Way {
 }
 
 impl Way {
-    pub fn cycles(self, arch: &Arch, size: [usize; 3]) -> f64 {
+    fn cycles(self, arch: &Arch, size: [usize; 3]) -> f64 {
         match self {
             Self::WidenedFp8 => cycles_widened_to_fp8(arch, size),
             Self::ManyRowsFp8 => cycles_divided(&Division::best(arch, size, true), arch),
@@ -26,7 +26,7 @@ impl Way {
             Self::Wgmma => {
                 // Its model leaves out the power limit.
                 let throttling = 1.0 + 0.15 * (size[0] as f64 / 1024.0).min(1.0);
-                throttling * cycles(&Tiling::best(arch, HOPPER, Instruction::Wgmma, size), arch, HOPPER)
+                throttling * Tiling::least_cycles(arch, HOPPER, Instruction::Wgmma, size)
             }
         }
     }

@@ -11,7 +11,7 @@ use kernary_simt::fp6_widened::{Chunk, Library, Plan};
 use kernary_simt::{Arch, Gpu, Launch, Params, Recipe};
 use once_cell::sync::OnceCell;
 
-use super::cost::{cycles, cycles_widened};
+use super::cost::cycles_widened;
 use super::tiling::{Instruction, Tiling};
 use super::ways::Way;
 use crate::architecture::AMPERE;
@@ -19,7 +19,7 @@ use crate::cublaslt::{self, Addresses, Description, Matmul, VERSION_WITH_SCALE_V
 use crate::gemm::Blas;
 use crate::tensor_core::KERNELS;
 
-/// Up to here `fp6_gemm/mma` is faster on every card.
+/// Up to here `fp6_gemm/mma` is always taken: on an H100, widening takes as long as multiplying about so many rows.
 const ROWS_OF_MMA: usize = 256;
 const THREADS: usize = 256;
 /// The most blocks that share the tokens of a tile that must be multiplied again.
@@ -35,7 +35,7 @@ pub(super) fn kernel(gpu: &Gpu, capability: u32, blas: Option<Arc<Blas>>) -> Ker
             Plan::new(product, p, Library { too_few_rows: ROWS_OF_MMA, in_fp8: false, adds_bias: true })?;
         let (size, recipe) =
             (product.size(), mend(multiply(arch, plan, false, blas.as_ref())?, product, false));
-        let fused = cycles(&Tiling::best(arch, capability, Instruction::Mma, size), arch, capability);
+        let fused = Tiling::least_cycles(arch, capability, Instruction::Mma, size);
         let is_slower = fused < cycles_widened(arch, capability, size);
         Ok(recipe.graded(Grade::Portable, None).behind(is_slower.then_some(super::mma::NAME)))
     })

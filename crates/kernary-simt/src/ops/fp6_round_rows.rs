@@ -1,5 +1,6 @@
 //! The host side of `fp6_round_rows.cu`.
 
+use kernary_core::backend::MAX_ALIGNMENT;
 use kernary_core::ops::fp6_gemm::X;
 
 use super::fp6_gemm::Product;
@@ -15,7 +16,7 @@ pub enum Order {
 }
 
 /// Starts a recipe with `x` as dense rows of E4M3 and an f32 scale for each, at these offsets in scratch.
-pub fn round_rows(
+pub(super) fn round_rows(
     arch: &Arch,
     product: Product,
     x_stride: usize,
@@ -33,4 +34,11 @@ pub fn round_rows(
         let codes = fields! { data: args.scratch(codes), stride: k };
         fields! { x, codes, scales: args.scratch(scales), k }
     })
+}
+
+/// The same for a recipe that has nothing else in scratch. The codes come first, and it gives the scales' offset.
+pub fn round_rows_alone(arch: &Arch, product: Product, x_stride: usize, order: Order) -> (Recipe, usize) {
+    let scales = (product.tokens() * product.k()).next_multiple_of(MAX_ALIGNMENT);
+    let recipe = round_rows(arch, product, x_stride, [0, scales], order);
+    (recipe.scratch(scales + product.tokens() * size_of::<f32>()), scales)
 }

@@ -2,14 +2,14 @@
 //!
 //! No size here has been timed.
 
-use kernary_core::backend::{MAX_ALIGNMENT, Problem};
+use kernary_core::backend::Problem;
 use kernary_core::ops::fp6_gemm::{BIAS, ROUND_ACTIVATIONS, WEIGHT, Y};
 use kernary_core::{DType, Refusal};
 
 use super::Matrix;
 use super::fp6::Packing;
 use super::fp6_gemm::{Product, TILE_COLUMNS, TILE_ROWS};
-use super::fp6_round_rows::{Order, round_rows};
+use super::fp6_round_rows::{Order, round_rows_alone};
 use crate::{Arch, Launch, Params, Recipe, Source, fields};
 
 const TILES: usize = 2;
@@ -39,7 +39,8 @@ pub fn recipe(arch: &Arch, p: &Problem, source: Source, tokens: usize) -> Result
             "needs rows of `x` that are aligned to 16 bytes, and a multiple of 16 up to {MAX_K} long"
         )));
     };
-    let (weight, y, scales) = (p.layout(WEIGHT), Matrix::of(p, Y)?, (m * k).next_multiple_of(MAX_ALIGNMENT));
+    let (weight, y) = (p.layout(WEIGHT), Matrix::of(p, Y)?);
+    let (rounded, scales) = round_rows_alone(arch, product, x_stride, Order::Plain);
     let source = (Packing::of(arch, weight).define(source, weight.dtype()))
         .dtype("T", y.dtype)
         .dtype("BIAS_T", p.dtype(BIAS).unwrap_or(y.dtype))
@@ -59,7 +60,5 @@ pub fn recipe(arch: &Arch, p: &Problem, source: Source, tokens: usize) -> Result
             k,
         }
     });
-    let rounded =
-        round_rows(arch, product, x_stride, [0, scales], Order::Plain).scratch(scales + m * size_of::<f32>());
     Ok(rounded.then(source, &[Launch::new("fp6_gemm", blocks, BLOCK_WAVES * arch.wave)], params))
 }

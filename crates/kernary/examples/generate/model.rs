@@ -94,12 +94,12 @@ impl Model {
             })
         };
         // Tied weights are stored under either name. A file that has both may hold two that differ.
-        let stored = |names: [&'static str; 2]| {
-            names[usize::from(config.tie_word_embeddings && !loader.has(&format!("{}.weight", names[0])))]
+        let is_tied_away = |name| config.tie_word_embeddings && !loader.has(&format!("{name}.weight"));
+        let [head_name, table_name] = match ["lm_head", "model.embed_tokens"] {
+            [head, table] if is_tied_away(head) => [table; 2],
+            [head, table] if is_tied_away(table) => [head; 2],
+            both => both,
         };
-        let head_name = stored(["lm_head", "model.embed_tokens"]);
-        let table_name =
-            if head_name == "lm_head" { stored(["model.embed_tokens", "lm_head"]) } else { head_name };
         let head =
             loader.projection(&[(head_name.into(), vocab_size)], width, quantize == Some(Quantize::All))?;
         let is_shared = head_name == table_name && head.float_weight().is_some();
